@@ -1,0 +1,28 @@
+"""The errors that users catch. They live here so that workers can raise them too."""
+
+from typing import Any
+
+
+class Error(Exception):
+    """The base of every gpuflow error."""
+
+
+class InputError(Error, ValueError):
+    """An argument or a file that cannot be used."""
+
+
+class WorkerLost(Error):
+    """A worker died, left or stopped answering."""
+
+
+class NotConverged(Error):
+    """An iteration ended short of its tolerance. `x` is its last result and `info` says why."""
+
+    def __init__(self, message: str, x: Any = None, info: Any = None) -> None:
+        super().__init__(message)
+        self.x = x
+        self.info = info
+
+
+class Aborted(Error):
+    """This rank stopped because its gang failed elsewhere."""
