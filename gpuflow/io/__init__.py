@@ -1,0 +1,1 @@
+"""Reads and writes matrices, vectors and edge lists on the host."""

@@ -1,0 +1,54 @@
+"""Fetches a file's contents, and puts its name on whatever goes wrong with them."""
+
+import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import fsspec
+
+from gpuflow_workers.errors import InputError
+
+Location = str | os.PathLike[str]
+
+
+@contextmanager
+def naming(path: Location) -> Iterator[None]:
+    """Turn a failure in the block into a one-line InputError that starts with the path."""
+    try:
+        yield
+    except Exception as error:  # File systems, codecs and parsers share no narrower base.
+        cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        raise InputError(" ".join(f"{os.fspath(path)}: {cause}".splitlines())) from error
+
+
+def read_bytes(path: Location) -> bytes:
+    """The decompressed contents of a path or URL."""
+    try:
+        with fsspec.open(os.fspath(path), compression="infer") as file:
+            data = file.read()
+    except FileNotFoundError as error:
+        # For a URL, the cause tells a missing file from a refused connection.
+        raise ValueError(f"cannot be opened: {error.__cause__ or 'no such file'}") from error
+    if not data:
+        raise ValueError("the file is empty")
+    return data
+
+
+def decode(data: bytes, errors: str = "strict") -> str:
+    """UTF-8 text in which every line, the last included, ends in a line feed."""
+    if b"\0" in data:
+        raise ValueError("holds zero bytes, so it is binary, damaged or UTF-16; save it as UTF-8")
+    try:
+        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", errors).read()
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line} is not UTF-8 text; save the file as UTF-8") from error
+    return text if text.endswith("\n") else text + "\n"
+
+
+def line_at(text: str, offset: int) -> str:
+    """The line that starts at `offset`, numbered and quoted for a message."""
+    number = text.count("\n", 0, offset) + 1
+    content = text[offset : offset + 60].partition("\n")[0].strip()
+    return f"line {number} ({content!r})"

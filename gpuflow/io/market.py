@@ -1,0 +1,120 @@
+"""Matrix Market text, checked before SciPy parses it.
+
+SciPy's parser trusts its input: it allocates what the header claims, reads `1,5` as 1, and
+crashes the process on some damaged files.
+"""
+
+import io
+import os
+import re
+from typing import NamedTuple
+
+import numpy as np
+import scipy.io
+from scipy import sparse
+
+from gpuflow.io.files import Location, decode, line_at
+
+INDEX = r"\+?[0-9]+"
+INTEGER = r"[-+]?[0-9]+"
+REAL = r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eEdD][-+]?[0-9]+)?"
+FIELDS = {
+    "real": ([REAL], "one finite number"),
+    "double": ([REAL], "one finite number"),
+    "complex": ([REAL, REAL], "two finite numbers"),
+    "integer": ([INTEGER], "one integer"),
+    "unsigned-integer": ([INDEX], "one integer"),
+    "pattern": ([], "no value"),
+}
+BANNER = re.compile(
+    rf"\s*%+MatrixMarket\s+matrix\s+(coordinate|array(?!\s+pattern))\s+({'|'.join(FIELDS)})"
+    r"\s+(general|symmetric|skew-symmetric|hermitian)[ \t]*(?:\n[ \t]*(?:%.*)?)+",
+    re.IGNORECASE,
+)
+
+
+class Header(NamedTuple):
+    layout: str
+    field: str
+    symmetry: str
+    shape: tuple[int, int]
+    entries: int
+    end: int  # The offset of the size line's line feed.
+
+
+def is_market(path: Location, data: bytes) -> bool:
+    """The name counts too, or a file that lost its banner would pass for a table."""
+    named = re.search(r"\.mtx(\.(gz|bz2|xz|zip))?$", os.fspath(path), re.IGNORECASE)
+    return bool(named) or b"%matrixmarket" in data[:64].lower()
+
+
+def parse(data: bytes) -> tuple[Header, np.ndarray | sparse.coo_array]:
+    """The header and the whole matrix, which is dense for the array layout."""
+    text = decode(data, errors="replace")  # Only comments may hold more than ASCII.
+    header = _header(text)
+    body = _checked_body(text, header)
+    if not header.entries:
+        return header, sparse.coo_array(header.shape)
+    sizes = [*header.shape, header.entries] if header.layout == "coordinate" else header.shape
+    banner = f"%%MatrixMarket matrix {header.layout} {header.field} {header.symmetry}"
+    padding = "\n" * text.count("\n", 0, header.end)  # Keeps SciPy's line numbers true.
+    clean = banner + padding + " ".join(map(str, sizes)) + body
+    matrix = scipy.io.mmread(io.BytesIO(clean.encode()), spmatrix=False)
+    if header.layout == "coordinate" and header.symmetry != "general":
+        _check_one_triangle(matrix, header)
+    return header, matrix
+
+
+def _header(text: str) -> Header:
+    banner = BANNER.match(text)
+    if not banner:
+        example = "%%MatrixMarket matrix coordinate real general"
+        raise ValueError(f"{line_at(text, 0)} is not a Matrix Market banner such as {example!r}")
+    layout, field, symmetry = (word.lower() for word in banner.groups())
+    start, end = banner.end(), text.find("\n", banner.end())
+    if end < 0:
+        raise ValueError("truncated: the file ends before its size line")
+    names = "rows columns entries" if layout == "coordinate" else "rows columns"
+    words = text[start:end].split()
+    if len(words) != len(names.split()) or not all(word.isdecimal() for word in words):
+        raise ValueError(f"{line_at(text, start)} should be the size line, {names!r}")
+    rows, columns, *declared = map(int, words)
+    if symmetry != "general" and rows != columns:
+        raise ValueError(f"{line_at(text, start)}: a {symmetry} matrix must be square")
+    dense = {"general": rows * columns, "skew-symmetric": rows * (rows - 1) // 2}
+    entries = declared[0] if declared else dense.get(symmetry, rows * (rows + 1) // 2)
+    return Header(layout, field, symmetry, (rows, columns), entries, end)
+
+
+def _checked_body(text: str, header: Header) -> str:
+    """The entries, well formed and as many as declared, in the spelling that SciPy reads."""
+    patterns, expected = FIELDS[header.field]
+    if header.layout == "coordinate":
+        patterns, expected = [INDEX, INDEX, *patterns], f"a row, a column and {expected}"
+    entry = r"[ \t]+".join(patterns)
+    malformed = re.compile(rf"\n(?![ \t]*(?:{entry}[ \t]*|%.*)?\n|\Z)")
+    if bad := malformed.search(text, header.end):
+        raise ValueError(f"{line_at(text, bad.end())} should hold {expected}")
+    body, skipped = re.subn(r"\n[ \t]*(?:%.*)?(?=\n)", "\n", text[header.end :])
+    found = body.count("\n") - 1 - skipped
+    if found != header.entries:
+        fault = "truncated" if found < header.entries else "too long"
+        raise ValueError(
+            f"the header declares {header.entries:,} entries, but the file is "
+            f"{fault}: it holds {found:,}"
+        )
+    return body.replace("+", "").replace("D", "e").replace("d", "e")  # As Fortran prints them.
+
+
+def _check_one_triangle(matrix: sparse.coo_array, header: Header) -> None:
+    """An entry that is stored with its mirror image would be counted twice."""
+    row, column = (index[: header.entries] + 1 for index in matrix.coords)  # Mirrors come last.
+    below, above = row > column, row < column
+    if below.any() and above.any():
+        both = np.intersect1d(row[below] + 1j * column[below], column[above] + 1j * row[above])
+        if both.size:
+            i, j = int(both[0].real), int(both[0].imag)
+            raise ValueError(
+                f"entries '{i} {j}' and '{j} {i}' are both stored; keep one "
+                f"triangle, or change {header.symmetry!r} to 'general' in the banner"
+            )

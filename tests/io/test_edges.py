@@ -1,0 +1,147 @@
+import numpy as np
+import pytest
+
+from gpuflow.io.edges import read_edge_list
+from tests.data import DATA, REFERENCE, needs_data
+
+MARKET = "%%MatrixMarket matrix coordinate real {}\n3 3 2\n2 1 {}\n2 2 4\n"
+
+
+def edges(path, **options):
+    adjacency, nodes = read_edge_list(path, **options)
+    assert adjacency.dtype == np.float64
+    assert nodes.tolist() == sorted(nodes.tolist())
+    return {(nodes[i], nodes[j]): value for (i, j), value in adjacency.todok().items()}
+
+
+@needs_data
+@pytest.mark.parametrize("case", REFERENCE["graphs"], ids=lambda case: case["file"])
+def test_public_graphs(case):
+    adjacency, nodes = read_edge_list(DATA / case["file"])
+    assert (len(nodes), adjacency.nnz) == (case["nodes"], case["nnz"])
+    assert adjacency.diagonal().sum() == case["self_loops"]
+    assert (adjacency.sum(axis=1) == 0).sum() == case["dangling"]
+
+
+@needs_data
+def test_public_weights():
+    assert edges(DATA / "graphs/flights-airport.csv", weight="count")["ABE", "ATL"] == 853
+    assert len(edges(DATA / "graphs/ldbc/example-directed.e")) == 17
+    undirected = edges(DATA / "graphs/ldbc/example-undirected.e", weight=2, directed=False)
+    assert (len(undirected), undirected[3, 2]) == (24, 0.9)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "10,2,0.5\n2,3,2\n",
+        "\ufeffa,b,w\r\n10,2,0.5\r\n\r\n,,\r\n \r\n2,3,2",
+        "# it's a \"note\n#a\tb\n10\t2\t0.5\n# more, and more\n2\t3\t2\n",
+        "% konect\n  10   2 0.5 \n \t\n   2\t3   2\n",
+        "sep=;\na;b;w\n10;2;0,5\n2;3;2\n",
+        "10 2 0,5\n2 3 2,0\n",
+        '"a", "b", "w"\n"10", "2", "0.5"\n2 , 3 , 2\n',
+        "from node\tto node\tw\tnote\n10\t2\t0.5\ta, b\n2\t3\t2\n",
+    ],
+)
+def test_forms_of_one_graph(save, content):
+    assert edges(save(content), weight="2") == {(10, 2): 0.5, (2, 3): 2}
+    assert edges(save(content)) == {(10, 2): 1, (2, 3): 1}
+
+
+@pytest.mark.parametrize(
+    ("content", "nodes"),
+    [
+        ("10 -9\n", [-9, 10]),
+        ("# links\n%C3%81\tb\nb\t%C3%89\n", ["%C3%81", "%C3%89", "b"]),
+        ("007,7\n", ["007", "7"]),
+        ("NA,nan\nnan,null\n", ["NA", "nan", "null"]),
+        (f"1,{2**63}\n", ["1", str(2**63)]),
+        ('source,target\n"#ai",C#\n"Paris, TX",New York\n', ["#ai", "C#", "New York", "Paris, TX"]),
+    ],
+)
+def test_ids_keep_their_spelling(save, content, nodes):
+    assert read_edge_list(save(content))[1].tolist() == nodes
+
+
+@pytest.mark.parametrize("odd", ["007", "+7", "-0", "7.5", "1e3", "NA", str(2**63)])
+def test_odd_id_far_down_a_file_of_numbers(save, odd):
+    assert read_edge_list(save("1 2\n" * 200 + f"1 {odd}\n"))[1].tolist() == sorted(["1", "2", odd])
+
+
+@pytest.mark.parametrize("last", ["1,2,-1", "1,2,inf", "1,2", "1,,3", "1,2,3,4", "a,b,w"])
+def test_fault_far_down_a_file_of_numbers(save, refusal, last):
+    path = save("a,b,w\n" + "1,2,3\n" * 200 + last)
+    assert "line 202" in refusal(read_edge_list, path, weight="w")
+
+
+def test_repeats_and_reverses(save):
+    path = save("1 2 3\n1 2 4\n2 1 1\n2 2 5\n")
+    assert edges(path) == edges(path, directed=False) == {(1, 2): 1, (2, 1): 1, (2, 2): 1}
+    assert edges(path, weight=2) == {(1, 2): 7, (2, 1): 1, (2, 2): 5}
+    assert edges(path, weight=2, directed=False) == {(1, 2): 8, (2, 1): 8, (2, 2): 5}
+
+
+def test_ambiguous_first_row_is_settled_by_the_columns(save, refusal):
+    path = save("boss,worker\nann,bob\n")
+    assert "source='boss' and target='worker'" in refusal(read_edge_list, path)
+    assert edges(path, source="boss", target="worker") == {("ann", "bob"): 1}
+    assert edges(path, source="0", target=1) == {("boss", "worker"): 1, ("ann", "bob"): 1}
+
+
+def test_first_row_of_strings_is_an_edge_on_evidence(save):
+    assert ("a", "b") in edges(save("a b\nb c\n"))
+    assert ("ann", "7") in edges(save("ann 7\nbob 8\n"))
+
+
+def test_digits_are_a_name_only_in_a_header(save):
+    assert edges(save("1 0\n5 6\n"), source="0", target="1") == {(1, 0): 1, (5, 6): 1}
+    assert edges(save("a,b,2020\nx,y,3\n"), weight="2020") == {("x", "y"): 3}
+    assert edges(save("from,to,3,2\nx,y,7,8\n"), weight="2") == {("x", "y"): 8}
+
+
+def test_matrix_market(save):
+    path = save(MARKET.format("general", 3))
+    assert read_edge_list(path)[1].tolist() == [1, 2, 3]
+    assert edges(path) == {(2, 1): 1, (2, 2): 1}
+    both_ways = {(2, 1): 3, (1, 2): 3, (2, 2): 4}
+    assert edges(path, weight=2, directed=False) == both_ways
+    assert edges(save(MARKET.format("symmetric", 3)), weight=2, directed=False) == both_ways
+
+
+def test_matrix_market_without_its_banner(save, refusal):
+    assert "banner" in refusal(read_edge_list, save("3 3 1\n1 2 1\n", "graph.mtx"))
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ("# note\n", {}, "only comments"),
+        ("source,target\n", {}, "no edges"),
+        ("a,b\n1,2\na,b\n", {"source": "A"}, "line 3 repeats the header"),
+        ("1st,2nd\n1,2\n", {}, "may be a header or an edge"),
+        ("home,away,2020\nx,y,3\n", {}, "may be a header or an edge"),
+        ("1,2.0\n2,1.0\n", {}, "line 1: the target '2.0' is also spelled as a plain integer"),
+        ("#REF!,2\n1,2\n", {}, "line 1"),
+        ("1|2\n", {}, "one column"),
+        ("# note\n1,2\n\n3,\n", {}, "line 4: the target is missing"),
+        ("# note\n1,2\n\n3,4,5\n", {}, "line 4 has 3 field(s) but line 2 has 2"),
+        ("New York Boston\nBoston Austin\n", {}, "line 2 has 2 field(s)"),
+        ("from,to\n#ai,#ml\n", {}, "line 2 ('#ai,#ml') may be a comment or data"),
+        ('from,to\n"a,b\n"c,d\n', {}, "line 2: the source"),
+        ("from,to\nZürich,Bern\n".encode("cp1252"), {}, "line 2 is not UTF-8"),
+        ("id,source,target\n0,1,2\n", {}, "give source and target"),
+        (",a,b\n0,1,2\n", {}, "give source and target"),
+        ("1,2,1\n\n2,3,-1\n", {"weight": 2}, "line 3: the weight '-1' is negative"),
+        ("1,2,nan\n2,3,1\n", {"weight": 2}, "line 1: the weight 'nan'"),
+        ("1,2,1\n2,3\n", {"weight": 2}, "line 2: the weight is missing"),
+        ("1;2;1,234\n", {"weight": 2}, "line 1: the weight '1,234'"),
+        ("a,b\n1,2\n", {"weight": "w"}, "weight='w' matches no columns"),
+        ("1,2\n", {"weight": 2}, "a position from 0 to 1"),
+        ("1,2\n", {"source": 1}, "two roles"),
+        (MARKET.format("general", -3), {"weight": 2}, "line 3 ('2 1 -3')"),
+        (MARKET.format("general", 3), {"source": 1}, "omit source and target"),
+    ],
+)
+def test_refused(save, refusal, content, options, message):
+    assert message in refusal(read_edge_list, save(content), **options)
