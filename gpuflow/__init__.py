@@ -1,0 +1,37 @@
+"""Iterative sparse computations in NumPy style, fused and replayed on the GPUs of a Dask cluster."""
+
+from gpuflow_workers import __version__
+from gpuflow_workers.errors import Error, InputError, NotConverged, WorkerLost
+
+from . import gallery, linalg, split
+from .engine.engine import Engine
+from .graph import numpy_functions as _numpy_functions  # noqa: F401
+from .graph.array import Array
+from .graph.loops import loop, scan
+from .graph.matrix import Matrix, csr
+from .graph.sync import check, explain, on_host, sync_in, sync_out
+from .ranking import pagerank, read_edges
+
+__all__ = [
+    "Array",
+    "Engine",
+    "Error",
+    "InputError",
+    "Matrix",
+    "NotConverged",
+    "WorkerLost",
+    "__version__",
+    "check",
+    "csr",
+    "explain",
+    "gallery",
+    "linalg",
+    "loop",
+    "on_host",
+    "pagerank",
+    "read_edges",
+    "scan",
+    "split",
+    "sync_in",
+    "sync_out",
+]

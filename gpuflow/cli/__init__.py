@@ -1,0 +1,41 @@
+"""The `gpuflow` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from gpuflow_workers import __version__
+from gpuflow_workers.errors import Error, WorkerLost
+
+from . import info, pagerank, solve
+
+BAD_INPUT, FAILED, INTERRUPTED = 2, 3, 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(BAD_INPUT, f"{self.prog}: {message} (see --help)\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _Parser(
+        prog="gpuflow",
+        description="Sparse solves and PageRank on GPUs and Dask clusters.",
+        epilog="Exit status: 0 converged, 1 not converged, 2 bad input, 3 lost a worker or memory.",
+    )
+    parser.add_argument("--version", action="version", version=f"gpuflow {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in (("solve", solve), ("pagerank", pagerank), ("info", info)):
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    arguments = parser.parse_args(argv)
+    try:
+        return arguments.run(arguments)
+    except (Error, MemoryError) as error:
+        cause = f"out of memory: {error}" if isinstance(error, MemoryError) else str(error)
+        print("gpuflow:", *cause.splitlines(), file=sys.stderr)
+        return FAILED if isinstance(error, WorkerLost | MemoryError) else BAD_INPUT
+    except KeyboardInterrupt:
+        return INTERRUPTED

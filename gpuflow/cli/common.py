@@ -1,0 +1,90 @@
+"""What `solve` and `pagerank` share: their options, their engine, progress and the report."""
+
+import argparse
+import json
+import math
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import dask.config
+from tqdm import tqdm
+
+from gpuflow_workers.devices.probe import gpu_count
+from gpuflow_workers.errors import Error
+
+from ..engine.engine import DEVICES, Engine
+from ..linalg import Info
+
+_REFRESH_SECONDS = 0.25
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)
+
+
+def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", metavar="FILE", help="write the result as .npy, .mtx or .csv")
+    parser.add_argument("--device", choices=DEVICES, default="auto")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument(
+        "--workers", type=positive, metavar="N", help="start N workers (default: one for each GPU)"
+    )
+    where.add_argument("--scheduler", metavar="ADDRESS", help="use a running Dask cluster")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+
+
+def open_engine(arguments: argparse.Namespace) -> Engine:
+    device, workers = arguments.device, arguments.workers
+    if device == "auto":
+        device = dask.config.get("gpuflow.device", "auto")
+    if not (workers or arguments.scheduler) and device in ("auto", "cuda") and gpu_count() > 1:
+        workers = gpu_count()
+    return Engine(arguments.scheduler, workers=workers, device=device)
+
+
+@contextmanager
+def progress(engine: Engine, label: str) -> Iterator[None]:
+    """Counts iterations on a terminal, from the workers' metrics."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    finished = threading.Event()
+
+    def iterations() -> int:
+        return max((worker["iterations"] for worker in engine.stats().values()), default=0)
+
+    def watch(before: int) -> None:
+        with suppress(Error, OSError), tqdm(desc=label, unit=" iterations", leave=False) as bar:
+            while not finished.wait(_REFRESH_SECONDS):
+                bar.update(iterations() - before - bar.n)
+
+    watcher = threading.Thread(target=watch, args=[iterations()], daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        watcher.join()
+
+
+def report(
+    arguments: argparse.Namespace, engine: Engine, info: Info, seconds: float, **details: Any
+) -> None:
+    if not arguments.json:
+        print(f"{info.summary}\n{seconds:.3g} s on {engine.device}, {engine.workers} worker(s)")
+        return
+    record = {
+        "converged": info.converged,
+        "reason": info.reason,
+        "iterations": info.iterations,
+        "residual": info.residual if math.isfinite(info.residual) else None,
+        "seconds": seconds,
+        "device": engine.device,
+        "workers": engine.workers,
+    }
+    print(json.dumps(record | details))

@@ -1,0 +1,121 @@
+"""Puts variables in buffers, so that updates are in place and dead memory is used again.
+
+A part of a loop's state is overwritten in place if its old value is dead by then. Otherwise it
+has two buffers, which trade places after each iteration. Inputs are never overwritten.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from gpuflow_workers.ir import Var
+from gpuflow_workers.plan import Kernel, Transfer
+
+from ..ir.program import Program
+from .fuse import FusedLoop, Step
+from .lifetimes import Lifetime, lifetimes
+
+
+@dataclass
+class Buffers:
+    types: list[Var] = field(default_factory=list)
+    of: dict[int, int] = field(default_factory=dict)
+    swaps: dict[int, tuple[int, int]] = field(default_factory=dict)
+    """By the id of the body's input, the two buffers of state that is not updated in place."""
+
+    def add(self, like: Var) -> int:
+        self.types.append(like)
+        return len(self.types) - 1
+
+
+@dataclass(eq=False)
+class _Group:
+    """Variables that share a buffer, one after another."""
+
+    lives: list[Lifetime]
+    state: int | None = None
+    """The position in the loop's state whose old or new value it holds."""
+
+    @property
+    def like(self) -> Var:
+        return self.lives[0].var
+
+    def fits(self, other: "_Group") -> bool:
+        a, b = self.like, other.like
+        return (
+            (a.shape, a.dtype, a.layout) == (b.shape, b.dtype, b.layout)
+            and (self.state is None or other.state in (None, self.state))
+            and not any(x.overlaps(y) for x in self.lives for y in other.lives)
+        )
+
+
+def assign_buffers(program: Program, steps: Sequence[Step]) -> Buffers:
+    buffers = Buffers()
+    buffers.of.update({var.id: buffers.add(var) for var in program.inputs})
+    _assign(buffers, program, steps, carried=0)
+    return buffers
+
+
+def _assign(buffers: Buffers, program: Program, steps: Sequence[Step], carried: int) -> None:
+    """The inputs have their buffers already."""
+    group_of = _coalesce(program, steps, carried)
+    placed: dict[_Group, int] = {}
+    for old, new in zip(program.inputs[:carried], program.outputs, strict=False):
+        home = placed[group_of[old.id]] = buffers.of[old.id]
+        if group_of[new.id] not in placed:
+            spare = placed[group_of[new.id]] = buffers.add(new)
+            buffers.swaps[old.id] = (home, spare)
+
+    pool: dict[int, _Group] = {}
+    for group in dict.fromkeys(group_of.values()):
+        if group not in placed:
+            placed[group] = _reuse(buffers, pool, group)
+    buffers.of.update({var_id: placed[group] for var_id, group in group_of.items()})
+
+    for step in steps:
+        if isinstance(step, FusedLoop):
+            loop = step.equation.op
+            for inside, outside in zip(loop.body.inputs, step.equation.args, strict=True):
+                buffers.of[inside.id] = buffers.of[outside.id]
+            _assign(buffers, loop.body, step.steps, loop.carried)
+
+
+def _coalesce(program: Program, steps: Sequence[Step], carried: int) -> dict[int, _Group]:
+    read_only = {var.id for var in program.inputs[carried:]}
+    lives = lifetimes(program, steps)
+    group_of = {id_: _Group([life]) for id_, life in lives.items() if id_ not in read_only}
+    state = list(zip(program.inputs[:carried], program.outputs, strict=False))
+    for position, (old, new) in enumerate(state):
+        group_of[old.id].state = group_of[new.id].state = position
+    # A transfer's result stays out of the state's buffers; see `isolate_state`.
+    apart = {var.id for step in steps if isinstance(step, Transfer) for var in step.writes}
+
+    def merge(first: Var, second: Var) -> None:
+        if first.id in group_of and second.id in group_of and first.id not in apart:
+            group, other = group_of[first.id], group_of[second.id]
+            if group.fits(other):
+                group.lives += other.lives
+                group.state = other.state if group.state is None else group.state
+                group_of.update({life.var.id: group for life in other.lives})
+
+    for step in steps:
+        if isinstance(step, FusedLoop):
+            for start, result in zip(step.equation.args, step.equation.results, strict=False):
+                merge(start, result)
+                assert group_of[start.id] is group_of[result.id]
+    for step in steps:
+        for equation in step.equations if isinstance(step, Kernel) else ():
+            if equation.is_update and not equation.in_registers:
+                merge(equation.args[0], equation.result)
+    for old, new in state:
+        merge(old, new)
+    return group_of
+
+
+def _reuse(buffers: Buffers, pool: dict[int, _Group], group: _Group) -> int:
+    """Prefers the buffer used last, which is the likeliest to be in the device's cache."""
+    if not group.like.shape:
+        return buffers.add(group.like)
+    free = [index for index, tenants in pool.items() if tenants.fits(group)]
+    index = free[-1] if free else buffers.add(group.like)
+    pool[index] = _Group([*pool.pop(index, _Group([])).lives, *group.lives])
+    return index

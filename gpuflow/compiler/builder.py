@@ -1,0 +1,64 @@
+"""Writes the equations of a pass's result."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import count
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from gpuflow_workers.ir import REPLICATED, Equation, Layout, Map, Op, Rows, Shape, Var, identity
+
+from ..ir.program import Loop, Program
+
+_ids = count()
+
+
+def fresh(var: Var) -> Var:
+    """A new variable of the same type. From `simplify` on, no two variables share an id."""
+    return replace(var, id=next(_ids))
+
+
+def rows_of(var: Var) -> Rows | None:
+    """The rows of an equation that computes each element of `var` where it lies."""
+    return Rows(var.axis, var.split) if var.split else None
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.equations: list[Equation] = []
+
+    def keep(self, equation: Equation) -> None:
+        self.equations.append(equation)
+
+    def emit(
+        self,
+        op: Op,
+        args: Sequence[Var],
+        shape: Shape,
+        dtype: DTypeLike,
+        layout: Layout | None = REPLICATED,
+    ) -> Var:
+        result = Var(next(_ids), shape, np.dtype(dtype), layout)
+        self.keep(Equation(op, tuple(args), (result,), rows_of(result)))
+        return result
+
+    def copy(self, var: Var, layout: Layout | None) -> Var:
+        return self.emit(identity(len(var.shape)), [var], var.shape, var.dtype, layout)
+
+    def scalar(self, function: str, args: Sequence[Var], dtype: DTypeLike) -> Var:
+        """For passes that come before placement."""
+        return self.emit(Map(function, ((),) * len(args)), args, (), dtype, None)
+
+    def program(self, inputs: Sequence[Var], outputs: Sequence[Var]) -> Program:
+        return Program(tuple(inputs), tuple(self.equations), tuple(outputs))
+
+
+def rewrite(program: Program, rule: Callable[[Builder, Equation], None]) -> Program:
+    """Replaces each equation, in loops too, by what `rule` writes. It must define the results."""
+    builder = Builder()
+    for equation in program.equations:
+        if isinstance(equation.op, Loop):
+            equation = replace(equation, op=Loop(rewrite(equation.op.body, rule)))
+        rule(builder, equation)
+    return builder.program(program.inputs, program.outputs)

@@ -1,0 +1,166 @@
+"""Gives each variable a layout and each equation its rows, and moves rows where they disagree.
+
+An equation runs over at most one split label. A replicated operand serves any equation, since
+a rank can read its own rows from it. A split one must be split along that label.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from gpuflow_workers.ir import (
+    REPLICATED,
+    Axes,
+    Const,
+    Equation,
+    Iota,
+    Layout,
+    Map,
+    Move,
+    Product,
+    Put,
+    Reduce,
+    Rows,
+    Take,
+    Var,
+)
+
+from ..ir.program import Host, Loop, Program
+from .builder import Builder
+from .wishes import Wishes
+
+
+def place(program: Program, ranks: int) -> Program:
+    wishes = Wishes(program, ranks)
+    inputs = [_laid_out(var, var.layout or wishes.layout(var)) for var in program.inputs]
+    placer = _Placer(wishes, program, inputs)
+    return placer.builder.program(inputs, placer.outputs())
+
+
+def _laid_out(var: Var, layout: Layout | None) -> Var:
+    return replace(var, layout=layout) if var.is_array else var
+
+
+class _Placer:
+    def __init__(self, wishes: Wishes, program: Program, inputs: Sequence[Var]) -> None:
+        self.builder = Builder()
+        self._wishes = wishes
+        self._program = program
+        self._placed = {var.id: var for var in inputs}
+        self._moved: dict[tuple[int, Layout], Var] = {}
+
+    def outputs(self) -> list[Var]:
+        for equation in self._program.equations:
+            args = tuple(self._placed[arg.id] for arg in equation.args)
+            placed = self._equation(replace(equation, args=args))
+            self.builder.keep(placed)
+            self._placed.update({var.id: var for var in placed.results})
+        return [self._placed[var.id] for var in self._program.outputs]
+
+    def _equation(self, equation: Equation) -> Equation:
+        op, args = equation.op, equation.args
+        if isinstance(op, Loop):
+            return self._loop(equation)
+        if isinstance(op, Host):
+            results = tuple(_laid_out(var, REPLICATED) for var in equation.results)
+            return Equation(op, tuple(map(self._replicated, args)), results)
+        if isinstance(op, Product):
+            matrix, x = args
+            assert matrix.partition
+            x = self.coerce(x, Layout(0, matrix.partition.columns))
+            return _with_rows(replace(equation, args=(matrix, x)), Rows(0, matrix.partition.rows))
+        if isinstance(op, Take) and args[0].split and args[0].axis == op.axis and not args[1].shape:
+            return self._masked_take(equation)
+        rows = next(self._candidate_rows(equation), None)
+        if isinstance(op, Put) and rows and rows.label == op.axis:
+            equation = self._masked_put(equation, rows)
+        pairs = zip(equation.args, equation.operand_axes(), strict=True)
+        args = tuple(self._readable(var, axes, rows) for var, axes in pairs)
+        return _with_rows(replace(equation, args=args), rows)
+
+    def _candidate_rows(self, equation: Equation) -> Iterator[Rows]:
+        """Best first: the largest split operand's, the result's wish, an operand's wish."""
+        op, result, wishes = equation.op, equation.result, self._wishes
+        barred = {None, *(op.limits if isinstance(op, Reduce) else ())}
+        if isinstance(op, Put) and op.steps:
+            barred.add(op.axis)
+        operands = sorted(
+            zip(equation.args, equation.operand_axes(), strict=True), key=lambda pair: -pair[0].size
+        )
+        layouts = [(var.layout, axes) for var, axes in operands]
+        layouts.append((wishes.layout(result), tuple(range(len(result.shape)))))
+        layouts += [(wishes.layout(var), axes) for var, axes in operands]
+        for layout, axes in layouts:
+            if layout and layout.split and (label := axes[layout.axis]) not in barred:
+                assert label is not None
+                wished = wishes.split(result, label) if label < len(result.shape) else None
+                yield Rows(label, wished or layout.split)
+
+    def _readable(self, var: Var, axes: Axes, rows: Rows | None) -> Var:
+        if var.split and rows and axes[var.axis] == rows.label:
+            return self.coerce(var, Layout(var.axis, rows.split))
+        return self._replicated(var)
+
+    def _replicated(self, var: Var) -> Var:
+        return self.coerce(var, Layout(var.axis)) if var.split else var
+
+    def coerce(self, var: Var, layout: Layout | None) -> Var:
+        if layout is None or var.layout == layout:
+            return var
+        if (var.id, layout) not in self._moved:
+            if var.split and var.axis == layout.axis:
+                moved = self.builder.emit(Move(), [var], var.shape, var.dtype, layout)
+            else:
+                moved = self.builder.copy(self._replicated(var), layout)
+            self._moved[var.id, layout] = moved
+        return self._moved[var.id, layout]
+
+    def _loop(self, equation: Equation) -> Equation:
+        body, carried = equation.op.body, equation.op.carried
+        inputs = []
+        for position, (inside, outside) in enumerate(zip(body.inputs, equation.args, strict=True)):
+            as_it_is = position >= carried and not outside.split
+            inputs.append(
+                _laid_out(inside, outside.layout if as_it_is else self._wishes.layout(inside))
+            )
+        inner = _Placer(self._wishes, body, inputs)
+        outputs = [
+            inner.coerce(new, old.layout) for new, old in zip(inner.outputs(), inputs, strict=False)
+        ]
+        return Equation(
+            Loop(inner.builder.program(inputs, outputs)),
+            tuple(self.coerce(a, var.layout) for a, var in zip(equation.args, inputs, strict=True)),
+            tuple(
+                _laid_out(r, var.layout) for r, var in zip(equation.results, inputs, strict=False)
+            ),
+        )
+
+    def _is_at(self, index: Var, rows: Rows) -> Var:
+        """A mask over the rows, true at `index`."""
+        shape, layout = (rows.split.total,), Layout(0, rows.split)
+        positions = self.builder.emit(Iota(), [], shape, index.dtype, layout)
+        return self.builder.emit(Map("equal", ((0,), ())), [positions, index], shape, bool, layout)
+
+    def _masked_take(self, equation: Equation) -> Equation:
+        """One row of a split array is a sum in which the other rows count as zero."""
+        (x, index), axis = equation.args, equation.op.axis
+        assert x.split
+        mask = self._is_at(index, Rows(axis, x.split))
+        zero = self.builder.emit(Const(0), [], (), x.dtype)
+        choose = Map("where", ((axis,), tuple(range(len(x.shape))), ()))
+        masked = self.builder.emit(choose, [mask, x, zero], x.shape, x.dtype, x.layout)
+        summed = len(x.shape) - 1
+        axes = tuple(summed if a == axis else 0 for a in range(len(x.shape)))
+        total = Reduce("add", "copy", (axes,), (x.shape[axis],))
+        return _with_rows(Equation(total, (masked,), equation.results), Rows(summed, x.split))
+
+    def _masked_put(self, equation: Equation, rows: Rows) -> Equation:
+        x, index, value = equation.args
+        x_axes, _, value_axes = equation.operand_axes()
+        choose = Map("where", ((rows.label,), value_axes, x_axes))
+        return Equation(choose, (self._is_at(index, rows), value, x), equation.results)
+
+
+def _with_rows(equation: Equation, rows: Rows | None) -> Equation:
+    split = rows and rows.label < len(equation.result.shape)
+    layout = Layout(rows.label, rows.split) if rows and split else REPLICATED
+    return replace(equation, results=(_laid_out(equation.result, layout),), rows=rows)

@@ -1,0 +1,1 @@
+"""Where programs run: in this process, on a Dask cluster, or in the interpreter."""

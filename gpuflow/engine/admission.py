@@ -1,0 +1,124 @@
+"""The scheduler's side: admits one gang at a time on a worker, and ends a gang when a rank fails.
+
+Dask schedules the ranks as unrelated tasks. Left alone, two gangs can each hold a worker that
+the other waits for, and the peers of a dead rank wait for ever.
+"""
+
+import asyncio
+from dataclasses import dataclass, field
+from typing import Any
+
+from distributed import SchedulerPlugin
+
+
+@dataclass(eq=False)
+class _Gang:
+    client: str
+    members: tuple[str, ...]
+    keys: tuple[str, ...]
+    attempt: int = 0
+    """0 until it is admitted."""
+    epoch: int = 0
+    finished: set[str] = field(default_factory=set)
+    outcome: dict[str, Any] = field(default_factory=dict)
+    started: asyncio.Event = field(default_factory=asyncio.Event)
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Admission(SchedulerPlugin):
+    """A client calls `admit`, submits the ranks, waits in `watch`, and always calls `dismiss`."""
+
+    name = "gpuflow"
+    idempotent = True
+
+    def start(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+        self._gangs: dict[str, _Gang] = {}
+        self._by_key: dict[Any, _Gang] = {}
+        self._owners: set[str] = set()
+        self._attempts = 0
+        self._epoch = 0
+        scheduler.handlers.update(
+            gpuflow_admit=self.admit, gpuflow_watch=self.watch, gpuflow_dismiss=self.dismiss
+        )
+        scheduler.stream_handlers["gpuflow-failed"] = self._rank_failed
+
+    async def admit(
+        self, name: str, client: str, members: list[str], keys: list[str]
+    ) -> dict[str, Any]:
+        gang = self._gangs[name] = _Gang(client, tuple(members), tuple(keys))
+        self._by_key.update(dict.fromkeys(keys, gang))
+        self._owners.add(client)
+        for address in members:
+            if address not in self._scheduler.workers:
+                self._end(gang, lost=address)
+        self._admit_waiting()
+        await gang.started.wait()
+        return gang.outcome or {"attempt": gang.attempt, "epoch": gang.epoch}
+
+    async def watch(self, name: str) -> dict[str, Any]:
+        gang = self._gangs[name]
+        await gang.ended.wait()
+        return gang.outcome
+
+    def dismiss(self, name: str) -> None:
+        if gang := self._gangs.pop(name, None):
+            self._end(gang, cancelled=True)
+            for key in gang.keys:
+                del self._by_key[key]
+
+    def _admit_waiting(self) -> None:
+        """In order of arrival, so that a large gang is not starved by small ones."""
+        live = [gang for gang in self._gangs.values() if not gang.ended.is_set()]
+        taken = {address for gang in live if gang.attempt for address in gang.members}
+        for gang in live:
+            if not gang.attempt and taken.isdisjoint(gang.members):
+                self._attempts += 1
+                gang.attempt, gang.epoch = self._attempts, self._epoch
+                gang.started.set()
+            taken.update(gang.members)
+
+    def _end(self, gang: _Gang, **failure: Any) -> None:
+        if gang.ended.is_set():
+            return
+        gang.outcome = failure
+        gang.started.set()
+        gang.ended.set()
+        if failure and gang.attempt:
+            self._epoch += 1
+            self._tell(gang.members, op="gpuflow-abort", attempt=gang.attempt, reason=str(failure))
+        self._admit_waiting()
+
+    def _tell(self, addresses: Any, **message: Any) -> None:
+        for address in addresses:
+            if address in self._scheduler.workers:
+                self._scheduler.worker_send(address, dict(message))
+
+    def _rank_failed(self, attempt: int, rank: int, worker: str) -> None:
+        for gang in list(self._gangs.values()):
+            if gang.attempt == attempt:
+                self._end(gang, failed=rank)
+
+    def transition(self, key: Any, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
+        gang = self._by_key.get(key)
+        if gang and finish == "erred":
+            self._end(gang, failed=gang.keys.index(key))
+        elif gang and finish == "forgotten":
+            self._end(gang, cancelled=True)
+        elif gang and finish == "memory":
+            gang.finished.add(key)
+            if len(gang.finished) == len(gang.keys):
+                self._end(gang)
+
+    def remove_worker(self, scheduler: Any, worker: str, **kwargs: Any) -> None:
+        self._epoch += 1
+        for gang in list(self._gangs.values()):
+            if worker in gang.members:
+                self._end(gang, lost=worker)
+
+    def remove_client(self, scheduler: Any, client: str) -> None:
+        for name in [name for name, gang in self._gangs.items() if gang.client == client]:
+            self.dismiss(name)
+        if client in self._owners:
+            self._owners.remove(client)
+            self._tell(list(scheduler.workers), op="gpuflow-release", prefix=f"{client}/")

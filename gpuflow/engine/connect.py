@@ -1,0 +1,65 @@
+"""Finds or starts the cluster that an engine runs on."""
+
+import logging
+import os
+from contextlib import ExitStack
+from typing import Any
+
+from dask.system import CPU_COUNT
+from distributed import Client, LocalCluster, Nanny, Scheduler, SpecCluster
+
+from gpuflow_workers.devices.probe import gpu_count
+from gpuflow_workers.errors import Error
+
+from .cluster import ClusterBackend
+
+_LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+
+
+def connect(client: Client | str | None, workers: int | None, device: str) -> ClusterBackend:
+    with ExitStack() as owned:
+        if workers:
+            client = owned.enter_context(_start(workers, device))
+        if not isinstance(client, Client):
+            try:
+                client = Client(client, set_as_default=False)
+            except OSError as error:
+                raise Error(f"no Dask scheduler answers at {client}: {error}") from error
+            owned.callback(client.close)
+        backend = ClusterBackend(client, device)
+        backend.owned = owned.pop_all()
+        return backend
+
+
+def _start(workers: int, device: str) -> Any:
+    # Dask's memory limit would pause or kill a rank in the middle of a gang.
+    options = {"n_workers": workers, "memory_limit": 0, "silence_logs": logging.ERROR, **_LOOPBACK}
+    if device == "cpu":
+        return LocalCluster(threads_per_worker=max(1, CPU_COUNT // workers), **options)
+    if workers > gpu_count():
+        return _sharing_gpus(workers)
+    try:
+        from dask_cuda import LocalCUDACluster
+    except ImportError as error:
+        raise Error("workers= needs dask-cuda: install gpuflow's cu12 or cu13 extra") from error
+    return LocalCUDACluster(**options)
+
+
+def _sharing_gpus(workers: int) -> SpecCluster:
+    """dask-cuda refuses more workers than GPUs. These take turns, so it is for trying things out."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = visible.split(",") if visible else list(map(str, range(gpu_count())))
+    options = {"host": _LOOPBACK["host"], "nthreads": 1, "memory_limit": 0}
+    specs = {
+        rank: {
+            "cls": Nanny,
+            "options": {
+                **options,
+                "silence_logs": logging.ERROR,
+                "env": {"CUDA_VISIBLE_DEVICES": gpus[rank % gpu_count()]},
+            },
+        }
+        for rank in range(workers)
+    }
+    scheduler = {"cls": Scheduler, "options": {**_LOOPBACK, "port": 0}}
+    return SpecCluster(specs, scheduler, silence_logs=logging.ERROR)

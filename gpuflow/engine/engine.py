@@ -1,0 +1,133 @@
+"""The engine that users open, and which of the open ones is current."""
+
+import sys
+import threading
+import warnings
+from numbers import Integral
+from typing import Any, Self
+
+import dask.config
+
+from gpuflow_workers.devices.probe import why_no_compiler, why_no_cuda
+from gpuflow_workers.errors import Error, InputError
+
+from .backend import Backend, ReferenceBackend
+from .local import LocalBackend
+
+DEVICES = ("auto", "cuda", "cpu", "reference")
+
+_open: list["Engine"] = []
+_opening_default = threading.Lock()
+
+
+class Engine:
+    """Where arrays live and work runs. The innermost open engine is the current one.
+
+    `client` is a Dask client or a scheduler's address. `workers=N` starts a cluster of N workers
+    on this machine, and closes it with the engine. With neither, the engine uses the current Dask
+    client if there is one, and otherwise this process.
+
+    `device` is "cuda", "cpu", "reference" (NumPy and SciPy) or "auto".
+    """
+
+    def __init__(
+        self, client: Any = None, *, workers: int | None = None, device: str = "auto"
+    ) -> None:
+        if device == "auto":
+            device = dask.config.get("gpuflow.device", "auto")
+        if device not in DEVICES:
+            raise InputError(f"device must be one of {', '.join(DEVICES)}, not {device!r}")
+        if workers is not None and not (isinstance(workers, Integral) and workers >= 1):
+            raise InputError(f"workers must be a whole number of 1 or more, not {workers!r}")
+        if client is not None and workers is not None:
+            raise InputError("give a client or a number of workers, not both")
+        self._backend = _open_backend(client, workers, device)
+        self._thread = threading.current_thread()
+        _open.append(self)
+
+    @property
+    def device(self) -> str:
+        return self._backend.device
+
+    @property
+    def workers(self) -> int:
+        """The number of ranks that rows are split over."""
+        return self._backend.ranks
+
+    @property
+    def closed(self) -> bool:
+        return self not in _open
+
+    def stats(self) -> dict[str, dict[str, int]]:
+        """Each worker's counters, by its address, or by "local" for this process."""
+        return backend_of(self).stats()
+
+    def close(self) -> None:
+        """Frees the engine's values, and stops the cluster if the engine started it."""
+        if not self.closed:
+            _open.remove(self)
+            self._backend.close()
+
+    def __enter__(self) -> Self:
+        backend_of(self)
+        self._thread = threading.current_thread()
+        _open.append(self)
+        _open.remove(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        state = ", closed" if self.closed else ""
+        return f"<gpuflow.Engine on {self.device}, {self.workers} worker(s){state}>"
+
+
+def backend_of(engine: Engine) -> Backend:
+    if engine.closed:
+        raise Error("this engine is closed, and its values are gone; sync out before closing it")
+    return engine._backend
+
+
+def current_engine() -> Engine:
+    """The latest that this thread opened, else the latest of all, else a new one."""
+    thread = threading.current_thread()
+    for engine in reversed(_open):
+        if engine._thread is thread:
+            return engine
+    with _opening_default:
+        return _open[-1] if _open else Engine()
+
+
+def _open_backend(client: Any, workers: int | None, device: str) -> Backend:
+    if device == "reference":
+        if client is not None or workers is not None:
+            raise InputError("the reference device runs in this process, without workers")
+        return ReferenceBackend()
+    if client is None and workers is None:
+        client = _default_client()
+    if client is None:
+        device = _local_device(device, may_interpret=workers is None)
+    if client is None and workers is None:
+        return ReferenceBackend() if device == "reference" else LocalBackend(device)
+    from .connect import connect  # importing `distributed` takes half a second
+
+    return connect(client, workers, device)
+
+
+def _default_client() -> Any:
+    try:
+        return sys.modules["distributed"].Client.current()
+    except (KeyError, ValueError):
+        return None
+
+
+def _local_device(asked: str, may_interpret: bool) -> str:
+    device = asked if asked != "auto" else "cpu" if why_no_cuda() else "cuda"
+    reason = why_no_cuda() if device == "cuda" else why_no_compiler()
+    if reason and asked == "auto" and may_interpret:
+        warnings.warn(f"gpuflow is using NumPy and SciPy, which is slow: {reason}", stacklevel=4)
+        return "reference"
+    if reason:
+        raise Error(f"cannot use the {device} device: {reason}")
+    return device

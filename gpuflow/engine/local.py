@@ -1,0 +1,33 @@
+"""This process as a gang of one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import dask.config
+from dask.system import CPU_COUNT
+
+from gpuflow_workers.gang import Gang
+from gpuflow_workers.runtime import Job, Runtime
+from gpuflow_workers.transports.solo import SoloTransport
+
+from .gangs import GangBackend
+
+
+class LocalBackend(GangBackend):
+    def __init__(self, device: str) -> None:
+        super().__init__("local")
+        self.device = device
+        self._runtime = Runtime(device, dask.config.get("gpuflow.cpu.threads", None) or CPU_COUNT)
+        self._transport = SoloTransport(self._runtime.device)
+
+    def launch(self, jobs: Sequence[Job]) -> list[Any]:
+        return [self._runtime.perform(jobs[0], Gang(), self._transport)]
+
+    def release(self, key: str) -> None:
+        self._runtime.release(key)
+
+    def stats(self) -> dict[str, dict[str, int]]:
+        return {"local": self._runtime.stats()}
+
+    def close(self) -> None:
+        self._runtime.release_all(self.prefix)

@@ -1,0 +1,1 @@
+"""The lazy graph that users build: arrays, matrices, loops and sync points."""

@@ -1,0 +1,353 @@
+"""`gf.Array`: a value in the user's hands, with NumPy's operators and promotion rules."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import DTypeLike
+from scipy.sparse import issparse
+
+from gpuflow_workers.codegen.ufuncs import UFUNCS
+from gpuflow_workers.errors import InputError
+from gpuflow_workers.ir import Shape
+
+from . import build, indexing
+from .evaluate import evaluate
+from .hosts import snapshot, supported
+from .tracing import current_trace
+from .values import Value, leaf
+
+MOST_PENDING = 32
+"""An array that lies more operations than this from its leaves is computed at once."""
+NUMPY_FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
+_WEAK = {"i": 0, "f": 0.0, "c": 0j}
+_Axis = int | tuple[int, ...] | None
+
+
+def _operators(ufunc: np.ufunc) -> tuple[Callable[..., "Array"], Callable[..., "Array"]]:
+    def forward(self: "Array", *other: Any) -> "Array":
+        return _operate(ufunc, self, *other)
+
+    def reflected(self: "Array", other: Any) -> "Array":
+        return _operate(ufunc, other, self)
+
+    return forward, reflected
+
+
+class Array:
+    """A lazy, immutable array of 0 to 2 dimensions. `gf.sync_in` makes one.
+
+    Nothing runs until a sync point: `gf.sync_out`, `compute`, `persist`, `float`, `bool` or
+    `np.asarray`.
+    """
+
+    __slots__ = ("__weakref__", "_value", "_weak")
+
+    def __init__(self, value: Value, weak: bool = False, siblings: bool = False) -> None:
+        """A `weak` array stands for a Python scalar, and promotes as one."""
+        if value.is_held:  # one holder a value, so that the value can tell when it is let go
+            value = build.view(value, tuple(range(len(value.shape))), value.shape)
+        self._value = value
+        self._weak = weak
+        value.holder = weakref.ref(self)
+        if not siblings:
+            self._limit_depth()
+
+    def _limit_depth(self) -> None:
+        if self._value.depth > MOST_PENDING and not current_trace():
+            self.persist()
+
+    @property
+    def shape(self) -> Shape:
+        return self._value.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._value.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return int(np.prod(self.shape))
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a scalar has no length")
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        value = self._value
+        state = "traced" if value.trace else "pending" if value.node else "computed"
+        return f"<gpuflow.Array {self.dtype}{list(self.shape)}, {state}>"
+
+    def compute(self) -> Any:
+        """The value on the host: a NumPy array, or a NumPy scalar."""
+        return evaluate([self._value], fetch=True)[0][()]
+
+    def persist(self) -> Self:
+        """Computes the array, and leaves it on the devices."""
+        evaluate([self._value], fetch=False)
+        return self
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.compute(), dtype)
+
+    def __bool__(self) -> bool:
+        return bool(self.compute())
+
+    def __int__(self) -> int:
+        return int(self.compute())
+
+    def __float__(self) -> float:
+        return float(self.compute())
+
+    def __complex__(self) -> complex:
+        return complex(self.compute())
+
+    def __iter__(self) -> Iterator[Any]:
+        raise TypeError("iterating would run the graph once a row; sync the array out first")
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a gpuflow array lives on its engine and cannot be pickled; sync it out")
+
+    def __copy__(self, memo: Any = None) -> Self:
+        return self
+
+    __deepcopy__ = __copy__
+
+    __add__, __radd__ = _operators(np.add)
+    __sub__, __rsub__ = _operators(np.subtract)
+    __mul__, __rmul__ = _operators(np.multiply)
+    __truediv__, __rtruediv__ = _operators(np.divide)
+    __floordiv__, __rfloordiv__ = _operators(np.floor_divide)
+    __mod__, __rmod__ = _operators(np.remainder)
+    __pow__, __rpow__ = _operators(np.power)
+    __matmul__, __rmatmul__ = _operators(np.matmul)
+    __and__, __rand__ = _operators(np.bitwise_and)
+    __or__, __ror__ = _operators(np.bitwise_or)
+    __xor__, __rxor__ = _operators(np.bitwise_xor)
+    __lshift__, __rlshift__ = _operators(np.left_shift)
+    __rshift__, __rrshift__ = _operators(np.right_shift)
+    __lt__, __gt__ = _operators(np.less)
+    __le__, __ge__ = _operators(np.less_equal)
+    __eq__ = _operators(np.equal)[0]  # type: ignore[assignment]
+    __ne__ = _operators(np.not_equal)[0]  # type: ignore[assignment]
+    __neg__ = _operators(np.negative)[0]
+    __pos__ = _operators(np.positive)[0]
+    __abs__ = _operators(np.absolute)[0]
+    __invert__ = _operators(np.invert)[0]
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        if method != "__call__" or options:
+            what = f"{', '.join(options)}=" if method == "__call__" else f".{method}"
+            raise TypeError(
+                f"gpuflow arrays are immutable and lazy: np.{ufunc.__name__} has no {what}"
+            )
+        return Array(_call(ufunc, operands))
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function not in NUMPY_FUNCTIONS:
+            raise _unsupported(function.__name__)
+        return NUMPY_FUNCTIONS[function](*args, **kwargs)
+
+    def astype(self, dtype: DTypeLike) -> "Array":
+        if supported(dtype) != dtype:
+            raise InputError(f"dtype {np.dtype(dtype)} is not supported; use {supported(dtype)}")
+        return (
+            self
+            if dtype == self.dtype and not self._weak
+            else Array(build.cast(self._value, dtype))
+        )
+
+    def conj(self) -> "Array":
+        return np.conjugate(self) if self.dtype.kind == "c" else self  # type: ignore[return-value]
+
+    conjugate = conj
+
+    @property
+    def real(self) -> "Array":
+        return self.astype(np.finfo(self.dtype).dtype) if self.dtype.kind == "c" else self
+
+    @property
+    def imag(self) -> "Array":
+        if self.dtype.kind != "c":
+            return Array(build.full(self.shape, 0, self.dtype))
+        return Array(build.elementwise("imag", [self._value], np.finfo(self.dtype).dtype))
+
+    @property
+    def T(self) -> "Array":
+        return Array(build.transpose(self._value)) if self.ndim == 2 else self
+
+    def dot(self, other: Any) -> "Array":
+        return self @ other if self.ndim and np.ndim(other) else self * other
+
+    def clip(self, min: Any = None, max: Any = None) -> "Array":
+        raised = self if min is None else Array(_call(np.maximum, (self, min)))
+        return raised if max is None else Array(_call(np.minimum, (raised, max)))
+
+    def sum(self, axis: _Axis = None, *, keepdims: bool = False) -> "Array":
+        return self._reduce(
+            "add", np.int64 if self.dtype.kind in "bi" else self.dtype, axis, keepdims
+        )
+
+    def min(self, axis: _Axis = None, *, keepdims: bool = False) -> "Array":
+        return self._extreme("minimum", axis, keepdims)
+
+    def max(self, axis: _Axis = None, *, keepdims: bool = False) -> "Array":
+        return self._extreme("maximum", axis, keepdims)
+
+    def any(self, axis: _Axis = None, *, keepdims: bool = False) -> "Array":
+        return self._reduce("maximum", bool, axis, keepdims)
+
+    def all(self, axis: _Axis = None, *, keepdims: bool = False) -> "Array":
+        return self._reduce("minimum", bool, axis, keepdims)
+
+    def _axes(self, axis: _Axis) -> tuple[int, ...]:
+        return normalize_axis_tuple(range(self.ndim) if axis is None else axis, self.ndim)
+
+    def _extreme(self, combine: str, axis: _Axis, keepdims: bool) -> "Array":
+        if 0 in [self.shape[a] for a in self._axes(axis)]:
+            raise InputError(f"an empty array has no {combine}")
+        return self._reduce(combine, self.dtype, axis, keepdims)
+
+    def _reduce(self, combine: str, dtype: DTypeLike, axis: _Axis, keepdims: bool) -> "Array":
+        return Array(
+            build.reduce(combine, build.cast(self._value, dtype), self._axes(axis), keepdims)
+        )
+
+    def __getitem__(self, key: Any) -> Any:
+        key = _unwrapped(key)
+        if self.ndim == 2 and (count := indexing.traced_stop(key)):
+            return FirstColumns(self, 1, indexing.from_the_end(count, self.shape[1]))
+        return Array(indexing.get(self._value, key))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        raise TypeError("a gpuflow array is immutable: write x = x.at[index].set(value)")
+
+    @property
+    def at(self) -> "At":
+        """`X.at[:, j].set(v)` is X with that column replaced, in place if X is not used again."""
+        return At(self, ())
+
+
+class At:
+    def __init__(self, array: Array, key: tuple[Any, ...]) -> None:
+        self._array = array
+        self._key = key
+
+    def __getitem__(self, key: Any) -> "At":
+        return At(self._array, _unwrapped(key))
+
+    def set(self, value: Any) -> Array:
+        target = self._array._value
+        if as_value(value).dtype.kind == "c" and target.dtype.kind != "c":
+            raise InputError(
+                f"setting a complex value would lose its imaginary part in {target.dtype}"
+            )
+        return Array(indexing.put(target, self._key, as_value(value, target.dtype)))
+
+
+class FirstColumns:
+    """`X[:, :j]` with a traced `j`. It keeps X's shape, and the other columns count as zero."""
+
+    __array_ufunc__ = None
+
+    def __init__(self, array: Array, axis: int, count: Value) -> None:
+        self._array = array
+        self._axis = axis
+        self._count = count
+
+    def conj(self) -> "FirstColumns":
+        return FirstColumns(self._array.conj(), self._axis, self._count)
+
+    @property
+    def T(self) -> "FirstColumns":
+        return FirstColumns(self._array.T, 1 - self._axis, self._count)
+
+    def __matmul__(self, other: Any) -> Array:
+        return Array(build.matmul(self._array._value, as_value(other), (self._axis, self._count)))
+
+
+def hold(values: list[Value], weak: list[bool]) -> list[Array]:
+    """Arrays for the results of one node. All are held before any is computed, so it runs once."""
+    arrays = [Array(*pair, siblings=True) for pair in zip(values, weak, strict=True)]
+    arrays[0]._limit_depth()
+    return arrays
+
+
+def as_value(operand: Any, dtype: DTypeLike | None = None) -> Value:
+    """An array's value, or a new leaf for something on the host."""
+    if isinstance(operand, Array):
+        value = operand._value
+    elif type(operand) in (bool, int, float, complex):
+        return build.scalar(operand, dtype or type(operand))
+    else:
+        host = snapshot(operand)
+        value = leaf(host, host.shape, host.dtype)
+    return value if dtype is None else build.cast(value, dtype)
+
+
+def as_array(operand: Any) -> Array:
+    if isinstance(operand, Array):
+        return operand
+    return Array(as_value(operand), weak=type(operand) in (int, float, complex))
+
+
+def promotable(array: Array) -> Any:
+    """What stands for an array in `np.result_type`: its dtype, or a Python scalar if it is weak."""
+    return _WEAK[array.dtype.kind] if array._weak else array.dtype
+
+
+def _unwrapped(key: Any) -> Any:
+    def unwrap(item: Any) -> Any:
+        if isinstance(item, slice):
+            return slice(unwrap(item.start), unwrap(item.stop), unwrap(item.step))
+        return item._value if isinstance(item, Array) else item
+
+    return tuple(map(unwrap, key if isinstance(key, tuple) else (key,)))
+
+
+def _unsupported(name: str) -> TypeError:
+    return TypeError(
+        f"gpuflow does not run np.{name} on such arrays: call it through gf.on_host, "
+        "or on the result of gf.sync_out"
+    )
+
+
+def _operate(ufunc: np.ufunc, *operands: Any) -> Array:
+    if any(getattr(x, "__array_ufunc__", True) is None for x in operands):
+        return NotImplemented
+    value = _call(ufunc, operands)
+    weak = all(
+        x._weak if isinstance(x, Array) else type(x) in (int, float, complex) for x in operands
+    )
+    return Array(value, weak and value.dtype.kind in _WEAK)
+
+
+def _call(ufunc: np.ufunc, operands: Any) -> Value:
+    if any(map(issparse, operands)):
+        raise TypeError("wrap a SciPy matrix in gf.csr() to use it with gpuflow arrays")
+    if ufunc is np.matmul:
+        return build.matmul(*map(as_value, operands))
+    if ufunc.nout != 1:
+        raise _unsupported(ufunc.__name__)
+    operands = [x if type(x) in (int, float, complex) else as_array(x) for x in operands]
+    types = [promotable(x) if isinstance(x, Array) else x for x in operands]
+    if not any(isinstance(t, np.dtype) for t in types):
+        types[0] = np.result_type(*types)
+    types = [t if isinstance(t, np.dtype) else type(t) for t in types]
+    *wanted, result = map(supported, ufunc.resolve_dtypes((*types, None)))
+    name = ufunc.__name__
+    if ufunc is np.power and type(operands[1]) in (int, float):
+        if wanted[0].kind == "i" and operands[1] < 0:
+            raise InputError("integers have no negative integer powers; use a float")
+        if operands[1] in (2, 0.5):  # as NumPy does: it is faster, and exact
+            name, operands = "square" if operands[1] == 2 else "sqrt", operands[:1]
+    if (name, wanted[0].kind) not in UFUNCS:
+        raise _unsupported(name)
+    return build.elementwise(name, [as_value(x, wanted[0]) for x in operands], result)

@@ -1,0 +1,65 @@
+"""A sync point: runs the ancestors of some values, and turns those still held into leaves."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..engine.data import Resident
+from ..engine.engine import backend_of
+from ..ir.program import CheckFailed, Program
+from .tracing import forbid_in_trace
+from .values import Value, ancestry, engine_of, flatten, input_var
+
+
+@dataclass(frozen=True)
+class Raises:
+    """The data of a check's leaf. On the device it is a code: the leaf's position, plus 1."""
+
+    error: BaseException
+
+
+def evaluate(wanted: Sequence[Value], fetch: bool) -> list[Any]:
+    """Returns the host arrays if `fetch`, and otherwise leaves the values on the devices."""
+    forbid_in_trace()
+    backend = backend_of(engine_of(wanted))
+    at_hand = np.ndarray if fetch else Resident
+    missing = [value for value in wanted if not isinstance(value.data, at_hand)]
+    fetched = {}
+    if missing:
+        program, inputs, outputs = _program(missing)
+        positions = {outputs.index(value) for value in missing} if fetch else set()
+        try:
+            results = backend.run(program, _as_data(inputs), positions)
+        except CheckFailed as failure:
+            raise inputs[failure.code - 1].data.error from None
+        for value, (kept, fetched[value]) in zip(outputs, results, strict=True):
+            value.data, value.node, value.depth = kept, None, 0
+            value.layout = kept.layout if isinstance(kept, Resident) else None
+    return [fetched[v] if v in fetched else v.data.copy() for v in wanted] if fetch else []
+
+
+def describe(wanted: Sequence[Value]) -> str:
+    forbid_in_trace()
+    backend = backend_of(engine_of(wanted))
+    program, inputs, _ = _program(wanted)
+    return backend.explain(program, _as_data(inputs))
+
+
+def _program(wanted: Sequence[Value]) -> tuple[Program, list[Value], list[Value]]:
+    ancestors = ancestry(wanted, lambda value: True)
+    inputs = [value for value in ancestors if value.node is None]
+    nodes = dict.fromkeys(value.node for value in ancestors if value.node)
+    computed = [value for node in nodes for ref in node.results if (value := ref()) and value.node]
+    uploaded = [value for value in inputs if isinstance(value.data, np.ndarray) and value.shape]
+    outputs = list(dict.fromkeys([*wanted, *(v for v in computed + uploaded if v.is_held)]))
+    variables = {value: input_var(i, value, value.layout) for i, value in enumerate(inputs)}
+    return flatten(variables, nodes, outputs), inputs, outputs
+
+
+def _as_data(inputs: list[Value]) -> list[Any]:
+    return [
+        np.array(position + 1, np.int32) if isinstance(value.data, Raises) else value.data
+        for position, value in enumerate(inputs)
+    ]

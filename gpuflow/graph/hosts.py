@@ -1,0 +1,40 @@
+"""Takes in what users hold on the host, or in CuPy, as NumPy arrays of the dtypes that we run."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from gpuflow_workers.errors import InputError
+
+DTYPES = tuple(
+    map(np.dtype, ("bool", "int32", "int64", "float32", "float64", "complex64", "complex128"))
+)
+
+
+def supported(dtype: DTypeLike) -> np.dtype:
+    """The narrowest of our dtypes, of the same kind, that holds every value of `dtype`."""
+    dtype = np.dtype(dtype)
+    kind = "i" if dtype.kind == "u" else dtype.kind
+    for ours in DTYPES:
+        if ours.kind == kind and np.can_cast(dtype, ours):
+            return ours
+    raise InputError(f"dtype {dtype} is not supported; use one of {', '.join(map(str, DTYPES))}")
+
+
+def is_cupy(value: Any) -> bool:
+    return type(value).__module__.partition(".")[0] in ("cupy", "cupyx")
+
+
+def snapshot(value: Any) -> np.ndarray:
+    """A copy, so that the user may go on changing the original."""
+    if is_cupy(value):
+        value = value.get()
+    elif hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+        value = np.from_dlpack(value, device="cpu")
+    if np.ma.is_masked(value):
+        raise InputError("the array has masked entries; fill them first")
+    array = np.asarray(value)
+    if array.ndim > 2:
+        raise InputError(f"an array has at most 2 dimensions, but this has shape {array.shape}")
+    return array.astype(supported(array.dtype))

@@ -1,0 +1,211 @@
+"""`gf.loop` and `gf.scan`: a step is traced, and becomes the body of one node."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpuflow_workers.errors import InputError
+from gpuflow_workers.ir import Put
+
+from ..ir.program import Loop
+from . import build, indexing, trees
+from .array import Array, as_array, as_value, hold, promotable
+from .evaluate import evaluate
+from .tracing import Trace, current_trace, tracing
+from .values import Value, ancestry, apply, engine_of, flatten, input_var
+
+Step = Callable[[Any], Any]
+
+
+def loop(step: Step, state: Any, *, steps: Any, until: Step | None = None) -> Any:
+    """Repeats a pure `step` on the devices, and returns the last state.
+
+    The result is that of `for _ in range(steps): if until(state): break; state = step(state)`.
+    The state is an array, a Python scalar, or a tuple, named tuple or dict of them. It keeps its
+    shapes, and its dtypes are promoted until the step leaves them alone. `steps` may be an array.
+
+    `step` and `until` are traced, not called for each iteration, so they cannot ask for values.
+    """
+    return _counted_loop(lambda count, state: step(state), state, steps, until)[1]
+
+
+def scan(
+    step: Callable[[Any, Any], Any],
+    state: Any,
+    xs: Any = None,
+    *,
+    steps: Any = None,
+    until: Step | None = None,
+) -> tuple[Any, Any]:
+    """As `loop`, for `step(state, x) -> (state, y)`. Returns the state and the stacked `y`s.
+
+    `x` is the next row of `xs`, or None. `y` is a scalar or a vector, a tuple or dict of them, or
+    None. With `until` or a traced `steps`, the stack is trimmed to the steps run: its shape then
+    depends on values, so the scan runs at once, and cannot be inside another loop.
+    """
+    rows = [as_value(x) for x in trees.leaves(xs)]
+    steps, capacity = _scan_length(rows, steps)
+
+    def row(count: Array) -> Any:
+        taken = (indexing.take(x, as_value(count), 0, steps=True) for x in rows)
+        return trees.rebuild(xs, map(Array, taken))
+
+    def stacking(count: Array, both: tuple[Any, Any]) -> tuple[Any, Any]:
+        state, y = _pair(step(both[0], row(count)))
+        pairs = zip(trees.leaves(both[1]), trees.leaves(y), strict=True)
+        return state, trees.rebuild(y, (_stacked(ys, count, item) for ys, item in pairs))
+
+    with tracing() as trace:
+        count = _parameter(as_array(0), trace)
+        _, y = _pair(
+            step(_settled(lambda s: _pair(step(s, row(count)))[0], state, trace), row(count))
+        )
+    empty = trees.rebuild(y, (_empty_stack(item, capacity) for item in trees.leaves(y)))
+    stop = until and (lambda both: until(both[0]))
+    count, (state, ys) = _counted_loop(stacking, (state, empty), steps, stop)
+    if trees.leaves(ys) and (until or isinstance(steps, Array)):
+        ys = _trimmed(ys, count)
+    return state, ys
+
+
+@dataclass(frozen=True)
+class _Body:
+    trace: Trace
+    parameters: list[Array]
+    results: list[Array]
+
+
+def _counted_loop(
+    step: Callable[[Array, Any], Any], state: Any, steps: Any, until: Step | None
+) -> tuple[Array, Any]:
+    """The loop's condition is computed at the end of a step, where it fuses with the step's work."""
+    steps = as_array(steps)
+    if steps.shape or steps.dtype.kind != "i":
+        raise InputError(f"steps must be one whole number, not {steps.dtype}{list(steps.shape)}")
+
+    def go(count: Array, state: Any) -> Array:
+        return count < steps if until is None else (count < steps) & ~_condition(until(state))
+
+    def body(carried: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
+        _, count, old = carried
+        new = _checked(old, step(count, old))
+        return go(count + 1, new), count + 1, new
+
+    start = (True, Array(build.scalar(0, np.int64)), state)
+    start, traced = _promote(body, start)
+    with tracing():  # until() may not sync here either
+        start = (go(*start[1:]), *start[1:])
+    _, count, state = trees.rebuild(start, _loop_node(trees.leaves(start), traced))
+    return count, state
+
+
+def _promote(step: Step, state: Any) -> tuple[Any, _Body]:
+    """Traces `step` until the state's dtypes stop widening."""
+    arrays = list(map(as_array, trees.leaves(state)))
+    while True:
+        with tracing() as trace:
+            parameters = [_parameter(array, trace) for array in arrays]
+            results = list(map(as_array, trees.leaves(step(trees.rebuild(state, parameters)))))
+            widened = [_widened(*pair) for pair in zip(arrays, results, strict=True)]
+            if all(new is old for new, old in zip(widened, arrays, strict=True)):
+                results = [
+                    Array(as_value(r, a.dtype)) for r, a in zip(results, arrays, strict=True)
+                ]
+                return trees.rebuild(state, arrays), _Body(trace, parameters, results)
+        arrays = widened
+
+
+def _settled(step: Step, state: Any, trace: Trace) -> Any:
+    """Parameters for the state, of the dtypes that the loop will give it."""
+    state, _ = _promote(lambda old: _checked(old, step(old)), state)
+    return trees.rebuild(state, (_parameter(array, trace) for array in trees.leaves(state)))
+
+
+def _parameter(like: Array, trace: Trace) -> Array:
+    return Array(Value(like.shape, like.dtype, engine_of([like._value]), trace=trace), like._weak)
+
+
+def _widened(old: Array, new: Array) -> Array:
+    dtype, weak = np.result_type(promotable(old), promotable(new)), old._weak and new._weak
+    return old if (dtype, weak) == (old.dtype, old._weak) else Array(as_value(old, dtype), weak)
+
+
+def _checked(old: Any, new: Any) -> Any:
+    if trees.outline(old) != trees.outline(new):
+        raise InputError(
+            f"the step must return a state like {trees.outline(old)}, not {trees.outline(new)}"
+        )
+    arrays = list(map(as_array, trees.leaves(new)))
+    for before, after in zip(trees.leaves(old), arrays, strict=True):
+        if before.shape != after.shape:
+            raise InputError(f"the step changes a shape from {before.shape} to {after.shape}")
+    return trees.rebuild(old, arrays)
+
+
+def _condition(answer: Any) -> Array:
+    answer = as_array(answer)
+    if answer.shape:
+        raise InputError(f"until must give one truth value, not shape {answer.shape}; use all()")
+    return answer.astype(bool)
+
+
+def _loop_node(start: list[Array], body: _Body) -> list[Array]:
+    """What the body uses from outside becomes further arguments."""
+    parameters, results = ([x._value for x in xs] for xs in (body.parameters, body.results))
+    used = ancestry(results, lambda value: value.trace is body.trace)
+    captured = [value for value in used if value.trace is not body.trace]
+    inputs = {value: input_var(i, value) for i, value in enumerate(parameters + captured)}
+    nodes = (value.node for value in used if value.node and value.trace is body.trace)
+    op = Loop(flatten(inputs, nodes, results))
+    args = [array._value for array in start] + captured
+    ends = apply(op, args, [(array.shape, array.dtype) for array in start], current_trace())
+    return hold(ends, [array._weak for array in start])
+
+
+def _scan_length(rows: list[Value], steps: Any) -> tuple[Any, int]:
+    """The steps to run, and the most that they can be."""
+    lengths = {x.shape[0] if x.shape else None for x in rows}
+    if len(lengths) > 1 or None in lengths:
+        raise InputError(f"xs must have equally many rows, not shapes {[x.shape for x in rows]}")
+    available = lengths.pop() if lengths else None
+    if steps is None or isinstance(steps, Array):
+        if available is None:
+            raise InputError("gf.scan needs xs or a plain number of steps, to make room for the ys")
+        if steps is None:
+            return available, available
+        too_many = InputError(f"steps is more than the {available} rows of xs")
+        return Array(
+            build.check(as_value(steps <= available), as_value(steps), too_many)
+        ), available
+    if available is not None and steps > available:
+        raise InputError(f"steps is {steps}, but xs has only {available} rows")
+    return steps, max(steps, 0)
+
+
+def _pair(returned: Any) -> tuple[Any, Any]:
+    if not (isinstance(returned, tuple) and len(returned) == 2):
+        raise InputError("the step of gf.scan must return (state, y)")
+    return returned
+
+
+def _empty_stack(y: Any, capacity: int) -> Array:
+    y = as_array(y)
+    return Array(build.full((capacity, *y.shape), 0, y.dtype))
+
+
+def _stacked(ys: Array, count: Array, y: Any) -> Array:
+    args = [as_value(ys), as_value(count), as_value(y, ys.dtype)]
+    return Array(build.node(Put(0, steps=True), args, ys.shape, ys.dtype))
+
+
+def _trimmed(ys: Any, count: Array) -> Any:
+    if current_trace():
+        raise InputError(
+            "inside another loop, shapes are fixed, so gf.scan cannot trim its ys to the steps "
+            "run; drop until=, or fill an array with .at[i].set() in a gf.loop"
+        )
+    (run,) = evaluate([as_value(count)], fetch=True)
+    kept = (indexing.take(as_value(y), build.iota(int(run)), 0) for y in trees.leaves(ys))
+    return trees.rebuild(ys, map(Array, kept))

@@ -1,0 +1,63 @@
+"""The loops whose steps are being traced, and the errors for crossing their edge."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from types import FrameType
+
+from gpuflow_workers.errors import Error
+
+
+@dataclass(eq=False)
+class Trace:
+    depth: int
+    origin: str
+    is_open: bool = True
+
+
+_innermost: ContextVar[Trace | None] = ContextVar("trace", default=None)
+
+
+def current_trace() -> Trace | None:
+    return _innermost.get()
+
+
+@contextmanager
+def tracing() -> Iterator[Trace]:
+    outer = current_trace()
+    trace = Trace(outer.depth + 1 if outer else 1, user_line())
+    token = _innermost.set(trace)
+    try:
+        yield trace
+    finally:
+        trace.is_open = False
+        _innermost.reset(token)
+
+
+def user_line() -> str:
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__", "").split(".")[0] in _NOT_THE_USERS:
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "an unknown line"
+
+
+_NOT_THE_USERS = ("gpuflow", "numpy", "contextlib")
+
+
+def forbid_in_trace() -> None:
+    if trace := current_trace():
+        raise Error(
+            f"{user_line()} needs a value on the host, inside the loop at {trace.origin}, whose "
+            "step is traced once and has no values. Choose with np.where, stop with until=, "
+            "call NumPy code with gf.on_host, or move this line out of the loop"
+        )
+
+
+def forbid_escaped(trace: Trace | None) -> None:
+    if trace and not trace.is_open:
+        raise Error(
+            f"{user_line()} uses a value from inside the loop at {trace.origin}, where it only "
+            "stood for each step's value. Return it in the state, or collect it with gf.scan"
+        )

@@ -1,0 +1,125 @@
+"""The graph itself: values, the pending operations that make them, and its form as a program."""
+
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from gpuflow_workers.errors import Error
+from gpuflow_workers.ir import Equation, Layout, Op, Shape, Var
+
+from ..engine.data import HostMatrix
+from ..engine.engine import Engine, backend_of, current_engine
+from ..ir.program import Program
+from .tracing import Trace, forbid_escaped
+
+Type = tuple[Shape, np.dtype]
+_creation = count()
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
+class Value:
+    """Pending while it has a node; then a leaf, with data. A loop's parameter has neither."""
+
+    shape: Shape
+    dtype: np.dtype
+    engine: Engine
+    node: "Node | None" = None
+    index: int = 0
+    """Which of the node's results it is."""
+    data: Any = None
+    layout: Layout | None = None
+    trace: Trace | None = None
+    """The innermost loop on whose state it depends."""
+    depth: int = 0
+    holder: "weakref.ref[Any] | None" = None
+
+    @property
+    def is_held(self) -> bool:
+        """Whether the user can still ask for it."""
+        return self.holder is not None and self.holder() is not None
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    op: Op
+    args: tuple[Value, ...]
+    types: Sequence[Type]
+    order: int
+    results: list[weakref.ref[Value]] = field(default_factory=list)
+
+
+def leaf(data: Any, shape: Shape, dtype: np.dtype, layout: Layout | None = None) -> Value:
+    return Value(shape, dtype, current_engine(), data=data, layout=layout)
+
+
+def engine_of(values: Iterable[Value]) -> Engine:
+    """The current engine, once it is sure that the values can be used there and now."""
+    engine = None
+    for value in values:
+        forbid_escaped(value.trace)
+        if value.engine is not engine:
+            backend_of(value.engine)
+            engine = current_engine()
+            if value.engine is not engine:
+                raise Error("this value belongs to another engine; sync it out there and in here")
+    return engine or current_engine()
+
+
+def apply(
+    op: Op, args: Sequence[Value], types: Sequence[Type], within: Trace | None = None
+) -> list[Value]:
+    """Adds a node. It lies in the innermost loop that it depends on, and no further out than
+    `within`, so what a step computes from constants alone is computed once, before the loop."""
+    engine = engine_of(args)
+    traces = [trace for trace in (within, *(arg.trace for arg in args)) if trace]
+    trace = max(traces, key=lambda trace: trace.depth, default=None)
+    depth = 1 + max((arg.depth for arg in args), default=0)
+    node = Node(op, tuple(args), types, next(_creation))
+    results = [
+        Value(shape, dtype, engine, node, index, trace=trace, depth=depth)
+        for index, (shape, dtype) in enumerate(types)
+    ]
+    node.results += map(weakref.ref, results)
+    return results
+
+
+def ancestry(outputs: Iterable[Value], inside: Callable[[Value], bool]) -> dict[Value, None]:
+    """The outputs and what they are made from, stopping at leaves and at what is not `inside`."""
+    found: dict[Value, None] = {}
+    stack = list(outputs)[::-1]
+    while stack:
+        value = stack.pop()
+        if value not in found:
+            found[value] = None
+            if value.node and inside(value):
+                stack += reversed(value.node.args)
+    return found
+
+
+def flatten(inputs: dict[Value, Var], nodes: Iterable[Node], outputs: Sequence[Value]) -> Program:
+    """`inputs` must be numbered from 0, in order."""
+    ids = count(len(inputs))
+    results: dict[Node, tuple[Var, ...]] = {}
+
+    def var_of(value: Value) -> Var:
+        return (
+            inputs[value] if value in inputs or not value.node else results[value.node][value.index]
+        )
+
+    equations = []
+    for node in sorted(set(nodes), key=lambda node: node.order):
+        results[node] = tuple(Var(next(ids), shape, dtype) for shape, dtype in node.types)
+        equations.append(Equation(node.op, tuple(map(var_of, node.args)), results[node]))
+    return Program(tuple(inputs.values()), tuple(equations), tuple(map(var_of, outputs)))
+
+
+def input_var(position: int, value: Value, layout: Layout | None = None) -> Var:
+    """Describing a matrix prepares it."""
+    partition = None
+    if isinstance(value.data, HostMatrix):
+        partition = backend_of(value.engine).partition(value.data)
+    return Var(position, value.shape, value.dtype, layout, partition)

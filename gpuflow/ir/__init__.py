@@ -1,0 +1,1 @@
+"""The graph's IR, with its printer, checker and interpreter."""

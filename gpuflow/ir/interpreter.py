@@ -1,0 +1,88 @@
+"""Runs a program with NumPy and SciPy: the `reference` device, and the oracle of the tests."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gpuflow_workers.host_calls import call_on_host
+from gpuflow_workers.ir import Axes, Const, Equation, Iota, Map, Product, Put, Reduce, Take
+
+from .program import Check, CheckFailed, Host, Loop, Program
+
+
+def interpret(program: Program, inputs: Sequence[Any]) -> list[np.ndarray]:
+    """Matrices come as SciPy arrays. Like a device, it does not warn of overflow or of NaN."""
+    values = {var.id: value for var, value in zip(program.inputs, inputs, strict=True)}
+    for equation in program.equations:
+        args = [values[arg.id] for arg in equation.args]
+        match equation.op:
+            case Loop(body, carried=carried):
+                results = args[:carried]
+                while results[0]:
+                    results = interpret(body, [*results, *args[carried:]])
+            case Host():
+                results = call_on_host(args[0], [a.copy() for a in args[1:]], equation.results)
+            case _:
+                with np.errstate(all="ignore"):
+                    value = np.asarray(_evaluate(equation, args), equation.result.dtype)
+                results = [np.broadcast_to(value, equation.result.shape)]
+        values.update(zip((var.id for var in equation.results), results, strict=True))
+    return [values[var.id] for var in program.outputs]
+
+
+def _evaluate(equation: Equation, args: list[Any]) -> Any:
+    shape = equation.result.shape
+    match equation.op:
+        case Const(value):
+            return value
+        case Iota():
+            return np.arange(shape[0])
+        case Map(function, axes):
+            operands = [_align(*pair, len(shape)) for pair in zip(args, axes, strict=True)]
+            return operands[0] if function == "copy" else getattr(np, function)(*operands)
+        case Reduce():
+            return _reduce(equation, args)
+        case Take(axis):
+            return np.take(args[0], args[1], axis, mode="clip")
+        case Put(axis):
+            result = args[0].copy()
+            np.moveaxis(result, axis, 0)[np.clip(args[1], 0, shape[axis] - 1)] = args[2]
+            return result
+        case Product():
+            return args[0] @ args[1]
+        case Check():
+            if not args[0]:
+                raise CheckFailed(int(args[2]))
+            return args[1]
+    raise AssertionError(f"{equation.op} is not part of a traced program")
+
+
+def _align(array: np.ndarray, axes: Axes, labels: int) -> np.ndarray:
+    """The array with one axis for each label, in order, of length 1 where it has no such axis."""
+    own = [label for label in axes if label is not None]
+    array = array[tuple(0 if label is None else slice(None) for label in axes)]
+    array = np.transpose(array, np.argsort(own))
+    return np.expand_dims(array, [label for label in range(labels) if label not in own])
+
+
+def _reduce(equation: Equation, args: list[Any]) -> np.ndarray:
+    op, extents, kept = equation.op, equation.extents, len(equation.result.shape)
+    window = [slice(None)] * len(extents)
+    for label, limit in zip(op.limits, args[len(op.axes) :], strict=True):
+        window[label] = slice(max(0, int(limit)))
+    aligned = [
+        _align(array, axes, len(extents)) for array, axes in zip(args, op.axes, strict=False)
+    ]
+    if op.function == "vdot":
+        aligned[0] = aligned[0].conj()
+    terms = [np.broadcast_to(array, extents)[tuple(window)] for array in aligned]
+
+    result = np.zeros(equation.result.shape, equation.result.dtype)
+    if op.function == "copy":
+        folded = getattr(np, op.combine).reduce(terms[0], axis=tuple(range(kept, len(extents))))
+    else:
+        labels = list(range(len(extents)))
+        folded = np.einsum(terms[0], labels, terms[1], labels, labels[:kept])
+    result[tuple(window[:kept])] = folded
+    return result

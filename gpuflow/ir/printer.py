@@ -1,0 +1,70 @@
+"""Programs as text, in index notation: `v3: float64[] = add_i multiply(v1[i], v2[i])`."""
+
+from collections.abc import Iterator
+from string import ascii_lowercase
+
+from gpuflow_workers.ir import Const, Equation, Map, Product, Put, Reduce, Take, Var
+
+from .program import Loop, Program
+
+_LABELS = ascii_lowercase[8:]
+
+
+class Printer:
+    """Names variables in order of appearance."""
+
+    def __init__(self) -> None:
+        self._names: dict[int, str] = {}
+
+    def name(self, var: Var) -> str:
+        stem = "A" if var.partition else "v" if var.is_array else "f"
+        return self._names.setdefault(var.id, f"{stem}{len(self._names)}")
+
+    def names(self, variables: tuple[Var, ...]) -> str:
+        return ", ".join(map(self.name, variables))
+
+    def typed(self, var: Var) -> str:
+        """A star marks the axis that is split."""
+        if var.dtype.kind == "O":
+            return self.name(var)
+        axes = [f"{n}{'*' if var.split and a == var.axis else ''}" for a, n in enumerate(var.shape)]
+        return f"{self.name(var)}: {var.dtype}[{', '.join(axes)}]"
+
+    def equation(self, equation: Equation) -> str:
+        return f"{', '.join(map(self.typed, equation.results))} = {self._right(equation)}"
+
+    def _right(self, equation: Equation) -> str:
+        args = equation.args
+        match equation.op:
+            case Const(value):
+                return str(value)
+            case Map(function):
+                return f"{function}({self._indexed(equation)})"
+            case Reduce(combine, function, _, over):
+                first = len(equation.result.shape)
+                labels = _LABELS[first : first + len(over)]
+                return f"{combine}_{labels} {function}({self._indexed(equation)})"
+            case Take(axis) | Put(axis):
+                return f"{type(equation.op).__name__.lower()}({self.names(args)}, axis={axis})"
+            case Product(part):
+                return f"{self.name(args[0])}.{part} @ {self.name(args[1])}"
+        return f"{type(equation.op).__name__.lower()}({self.names(args)})"
+
+    def _indexed(self, equation: Equation) -> str:
+        operands = []
+        for var, axes in zip(equation.args, equation.operand_axes(), strict=True):
+            index = ", ".join("0" if label is None else _LABELS[label] for label in axes)
+            operands.append(f"{self.name(var)}[{index}]" if axes else self.name(var))
+        return ", ".join(operands)
+
+    def lines(self, program: Program) -> Iterator[str]:
+        yield f"in {', '.join(map(self.typed, program.inputs))}"
+        for equation in program.equations:
+            yield self.equation(equation)
+            if isinstance(equation.op, Loop):
+                yield from (f"    {line}" for line in Printer().lines(equation.op.body))
+        yield f"out {self.names(program.outputs)}"
+
+
+def show(program: Program) -> str:
+    return "\n".join(Printer().lines(program))

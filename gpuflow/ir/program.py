@@ -1,0 +1,51 @@
+"""A program is a list of equations. To the kernel IR's operations it adds three of its own.
+
+Programs hold no values and compare by structure, so a program is the key of its plan.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from gpuflow_workers.ir import Equation, Op, Var
+
+
+@dataclass(frozen=True)
+class Program:
+    inputs: tuple[Var, ...]
+    equations: tuple[Equation, ...]
+    outputs: tuple[Var, ...]
+
+    def walk(self) -> Iterator[Equation]:
+        """Every equation, those of a loop's body before the loop."""
+        for equation in self.equations:
+            if isinstance(equation.op, Loop):
+                yield from equation.op.body.walk()
+            yield equation
+
+
+@dataclass(frozen=True)
+class Loop(Op):
+    """`while state[0]: state = body(*state, *captured)`. The arguments are the body's inputs."""
+
+    body: Program
+
+    @property
+    def carried(self) -> int:
+        return len(self.body.outputs)
+
+
+@dataclass(frozen=True)
+class Host(Op):
+    """Calls its first argument on the rest. If `guarded`, the last is the checks' status."""
+
+    guarded: bool = False
+
+
+@dataclass(frozen=True)
+class Check(Op):
+    """Of `(ok, value, code)`: gives `value`, and fails the run with `code` unless `ok`."""
+
+
+class CheckFailed(Exception):
+    def __init__(self, code: int) -> None:
+        self.code = code

@@ -1,0 +1,132 @@
+"""PageRank, by power iteration, and the edge lists that it ranks."""
+
+import os
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuflow_workers.errors import InputError, NotConverged
+
+from .graph.array import Array
+from .graph.hosts import snapshot
+from .graph.loops import loop
+from .graph.matrix import Matrix, adopt, csr, host_csr
+from .graph.sync import sync_in
+from .linalg.info import Info, Reason
+from .linalg.problem import deliver, require_at_least_zero
+
+ALPHA, TOL, MAXITER = 0.85, 1e-10, 1000
+
+
+@dataclass(frozen=True)
+class Edges:
+    matrix: Matrix
+    """`matrix[i, j]` is the edge from `nodes[i]` to `nodes[j]`."""
+    nodes: np.ndarray
+    """The ids that occur, sorted."""
+
+
+def read_edges(
+    path: str | os.PathLike[str],
+    *,
+    source: int | str | None = None,
+    target: int | str | None = None,
+    weight: int | str | None = None,
+    directed: bool = True,
+) -> Edges:
+    """Reads an edge list. Columns go by name or by position; the default is the first two."""
+    from .io.edges import read_edge_list  # it imports pandas
+
+    matrix, nodes = read_edge_list(
+        path, source=source, target=target, weight=weight, directed=directed
+    )
+    return Edges(adopt(matrix), nodes)
+
+
+def pagerank(
+    A: Any,
+    *,
+    alpha: float = ALPHA,
+    tol: float = TOL,
+    maxiter: int = MAXITER,
+    personalization: Any = None,
+) -> Any:
+    """The nodes' scores, which sum to 1, in A's kind. `A[i, j]` weighs the edge from i to j.
+
+    A walker follows an edge with probability `alpha`. Otherwise, and from a node with no edges, it
+    jumps to a node drawn by `personalization`, uniformly by default. The iteration ends when the
+    scores change by at most `tol` in all, and raises `gf.NotConverged` after `maxiter` steps.
+    """
+    scores, info = rank_nodes(A, alpha, tol, maxiter, personalization)
+    if isinstance(info, Info) and not info.converged:
+        raise NotConverged(f"PageRank: {info.summary}", scores, info)
+    return scores
+
+
+def rank_nodes(
+    A: Any, alpha: float, tol: float, maxiter: int, personalization: Any = None
+) -> tuple[Any, Any]:
+    """The scores, converged or not, and an `Info` whose residual is their last change."""
+    require_at_least_zero(tol=tol, maxiter=maxiter)
+    if not 0 <= alpha <= 1:
+        raise InputError(f"alpha must be from 0 to 1, not {alpha!r}")
+    return deliver(*_walk(csr(A), alpha, tol, maxiter, personalization), like=A)
+
+
+class _State(NamedTuple):
+    scores: Any
+    shares: Any
+    """What a node gives along an edge of weight 1."""
+    stranded: Any
+    """The score of the nodes with no edges."""
+    change: Any
+    iterations: Any
+
+
+def _walk(
+    A: Matrix, alpha: float, tol: float, maxiter: int, personalization: Any
+) -> tuple[Any, ...]:
+    spread = _inverse_out_weights(A)
+    jump = 1 / A.shape[0] if personalization is None else _distribution(personalization, A.shape[0])
+
+    def state(scores: Any, change: Any, iterations: Any) -> _State:
+        stranded = np.where(spread == 0, scores, 0).sum()
+        return _State(scores, scores * spread, stranded, change, iterations)
+
+    def step(old: _State) -> _State:
+        scores = alpha * (A.T @ old.shares) + (alpha * old.stranded + (1 - alpha)) * jump
+        return state(scores, abs(scores - old.scores).sum(), old.iterations + 1)
+
+    start = state(np.zeros_like(spread) + jump, np.inf, 0)
+    end = loop(step, start, steps=maxiter, until=lambda state: state.change <= tol)
+    reason = np.where(end.change <= tol, int(Reason.CONVERGED), int(Reason.MAXITER))
+    return end.scores, reason, end.iterations, end.change
+
+
+def _inverse_out_weights(A: Matrix) -> Array:
+    """In double precision whatever A's, since single cannot reach the default tolerance."""
+    edges = host_csr(A)
+    if A.shape[0] != A.shape[1] or not A.shape[0]:
+        raise InputError(f"a graph's matrix is square and has a node, but this has shape {A.shape}")
+    if A.dtype.kind == "c":
+        raise InputError("edge weights must be real")
+    if edges.nnz and edges.data.min() < 0:
+        row = np.searchsorted(edges.indptr, edges.data.argmin(), side="right") - 1
+        raise InputError(f"edge weights cannot be negative, but row {row} has {edges.data.min()}")
+    totals = edges @ np.ones(A.shape[0])
+    with np.errstate(divide="ignore", over="ignore"):
+        inverse = np.where(totals > 0, 1 / totals, 0)
+    if not (np.isfinite(totals).all() and np.isfinite(inverse).all()):
+        raise InputError("a node's weights are too large or too small for float64; rescale them")
+    return sync_in(inverse)
+
+
+def _distribution(given: Any, nodes: int) -> Array:
+    weights = snapshot(given)
+    if weights.shape != (nodes,) or weights.dtype.kind == "c":
+        raise InputError(f"personalization must have a real weight for each of the {nodes} nodes")
+    total = weights.sum(dtype=np.float64)
+    if not (weights.min() >= 0 and 0 < total < np.inf):
+        raise InputError("personalization must be finite, not negative, and not all zero")
+    return sync_in(weights / total)

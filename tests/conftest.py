@@ -1,0 +1,117 @@
+"""The engines that tests run on. Clusters start once, and each test opens its own engine."""
+
+import logging
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import dask.config
+import pytest
+from distributed import Client, LocalCluster
+
+import gpuflow as gf
+from gpuflow_workers.devices.probe import why_no_cuda
+
+LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": logging.ERROR}
+# With this setting the CPU runs the GPU's formats.
+GPU_FORMATS = {"gpuflow.cpu.slice-height": 32}
+
+
+def on(*names):
+    """Runs a test on these engines, in place of the usual ones."""
+    return pytest.mark.parametrize("engine", list(map(_marked, names)), indirect=True)
+
+
+def _marked(name):
+    return pytest.param(name, marks=[pytest.mark.gpu] if name.startswith("cuda") else [])
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and why_no_cuda():
+        pytest.skip(why_no_cuda())
+
+
+@contextmanager
+def cpu_cluster(workers, **options):
+    options = {"threads_per_worker": 1, "memory_limit": 0, **LOOPBACK, **options}
+    with (
+        LocalCluster(n_workers=workers, **options) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        yield client
+
+
+@contextmanager
+def nccl_cluster():
+    """Two dask-cuda workers. NCCL lets them share a GPU if it takes them for two hosts."""
+    from dask_cuda import LocalCUDACluster
+
+    network = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {**network, "NCCL_HOSTID": "first"}.items():
+            patch.setenv(name, value)
+        cluster = LocalCUDACluster(n_workers=1, memory_limit=0, **LOOPBACK)
+    command = [sys.executable, "-m", "dask", "cuda", "worker", cluster.scheduler_address]
+    command += ["--host", "127.0.0.1", "--name", "second", "--no-dashboard"]
+    first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    environment = {**network, "NCCL_HOSTID": "second", "CUDA_VISIBLE_DEVICES": first_gpu}
+    with cluster, Client(cluster, set_as_default=False) as client:
+        second = subprocess.Popen(command, env=os.environ | environment, stderr=subprocess.DEVNULL)
+        try:
+            client.wait_for_workers(2, timeout=120)
+            yield client
+        finally:
+            second.terminate()
+            second.wait(30)
+
+
+@pytest.fixture(scope="session")
+def client1():
+    with cpu_cluster(1) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def client2():
+    with cpu_cluster(2) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def client3():
+    with dask.config.set(GPU_FORMATS):
+        cluster = cpu_cluster(3)
+        client = cluster.__enter__()
+    yield client
+    cluster.__exit__(None, None, None)
+
+
+@pytest.fixture(scope="session")
+def nccl_client():
+    with nccl_cluster() as client:
+        yield client
+
+
+_ENGINES = {
+    "reference": (None, "reference", {}),
+    "cpu": (None, "cpu", {}),
+    "cpu-sliced": (None, "cpu", GPU_FORMATS),
+    "cpu-1": ("client1", "cpu", {}),
+    "cpu-2": ("client2", "cpu", {}),
+    "cpu-3": ("client3", "cpu", {}),
+    "cuda": (None, "cuda", {}),
+    "cuda-nccl": ("nccl_client", "cuda", {"gpuflow.transport": "nccl"}),
+    "cuda-comms": ("nccl_client", "cuda", {"gpuflow.transport": "comms"}),
+}
+COMPILED = ("cpu", "cpu-sliced", "cpu-2", "cpu-3", "cuda", "cuda-nccl")
+
+
+@pytest.fixture(params=list(map(_marked, ("reference", "cpu", "cpu-3", "cuda", "cuda-nccl"))))
+def engine(request):
+    cluster, device, config = _ENGINES[request.param]
+    client = cluster and request.getfixturevalue(cluster)
+    with dask.config.set(config):
+        opened = gf.Engine(client, device=device)
+    with opened:
+        yield opened

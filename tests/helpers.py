@@ -1,0 +1,49 @@
+import numpy as np
+from scipy import sparse
+
+INEXACT = ("float32", "float64", "complex64", "complex128")
+
+
+def T(n, dtype="float64"):
+    """Tridiagonal, with 2 on the diagonal and -1 beside it."""
+    diagonals = sparse.diags_array([-1.0, 2.0, -1.0], offsets=[-1, 0, 1], shape=(n, n))
+    return diagonals.tocsr().astype(dtype)
+
+
+def sample(random, shape, dtype):
+    dtype = np.dtype(dtype)
+    if dtype.kind == "b":
+        return np.asarray(random.random(shape) < 0.5)
+    if dtype.kind == "i":
+        return np.asarray(random.integers(-9, 10, shape), dtype)
+    values = random.uniform(-1, 1, shape)
+    return np.asarray(
+        values + 1j * random.uniform(-1, 1, shape) if dtype.kind == "c" else values, dtype
+    )
+
+
+def random_matrix(random, rows, columns, dtype="float64", skewed=False):
+    """About a quarter of the rows are empty. If `skewed`, a few are nearly full."""
+    lengths = random.integers(1, 7, rows) * (random.random(rows) < 0.75)
+    if skewed:
+        lengths = np.minimum((3 * random.pareto(0.8, rows)).astype(int), 2 * columns)
+        lengths[random.integers(rows)] = 2 * columns
+    row = np.repeat(np.arange(rows), lengths)
+    entries = sample(random, len(row), dtype), (row, random.integers(columns, size=len(row)))
+    return sparse.csr_array(entries, shape=(rows, columns))
+
+
+def assert_same(actual, expected, digits=None):
+    """Equal in shape and dtype, and in value to most of the dtype's digits."""
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    if expected.dtype.kind in "bi":
+        np.testing.assert_array_equal(actual, expected)
+        return
+    tolerance = 10.0 ** -(digits or np.finfo(expected.dtype).precision - 2)
+    size = np.abs(expected[np.isfinite(expected)]).max(initial=1)
+    np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance * size)
+
+
+def total(engine, counter):
+    return sum(worker[counter] for worker in engine.stats().values())

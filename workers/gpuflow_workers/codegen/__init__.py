@@ -1,0 +1,1 @@
+"""Turns the kernel IR into source that compiles as C and as CUDA C++."""

@@ -1,0 +1,155 @@
+"""What differs between C and CUDA C++.
+
+A kernel is written for blocks of threads. On the CPU a block is a run of rows with one thread,
+so the operations across threads do nothing there.
+
+Every kernel starts with two arguments. In a replayed run, `position` numbers the iteration and
+`*limit` is the first position that must not run; elsewhere `limit` is null.
+"""
+
+from .source import Code
+
+CUDA_THREADS = 512
+WARP = 32
+
+_TYPES = """\
+typedef unsigned char bool8, uint8;
+typedef short int16;
+typedef int int32;
+typedef long long int64;
+typedef unsigned int uint32;
+typedef unsigned long long uint64;
+typedef float float32;
+typedef double float64;
+typedef struct ALIGNED(8) { float32 re, im; } complex64;
+typedef struct ALIGNED(16) { float64 re, im; } complex128;
+#define LESSER(a, b) ((a) < (b) ? (a) : (b))
+#define CLAMP(a, high) ((a) < 0 ? 0 : LESSER(a, high))
+"""
+
+_C = f"""\
+#include <math.h>
+#define ALIGNED(bytes)
+{_TYPES}
+#define FUNCTION static inline
+#define UNROLL _Pragma("GCC unroll 16")
+#define INF INFINITY
+#define THREAD 0
+#define THREADS 1
+#define LANES 1
+#define BARRIER()
+#define EACH_BLOCK \\
+  _Pragma("omp parallel for schedule(static) num_threads(threads) if (blocks > 1)") \\
+  for (int block = 0; block < blocks; block++)
+#define EACH_ROW(type, row, rows) \\
+  const int64 row##_chunk = (((rows) + blocks - 1) / blocks + {WARP - 1}) / {WARP} * {WARP}; \\
+  const type row##_stop = LESSER((block + 1) * row##_chunk, rows); \\
+  _Pragma("GCC ivdep") \\
+  for (type row = LESSER(block * row##_chunk, rows); row < row##_stop; row++)
+#define LAST_BLOCK(ticket) 1
+#define READ_ONCE(address) (*(address))
+#define READ_OFTEN(address) (*(address))
+#define READ_FRESH(address) (*(address))
+#define WARP_REDUCE(value, combine)
+#define BLOCK_REDUCE(type, value, combine, identity)
+#define SUM_LANES(target, value, lane, lanes, add) \\
+  target = (lane) & ((lanes) - 1) ? add(target, value) : value
+#define COMPARE_AND_SWAP __sync_val_compare_and_swap
+#define COUNT(address) __sync_fetch_and_add(address, 1)
+"""
+
+_CUDA = f"""\
+#define ALIGNED(bytes) __align__(bytes)
+{_TYPES}
+#define FUNCTION static __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define INF __longlong_as_double(0x7ff0000000000000LL)
+#define THREAD ((int)threadIdx.x)
+#define THREADS {CUDA_THREADS}
+#define LANES {WARP}
+#define BARRIER() __syncthreads()
+#define blocks ((int)gridDim.x)
+#define block ((int)blockIdx.x)
+#define EACH_BLOCK
+#define EACH_ROW(type, row, rows) \\
+  for (type row = block * THREADS + THREAD; row < (type)(rows); row += blocks * THREADS)
+#define LAST_BLOCK(ticket) last_block(ticket)
+#define COMPARE_AND_SWAP atomicCAS
+#define COUNT(address) atomicAdd(address, 1)
+
+#define LOADER(name, load) \\
+  template <class T> FUNCTION T name(const T *p) {{ return load(p); }} \\
+  FUNCTION complex64 name(const complex64 *p) {{ \\
+    const float2 z = load((const float2 *)p); return {{z.x, z.y}}; }} \\
+  FUNCTION complex128 name(const complex128 *p) {{ \\
+    const double2 z = load((const double2 *)p); return {{z.x, z.y}}; }}
+LOADER(READ_ONCE, __ldcs)
+LOADER(READ_OFTEN, __ldg)
+LOADER(READ_FRESH, __ldcg)
+
+template <class T> FUNCTION T from_lane(T value, int distance) {{
+  return __shfl_xor_sync(~0u, value, distance);
+}}
+FUNCTION complex64 from_lane(complex64 z, int d) {{
+  return {{from_lane(z.re, d), from_lane(z.im, d)}};
+}}
+FUNCTION complex128 from_lane(complex128 z, int d) {{
+  return {{from_lane(z.re, d), from_lane(z.im, d)}};
+}}
+
+// Every thread ends with the result.
+#define WARP_REDUCE(value, combine) \\
+  UNROLL for (int d = LANES / 2; d; d /= 2) value = combine(value, from_lane(value, d))
+#define BLOCK_REDUCE(type, value, combine, identity) {{ \\
+  __shared__ type of_warp[THREADS / LANES]; \\
+  WARP_REDUCE(value, combine); \\
+  if (THREAD % LANES == 0) of_warp[THREAD / LANES] = value; \\
+  BARRIER(); \\
+  value = THREAD % LANES < THREADS / LANES ? of_warp[THREAD % LANES] : identity; \\
+  WARP_REDUCE(value, combine); }}
+#define SUM_LANES(target, value, lane, lanes, add) \\
+  for (int d = 1; __any_sync(~0u, d < (lanes)); d *= 2) {{ \\
+    const auto other = from_lane(value, d); \\
+    if (d < (lanes)) value = add(value, other); }} \\
+  if (!((lane) & ((lanes) - 1))) target = value
+
+// Thread 0 has written the block's partial results. The ticket wraps to 0 for the next launch.
+FUNCTION bool last_block(uint32 *ticket) {{
+  __shared__ bool last;
+  BARRIER();
+  if (THREAD == 0) {{
+    __threadfence();
+    last = atomicInc(ticket, blocks - 1) == blocks - 1;
+    if (last) __threadfence();
+  }}
+  BARRIER();
+  return last;
+}}
+"""
+
+
+def render_c(code: Code) -> str:
+    """One signature for all kernels, so that a loop in C can replay any of them."""
+    parameters = [
+        ("int ", "blocks"),
+        ("int ", "threads"),
+        ("int64 *", "limit"),
+        ("int64 ", "position"),
+        *code.parameters,
+    ]
+    unpack = "".join(
+        f"  {type_}const {name} = ({type_.strip()})arguments[{index}];\n"
+        for index, (type_, name) in enumerate(parameters)
+    )
+    return (
+        f"{_C}\n{code.helpers}\n\nvoid kernel(const int64 *arguments) {{\n{unpack}{code.body}\n}}\n"
+    )
+
+
+def render_cuda(code: Code) -> str:
+    parameters = "".join(f", {type_}{name}" for type_, name in code.parameters)
+    return (
+        f"{_CUDA}\n{code.helpers}\n\n"
+        'extern "C" __global__ void __launch_bounds__(THREADS, 2)\n'
+        f"kernel(int64 *limit, int64 position{parameters}) {{\n{code.body}\n}}\n"
+    )

@@ -1,0 +1,141 @@
+"""Writes a plan's kernel for one rank, with the formats that the rank chose for its matrices."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..devices.base import Device
+from ..formats.base import Format, Operand
+from ..ir import Equation, Product, Var
+from ..plan import Kernel
+from .reductions import RowReduction
+from .source import GUARD, Buffer, Routine, Source
+from .statements import ROW, Statements, accumulator_type
+
+
+_MOST_PARTIALS = 1 << 22
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What the emitter must know of the rank."""
+
+    device: Device
+    rank: int
+    buffer_of: Mapping[int, int]
+    format_of: Callable[[Var, str], Format]
+    scratch: Callable[[int], Buffer]
+    """Adds a buffer of so many bytes. One of a scalar's size starts as zero."""
+
+
+def emit(kernel: Kernel, surroundings: Surroundings) -> list[Routine]:
+    """The kernel's routine, after any that its matrices' formats need first."""
+    return _Emitter(kernel, surroundings).routines()
+
+
+class _Emitter:
+    def __init__(self, kernel: Kernel, surroundings: Surroundings) -> None:
+        self._kernel = kernel
+        self._around = surroundings
+        self._source = Source()
+        self._statements = Statements(
+            self._source, surroundings.rank, surroundings.buffer_of, self._multiply
+        )
+        self._earlier: list[Routine] = []
+        self._blocks = 1
+        self._reductions: dict[int, RowReduction] = {}
+
+    def routines(self) -> list[Routine]:
+        kernel, source = self._kernel, self._source
+        self._load_scalars(kernel.head + kernel.sweep)
+        source.write(GUARD)
+        for equation in kernel.head:
+            self._statements.assign(equation)
+        if kernel.sweep:
+            self._sweep()
+        if kernel.tail or any(var.split is None for var in kernel.stored):
+            if kernel.sweep:
+                ticket = source.pointer(np.dtype("uint32"), self._around.scratch(4), "ticket")
+                source.write(f"if (!LAST_BLOCK({ticket})) return;")
+            self._tail()
+        return [*self._earlier, source.finish(self._blocks)]
+
+    def _read_by(self, equations: Iterable[Equation]) -> list[Var]:
+        outside = {var.id for var in self._kernel.reads}
+        return [arg for equation in equations for arg in equation.args if arg.id in outside]
+
+    def _load_scalars(self, equations: Iterable[Equation]) -> None:
+        for var in self._read_by(equations):
+            if not var.shape:
+                self._statements.load(var)
+
+    def _sweep(self) -> None:
+        kernel, source, rank = self._kernel, self._source, self._around.rank
+        assert kernel.split
+        rows = kernel.split.sizes[rank]
+        self._statements.first_row = kernel.split.bounds[rank]
+        crossing = [equation for equation in kernel.sweep if equation.crosses_rows]
+        widest = max([1, *(equation.result.size for equation in crossing)])
+        self._blocks = max(1, min(self._around.device.blocks_for(rows), _MOST_PARTIALS // widest))
+        for equation in crossing:
+            nbytes = self._blocks * equation.result.size * accumulator_type(equation).itemsize
+            reduction = RowReduction(self._statements, equation, self._around.scratch(nbytes))
+            self._reductions[equation.result.id] = reduction
+
+        reductions = list(self._reductions.values())
+        tiles = reductions[0].tiles if kernel.sweep[0].is_tiled else ""
+        with source.scope(f"EACH_BLOCK {tiles}".rstrip()):
+            for reduction in reductions:
+                reduction.start()
+            with source.scope(f"EACH_ROW(int, {ROW}, {source.integer(rows, kernel.split)})"):
+                self._row()
+            for reduction in reductions:
+                reduction.end_block()
+
+    def _row(self) -> None:
+        """Loads come first, to be in flight together, and stores last, so they can be in place."""
+        kernel, statements = self._kernel, self._statements
+        for var in self._read_by(e for e in kernel.sweep if not isinstance(e.op, Product)):
+            if var.split and len(var.shape) == 1:
+                statements.load(var)
+        for equation in kernel.sweep:
+            if equation.crosses_rows:
+                self._reductions[equation.result.id].add_row()
+            else:
+                statements.assign(equation)
+        for var in kernel.stored:
+            if var.split and var.id in statements.registers:
+                statements.store(var)
+
+    def _multiply(self, equation: Equation, column: str) -> str:
+        around = self._around
+        matrix, x = equation.args
+        assert x.split
+        operand = Operand(
+            Buffer(around.buffer_of[x.id]), x.dtype, x.split.sizes[around.rank], x.width
+        )
+        format_ = around.format_of(matrix, equation.op.part)
+        earlier, operand = format_.stages(operand, around.device, around.scratch)
+        self._earlier += earlier
+        return format_.write_row(self._source, operand, ROW, column)
+
+    def _tail(self) -> None:
+        kernel, source, statements = self._kernel, self._source, self._statements
+        self._load_scalars(kernel.tail)
+        for reduction in self._reductions.values():
+            reduction.finish()
+        for equation in kernel.tail:
+            if equation.in_registers:
+                statements.assign(equation)
+            else:
+                source.write("BARRIER();")
+                statements.assign(equation)
+                source.write("BARRIER();")
+        with source.scope("if (THREAD == 0)"):
+            for var in kernel.stored:
+                if not var.shape:
+                    statements.store(var)
+            if kernel.halt:
+                go = statements.element(kernel.halt, [])
+                source.write(f"if (limit && !{go}) *limit = position + 1;")

@@ -1,0 +1,85 @@
+"""Reductions across rows: in each thread, then each block, then the last block to finish.
+
+The order is fixed by the number of blocks, so the result is the same on every run.
+"""
+
+from ..ir import REGISTER_WIDTH, Equation
+from . import scalars
+from .source import Buffer, c_type
+from .statements import ROW, Statements, accumulator_type
+
+
+class RowReduction:
+    def __init__(self, statements: Statements, equation: Equation, partials: Buffer) -> None:
+        self._statements = statements
+        self._source = source = statements.source
+        self._equation = equation
+        self._dtype = accumulator_type(equation)
+        self._type = c_type(self._dtype)
+        self._combine = scalars.function(source, equation.op.combine, self._dtype)
+        self._neutral = scalars.neutral(source, equation.op.combine, self._dtype)
+        self._partials = source.pointer(self._dtype, partials, "partials")
+        self._totals = source.name("totals")
+        self._count = min(equation.result.size, REGISTER_WIDTH)
+        self._size = source.extent(equation.result.size)
+        self._element = "(tile + a)" if equation.is_tiled else "a"
+
+    @property
+    def tiles(self) -> str:
+        """The loop that a tiled reduction wraps around the sweep."""
+        return f"for (int tile = 0; tile < {self._size}; tile += {REGISTER_WIDTH})"
+
+    def _each_total(self) -> str:
+        return f"UNROLL for (int a = 0; a < {self._count}; a++) if ({self._element} < {self._size})"
+
+    def start(self) -> None:
+        self._source.write(f"""
+            {self._type} {self._totals}[{max(self._count, 1)}];
+            UNROLL for (int a = 0; a < {self._count}; a++) {self._totals}[a] = {self._neutral};
+        """)
+
+    def add_row(self) -> None:
+        equation = self._equation
+        assert equation.rows
+        with self._source.scope(self._each_total()):
+            at = self._statements.unravel(self._element, list(equation.result.shape))
+            index = {**dict(enumerate(at)), equation.rows.label: ROW}
+            self._statements.accumulate(equation, index, f"{self._totals}[a]")
+
+    def end_block(self) -> None:
+        total = f"{self._totals}[a]"
+        with self._source.scope(self._each_total()):
+            if self._count > 1:
+                self._source.write("BARRIER();")  # the totals take turns in shared memory
+            self._source.write(f"""
+                BLOCK_REDUCE({self._type}, {total}, {self._combine}, {self._neutral});
+                if (THREAD == 0) {self._partials}[{self._element} * blocks + block] = {total};
+            """)
+
+    def finish(self) -> None:
+        """Combines the blocks' results: a scalar by the whole block, an element by a warp."""
+        source, result = self._source, self._equation.result
+        value = scalars.cast(source, "total", self._dtype, result.dtype)
+        if not result.shape:
+            self._statements.declare(result)
+            with source.scope():
+                self._fold("0", "THREAD", "THREADS")
+                source.write(f"""
+                    BLOCK_REDUCE({self._type}, total, {self._combine}, {self._neutral});
+                    {self._statements.element(result, [])} = {value};
+                """)
+            return
+        with source.scope(f"for (int e = THREAD / LANES; e < {self._size}; e += THREADS / LANES)"):
+            self._fold("e", "THREAD % LANES", "LANES")
+            source.write(f"""
+                WARP_REDUCE(total, {self._combine});
+                if (THREAD % LANES == 0) {self._statements.pointer(result)}[e] = {value};
+            """)
+        source.write("BARRIER();")
+
+    def _fold(self, element: str, first: str, stride: str) -> None:
+        self._source.write(f"""
+            {self._type} total = {self._neutral};
+            for (int b = {first}; b < blocks; b += {stride})
+              total = {self._combine}(total, READ_FRESH({self._partials} + {element} * blocks + b));
+        """)

@@ -1,0 +1,98 @@
+"""Collects a kernel's text and the arguments that it will be launched with."""
+
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from textwrap import dedent, indent
+
+import numpy as np
+
+from ..ir import REGISTER_WIDTH
+
+GUARD = "if (limit && position >= *limit) return;"
+"""Makes a kernel do nothing once its loop has ended; see `dialects`."""
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """An argument that is the address of one of the plan's buffers, known only at launch."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Code:
+    """All that decides what a kernel compiles to."""
+
+    parameters: tuple[tuple[str, str], ...]
+    helpers: str
+    body: str
+
+
+@dataclass(frozen=True)
+class Routine:
+    code: Code
+    arguments: tuple[int | Buffer, ...]
+    blocks: int
+    """The most blocks that it has work for."""
+
+
+def c_type(dtype: np.dtype) -> str:
+    """Types go by their NumPy names, which the prelude defines."""
+    return "bool8" if dtype.kind == "b" else dtype.name
+
+
+class Source:
+    """Names are given in order of use, so that kernels of one structure have one text."""
+
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._depth = 1
+        self._helpers: dict[str, str] = {}
+        self._parameters: dict[Hashable, tuple[str, str, int | Buffer]] = {}
+        self._names = 0
+
+    def name(self, stem: str) -> str:
+        self._names += 1
+        return f"{stem}{self._names}"
+
+    def pointer(self, dtype: np.dtype, address: int | Buffer, stem: str = "p") -> str:
+        key = (dtype, address) if isinstance(address, Buffer) else object()
+        return self._parameter(key, f"{c_type(dtype)} *", stem, address)
+
+    def integer(self, value: int, key: Hashable = None, stem: str = "n") -> str:
+        """A run-time integer. Uses with the same key share one parameter."""
+        return self._parameter(object() if key is None else key, "int64 ", stem, value)
+
+    def extent(self, value: int) -> str:
+        """Short loops are unrolled; long ones serve every size with one kernel."""
+        return str(value) if value <= REGISTER_WIDTH else self.integer(value, ("extent", value))
+
+    def _parameter(self, key: Hashable, type_: str, stem: str, value: int | Buffer) -> str:
+        if key not in self._parameters:
+            self._parameters[key] = (type_, self.name(stem), value)
+        return self._parameters[key][1]
+
+    def helper(self, name: str, definition: str) -> str:
+        self._helpers.setdefault(name, definition)
+        return name
+
+    def write(self, text: str) -> None:
+        self._lines.append(indent(dedent(text).strip("\n").rstrip(), "  " * self._depth))
+
+    @contextmanager
+    def scope(self, opening: str = "") -> Iterator[None]:
+        self.write(f"{opening} {{".lstrip())
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self.write("}")
+
+    def finish(self, blocks: int) -> Routine:
+        parameters = self._parameters.values()
+        code = Code(
+            tuple((type_, name) for type_, name, _ in parameters),
+            "\n".join(self._helpers.values()),
+            "\n".join(self._lines),
+        )
+        return Routine(code, tuple(value for _, _, value in parameters), blocks)

@@ -1,0 +1,202 @@
+"""Writes one equation as C, given where its operands live."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from math import prod
+
+import numpy as np
+
+from ..ir import REGISTER_WIDTH, Axes, Const, Equation, Iota, Map, Product, Put, Reduce, Take, Var
+from . import scalars
+from .source import Buffer, Source, c_type
+
+ROW = "row"
+Index = dict[int, str]
+"""The C expression of each label. The split label's is `ROW`, counted from the rank's first."""
+Multiply = Callable[[Equation, str], str]
+"""Writes a sparse product's row for a column of its operand, and returns the sum's name."""
+
+_LONG_SUM = 64
+_DOUBLE = {np.dtype("float32"): np.dtype("float64"), np.dtype("complex64"): np.dtype("complex128")}
+
+
+def accumulator_type(equation: Equation) -> np.dtype:
+    """Long sums of single-precision values are taken in double precision."""
+    dtype, op = equation.result.dtype, equation.op
+    long = op.combine == "add" and (equation.crosses_rows or prod(op.over) > _LONG_SUM)
+    return _DOUBLE.get(dtype, dtype) if long else dtype
+
+
+class Statements:
+    def __init__(
+        self, source: Source, rank: int, buffer_of: Mapping[int, int], multiply: Multiply
+    ) -> None:
+        self.source = source
+        self.rank = rank
+        self.registers: dict[int, str] = {}
+        self.first_row = 0
+        self._buffer_of = buffer_of
+        self._multiply = multiply
+
+    def pointer(self, var: Var) -> str:
+        return self.source.pointer(var.dtype, Buffer(self._buffer_of[var.id]))
+
+    def declare(self, var: Var) -> None:
+        name = self.registers[var.id] = self.source.name("v")
+        width = f"[{var.width}]" if len(var.shape) > 1 else ""
+        self.source.write(f"{c_type(var.dtype)} {name}{width};")
+
+    def load(self, var: Var) -> None:
+        """Reads a scalar, or this row of a vector, into a register."""
+        if var.id not in self.registers:
+            value = self.in_memory(var, [ROW] * len(var.shape))
+            name = self.registers[var.id] = self.source.name("v")
+            self.source.write(f"const {c_type(var.dtype)} {name} = {value};")
+
+    def store(self, var: Var) -> None:
+        index = {var.axis: ROW} if var.shape else {}
+        with self.loops(var.shape, index):
+            at = [index[axis] for axis in range(len(var.shape))]
+            self.source.write(f"{self.in_memory(var, at)} = {self.element(var, at)};")
+
+    def element(self, var: Var, at: list[str]) -> str:
+        if var.id not in self.registers:
+            return self.in_memory(var, at)
+        column = f"[{at[1 - var.axis]}]" if len(var.shape) > 1 else ""
+        return self.registers[var.id] + column
+
+    def in_memory(self, var: Var, at: list[str]) -> str:
+        terms, strides = [], []
+        for axis in sorted(range(len(at)), key=lambda axis: axis != var.axis):
+            position = self._global(at[axis]) if var.split is None else at[axis]
+            terms.append(" * ".join([position, *strides]))
+            if len(terms) < len(at):
+                strides.append(self.length(var, axis))
+        return f"{self.pointer(var)}[{' + '.join(terms) or 0}]"
+
+    def length(self, var: Var, axis: int) -> str:
+        if var.split and axis == var.axis:
+            return self.source.integer(var.split.sizes[self.rank], var.split)
+        return self.source.extent(var.shape[axis])
+
+    def _global(self, position: str) -> str:
+        if position != ROW:
+            return position
+        return f"({self.source.integer(self.first_row, 'first row')} + {ROW})"
+
+    @contextmanager
+    def loops(
+        self, extents: tuple[int, ...], index: Index, stops: Mapping[int, str] | None = None
+    ) -> Iterator[None]:
+        """Opens a loop for each label that `index` lacks, and adds it there."""
+        with ExitStack() as stack:
+            for label, extent in enumerate(extents):
+                if label not in index:
+                    i = index[label] = self.source.name("i")
+                    unroll = "UNROLL " if extent <= REGISTER_WIDTH else ""
+                    stop = self.source.extent(extent)
+                    opening = f"{unroll}for (int {i} = 0; {i} < {stop}; {i}++)"
+                    stack.enter_context(self.source.scope(opening))
+                if stops and label in stops:
+                    stack.enter_context(self.source.scope(f"if ({index[label]} < {stops[label]})"))
+            yield
+
+    @contextmanager
+    def shared_loop(self, shape: tuple[int, ...], index: Index) -> Iterator[None]:
+        """As `loops`, with the work spread over the threads of one block."""
+        free = [label for label in range(len(shape)) if label not in index]
+        size = self.source.extent(prod(shape[label] for label in free))
+        with self.source.scope(f"for (int64 e = THREAD; e < {size}; e += THREADS)"):
+            index.update(zip(free, self.unravel("e", [shape[a] for a in free]), strict=True))
+            yield
+
+    def unravel(self, flat: str, shape: list[int]) -> list[str]:
+        positions = []
+        for extent in shape[:-1]:
+            length = self.source.extent(max(extent, 1))
+            positions.append(f"({flat} % {length})")
+            flat = f"({flat} / {length})"
+        return [*positions, flat] if shape else []
+
+    def assign(self, equation: Equation) -> None:
+        """Computes a scalar in every thread, a thread's own row, or a block's replicated array."""
+        result = equation.result
+        if equation.in_registers:
+            self.declare(result)
+        bound = {equation.rows.label: ROW} if equation.rows else {}
+        each = self.loops if equation.rows or not result.shape else self.shared_loop
+        index = dict(bound)
+        with self._unless_in_place(equation), each(result.shape, index):
+            self._set(result, index, self._value(equation, index))
+        if isinstance(equation.op, Put):
+            if not equation.rows:
+                self.source.write("BARRIER();")
+            index = {**bound, equation.op.axis: self._position(equation, {})}
+            with each(result.shape, index):
+                self._set(result, index, self._operands(equation, index)[2])
+
+    @contextmanager
+    def _unless_in_place(self, equation: Equation) -> Iterator[None]:
+        in_memory = equation.is_update and not equation.in_registers
+        if in_memory and equation.args[0].id not in self.registers:
+            old, new = self.pointer(equation.args[0]), self.pointer(equation.result)
+            with self.source.scope(f"if ({old} != {new})"):
+                yield
+        else:
+            yield
+
+    def _set(self, var: Var, index: Index, value: str) -> None:
+        at = [index[axis] for axis in range(len(var.shape))]
+        self.source.write(f"{self.element(var, at)} = {value};")
+
+    def _operand(self, var: Var, axes: Axes, index: Index, unlabelled: str = "0") -> str:
+        return self.element(var, [unlabelled if a is None else index[a] for a in axes])
+
+    def _operands(self, equation: Equation, index: Index) -> list[str]:
+        pairs = zip(equation.args, equation.operand_axes(), strict=True)
+        return [self._operand(var, axes, index) for var, axes in pairs]
+
+    def _position(self, equation: Equation, index: Index) -> str:
+        """The index of a `Take` or `Put`. A bad one is reported by a check, but must not crash."""
+        position = self._operand(equation.args[1], equation.operand_axes()[1], index)
+        return f"CLAMP({position}, {self.length(equation.args[0], equation.op.axis)} - 1)"
+
+    def _value(self, equation: Equation, index: Index) -> str:
+        source, args, dtype = self.source, equation.args, equation.result.dtype
+        match equation.op:
+            case Const(value):
+                return scalars.constant(source, str(value), dtype)
+            case Iota():
+                return self._global(index[0])
+            case Map("copy") | Put():
+                value = self._operand(args[0], equation.operand_axes()[0], index)
+                return scalars.cast(source, value, args[0].dtype, dtype)
+            case Map("where"):
+                return "{} ? {} : {}".format(*self._operands(equation, index))
+            case Map(name):
+                return scalars.call(source, name, args[0].dtype, *self._operands(equation, index))
+            case Take():
+                axes = equation.operand_axes()[0]
+                return self._operand(args[0], axes, index, self._position(equation, index))
+            case Product():
+                return self._multiply(equation, index.get(1, "0"))
+            case Reduce(combine):
+                total, wide = source.name("total"), accumulator_type(equation)
+                source.write(f"{c_type(wide)} {total} = {scalars.neutral(source, combine, wide)};")
+                self.accumulate(equation, dict(index), total)
+                return scalars.cast(source, total, wide, dtype)
+        raise AssertionError(f"a kernel cannot run {equation.op}")
+
+    def accumulate(self, equation: Equation, index: Index, total: str) -> None:
+        """Folds into `total` the terms of a reduction over the labels that `index` lacks."""
+        source, op, wide = self.source, equation.op, accumulator_type(equation)
+        limits = [self.element(limit, []) for limit in equation.args[len(op.axes) :]]
+        with self.loops(equation.extents, index, dict(zip(op.limits, limits, strict=True))):
+            terms = [
+                scalars.cast(source, self._operand(var, axes, index), var.dtype, wide)
+                for var, axes in zip(equation.args, op.axes, strict=False)
+            ]
+            if op.function == "vdot":
+                terms[0] = scalars.call(source, "conjugate", wide, terms[0])
+            name = op.combine if op.function == "copy" else "fma"
+            source.write(f"{total} = {scalars.call(source, name, wide, *terms, total)};")

@@ -1,0 +1,105 @@
+"""What the executor and the formats need of a device."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ..codegen.source import Code, Routine, Source
+from ..metrics import Metrics
+from .kernel_cache import Compiler, compiled
+
+
+class Event(Protocol):
+    @property
+    def done(self) -> bool: ...
+    def record(self, stream: Any) -> None: ...
+    def synchronize(self) -> None: ...
+
+
+class Recording(Protocol):
+    def launch(self, stream: Any) -> None: ...
+
+
+class Device(ABC):
+    kind: str
+    xp: Any
+    """NumPy or CuPy."""
+    slice_height: int
+    stream: Any
+    """The stream that is current inside `active`, and on which copies run."""
+
+    def __init__(self, metrics: Metrics, compiler: Compiler) -> None:
+        self.metrics = metrics
+        self._compiler = compiler
+        self._functions: dict[Code, Any] = {}
+
+    def load(self, codes: Iterable[Code]) -> None:
+        """Makes kernels ready to launch, compiling side by side those that are not on disk."""
+        missing = [code for code in dict.fromkeys(codes) if code not in self._functions]
+        if not missing:
+            return
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            built = list(pool.map(lambda code: compiled(self._compiler, code), missing))
+        for code, (path, fresh) in zip(missing, built, strict=True):
+            self._functions[code] = self._load(str(path))
+            self.metrics.kernels_compiled += fresh
+            self.metrics.kernels_from_disk += not fresh
+
+    def run(self, source: Source, rows: int) -> None:
+        """Launches a kernel whose arguments are all known."""
+        routine = source.finish(self.blocks_for(rows))
+        self.load([routine.code])
+        self.launch(routine, [0, 0, *routine.arguments], self.stream)  # type: ignore[list-item]
+
+    def argument(self, source: Source, array: Any) -> str:
+        return source.pointer(array.dtype, self.address(array))
+
+    def empty(self, size: int, dtype: DTypeLike) -> Any:
+        return self.xp.empty(size, dtype)
+
+    @abstractmethod
+    def active(self) -> AbstractContextManager[Any]:
+        """Makes this device and its stream current in the calling thread."""
+
+    @abstractmethod
+    def address(self, array: Any) -> int: ...
+
+    @abstractmethod
+    def to_device(self, host: np.ndarray) -> Any:
+        """A contiguous array on the device. On the CPU it may share the host's memory."""
+
+    @abstractmethod
+    def to_host(self, array: Any) -> np.ndarray: ...
+
+    @abstractmethod
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        """Queues a copy between addresses, on the device or the host."""
+
+    @abstractmethod
+    def pinned(self, size: int, dtype: DTypeLike) -> np.ndarray:
+        """Host memory that `copy` can fill while the host goes on."""
+
+    @abstractmethod
+    def new_stream(self) -> Any: ...
+
+    @abstractmethod
+    def new_event(self) -> Event: ...
+
+    @abstractmethod
+    def blocks_for(self, rows: int) -> int: ...
+
+    @abstractmethod
+    def launch(self, routine: Routine, arguments: Sequence[int], stream: Any) -> None: ...
+
+    @abstractmethod
+    def record(self, launches: Callable[[], None]) -> Recording:
+        """Captures what `launches` queues, without running it."""
+
+    @abstractmethod
+    def _load(self, path: str) -> Any: ...

@@ -1,0 +1,118 @@
+"""The CPU: generated C, with OpenMP threads. Work runs as it is queued, so streams order nothing."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import dask.config
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ..codegen.source import Code, Routine
+from ..metrics import Metrics
+from .base import Device
+from .compilers import c_compiler
+
+_ROWS_PER_BLOCK = 4096
+_MOST_BLOCKS = 1024
+_REPLAY = Code(
+    (("int64 *", "next"),),
+    "",
+    "  // Each launch is its length, its function and its arguments.\n"
+    "  for (const int64 *at = next; *at; at += *at) ((void (*)(const int64 *))at[1])(at + 2);",
+)
+
+
+class _Finished:
+    """Serves as both stream and event."""
+
+    done = True
+
+    def record(self, stream: Any) -> None:
+        pass
+
+    def wait_event(self, event: Any) -> None:
+        pass
+
+    def synchronize(self) -> None:
+        pass
+
+
+class _Recording:
+    """Launches that a loop in C replays, with no Python between them."""
+
+    def __init__(self, replay: Any, launches: list[int]) -> None:
+        self._replay = replay
+        self._launches = _words([*launches, 0])
+        self._arguments = _words([1, 1, 0, 0, ctypes.addressof(self._launches)])
+
+    def launch(self, stream: Any) -> None:
+        self._replay(self._arguments)
+
+
+class CPUDevice(Device):
+    kind = "cpu"
+    xp = np
+
+    def __init__(self, metrics: Metrics, threads: int) -> None:
+        super().__init__(metrics, c_compiler())
+        self.slice_height = dask.config.get("gpuflow.cpu.slice-height", 1)
+        self.stream = _Finished()
+        self._threads = threads
+        self._recorded: list[int] | None = None
+
+    def active(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def address(self, array: np.ndarray) -> int:
+        return array.ctypes.data
+
+    def to_device(self, host: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(host)
+
+    def to_host(self, array: np.ndarray) -> np.ndarray:
+        return array.copy()
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        ctypes.memmove(target, source, nbytes)
+
+    def pinned(self, size: int, dtype: DTypeLike) -> np.ndarray:
+        return np.empty(size, dtype)
+
+    def new_stream(self) -> _Finished:
+        return _Finished()
+
+    def new_event(self) -> _Finished:
+        return _Finished()
+
+    def blocks_for(self, rows: int) -> int:
+        """Independent of the number of threads, so that reductions are too."""
+        return max(1, min(-(-rows // _ROWS_PER_BLOCK), _MOST_BLOCKS))
+
+    def launch(self, routine: Routine, arguments: Sequence[int], stream: Any) -> None:
+        function = self._functions[routine.code]
+        arguments = [routine.blocks, min(self._threads, routine.blocks), *arguments]
+        if self._recorded is None:
+            function(_words(arguments))
+        else:
+            address = ctypes.cast(function, ctypes.c_void_p).value or 0
+            self._recorded += [len(arguments) + 2, address, *arguments]
+
+    def record(self, launches: Callable[[], None]) -> _Recording:
+        self.load([_REPLAY])
+        self._recorded = []
+        try:
+            launches()
+            return _Recording(self._functions[_REPLAY], self._recorded)
+        finally:
+            self._recorded = None
+
+    def _load(self, path: str) -> Any:
+        function = ctypes.CDLL(path).kernel
+        function.restype = None
+        return function
+
+
+def _words(values: list[int]) -> ctypes.Array[ctypes.c_int64]:
+    return (ctypes.c_int64 * len(values))(*values)

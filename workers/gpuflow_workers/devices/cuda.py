@@ -1,0 +1,89 @@
+"""An NVIDIA GPU, through CuPy: its allocator, NVRTC, streams and CUDA graphs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import cupy
+import cupyx
+import numpy as np
+from cupy.cuda import driver, runtime
+from numpy.typing import DTypeLike
+
+from ..codegen.dialects import CUDA_THREADS, WARP
+from ..codegen.source import Routine
+from ..metrics import Metrics
+from .base import Device, Event, Recording
+from .compilers import CUDACompiler
+
+
+class CUDADevice(Device):
+    kind = "cuda"
+    xp = cupy
+    slice_height = WARP
+
+    def __init__(self, metrics: Metrics) -> None:
+        self._device = cupy.cuda.Device()
+        super().__init__(metrics, CUDACompiler(self._device.compute_capability))
+        attributes = self._device.attributes
+        self._multiprocessors = attributes["MultiProcessorCount"]
+        threads = self._multiprocessors * attributes["MaxThreadsPerMultiProcessor"]
+        self._most_blocks = threads // CUDA_THREADS
+        self.stream = self.new_stream()
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with cupy.cuda.Device(self._device.id), self.stream:
+            yield
+
+    def address(self, array: Any) -> int:
+        return array.data.ptr
+
+    def to_device(self, host: np.ndarray) -> Any:
+        host = np.ascontiguousarray(host)
+        array = cupy.empty(host.shape, host.dtype)
+        # From pageable memory, the call returns once the host's bytes have been read.
+        self.copy(array.data.ptr, host.ctypes.data, host.nbytes)
+        return array
+
+    def to_host(self, array: Any) -> np.ndarray:
+        return array.get(self.stream)
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        if nbytes:
+            runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDefault, self.stream.ptr)
+
+    def pinned(self, size: int, dtype: DTypeLike) -> np.ndarray:
+        return cupyx.empty_pinned(size, dtype)
+
+    def new_stream(self) -> Any:
+        return cupy.cuda.Stream(non_blocking=True)
+
+    def new_event(self) -> Event:
+        return cupy.cuda.Event(disable_timing=True)
+
+    def blocks_for(self, rows: int) -> int:
+        return max(1, min(-(-rows // CUDA_THREADS), self._most_blocks))
+
+    def launch(self, routine: Routine, arguments: Sequence[int], stream: Any) -> None:
+        function, resident_blocks = self._functions[routine.code]
+        blocks = min(routine.blocks, resident_blocks)
+        function((blocks,), (CUDA_THREADS,), tuple(arguments), stream=stream)
+
+    def record(self, launches: Callable[[], None]) -> Recording:
+        self.stream.begin_capture()
+        try:
+            launches()
+        except BaseException:
+            with suppress(runtime.CUDARuntimeError):
+                self.stream.end_capture()
+            raise
+        return self.stream.end_capture()
+
+    def _load(self, path: str) -> tuple[Any, int]:
+        """A kernel, and how many of its blocks the device holds at once: one wave of them."""
+        module = cupy.cuda.function.Module()
+        module.load_file(path)
+        function = module.get_function("kernel")
+        each = driver.occupancyMaxActiveBlocksPerMultiprocessor(function.ptr, CUDA_THREADS, 0)
+        return function, each * self._multiprocessors

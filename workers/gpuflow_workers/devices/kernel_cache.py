@@ -1,0 +1,40 @@
+"""Compiled kernels on disk, by source, flags and target. The folder can be deleted at any time."""
+
+import hashlib
+import tempfile
+from pathlib import Path
+from typing import Protocol
+
+import dask.config
+import platformdirs
+
+from ..codegen.source import Code
+
+
+class Compiler(Protocol):
+    identity: str
+    """Differs whenever the same source would compile to something else."""
+
+    def render(self, code: Code) -> str: ...
+    def compile(self, text: str, target: Path) -> None: ...
+
+
+def cache_directory() -> Path:
+    configured = dask.config.get("gpuflow.cache-directory", None)
+    return Path(configured).expanduser() if configured else platformdirs.user_cache_path("gpuflow")
+
+
+def compiled(compiler: Compiler, code: Code) -> tuple[Path, bool]:
+    """The binary's path, and whether it had to be compiled."""
+    text = compiler.render(code)
+    directory = cache_directory().absolute()
+    path = directory / hashlib.sha256(f"{compiler.identity}\n{text}".encode()).hexdigest()
+    if path.exists():
+        return path, False
+    directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=directory) as scratch:
+        # Renamed into place, so that another worker never loads half a file.
+        draft = Path(scratch, "kernel")
+        compiler.compile(text, draft)
+        draft.replace(path)
+    return path, True

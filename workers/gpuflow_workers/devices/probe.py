@@ -1,0 +1,69 @@
+"""Finds out what this machine can run."""
+
+import os
+import socket
+import warnings
+from dataclasses import dataclass
+from functools import cache
+
+from .. import __version__
+from ..errors import Error
+from .compilers import c_compiler
+
+
+@dataclass(frozen=True)
+class Abilities:
+    """Each `no_...` is the reason that something is missing, or empty if it is there."""
+
+    version: str
+    no_cuda: str
+    no_compiler: str
+    no_nccl: str
+    gpu: tuple[str, str] | None
+    """The host and the bus address by which NCCL tells devices apart."""
+
+
+@cache
+def why_no_cuda() -> str:
+    try:
+        import cupy
+    except ImportError:
+        return "CuPy is not installed: install gpuflow with its cu12 or cu13 extra"
+    try:
+        return "" if cupy.cuda.runtime.getDeviceCount() else "no GPU is visible"
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        return f"no GPU is usable ({error})"
+
+
+def gpu_count() -> int:
+    if why_no_cuda():
+        return 0
+    import cupy
+
+    return cupy.cuda.runtime.getDeviceCount()
+
+
+def why_no_compiler() -> str:
+    try:
+        c_compiler()
+    except Error as error:
+        return str(error)
+    return ""
+
+
+def why_no_nccl() -> str:
+    if why_no_cuda():
+        return "it needs a GPU"
+    with warnings.catch_warnings(action="ignore"):
+        from cupy.cuda import nccl
+    return "" if nccl.available else "NCCL is not installed: it comes with the cu12 and cu13 extras"
+
+
+def abilities() -> Abilities:
+    gpu = None
+    if not why_no_cuda():
+        import cupy
+
+        host = os.environ.get("NCCL_HOSTID", socket.gethostname())
+        gpu = (host, cupy.cuda.Device().pci_bus_id)
+    return Abilities(__version__, why_no_cuda(), why_no_compiler(), why_no_nccl(), gpu)

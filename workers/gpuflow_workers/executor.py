@@ -1,0 +1,177 @@
+"""Runs a plan on one rank."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import count
+
+import numpy as np
+
+from .codegen.source import Buffer
+from .devices.base import Device, Event, Recording
+from .executable import Executable
+from .frame import Frame
+from .gang import Gang
+from .host_calls import call_on_host
+from .ir import Var
+from .lru import Recent
+from .messages import messages
+from .plan import Block, HostCall, Kernel, Repeat, Segment, Transfer
+from .streams import StreamPool
+from .transports.base import Transport
+
+
+class Executor:
+    def __init__(
+        self,
+        executable: Executable,
+        frame: Frame,
+        device: Device,
+        streams: StreamPool,
+        gang: Gang,
+        transport: Transport,
+    ) -> None:
+        self._executable = executable
+        self._frame = frame
+        self._device = device
+        self._metrics = device.metrics
+        self._streams = streams
+        self._gang = gang
+        self._transport = transport
+        self._limits = device.pinned(2, np.int64)
+        self._limit = frame.addresses[executable.limit.index]
+        # NCCL's abort waits for the graphs that hold its calls, so those end with the gang.
+        self._graphs: Recent[Recording] = Recent(32) if gang.size > 1 else executable.graphs
+        self._capturing = False
+
+    def run(self) -> None:
+        try:
+            self._block(self._executable.plan.body, repeated=False)
+            self._drain()
+        except BaseException as error:
+            self._gang.inbox.abort(error)
+            self._streams.wait_all()  # the frame must outlive the kernels that use it
+            raise
+        finally:
+            del self._graphs
+
+    def _block(self, block: Block, repeated: bool) -> None:
+        for item in block:
+            match item:
+                case Segment() if repeated and self._capturable(item):
+                    self._replay(item, 1, partial(self._segment, item))
+                case Segment():
+                    self._segment(item)
+                case HostCall():
+                    self._host_call(item)
+                case Repeat((Segment() as segment,)) if self._capturable(segment):
+                    self._replay_loop(item, segment)
+                case Repeat():
+                    self._drive_loop(item)
+
+    def _capturable(self, segment: Segment) -> bool:
+        return self._transport.capturable or all(isinstance(p.step, Kernel) for p in segment.steps)
+
+    def _segment(self, segment: Segment, limit: int = 0, position: int = 0) -> None:
+        """Queues the steps on their streams, which fork from stream 0 and join it again."""
+        streams = self._streams
+        side_streams = sorted({placed.stream for placed in segment.steps} - {0})
+        awaited = {index for placed in segment.steps for index in placed.after}
+        for stream in side_streams:
+            streams.follow(stream, streams.record(0))
+        events: dict[int, Event] = {}
+        for index, placed in enumerate(segment.steps):
+            for earlier in placed.after:
+                streams.follow(placed.stream, events[earlier])
+            self._step(placed.step, streams[placed.stream], limit, position)
+            if index in awaited:
+                events[index] = streams.record(placed.stream)
+        for stream in side_streams:
+            streams.follow(0, streams.record(stream))
+
+    def _step(self, step: Kernel | Transfer, stream: object, limit: int, position: int) -> None:
+        if isinstance(step, Transfer):
+            sends, receives = messages(step, self._frame, self._gang.rank, self._gang.size)
+            self._transport.exchange(sends, receives, stream)
+            return
+        addresses = self._frame.addresses
+        for routine in self._executable.routines(step):
+            known = [addresses[a.index] if isinstance(a, Buffer) else a for a in routine.arguments]
+            self._device.launch(routine, [limit, position, *known], stream)
+            self._metrics.launches += not self._capturing
+
+    def _replay(self, segment: Segment, iterations: int, launches: Callable[[], None]) -> None:
+        """Launches a graph. It holds nothing but addresses, so they tell whether it is current."""
+
+        def capture() -> Recording:
+            self._metrics.graphs_captured += 1
+            self._capturing = True
+            graph = self._device.record(launches)
+            self._capturing = False
+            return graph
+
+        addresses = [self._frame.addresses[b] for b in self._executable.buffers_named(segment)]
+        self._gang.inbox.raise_if_aborted()
+        self._graphs.get((id(segment), iterations, *addresses), capture).launch(self._device.stream)
+        self._metrics.graphs_replayed += 1
+
+    def _replay_loop(self, loop: Repeat, segment: Segment) -> None:
+        """Keeps one run queued behind the one that it waits for, so the device never idles.
+
+        Every rank sees the same limits, and so launches the same number of runs.
+        """
+        device, executable, length = self._device, self._executable, loop.run_length
+
+        def one_run() -> None:
+            for position in range(length):
+                self._segment(segment, self._limit, position)
+                self._frame.swap(loop.swaps)
+            device.launch(executable.advance, [self._limit, length], device.stream)
+
+        def launch_run(run: int) -> Event:
+            self._replay(segment, length, one_run)
+            device.copy(self._limits.ctypes.data + 8 * (run % 2), self._limit, 8)
+            return self._streams.record(0)
+
+        device.launch(
+            executable.enter, [self._limit, 0, self._frame.address(loop.go)], device.stream
+        )
+        ended = launch_run(0)
+        for run in count():
+            waited, ended = ended, launch_run(run + 1)
+            self._transport.wait(waited)
+            limit = int(self._limits[run % 2])
+            self._metrics.iterations += length + min(limit, 0)
+            if limit <= 0:
+                break
+        if limit % 2:
+            self._frame.swap(loop.swaps)
+
+    def _drive_loop(self, loop: Repeat) -> None:
+        innermost = not any(isinstance(item, Repeat) for item in loop.body)
+        while self._is_true(loop.go):
+            self._block(loop.body, repeated=True)
+            self._frame.swap(loop.swaps)
+            self._metrics.iterations += innermost
+
+    def _host_call(self, call: HostCall) -> None:
+        self._drain()
+        if call.status and self._frame.read([call.status])[0]:
+            values = [np.zeros(var.shape, var.dtype) for var in call.results]
+        elif self._gang.rank:
+            values = self._gang.broadcast(None)
+        else:
+            args = self._frame.read(call.args)
+            self._metrics.bytes_out += sum(arg.nbytes for arg in args)
+            values = call_on_host(self._frame[call.function], args, call.results)
+            self._gang.broadcast(values)
+        for var, value in zip(call.results, values, strict=True):
+            self._frame.write(var, value)
+            self._metrics.bytes_in += value.nbytes
+
+    def _is_true(self, flag: Var) -> bool:
+        self._drain()
+        return bool(self._frame.read([flag])[0])
+
+    def _drain(self) -> None:
+        self._transport.wait(self._streams.record(0))
+        self._gang.inbox.raise_if_aborted()

@@ -1,0 +1,58 @@
+"""What a sparse format takes and what it offers the emitter."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..codegen.source import Buffer, Routine, Source
+from ..devices.base import Device
+
+
+@dataclass(frozen=True)
+class DeviceCSR:
+    """CSR arrays on the device, with each row's columns in rising order."""
+
+    indptr: Any
+    indices: Any
+    data: Any
+    columns: int
+
+    @property
+    def rows(self) -> int:
+        return len(self.indptr) - 1
+
+    @property
+    def nnz(self) -> int:
+        return len(self.indices)
+
+
+@dataclass(frozen=True)
+class Operand:
+    """The dense side of a product: `width` columns of `rows` values, one after another."""
+
+    buffer: Buffer
+    dtype: np.dtype
+    rows: int
+    width: int
+
+    def column(self, source: Source, column: str) -> str:
+        start = source.pointer(self.dtype, self.buffer)
+        return start if self.width == 1 else f"({start} + {column} * {source.integer(self.rows)})"
+
+
+class Format(ABC):
+    nbytes: int
+    description: str
+
+    def stages(
+        self, operand: Operand, device: Device, scratch: Callable[[int], Buffer]
+    ) -> tuple[list[Routine], Operand]:
+        """Kernels to launch before the fused one, and the operand that they leave for it."""
+        return [], operand
+
+    @abstractmethod
+    def write_row(self, source: Source, operand: Operand, row: str, column: str) -> str:
+        """Writes the code for one element of the product, and returns its name."""

@@ -1,0 +1,102 @@
+"""One rank's view of a gang: who the others are, messages between hosts, and the abort."""
+
+import pickle
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from .errors import WorkerLost
+
+
+class Inbox:
+    """What has arrived for one attempt, perhaps before its task has started."""
+
+    def __init__(self) -> None:
+        self._queues: dict[int, SimpleQueue[Any]] = {}
+        self._lock = threading.Lock()
+        self._on_abort: list[Callable[[], None]] = []
+        self._error: BaseException | None = None
+
+    def queue(self, sender: int) -> SimpleQueue[Any]:
+        return self._queues.setdefault(sender, SimpleQueue())
+
+    def abort(self, error: BaseException) -> None:
+        """Ends every wait, now and later. Any thread may call it."""
+        with self._lock:
+            if self._error:
+                return
+            self._error = error
+        for queue in list(self._queues.values()):
+            queue.put(None)
+        for callback in self._on_abort:
+            callback()
+
+    def on_abort(self, callback: Callable[[], None]) -> None:
+        with self._lock:
+            if not self._error:
+                self._on_abort.append(callback)
+                return
+        callback()
+
+    def raise_if_aborted(self) -> None:
+        if self._error:
+            raise self._error
+
+
+@dataclass(frozen=True)
+class Gang:
+    """The default is a gang of one."""
+
+    rank: int = 0
+    members: tuple[str, ...] = ("local",)
+    timeout: float = float("inf")
+    inbox: Inbox = field(default_factory=Inbox)
+    post: Callable[[str, Any], None] | None = None
+    """Queues bytes for the member at an address. They arrive in order."""
+
+    @property
+    def size(self) -> int:
+        return len(self.members)
+
+    @property
+    def peers(self) -> list[int]:
+        return [rank for rank in range(self.size) if rank != self.rank]
+
+    def send(self, peer: int, data: Any) -> None:
+        assert self.post
+        self.post(self.members[peer], data)
+
+    def receive(self, peer: int) -> Any:
+        queue = self.inbox.queue(peer)
+        self.inbox.raise_if_aborted()
+        try:
+            data = queue.get(timeout=self.timeout)
+        except Empty:
+            raise self.timed_out(f"worker {self.members[peer]}") from None
+        self.inbox.raise_if_aborted()
+        return data
+
+    def timed_out(self, whom: str) -> WorkerLost:
+        return WorkerLost(
+            f"{self.members[self.rank]} heard nothing from {whom} for {self.timeout:g} s; "
+            "if the work is just slow, raise gpuflow.timeout in Dask's config"
+        )
+
+    def broadcast(self, value: Any) -> Any:
+        """Rank 0's value, on every rank."""
+        if self.rank:
+            return pickle.loads(self.receive(0))
+        for peer in self.peers:
+            self.send(peer, pickle.dumps(value))
+        return value
+
+    def all_to_all(self, values: list[Any]) -> list[Any]:
+        """Gives each rank its item of `values`, and returns the item that each has for this one."""
+        for peer in self.peers:
+            self.send(peer, pickle.dumps(values[peer]))
+        return [
+            values[rank] if rank == self.rank else pickle.loads(self.receive(rank))
+            for rank in range(self.size)
+        ]

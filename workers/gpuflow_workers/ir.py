@@ -1,0 +1,264 @@
+"""The kernel IR: typed variables, the operations that kernels can run, and how rows are split.
+
+An operation is written in index notation. It runs over *labels*, numbered from 0, of which the
+first are its result's axes. Each operand says which label each of its own axes follows.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from math import prod
+from typing import Any
+
+import numpy as np
+
+Shape = tuple[int, ...]
+Axes = tuple[int | None, ...]
+"""The label of each axis of an operand, or None for an axis of length 1 that is broadcast."""
+
+REGISTER_WIDTH = 16
+"""The most values of one row, or accumulators of one reduction, that a thread keeps at once."""
+
+
+@dataclass(frozen=True)
+class Split:
+    """Consecutive runs of rows, one for each rank. A run may be empty."""
+
+    sizes: tuple[int, ...]
+
+    @classmethod
+    def even(cls, rows: int, ranks: int) -> "Split":
+        width = -(-rows // ranks)
+        return cls(tuple(max(0, min(width, rows - rank * width)) for rank in range(ranks)))
+
+    @cached_property
+    def bounds(self) -> tuple[int, ...]:
+        return (0, *accumulate(self.sizes))
+
+    @property
+    def total(self) -> int:
+        return self.bounds[-1]
+
+    def rows(self, rank: int) -> slice:
+        return slice(self.bounds[rank], self.bounds[rank + 1])
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`axis` is contiguous in memory, and is split over the ranks unless `split` is None."""
+
+    axis: int = 0
+    split: Split | None = None
+
+
+REPLICATED = Layout()
+
+
+@dataclass(frozen=True)
+class Partition:
+    """How a sparse matrix lies on the ranks, and how many entries each sends and receives."""
+
+    rows: Split
+    columns: Split
+    sent: Split
+    halo: Split
+    nnz: int
+
+
+@dataclass(frozen=True)
+class Var:
+    """An array, a matrix (it has a partition) or a host function (its dtype is object)."""
+
+    id: int
+    shape: Shape
+    dtype: np.dtype
+    layout: Layout | None = None
+    partition: Partition | None = None
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def is_array(self) -> bool:
+        return self.partition is None and self.dtype.kind != "O"
+
+    @property
+    def axis(self) -> int:
+        return self.layout.axis if self.layout else 0
+
+    @property
+    def split(self) -> Split | None:
+        return self.layout.split if self.layout else None
+
+    @property
+    def width(self) -> int:
+        """How many values lie at each position of the contiguous axis."""
+        return prod(extent for axis, extent in enumerate(self.shape) if axis != self.axis)
+
+    def rows(self, rank: int) -> slice:
+        """The part of the contiguous axis that a rank holds."""
+        if self.split:
+            return self.split.rows(rank)
+        return slice(0, self.shape[self.axis] if self.shape else 1)
+
+    def nbytes(self, rank: int) -> int:
+        rows = self.rows(rank)
+        return (rows.stop - rows.start) * self.width * self.dtype.itemsize
+
+
+class Op:
+    """The base of all operations, each a frozen dataclass."""
+
+
+@dataclass(frozen=True)
+class Const(Op):
+    """A whole number that the compiler needs. The user's scalars are inputs instead."""
+
+    value: int
+
+
+@dataclass(frozen=True)
+class Iota(Op):
+    """0, 1, 2 and so on."""
+
+
+@dataclass(frozen=True)
+class Map(Op):
+    """A NumPy ufunc by name, "where", or "copy", which also casts, transposes and broadcasts."""
+
+    function: str
+    axes: tuple[Axes, ...]
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """Folds `function` of the operands with the ufunc `combine`, over labels of extents `over`.
+
+    `function` is "copy", "multiply" or "vdot". Each label in `limits` stops at a scalar, given
+    after the operands; the result is zero past a limit.
+    """
+
+    combine: str
+    function: str
+    axes: tuple[Axes, ...]
+    over: Shape
+    limits: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Take(Op):
+    """`np.take(x, index, axis)`, for a scalar or a vector of indices, clipped to the axis.
+
+    `steps` marks an axis that counts a loop's steps. Such an axis is never split.
+    """
+
+    axis: int
+    steps: bool = False
+
+
+@dataclass(frozen=True)
+class Put(Op):
+    """`x`, with `value` at the scalar `index` of an axis. `steps` is as in `Take`."""
+
+    axis: int
+    steps: bool = False
+
+
+@dataclass(frozen=True)
+class Product(Op):
+    """A part of a sparse matrix times a vector or an (n, k) array.
+
+    "inner" has a rank's own columns and "outer" those of its halo. "pack" selects the entries
+    that the other ranks need. Until the exchange pass, the part is "whole".
+    """
+
+    part: str = "whole"
+
+
+@dataclass(frozen=True)
+class Move(Op):
+    """Sends rows between ranks, from the operand's split to the result's."""
+
+
+@dataclass(frozen=True)
+class Halo(Op):
+    """Turns what each rank packed for a matrix into each rank's halo."""
+
+
+@dataclass(frozen=True)
+class Gather(Op):
+    """Stacks every rank's partial result along a new last axis."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The label that an equation's threads run over, and its split."""
+
+    label: int
+    split: Split
+
+
+@dataclass(frozen=True)
+class Equation:
+    op: Any
+    args: tuple[Var, ...]
+    results: tuple[Var, ...]
+    rows: Rows | None = None
+
+    @property
+    def result(self) -> Var:
+        (result,) = self.results
+        return result
+
+    @property
+    def extents(self) -> Shape:
+        """The extent of each label."""
+        return self.result.shape + (self.op.over if isinstance(self.op, Reduce) else ())
+
+    @property
+    def crosses_rows(self) -> bool:
+        """Whether this reduces over the split label, so that threads' results are combined."""
+        return self.rows is not None and self.rows.label >= len(self.result.shape)
+
+    @property
+    def is_tiled(self) -> bool:
+        """Whether it has too many accumulators for one pass over the rows."""
+        return self.crosses_rows and self.result.size > REGISTER_WIDTH
+
+    @property
+    def in_registers(self) -> bool:
+        """Whether the result needs memory only if another step reads it."""
+        if self.rows is None or self.crosses_rows:
+            return not self.result.shape
+        return not isinstance(self.op, Put) and 0 < self.result.width <= REGISTER_WIDTH
+
+    @property
+    def is_update(self) -> bool:
+        """Whether the result starts as the first operand, so that one buffer can hold both."""
+        if isinstance(self.op, Map):
+            same = self.op == identity(len(self.result.shape))
+            return same and self.args[0].dtype == self.result.dtype
+        return isinstance(self.op, Put)
+
+    def operand_axes(self) -> tuple[Axes, ...]:
+        """The labels of each argument's axes, with None where an axis follows no label."""
+        labels = tuple(range(len(self.result.shape)))
+        match self.op:
+            case Map(_, axes):
+                return axes
+            case Reduce(_, _, axes, _, limits):
+                return axes + ((),) * len(limits)
+            case Take(axis) if self.args[1].shape:
+                return (*labels[:axis], None, *labels[axis + 1 :]), (axis,)
+            case Take(axis):
+                return (*labels[:axis], None, *labels[axis:]), ()
+            case Put(axis):
+                return labels, (), labels[:axis] + labels[axis + 1 :]
+            case Product():
+                return (0, None), (None, *labels[1:])
+        return ()
+
+
+def identity(ndim: int) -> Map:
+    return Map("copy", (tuple(range(ndim)),))

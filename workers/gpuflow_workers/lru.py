@@ -1,0 +1,20 @@
+"""A bounded cache whose values are built by the caller."""
+
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+from zict import LRU
+
+T = TypeVar("T")
+
+
+class Recent(Generic[T]):
+    def __init__(self, capacity: int) -> None:
+        self._values: LRU[Hashable, T] = LRU(capacity, {})
+
+    def get(self, key: Hashable, build: Callable[[], T]) -> T:
+        try:
+            return self._values[key]
+        except KeyError:
+            value = self._values[key] = build()
+            return value

@@ -1,0 +1,118 @@
+"""The contract between the compiler and the workers: frozen, picklable data."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from .ir import Equation, Split, Var
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One launch, in three parts, any of which may be empty.
+
+    Every thread computes the scalars of the `head`. All threads then `sweep` the rank's rows.
+    The last block to finish completes the sweep's reductions and runs the `tail`, which is the
+    work on replicated values.
+    """
+
+    head: tuple[Equation, ...]
+    sweep: tuple[Equation, ...]
+    tail: tuple[Equation, ...]
+    stored: tuple[Var, ...]
+    """The results that reach memory."""
+    halt: Var | None = None
+    """A scalar that, when false, makes this iteration the last of its replayed run."""
+
+    @property
+    def split(self) -> Split | None:
+        return self.sweep[0].rows.split if self.sweep and self.sweep[0].rows else None
+
+    @property
+    def equations(self) -> tuple[Equation, ...]:
+        return self.head + self.sweep + self.tail
+
+    @property
+    def reads(self) -> tuple[Var, ...]:
+        own = {equation.result.id for equation in self.equations}
+        args = {arg.id: arg for equation in self.equations for arg in equation.args}
+        return tuple(arg for arg in args.values() if arg.id not in own)
+
+    @property
+    def writes(self) -> tuple[Var, ...]:
+        return self.stored
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """`Move`, `Halo` and `Gather` equations that travel in one exchange."""
+
+    equations: tuple[Equation, ...]
+
+    @property
+    def reads(self) -> tuple[Var, ...]:
+        return tuple(arg for equation in self.equations for arg in equation.args)
+
+    @property
+    def writes(self) -> tuple[Var, ...]:
+        return tuple(equation.result for equation in self.equations)
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A step on a stream, after the steps of its segment at the positions in `after`."""
+
+    step: Kernel | Transfer
+    stream: int
+    after: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Steps that need no word from the host. It starts and ends on stream 0."""
+
+    steps: tuple[Placed, ...]
+
+
+@dataclass(frozen=True)
+class HostCall:
+    """Calls a function on rank 0 and sends every rank the results, unless a check has failed."""
+
+    function: Var
+    status: Var | None
+    args: tuple[Var, ...]
+    results: tuple[Var, ...]
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """Runs `body` while `go` is true. Each iteration ends by trading each pair in `swaps`."""
+
+    body: "Block"
+    go: Var
+    swaps: tuple[tuple[int, int], ...]
+    run_length: int
+    """Iterations in a replayed run. It is even, so a run leaves every pair as it found it."""
+
+
+Block = tuple[Segment | HostCall | Repeat, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    key: str
+    inputs: tuple[Var, ...]
+    outputs: tuple[Var, ...]
+    body: Block
+    buffers: tuple[Var, ...]
+    """For each buffer, a variable of the type that it holds. The inputs come first."""
+    buffer_of: Mapping[int, int]
+    """The buffer of each variable that reaches memory, by the variable's id."""
+
+
+def steps_of(block: Block) -> Iterator[Kernel | Transfer]:
+    """Every kernel and transfer, those of nested loops too."""
+    for item in block:
+        if isinstance(item, Segment):
+            yield from (placed.step for placed in item.steps)
+        elif isinstance(item, Repeat):
+            yield from steps_of(item.body)

@@ -1,0 +1,179 @@
+"""The Dask worker's side: a plugin that holds the device's state, and the task of one rank."""
+
+import asyncio
+import threading
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
+
+from distributed import WorkerPlugin, get_worker
+from distributed.comm import Comm, CommClosedError, connect
+from distributed.core import error_message
+from distributed.protocol import to_serialize
+
+from .errors import Aborted, WorkerLost
+from .gang import Gang, Inbox
+from .metrics import Metrics
+from .runtime import Job, Runtime
+from .transports.base import Transport
+from .transports.comms import CommsTransport
+from .transports.solo import SoloTransport
+
+NAME = "gpuflow"
+_INLINE_BYTES = 1 << 16
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """One rank's place in an admitted gang."""
+
+    attempt: int
+    epoch: int
+    """How many gangs have failed on the cluster. A communicator serves one epoch."""
+    rank: int
+    members: tuple[str, ...]
+    device: str
+    transport: str
+    timeout: float
+    released: tuple[str, ...]
+    """Keys that the client has dropped since its last gang."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Returned and not raised, so that Dask does not log one error on every rank."""
+
+    pickled_error: bytes
+
+
+class RankPlugin(WorkerPlugin):
+    name = NAME
+    idempotent = True
+
+    def setup(self, worker: Any) -> None:
+        self.runtimes: dict[str, Runtime] = {}
+        self._worker = worker
+        self._lock = threading.Lock()
+        self._latest = 0
+        self._inboxes: dict[int, Inbox] = {}
+        self._outboxes: dict[str, asyncio.Queue[dict[str, Any]]] = {}
+        self._senders: set[asyncio.Task[None]] = set()
+        self._communicators: dict[tuple[str, ...], Any] = {}
+        worker.handlers["gpuflow_listen"] = self._listen
+        worker.stream_handlers["gpuflow-abort"] = self._abort
+        worker.stream_handlers["gpuflow-release"] = self.release_all
+
+    def teardown(self, worker: Any) -> None:
+        for inbox in list(self._inboxes.values()):
+            inbox.abort(WorkerLost(f"worker {worker.address} was closed"))
+        for communicator in self._communicators.values():
+            communicator.abort()
+        for sender in self._senders:
+            sender.cancel()
+
+    def release_all(self, prefix: str) -> None:
+        for runtime in list(self.runtimes.values()):
+            runtime.release_all(prefix)
+
+    def perform(self, ticket: Ticket, job: Job) -> Any:
+        with self._lock:
+            inbox = self._inbox(ticket.attempt)
+            inbox.raise_if_aborted()
+            self._latest = ticket.attempt
+            for stale in [attempt for attempt in list(self._inboxes) if attempt < self._latest]:
+                del self._inboxes[stale]
+            if ticket.device not in self.runtimes:
+                self.runtimes[ticket.device] = Runtime(ticket.device, self._worker.state.nthreads)
+            runtime = self.runtimes[ticket.device]
+            for key in ticket.released:
+                runtime.release(key)
+            post = partial(self._post, ticket)
+            gang = Gang(ticket.rank, ticket.members, ticket.timeout, inbox, post)
+            return runtime.perform(job, gang, self._transport(ticket, runtime, gang))
+
+    def _transport(self, ticket: Ticket, runtime: Runtime, gang: Gang) -> Transport:
+        if gang.size == 1:
+            return SoloTransport(runtime.device)
+        if ticket.transport == "comms":
+            return CommsTransport(runtime.device, gang)
+        from .transports.nccl import Communicator, NCCLTransport
+
+        communicator = self._communicators.get(gang.members)
+        if communicator is None or communicator.epoch != ticket.epoch:
+            if communicator:
+                communicator.close()
+            communicator = Communicator(runtime.device, ticket.epoch)
+            self._communicators[gang.members] = communicator
+            communicator.connect(gang)
+        return NCCLTransport(communicator, gang)
+
+    def _inbox(self, attempt: int) -> Inbox:
+        if attempt >= self._latest:
+            return self._inboxes.setdefault(attempt, Inbox())
+        stale = Inbox()
+        stale.abort(Aborted("a later gang has started"))
+        return stale
+
+    def _abort(self, attempt: int, reason: str) -> None:
+        self._inbox(attempt).abort(Aborted(reason))
+
+    async def _listen(self, comm: Comm) -> None:
+        """Serves one peer's kept-open connection."""
+        try:
+            while True:
+                message = await comm.read()
+                self._inbox(message["attempt"]).queue(message["rank"]).put(message["data"])
+        except CommClosedError:
+            pass  # if a gang needs that peer, the scheduler aborts it
+
+    def _post(self, ticket: Ticket, address: str, data: Any) -> None:
+        data = bytes(data) if len(data) < _INLINE_BYTES else to_serialize(data)
+        message = {"attempt": ticket.attempt, "rank": ticket.rank, "data": data}
+        self._worker.loop.add_callback(self._enqueue, address, message)
+
+    def _enqueue(self, address: str, message: dict[str, Any]) -> None:
+        if address not in self._outboxes:
+            self._outboxes[address] = asyncio.Queue()
+            sender = asyncio.create_task(self._send_all(address))
+            self._senders.add(sender)
+            sender.add_done_callback(self._senders.discard)
+        self._outboxes[address].put_nowait(message)
+
+    async def _send_all(self, address: str) -> None:
+        comm = None
+        try:
+            comm = await connect(address, **self._worker.connection_args)
+            await comm.write({"op": "gpuflow_listen", "reply": False})
+            while True:
+                await comm.write(await self._outboxes[address].get())
+        except OSError as error:
+            lost = WorkerLost(f"worker {address} cannot be reached: {error}")
+            self._inbox(self._latest).abort(lost)
+        finally:
+            del self._outboxes[address]
+            if comm:
+                comm.abort()
+
+
+def run_rank(ticket: Ticket, job: Job) -> Any:
+    """The Dask task."""
+    worker = get_worker()
+    try:
+        return worker.plugins[NAME].perform(ticket, job)
+    except Exception as error:
+        failed = {"op": "gpuflow-failed", "attempt": ticket.attempt, "rank": ticket.rank}
+        worker.loop.add_callback(worker.batched_send, failed)
+        return Failure(error_message(error)["exception"].data)
+
+
+def worker_stats(device: str, released: list[str], dask_worker: Any) -> dict[str, int]:
+    runtime = dask_worker.plugins[NAME].runtimes.get(device)
+    if runtime is None:
+        return asdict(Metrics())
+    for key in released:
+        runtime.release(key)
+    return runtime.stats()
+
+
+def release_all(prefix: str, dask_worker: Any) -> None:
+    dask_worker.plugins[NAME].release_all(prefix)

@@ -1,0 +1,1 @@
+"""Ways to move device memory between the ranks of a gang."""

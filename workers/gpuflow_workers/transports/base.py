@@ -1,0 +1,26 @@
+"""Every exchange, an all-gather too, is one batch of sends and receives."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ..devices.base import Event
+
+
+class Message(NamedTuple):
+    peer: int
+    address: int
+    nbytes: int
+
+
+class Transport(ABC):
+    capturable: bool
+    """Whether an exchange can be part of a replayed graph."""
+
+    @abstractmethod
+    def exchange(self, sends: Sequence[Message], receives: Sequence[Message], stream: Any) -> None:
+        """Between two ranks, or a rank and itself, the n-th send meets the n-th receive."""
+
+    def wait(self, event: Event) -> None:
+        """Waits for queued work, which may include exchanges."""
+        event.synchronize()

@@ -1,0 +1,119 @@
+"""Exchanges over NCCL, from device to device, inside replayed graphs."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from cupy.cuda import nccl
+
+from ..devices.base import Device, Event
+from ..gang import Gang
+from .base import Message, Transport
+
+_SPIN_SECONDS = 0.002
+_NAP_SECONDS = 0.0001
+_ABORT_SECONDS = 10
+
+
+class Communicator:
+    """Outlives a gang, because making one takes seconds. An aborted one is never used again."""
+
+    def __init__(self, device: Device, epoch: int) -> None:
+        self.epoch = epoch
+        self._device = device
+        self._handle: Any = None
+        self._lock = threading.Lock()
+        self._aborting: threading.Thread | None = None
+
+    def connect(self, gang: Gang) -> None:
+        """NCCL blocks if a peer dies now, so another thread makes the calls."""
+        identity = gang.broadcast(nccl.get_unique_id() if gang.rank == 0 else None)
+        connected: Future[Any] = Future()
+
+        def make() -> None:
+            try:
+                with self._device.active():
+                    handle = nccl.NcclCommunicator(gang.size, identity, gang.rank)
+                    self._warm_up(handle, gang.size)
+                connected.set_result(handle)
+            except Exception as error:
+                connected.set_exception(error)
+
+        threading.Thread(target=make, name="gpuflow-nccl-connect", daemon=True).start()
+        _poll(connected.done, gang)
+        self._handle = connected.result()
+
+    def _warm_up(self, handle: Any, size: int) -> None:
+        """Two ranks connect on their first message, which must come before any capture."""
+        stream = self._device.new_stream()
+        with stream:
+            scratch = self._device.empty(2 * size, "int64")
+        at = self._device.address(scratch)
+        sends = [Message(peer, at + 16 * peer, 8) for peer in range(size)]
+        receives = [Message(peer, at + 16 * peer + 8, 8) for peer in range(size)]
+        _queue(handle, sends, receives, stream)
+        stream.synchronize()
+
+    def exchange(self, sends: Sequence[Message], receives: Sequence[Message], stream: Any) -> None:
+        with self._lock:
+            if not self._aborting:
+                _queue(self._handle, sends, receives, stream)
+
+    def abort(self) -> None:
+        """Frees the stream at once. NCCL's call returns only when its graphs are dropped."""
+        if not self._aborting:
+            self._aborting = threading.Thread(target=self._abort, daemon=True)
+            self._aborting.start()
+
+    def _abort(self) -> None:
+        with self._lock:
+            handle, self._handle = self._handle, None
+        if handle:
+            with self._device.active():
+                handle.abort()
+
+    def close(self) -> None:
+        self.abort()
+        assert self._aborting
+        self._aborting.join(_ABORT_SECONDS)
+
+
+class NCCLTransport(Transport):
+    capturable = True
+
+    def __init__(self, communicator: Communicator, gang: Gang) -> None:
+        self._communicator = communicator
+        self._gang = gang
+        gang.inbox.on_abort(communicator.abort)
+
+    def exchange(self, sends: Sequence[Message], receives: Sequence[Message], stream: Any) -> None:
+        self._communicator.exchange(sends, receives, stream)
+        self._gang.inbox.raise_if_aborted()
+
+    def wait(self, event: Event) -> None:
+        _poll(lambda: event.done, self._gang)
+
+
+def _queue(handle: Any, sends: Sequence[Message], receives: Sequence[Message], stream: Any) -> None:
+    nccl.groupStart()
+    try:
+        for peer, address, nbytes in sends:
+            handle.send(address, nbytes, nccl.NCCL_UINT8, peer, stream.ptr)
+        for peer, address, nbytes in receives:
+            handle.recv(address, nbytes, nccl.NCCL_UINT8, peer, stream.ptr)
+    finally:
+        nccl.groupEnd()
+
+
+def _poll(done: Callable[[], bool], gang: Gang) -> None:
+    start = time.monotonic()
+    while not done():
+        gang.inbox.raise_if_aborted()
+        waited = time.monotonic() - start
+        if waited > gang.timeout:
+            raise gang.timed_out("its peers over NCCL")
+        time.sleep(0 if waited < _SPIN_SECONDS else _NAP_SECONDS)
+    # An abort ends the waiting kernels too, with their work undone.
+    gang.inbox.raise_if_aborted()
