@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -17,6 +18,9 @@ from .linalg.info import Info, Reason
 from .linalg.problem import deliver, require_at_least_zero
 
 ALPHA, TOL, MAXITER = 0.85, 1e-10, 1000
+
+_spreads: WeakKeyDictionary[Matrix, Array] = WeakKeyDictionary()
+"""Kept on the devices for as long as the graph, which is often ranked many times."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +91,9 @@ class _State(NamedTuple):
 def _walk(
     A: Matrix, alpha: float, tol: float, maxiter: int, personalization: Any
 ) -> tuple[Any, ...]:
-    spread = _inverse_out_weights(A)
+    if A not in _spreads:
+        _spreads[A] = _inverse_out_weights(A)
+    spread = _spreads[A]
     jump = 1 / A.shape[0] if personalization is None else _distribution(personalization, A.shape[0])
 
     def state(scores: Any, change: Any, iterations: Any) -> _State:

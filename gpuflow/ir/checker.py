@@ -31,11 +31,7 @@ def check(program: Program, stage: str) -> None:
 def _faults(equation: Equation) -> Iterator[str]:
     op, args = equation.op, equation.args
     if isinstance(op, Loop):
-        state = _types(args[: op.carried])
-        if _types(args) != _types(op.body.inputs):
-            yield "the arguments are not of the body's types"
-        if not state == _types(op.body.outputs) == _types(equation.results):
-            yield "the state changes its type"
+        yield from _loop_faults(equation)
     elif isinstance(op, Product):
         matrix, x = args
         if op.part == "whole" and (equation.result.shape[0], x.shape[0]) != matrix.shape:
@@ -53,9 +49,24 @@ def _operand_faults(equation: Equation) -> Iterator[str]:
             yield "an operand has the wrong number of axes"
         elif any(a is not None and extents[a] != n for a, n in zip(axes, var.shape, strict=True)):
             yield "an operand's extent is not its label's"
-        elif var.split and not (rows and (axes[var.axis], var.split) == (rows.label, rows.split)):
+        elif (
+            _is_placed(equation)
+            and var.split
+            and not (rows and (axes[var.axis], var.split) == (rows.label, rows.split))
+        ):
             yield "an operand is not split as the equation is"
 
 
-def _types(variables: tuple[Var, ...]) -> list[object]:
-    return [(var.shape, var.dtype, var.layout) for var in variables]
+def _loop_faults(equation: Equation) -> Iterator[str]:
+    def types(variables: tuple[Var, ...]) -> list[object]:
+        return [(var.shape, var.dtype, _is_placed(equation) and var.layout) for var in variables]
+
+    body, state = equation.op.body, types(equation.args[: equation.op.carried])
+    if types(equation.args) != types(body.inputs):
+        yield "the arguments are not of the body's types"
+    if not state == types(body.outputs) == types(equation.results):
+        yield "the state changes its type"
+
+
+def _is_placed(equation: Equation) -> bool:
+    return all(var.layout for var in equation.results)

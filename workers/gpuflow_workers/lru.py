@@ -13,8 +13,10 @@ class Recent(Generic[T]):
         self._values: LRU[Hashable, T] = LRU(capacity, {})
 
     def get(self, key: Hashable, build: Callable[[], T]) -> T:
-        try:
-            return self._values[key]
-        except KeyError:
+        value = self._values.get(key)
+        if value is None:
             value = self._values[key] = build()
-            return value
+        return value
+
+    def __len__(self) -> int:
+        return len(self._values)

@@ -1,7 +1,8 @@
 """What differs between C and CUDA C++.
 
 A kernel is written for blocks of threads. On the CPU a block is a run of rows with one thread,
-so the operations across threads do nothing there.
+so the operations across threads do nothing there. That thread takes its rows in groups, each
+member with its own accumulators, so that the compiler can vectorise. On a GPU a group is one row.
 
 Every kernel starts with two arguments. In a replayed run, `position` numbers the iteration and
 `*limit` is the first position that must not run; elsewhere `limit` is null.
@@ -41,11 +42,17 @@ _C = f"""\
 #define EACH_BLOCK \\
   _Pragma("omp parallel for schedule(static) num_threads(threads) if (blocks > 1)") \\
   for (int block = 0; block < blocks; block++)
-#define EACH_ROW(type, row, rows) \\
-  const int64 row##_chunk = (((rows) + blocks - 1) / blocks + {WARP - 1}) / {WARP} * {WARP}; \\
-  const type row##_stop = LESSER((block + 1) * row##_chunk, rows); \\
-  _Pragma("GCC ivdep") \\
-  for (type row = LESSER(block * row##_chunk, rows); row < row##_stop; row++)
+#define GROUP 64
+#define CHUNK(rows) ((((rows) + blocks - 1) / blocks + GROUP - 1) / GROUP * GROUP)
+#define EACH(type, row, rows, step) \\
+  for (type row = LESSER(block * CHUNK(rows), rows), \\
+       row##_stop = LESSER((block + 1) * CHUNK(rows), rows); row < row##_stop; row += step)
+#define EACH_ROW(type, row, rows) EACH(type, row, rows, 1)
+#define EACH_GROUP(first, rows) EACH(int, first, rows, GROUP)
+#define GROUP_STOP(first) LESSER(first + GROUP, first##_stop)
+#define EACH_MEMBER(first) \\
+  const int members = GROUP_STOP(first) - first; \\
+  _Pragma("GCC ivdep") for (int member = 0; member < members; member++)
 #define LAST_BLOCK(ticket) 1
 #define READ_ONCE(address) (*(address))
 #define READ_OFTEN(address) (*(address))
@@ -72,7 +79,11 @@ _CUDA = f"""\
 #define block ((int)blockIdx.x)
 #define EACH_BLOCK
 #define EACH_ROW(type, row, rows) \\
+  _Pragma("unroll 1") \\
   for (type row = block * THREADS + THREAD; row < (type)(rows); row += blocks * THREADS)
+#define GROUP 1
+#define EACH_GROUP(first, rows) EACH_ROW(int, first, rows)
+#define EACH_MEMBER(first) const int member = 0;
 #define LAST_BLOCK(ticket) last_block(ticket)
 #define COMPARE_AND_SWAP atomicCAS
 #define COUNT(address) atomicAdd(address, 1)

@@ -39,9 +39,7 @@ class _Emitter:
         self._kernel = kernel
         self._around = surroundings
         self._source = Source()
-        self._statements = Statements(
-            self._source, surroundings.rank, surroundings.buffer_of, self._multiply
-        )
+        self._statements = Statements(self._source, surroundings.rank, surroundings.buffer_of)
         self._earlier: list[Routine] = []
         self._blocks = 1
         self._reductions: dict[int, RowReduction] = {}
@@ -88,8 +86,15 @@ class _Emitter:
         with source.scope(f"EACH_BLOCK {tiles}".rstrip()):
             for reduction in reductions:
                 reduction.start()
-            with source.scope(f"EACH_ROW(int, {ROW}, {source.integer(rows, kernel.split)})"):
-                self._row()
+            with source.scope(f"EACH_GROUP(first, {source.integer(rows, kernel.split)})"):
+                for equation in kernel.sweep:
+                    if isinstance(equation.op, Product):
+                        self._statements.products[equation.result.id] = self._start_product(
+                            equation
+                        )
+                with source.scope("EACH_MEMBER(first)"):
+                    source.write(f"const int {ROW} = first + member;")
+                    self._row()
             for reduction in reductions:
                 reduction.end_block()
 
@@ -108,17 +113,18 @@ class _Emitter:
             if var.split and var.id in statements.registers:
                 statements.store(var)
 
-    def _multiply(self, equation: Equation, column: str) -> str:
-        around = self._around
+    def _start_product(self, equation: Equation) -> Callable[[str], str]:
+        """Does what comes before the rows, and returns what writes one row, given the column."""
+        around, source = self._around, self._source
         matrix, x = equation.args
         assert x.split
-        operand = Operand(
-            Buffer(around.buffer_of[x.id]), x.dtype, x.split.sizes[around.rank], x.width
-        )
+        buffer, rows = Buffer(around.buffer_of[x.id]), x.split.sizes[around.rank]
         format_ = around.format_of(matrix, equation.op.part)
-        earlier, operand = format_.stages(operand, around.device, around.scratch)
+        earlier, operand = format_.stages(Operand(buffer, x.dtype, rows, x.width), around.scratch)
         self._earlier += earlier
-        return format_.write_row(self._source, operand, ROW, column)
+        if sums := format_.write_group(source, operand, "first", "GROUP_STOP(first)"):
+            return lambda column: f"{sums}[member]"
+        return lambda column: format_.write_row(source, operand, ROW, column)
 
     def _tail(self) -> None:
         kernel, source, statements = self._kernel, self._source, self._statements

@@ -34,8 +34,9 @@ class RowReduction:
 
     def start(self) -> None:
         self._source.write(f"""
-            {self._type} {self._totals}[{max(self._count, 1)}];
-            UNROLL for (int a = 0; a < {self._count}; a++) {self._totals}[a] = {self._neutral};
+            {self._type} {self._totals}[{max(self._count, 1)}][GROUP];
+            UNROLL for (int a = 0; a < {self._count}; a++)
+              for (int m = 0; m < GROUP; m++) {self._totals}[a][m] = {self._neutral};
         """)
 
     def add_row(self) -> None:
@@ -44,14 +45,15 @@ class RowReduction:
         with self._source.scope(self._each_total()):
             at = self._statements.unravel(self._element, list(equation.result.shape))
             index = {**dict(enumerate(at)), equation.rows.label: ROW}
-            self._statements.accumulate(equation, index, f"{self._totals}[a]")
+            self._statements.accumulate(equation, index, f"{self._totals}[a][member]")
 
     def end_block(self) -> None:
-        total = f"{self._totals}[a]"
+        total = f"{self._totals}[a][0]"
         with self._source.scope(self._each_total()):
             if self._count > 1:
                 self._source.write("BARRIER();")  # the totals take turns in shared memory
             self._source.write(f"""
+                for (int m = 1; m < GROUP; m++) {total} = {self._combine}({total}, {self._totals}[a][m]);
                 BLOCK_REDUCE({self._type}, {total}, {self._combine}, {self._neutral});
                 if (THREAD == 0) {self._partials}[{self._element} * blocks + block] = {total};
             """)

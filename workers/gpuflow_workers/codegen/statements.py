@@ -13,8 +13,6 @@ from .source import Buffer, Source, c_type
 ROW = "row"
 Index = dict[int, str]
 """The C expression of each label. The split label's is `ROW`, counted from the rank's first."""
-Multiply = Callable[[Equation, str], str]
-"""Writes a sparse product's row for a column of its operand, and returns the sum's name."""
 
 _LONG_SUM = 64
 _DOUBLE = {np.dtype("float32"): np.dtype("float64"), np.dtype("complex64"): np.dtype("complex128")}
@@ -28,15 +26,14 @@ def accumulator_type(equation: Equation) -> np.dtype:
 
 
 class Statements:
-    def __init__(
-        self, source: Source, rank: int, buffer_of: Mapping[int, int], multiply: Multiply
-    ) -> None:
+    def __init__(self, source: Source, rank: int, buffer_of: Mapping[int, int]) -> None:
         self.source = source
         self.rank = rank
         self.registers: dict[int, str] = {}
         self.first_row = 0
+        self.products: dict[int, Callable[[str], str]] = {}
+        """By result, what writes a sparse product's row for a column, and returns its value."""
         self._buffer_of = buffer_of
-        self._multiply = multiply
 
     def pointer(self, var: Var) -> str:
         return self.source.pointer(var.dtype, Buffer(self._buffer_of[var.id]))
@@ -179,7 +176,7 @@ class Statements:
                 axes = equation.operand_axes()[0]
                 return self._operand(args[0], axes, index, self._position(equation, index))
             case Product():
-                return self._multiply(equation, index.get(1, "0"))
+                return self.products[equation.result.id](index.get(1, "0"))
             case Reduce(combine):
                 total, wide = source.name("total"), accumulator_type(equation)
                 source.write(f"{c_type(wide)} {total} = {scalars.neutral(source, combine, wide)};")

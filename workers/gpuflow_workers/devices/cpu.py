@@ -14,6 +14,7 @@ from ..metrics import Metrics
 from .base import Device
 from .compilers import c_compiler
 
+_SLICE_HEIGHT = 8
 _ROWS_PER_BLOCK = 4096
 _MOST_BLOCKS = 1024
 _REPLAY = Code(
@@ -57,7 +58,7 @@ class CPUDevice(Device):
 
     def __init__(self, metrics: Metrics, threads: int) -> None:
         super().__init__(metrics, c_compiler())
-        self.slice_height = dask.config.get("gpuflow.cpu.slice-height", 1)
+        self.slice_height = dask.config.get("gpuflow.cpu.slice-height", _SLICE_HEIGHT)
         self.stream = _Finished()
         self._threads = threads
         self._recorded: list[int] | None = None

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from ..codegen.source import Buffer, Routine, Source
-from ..devices.base import Device
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ class Format(ABC):
     description: str
 
     def stages(
-        self, operand: Operand, device: Device, scratch: Callable[[int], Buffer]
+        self, operand: Operand, scratch: Callable[[int], Buffer]
     ) -> tuple[list[Routine], Operand]:
         """Kernels to launch before the fused one, and the operand that they leave for it."""
         return [], operand
@@ -56,3 +55,7 @@ class Format(ABC):
     @abstractmethod
     def write_row(self, source: Source, operand: Operand, row: str, column: str) -> str:
         """Writes the code for one element of the product, and returns its name."""
+
+    def write_group(self, source: Source, operand: Operand, first: str, stop: str) -> str | None:
+        """If it is faster, writes the code for a group of rows, and returns their array's name."""
+        return None

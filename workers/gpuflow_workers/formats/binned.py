@@ -37,11 +37,11 @@ class Binned(Format):
         indices, data = xp.empty_like(labels), xp.empty_like(matrix.data)
         indices[places], data[places] = labels[by_label], matrix.data[by_label]
         lanes = DeviceCSR(lane_starts, indices, data, len(self._used))
-        self._lanes = Sliced(lanes, device, survey_rows(lanes, device))
+        self._lanes = Sliced(lanes, device, survey_rows(lanes, device, WARP))
 
         arrays = (self._used, self._first_piece, self._piece_of_lane, self._siblings)
         self.nbytes = self._lanes.nbytes + sum(array.nbytes for array in arrays)
-        self.description = self._lanes.description.replace("sliced", "binned")
+        self.description = self._lanes.description.replace(f"sliced by {WARP}", "binned")
 
     def _renumber_columns(self, matrix: DeviceCSR) -> Any:
         xp = self._device.xp
@@ -85,7 +85,7 @@ class Binned(Format):
         return lane_starts, lane_starts[first_lane[piece] + in_piece % stride] + in_piece // stride
 
     def stages(
-        self, operand: Operand, device: Device, scratch: Callable[[int], Buffer]
+        self, operand: Operand, scratch: Callable[[int], Buffer]
     ) -> tuple[list[Routine], Operand]:
         gathered, sums = (
             Operand(

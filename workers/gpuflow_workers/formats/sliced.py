@@ -1,8 +1,8 @@
-"""The sliced format, for rows of similar length: a thread a row.
+"""The sliced format, for rows of similar length.
 
-Rows are grouped in slices of the device's `slice_height`. A slice is stored column by column
-and padded to its longest row, so that neighbouring threads read neighbouring addresses. With a
-height of 1 this is CSR. Columns are 16-bit offsets from the row where all fit. Values are
+Rows are grouped in slices. A slice is stored column by column and padded to its longest row, so
+that neighbouring threads, or the lanes of a CPU's vector, read neighbouring addresses. With
+slices of one row this is CSR. Columns are 16-bit offsets from the row where all fit. Values are
 one-byte codes where few are distinct, and are not stored where all are equal.
 """
 
@@ -11,29 +11,34 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..codegen import scalars
+from ..codegen.dialects import WARP
 from ..codegen.source import Source, c_type
 from ..devices.base import Device
 from .base import DeviceCSR, Format, Operand
 from .values import distinct_values, word_type
 
-_REACH = np.iinfo(np.int16).max
+_REACH = np.iinfo(np.int16).max - WARP
+"""Padding borrows a column from another row of its slice, which must be within reach too."""
 _BATCH = 8
-"""The most entries of a row that a thread loads at once."""
+"""The most entries of a row that a GPU's thread loads at once."""
 
 
 @dataclass(frozen=True)
 class Survey:
+    height: int
     starts: np.ndarray
     """Where each slice starts, in columns of a slice."""
-    entries: int
-    """With the padding."""
     longest: int
     near: bool
     """Whether every column is within 16 bits of its row."""
 
+    @property
+    def entries(self) -> int:
+        """With the padding."""
+        return int(self.starts[-1]) * self.height
 
-def survey_rows(matrix: DeviceCSR, device: Device) -> Survey:
-    height = device.slice_height
+
+def survey_rows(matrix: DeviceCSR, device: Device, height: int) -> Survey:
     slices = -(-matrix.rows // height)
     widths, far = device.empty(slices, np.int32), device.to_device(np.zeros(1, np.int32))
     source = Source()
@@ -56,73 +61,85 @@ def survey_rows(matrix: DeviceCSR, device: Device) -> Survey:
     """)
     device.run(source, slices)
     widths = device.to_host(widths)
-    total = int(widths.sum(dtype=np.int64))
-    starts = np.zeros(slices + 1, np.int32 if total < 2**31 else np.int64)
+    starts = np.zeros(slices + 1, np.int32 if widths.sum(dtype=np.int64) < 2**31 else np.int64)
     np.cumsum(widths, dtype=starts.dtype, out=starts[1:])
-    return Survey(starts, total * height, int(widths.max(initial=0)), not device.to_host(far)[0])
+    return Survey(height, starts, int(widths.max(initial=0)), not device.to_host(far)[0])
 
 
 class Sliced(Format):
     def __init__(self, matrix: DeviceCSR, device: Device, survey: Survey) -> None:
         self._device = device
-        self._height = device.slice_height
         self._dtype = matrix.data.dtype
+        self._height = survey.height
         self._near = survey.near
-        self._padding = -_REACH - 1 if survey.near else -1
-        self._batch = _batch(survey)
+        self._batch = _batch(survey.longest) if survey.height == WARP else 1
         self._starts = device.to_device(survey.starts)
+        rows = (len(survey.starts) - 1) * survey.height
+        self._lengths = device.empty(rows, np.uint8 if survey.longest < 256 else np.int32)
         self._columns = device.empty(survey.entries, np.int16 if survey.near else np.int32)
-        distinct = distinct_values(matrix.data, device) if matrix.nnz else None
-        self._table = None if distinct is None else device.to_device(distinct)
-        self._values = None
-        if distinct is None or len(distinct) > 1:
-            self._values = device.empty(survey.entries, self._dtype if distinct is None else "u1")
+        self._table = self._values = None
+        if (distinct := distinct_values(matrix.data, device)) is None:
+            self._values, values = device.empty(survey.entries, self._dtype), "plain"
+        elif len(distinct) == 1:
+            self._table, values = device.to_device(distinct), "equal"
+        else:
+            self._table = device.to_device(np.insert(distinct, 0, 0))
+            self._values, values = device.empty(survey.entries, np.uint8), "coded"
         self._fill(matrix)
 
-        arrays = (self._starts, self._columns, self._table, self._values)
+        arrays = (self._starts, self._lengths, self._columns, self._table, self._values)
         self.nbytes = sum(array.nbytes for array in arrays if array is not None)
-        values = "plain" if distinct is None else "coded" if len(distinct) > 1 else "equal"
-        self.description = f"sliced, {8 * self._columns.itemsize}-bit columns, {values} values"
-
-    def _open_row(self, source: Source, row: str) -> str:
-        """C that sets `width`, and `at`, the place of the row's first entry."""
-        starts, height = self._device.argument(source, self._starts), self._height
-        slice_ = f"(uint32){row} / {height}"
-        return (
-            f"const int64 start = READ_OFTEN({starts} + {slice_});\n"
-            f"const int width = READ_OFTEN({starts} + {slice_} + 1) - start;\n"
-            f"const int64 at = start * {height} + (uint32){row} % {height};"
+        self.description = (
+            f"sliced by {survey.height}, {8 * self._columns.itemsize}-bit columns, {values} values"
         )
 
+    def _locate(self, source: Source, row: str) -> str:
+        """Writes `at`, the place of the row's first entry, and returns its slice's width."""
+        starts, height = self._device.argument(source, self._starts), self._height
+        source.write(f"""
+            const uint32 slice = (uint32){row} / {height};
+            const int64 at = (int64)READ_OFTEN({starts} + slice) * {height} + (uint32){row} % {height};
+        """)
+        return f"{starts}[slice + 1] - {starts}[slice]"
+
     def _fill(self, matrix: DeviceCSR) -> None:
-        device, source = self._device, Source()
-        indptr, indices = (device.argument(source, a) for a in (matrix.indptr, matrix.indices))
-        columns = device.argument(source, self._columns)
+        device, source, height = self._device, Source(), self._height
+        arrays = (matrix.indptr, matrix.indices, self._lengths, self._columns)
+        indptr, indices, lengths, columns = (device.argument(source, array) for array in arrays)
         with (
             source.scope("EACH_BLOCK"),
-            source.scope(f"EACH_ROW(int, row, {source.integer(matrix.rows)})"),
+            source.scope(f"EACH_ROW(int, row, {source.integer(len(self._lengths))})"),
         ):
-            source.write(self._open_row(source, "row"))
-            with source.scope("for (int k = 0; k < width; k++)"):
+            width = self._locate(source, "row")
+            source.write(f"""
+                const int length = {lengths}[row] =
+                  row < {source.integer(matrix.rows)} ? {indptr}[row + 1] - {indptr}[row] : 0;
+            """)
+            with source.scope(f"for (int k = 0, width = {width}; k < width; k++)"):
                 source.write(f"""
-                    const int64 entry = (int64){indptr}[row] + k, to = at + (int64)k * {self._height};
-                    if (entry >= {indptr}[row + 1]) {{ {columns}[to] = {self._padding}; continue; }}
+                    const int64 to = at + (int64)k * {height};
+                    const int64 entry = k < length ? (int64){indptr}[row] + k : {indptr}[slice * {height}];
                     {columns}[to] = {indices}[entry]{" - row" if self._near else ""};
                 """)
                 if self._values is not None:
                     self._fill_value(source, matrix)
-        device.run(source, matrix.rows)
+        device.run(source, len(self._lengths))
 
     def _fill_value(self, source: Source, matrix: DeviceCSR) -> None:
+        """Padding is zero, whose code is 0."""
         device = self._device
         values = device.argument(source, self._values)
         if self._table is None:
-            source.write(f"{values}[to] = {device.argument(source, matrix.data)}[entry];")
+            data, zero = (
+                device.argument(source, matrix.data),
+                scalars.constant(source, "0", self._dtype),
+            )
+            source.write(f"{values}[to] = k < length ? {data}[entry] : {zero};")
             return
         word = word_type(self._dtype)
         data, table = (source.pointer(word, device.address(a)) for a in (matrix.data, self._table))
         source.write(f"""
-            int low = 0, high = {source.integer(len(self._table))} - 1;
+            int low = 0, high = k < length ? {source.integer(len(self._table))} - 1 : 0;
             while (low < high) {{
               const int middle = (low + high) / 2;
               if ({table}[middle] < {data}[entry]) low = middle + 1; else high = middle;
@@ -130,51 +147,83 @@ class Sliced(Format):
             {values}[to] = low;
         """)
 
+    def _decoded(self, source: Source, stored: str) -> str:
+        if self._table is None:
+            return stored
+        table = self._device.argument(source, self._table)
+        return f"READ_OFTEN({table} + {0 if self._values is None else stored})"
+
     def write_row(self, source: Source, operand: Operand, row: str, column: str) -> str:
         total, dtype = source.name("sum"), operand.dtype
         source.write(f"{c_type(dtype)} {total} = {scalars.constant(source, '0', dtype)};")
         with source.scope():
-            source.write(self._open_row(source, row))
-            origin = f" + {row}" if self._near else ""
-            source.write(f"const {c_type(dtype)} *x = {operand.column(source, column)}{origin};")
-            self._write_entries(source, dtype, total)
+            self._locate(source, row)
+            source.write(f"""
+                const int length = READ_ONCE({self._device.argument(source, self._lengths)} + {row});
+                const {c_type(dtype)} *x = {operand.column(source, column)} + {row if self._near else 0};
+            """)
+            with source.scope(f"for (int k = 0; k < length; k += {self._batch})"):
+                self._write_batch(source, dtype, total)
         return total
 
-    def _write_entries(self, source: Source, dtype: np.dtype, total: str) -> None:
-        """A batch's matrix loads are issued together, then its gathers, then the arithmetic."""
+    def _write_batch(self, source: Source, dtype: np.dtype, total: str) -> None:
+        """The matrix's loads are issued together, then the gathers, then the arithmetic."""
         argument, batch = self._device.argument, self._batch
+        each = f"UNROLL for (int u = 0; u < {batch}; u++) if (k + u < length)"
         place = f"at + (int64)(k + u) * {self._height}"
-        each = f"UNROLL for (int u = 0; u < {batch}; u++)"
-        # Padding is skipped, not multiplied by zero, which would turn an infinity into NaN.
-        present = f"if (columns[u] != {self._padding})" if self._height > 1 else ""
-        inside = "k + u < width" if batch > 1 else "1"
-        value = "values[u]"
-        if self._table is not None:
-            code = "0" if self._values is None else value
-            value = f"READ_OFTEN({argument(source, self._table)} + {code})"
-        with source.scope(f"for (int k = 0; k < width; k += {batch})"):
+        source.write(f"""
+            int columns[{batch}];
+            {each} columns[u] = READ_ONCE({argument(source, self._columns)} + {place});
+        """)
+        if self._values is not None:
             source.write(f"""
-                int columns[{batch}];
-                {c_type(dtype)} gathered[{batch}];
-                {each} columns[u] = {inside}
-                  ? READ_ONCE({argument(source, self._columns)} + {place}) : {self._padding};
+                {c_type(self._values.dtype)} values[{batch}];
+                {each} values[u] = READ_ONCE({argument(source, self._values)} + {place});
             """)
-            if self._values is not None:
-                source.write(f"""
-                    {c_type(self._values.dtype)} values[{batch}];
-                    {each} if ({inside})
-                      values[u] = READ_ONCE({argument(source, self._values)} + {place});
-                """)
-            term = scalars.multiply_add(source, value, self._dtype, "gathered[u]", total, dtype)
+        value = self._decoded(source, "values[u]")
+        source.write(f"""
+            {c_type(dtype)} gathered[{batch}];
+            {each} gathered[u] = READ_OFTEN(x + columns[u]);
+            {each} {total} = {scalars.multiply_add(source, value, self._dtype, "gathered[u]", total, dtype)};
+        """)
+
+    def write_group(self, source: Source, operand: Operand, first: str, stop: str) -> str | None:
+        """A CPU takes a slice at a time, padding and all, so that it has no branch to mispredict."""
+        if self._height in (1, WARP) or self._values is None or operand.width != 1:
+            return None
+        sums, dtype, height = source.name("sums"), operand.dtype, self._height
+        columns, values = (self._device.argument(source, a) for a in (self._columns, self._values))
+        each = f"UNROLL for (int u = 0; u < {height}; u++)"
+        gathered = f"x[{'u + ' if self._near else ''}(int64){columns}[place + u]]"
+        value = self._decoded(source, f"{values}[place + u]")
+        source.write(f"{c_type(dtype)} {sums}[GROUP];")
+        with source.scope(f"for (int top = {first}; top < {stop}; top += {height})"):
+            width = self._locate(source, "top")
             source.write(f"""
-                {each} {present} gathered[u] = READ_OFTEN(x + columns[u]);
-                {each} {present} {total} = {term};
+                const {c_type(dtype)} *x = {operand.column(source, "0")} + {"top" if self._near else 0};
+                {c_type(dtype)} sum[{height}] = {{0}};
+                for (int64 k = {width}, place = at; k > 0; k--, place += {height})
+                  {each} sum[u] = {scalars.multiply_add(source, value, self._dtype, gathered, "sum[u]", dtype)};
+                {each} {sums}[top - {first} + u] = sum[u];
             """)
+        if dtype.kind in "fc":
+            self._write_repair(source, operand, sums, first, stop)
+        return sums
+
+    def _write_repair(
+        self, source: Source, operand: Operand, sums: str, first: str, stop: str
+    ) -> None:
+        """Padding times an infinity is NaN, so rows that came to NaN are redone without it."""
+        is_nan = scalars.call(source, "isnan", operand.dtype, f"{sums}[redo - {first}]")
+        each = f"for (int redo = {first}; redo < {stop}; redo++)"
+        with source.scope():
+            source.write(f"int64 nans = 0;\n{each} nans += {is_nan};")
+            with source.scope(f"if (nans) {each} if ({is_nan})"):
+                exact = self.write_row(source, operand, "redo", "0")
+                source.write(f"{sums}[redo - {first}] = {exact};")
 
 
-def _batch(survey: Survey) -> int:
-    """Cuts the longest row into equal batches. Unpadded rows are taken an entry at a time."""
-    if survey.entries == survey.starts[-1]:
-        return 1
-    batches = -(-survey.longest // _BATCH)
-    return -(-survey.longest // batches) if batches <= 4 else _BATCH
+def _batch(longest: int) -> int:
+    """Cuts the longest row into equal batches."""
+    batches = max(1, -(-longest // _BATCH))
+    return max(1, -(-longest // batches)) if batches <= 4 else _BATCH

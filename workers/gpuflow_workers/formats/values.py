@@ -7,7 +7,8 @@ import numpy as np
 from ..codegen.source import Source
 from ..devices.base import Device
 
-MOST_CODES = 256
+MOST_CODES = 255
+"""One more code is kept for the padding."""
 _SLOTS = 1024
 _VACANT = np.iinfo(np.uint64).max
 
@@ -19,7 +20,7 @@ def word_type(dtype: np.dtype) -> np.dtype:
 
 def distinct_values(data: Any, device: Device) -> np.ndarray | None:
     """The values in the order of their bits, or None if there are too many to code."""
-    if data.dtype.itemsize > 8:
+    if data.dtype.itemsize > 8 or not len(data):
         return None
     table = device.to_device(np.full(_SLOTS, _VACANT))
     found = device.to_device(np.zeros(1, np.int32))

@@ -1,0 +1,132 @@
+import json
+import os
+import pty
+import re
+import subprocess
+import sys
+import termios
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.io
+
+from gpuflow.cli import main
+from gpuflow.io.vectors import read_vector
+from tests.data import DATA, needs_data
+from tests.helpers import T
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    scipy.io.mmwrite("T.mtx", T(4))
+    scipy.io.mmwrite("wide.mtx", T(4)[:3])
+    scipy.io.mmwrite("skew.mtx", np.array([[0.0, 1], [-1, 0]]), symmetry="general")
+    Path("ones.csv").write_text("1\n1\n1\n1\n")
+    Path("short.csv").write_text("1\n1\n")
+    Path("edges.csv").write_text("from,to,w\na,b,3\na,=c,1\n")
+
+
+def run(capsys, command):
+    try:
+        status = main(command.split())
+    except SystemExit as exit_:
+        status = exit_.code
+    return status, *capsys.readouterr()
+
+
+def gpuflow(*arguments, **options):
+    return subprocess.run(
+        [sys.executable, "-m", "gpuflow", *map(str, arguments)], text=True, **options
+    )
+
+
+@pytest.mark.parametrize("out", ["x.npy", "x.mtx", "x.csv"])
+def test_solve_writes_the_answer(files, capsys, out):
+    status, text, _ = run(capsys, f"solve T.mtx --rhs ones.csv --out {out} --json")
+    record = json.loads(text)
+    assert (status, record["converged"], record["reason"], record["iterations"]) == (
+        0,
+        True,
+        "converged",
+        2,
+    )
+    assert record["residual"] < 1e-14 and record["seconds"] > 0
+    np.testing.assert_allclose(read_vector(out), [2, 3, 3, 2])
+
+
+def test_not_converging_exits_with_1_and_says_why(files, capsys):
+    status, text, _ = run(capsys, "solve gallery:poisson2d:30 --maxiter 3 --precond none")
+    assert status == 1 and "not converged (maxiter) after 3 iterations" in text
+    status, _, errors = run(capsys, "solve skew.mtx")
+    assert status == 1 and "not symmetric" in errors
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("solve missing.mtx", "missing.mtx"),
+        ("solve wide.mtx", "3 x 4"),
+        ("solve T.mtx --rhs short.csv", "has 2 values"),
+        ("solve T.mtx --out x.txt", "x.txt"),
+        ("solve T.mtx --rtol nan", "rtol"),
+        ("solve T.mtx --workers 0", "--workers"),
+        ("solve T.mtx --method lu", "lu"),
+        ("solve skew.mtx --precond jacobi", "row 0"),
+        ("solve gallery:nothing:3", "poisson2d"),
+        ("pagerank edges.csv --weight cost", "cost"),
+        ("", "COMMAND"),
+    ],
+)
+def test_bad_input_exits_with_2_and_one_line(files, capsys, command, cause):
+    status, text, errors = run(capsys, command)
+    assert (status, text) == (2, "") and cause in errors and errors.count("\n") == 1
+
+
+def test_pagerank_with_weights_on_a_running_cluster(files, capsys, client2):
+    where = f"--scheduler {client2.scheduler.address} --device cpu"
+    status, text, _ = run(
+        capsys, f"pagerank edges.csv --weight w --undirected --top 2 --json --out r.csv {where}"
+    )
+    record = json.loads(text)
+    hub = 0.9 / 1.85
+    assert status == 0 and record["workers"] == 2
+    assert record["top"] == [
+        ["a", pytest.approx(hub)],
+        ["b", pytest.approx(0.05 + 0.85 * 0.75 * hub)],
+    ]
+    assert Path("r.csv").read_text().startswith("id,score\n'=c,")
+
+
+@needs_data
+def test_the_headline_commands_are_right_and_quiet():
+    solved = gpuflow(
+        "solve", DATA / "matrices/bcsstk16.mtx.gz", "--workers", 2, capture_output=True
+    )
+    assert (solved.returncode, solved.stderr) == (0, "")
+    assert re.search(r"\nconverged after 19\d iterations.*\n.* 2 worker", solved.stdout)
+    ranked = gpuflow("pagerank", DATA / "graphs/wiki-Vote.txt.gz", "--top", 5, capture_output=True)
+    assert (ranked.returncode, ranked.stderr) == (0, "")
+    assert ranked.stdout.splitlines()[2:4] == ["0.00460717  4037", "0.00367986  15"]
+
+
+def test_progress_is_shown_on_a_terminal():
+    screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 80))
+    assert (
+        gpuflow(
+            "solve", "gallery:poisson2d:30", stderr=terminal, stdout=subprocess.DEVNULL
+        ).returncode
+        == 0
+    )
+    assert b"cg: 0 iterations" in os.read(screen, 4096)
+    os.close(screen)
+    os.close(terminal)
+
+
+def test_info_says_what_is_missing(capsys, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    status, text, _ = run(capsys, "info")
+    assert status == 0 and re.search("^cpu +missing: no C compiler", text, re.M)
+    assert re.search(r"^cuda +(missing: \w+|CuPy \d)", text, re.M) and np.__version__ in text

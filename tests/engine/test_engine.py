@@ -1,0 +1,113 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from distributed import get_task_stream
+
+import gpuflow as gf
+from tests.conftest import cpu_cluster, on
+from tests.helpers import T, assert_same, total
+
+T40 = np.arange(1, 41) * np.arange(40, 0, -1) / 2
+
+
+def test_values_belong_to_their_engine():
+    with gf.Engine(device="reference"):
+        x = gf.sync_in([1.0])
+        with gf.Engine(device="cpu") as inner:
+            y = gf.sync_in([2.0])
+            with pytest.raises(gf.Error, match="another engine"):
+                x + y
+        assert inner.closed and (x + 1).compute() == 2
+        with pytest.raises(gf.Error, match="closed"):
+            y.compute()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"device": "tpu"},
+        {"workers": 0},
+        {"workers": 2, "device": "reference"},
+        {"client": "a", "workers": 1},
+    ],
+)
+def test_bad_options_are_refused(options):
+    with pytest.raises(gf.InputError):
+        gf.Engine(**options)
+
+
+def test_an_address_or_the_current_client_is_used(client2):
+    with gf.Engine(client2.scheduler.address, device="cpu") as engine:
+        assert engine.workers == 2
+        assert_same(gf.linalg.cg(T(40), np.ones(40), rtol=1e-12)[0], T40)
+    with client2.as_current(), gf.Engine(device="cpu") as engine:
+        assert engine.workers == 2
+    assert client2.status == "running"
+
+
+@pytest.mark.parametrize(
+    ("device", "workers"),
+    [("cpu", 2), *(pytest.param("cuda", n, marks=pytest.mark.gpu) for n in (1, 3))],
+)
+def test_an_engine_starts_its_workers_on_loopback(device, workers):
+    with gf.Engine(workers=workers, device=device) as engine:
+        assert_same(gf.linalg.cg(T(40), np.ones(40), rtol=1e-12)[0], T40)
+        assert [address[:16] for address in engine.stats()] == ["tcp://127.0.0.1:"] * workers
+
+
+@on("cuda-nccl", "cuda-comms")
+def test_nccl_exchanges_are_replayed_and_never_touch_the_host(engine):
+    before = total(engine, "bytes_staged"), total(engine, "graphs_replayed")
+    assert_same(gf.linalg.cg(T(40), np.ones(40), rtol=1e-12)[0], T40)
+    if engine._backend.transport == "nccl":
+        assert (
+            total(engine, "bytes_staged") == before[0]
+            and total(engine, "graphs_replayed") > before[1]
+        )
+    else:
+        assert total(engine, "bytes_staged") > before[0]
+
+
+@on("cpu-2")
+def test_the_number_of_tasks_does_not_depend_on_the_iterations(engine, client2):
+    A = gf.csr(T(300))
+    gf.linalg.cg(A, np.ones(300), maxiter=1)
+    for iterations in (2, 100):
+        with get_task_stream(client2) as tasks:
+            assert gf.linalg.cg(A, np.ones(300), maxiter=iterations)[1] == iterations
+        assert len(tasks.data) == 2
+
+
+@on("cpu-2", "cuda-nccl")
+def test_large_inputs_and_exchanges(engine):
+    x = np.arange(600_000.0)
+    assert_same((gf.csr(T(len(x))) @ gf.sync_in(x)[::-1]).compute(), T(len(x)) @ x[::-1])
+
+
+@on("cpu-2")
+def test_rounds_of_build_solve_and_free_leave_nothing(engine):
+    for size in range(3, 23):
+        x, info = gf.linalg.cg(T(size), gf.sync_in(np.ones(size)))
+        assert info == 0 and total(engine, "array_bytes") > 0
+    del x
+    assert total(engine, "array_bytes") == total(engine, "matrix_bytes") == 0
+
+
+def test_gangs_of_several_clients_and_threads_take_turns(client2):
+    """On one-thread workers, two gangs that each held one worker would wait for ever."""
+
+    def solve(_):
+        with gf.Engine(client2.scheduler.address, device="cpu"):
+            return [gf.linalg.cg(T(40), np.ones(40), rtol=1e-12)[0] for _ in range(3)]
+
+    with ThreadPoolExecutor(3) as pool:
+        assert_same(list(pool.map(solve, range(3))), [[T40] * 3] * 3)
+
+
+def test_workers_that_are_threads_of_this_process():
+    with (
+        cpu_cluster(2, processes=False, protocol="inproc://", host=None) as client,
+        gf.Engine(client, device="cpu"),
+    ):
+        assert_same(gf.linalg.cg(T(40), np.ones(40), rtol=1e-12)[0], T40)

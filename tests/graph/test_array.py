@@ -1,0 +1,130 @@
+"""An expression of `gf.Array`s gives what NumPy gives."""
+
+import copy
+
+import numpy as np
+import pytest
+
+import gpuflow as gf
+from tests.conftest import on
+from tests.helpers import T, assert_same, sample, total
+
+N = 1500
+EXPRESSIONS = {
+    "promotion": lambda x, X, k: [x * 2, x + 1j, x * np.float64(2), k / 2, k * 0.5, k + True, 2**x],
+    "operators": lambda x, X, k: [-x, abs(k), k // 4, k % 3, x**2, ~(x > 0) | (1 <= k), x != x],
+    "broadcasting": lambda x, X, k: [X * x[:, None], X - X[0], x[None] + X.T, X[:, :1] * X],
+    "where": lambda x, X, k: [np.where(k, x, 0), np.where(x > 0, 1, 2.5), np.clip(x, -0.5, None)],
+    "complex": lambda x, X, k: [X.real, np.imag(X), X.conj(), x.imag, abs(X)],
+    "sums": lambda x, X, k: [X.sum(), X.sum(0), np.sum(X, -1, keepdims=True), k.sum(), (x > 0).sum()],
+    "extremes": lambda x, X, k: [x.min(), np.max(k), X.real.max(0), k.any(), np.all(abs(X) > 0, 1)],
+    "products": lambda x, X, k: [x @ x, X.T @ X, X.conj().T @ x, x @ X, np.vdot(X, X), X @ X[:3]],
+    "norms": lambda x, X, k: [np.linalg.norm(v, *rest) for v, *rest in [(X,), (k,), (x, 1), (x, np.inf), (X, 2, 0)]],
+    "indexing": lambda x, X, k: [x[-1], X[7], X[:, 1], X[7, 2], x[[5, 5, -2]], k[::-3], X[2:9, 1:], (x > 0)[1:]],
+    "masks": lambda x, X, k: [x[np.arange(N) % 7 == 0], X[..., [2, 0]], x[:0], x[abs(k)]],
+    "stacks": lambda x, X, k: [np.column_stack([x, X, k]), np.zeros_like(X), np.dot(x, 2.0)],
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", EXPRESSIONS)
+def test_expressions_agree_with_numpy(engine, name):
+    random = np.random.default_rng(1)
+    hosts = sample(random, N, "f4"), sample(random, (N, 3), "c16"), sample(random, N, "i4")
+    actual = gf.sync_out(*EXPRESSIONS[name](*map(gf.sync_in, hosts)))
+    for got, wanted in zip(actual, EXPRESSIONS[name](*hosts), strict=True):
+        assert_same(got, wanted)
+
+
+def test_set_leaves_the_old_array_alone(engine):
+    host = np.arange(3.0 * N).reshape(N, 3)
+    X = gf.sync_in(host) + 0
+    changed = X.at[:, -1].set(7).at[4].set(np.ones(3)).at[N - 1, 0].set(-1)
+    expected = host.copy()
+    expected[:, -1], expected[4], expected[N - 1, 0] = 7, 1, -1
+    assert_same(changed.compute(), expected)
+    assert_same(X.compute(), host)
+
+
+@pytest.mark.parametrize("width", [4, 40])
+def test_products_stop_at_a_traced_column(engine, width):
+    random = np.random.default_rng(2)
+    X, y, c = (sample(random, shape, "c16") for shape in [(N, width), N, width])
+    X[:, 3:] = np.nan
+    first = gf.sync_in(X)[:, : gf.sync_in(3)]
+    projected, combined = gf.sync_out(first.conj().T @ y, first @ c)
+    assert_same(projected, np.pad(X[:, :3].conj().T @ y, (0, width - 3)))
+    assert_same(combined, X[:, :3] @ c[:3])
+
+
+def test_single_precision_sums_do_not_drift(engine):
+    ones = np.full(300_000, 0.1, "f4")
+    assert_same(gf.sync_in(ones).sum().compute(), ones.sum(), digits=6)
+
+
+def test_empty_arrays(engine):
+    x = gf.sync_in(np.zeros(0), split=gf.split.Block())
+    doubled, summed, wide = gf.sync_out(2 * x, x.sum(), (x[:, None] + np.ones(3)).sum(0))
+    assert doubled.shape == (0,) and summed == 0 and wide.tolist() == [0, 0, 0]
+
+
+@on("reference", "cpu")
+def test_values_are_taken_at_the_call_and_given_as_copies(engine):
+    host = np.ones(4)
+    x = gf.sync_in(host)
+    y = x + host
+    host[:] = 5
+    for array in (x, y, x.sum()):
+        np.asarray(array)[...] = -1
+    assert [a.tolist() for a in gf.sync_out(x, y, copy.deepcopy(y))] == [[1] * 4, [2] * 4, [2] * 4]
+
+
+@on("cpu", "cuda")
+def test_a_sync_runs_only_ancestors_and_keeps_what_is_held(engine):
+    x = gf.sync_in(np.ones(N))
+    held, unrelated = x + 1, gf.check(False, x, "never run")
+    assert float((held * 3).sum()) == 6 * N
+    assert "computed" in repr(held) and "pending" in repr(unrelated)
+    assert total(engine, "array_bytes") == 2 * 8 * N
+    del x, held, unrelated
+    assert total(engine, "array_bytes") == 0
+
+
+@on("cpu", "cuda")
+def test_a_plain_while_loop_has_flat_memory_and_few_plans(engine):
+    A, r = gf.csr(T(400)), gf.sync_in(np.ones(400))
+    x, p, history = np.zeros_like(r), r, []
+    while float(rr := r @ r) > 1e-16:
+        alpha = rr / (p @ (q := A @ p))
+        x, r = x + alpha * p, r - alpha * q
+        p = r + (r @ r) / rr * p
+        history.append((total(engine, "array_bytes"), len(engine._backend._plans)))
+    assert_same(T(400) @ x.compute(), np.ones(400), digits=8)
+    assert len(history) == 200
+    assert np.array_equal(np.max(history[:100], axis=0), np.max(history, axis=0))
+
+
+@on("cpu")
+@pytest.mark.parametrize(
+    ("error", "message", "action"),
+    [
+        (TypeError, "np.sort", np.sort),
+        (TypeError, "np.divmod", lambda x: np.divmod(x, 2)),
+        (TypeError, "out=", lambda x: np.add(x, 1, out=np.ones(4))),
+        (TypeError, "reduce", np.add.reduce),
+        (TypeError, "sync the array out", list),
+        (TypeError, "immutable", lambda x: x.__setitem__(0, 1)),
+        (TypeError, "np.where", lambda x: x[x > 0]),
+        (TypeError, "gf.csr", lambda x: x @ T(4)),
+        (IndexError, "index 4 is out of range", lambda x: x[4]),
+        (IndexError, "test_array.py", lambda x: x[gf.sync_in(-5)].compute()),
+        (gf.InputError, r"\(4,\) and \(3,\)", lambda x: x + np.ones(3)),
+        (gf.InputError, "at most 2", lambda x: x[:, None, None]),
+        (gf.InputError, "no maximum", lambda x: x[:0].max()),
+        (gf.InputError, "imaginary", lambda x: x.at[0].set(1j)),
+        (gf.InputError, "not supported", lambda x: gf.sync_in(["a"])),
+        (gf.InputError, "does not split 4", lambda x: gf.sync_in(x, split=gf.split.GBlock([3]))),
+    ],
+)
+def test_what_cannot_be_done_says_why(engine, error, message, action):
+    with pytest.raises(error, match=message):
+        action(gf.sync_in(np.ones(4)))

@@ -1,0 +1,119 @@
+import numpy as np
+import pytest
+from scipy import sparse
+
+import gpuflow as gf
+from tests.conftest import on
+from tests.helpers import T, assert_same, total
+
+
+def test_products_from_both_sides_and_no_second_preparation(engine):
+    A = gf.csr([[1, 0, 2], [0, 3, 0]])
+    for _ in range(2):
+        results = gf.sync_out(
+            A @ [1, 2, 3], A.T @ [1, 2], np.array([1, 2]) @ A, A.sum(0), A.diagonal()
+        )
+        assert [r.tolist() for r in results] == [[7, 6], [1, 6, 2], [1, 6, 2], [1, 3, 2], [1, 3]]
+    assert all(worker["matrix_builds"] >= 2 for worker in engine.stats().values())
+    builds = total(engine, "matrix_builds")
+    gf.sync_out(A @ [0, 0, 1], A.T @ [5, 5])
+    assert total(engine, "matrix_builds") == builds
+
+
+def test_duplicates_are_summed_and_the_input_is_unchanged(engine):
+    source = sparse.csr_array(([1, 2, 3, 4], [1, 0, 1, 0], [0, 3, 4]), shape=(2, 2))
+    A = gf.csr(source)
+    assert (source.indices.tolist(), source.data.tolist()) == ([1, 0, 1, 0], [1, 2, 3, 4])
+    source.data[:] = 0
+    flags = gf.csr(([False, True], ([0, 0], [1, 1])), shape=(2, 2))
+    results = gf.sync_out(A @ [1, 10], flags @ [True, True])
+    assert [r.tolist() for r in results] == [[42, 4], [True, False]]
+
+
+def test_an_empty_matrix_gives_zeros(engine):
+    x = np.array([1.0, 2.0, 3.0])
+    assert (x + gf.csr(sparse.csr_array((3, 3))) @ np.full(3, np.nan)).compute().tolist() == [
+        1,
+        2,
+        3,
+    ]
+
+
+def test_a_real_matrix_stays_real_and_a_complex_one_has_an_adjoint(engine):
+    host, x = T(9, "f4"), np.arange(9) * (1 + 2j)
+    A, Z = gf.csr(host), gf.csr(sparse.triu(host) * 1j)
+    assert A.dtype == "float32"
+    assert_same((A @ x).compute(), host @ x)
+    assert_same((Z.H @ x).compute(), Z.to_scipy().conj().T @ x)
+
+
+@on("reference")
+@pytest.mark.parametrize("kind", ["coo", "csc", "bsr", "dia", "dok", "lil"])
+def test_every_scipy_format_is_taken(engine, kind):
+    A = gf.csr(sparse.csr_matrix(T(6)).asformat(kind))
+    assert (A.shape, A.nnz) == ((6, 6), 16) and np.array_equal(
+        A.to_scipy().toarray(), T(6).toarray()
+    )
+
+
+def _raw(indices, indptr):
+    matrix = sparse.csr_array(np.eye(2))
+    matrix.indices[:], matrix.indptr[:] = indices, indptr
+    return matrix
+
+
+@on("cpu")
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (_raw([0, 2], [0, 1, 2]), "must be < 2"),
+        (_raw([0, -1], [0, 1, 2]), "must be >= 0"),
+        (_raw([0, 1], [0, 3, 2]), "non-decreasing"),
+        (_raw([0, 1], [0, 2, 0]), "non-decreasing"),
+        (([1.0], ([0], [-1])), "negative"),
+        (([1.0], ([0.5], [0])), "not integers"),
+        ([[1, 2], [3, np.nan]], "nan at row 1, column 1"),
+        (np.ones(3), "two-dimensional"),
+        (sparse.coo_array(([1.0], ([0], [2**31 + 5])), shape=(1, 2**31 + 10)), "past the limit"),
+    ],
+)
+def test_bad_matrices_are_refused_before_any_launch(engine, source, message):
+    with pytest.raises(gf.InputError, match=message):
+        gf.csr(source)
+    assert total(engine, "gangs") == 0
+    assert (gf.csr(T(4)) @ np.ones(4)).compute().tolist() == [1, 0, 0, 1]
+
+
+@on("cpu-3")
+def test_rows_are_split_by_cost(engine):
+    heavy_top = sparse.vstack([np.ones((30, 300)), sparse.eye_array(270, 300)])
+    sizes = gf.csr(heavy_top)._host.rows.sizes
+    assert sum(sizes) == 300 and sizes[0] < 15 and sizes[2] > 270
+    assert gf.split.Block().resolve(10, 4).sizes == (3, 3, 3, 1)
+    assert gf.split.Block().resolve(9, 4).sizes == (3, 3, 3, 0)
+
+
+@on("cpu-2")
+def test_the_halo_holds_only_what_is_needed(engine, capsys):
+    host = sparse.csr_array(([1, 2, 3, 2, 5, 4, 1], [0, 3, 4, 0, 2, 1, 4], [0, 3, 5, 7]))
+    y = gf.csr(host, split=gf.split.GBlock((2, 1))) @ np.arange(1, 6)
+    gf.explain(y)
+    assert "halos (2, 1)" in capsys.readouterr().out
+    assert y.compute().tolist() == [24, 17, 13]
+
+
+@on("cuda")
+def test_cupy_in_cupy_out(engine):
+    import cupy
+    import cupyx.scipy.sparse
+
+    with cupy.cuda.Stream(non_blocking=True):
+        b = cupy.zeros(4)
+        cupy.RawKernel(
+            'extern "C" __global__ void late(double *b) {'
+            " for (long t = clock64(); clock64() - t < 2e8;); b[threadIdx.x] = 1; }",
+            "late",
+        )((1,), (4,), (b,))
+        x, info = gf.linalg.cg(cupyx.scipy.sparse.csr_matrix(T(4)), b)
+        assert isinstance(x, cupy.ndarray) and info == 0
+        assert_same(x.get(), [2.0, 3, 3, 2])

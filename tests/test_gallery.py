@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+
+import gpuflow as gf
+from tests.conftest import on
+
+pytestmark = on("reference")
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "entries"),
+    [
+        ("poisson2d:6", 36, 5 * 36 - 4 * 6),
+        ("diffusion3d:4", 64, 7 * 64 - 6 * 16),
+        ("diffusion27:4", 64, 10**3),
+    ],
+)
+def test_stencils_have_their_size_and_are_positive_definite(engine, name, rows, entries):
+    A = gf.gallery.by_name(name)
+    dense = A.to_scipy().toarray()
+    assert (A.shape, A.nnz) == ((rows, rows), entries)
+    assert np.array_equal(dense, dense.T) and np.linalg.eigvalsh(dense)[0] > 9e-5
+
+
+def test_the_mesh_is_a_banded_planar_laplacian(engine):
+    A = gf.gallery.mesh2d(2000).to_scipy().tocoo()
+    assert 6.9 * 2000 < A.nnz < 7 * 2000 and abs(A.row - A.col).max() < 400
+    np.testing.assert_allclose(A.sum(axis=1), 1e-4, rtol=1e-6)
+
+
+def test_rmat_is_skewed_and_follows_its_seed(engine):
+    A, same, other = (gf.gallery.rmat(10, seed).to_scipy() for seed in (0, 0, 1))
+    assert (A != same).nnz == 0 < (A != other).nnz and set(A.data) == {1}
+    assert 11 * 1024 < A.nnz < 13 * 1024 and A.sum(axis=1).max() > 250
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("poisson:3", "has no"),
+        ("rmat", "has no"),
+        ("mesh2d:2", "3 or more"),
+        ("rmat:9999999999", "GiB"),
+    ],
+)
+def test_bad_names_and_sizes_are_refused(engine, name, message):
+    with pytest.raises(gf.InputError, match=message):
+        gf.gallery.by_name(name)

@@ -1,0 +1,82 @@
+import ast
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import dask.config
+import numpy as np
+import pytest
+
+import gpuflow as gf
+import gpuflow_workers
+from gpuflow_workers.codegen.ufuncs import ARITY, UFUNCS
+from gpuflow_workers.devices.compilers import CUDACompiler
+from tests.compiler.test_random_graphs import RandomProgram
+from tests.conftest import on
+from tests.helpers import T, total
+
+
+@on("cpu-sliced")
+def test_the_generated_cuda_compiles(engine, tmp_path):
+    """The CPU runs the GPU's formats, so its kernels are the GPU's. NVRTC needs no device."""
+    pytest.importorskip("cupy", reason="install the nvrtc extra")
+    gf.linalg.cg(gf.gallery.mesh2d(500), np.arange(500), M="jacobi")
+    gf.pagerank(gf.gallery.rmat(11))
+    for seed in range(4):
+        RandomProgram(seed, 1, split=True).results()
+    for dtype in map(np.dtype, ("bool", "int32", "int64", "f4", "f8", "c8", "c16")):
+        x = gf.sync_in(np.ones(2, dtype), split=gf.split.Block())
+        ufuncs = [getattr(np, n) for n, kind in UFUNCS if kind == dtype.kind and n not in ARITY]
+        gf.sync_out(x.max(), x.min(), gf.csr([[1, 2]]) @ x, *(f(*[x] * f.nin) for f in ufuncs))
+
+    def build(numbered):
+        number, code = numbered
+        compiler, target = CUDACompiler(("90", "75")[number % 2]), tmp_path / str(number)
+        compiler.compile(compiler.render(code), target)
+        return target.read_bytes()[:4]
+
+    codes = [c for c in engine._backend._runtime.device._functions if "Each launch" not in c.body]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        assert set(pool.map(build, enumerate(codes))) == {b"\x7fELF"}
+    assert len(codes) > 50
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_kernels_come_from_disk_in_the_next_engine(device, tmp_path):
+    counts = []
+    for _ in range(2):
+        with dask.config.set({"gpuflow.cache-directory": tmp_path}), gf.Engine(device=device) as e:
+            assert (gf.csr(T(4)) @ np.ones(4)).compute().tolist() == [1, 0, 0, 1]
+            counts.append((total(e, "kernels_compiled"), total(e, "kernels_from_disk")))
+    assert counts[0][0] > 0 and counts[0][1] == 0 and counts[1] == counts[0][::-1]
+
+
+def test_the_number_of_threads_changes_no_bit():
+    x, sums = np.random.default_rng(0).standard_normal(100_003), set()
+    for threads in (1, 2, 5):
+        with dask.config.set({"gpuflow.cpu.threads": threads}), gf.Engine(device="cpu"):
+            sums.add(float(gf.sync_in(x).sum()))
+    assert len(sums) == 1
+
+
+def test_with_no_gpu_and_no_compiler_auto_warns_and_interprets():
+    program = "import gpuflow as gf; print(gf.sync_out(gf.sync_in(2) * 3), gf.Engine(device='cpu'))"
+    environment = os.environ | {"CC": "no-such-compiler", "CUDA_VISIBLE_DEVICES": ""}
+    run = subprocess.run(
+        [sys.executable, "-c", program], env=environment, capture_output=True, text=True
+    )
+    assert run.stderr.count("gpuflow is using NumPy and SciPy") == 1
+    assert "cannot use the cpu device: no C compiler" in run.stderr
+
+
+def test_the_workers_package_does_not_import_gpuflow():
+    imported = set()
+    for path in Path(gpuflow_workers.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                imported.update(alias.name.split(".")[0] for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                imported.add(node.module.split(".")[0])
+    assert "numpy" in imported and "gpuflow" not in imported
