@@ -1,4 +1,4 @@
-"""Iterative sparse computations in NumPy style, fused and replayed on the GPUs of a Dask cluster."""
+"""Iterative sparse computations in NumPy style, fused and replayed on GPUs and Dask clusters."""
 
 from gpuflow_workers import __version__
 from gpuflow_workers.errors import Error, InputError, NotConverged, WorkerLost

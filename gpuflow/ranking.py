@@ -90,7 +90,7 @@ class _State(NamedTuple):
 
 def _walk(
     A: Matrix, alpha: float, tol: float, maxiter: int, personalization: Any
-) -> tuple[Any, ...]:
+) -> tuple[Any, Any, Any, Any]:
     if A not in _spreads:
         _spreads[A] = _inverse_out_weights(A)
     spread = _spreads[A]

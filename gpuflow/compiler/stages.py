@@ -157,7 +157,7 @@ class _Timetable:
         return before - after
 
     def _traffic(self, var: Var) -> int:
-        """The bytes moved for a variable: a load for each other kernel that reads it, and a store."""
+        """Its bytes moved: a load for each other kernel that reads it, and a store."""
         kernels = {self._kernel(reader) for reader in self._readers[var.id]}
         stores = 0
         if var.id in self._writer:

@@ -4,7 +4,7 @@ import asyncio
 import pickle
 import uuid
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import CancelledError, wait
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -15,12 +15,16 @@ from distributed import Client, Future
 
 from gpuflow_workers import plugin
 from gpuflow_workers.errors import Error, WorkerLost
+from gpuflow_workers.host_calls import PickledFunction
 from gpuflow_workers.runtime import Job
 
+from ..ir.program import Program
 from .admission import Admission
+from .backend import Output
 from .gangs import GangBackend
 from .survey import choose_device, choose_transport, survey_workers
 
+_LOOK_SECONDS = 1
 _INLINE_BYTES = 1 << 20
 """A larger job is scattered, which keeps it out of the scheduler's graph."""
 
@@ -47,6 +51,10 @@ class ClusterBackend(GangBackend):
     def _take_released(self) -> list[str]:
         with self._lock:
             return [self._released.popleft() for _ in range(len(self._released))]
+
+    def run(self, program: Program, inputs: Sequence[Any], fetch: set[int]) -> list[Output]:
+        inputs = [PickledFunction(given) if callable(given) else given for given in inputs]
+        return super().run(program, inputs, fetch)
 
     def launch(self, jobs: Sequence[Job]) -> list[Any]:
         name = f"gpuflow-{type(jobs[0]).__name__.lower()}-{uuid.uuid4().hex}"
@@ -86,7 +94,8 @@ class ClusterBackend(GangBackend):
             futures.append(
                 self._client.submit(plugin.run_rank, ticket, job, key=key, workers=[address])
             )
-        self._raise_for(self._ask("watch", name=name), futures)
+        outcome = self._await(lambda: self._client.scheduler.gpuflow_watch(name=name), futures)
+        self._raise_for(outcome, futures)
         return self._gather(futures)
 
     def _send(self, job: Job, address: str) -> Job | Future:
@@ -96,17 +105,24 @@ class ClusterBackend(GangBackend):
         return self._client.scatter([job], workers=[address], hash=False, direct=True)[0]
 
     def _gather(self, futures: list[Future]) -> list[Any]:
-        """Dask would wait for ever to recompute a result whose worker has just died."""
-        client = self._client
-        gathering = asyncio.run_coroutine_threadsafe(
-            _gather(client, futures), client.loop.asyncio_loop
-        )
+        return self._await(lambda: self._client.gather(futures, asynchronous=True), [])
+
+    def _await(self, start: Callable[[], Awaitable[Any]], futures: list[Future]) -> Any:
+        """Dask would wait for ever for a pinned task whose worker has died, or that it refused."""
+
+        async def run() -> Any:
+            return await start()
+
+        running = asyncio.run_coroutine_threadsafe(run(), self._client.loop.asyncio_loop)
         try:
-            while not wait([gathering], timeout=1).done:
+            while not wait([running], timeout=_LOOK_SECONDS).done:
                 self._raise_if_lost()
-            return gathering.result()
+                for future in futures:
+                    if future.status in ("error", "cancelled"):
+                        future.result()
+            return running.result()
         finally:
-            gathering.cancel()
+            running.cancel()
 
     def _ask(self, question: str, **details: Any) -> Any:
         if self._client.status != "running":
@@ -144,10 +160,6 @@ class ClusterBackend(GangBackend):
                 self._client.run(
                     plugin.release_all, self.prefix, workers=present, on_error="ignore"
                 )
-
-
-async def _gather(client: Client, futures: list[Future]) -> list[Any]:
-    return await client.gather(futures, asynchronous=True)
 
 
 def _lost(address: str) -> WorkerLost:

@@ -16,7 +16,7 @@ from .cluster import ClusterBackend
 _LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 
 
-def connect(client: Client | str | None, workers: int | None, device: str) -> ClusterBackend:
+def connect(client: Any, workers: int | None, device: str) -> ClusterBackend:
     with ExitStack() as owned:
         if workers:
             client = owned.enter_context(_start(workers, device))
@@ -46,7 +46,7 @@ def _start(workers: int, device: str) -> Any:
 
 
 def _sharing_gpus(workers: int) -> SpecCluster:
-    """dask-cuda refuses more workers than GPUs. These take turns, so it is for trying things out."""
+    """dask-cuda refuses more workers than GPUs. Those that share one take turns on it."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = visible.split(",") if visible else list(map(str, range(gpu_count())))
     options = {"host": _LOOPBACK["host"], "nthreads": 1, "memory_limit": 0}

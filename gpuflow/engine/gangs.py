@@ -68,7 +68,7 @@ class GangBackend(Backend):
         plan = self._plan(program)
         # Scalars are kept on the host: they go in with the next run's arguments for nothing.
         tokens = [self._token(var.layout) if var.shape else None for var in plan.outputs]
-        keys = tuple(token and token.key for token in tokens)
+        keys = tuple(token.key if token else None for token in tokens)
         wanted = [p for p, token in enumerate(tokens) if p in fetch or token is None]
         jobs = [
             Run(

@@ -184,7 +184,8 @@ class Array:
         return Array(build.transpose(self._value)) if self.ndim == 2 else self
 
     def dot(self, other: Any) -> "Array":
-        return self @ other if self.ndim and np.ndim(other) else self * other
+        other = Array(as_value(other))  # unlike the operators, it takes no scalar as weak
+        return self @ other if self.ndim and other.ndim else self * other
 
     def clip(self, min: Any = None, max: Any = None) -> "Array":
         raised = self if min is None else Array(_call(np.maximum, (self, min)))
@@ -333,7 +334,7 @@ def _call(ufunc: np.ufunc, operands: Any) -> Value:
     if any(map(issparse, operands)):
         raise TypeError("wrap a SciPy matrix in gf.csr() to use it with gpuflow arrays")
     if ufunc is np.matmul:
-        return build.matmul(*map(as_value, operands))
+        return build.matmul(as_value(operands[0]), as_value(operands[1]))
     if ufunc.nout != 1:
         raise _unsupported(ufunc.__name__)
     operands = [x if type(x) in (int, float, complex) else as_array(x) for x in operands]

@@ -66,7 +66,7 @@ def from_the_end(index: Value, length: int) -> Value:
     """A traced index as int64, with a negative one counted from the end."""
     if index.dtype.kind != "i" or len(index.shape) > 1:
         raise TypeError(
-            f"a gpuflow array used as an index holds integers, not {index.dtype}{list(index.shape)};"
+            f"a traced index holds integers, not {index.dtype}{list(index.shape)};"
             " for a mask, use np.where"
         )
     index = build.cast(index, np.int64)

@@ -80,7 +80,7 @@ class _Body:
 def _counted_loop(
     step: Callable[[Array, Any], Any], state: Any, steps: Any, until: Step | None
 ) -> tuple[Array, Any]:
-    """The loop's condition is computed at the end of a step, where it fuses with the step's work."""
+    """The condition is computed at the end of a step, where it fuses with the step's work."""
     steps = as_array(steps)
     if steps.shape or steps.dtype.kind != "i":
         raise InputError(f"steps must be one whole number, not {steps.dtype}{list(steps.shape)}")
@@ -93,7 +93,7 @@ def _counted_loop(
         new = _checked(old, step(count, old))
         return go(count + 1, new), count + 1, new
 
-    start = (True, Array(build.scalar(0, np.int64)), state)
+    start: Any = (True, Array(build.scalar(0, np.int64)), state)
     start, traced = _promote(body, start)
     with tracing():  # until() may not sync here either
         start = (go(*start[1:]), *start[1:])

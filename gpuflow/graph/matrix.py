@@ -110,7 +110,7 @@ class Matrix:
         )
 
     def _transposed(self, matrix: csr_array) -> "Matrix":
-        """It keeps this matrix's splits, so vectors pass between the two, unless that is lopsided."""
+        """It keeps our splits, so that vectors pass between the two, unless they are lopsided."""
         ranks = engine_of([self._value]).workers
         rows, columns = self._host.columns, self._host.rows
         balanced = _balanced(matrix, ranks)

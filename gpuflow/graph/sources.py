@@ -1,4 +1,4 @@
-"""Turns whatever `gf.csr` is given into a canonical CSR matrix of our own, or says what is wrong."""
+"""Turns what `gf.csr` is given into a canonical CSR matrix of our own, or says what is wrong."""
 
 import os
 from typing import Any
@@ -25,7 +25,9 @@ def canonical_csr(source: Any, shape: Shape | None) -> sparse.csr_array:
         if max(matrix.shape) > MOST_ROWS:
             raise ValueError(f"its shape {matrix.shape} is past the limit of {MOST_ROWS:,} a side")
         # SciPy's conversions trust the indices, and crash on bad ones.
-        if hasattr(matrix, "check_format"):
+        if hasattr(matrix, "indptr"):
+            if (np.diff(matrix.indptr) < 0).any():  # SciPy lets this pass if it ends at 0
+                raise ValueError("indptr must be a non-decreasing sequence")
             matrix.check_format(full_check=True)
         matrix = sparse.csr_array(matrix, dtype=supported(matrix.dtype))
     except InputError:

@@ -47,7 +47,7 @@ def persist(*arrays: Array) -> None:
 
 
 def explain(*arrays: Any) -> None:
-    """Prints the plan that `sync_out(*arrays)` would run. It prepares matrices, and runs nothing."""
+    """Prints the plan that `sync_out(*arrays)` would run. It only prepares the matrices."""
     print(describe(list(map(as_value, trees.leaves(arrays)))))
 
 

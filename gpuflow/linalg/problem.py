@@ -16,7 +16,7 @@ from ..graph.tracing import current_trace
 from .info import Info, Reason, TracedInfo
 from .jacobi import jacobi
 
-Operator = Callable[[Array], Array]
+Operator = Callable[[Any], Any]
 PRECONDITIONERS = {"jacobi": jacobi}
 
 

@@ -53,18 +53,25 @@ def test_an_exception_in_one_rank_reaches_the_user(engine):
 
 
 class CannotArrive:
+    """A function that can be unpickled only in the process that made it."""
+
+    def __init__(self, home):
+        assert os.getpid() == home, "not on the worker"
+
     def __call__(self, x):
         return x
 
     def __reduce__(self):
-        return exec, (f"import os; assert os.getpid() == {os.getpid()}, 'not on the worker'",)
+        return CannotArrive, (os.getpid(),)
 
 
 @on("cpu-2")
-def test_a_rank_that_cannot_start_ends_the_gang(engine):
+def test_a_function_that_cannot_travel_costs_no_worker(engine):
     x = gf.sync_in(np.ones(2000))
-    with pytest.raises(Exception, match=r"not on the worker"):
-        gf.on_host(CannotArrive(), x, like=x).compute()
+    with pytest.raises(AssertionError, match=r"not on the worker"):
+        gf.on_host(CannotArrive(os.getpid()), x, like=x).compute()
+    with pytest.raises(gf.InputError, match="cannot be sent to a worker"):
+        gf.on_host(lambda y: x, x, like=x).compute()
     assert_usable()
 
 

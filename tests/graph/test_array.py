@@ -12,18 +12,35 @@ from tests.helpers import T, assert_same, sample, total
 N = 1500
 EXPRESSIONS = {
     "promotion": lambda x, X, k: [x * 2, x + 1j, x * np.float64(2), k / 2, k * 0.5, k + True, 2**x],
-    "operators": lambda x, X, k: [-x, abs(k), k // 4, k % 3, x**2, ~(x > 0) | (1 <= k), x != x],
+    "operators": lambda x, X, k: [-x, abs(k), k // 4, k % 3, x**2, ~(x > 0) | (k >= 1), x != x],
     "broadcasting": lambda x, X, k: [X * x[:, None], X - X[0], x[None] + X.T, X[:, :1] * X],
     "where": lambda x, X, k: [np.where(k, x, 0), np.where(x > 0, 1, 2.5), np.clip(x, -0.5, None)],
     "complex": lambda x, X, k: [X.real, np.imag(X), X.conj(), x.imag, abs(X)],
-    "sums": lambda x, X, k: [X.sum(), X.sum(0), np.sum(X, -1, keepdims=True), k.sum(), (x > 0).sum()],
+    "sums": lambda x, X, k: [
+        X.sum(),
+        X.sum(0),
+        np.sum(X, -1, keepdims=True),
+        k.sum(),
+        (x > 0).sum(),
+    ],
     "extremes": lambda x, X, k: [x.min(), np.max(k), X.real.max(0), k.any(), np.all(abs(X) > 0, 1)],
     "products": lambda x, X, k: [x @ x, X.T @ X, X.conj().T @ x, x @ X, np.vdot(X, X), X @ X[:3]],
-    "norms": lambda x, X, k: [np.linalg.norm(v, *rest) for v, *rest in [(X,), (k,), (x, 1), (x, np.inf), (X, 2, 0)]],
-    "indexing": lambda x, X, k: [x[-1], X[7], X[:, 1], X[7, 2], x[[5, 5, -2]], k[::-3], X[2:9, 1:], (x > 0)[1:]],
+    "norms": lambda x, X, k: [
+        np.linalg.norm(v, *rest) for v, *rest in [(X,), (k,), (x, 1), (x, np.inf), (X, 2, 0)]
+    ],
+    "indexing": lambda x, X, k: [
+        x[-1],
+        X[7],
+        X[:, 1],
+        X[7, 2],
+        x[[5, 5, -2]],
+        k[::-3],
+        X[2:9, 1:],
+        (x > 0)[1:],
+    ],
     "masks": lambda x, X, k: [x[np.arange(N) % 7 == 0], X[..., [2, 0]], x[:0], x[abs(k)]],
     "stacks": lambda x, X, k: [np.column_stack([x, X, k]), np.zeros_like(X), np.dot(x, 2.0)],
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", EXPRESSIONS)

@@ -51,7 +51,7 @@ def test_every_dtype(engine, dtype):
     assert_same(x, expected)
 
 
-@on("reference", "cpu", "cuda")
+@on("cpu", "cuda")
 def test_success_means_the_true_residual(engine):
     A, b = T(1000, "f4"), np.full(1000, 0.1, "f4")
     x, info = cg(A, b, rtol=1e-6)

@@ -1,12 +1,37 @@
 """Calls a user's function of NumPy arrays, and holds it to the results that it declared."""
 
+import pickle
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
 from .errors import InputError
 from .ir import Var
+
+
+class PickledFunction:
+    """Unpickled by the rank that calls it: a task that fails to unpickle kills its Dask worker."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.__name__ = _name(function)
+        try:
+            self._pickled = cloudpickle.dumps(function)
+        except (TypeError, pickle.PicklingError) as error:
+            raise InputError(f"{self.__name__} cannot be sent to a worker: {error}") from error
+
+    @cached_property
+    def _function(self) -> Callable[..., Any]:
+        return pickle.loads(self._pickled)
+
+    def __call__(self, *args: np.ndarray) -> Any:
+        return self._function(*args)
+
+
+def _name(function: Callable[..., Any]) -> str:
+    return getattr(function, "__name__", repr(function))
 
 
 def call_on_host(
@@ -20,7 +45,7 @@ def call_on_host(
         for value, var in zip(values, results, strict=True)
     )
     if not fits:
-        name = getattr(function, "__name__", repr(function))
+        name = _name(function)
         raise InputError(
             f"gf.on_host: {name} returned {_types(values)}, but like= declares {_types(results)}"
         )

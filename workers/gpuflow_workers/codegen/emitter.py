@@ -13,7 +13,6 @@ from .reductions import RowReduction
 from .source import GUARD, Buffer, Routine, Source
 from .statements import ROW, Statements, accumulator_type
 
-
 _MOST_PARTIALS = 1 << 22
 
 

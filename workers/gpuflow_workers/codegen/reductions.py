@@ -53,7 +53,8 @@ class RowReduction:
             if self._count > 1:
                 self._source.write("BARRIER();")  # the totals take turns in shared memory
             self._source.write(f"""
-                for (int m = 1; m < GROUP; m++) {total} = {self._combine}({total}, {self._totals}[a][m]);
+                for (int m = 1; m < GROUP; m++)
+                  {total} = {self._combine}({total}, {self._totals}[a][m]);
                 BLOCK_REDUCE({self._type}, {total}, {self._combine}, {self._neutral});
                 if (THREAD == 0) {self._partials}[{self._element} * blocks + block] = {total};
             """)

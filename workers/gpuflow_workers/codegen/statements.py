@@ -63,7 +63,8 @@ class Statements:
         return self.registers[var.id] + column
 
     def in_memory(self, var: Var, at: list[str]) -> str:
-        terms, strides = [], []
+        terms: list[str] = []
+        strides: list[str] = []
         for axis in sorted(range(len(at)), key=lambda axis: axis != var.axis):
             position = self._global(at[axis]) if var.split is None else at[axis]
             terms.append(" * ".join([position, *strides]))
@@ -161,8 +162,8 @@ class Statements:
     def _value(self, equation: Equation, index: Index) -> str:
         source, args, dtype = self.source, equation.args, equation.result.dtype
         match equation.op:
-            case Const(value):
-                return scalars.constant(source, str(value), dtype)
+            case Const(number):
+                return scalars.constant(source, str(number), dtype)
             case Iota():
                 return self._global(index[0])
             case Map("copy") | Put():

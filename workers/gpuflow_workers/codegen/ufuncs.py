@@ -36,7 +36,7 @@ _COMPLEX_POWER = """
   return !$truth(a) && b.re > 0 ? a : $exp($multiply(b, $log(a)));
 """
 _COMPLEX_TANH = """
-  if (@fabs(a.re) > 20) return Z(@copysign(1, a.re), 0);
+  if (@fabs(a.re) > 20) return Z(@copysign((R)1, a.re), 0);
   return $divide($sinh(a), $cosh(a));
 """
 _INTEGER_POWER = """
@@ -52,7 +52,7 @@ _FLOAT_FLOOR_DIVIDE = """
 """
 _FLOAT_REMAINDER = """
   const T rest = @fmod(a, b);
-  return rest == 0 ? @copysign(0, b) : (rest < 0) != (b < 0) ? rest + b : rest;
+  return rest == 0 ? @copysign((R)0, b) : (rest < 0) != (b < 0) ? rest + b : rest;
 """
 _INTEGER_REMAINDER = """
   const T rest = $fmod(a, b);
@@ -111,7 +111,7 @@ _ENTRIES: dict[str, dict[str, str]] = {
     "isnan": {"bif": "a != a", "c": "a.re != a.re || a.im != a.im"},
     "isinf": {"bi": "0", "f": "@fabs(a) == INF", "c": "@fabs(a.re) == INF || @fabs(a.im) == INF"},
     "isfinite": {"bifc": "!$isnan(a) && !$isinf(a)"},
-    "signbit": {"f": "@copysign(1, a) < 0"},
+    "signbit": {"f": "@copysign((R)1, a) < 0"},
     "floor": {"bi": "a", "f": "@floor(a)"},
     "ceil": {"bi": "a", "f": "@ceil(a)"},
     "trunc": {"bi": "a", "f": "@trunc(a)"},
@@ -121,7 +121,7 @@ _ENTRIES: dict[str, dict[str, str]] = {
     "copysign": {"f": "@copysign(a, b)"},
     "nextafter": {"f": "@nextafter(a, b)"},
     "heaviside": {"f": "a != a ? a : a == 0 ? b : a > 0"},
-    "logaddexp": {"f": "a == b ? a + @log(2) : $maximum(a, b) + @log1p(@exp(-@fabs(a - b)))"},
+    "logaddexp": {"f": "a == b ? a + @log((R)2) : $maximum(a, b) + @log1p(@exp(-@fabs(a - b)))"},
     "deg2rad": {"f": "a * (T)0.017453292519943295"},
     "rad2deg": {"f": "a * (T)57.29577951308232"},
     "radians": {"f": "$deg2rad(a)"},

@@ -1,4 +1,4 @@
-"""The CPU: generated C, with OpenMP threads. Work runs as it is queued, so streams order nothing."""
+"""The CPU: generated C with OpenMP. Work runs as it is queued, so streams order nothing."""
 
 import ctypes
 from collections.abc import Callable, Sequence

@@ -97,8 +97,8 @@ class Sliced(Format):
         """Writes `at`, the place of the row's first entry, and returns its slice's width."""
         starts, height = self._device.argument(source, self._starts), self._height
         source.write(f"""
-            const uint32 slice = (uint32){row} / {height};
-            const int64 at = (int64)READ_OFTEN({starts} + slice) * {height} + (uint32){row} % {height};
+            const uint32 slice = (uint32){row} / {height}, lane = (uint32){row} % {height};
+            const int64 at = (int64)READ_OFTEN({starts} + slice) * {height} + lane;
         """)
         return f"{starts}[slice + 1] - {starts}[slice]"
 
@@ -118,7 +118,8 @@ class Sliced(Format):
             with source.scope(f"for (int k = 0, width = {width}; k < width; k++)"):
                 source.write(f"""
                     const int64 to = at + (int64)k * {height};
-                    const int64 entry = k < length ? (int64){indptr}[row] + k : {indptr}[slice * {height}];
+                    const int64 entry =
+                      k < length ? (int64){indptr}[row] + k : {indptr}[slice * {height}];
                     {columns}[to] = {indices}[entry]{" - row" if self._near else ""};
                 """)
                 if self._values is not None:
@@ -147,21 +148,26 @@ class Sliced(Format):
             {values}[to] = low;
         """)
 
-    def _decoded(self, source: Source, stored: str) -> str:
-        if self._table is None:
-            return stored
-        table = self._device.argument(source, self._table)
-        return f"READ_OFTEN({table} + {0 if self._values is None else stored})"
+    def _point_at(self, source: Source, operand: Operand, row: str, column: str) -> None:
+        """Writes `x`, the address that the row's columns count from."""
+        origin = operand.column(source, column) + (f" + {row}" if self._near else "")
+        source.write(f"const {c_type(operand.dtype)} *x = {origin};")
+
+    def _add_term(self, source: Source, stored: str, x: str, total: str, dtype: np.dtype) -> str:
+        value = stored
+        if self._table is not None:
+            table = self._device.argument(source, self._table)
+            value = f"READ_OFTEN({table} + {0 if self._values is None else stored})"
+        return f"{total} = {scalars.multiply_add(source, value, self._dtype, x, total, dtype)};"
 
     def write_row(self, source: Source, operand: Operand, row: str, column: str) -> str:
         total, dtype = source.name("sum"), operand.dtype
         source.write(f"{c_type(dtype)} {total} = {scalars.constant(source, '0', dtype)};")
         with source.scope():
             self._locate(source, row)
-            source.write(f"""
-                const int length = READ_ONCE({self._device.argument(source, self._lengths)} + {row});
-                const {c_type(dtype)} *x = {operand.column(source, column)} + {row if self._near else 0};
-            """)
+            self._point_at(source, operand, row, column)
+            lengths = self._device.argument(source, self._lengths)
+            source.write(f"const int length = READ_ONCE({lengths} + {row});")
             with source.scope(f"for (int k = 0; k < length; k += {self._batch})"):
                 self._write_batch(source, dtype, total)
         return total
@@ -180,30 +186,29 @@ class Sliced(Format):
                 {c_type(self._values.dtype)} values[{batch}];
                 {each} values[u] = READ_ONCE({argument(source, self._values)} + {place});
             """)
-        value = self._decoded(source, "values[u]")
         source.write(f"""
             {c_type(dtype)} gathered[{batch}];
             {each} gathered[u] = READ_OFTEN(x + columns[u]);
-            {each} {total} = {scalars.multiply_add(source, value, self._dtype, "gathered[u]", total, dtype)};
+            {each} {self._add_term(source, "values[u]", "gathered[u]", total, dtype)}
         """)
 
     def write_group(self, source: Source, operand: Operand, first: str, stop: str) -> str | None:
-        """A CPU takes a slice at a time, padding and all, so that it has no branch to mispredict."""
+        """A CPU takes a slice at a time, padding and all, with no branch to mispredict."""
         if self._height in (1, WARP) or self._values is None or operand.width != 1:
             return None
         sums, dtype, height = source.name("sums"), operand.dtype, self._height
         columns, values = (self._device.argument(source, a) for a in (self._columns, self._values))
         each = f"UNROLL for (int u = 0; u < {height}; u++)"
         gathered = f"x[{'u + ' if self._near else ''}(int64){columns}[place + u]]"
-        value = self._decoded(source, f"{values}[place + u]")
+        add_term = self._add_term(source, f"{values}[place + u]", gathered, "sum[u]", dtype)
         source.write(f"{c_type(dtype)} {sums}[GROUP];")
         with source.scope(f"for (int top = {first}; top < {stop}; top += {height})"):
             width = self._locate(source, "top")
+            self._point_at(source, operand, "top", "0")
             source.write(f"""
-                const {c_type(dtype)} *x = {operand.column(source, "0")} + {"top" if self._near else 0};
                 {c_type(dtype)} sum[{height}] = {{0}};
                 for (int64 k = {width}, place = at; k > 0; k--, place += {height})
-                  {each} sum[u] = {scalars.multiply_add(source, value, self._dtype, gathered, "sum[u]", dtype)};
+                  {each} {add_term}
                 {each} {sums}[top - {first} + u] = sum[u];
             """)
         if dtype.kind in "fc":

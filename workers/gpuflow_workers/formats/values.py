@@ -46,5 +46,5 @@ def distinct_values(data: Any, device: Device) -> np.ndarray | None:
     device.run(source, len(data))
     if device.to_host(found)[0] > MOST_CODES:
         return None
-    words = np.sort(device.to_host(table))
-    return words[words != _VACANT].astype(word_type(data.dtype)).view(data.dtype)
+    bits = np.sort(device.to_host(table))
+    return bits[bits != _VACANT].astype(word_type(data.dtype)).view(data.dtype)
