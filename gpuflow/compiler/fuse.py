@@ -3,12 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
-from gpuflow_workers.ir import Equation, Var
+from gpuflow_workers.ir import Equation, Finish, Var
 from gpuflow_workers.plan import HostCall, Kernel, Transfer
 
 from ..ir.program import Host, Loop, Program
-from .stages import TRANSFERS, Phase, time_equations
+from .builder import fresh
+from .stages import STAGE_CAPACITY, TRANSFERS, Phase, fits_head, time_equations
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,9 @@ def fuse(program: Program, halt: Var | None = None) -> list[Step]:
     for equation, (stage, phase) in zip(program.equations, time_equations(program), strict=True):
         stages[stage][phase].append(equation)
 
+    for earlier, later in pairwise(sorted(stages)):
+        _hand_over(stages[earlier], stages[later])
+
     # Backwards, so that each kernel knows which of its results are read later.
     steps: list[Step] = []
     needed = {var.id for var in program.outputs}
@@ -36,6 +41,34 @@ def fuse(program: Program, halt: Var | None = None) -> list[Step]:
         kernels = [_with_stores(kernel, needed, kernel is kernels[-1], halt) for kernel in kernels]
         steps[:0] = [*kernels, *_other_steps(phases[Phase.AFTER])]
     return steps
+
+
+def _hand_over(stage: Stage, following: Stage) -> None:
+    """Moves a stage's scalar work to the head of the next, if a sweep follows at once.
+
+    Each block of that sweep then finishes the reductions for itself, which takes less time than
+    finding the last block of this one.
+    """
+    sweep, tail = stage[Phase.SWEEP], stage[Phase.TAIL]
+    crossing = [equation for equation in sweep if equation.crosses_rows]
+    own_heads = _feeding(stage[Phase.HEAD], _args(sweep))
+    moved = [*(e for e in stage[Phase.HEAD] if e not in own_heads), *tail]
+    if (
+        stage[Phase.AFTER]
+        or not following[Phase.SWEEP]
+        or any(equation.result.shape for equation in crossing)
+        or not all(map(fits_head, tail))
+        or len(crossing) + len(moved) + len(following[Phase.HEAD]) > STAGE_CAPACITY
+    ):
+        return
+    for equation in crossing:
+        assert equation.rows
+        partials = replace(fresh(equation.result), dtype=equation.accumulator, per_block=True)
+        sweep[sweep.index(equation)] = replace(equation, results=(partials,))
+        finish = Finish(equation.op.combine, equation.rows.split)
+        moved.insert(0, Equation(finish, (partials,), equation.results))
+    following[Phase.HEAD][:0] = moved
+    stage[Phase.HEAD], stage[Phase.TAIL] = list(own_heads), []
 
 
 def _args(equations: Iterable[Equation]) -> set[int]:

@@ -2,7 +2,7 @@
 
 A moment is a step's position and a tick within it. Within a sweep, ticks follow one thread's
 work on its row. What other threads may read (a product's operand, anything replicated) stays in
-use until the sweep is over.
+use until every block is known to be done.
 """
 
 from collections.abc import Iterator, Sequence
@@ -64,13 +64,16 @@ def _kernel_accesses(kernel: Kernel) -> Iterator[Access]:
     row_end = 2 * len(kernel.sweep) + 2
     sweep_end = row_end + 1
     tail_end = sweep_end + 2 * len(kernel.tail) + 3
+    shared_end = sweep_end if kernel.tail_waits else tail_end + 1
     for equation in kernel.head:
-        yield from ((var, sweep_end) for var in equation.args)
+        yield from ((var, shared_end) for var in equation.args)
         yield equation.result, tail_end
     for number, equation in enumerate(kernel.sweep, 1):
         for var, tick in _reads(equation, 2 * number):
-            yield var, tick if var.split and not isinstance(equation.op, Product) else sweep_end
-        if equation.crosses_rows:
+            yield var, tick if var.split and not isinstance(equation.op, Product) else shared_end
+        if equation.result.per_block:
+            yield equation.result, row_end
+        elif equation.crosses_rows:
             yield equation.result, tail_end if equation.in_registers else sweep_end + 1
         else:
             yield equation.result, row_end if equation.in_registers else 2 * number

@@ -58,7 +58,8 @@ class _Report:
                 case Repeat(body, _, swaps, run_length):
                     replayed = len(body) == 1 and isinstance(body[0], Segment)
                     how = f"{run_length} iterations a run" if replayed else "driven by the host"
-                    yield f"loop, {how}, {len(swaps)} double buffer(s)"
+                    doubled = sum(bool(self._plan.buffers[home].shape) for home, _ in swaps)
+                    yield f"loop, {how}, {doubled} double buffer(s)"
                     yield from (f"  {line}" for line in self._block(body))
 
     def _step(self, step: Kernel | Transfer, stream: int) -> Iterator[str]:

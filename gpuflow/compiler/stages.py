@@ -15,7 +15,7 @@ from gpuflow_workers.ir import Equation, Gather, Halo, Move, Product, Put, Split
 from ..ir.program import Host, Loop, Program
 
 TRANSFERS = (Move, Halo, Gather)
-_STAGE_CAPACITY = 64
+STAGE_CAPACITY = 64
 """Keeps a kernel's arguments within CUDA's 4 KiB, and its compilation short."""
 _HEAD_WORK = 64
 """The most terms of a scalar that every thread computes for itself."""
@@ -38,6 +38,10 @@ def time_equations(program: Program) -> list[Time]:
     for index in reversed(range(len(program.equations))):
         timetable.sink(index)
     return timetable.times
+
+
+def fits_head(equation: Equation) -> bool:
+    return not equation.result.shape and prod(equation.extents) <= _HEAD_WORK
 
 
 def _reads_own_row(equation: Equation) -> bool:
@@ -83,11 +87,11 @@ class _Timetable:
         if equation.rows:
             in_time = phase == Phase.HEAD or (phase == Phase.SWEEP and _reads_own_row(equation))
             stage, phase = stage + (not in_time), Phase.SWEEP
-        elif equation.result.shape or prod(equation.extents) > _HEAD_WORK:
+        elif not fits_head(equation):
             phase = Phase.TAIL
         if isinstance(equation.op, Put):
             stage = max([stage, *map(self._after_reader, self._readers[equation.args[0].id])])
-        while self._load[stage] >= _STAGE_CAPACITY:
+        while self._load[stage] >= STAGE_CAPACITY:
             stage += 1
         return Time(stage, phase)
 
@@ -110,7 +114,7 @@ class _Timetable:
             (self._gain(group, target), group, target)
             for group in groups
             for target in {*later[:3], later[-1]}
-            if self._load[target] + len(group) <= _STAGE_CAPACITY
+            if self._load[target] + len(group) <= STAGE_CAPACITY
         ]
         gain, group, target = max(moves, key=lambda move: (move[0], -move[2]), default=(0, [], 0))
         if gain > 0:

@@ -29,11 +29,11 @@ class Frame:
 
         cells = np.zeros((count, _CELL), np.uint8)
         for index, var in enumerate(buffers):
-            if index >= len(inputs) and var.shape:
+            if index >= len(inputs) and not var.is_scalar:
                 self.objects[index] = device.empty(
                     var.nbytes(rank) // var.dtype.itemsize, var.dtype
                 )
-            elif index < len(inputs) and var.is_array and not var.shape:
+            elif index < len(inputs) and var.is_scalar:
                 cells[index].view(var.dtype)[0], self.objects[index] = inputs[index], None
         for index, nbytes in enumerate(executable.scratch, len(buffers)):
             if nbytes > _CELL:

@@ -18,6 +18,7 @@ Axes = tuple[int | None, ...]
 
 REGISTER_WIDTH = 16
 """The most values of one row, or accumulators of one reduction, that a thread keeps at once."""
+_LONG_SUM = 64
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ class Layout:
 
 
 REPLICATED = Layout()
+MOST_BLOCKS = 1024
+"""No kernel has more blocks."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,8 @@ class Var:
     dtype: np.dtype
     layout: Layout | None = None
     partition: Partition | None = None
+    per_block: bool = False
+    """Marks a scalar that is still one partial result for each block of a kernel; see `Finish`."""
 
     @property
     def size(self) -> int:
@@ -82,6 +87,10 @@ class Var:
     @property
     def is_array(self) -> bool:
         return self.partition is None and self.dtype.kind != "O"
+
+    @property
+    def is_scalar(self) -> bool:
+        return self.is_array and not self.shape and not self.per_block
 
     @property
     def axis(self) -> int:
@@ -103,7 +112,7 @@ class Var:
         return slice(0, self.shape[self.axis] if self.shape else 1)
 
     def nbytes(self, rank: int) -> int:
-        rows = self.rows(rank)
+        rows = slice(0, MOST_BLOCKS) if self.per_block else self.rows(rank)
         return (rows.stop - rows.start) * self.width * self.dtype.itemsize
 
 
@@ -144,6 +153,14 @@ class Reduce(Op):
     axes: tuple[Axes, ...]
     over: Shape
     limits: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Finish(Op):
+    """Combines the partial results that an earlier kernel's blocks left, over the rows of `split`."""
+
+    combine: str
+    split: Split
 
 
 @dataclass(frozen=True)
@@ -230,8 +247,15 @@ class Equation:
     def in_registers(self) -> bool:
         """Whether the result needs memory only if another step reads it."""
         if self.rows is None or self.crosses_rows:
-            return not self.result.shape
+            return self.result.is_scalar
         return not isinstance(self.op, Put) and 0 < self.result.width <= REGISTER_WIDTH
+
+    @property
+    def accumulator(self) -> np.dtype:
+        """The dtype of a reduction's running total. Long sums are taken in double precision."""
+        dtype, op = self.result.dtype, self.op
+        long = op.combine == "add" and (self.crosses_rows or prod(op.over) > _LONG_SUM)
+        return np.result_type(dtype, np.float64) if long and dtype.kind in "fc" else dtype
 
     @property
     def is_update(self) -> bool:
@@ -255,6 +279,8 @@ class Equation:
                 return (*labels[:axis], None, *labels[axis:]), ()
             case Put(axis):
                 return labels, (), labels[:axis] + labels[axis + 1 :]
+            case Finish():
+                return ((),)
             case Product():
                 return (0, None), (None, *labels[1:])
         return ()

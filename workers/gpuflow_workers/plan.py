@@ -11,8 +11,7 @@ class Kernel:
     """One launch, in three parts, any of which may be empty.
 
     Every thread computes the scalars of the `head`. All threads then `sweep` the rank's rows.
-    The last block to finish completes the sweep's reductions and runs the `tail`, which is the
-    work on replicated values.
+    One block runs the `tail`, which is the work on replicated values.
     """
 
     head: tuple[Equation, ...]
@@ -26,6 +25,11 @@ class Kernel:
     @property
     def split(self) -> Split | None:
         return self.sweep[0].rows.split if self.sweep and self.sweep[0].rows else None
+
+    @property
+    def tail_waits(self) -> bool:
+        """Whether the tail's block is the last to finish, and completes the sweep's reductions."""
+        return any(e.crosses_rows and not e.result.per_block for e in self.sweep)
 
     @property
     def equations(self) -> tuple[Equation, ...]:

@@ -53,6 +53,7 @@ _C = f"""\
 #define EACH_MEMBER(first) \\
   const int members = GROUP_STOP(first) - first; \\
   _Pragma("GCC ivdep") for (int member = 0; member < members; member++)
+#define ONE_BLOCK 1
 #define LAST_BLOCK(ticket) 1
 #define READ_ONCE(address) (*(address))
 #define READ_OFTEN(address) (*(address))
@@ -84,6 +85,7 @@ _CUDA = f"""\
 #define GROUP 1
 #define EACH_GROUP(first, rows) EACH_ROW(int, first, rows)
 #define EACH_MEMBER(first) const int member = 0;
+#define ONE_BLOCK (block == blocks - 1)
 #define LAST_BLOCK(ticket) last_block(ticket)
 #define COMPARE_AND_SWAP atomicCAS
 #define COUNT(address) atomicAdd(address, 1)

@@ -7,11 +7,11 @@ import numpy as np
 
 from ..devices.base import Device
 from ..formats.base import Format, Operand
-from ..ir import Equation, Product, Var
+from ..ir import Equation, Finish, Product, Split, Var
 from ..plan import Kernel
-from .reductions import RowReduction
-from .source import GUARD, Buffer, Routine, Source
-from .statements import ROW, Statements, accumulator_type
+from .reductions import RowReduction, finish_scalar
+from .source import ENDED, Buffer, Routine, Source
+from .statements import ROW, Statements
 
 _MOST_PARTIALS = 1 << 22
 
@@ -46,17 +46,33 @@ class _Emitter:
     def routines(self) -> list[Routine]:
         kernel, source = self._kernel, self._source
         self._load_scalars(kernel.head + kernel.sweep)
-        source.write(GUARD)
+        # The head writes nothing, so the guard's load can be in flight with the head's own.
+        source.write(f"const int ended = {ENDED};")
         for equation in kernel.head:
-            self._statements.assign(equation)
+            self._assign(equation)
+        source.write("if (ended) return;")
         if kernel.sweep:
             self._sweep()
-        if kernel.tail or any(var.split is None for var in kernel.stored):
-            if kernel.sweep:
-                ticket = source.pointer(np.dtype("uint32"), self._around.scratch(4), "ticket")
-                source.write(f"if (!LAST_BLOCK({ticket})) return;")
-            self._tail()
+        if kernel.tail_waits:
+            ticket = source.pointer(np.dtype("uint32"), self._around.scratch(4), "ticket")
+            source.write(f"if (!LAST_BLOCK({ticket})) return;")
+        else:
+            source.write("if (!ONE_BLOCK) return;")
+        self._tail()
         return [*self._earlier, source.finish(self._blocks)]
+
+    def _assign(self, equation: Equation) -> None:
+        statements, op = self._statements, equation.op
+        if not isinstance(op, Finish):
+            statements.assign(equation)
+            return
+        (partials,) = equation.args
+        count = self._source.integer(self._blocks_for(op.split))
+        pointer = statements.pointer(partials)
+        finish_scalar(statements, equation.result, op.combine, partials.dtype, pointer, count)
+
+    def _blocks_for(self, split: Split) -> int:
+        return self._around.device.blocks_for(split.sizes[self._around.rank])
 
     def _read_by(self, equations: Iterable[Equation]) -> list[Var]:
         outside = {var.id for var in self._kernel.reads}
@@ -64,7 +80,7 @@ class _Emitter:
 
     def _load_scalars(self, equations: Iterable[Equation]) -> None:
         for var in self._read_by(equations):
-            if not var.shape:
+            if var.is_scalar:
                 self._statements.load(var)
 
     def _sweep(self) -> None:
@@ -74,10 +90,9 @@ class _Emitter:
         self._statements.first_row = kernel.split.bounds[rank]
         crossing = [equation for equation in kernel.sweep if equation.crosses_rows]
         widest = max([1, *(equation.result.size for equation in crossing)])
-        self._blocks = max(1, min(self._around.device.blocks_for(rows), _MOST_PARTIALS // widest))
+        self._blocks = max(1, min(self._blocks_for(kernel.split), _MOST_PARTIALS // widest))
         for equation in crossing:
-            nbytes = self._blocks * equation.result.size * accumulator_type(equation).itemsize
-            reduction = RowReduction(self._statements, equation, self._around.scratch(nbytes))
+            reduction = RowReduction(self._statements, equation, self._partials(equation))
             self._reductions[equation.result.id] = reduction
 
         reductions = list(self._reductions.values())
@@ -96,6 +111,14 @@ class _Emitter:
                     self._row()
             for reduction in reductions:
                 reduction.end_block()
+                if not kernel.tail_waits:
+                    reduction.pad(self._blocks)
+
+    def _partials(self, equation: Equation) -> Buffer:
+        result = equation.result
+        if result.per_block:
+            return Buffer(self._around.buffer_of[result.id])
+        return self._around.scratch(self._blocks * result.size * equation.accumulator.itemsize)
 
     def _row(self) -> None:
         """Loads come first, to be in flight together, and stores last, so they can be in place."""
@@ -128,18 +151,18 @@ class _Emitter:
     def _tail(self) -> None:
         kernel, source, statements = self._kernel, self._source, self._statements
         self._load_scalars(kernel.tail)
-        for reduction in self._reductions.values():
+        for reduction in self._reductions.values() if kernel.tail_waits else ():
             reduction.finish()
         for equation in kernel.tail:
             if equation.in_registers:
-                statements.assign(equation)
+                self._assign(equation)
             else:
                 source.write("BARRIER();")
                 statements.assign(equation)
                 source.write("BARRIER();")
         with source.scope("if (THREAD == 0)"):
             for var in kernel.stored:
-                if not var.shape:
+                if var.is_scalar:
                     statements.store(var)
             if kernel.halt:
                 go = statements.element(kernel.halt, [])

@@ -1,12 +1,14 @@
-"""Reductions across rows: in each thread, then each block, then the last block to finish.
+"""Reductions across rows: in each thread, then each block, then over the blocks.
 
 The order is fixed by the number of blocks, so the result is the same on every run.
 """
 
-from ..ir import REGISTER_WIDTH, Equation
+import numpy as np
+
+from ..ir import REGISTER_WIDTH, Equation, Var
 from . import scalars
 from .source import Buffer, c_type
-from .statements import ROW, Statements, accumulator_type
+from .statements import ROW, Statements
 
 
 class RowReduction:
@@ -14,7 +16,7 @@ class RowReduction:
         self._statements = statements
         self._source = source = statements.source
         self._equation = equation
-        self._dtype = accumulator_type(equation)
+        self._dtype = equation.accumulator
         self._type = c_type(self._dtype)
         self._combine = scalars.function(source, equation.op.combine, self._dtype)
         self._neutral = scalars.neutral(source, equation.op.combine, self._dtype)
@@ -59,30 +61,46 @@ class RowReduction:
                 if (THREAD == 0) {self._partials}[{self._element} * blocks + block] = {total};
             """)
 
+    def pad(self, count: int) -> None:
+        """`Finish` reads `count` partial results, but the device may hold fewer blocks at once."""
+        self._source.write(f"""
+            for (int b = blocks + block; THREAD == 0 && b < {self._source.integer(count)}; b += blocks)
+              {self._partials}[b] = {self._neutral};
+        """)
+
     def finish(self) -> None:
         """Combines the blocks' results: a scalar by the whole block, an element by a warp."""
-        source, result = self._source, self._equation.result
-        value = scalars.cast(source, "total", self._dtype, result.dtype)
+        source, result, combine = self._source, self._equation.result, self._equation.op.combine
         if not result.shape:
-            self._statements.declare(result)
-            with source.scope():
-                self._fold("0", "THREAD", "THREADS")
-                source.write(f"""
-                    BLOCK_REDUCE({self._type}, total, {self._combine}, {self._neutral});
-                    {self._statements.element(result, [])} = {value};
-                """)
+            finish_scalar(self._statements, result, combine, self._dtype, self._partials, "blocks")
             return
+        value = scalars.cast(source, "total", self._dtype, result.dtype)
         with source.scope(f"for (int e = THREAD / LANES; e < {self._size}; e += THREADS / LANES)"):
-            self._fold("e", "THREAD % LANES", "LANES")
             source.write(f"""
+                {self._type} total = {self._neutral};
+                for (int b = THREAD % LANES; b < blocks; b += LANES)
+                  total = {self._combine}(total, READ_FRESH({self._partials} + e * blocks + b));
                 WARP_REDUCE(total, {self._combine});
                 if (THREAD % LANES == 0) {self._statements.pointer(result)}[e] = {value};
             """)
         source.write("BARRIER();")
 
-    def _fold(self, element: str, first: str, stride: str) -> None:
-        self._source.write(f"""
-            {self._type} total = {self._neutral};
-            for (int b = {first}; b < blocks; b += {stride})
-              total = {self._combine}(total, READ_FRESH({self._partials} + {element} * blocks + b));
+
+def finish_scalar(
+    statements: Statements, result: Var, combine: str, dtype: np.dtype, partials: str, count: str
+) -> None:
+    """Leaves the result in a register of every thread of the block."""
+    source = statements.source
+    function, neutral = (
+        scalars.function(source, combine, dtype),
+        scalars.neutral(source, combine, dtype),
+    )
+    statements.declare(result)
+    with source.scope():
+        source.write(f"""
+            {c_type(dtype)} total = {neutral};
+            _Pragma("unroll 2") for (int b = THREAD; b < {count}; b += THREADS)
+              total = {function}(total, READ_FRESH({partials} + b));
+            BLOCK_REDUCE({c_type(dtype)}, total, {function}, {neutral});
+            {statements.element(result, [])} = {scalars.cast(source, "total", dtype, result.dtype)};
         """)

@@ -9,8 +9,8 @@ import numpy as np
 
 from ..ir import REGISTER_WIDTH
 
-GUARD = "if (limit && position >= *limit) return;"
-"""Makes a kernel do nothing once its loop has ended; see `dialects`."""
+ENDED = "limit && position >= *limit"
+"""True if the kernel must do nothing, because its loop has ended; see `dialects`."""
 
 
 @dataclass(frozen=True)

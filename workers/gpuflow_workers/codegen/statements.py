@@ -4,8 +4,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from math import prod
 
-import numpy as np
-
 from ..ir import REGISTER_WIDTH, Axes, Const, Equation, Iota, Map, Product, Put, Reduce, Take, Var
 from . import scalars
 from .source import Buffer, Source, c_type
@@ -13,16 +11,6 @@ from .source import Buffer, Source, c_type
 ROW = "row"
 Index = dict[int, str]
 """The C expression of each label. The split label's is `ROW`, counted from the rank's first."""
-
-_LONG_SUM = 64
-_DOUBLE = {np.dtype("float32"): np.dtype("float64"), np.dtype("complex64"): np.dtype("complex128")}
-
-
-def accumulator_type(equation: Equation) -> np.dtype:
-    """Long sums of single-precision values are taken in double precision."""
-    dtype, op = equation.result.dtype, equation.op
-    long = op.combine == "add" and (equation.crosses_rows or prod(op.over) > _LONG_SUM)
-    return _DOUBLE.get(dtype, dtype) if long else dtype
 
 
 class Statements:
@@ -179,7 +167,7 @@ class Statements:
             case Product():
                 return self.products[equation.result.id](index.get(1, "0"))
             case Reduce(combine):
-                total, wide = source.name("total"), accumulator_type(equation)
+                total, wide = source.name("total"), equation.accumulator
                 source.write(f"{c_type(wide)} {total} = {scalars.neutral(source, combine, wide)};")
                 self.accumulate(equation, dict(index), total)
                 return scalars.cast(source, total, wide, dtype)
@@ -187,7 +175,7 @@ class Statements:
 
     def accumulate(self, equation: Equation, index: Index, total: str) -> None:
         """Folds into `total` the terms of a reduction over the labels that `index` lacks."""
-        source, op, wide = self.source, equation.op, accumulator_type(equation)
+        source, op, wide = self.source, equation.op, equation.accumulator
         limits = [self.element(limit, []) for limit in equation.args[len(op.axes) :]]
         with self.loops(equation.extents, index, dict(zip(op.limits, limits, strict=True))):
             terms = [

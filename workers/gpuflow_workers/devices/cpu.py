@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..codegen.source import Code, Routine
+from ..ir import MOST_BLOCKS
 from ..metrics import Metrics
 from .base import Device
 from .compilers import c_compiler
 
 _SLICE_HEIGHT = 8
 _ROWS_PER_BLOCK = 4096
-_MOST_BLOCKS = 1024
 _REPLAY = Code(
     (("int64 *", "next"),),
     "",
@@ -89,7 +89,7 @@ class CPUDevice(Device):
 
     def blocks_for(self, rows: int) -> int:
         """Independent of the number of threads, so that reductions are too."""
-        return max(1, min(-(-rows // _ROWS_PER_BLOCK), _MOST_BLOCKS))
+        return max(1, min(-(-rows // _ROWS_PER_BLOCK), MOST_BLOCKS))
 
     def launch(self, routine: Routine, arguments: Sequence[int], stream: Any) -> None:
         function = self._functions[routine.code]

@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 
 from ..codegen.dialects import CUDA_THREADS, WARP
 from ..codegen.source import Routine
+from ..ir import MOST_BLOCKS
 from ..metrics import Metrics
 from .base import Device, Event, Recording
 from .compilers import CUDACompiler
@@ -28,7 +29,7 @@ class CUDADevice(Device):
         attributes = self._device.attributes
         self._multiprocessors = attributes["MultiProcessorCount"]
         threads = self._multiprocessors * attributes["MaxThreadsPerMultiProcessor"]
-        self._most_blocks = threads // CUDA_THREADS
+        self._most_blocks = min(threads // CUDA_THREADS, MOST_BLOCKS)
         self.stream = self.new_stream()
 
     @contextmanager

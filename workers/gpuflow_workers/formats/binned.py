@@ -16,12 +16,12 @@ import numpy as np
 
 from ..codegen import scalars
 from ..codegen.dialects import WARP
-from ..codegen.source import GUARD, Buffer, Routine, Source, c_type
+from ..codegen.source import ENDED, Buffer, Routine, Source, c_type
 from ..devices.base import Device
 from .base import DeviceCSR, Format, Operand
 from .sliced import Sliced, survey_rows
 
-_LANE_LENGTH = 16
+_LANE_LENGTH = 32
 """A piece gets more lanes until each has at most this many entries."""
 _PIECE_LENGTH = 64 * WARP
 
@@ -130,7 +130,7 @@ class Binned(Format):
 
 @contextmanager
 def _each_element(source: Source, rows: int, width: int) -> Iterator[None]:
-    source.write(GUARD)
+    source.write(f"if ({ENDED}) return;")
     with (
         source.scope("EACH_BLOCK"),
         source.scope(f"EACH_ROW(int, row, {source.integer(rows)})"),

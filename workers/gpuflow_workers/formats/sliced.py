@@ -7,6 +7,7 @@ one-byte codes where few are distinct, and are not stored where all are equal.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -174,23 +175,24 @@ class Sliced(Format):
 
     def _write_batch(self, source: Source, dtype: np.dtype, total: str) -> None:
         """The matrix's loads are issued together, then the gathers, then the arithmetic."""
-        argument, batch = self._device.argument, self._batch
-        each = f"UNROLL for (int u = 0; u < {batch}; u++) if (k + u < length)"
-        place = f"at + (int64)(k + u) * {self._height}"
-        source.write(f"""
-            int columns[{batch}];
-            {each} columns[u] = READ_ONCE({argument(source, self._columns)} + {place});
-        """)
-        if self._values is not None:
+        each, inside = f"UNROLL for (int u = 0; u < {self._batch}; u++)", "k + u < length"
+
+        def load(name: str, dtype: np.dtype, read: str) -> None:
             source.write(f"""
-                {c_type(self._values.dtype)} values[{batch}];
-                {each} values[u] = READ_ONCE({argument(source, self._values)} + {place});
+                {c_type(dtype)} {name}[{self._batch}];
+                {each} {name}[u] = {inside} ? {read} : {scalars.constant(source, "0", dtype)};
             """)
-        source.write(f"""
-            {c_type(dtype)} gathered[{batch}];
-            {each} gathered[u] = READ_OFTEN(x + columns[u]);
-            {each} {self._add_term(source, "values[u]", "gathered[u]", total, dtype)}
-        """)
+
+        def stored(array: Any) -> str:
+            start = f"{self._device.argument(source, array)} + at + (int64)k * {self._height}"
+            return f"READ_ONCE({start} + u * {self._height})"
+
+        load("columns", np.dtype(np.int32), stored(self._columns))
+        if self._values is not None:
+            load("values", self._values.dtype, stored(self._values))
+        load("gathered", dtype, "READ_OFTEN(x + columns[u])")
+        # Past the row's end this adds a finite value times zero.
+        source.write(f"{each} {self._add_term(source, 'values[u]', 'gathered[u]', total, dtype)}")
 
     def write_group(self, source: Source, operand: Operand, first: str, stop: str) -> str | None:
         """A CPU takes a slice at a time, padding and all, with no branch to mispredict."""
