@@ -1,6 +1,6 @@
 """Times gpuflow on one GPU beside its peers, and checks every answer.
 
-python examples/benchmarks/gpu.py [PROBLEM ...]
+OMP_NUM_THREADS=1 python examples/benchmarks/gpu.py [PROBLEM ...]
 """
 
 import sys

@@ -32,7 +32,7 @@ def scipys_usual_iterations(file, M):
 
     On mhd1280b without M that alone spreads its count from 7,800 to the recorded 9,916.
     """
-    A, counts = sparse.csr_array(scipy.io.mmread(DATA / file)), []
+    A, counts = sparse.csr_array(scipy.io.mmread(DATA / file, spmatrix=False)), []
     for seed in range(3):
         order, seen = np.random.default_rng(seed).permutation(A.shape[0]), []
         B = A[order][:, order]
