@@ -13,9 +13,9 @@ from .graph.array import Array
 from .graph.hosts import snapshot
 from .graph.loops import loop
 from .graph.matrix import Matrix, adopt, csr, host_csr
-from .graph.sync import sync_in
-from .linalg.info import Info, Reason
-from .linalg.problem import deliver, require_at_least_zero
+from .graph.sync import check, sync_in
+from .linalg.info import Reason, TracedInfo
+from .linalg.problem import deliver, require_at_least_zero, step_limit
 
 ALPHA, TOL, MAXITER = 0.85, 1e-10, 1000
 
@@ -63,7 +63,9 @@ def pagerank(
     scores change by at most `tol` in all, and raises `gf.NotConverged` after `maxiter` steps.
     """
     scores, info = rank_nodes(A, alpha, tol, maxiter, personalization)
-    if isinstance(info, Info) and not info.converged:
+    if isinstance(info, TracedInfo):
+        return check(info.converged, scores, NotConverged(f"PageRank: over {maxiter} iterations"))
+    if not info.converged:
         raise NotConverged(f"PageRank: {info.summary}", scores, info)
     return scores
 
@@ -72,10 +74,10 @@ def rank_nodes(
     A: Any, alpha: float, tol: float, maxiter: int, personalization: Any = None
 ) -> tuple[Any, Any]:
     """The scores, converged or not, and an `Info` whose residual is their last change."""
-    require_at_least_zero(tol=tol, maxiter=maxiter)
+    require_at_least_zero(tol=tol)
     if not 0 <= alpha <= 1:
         raise InputError(f"alpha must be from 0 to 1, not {alpha!r}")
-    return deliver(*_walk(csr(A), alpha, tol, maxiter, personalization), like=A)
+    return deliver(*_walk(csr(A), alpha, tol, step_limit(maxiter), personalization), like=A)
 
 
 class _State(NamedTuple):

@@ -62,6 +62,8 @@ def test_running_out_of_steps_raises_with_the_last_scores(engine):
     with pytest.raises(gf.NotConverged, match="after 2 iterations") as caught:
         gf.pagerank(edges(4, (1, 3), (3, 1)), maxiter=2)
     assert caught.value.x.sum() == pytest.approx(1) and caught.value.info == 2
+    with pytest.raises(gf.NotConverged):
+        gf.loop(lambda x: gf.pagerank(edges(4, (1, 3)), maxiter=1), np.ones(4), steps=1).compute()
 
 
 @on("cpu")

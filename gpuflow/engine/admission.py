@@ -46,6 +46,8 @@ class Admission(SchedulerPlugin):
     async def admit(
         self, name: str, client: str, members: list[str], keys: list[str]
     ) -> dict[str, Any]:
+        if client not in self._scheduler.clients:  # it left while asking, and will never dismiss
+            return {"cancelled": True}
         gang = self._gangs[name] = _Gang(client, tuple(members), tuple(keys))
         self._by_key.update(dict.fromkeys(keys, gang))
         self._owners.add(client)

@@ -1,5 +1,6 @@
 """What the graph needs of an engine, and the reference engine, which has no plan."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -20,6 +21,10 @@ Output = tuple[np.ndarray | Resident, np.ndarray | None]
 class Backend(ABC):
     device: str
     ranks: int = 1
+
+    def __init__(self) -> None:
+        self.sync_lock = threading.RLock()
+        """A sync point rewrites the graph that it has run, so threads take turns."""
 
     @abstractmethod
     def partition(self, matrix: HostMatrix) -> Partition: ...

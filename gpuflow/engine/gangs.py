@@ -26,6 +26,7 @@ _KEPT_PLANS = 128
 
 class GangBackend(Backend):
     def __init__(self, owner: str) -> None:
+        super().__init__()
         self.prefix = f"{owner}/{uuid.uuid4().hex}/"
         """Starts the key of everything that this engine leaves on the devices."""
         self._numbers = count()

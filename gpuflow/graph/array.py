@@ -7,22 +7,28 @@ from typing import Any, Self
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import DTypeLike
-from scipy.sparse import issparse
 
-from gpuflow_workers.codegen.ufuncs import UFUNCS
 from gpuflow_workers.errors import InputError
 from gpuflow_workers.ir import Shape
 
 from . import build, indexing
 from .evaluate import evaluate
 from .hosts import snapshot, supported
+from .promotion import (
+    PYTHON_TYPES,
+    Operand,
+    as_python_would,
+    call,
+    convert,
+    result_type,
+    unsupported,
+)
 from .tracing import current_trace
 from .values import Value, leaf
 
 MOST_PENDING = 32
 """An array that lies more operations than this from its leaves is computed at once."""
 NUMPY_FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
-_WEAK = {"i": 0, "f": 0.0, "c": 0j}
 _Axis = int | tuple[int, ...] | None
 
 
@@ -148,11 +154,11 @@ class Array:
             raise TypeError(
                 f"gpuflow arrays are immutable and lazy: np.{ufunc.__name__} has no {what}"
             )
-        return Array(_call(ufunc, operands))
+        return Array(_call(ufunc, list(map(as_operand, operands))))
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function not in NUMPY_FUNCTIONS:
-            raise _unsupported(function.__name__)
+            raise unsupported(function.__name__)
         return NUMPY_FUNCTIONS[function](*args, **kwargs)
 
     def astype(self, dtype: DTypeLike) -> "Array":
@@ -188,8 +194,12 @@ class Array:
         return self @ other if self.ndim and other.ndim else self * other
 
     def clip(self, min: Any = None, max: Any = None) -> "Array":
-        raised = self if min is None else Array(_call(np.maximum, (self, min)))
-        return raised if max is None else Array(_call(np.minimum, (raised, max)))
+        if self.dtype.kind == "i":  # a Python integer beyond the dtype's range is no bound
+            limits = np.iinfo(self.dtype)
+            min = None if type(min) is int and min < limits.min else min
+            max = None if type(max) is int and max > limits.max else max
+        raised: Any = self if min is None else np.maximum(self, min)
+        return raised if max is None else np.minimum(raised, max)
 
     def sum(self, axis: _Axis = None, *, keepdims: bool = False) -> "Array":
         return self._reduce(
@@ -281,27 +291,26 @@ def hold(values: list[Value], weak: list[bool]) -> list[Array]:
     return arrays
 
 
-def as_value(operand: Any, dtype: DTypeLike | None = None) -> Value:
-    """An array's value, or a new leaf for something on the host."""
-    if isinstance(operand, Array):
-        value = operand._value
-    elif type(operand) in (bool, int, float, complex):
-        return build.scalar(operand, dtype or type(operand))
-    else:
-        host = snapshot(operand)
-        value = leaf(host, host.shape, host.dtype)
-    return value if dtype is None else build.cast(value, dtype)
+def as_operand(given: Any) -> Operand:
+    """Something on the host becomes a new leaf, and promotes by the dtype that it came in."""
+    if isinstance(given, Array):
+        return Operand(given._value, PYTHON_TYPES[given.dtype.kind] if given._weak else given.dtype)
+    if type(given) in PYTHON_TYPES.values():
+        return Operand(given, type(given))
+    host = snapshot(given)
+    original = given.dtype if isinstance(given, np.ndarray | np.generic) else host.dtype
+    return Operand(leaf(host, host.shape, host.dtype), original)
 
 
-def as_array(operand: Any) -> Array:
-    if isinstance(operand, Array):
-        return operand
-    return Array(as_value(operand), weak=type(operand) in (int, float, complex))
+def as_value(given: Any, dtype: DTypeLike | None = None) -> Value:
+    operand = as_operand(given)
+    return convert(operand, result_type(operand) if dtype is None else np.dtype(dtype))
 
 
-def promotable(array: Array) -> Any:
-    """What stands for an array in `np.result_type`: its dtype, or a Python scalar if it is weak."""
-    return _WEAK[array.dtype.kind] if array._weak else array.dtype
+def as_array(given: Any) -> Array:
+    if isinstance(given, Array):
+        return given
+    return Array(as_value(given), weak=type(given) in PYTHON_TYPES.values())
 
 
 def _unwrapped(key: Any) -> Any:
@@ -313,42 +322,16 @@ def _unwrapped(key: Any) -> Any:
     return tuple(map(unwrap, key if isinstance(key, tuple) else (key,)))
 
 
-def _unsupported(name: str) -> TypeError:
-    return TypeError(
-        f"gpuflow does not run np.{name} on such arrays: call it through gf.on_host, "
-        "or on the result of gf.sync_out"
-    )
-
-
-def _operate(ufunc: np.ufunc, *operands: Any) -> Array:
-    if any(getattr(x, "__array_ufunc__", True) is None for x in operands):
+def _operate(ufunc: np.ufunc, *given: Any) -> Array:
+    if any(getattr(x, "__array_ufunc__", True) is None for x in given):
         return NotImplemented
-    value = _call(ufunc, operands)
-    weak = all(
-        x._weak if isinstance(x, Array) else type(x) in (int, float, complex) for x in operands
-    )
-    return Array(value, weak and value.dtype.kind in _WEAK)
+    operands = list(map(as_operand, given))
+    weak = all(operand.is_weak for operand in operands)
+    return Array(_call(ufunc, as_python_would(ufunc, operands) if weak else operands), weak)
 
 
-def _call(ufunc: np.ufunc, operands: Any) -> Value:
-    if any(map(issparse, operands)):
-        raise TypeError("wrap a SciPy matrix in gf.csr() to use it with gpuflow arrays")
+def _call(ufunc: np.ufunc, operands: list[Operand]) -> Value:
     if ufunc is np.matmul:
-        return build.matmul(as_value(operands[0]), as_value(operands[1]))
-    if ufunc.nout != 1:
-        raise _unsupported(ufunc.__name__)
-    operands = [x if type(x) in (int, float, complex) else as_array(x) for x in operands]
-    types = [promotable(x) if isinstance(x, Array) else x for x in operands]
-    if not any(isinstance(t, np.dtype) for t in types):
-        types[0] = np.result_type(*types)
-    types = [t if isinstance(t, np.dtype) else type(t) for t in types]
-    *wanted, result = map(supported, ufunc.resolve_dtypes((*types, None)))
-    name = ufunc.__name__
-    if ufunc is np.power and type(operands[1]) in (int, float):
-        if wanted[0].kind == "i" and operands[1] < 0:
-            raise InputError("integers have no negative integer powers; use a float")
-        if operands[1] in (2, 0.5):  # as NumPy does: it is faster, and exact
-            name, operands = "square" if operands[1] == 2 else "sqrt", operands[:1]
-    if (name, wanted[0].kind) not in UFUNCS:
-        raise _unsupported(name)
-    return build.elementwise(name, [as_value(x, wanted[0]) for x in operands], result)
+        dtype = result_type(*operands)
+        return build.matmul(convert(operands[0], dtype), convert(operands[1], dtype))
+    return call(ufunc, operands)

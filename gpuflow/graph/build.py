@@ -11,7 +11,7 @@ from gpuflow_workers.ir import Axes, Iota, Map, Op, Product, Reduce, Shape
 
 from ..ir.program import Check
 from .evaluate import Raises
-from .tracing import current_trace
+from .tracing import current_condition, current_trace
 from .values import Value, apply, leaf
 
 
@@ -150,5 +150,7 @@ def check(ok: Value, value: Value, error: BaseException) -> Value:
     ok = cast(ok, bool)
     if ok.shape:
         ok = reduce("minimum", ok, range(len(ok.shape)), keepdims=False)
+    if condition := current_condition():
+        ok = elementwise("greater_equal", [ok, condition], bool)
     code = leaf(Raises(error), (), np.dtype(np.int32))
     return apply(Check(), [ok, value, code], [(value.shape, value.dtype)], current_trace())[0]

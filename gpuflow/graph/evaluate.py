@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ..engine.backend import Backend
 from ..engine.data import Resident
 from ..engine.engine import backend_of
 from ..ir.program import CheckFailed, Program
@@ -24,30 +25,39 @@ def evaluate(wanted: Sequence[Value], fetch: bool) -> list[Any]:
     """Returns the host arrays if `fetch`, and otherwise leaves the values on the devices."""
     forbid_in_trace()
     backend = backend_of(engine_of(wanted))
-    at_hand = np.ndarray if fetch else Resident
-    missing = [value for value in wanted if not isinstance(value.data, at_hand)]
+    with backend.sync_lock:
+        at_hand = np.ndarray if fetch else Resident
+        missing = [value for value in wanted if not isinstance(value.data, at_hand)]
+        hosts = {v: v.data.copy() for v in wanted if fetch and isinstance(v.data, np.ndarray)}
+        if missing:
+            hosts = _run(backend, missing, fetch) | hosts
+    return [hosts[value] for value in wanted] if fetch else []
+
+
+def _run(backend: Backend, wanted: Sequence[Value], fetch: bool) -> dict[Value, Any]:
+    program, inputs, outputs = _program(wanted)
+    positions = set(range(len(set(wanted)))) if fetch else set()
+    try:
+        results = backend.run(program, _as_data(inputs), positions)
+    except CheckFailed as failure:
+        raise inputs[failure.code - 1].data.error from None
     fetched = {}
-    if missing:
-        program, inputs, outputs = _program(missing)
-        positions = {outputs.index(value) for value in missing} if fetch else set()
-        try:
-            results = backend.run(program, _as_data(inputs), positions)
-        except CheckFailed as failure:
-            raise inputs[failure.code - 1].data.error from None
-        for value, (kept, fetched[value]) in zip(outputs, results, strict=True):
-            value.data, value.node, value.depth = kept, None, 0
-            value.layout = kept.layout if isinstance(kept, Resident) else None
-    return [fetched[v] if v in fetched else v.data.copy() for v in wanted] if fetch else []
+    for value, (kept, fetched[value]) in zip(outputs, results, strict=True):
+        value.data, value.node, value.depth = kept, None, 0
+        value.layout = kept.layout if isinstance(kept, Resident) else None
+    return fetched
 
 
 def describe(wanted: Sequence[Value]) -> str:
     forbid_in_trace()
     backend = backend_of(engine_of(wanted))
-    program, inputs, _ = _program(wanted)
-    return backend.explain(program, _as_data(inputs))
+    with backend.sync_lock:
+        program, inputs, _ = _program(wanted)
+        return backend.explain(program, _as_data(inputs))
 
 
 def _program(wanted: Sequence[Value]) -> tuple[Program, list[Value], list[Value]]:
+    """With its inputs and its outputs, of which the first are those wanted."""
     ancestors = ancestry(wanted, lambda value: True)
     inputs = [value for value in ancestors if value.node is None]
     nodes = dict.fromkeys(value.node for value in ancestors if value.node)

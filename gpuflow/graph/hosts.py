@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
+from scipy.sparse import issparse
 
 from gpuflow_workers.errors import InputError
 
@@ -30,11 +31,14 @@ def snapshot(value: Any) -> np.ndarray:
     """A copy, so that the user may go on changing the original."""
     if is_cupy(value):
         value = value.get()
-    elif hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
+    elif hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
         value = np.from_dlpack(value, device="cpu")
     if np.ma.is_masked(value):
         raise InputError("the array has masked entries; fill them first")
     array = np.asarray(value)
+    if array.dtype == object:
+        remedy = "; wrap it in gf.csr() to multiply by it" if issparse(value) else ""
+        raise InputError(f"expected an array of numbers, not this {type(value).__name__}{remedy}")
     if array.ndim > 2:
         raise InputError(f"an array has at most 2 dimensions, but this has shape {array.shape}")
     return array.astype(supported(array.dtype))

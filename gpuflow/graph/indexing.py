@@ -1,25 +1,34 @@
 """`x[...]` and `x.at[...].set(v)`, on values. In a key, traced indices are values too."""
 
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from scipy.sparse import csr_array
 
 from gpuflow_workers.ir import Put, Split, Take
+from gpuflow_workers.lru import Recent
 
 from ..compiler.wishes import LONG_AXIS
 from ..engine.data import HostMatrix
+from ..engine.engine import Engine
 from . import build
 from .tracing import user_line
 from .values import Value, leaf
 
 _ALL = slice(None)
+_KEPT_SLICES = 8
+_slices: WeakKeyDictionary[Engine, Recent[HostMatrix]] = WeakKeyDictionary()
+"""A program tends to take the same slices again and again."""
 
 
 def get(x: Value, key: tuple[Any, ...]) -> Value:
     key = _spelled_out(key, len(x.shape))
-    if sum(not isinstance(item, slice) and bool(np.shape(item)) for item in key) > 1:
-        raise TypeError("a gpuflow array takes an array of indices on one axis at a time")
+    picks = [item for item in key if item is not None and not isinstance(item, slice)]
+    arrays = sum(bool(np.shape(item)) for item in picks)
+    if arrays > 1 or (arrays and 1 < len(picks) < len(key)):
+        raise TypeError("with an array of indices, index a gpuflow array one axis at a time")
     axis, labels = 0, []
     shape: list[int] = []
     for item in key:
@@ -94,12 +103,15 @@ def _select(x: Value, axis: int, item: Any) -> Value:
     if isinstance(item, slice):
         if any(isinstance(end, Value) for end in (item.start, item.stop, item.step)):
             raise TypeError("shapes are static, so the only traced slice is X[:, :j], in a product")
-        item = np.arange(*item.indices(length))
+        item = range(*item.indices(length))
     if isinstance(item, Value) or not np.ndim(item):
         return take(x, _position(item, length), axis)
-    indices = _host_positions(item, length)
     if axis == 0 and length > LONG_AXIS:
-        return build.product(_selection(indices, length, x.engine.workers), x)
+        select = partial(_selection, item, length, x.engine.workers)
+        slices = _slices.setdefault(x.engine, Recent(_KEPT_SLICES))
+        matrix = slices.get((item, length), select) if isinstance(item, range) else select()
+        return build.product(leaf(matrix, matrix.csr.shape, matrix.csr.dtype), x)
+    indices = _host_positions(item, length)
     return take(x, leaf(indices, indices.shape, indices.dtype), axis)
 
 
@@ -116,7 +128,9 @@ def _position(item: Any, length: int) -> Value:
 
 
 def _host_positions(item: Any, length: int) -> np.ndarray:
-    indices = np.asarray(item)
+    indices = (
+        np.arange(item.start, item.stop, item.step) if type(item) is range else np.asarray(item)
+    )
     if indices.dtype.kind == "b" and indices.shape == (length,):
         return np.flatnonzero(indices)
     if indices.ndim > 1 or (indices.size and indices.dtype.kind not in "iu"):
@@ -126,9 +140,9 @@ def _host_positions(item: Any, length: int) -> np.ndarray:
     return np.asarray(indices.astype(np.int64) % max(length, 1))
 
 
-def _selection(indices: np.ndarray, length: int, ranks: int) -> Value:
+def _selection(item: Any, length: int, ranks: int) -> HostMatrix:
     """As a sparse product, picking rows moves only the rows picked."""
+    indices = _host_positions(item, length)
     count = len(indices)
     csr = csr_array((np.ones(count, bool), indices, np.arange(count + 1)), shape=(count, length))
-    matrix = HostMatrix(csr, Split.even(count, ranks), Split.even(length, ranks))
-    return leaf(matrix, csr.shape, csr.dtype)
+    return HostMatrix(csr, Split.even(count, ranks), Split.even(length, ranks))

@@ -11,12 +11,14 @@ from gpuflow_workers.ir import Put
 
 from ..ir.program import Loop
 from . import build, indexing, trees
-from .array import Array, as_array, as_value, hold, promotable
+from .array import Array, as_array, as_operand, as_value, hold
 from .evaluate import evaluate
-from .tracing import Trace, current_trace, tracing
+from .promotion import result_type
+from .tracing import Trace, current_condition, current_trace, only_if, tracing
 from .values import Value, ancestry, apply, engine_of, flatten, input_var
 
 Step = Callable[[Any], Any]
+MOST_STEPS = 1 << 62
 
 
 def loop(step: Step, state: Any, *, steps: Any, until: Step | None = None) -> Any:
@@ -81,22 +83,27 @@ def _counted_loop(
     step: Callable[[Array, Any], Any], state: Any, steps: Any, until: Step | None
 ) -> tuple[Array, Any]:
     """The condition is computed at the end of a step, where it fuses with the step's work."""
-    steps = as_array(steps)
+    steps = as_array(min(steps, MOST_STEPS) if type(steps) is int else steps)
     if steps.shape or steps.dtype.kind != "i":
         raise InputError(f"steps must be one whole number, not {steps.dtype}{list(steps.shape)}")
 
     def go(count: Array, state: Any) -> Array:
-        return count < steps if until is None else (count < steps) & ~_condition(until(state))
+        running = count < steps
+        if condition := current_condition():
+            running = running & Array(condition)
+        if until is None:
+            return running
+        with only_if(as_value(running)):  # after the last step, Python would not call it
+            return running & ~_condition(until(state))
 
     def body(carried: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
         _, count, old = carried
         new = _checked(old, step(count, old))
         return go(count + 1, new), count + 1, new
 
-    start: Any = (True, Array(build.scalar(0, np.int64)), state)
+    start: Any = (np.True_, Array(build.scalar(0, np.int64)), state)
     start, traced = _promote(body, start)
-    with tracing():  # until() may not sync here either
-        start = (go(*start[1:]), *start[1:])
+    start = (go(*start[1:]), *start[1:])
     _, count, state = trees.rebuild(start, _loop_node(trees.leaves(start), traced))
     return count, state
 
@@ -128,7 +135,7 @@ def _parameter(like: Array, trace: Trace) -> Array:
 
 
 def _widened(old: Array, new: Array) -> Array:
-    dtype, weak = np.result_type(promotable(old), promotable(new)), old._weak and new._weak
+    dtype, weak = result_type(as_operand(old), as_operand(new)), old._weak and new._weak
     return old if (dtype, weak) == (old.dtype, old._weak) else Array(as_value(old, dtype), weak)
 
 

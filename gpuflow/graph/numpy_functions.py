@@ -9,13 +9,15 @@ from numpy.typing import DTypeLike
 from gpuflow_workers.errors import InputError
 
 from . import build, indexing
-from .array import NUMPY_FUNCTIONS, Array, as_array, as_value, promotable
+from .array import NUMPY_FUNCTIONS, Array, as_array, as_operand, as_value
 from .hosts import supported
+from .promotion import convert, result_type
 
 
 def where(condition: Any, x: Any, y: Any) -> Array:
-    dtype = np.result_type(promotable(as_array(x)), promotable(as_array(y)))
-    operands = [as_value(condition, bool), as_value(x, dtype), as_value(y, dtype)]
+    x, y = as_operand(x), as_operand(y)
+    dtype = result_type(x, y)
+    operands = [as_value(condition, bool), convert(x, dtype), convert(y, dtype)]
     return Array(build.elementwise("where", operands, dtype))
 
 
@@ -76,7 +78,7 @@ NUMPY_FUNCTIONS.update(
         np.column_stack: column_stack,
         np.vdot: vdot,
         np.linalg.norm: norm,
-        np.dot: lambda a, b: as_array(a).dot(b),
+        np.dot: lambda a, b: Array(as_value(a)).dot(b),
         np.astype: Array.astype,
         np.real: lambda val: val.real,
         np.imag: lambda val: val.imag,

@@ -50,8 +50,8 @@ def _own_copy(source: Any, shape: Shape | None) -> Any:
         return source.copy()
     match source:
         case tuple((data, (row, column))) if np.ndim(row):
-            indices = snapshot(row), snapshot(column)
-            if any(index.size and index.dtype.kind != "i" for index in indices):
+            indices = tuple(np.array(i.get() if is_cupy(i) else i) for i in (row, column))
+            if any(index.size and index.dtype.kind not in "iu" for index in indices):
                 raise ValueError("its row and column indices are not integers")
             return sparse.coo_array((snapshot(data), indices), shape=shape)
     return sparse.coo_array(snapshot(source))

@@ -15,7 +15,8 @@ from . import build, trees
 from .array import Array, as_array, as_value, hold
 from .evaluate import describe, evaluate
 from .hosts import snapshot, supported
-from .tracing import current_trace
+from .loops import loop
+from .tracing import current_condition, current_trace
 from .values import Type, apply, leaf
 
 
@@ -78,6 +79,12 @@ def on_host(fn: Callable[..., Any], *arrays: Any, like: Any) -> Any:
         raise InputError(f"gf.on_host needs a function, not {fn!r}")
     several = isinstance(like, tuple | list)
     types = list(map(_type_of, like if several else [like]))
+    if not types:
+        raise InputError("like= declares no result, and a pure function has no other effect")
+    if current_condition():  # a loop heeds it, and the call in its step need not
+        zeros = [Array(build.full(shape, 0, dtype)) for shape, dtype in types]
+        once = loop(lambda _: list(on_host(fn, *arrays, like=zeros)), zeros, steps=1)
+        return tuple(once) if several else once[0]
     args = [leaf(fn, (), np.dtype(object)), *map(as_value, arrays)]
     results = hold(apply(Host(), args, types, current_trace()), [False] * len(types))
     return tuple(results) if several else results[0]

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FrameType
+from typing import Any
 
 from gpuflow_workers.errors import Error
 
@@ -18,6 +19,7 @@ class Trace:
 
 
 _innermost: ContextVar[Trace | None] = ContextVar("trace", default=None)
+_condition: ContextVar[Any] = ContextVar("condition", default=None)
 
 
 def current_trace() -> Trace | None:
@@ -30,10 +32,25 @@ def tracing() -> Iterator[Trace]:
     trace = Trace(outer.depth + 1 if outer else 1, user_line())
     token = _innermost.set(trace)
     try:
-        yield trace
+        with only_if(None):
+            yield trace
     finally:
         trace.is_open = False
         _innermost.reset(token)
+
+
+@contextmanager
+def only_if(condition: Any) -> Iterator[None]:
+    """Checks, loops and host calls made inside take effect only if a scalar value is true."""
+    token = _condition.set(condition)
+    try:
+        yield
+    finally:
+        _condition.reset(token)
+
+
+def current_condition() -> Any:
+    return _condition.get()
 
 
 def user_line() -> str:

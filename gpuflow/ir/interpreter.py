@@ -10,6 +10,8 @@ from gpuflow_workers.ir import Axes, Const, Equation, Iota, Map, Product, Put, R
 
 from .program import Check, CheckFailed, Host, Loop, Program
 
+_OF_BOOLS = {"minimum": "logical_and", "maximum": "logical_or"}
+
 
 def interpret(program: Program, inputs: Sequence[Any]) -> list[np.ndarray]:
     """Matrices come as SciPy arrays. Like a device, it does not warn of overflow or of NaN."""
@@ -80,7 +82,8 @@ def _reduce(equation: Equation, args: list[Any]) -> np.ndarray:
 
     result = np.zeros(equation.result.shape, equation.result.dtype)
     if op.function == "copy":
-        folded = getattr(np, op.combine).reduce(terms[0], axis=tuple(range(kept, len(extents))))
+        fold = getattr(np, _OF_BOOLS[op.combine] if result.dtype == bool else op.combine)
+        folded = fold.reduce(terms[0], axis=tuple(range(kept, len(extents))))
     else:
         labels = list(range(len(extents)))
         folded = np.einsum(terms[0], labels, terms[1], labels, labels[:kept])

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..graph.loops import loop
 from .info import Reason
-from .problem import System, deliver, require_at_least_zero
+from .problem import System, deliver, require_at_least_zero, step_limit
 
 RUNNING, CONVERGED, MAXITER, STAGNATION, INDEFINITE, NAN = map(int, Reason)
 
@@ -34,8 +34,8 @@ def cg(
 
 
 def _solve(system: System, rtol: Any, atol: Any, maxiter: Any) -> tuple[Any, Any, Any, Any]:
-    maxiter = 10 * len(system.b) if maxiter is None else maxiter
-    require_at_least_zero(rtol=rtol, atol=atol, maxiter=maxiter)
+    maxiter = step_limit(10 * len(system.b) if maxiter is None else maxiter)
+    require_at_least_zero(rtol=rtol, atol=atol)
 
     # A power of two changes no digit, and keeps the squares of tiny and huge values in range.
     largest = abs(system.b).max() if len(system.b) else abs(system.b).sum()
@@ -68,7 +68,10 @@ def _solve(system: System, rtol: Any, atol: Any, maxiter: Any) -> tuple[Any, Any
         guess = np.where(size > 0, system.x0 / scale, 0)
         start = judge(guess, rhs - system.A(guess), 0, RUNNING, np.inf)
     end = loop(attempt, start, steps=maxiter, until=lambda state: state.reason != RUNNING)
-    return end.x * scale, end.reason, end.iterations, end.residual / np.where(size > 0, size, 1)
+    x, residual = end.x * scale, end.residual / np.where(size > 0, size, 1)
+    # The answer was judged at the working scale, and may not exist at the user's.
+    intact = np.linalg.norm(x / scale - end.x) <= np.finfo(x.dtype).eps * np.linalg.norm(end.x)
+    return x, np.where(intact, end.reason, NAN), end.iterations, np.where(intact, residual, np.nan)
 
 
 class _Attempt(NamedTuple):

@@ -1,9 +1,11 @@
 """How an iteration ended."""
 
 from enum import IntEnum
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
-from ..graph.array import Array
+import numpy as np
+
+from ..graph.array import Array, as_value
 
 
 class Reason(IntEnum):
@@ -20,7 +22,7 @@ _ADVICE = {
     Reason.MAXITER: "raise maxiter, or use a preconditioner",
     Reason.STAGNATION: "rounding allows no smaller residual; loosen the tolerance, or use float64",
     Reason.INDEFINITE: "the matrix or the preconditioner is not positive definite",
-    Reason.NAN: "a value became infinite or NaN; check the scale of the input",
+    Reason.NAN: "a value became NaN or left the range of its dtype; check the scale of the input",
 }
 
 
@@ -64,9 +66,12 @@ class Info(int):
     __str__ = int.__repr__
 
 
-class TracedInfo(NamedTuple):
-    """What a solver called inside `gf.loop` returns in place of `Info`."""
+class TracedInfo(Array):
+    """What a solver inside `gf.loop` returns in place of `Info`: the same integer, traced."""
 
-    converged: Array
-    iterations: Array
-    residual: Array
+    def __init__(self, code: Array, iterations: Array, residual: Array) -> None:
+        self.converged = code == int(Reason.CONVERGED)
+        self.iterations = iterations
+        self.residual = residual
+        failure = np.where(code >= int(Reason.INDEFINITE), -code, np.maximum(iterations, 1))
+        super().__init__(as_value(np.where(self.converged, 0, failure)))

@@ -1,6 +1,7 @@
 """What every solver does first and last: take the user's system in, and hand the answer back."""
 
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,11 @@ from gpuflow_workers.errors import InputError
 
 from ..graph.array import Array
 from ..graph.hosts import is_cupy
+from ..graph.loops import MOST_STEPS
 from ..graph.matrix import Matrix, csr
 from ..graph.sync import check, on_host, persist, sync_in, sync_out
 from ..graph.tracing import current_trace
-from .info import Info, Reason, TracedInfo
+from .info import Info, TracedInfo
 from .jacobi import jacobi
 
 Operator = Callable[[Any], Any]
@@ -83,12 +85,20 @@ def require_at_least_zero(**settings: Any) -> None:
             raise InputError(f"{name} must be 0 or more, not {value!r}")
 
 
+def step_limit(maxiter: Any) -> Any:
+    if isinstance(maxiter, Array):
+        return maxiter
+    if not isinstance(maxiter, Integral) or maxiter < 0:
+        raise InputError(f"maxiter must be a whole number of 0 or more, not {maxiter!r}")
+    return min(int(maxiter), MOST_STEPS)
+
+
 def deliver(
     x: Array, reason: Array, iterations: Array, residual: Array, like: Any
 ) -> tuple[Any, Any]:
     """The result in the kind of `like`, and its info. Inside a loop, both stay traced."""
     if current_trace():
-        return x, TracedInfo(reason == int(Reason.CONVERGED), iterations, residual)
+        return x, TracedInfo(reason, iterations, residual)
     if isinstance(like, Array | Matrix):
         persist(x, reason, iterations, residual)
         return x, Info(*sync_out(reason, iterations, residual))

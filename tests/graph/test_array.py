@@ -1,6 +1,8 @@
 """An expression of `gf.Array`s gives what NumPy gives."""
 
 import copy
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -131,7 +133,7 @@ def test_a_plain_while_loop_has_flat_memory_and_few_plans(engine):
         (TypeError, "sync the array out", list),
         (TypeError, "immutable", lambda x: x.__setitem__(0, 1)),
         (TypeError, "np.where", lambda x: x[x > 0]),
-        (TypeError, "gf.csr", lambda x: x @ T(4)),
+        (gf.InputError, "gf.csr", lambda x: x @ T(4)),
         (IndexError, "index 4 is out of range", lambda x: x[4]),
         (IndexError, "test_array.py", lambda x: x[gf.sync_in(-5)].compute()),
         (gf.InputError, r"\(4,\) and \(3,\)", lambda x: x + np.ones(3)),
@@ -145,3 +147,45 @@ def test_a_plain_while_loop_has_flat_memory_and_few_plans(engine):
 def test_what_cannot_be_done_says_why(engine, error, message, action):
     with pytest.raises(error, match=message):
         action(gf.sync_in(np.ones(4)))
+
+
+def test_an_input_can_be_synced_out_beside_its_results(engine):
+    x = gf.sync_in([1.0, 2.0])
+    y = x + 1
+    for _ in range(2):
+        assert [a.tolist() for a in gf.sync_out(x, y, y, x * y)] == [[1, 2], [2, 3], [2, 3], [2, 6]]
+
+
+@on("reference", "cpu")
+def test_promotion_with_narrow_hosts_and_huge_python_integers(engine):
+    def results(k, x):
+        narrow = [x * np.int8(2), x + np.ones(2, "u1"), x @ np.ones(2, "i2"), np.dot(2, k)]
+        huge = [k < 2**40, k == -(10**30), np.clip(k, 0, 2**40), np.where(k > 0, x, 10**30)]
+        return [*narrow, *huge, k[:0].all(), k[:0].any()]
+
+    hosts = np.array([3, -4], "i4"), np.ones(2, "f4")
+    for pair in zip(gf.sync_out(*results(*map(gf.sync_in, hosts))), results(*hosts), strict=True):
+        assert_same(*pair)
+    with pytest.raises(gf.InputError, match="negative integer power"):
+        (2 ** gf.sync_in(hosts[0])).compute()
+
+
+@on("cpu")
+def test_a_repeated_slice_is_prepared_once(engine):
+    x = gf.sync_in(np.arange(N))
+    assert {int((x[1:] - x[:-1]).sum()) for _ in range(5)} == {N - 1}
+    assert total(engine, "matrix_builds") == 2
+
+
+@on("cpu")
+def test_threads_can_share_a_pending_value(engine):
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            for _ in range(40):
+                y = sum([gf.sync_in(np.ones(3))] * 10)
+                sums = pool.map(lambda k, y=y: float((y + k).sum()), range(4))
+                assert list(sums) == [30, 33, 36, 39]
+    finally:
+        sys.setswitchinterval(interval)

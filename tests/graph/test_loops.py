@@ -190,3 +190,39 @@ def test_crossing_the_edge_of_a_trace_names_the_line_and_the_remedy(engine):
 def test_bad_loops_say_why(engine, message, action):
     with pytest.raises(gf.InputError, match=message):
         action(gf.sync_in(np.ones(3)))
+
+
+@pytest.mark.parametrize("how", ["index", "host", "loop"])
+def test_until_may_do_anything_and_is_not_asked_after_the_last_step(engine, how):
+    host = np.array([5, 4, 0, 1])
+    table = gf.sync_in(host)
+    read = {
+        "index": lambda i: table[i],
+        "host": lambda i: gf.on_host(lambda j: host[j], i, like=0),
+        "loop": lambda i: gf.loop(lambda s: s + table[i], 0, steps=1),
+    }[how]
+
+    def search(wanted, start, steps):
+        return int(gf.loop(lambda i: i + 1, start, steps=steps, until=lambda i: read(i) == wanted))
+
+    assert [search(0, 0, 10**30), search(9, 0, 4), search(9, 7, 0)] == [2, 4, 7]
+    with pytest.raises(IndexError):
+        search(9, 0, 5)
+
+
+@on("reference", "cpu")
+def test_python_scalars_in_the_state_behave_as_pythons(engine):
+    def step(s):
+        i, count, series, x, big, _ = s
+        counted = count + ((i > 0) + (i > 1))
+        return i + 1, counted, series + (i + 1) ** -2, x * (0.5 + (i > 0)), 2 * big, k < big
+
+    k = np.array([1, -1], "i4")
+    start = 0, 0, 0.0, np.ones(2, "f4"), 2**31, k < 0
+    actual = gf.sync_out(*gf.loop(step, start, steps=4))
+    for pair in zip(actual, python_loop(step, start, steps=4), strict=True):
+        assert_same(*pair)
+    with pytest.raises(OverflowError, match="int32"):
+        gf.loop(lambda s: (2 * s[0], s[1] + s[0]), (2**30, k), steps=2)[1].compute()
+    with pytest.raises(gf.InputError, match="use a float"):
+        gf.loop(lambda s: (s[0] + 1, s[1] + 2 ** -s[0]), (0, 0.0), steps=4)[1].compute()

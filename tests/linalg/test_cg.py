@@ -1,3 +1,4 @@
+import os
 import pickle
 from functools import cache
 
@@ -47,8 +48,8 @@ def scipys_usual_iterations(file, M):
 @on("cpu", "cpu-1", "cpu-2", "cpu-3", "cuda", "cuda-nccl")
 @pytest.mark.parametrize(("file", "M", "iterations"), SOLVES)
 def test_public_matrices_take_scipys_iterations(engine, file, M, iterations):
-    if engine.device == "cuda" and engine.workers > 1 and iterations > 400:
-        pytest.skip("two workers take turns on one GPU, at milliseconds an exchange")
+    if engine.workers > 1 and iterations > 1000 and not os.environ.get("GPUFLOW_TEST_LONG"):
+        pytest.skip("minutes, where workers share cores or a GPU; set GPUFLOW_TEST_LONG=1")
     A = gf.csr(DATA / file)
     b = A.to_scipy() @ np.ones(A.shape[0])
     x, info = cg(A, b, rtol=1e-8, maxiter=50_000, M=None if M == "none" else M)
@@ -123,7 +124,7 @@ def test_a_solve_inside_a_loop(engine):
 
     def step(u, _):
         u, info = cg(host, u, rtol=1e-12)
-        return u, info.converged
+        return u, info.converged & (info == 0) & (cg(host, u, maxiter=1, rtol=0)[1] == 1)
 
     u, converged = gf.scan(step, np.ones(30), steps=2)
     assert_same(host @ host @ u.compute(), np.ones(30), digits=10)
@@ -154,6 +155,7 @@ def test_a_second_solve_compiles_nothing(engine):
         ("x0 has a NaN", {"x0": [np.inf] * 4}),
         ("x0 has 2 rows", {"x0": [1, 2]}),
         ("rtol must be 0 or more", {"rtol": np.nan}),
+        ("maxiter must be a whole", {"maxiter": 1e3}),
         ("by name there is: jacobi", {"M": "ilu"}),
         ("zero in row 2", {"A": np.diag([1, 1, 0, 1]), "M": "jacobi"}),
         ("A is a function", {"A": abs, "M": "jacobi"}),
@@ -162,3 +164,9 @@ def test_a_second_solve_compiles_nothing(engine):
 def test_bad_input_names_the_cause(engine, message, changes):
     with pytest.raises(gf.InputError, match=message):
         cg(**{"A": T(4), "b": np.ones(4)} | changes)
+
+
+@on("reference", "cpu")
+@pytest.mark.parametrize(("a", "b"), [(1e-100, 1e300), (1e100, 1e-300), (1, 1.5e308 + 1.5e308j)])
+def test_an_answer_beyond_the_dtype_is_not_called_converged(engine, a, b):
+    assert cg(a * T(6), np.full(6, b))[1].reason == "nan"

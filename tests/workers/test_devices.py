@@ -53,6 +53,12 @@ def test_kernels_come_from_disk_in_the_next_engine(device, tmp_path):
     assert counts[0][0] > 0 and counts[0][1] == 0 and counts[1] == counts[0][::-1]
 
 
+def test_an_unusable_cache_folder_names_the_setting():
+    setting = dask.config.set({"gpuflow.cache-directory": __file__})
+    with setting, gf.Engine(device="cpu"), pytest.raises(gf.Error, match="cache-directory"):
+        float(gf.sync_in(1) + 1)
+
+
 def test_the_number_of_threads_changes_no_bit():
     x, sums = np.random.default_rng(0).standard_normal(100_003), set()
     for threads in (1, 2, 5):

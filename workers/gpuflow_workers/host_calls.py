@@ -49,7 +49,11 @@ def call_on_host(
         raise InputError(
             f"gf.on_host: {name} returned {_types(values)}, but like= declares {_types(results)}"
         )
-    return [value.astype(var.dtype) for value, var in zip(values, results, strict=True)]
+    declared = [value.astype(var.dtype) for value, var in zip(values, results, strict=True)]
+    for value, cast in zip(values, declared, strict=True):
+        if cast.dtype.kind == "i" and not np.array_equal(value, cast):
+            raise InputError(f"gf.on_host: {_name(function)} returned too much for {cast.dtype}")
+    return declared
 
 
 def _types(arrays: Sequence[Any]) -> str:

@@ -157,7 +157,7 @@ class Reduce(Op):
 
 @dataclass(frozen=True)
 class Finish(Op):
-    """Combines the partial results that an earlier kernel's blocks left, over the rows of `split`."""
+    """Combines the partial results that the blocks of an earlier sweep over `split` left."""
 
     combine: str
     split: Split

@@ -63,8 +63,9 @@ class RowReduction:
 
     def pad(self, count: int) -> None:
         """`Finish` reads `count` partial results, but the device may hold fewer blocks at once."""
+        stop = self._source.integer(count)
         self._source.write(f"""
-            for (int b = blocks + block; THREAD == 0 && b < {self._source.integer(count)}; b += blocks)
+            for (int b = blocks + block; THREAD == 0 && b < {stop}; b += blocks)
               {self._partials}[b] = {self._neutral};
         """)
 

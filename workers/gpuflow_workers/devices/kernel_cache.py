@@ -9,6 +9,7 @@ import dask.config
 import platformdirs
 
 from ..codegen.source import Code
+from ..errors import Error
 
 
 class Compiler(Protocol):
@@ -31,8 +32,13 @@ def compiled(compiler: Compiler, code: Code) -> tuple[Path, bool]:
     path = directory / hashlib.sha256(f"{compiler.identity}\n{text}".encode()).hexdigest()
     if path.exists():
         return path, False
-    directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=directory) as scratch:
+    try:
+        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        drafts = tempfile.TemporaryDirectory(dir=directory)
+    except OSError as error:
+        remedy = "set gpuflow.cache-directory in Dask's config"
+        raise Error(f"cannot keep kernels in {directory}: {error.strerror}; {remedy}") from error
+    with drafts as scratch:
         # Renamed into place, so that another worker never loads half a file.
         draft = Path(scratch, "kernel")
         compiler.compile(text, draft)
