@@ -40,9 +40,19 @@ def time_cg(matrix, on_gpu, client):
             cupyx.scipy.sparse.linalg.cg(on_gpu, b_on_gpu, rtol=0, maxiter=iterations)[0]
         )
 
-    require_close("CuPy", cupy_cg(6).get(), scipy_cg(matrix, b)(6))
-    expected, baseline = cupy_cg(CHECKED).get(), tuned.tuned_cg(on_gpu, b_on_gpu)
-    require_close("the tuned baseline", baseline(CHECKED).get(), expected)
+    def residual(x):
+        return np.linalg.norm(b - matrix @ x)
+
+    early, late = scipy_cg(matrix, b)(10), residual(cupy_cg(CHECKED).get())
+
+    def verify(who, solve):
+        """Rounding drives the iterates of a long CG apart, but not the size of their residuals."""
+        require_close(who, solve(10), early, 1e-10)
+        require_close(who, residual(solve(CHECKED)), late, 0.1)
+
+    baseline = tuned.tuned_cg(on_gpu, b_on_gpu)
+    verify("CuPy", lambda iterations: cupy_cg(iterations).get())
+    verify("the tuned baseline", lambda iterations: baseline(iterations).get())
     times = {
         "SciPy": per_iteration(scipy_cg(matrix, b), 1, 6 if matrix.nnz > 1e6 else 200, repeats=1),
         "CuPy": per_iteration(cupy_cg, 10, 110),
@@ -51,15 +61,22 @@ def time_cg(matrix, on_gpu, client):
     for who, cluster in (("gpuflow", None), ("on dask-cuda", client)):
         with gf.Engine(cluster, device="cuda"):
             ours = gpuflow_cg(matrix, b)
-            require_close(who, np.asarray(ours(CHECKED)), expected)
-            times[who] = per_iteration(ours, *spans(matrix), repeats=41 if matrix.nnz < 1e6 else 7)
+            verify(who, lambda iterations, ours=ours: ours(iterations).compute())
+            times[who] = per_iteration(ours, *spans(matrix), repeats=99 if matrix.nnz < 1e6 else 11)
     return times
+
+
+def spectral_radius(A, x):
+    for _ in range(200):
+        x = A @ (x / cupy.linalg.norm(x))
+    return float(cupy.linalg.norm(x))
 
 
 def time_product(matrix, on_gpu):
     """Repeats `x = scale * (A @ x)`, so that each product needs the one before."""
     x0 = right_hand_side(matrix)
-    x0_on_gpu, scale = cupy.asarray(x0), 1 / np.linalg.norm(matrix.data[:1000], np.inf) / 8
+    x0_on_gpu = cupy.asarray(x0)
+    scale = 1 / spectral_radius(on_gpu, x0_on_gpu)  # so that x neither overflows nor vanishes
     scaled = on_gpu * scale
 
     def cupy_products(iterations):
@@ -68,19 +85,16 @@ def time_product(matrix, on_gpu):
             x = scaled @ x
         return finished(x)
 
-    expected, prepared = (
-        cupy_products(CHECKED).get(),
-        tuned.prepared_products(on_gpu, x0_on_gpu, scale),
-    )
+    expected = cupy_products(CHECKED).get()
+    prepared = tuned.prepared_products(on_gpu, x0_on_gpu, scale)
     with gf.Engine(device="cuda"):
         A, start = gf.csr(matrix), gf.sync_in(x0).persist()
 
         def ours(iterations):
             return gf.loop(lambda x: scale * (A @ x), start, steps=iterations).persist()
 
-        size = abs(expected).max()
-        require_close("cuSPARSE", prepared(CHECKED).get() / size, expected / size)
-        require_close("gpuflow", np.asarray(ours(CHECKED)) / size, expected / size)
+        require_close("cuSPARSE", prepared(CHECKED).get(), expected)
+        require_close("gpuflow", np.asarray(ours(CHECKED)), expected)
         return {
             "CuPy": per_iteration(cupy_products, 10, 110),
             "prepared cuSPARSE": per_iteration(prepared, *spans(matrix)),
@@ -128,6 +142,7 @@ def main(names):
         for name in names:
             with gf.Engine(device="reference"):
                 matrix = gf.gallery.by_name(name).to_scipy()
+            print(f"timing {name}", file=sys.stderr)
             on_gpu = cupyx.scipy.sparse.csr_matrix(matrix)
             products[name] = time_product(matrix, on_gpu)
             if name.startswith("rmat"):

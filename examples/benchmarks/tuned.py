@@ -94,7 +94,7 @@ class PreparedProduct:
 
 
 def replayed(start, iteration, result):
-    """A function of the iterations, which are a multiple of `GRAPH_LENGTH`."""
+    """A function of the iterations. Those past a whole number of graphs are launched singly."""
     stream = cupy.cuda.get_current_stream()
     start()
     iteration(0)  # loads the kernels, which cannot be done during capture
@@ -107,10 +107,11 @@ def replayed(start, iteration, result):
         start()
         for _ in range(iterations // GRAPH_LENGTH):
             graph.launch(stream)
+        for number in range(iterations % GRAPH_LENGTH):
+            iteration(number)
         stream.synchronize()
         return result
 
-    run.keeps_alive = iteration  # the graph holds only the addresses of its arrays
     return run
 
 
