@@ -9,19 +9,13 @@ from gpuflow_workers.plan import Block, HostCall, Kernel, Plan, Repeat, Segment,
 from ..ir.printer import Printer
 
 
-def report(
-    plan: Plan, ranks: int, formats: Mapping[int, Sequence[Mapping[str, str]]], hosts: set[int]
-) -> str:
-    """By position among the inputs, `formats` has each rank's and `hosts` those to be synced in."""
-    return "\n".join(_Report(plan, ranks).lines(formats, hosts))
-
-
 def _nbytes(var: Var) -> int:
     return var.size * var.dtype.itemsize
 
 
-class _Report:
-    def __init__(self, plan: Plan, ranks: int) -> None:
+class Report:
+    def __init__(self, plan: Plan, ranks: int, captures_transfers: bool) -> None:
+        self._captures_transfers = captures_transfers
         self._plan = plan
         self._ranks = ranks
         self._printer = Printer()
@@ -29,6 +23,7 @@ class _Report:
     def lines(
         self, formats: Mapping[int, Sequence[Mapping[str, str]]], hosts: set[int]
     ) -> Iterator[str]:
+        """By input, `formats` has each rank's, and `hosts` has those to be synced in."""
         plan, typed = self._plan, self._printer.typed
         held = sum(var.nbytes(0) for var in plan.buffers if var.is_array)
         yield f"plan for {self._ranks} rank(s), with {held:,} bytes of arrays on rank 0"
@@ -56,7 +51,7 @@ class _Report:
                 case HostCall(_, _, args, results):
                     yield f"on host: {names(results)} from {names(args)}"
                 case Repeat(body, _, swaps, run_length):
-                    replayed = len(body) == 1 and isinstance(body[0], Segment)
+                    replayed = item.is_replayable(self._captures_transfers)
                     how = f"{run_length} iterations a run" if replayed else "driven by the host"
                     doubled = sum(bool(self._plan.buffers[home].shape) for home, _ in swaps)
                     yield f"loop, {how}, {doubled} double buffer(s)"

@@ -37,7 +37,8 @@ class ClusterBackend(GangBackend):
         """Closes whatever was started for this engine."""
         abilities = survey_workers(client)
         self.device = choose_device(device, abilities)
-        self.transport = choose_transport(self.device, abilities)
+        if len(abilities) > 1:
+            self.transport = choose_transport(self.device, abilities)
         self._members = tuple(abilities)
         self.ranks = len(self._members)
         self._timeout = parse_timedelta(dask.config.get("gpuflow.timeout", "10 minutes"))

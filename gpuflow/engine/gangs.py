@@ -16,7 +16,7 @@ from gpuflow_workers.plan import Plan
 from gpuflow_workers.runtime import Job, Prepare, Run
 
 from ..compiler import compile_program
-from ..compiler.report import report
+from ..compiler.report import Report
 from ..ir.program import CheckFailed, Program
 from .backend import Backend, Output
 from .data import HostMatrix, Prepared, Resident
@@ -25,6 +25,8 @@ _KEPT_PLANS = 128
 
 
 class GangBackend(Backend):
+    transport = "solo"
+
     def __init__(self, owner: str) -> None:
         super().__init__()
         self.prefix = f"{owner}/{uuid.uuid4().hex}/"
@@ -96,7 +98,8 @@ class GangBackend(Backend):
         matrices = {p: x.prepared for p, x in enumerate(inputs) if isinstance(x, HostMatrix)}
         formats = {p: prepared.formats for p, prepared in matrices.items() if prepared}
         hosts = {position for position, x in enumerate(inputs) if isinstance(x, np.ndarray)}
-        return report(self._plan(program), self.ranks, formats, hosts)
+        report = Report(self._plan(program), self.ranks, self.transport != "comms")
+        return "\n".join(report.lines(formats, hosts))
 
 
 def _share(var: Var, given: Any, rank: int) -> Any:

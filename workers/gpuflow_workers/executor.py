@@ -55,21 +55,19 @@ class Executor:
             del self._graphs
 
     def _block(self, block: Block, repeated: bool) -> None:
+        capturable = self._transport.capturable
         for item in block:
             match item:
-                case Segment() if repeated and self._capturable(item):
+                case Segment() if repeated and item.is_capturable(capturable):
                     self._replay(item, 1, partial(self._segment, item))
                 case Segment():
                     self._segment(item)
                 case HostCall():
                     self._host_call(item)
-                case Repeat((Segment() as segment,)) if self._capturable(segment):
+                case Repeat((Segment() as segment,)) if item.is_replayable(capturable):
                     self._replay_loop(item, segment)
                 case Repeat():
                     self._drive_loop(item)
-
-    def _capturable(self, segment: Segment) -> bool:
-        return self._transport.capturable or all(isinstance(p.step, Kernel) for p in segment.steps)
 
     def _segment(self, segment: Segment, limit: int = 0, position: int = 0) -> None:
         """Queues the steps on their streams, which fork from stream 0 and join it again."""

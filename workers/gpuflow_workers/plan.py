@@ -76,6 +76,9 @@ class Segment:
 
     steps: tuple[Placed, ...]
 
+    def is_capturable(self, with_transfers: bool) -> bool:
+        return with_transfers or all(isinstance(placed.step, Kernel) for placed in self.steps)
+
 
 @dataclass(frozen=True)
 class HostCall:
@@ -96,6 +99,10 @@ class Repeat:
     swaps: tuple[tuple[int, int], ...]
     run_length: int
     """Iterations in a replayed run. It is even, so a run leaves every pair as it found it."""
+
+    def is_replayable(self, with_transfers: bool) -> bool:
+        first, *rest = self.body
+        return not rest and isinstance(first, Segment) and first.is_capturable(with_transfers)
 
 
 Block = tuple[Segment | HostCall | Repeat, ...]

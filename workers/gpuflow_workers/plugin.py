@@ -92,7 +92,7 @@ class RankPlugin(WorkerPlugin):
             return runtime.perform(job, gang, self._transport(ticket, runtime, gang))
 
     def _transport(self, ticket: Ticket, runtime: Runtime, gang: Gang) -> Transport:
-        if gang.size == 1:
+        if ticket.transport == "solo":
             return SoloTransport(runtime.device)
         if ticket.transport == "comms":
             return CommsTransport(runtime.device, gang)
