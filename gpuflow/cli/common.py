@@ -9,13 +9,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import dask.config
 from tqdm import tqdm
 
 from gpuflow_workers.devices.probe import gpu_count
 from gpuflow_workers.errors import Error
 
-from ..engine.engine import DEVICES, Engine
+from ..engine.engine import DEVICES, Engine, configured_device
 from ..linalg import Info
 
 _REFRESH_SECONDS = 0.25
@@ -39,9 +38,7 @@ def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def open_engine(arguments: argparse.Namespace) -> Engine:
-    device, workers = arguments.device, arguments.workers
-    if device == "auto":
-        device = dask.config.get("gpuflow.device", "auto")
+    device, workers = configured_device(arguments.device), arguments.workers
     if not (workers or arguments.scheduler) and device in ("auto", "cuda") and gpu_count() > 1:
         workers = gpu_count()
     return Engine(arguments.scheduler, workers=workers, device=device)

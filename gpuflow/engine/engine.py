@@ -33,8 +33,7 @@ class Engine:
     def __init__(
         self, client: Any = None, *, workers: int | None = None, device: str = "auto"
     ) -> None:
-        if device == "auto":
-            device = dask.config.get("gpuflow.device", "auto")
+        device = configured_device(device)
         if device not in DEVICES:
             raise InputError(f"device must be one of {', '.join(DEVICES)}, not {device!r}")
         if workers is not None and not (isinstance(workers, Integral) and workers >= 1):
@@ -81,6 +80,10 @@ class Engine:
     def __repr__(self) -> str:
         state = ", closed" if self.closed else ""
         return f"<gpuflow.Engine on {self.device}, {self.workers} worker(s){state}>"
+
+
+def configured_device(asked: str) -> str:
+    return dask.config.get("gpuflow.device", "auto") if asked == "auto" else asked
 
 
 def backend_of(engine: Engine) -> Backend:

@@ -104,7 +104,7 @@ def _select(x: Value, axis: int, item: Any) -> Value:
         if any(isinstance(end, Value) for end in (item.start, item.stop, item.step)):
             raise TypeError("shapes are static, so the only traced slice is X[:, :j], in a product")
         item = range(*item.indices(length))
-    if isinstance(item, Value) or not np.ndim(item):
+    elif isinstance(item, Value) or not np.ndim(item):
         return take(x, _position(item, length), axis)
     if axis == 0 and length > LONG_AXIS:
         select = partial(_selection, item, length, x.engine.workers)

@@ -76,7 +76,7 @@ def scan(
 class _Body:
     trace: Trace
     parameters: list[Array]
-    results: list[Array]
+    results: list[Value]
 
 
 def _counted_loop(
@@ -99,7 +99,8 @@ def _counted_loop(
     def body(carried: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
         _, count, old = carried
         new = _checked(old, step(count, old))
-        return go(count + 1, new), count + 1, new
+        count = count + 1
+        return go(count, new), count, new
 
     start: Any = (np.True_, Array(build.scalar(0, np.int64)), state)
     start, traced = _promote(body, start)
@@ -117,10 +118,8 @@ def _promote(step: Step, state: Any) -> tuple[Any, _Body]:
             results = list(map(as_array, trees.leaves(step(trees.rebuild(state, parameters)))))
             widened = [_widened(*pair) for pair in zip(arrays, results, strict=True)]
             if all(new is old for new, old in zip(widened, arrays, strict=True)):
-                results = [
-                    Array(as_value(r, a.dtype)) for r, a in zip(results, arrays, strict=True)
-                ]
-                return trees.rebuild(state, arrays), _Body(trace, parameters, results)
+                values = [as_value(r, a.dtype) for r, a in zip(results, arrays, strict=True)]
+                return trees.rebuild(state, arrays), _Body(trace, parameters, values)
         arrays = widened
 
 
@@ -160,7 +159,7 @@ def _condition(answer: Any) -> Array:
 
 def _loop_node(start: list[Array], body: _Body) -> list[Array]:
     """What the body uses from outside becomes further arguments."""
-    parameters, results = ([x._value for x in xs] for xs in (body.parameters, body.results))
+    parameters, results = [x._value for x in body.parameters], body.results
     used = ancestry(results, lambda value: value.trace is body.trace)
     captured = [value for value in used if value.trace is not body.trace]
     inputs = {value: input_var(i, value) for i, value in enumerate(parameters + captured)}

@@ -5,7 +5,6 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
-from scipy.sparse import issparse
 
 from gpuflow_workers.errors import InputError
 
@@ -46,8 +45,7 @@ class System:
 
 
 def _as_matrix_or_function(operator: Any) -> Any:
-    is_matrix = issparse(operator) or not (callable(operator) or hasattr(operator, "matvec"))
-    return csr(operator) if is_matrix else operator
+    return operator if callable(operator) or hasattr(operator, "matvec") else csr(operator)
 
 
 def _vector(given: Any, name: str) -> Array:
