@@ -9,11 +9,8 @@ from scipy import sparse
 from gpuflow_workers.errors import InputError
 from gpuflow_workers.ir import Shape
 
-from ..io.matrices import read_matrix
+from ..io.matrices import MOST_ROWS, check_indices, read_matrix
 from .hosts import is_cupy, snapshot, supported
-
-MOST_ROWS = 2**31 - 2**24
-"""Local indices are 32 bits wide, and a thread steps past the last row before it stops."""
 
 
 def canonical_csr(source: Any, shape: Shape | None) -> sparse.csr_array:
@@ -24,11 +21,7 @@ def canonical_csr(source: Any, shape: Shape | None) -> sparse.csr_array:
             raise ValueError(f"its shape is {matrix.shape}, not {shape or 'two-dimensional'}")
         if max(matrix.shape) > MOST_ROWS:
             raise ValueError(f"its shape {matrix.shape} is past the limit of {MOST_ROWS:,} a side")
-        # SciPy's conversions trust the indices, and crash on bad ones.
-        if hasattr(matrix, "indptr"):
-            if (np.diff(matrix.indptr) < 0).any():  # SciPy lets this pass if it ends at 0
-                raise ValueError("indptr must be a non-decreasing sequence")
-            matrix.check_format(full_check=True)
+        check_indices(matrix)
         matrix = sparse.csr_array(matrix, dtype=supported(matrix.dtype))
     except InputError:
         raise

@@ -8,7 +8,8 @@ from scipy import sparse
 from gpuflow.io import market
 from gpuflow.io.files import Location, naming, read_bytes
 
-MAX_ROWS = 2**31 - 1
+MOST_ROWS = 2**31 - 2**24
+"""Local indices are 32 bits wide, and a thread steps past the last row before it stops."""
 
 
 def read_matrix(path: Location) -> sparse.csr_array:
@@ -21,8 +22,8 @@ def read_matrix(path: Location) -> sparse.csr_array:
 def to_csr(matrix: np.ndarray | sparse.sparray) -> sparse.csr_array:
     """Canonical CSR with finite values."""
     # Row pointers take memory that the size of the file does not bound.
-    if matrix.shape[0] > MAX_ROWS:
-        raise ValueError(f"declares {matrix.shape[0]:,} rows; the limit is {MAX_ROWS:,}")
+    if matrix.shape[0] > MOST_ROWS:
+        raise ValueError(f"declares {matrix.shape[0]:,} rows; the limit is {MOST_ROWS:,}")
     result = sparse.csr_array(matrix)
     result.sum_duplicates()
     for k in np.flatnonzero(~np.isfinite(result.data))[:1]:
@@ -31,14 +32,18 @@ def to_csr(matrix: np.ndarray | sparse.sparray) -> sparse.csr_array:
     return result
 
 
+def check_indices(matrix: sparse.sparray) -> None:
+    """SciPy's conversions write through a compressed format's indices, and crash on bad ones."""
+    if hasattr(matrix, "indptr"):
+        if (np.diff(matrix.indptr) < 0).any():  # SciPy lets this pass if it ends at 0
+            raise ValueError("indptr must be a non-decreasing sequence")
+        matrix.check_format(full_check=True)
+
+
 def _load_npz(data: bytes) -> sparse.sparray:
     try:
         matrix = sparse.load_npz(io.BytesIO(data))
-        # Loading checks no indices of these formats, and converting writes through them.
-        if matrix.format in ("csr", "csc", "bsr"):
-            matrix.check_format(full_check=True)
-            if (np.diff(matrix.indptr) < 0).any():
-                raise ValueError("indptr must not decrease")
+        check_indices(matrix)
     except Exception as error:
         raise ValueError(f"not an intact file from scipy.sparse.save_npz: {error}") from error
     if matrix.ndim != 2:

@@ -11,6 +11,7 @@ import scipy.io
 from scipy import sparse
 
 from gpuflow.io.matrices import read_matrix
+from gpuflow_workers.errors import InputError
 from tests.data import DATA, REFERENCE, needs_data
 
 
@@ -147,3 +148,8 @@ def test_damaged_npz(tmp_path, refusal, damage, message):
 def test_import_leaves_pandas_unloaded():
     code = "import sys, gpuflow.io.matrices, gpuflow.io.vectors; sys.exit('pandas' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_file_has_the_engines_row_limit(save):
+    with pytest.raises(InputError, match="the limit is 2,130,706,432"):
+        read_matrix(save(mtx(f"{2**31 - 2} 1 1\n1 1 7\n")))
