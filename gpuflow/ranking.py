@@ -10,9 +10,9 @@ import numpy as np
 from gpuflow_workers.errors import InputError, NotConverged
 
 from .graph.array import Array
-from .graph.hosts import snapshot
+from .graph.constructors import adopt, csr
 from .graph.loops import loop
-from .graph.matrix import Matrix, adopt, csr, host_csr
+from .graph.matrix import Matrix, as_sparse, of_sparse
 from .graph.sync import check, sync_in
 from .linalg.info import Reason, TracedInfo
 from .linalg.problem import deliver, require_at_least_zero, step_limit
@@ -95,7 +95,7 @@ def _walk(
 ) -> tuple[Any, Any, Any, Any]:
     if A not in _spreads:
         _spreads[A] = _inverse_out_weights(A)
-    spread = _spreads[A]
+    spread, incoming = _spreads[A], of_sparse(as_sparse(A).transposed())
     jump = 1 / A.shape[0] if personalization is None else _distribution(personalization, A.shape[0])
 
     def state(scores: Any, change: Any, iterations: Any) -> _State:
@@ -103,7 +103,7 @@ def _walk(
         return _State(scores, scores * spread, stranded, change, iterations)
 
     def step(old: _State) -> _State:
-        scores = alpha * (A.T @ old.shares) + (alpha * old.stranded + (1 - alpha)) * jump
+        scores = alpha * (incoming @ old.shares) + (alpha * old.stranded + (1 - alpha)) * jump
         return state(scores, abs(scores - old.scores).sum(), old.iterations + 1)
 
     start = state(np.zeros_like(spread) + jump, np.inf, 0)
@@ -114,27 +114,23 @@ def _walk(
 
 def _inverse_out_weights(A: Matrix) -> Array:
     """In double precision whatever A's, since single cannot reach the default tolerance."""
-    edges = host_csr(A)
     if A.shape[0] != A.shape[1] or not A.shape[0]:
         raise InputError(f"a graph's matrix is square and has a node, but this has shape {A.shape}")
     if A.dtype.kind == "c":
         raise InputError("edge weights must be real")
-    if edges.nnz and edges.data.min() < 0:
-        row = np.searchsorted(edges.indptr, edges.data.argmin(), side="right") - 1
-        raise InputError(f"edge weights cannot be negative, but row {row} has {edges.data.min()}")
-    totals = edges @ np.ones(A.shape[0])
-    with np.errstate(divide="ignore", over="ignore"):
-        inverse = np.where(totals > 0, 1 / totals, 0)
-    if not (np.isfinite(totals).all() and np.isfinite(inverse).all()):
-        raise InputError("a node's weights are too large or too small for float64; rescale them")
-    return sync_in(inverse)
+    least, row = as_sparse(A).smallest() or (0, 0)
+    if least < 0:
+        raise InputError(f"edge weights cannot be negative, but row {row} has {least}")
+    totals = A.sum(axis=1, dtype=np.float64)
+    inverse = np.where(totals > 0, 1 / totals, 0)
+    error = InputError("a node's weights are too large or too small for float64; rescale them")
+    return check(np.isfinite(totals) & np.isfinite(inverse), inverse, error)
 
 
 def _distribution(given: Any, nodes: int) -> Array:
-    weights = snapshot(given)
+    weights = sync_in(given)
     if weights.shape != (nodes,) or weights.dtype.kind == "c":
         raise InputError(f"personalization must have a real weight for each of the {nodes} nodes")
-    total = weights.sum(dtype=np.float64)
-    if not (weights.min() >= 0 and 0 < total < np.inf):
-        raise InputError("personalization must be finite, not negative, and not all zero")
-    return sync_in(weights / total)
+    total = weights.astype(np.float64).sum()
+    error = InputError("personalization must be finite, not negative, and not all zero")
+    return check((weights.min() >= 0) & (total > 0) & (total < np.inf), weights / total, error)

@@ -1,13 +1,15 @@
-"""Explicit ways to split rows over the workers, for the `split=` of `gf.csr` and `gf.sync_in`."""
+"""Explicit ways to split rows over the workers, for the `split=` of matrices and arrays."""
 
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
 
 from gpuflow_workers.errors import InputError
-from gpuflow_workers.ir import Split
+from gpuflow_workers.splits import Split
 
-__all__ = ["Block", "GBlock"]
+__all__ = ["Block", "Cyclic", "GBlock"]
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,20 @@ class Block:
 
     def resolve(self, rows: int, workers: int) -> Split:
         return Split.even(rows, workers)
+
+
+@dataclass(frozen=True)
+class Cyclic:
+    """Runs of `width` rows, dealt in turn: by 2, the first of 4 workers has rows 0, 1, 8 and 9."""
+
+    width: int = 1
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.width, Integral) or self.width < 1:
+            raise InputError(f"{self} needs a whole width of 1 or more")
+
+    def resolve(self, rows: int, workers: int) -> Split:
+        return Split.cyclic(rows, workers, int(self.width))
 
 
 @dataclass(frozen=True, init=False)
@@ -33,3 +49,14 @@ class GBlock:
         if len(self.sizes) != workers or sum(self.sizes) != rows:
             raise InputError(f"{self} does not split {rows} rows over {workers} worker(s)")
         return Split(self.sizes)
+
+
+Explicit = Block | Cyclic | GBlock
+
+
+def resolved(split: Any, rows: int, workers: int) -> Split:
+    if not isinstance(split, Explicit):
+        raise InputError(
+            f"split must be gf.split.Block(), Cyclic() or GBlock(sizes), not {split!r}"
+        )
+    return split.resolve(rows, workers)

@@ -1,6 +1,9 @@
 import numpy as np
 from scipy import sparse
 
+from gpuflow.graph.matrix import as_sparse
+from gpuflow.graph.values import input_var
+
 INEXACT = ("float32", "float64", "complex64", "complex128")
 
 
@@ -43,6 +46,10 @@ def assert_same(actual, expected, digits=None):
     tolerance = 10.0 ** -(digits or np.finfo(expected.dtype).precision - 2)
     size = np.abs(expected[np.isfinite(expected)]).max(initial=1)
     np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance * size)
+
+
+def partition_of(matrix):
+    return input_var(0, as_sparse(matrix).value).partition
 
 
 def total(engine, counter):

@@ -6,7 +6,7 @@ import time
 
 import numpy as np
 
-from ..graph.matrix import adopt
+from ..graph.constructors import adopt
 from ..io.vectors import check_output, write_vector
 from ..ranking import ALPHA, MAXITER, TOL, rank_nodes
 from .common import add_shared_arguments, open_engine, positive, progress, report

@@ -5,12 +5,15 @@ import sys
 import time
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from gpuflow_workers.errors import InputError
 
 from .. import gallery
-from ..graph.matrix import csr, host_csr
+from ..graph.array import Array
+from ..graph.constructors import csr
+from ..graph.creation import random
+from ..graph.matrix import Matrix
+from ..graph.sync import sync_in
 from ..io.matrices import read_matrix
 from ..io.vectors import check_output, read_vector, write_vector
 from ..linalg import cg
@@ -44,37 +47,37 @@ def run(arguments: argparse.Namespace) -> int:
     stored = None if name.startswith(_GALLERY) else read_matrix(name)
     with open_engine(arguments) as engine:
         A = gallery.by_name(name.removeprefix(_GALLERY)) if stored is None else csr(stored)
-        host = host_csr(A)
-        b = _right_hand_side(host, b, arguments)
+        rhs = _right_hand_side(A, b, arguments)
         precond = arguments.precond
         if precond == "auto":
-            precond = "jacobi" if host.diagonal().all() else "none"
+            precond = "jacobi" if A.diagonal().all() else "none"
         start = time.perf_counter()
         with progress(engine, "cg"):
             M = None if precond == "none" else precond
-            x, info = cg(A, b, rtol=arguments.rtol, maxiter=arguments.maxiter, M=M)
+            x, info = cg(A, rhs, rtol=arguments.rtol, maxiter=arguments.maxiter, M=M)
         seconds = time.perf_counter() - start
+        asymmetric = not info.converged and not _is_hermitian(A)
+        x = x.compute() if arguments.out else x
     if not arguments.json:
         print(f"cg, preconditioner {precond}, {A.shape[0]:,} rows, {A.nnz:,} entries")
     report(arguments, engine, info, seconds, method="cg", precond=precond)
-    if not info.converged and not _is_hermitian(host):
+    if asymmetric:
         print("gpuflow: the matrix is not symmetric, which cg needs", file=sys.stderr)
     if arguments.out:
         write_vector(arguments.out, x)
     return 0 if info.converged else 1
 
 
-def _right_hand_side(
-    A: csr_array, b: np.ndarray | None, arguments: argparse.Namespace
-) -> np.ndarray:
+def _right_hand_side(A: Matrix, b: np.ndarray | None, arguments: argparse.Namespace) -> Array:
     rows, columns = A.shape
     if rows != columns:
         raise InputError(f"{arguments.matrix} is {rows} x {columns}, but cg needs a square matrix")
     if b is not None and len(b) != rows:
         raise InputError(f"{arguments.rhs} has {len(b)} values, but the matrix has {rows} rows")
-    return A @ np.ones(rows) if b is None else b
+    return A.sum(axis=1, dtype=np.result_type(A.dtype, float)) if b is None else sync_in(b)
 
 
-def _is_hermitian(A: csr_array) -> bool:
-    A = A.astype(np.result_type(A.dtype, np.float32))
-    return not A.nnz or abs(A - A.conj().T).max() <= 100 * np.finfo(A.dtype).eps * abs(A).max()
+def _is_hermitian(A: Matrix) -> bool:
+    """Judged on one random vector, so that the matrix stays on the workers."""
+    x, eps = random(A.shape[0]) - 0.5, np.finfo(np.result_type(A.dtype, np.float32)).eps
+    return bool(np.linalg.norm(A @ x - A.H @ x) <= 100 * eps * np.linalg.norm(A @ x))

@@ -1,9 +1,21 @@
-"""Spells out what crosses between ranks: the halos of products and the parts of reductions."""
+"""Spells out what crosses between ranks: halos, shadows and the parts of reductions."""
 
 from dataclasses import replace
 from functools import partial
 
-from gpuflow_workers.ir import Equation, Gather, Halo, Layout, Map, Product, Reduce
+from gpuflow_workers.ir import (
+    Equation,
+    Gather,
+    Halo,
+    Layout,
+    Op,
+    Product,
+    Reduce,
+    Shadow,
+    Shift,
+    Var,
+)
+from gpuflow_workers.splits import Split
 
 from ..ir.program import Program
 from .builder import Builder, fresh, rewrite
@@ -16,6 +28,13 @@ def insert_exchanges(program: Program, ranks: int) -> Program:
 def _exchange(builder: Builder, equation: Equation, ranks: int) -> None:
     if isinstance(equation.op, Product):
         _product(builder, equation)
+    elif (
+        isinstance(equation.op, Shift)
+        and ranks > 1
+        and equation.args[0].split
+        and not equation.args[0].axis
+    ):
+        _shift(builder, equation)
     elif isinstance(equation.op, Reduce) and equation.crosses_rows and ranks > 1:
         _reduction(builder, equation, ranks)
     else:
@@ -24,19 +43,29 @@ def _exchange(builder: Builder, equation: Equation, ranks: int) -> None:
 
 def _product(builder: Builder, equation: Equation) -> None:
     """`A @ x` is `inner @ x + outer @ halo`."""
-    (matrix, x), y = equation.args, equation.result
+    matrix, x = equation.args
     assert matrix.partition
-    sent, received = matrix.partition.sent, matrix.partition.halo
+    packed, received = matrix.partition.packed, matrix.partition.halo
     if not received.total:
-        builder.keep(replace(equation, op=Product("inner")))
+        builder.keep(replace(equation, op=Product(("inner",))))
         return
-    shape = (sent.total, *x.shape[1:])
-    packed = builder.emit(Product("pack"), [matrix, x], shape, x.dtype, Layout(0, sent))
-    halo = builder.emit(Halo(), [matrix, packed], shape, x.dtype, Layout(0, received))
-    inner = builder.emit(Product("inner"), [matrix, x], y.shape, y.dtype, y.layout)
-    outer = builder.emit(Product("outer"), [matrix, halo], y.shape, y.dtype, y.layout)
-    axes = tuple(range(len(y.shape)))
-    builder.keep(replace(equation, op=Map("add", (axes, axes)), args=(inner, outer)))
+    sent = _rows(builder, Product(("pack",)), [matrix, x], packed) if packed else x
+    halo = _rows(builder, Halo(), [matrix, sent], received)
+    builder.keep(replace(equation, op=Product(("inner", "outer")), args=(matrix, x, halo)))
+
+
+def _shift(builder: Builder, equation: Equation) -> None:
+    (x,), shift = equation.args, equation.op
+    assert x.split
+    sizes = tuple(min(size, abs(shift.by)) for size in x.split.sizes)
+    builder.keep(replace(equation, args=(x, _rows(builder, Shadow(shift), [x], Split(sizes)))))
+
+
+def _rows(builder: Builder, op: Op, args: list[Var], split: Split) -> Var:
+    """Emits some of the rows of the last argument."""
+    return builder.emit(
+        op, args, (split.total, *args[-1].shape[1:]), args[-1].dtype, Layout(0, split)
+    )
 
 
 def _reduction(builder: Builder, equation: Equation, ranks: int) -> None:

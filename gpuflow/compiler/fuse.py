@@ -10,7 +10,8 @@ from gpuflow_workers.plan import HostCall, Kernel, Transfer
 
 from ..ir.program import Host, Loop, Program
 from .builder import fresh
-from .stages import STAGE_CAPACITY, TRANSFERS, Phase, fits_head, time_equations
+from .stages import STAGE_CAPACITY, TRANSFERS, fits_head, time_equations
+from .timing import Phase
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import inf
 
-from gpuflow_workers.ir import Equation, Product, Var
+from gpuflow_workers.ir import Equation, Var
 from gpuflow_workers.plan import HostCall, Kernel, Transfer
 
 from ..ir.program import Program
@@ -70,7 +70,7 @@ def _kernel_accesses(kernel: Kernel) -> Iterator[Access]:
         yield equation.result, tail_end
     for number, equation in enumerate(kernel.sweep, 1):
         for var, tick in _reads(equation, 2 * number):
-            yield var, tick if var.split and not isinstance(equation.op, Product) else shared_end
+            yield var, tick if var.split and not equation.gathers else shared_end
         if equation.result.per_block:
             yield equation.result, row_end
         elif equation.crosses_rows:

@@ -16,24 +16,38 @@ from gpuflow_workers.ir import (
     Layout,
     Map,
     Move,
+    Pick,
     Product,
     Put,
     Reduce,
     Rows,
+    Shift,
+    Shuffle,
     Take,
     Var,
 )
+from gpuflow_workers.splits import Split
 
-from ..ir.program import Host, Loop, Program
+from ..ir.program import Host, Loop, Program, Resplit
 from .builder import Builder
 from .wishes import Wishes
 
 
 def place(program: Program, ranks: int) -> Program:
     wishes = Wishes(program, ranks)
-    inputs = [_laid_out(var, var.layout or wishes.layout(var)) for var in program.inputs]
+    inputs = [_laid_out(var, var.layout or _natural(wishes.layout(var))) for var in program.inputs]
     placer = _Placer(wishes, program, inputs)
-    return placer.builder.program(inputs, placer.outputs())
+    placed = placer.builder.program(inputs, placer.outputs())
+    for equation in placed.walk():
+        for var in (*equation.args, *equation.results):
+            if var.is_array and var.shape:
+                (var.split or Split((max(var.shape),))).require_within_limit()
+    return placed
+
+
+def _natural(layout: Layout) -> Layout:
+    """Host data comes in by runs of rows, and only the workers know a relabelling."""
+    return Layout(layout.axis, layout.split and layout.split.natural)
 
 
 def _laid_out(var: Var, layout: Layout | None) -> Var:
@@ -51,6 +65,11 @@ class _Placer:
     def outputs(self) -> list[Var]:
         for equation in self._program.equations:
             args = tuple(self._placed[arg.id] for arg in equation.args)
+            if isinstance(equation.op, Resplit):
+                self._placed[equation.result.id] = self.coerce(
+                    args[0], Layout(0, equation.op.split)
+                )
+                continue
             placed = self._equation(replace(equation, args=args))
             self.builder.keep(placed)
             self._placed.update({var.id: var for var in placed.results})
@@ -71,6 +90,8 @@ class _Placer:
         if isinstance(op, Take) and args[0].split and args[0].axis == op.axis and not args[1].shape:
             return self._masked_take(equation)
         rows = next(self._candidate_rows(equation), None)
+        if isinstance(op, Shift) and rows and rows.label == 0:
+            rows = Rows(0, rows.split.natural)
         if isinstance(op, Put) and rows and rows.label == op.axis:
             equation = self._masked_put(equation, rows)
         pairs = zip(equation.args, equation.operand_axes(), strict=True)
@@ -107,12 +128,30 @@ class _Placer:
         if layout is None or var.layout == layout:
             return var
         if (var.id, layout) not in self._moved:
-            if var.split and var.axis == layout.axis:
-                moved = self.builder.emit(Move(), [var], var.shape, var.dtype, layout)
-            else:
-                moved = self.builder.copy(self._replicated(var), layout)
-            self._moved[var.id, layout] = moved
+            self._moved[var.id, layout] = self._move(var, layout)
         return self._moved[var.id, layout]
+
+    def _move(self, var: Var, layout: Layout) -> Var:
+        """Rows enter and leave an order only through the natural split of its sizes."""
+        if not var.split or var.axis != layout.axis:
+            return self.builder.copy(self._replicated(var), layout)
+        natural = Layout(var.axis, var.split.natural)
+        if var.split.order:
+            if layout == natural:
+                return self._shuffle(var, var.split, into=False)
+            return self.coerce(self.coerce(var, natural), layout)
+        if layout.split and layout.split.order:
+            return self._shuffle(self.coerce(var, _natural(layout)), layout.split, into=True)
+        return self.builder.emit(Move(), [var], var.shape, var.dtype, layout)
+
+    def _shuffle(self, var: Var, split: Split, into: bool) -> Var:
+        for op, target in (
+            (Pick(split, not into, "pack"), split.natural),
+            (Shuffle(split, into), split.natural),
+            (Pick(split, into, "unpack"), split if into else split.natural),
+        ):
+            var = self.builder.emit(op, [var], var.shape, var.dtype, Layout(var.axis, target))
+        return var
 
     def _loop(self, equation: Equation) -> Equation:
         body, carried = equation.op.body, equation.op.carried

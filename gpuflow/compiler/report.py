@@ -3,8 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from gpuflow_workers.ir import Equation, Gather, Halo, Var
-from gpuflow_workers.plan import Block, HostCall, Kernel, Plan, Repeat, Segment, Transfer
+from gpuflow_workers.ir import Equation, Gather, Halo, Shadow, Shuffle, Var
+from gpuflow_workers.messages import shadow_runs
+from gpuflow_workers.plan import Block, HostCall, Placed, Plan, Repeat, Segment, Transfer
+from gpuflow_workers.splits import overlap
 
 from ..ir.printer import Printer
 
@@ -21,17 +23,20 @@ class Report:
         self._printer = Printer()
 
     def lines(
-        self, formats: Mapping[int, Sequence[Mapping[str, str]]], hosts: set[int]
+        self, matrices: Mapping[int, tuple[str, Sequence[Mapping[str, str]]]], hosts: set[int]
     ) -> Iterator[str]:
-        """By input, `formats` has each rank's, and `hosts` has those to be synced in."""
+        """By input: how a matrix's halo is sent and each rank's formats, and what is synced in."""
         plan, typed = self._plan, self._printer.typed
         held = sum(var.nbytes(0) for var in plan.buffers if var.is_array)
         yield f"plan for {self._ranks} rank(s), with {held:,} bytes of arrays on rank 0"
         for position, var in enumerate(plan.inputs):
             if var.partition:
                 yield f"matrix {typed(var)}, {var.partition.nnz:,} entries"
-                yield f"  rows {var.partition.rows.sizes}, halos {var.partition.halo.sizes}"
-                chosen = Counter(pair for rank in formats[position] for pair in rank.items())
+                (how, formats), halo = matrices[position], var.partition.halo
+                yield f"  rows {var.partition.rows}"
+                if halo.total:
+                    yield f"  halos {halo}, {how}"
+                chosen = Counter(pair for rank in formats for pair in rank.items())
                 yield from (f"  {part}: {how} (on {n})" for (part, how), n in chosen.items())
             elif position in hosts:
                 yield f"sync in {typed(var)}, {_nbytes(var):,} bytes"
@@ -47,7 +52,7 @@ class Report:
             match item:
                 case Segment(steps):
                     for placed in steps:
-                        yield from self._step(placed.step, placed.stream)
+                        yield from self._step(placed)
                 case HostCall(_, _, args, results):
                     yield f"on host: {names(results)} from {names(args)}"
                 case Repeat(body, _, swaps, run_length):
@@ -57,14 +62,17 @@ class Report:
                     yield f"loop, {how}, {doubled} double buffer(s)"
                     yield from (f"  {line}" for line in self._block(body))
 
-    def _step(self, step: Kernel | Transfer, stream: int) -> Iterator[str]:
+    def _step(self, placed: Placed) -> Iterator[str]:
+        step, stream = placed.step, placed.stream
         if isinstance(step, Transfer):
             nbytes = sum(map(self._crossing, step.equations))
-            yield f"exchange on stream {stream}, {nbytes:,} bytes"
+            bound = "up to " * any(isinstance(e.op, Shuffle) for e in step.equations)
+            yield f"exchange on stream {stream}, {bound}{nbytes:,} bytes"
         elif step.split:
             reads, writes = (sum(1 for v in side if v.split) for side in (step.reads, step.writes))
             rows = f"{step.split.total:,} rows"
-            yield f"kernel on stream {stream} over {rows}, reads {reads}, writes {writes}"
+            early = "" if placed.beside is None else ", starts while its halo travels"
+            yield f"kernel on stream {stream} over {rows}, reads {reads}, writes {writes}{early}"
         else:
             yield f"kernel on stream {stream} in one block"
         yield from (f"    {self._printer.equation(equation)}" for equation in step.equations)
@@ -72,13 +80,16 @@ class Report:
     def _crossing(self, equation: Equation) -> int:
         """The bytes that leave a rank for another, over all ranks."""
         source, target = equation.args[-1], equation.result
-        if isinstance(equation.op, Halo):
+        if isinstance(equation.op, Halo | Shuffle):
             return _nbytes(target)
         if isinstance(equation.op, Gather):
             return _nbytes(target) * (self._ranks - 1)
         rows = 0
         for rank in range(self._ranks):
-            has, needs = source.rows(rank), target.rows(rank)
-            kept = max(0, min(has.stop, needs.stop) - max(has.start, needs.start))
-            rows += needs.stop - needs.start - kept
+            if isinstance(equation.op, Shadow) and source.split:
+                sends, _ = shadow_runs(equation.op.shift, source.split, rank)
+            else:
+                has = source.rows(rank)
+                sends = [(peer, overlap(has, target.rows(peer))) for peer in range(self._ranks)]
+            rows += sum(run.stop - run.start for peer, run in sends if peer != rank)
         return rows * target.width * target.dtype.itemsize

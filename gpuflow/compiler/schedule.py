@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from gpuflow_workers.ir import Product
+from gpuflow_workers.ir import Halo, Product
 from gpuflow_workers.plan import (
     Block,
     HostCall,
@@ -19,6 +19,7 @@ from .buffers import Buffers
 from .fuse import FusedLoop, Step
 
 _STREAMS = 4
+_HALO_STREAM = _STREAMS
 _TRANSPORT = -1
 """Stands for a buffer that every transfer writes, so all ranks run them in one order."""
 
@@ -52,18 +53,30 @@ def _segment(steps: list[Kernel | Transfer], buffers: Buffers) -> Segment:
         if isinstance(step, Transfer):
             writes.add(_TRANSPORT)
         before = [i for i, (r, w) in enumerate(accesses) if w & (reads | writes) or r & writes]
-        open_ended = [placed[i].stream for i in before if last_on[placed[i].stream] == i]
-        if open_ended:
+        # A kernel can start beside its halo if it overwrites nothing that the transfer touches.
+        halos = [i for i in before if _brings_halo(steps[i], step)]
+        beside = next((i for i in reversed(halos) if not writes & set().union(*accesses[i])), None)
+        before = [i for i in before if i != beside]
+        open_ended = [placed[i].stream for i in before if last_on.get(placed[i].stream) == i]
+        if _brings_halo(step):
+            stream = _HALO_STREAM
+        elif open_ended:
             stream = open_ended[-1]
         else:
             stream = (
                 len(last_on) if len(last_on) < _STREAMS else min(last_on, key=last_on.__getitem__)
             )
         latest = {placed[i].stream: i for i in before if placed[i].stream != stream}
-        placed.append(Placed(step, stream, tuple(latest.values())))
+        placed.append(Placed(step, stream, tuple(latest.values()), beside))
         accesses.append((reads, writes))
-        last_on[stream] = index
+        if stream != _HALO_STREAM:
+            last_on[stream] = index
     return Segment(tuple(placed))
+
+
+def _brings_halo(step: Kernel | Transfer, reader: Kernel | Transfer | None = None) -> bool:
+    halos = (equation.result for equation in step.equations if isinstance(equation.op, Halo))
+    return any(reader is None or halo in reader.reads for halo in halos)
 
 
 def _repeat(loop: FusedLoop, buffers: Buffers, ranks: int) -> Repeat:
@@ -81,6 +94,6 @@ def _seconds(step: Kernel | Transfer, ranks: int) -> float:
         return _TRANSFER_SECONDS
     nbytes = sum(var.size * var.dtype.itemsize for var in step.reads + step.writes if var.split)
     for equation in step.sweep:
-        if equation.op == Product("inner") and (partition := equation.args[0].partition):
-            nbytes += 8 * partition.nnz
+        if isinstance(equation.op, Product) and (partition := equation.args[0].partition):
+            nbytes += 8 * partition.nnz * ("inner" in equation.op.parts)
     return _KERNEL_SECONDS + nbytes / ranks / _BYTES_PER_SECOND

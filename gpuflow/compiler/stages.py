@@ -1,40 +1,30 @@
 """Decides when each equation runs, and so which equations share a kernel.
 
-Time is a sequence of stages, each with four phases: the three parts of a `Kernel`, and then
-whatever is not a kernel. Every equation first goes as early as its operands allow. Row-wise work
-then sinks to a later stage wherever that moves fewer bytes.
+Every equation first goes as early as its operands allow. Row-wise work then sinks to a later
+stage wherever that moves fewer bytes.
 """
 
 from collections import Counter, defaultdict
-from enum import IntEnum
 from math import prod
-from typing import NamedTuple
 
-from gpuflow_workers.ir import Equation, Gather, Halo, Move, Product, Put, Split, Var
+from gpuflow_workers.ir import Equation, Gather, Halo, Move, Put, Shadow, Shuffle, Var
+from gpuflow_workers.splits import Split
 
 from ..ir.program import Host, Loop, Program
+from .collectives import delayed_gathers
+from .timing import Phase, Time
 
-TRANSFERS = (Move, Halo, Gather)
+TRANSFERS = (Move, Shuffle, Shadow, Halo, Gather)
 STAGE_CAPACITY = 64
 """Keeps a kernel's arguments within CUDA's 4 KiB, and its compilation short."""
 _HEAD_WORK = 64
 """The most terms of a scalar that every thread computes for itself."""
 
 
-class Phase(IntEnum):
-    HEAD = 0
-    SWEEP = 1
-    TAIL = 2
-    AFTER = 3
-
-
-class Time(NamedTuple):
-    stage: int
-    phase: Phase
-
-
 def time_equations(program: Program) -> list[Time]:
-    timetable = _Timetable(program)
+    timetable = _Timetable(program, {})
+    if delays := delayed_gathers(program, timetable.times):
+        timetable = _Timetable(program, delays)
     for index in reversed(range(len(program.equations))):
         timetable.sink(index)
     return timetable.times
@@ -45,11 +35,11 @@ def fits_head(equation: Equation) -> bool:
 
 
 def _reads_own_row(equation: Equation) -> bool:
-    return not isinstance(equation.op, Product) and not equation.is_tiled
+    return not equation.gathers and not equation.is_tiled
 
 
 class _Timetable:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, delays: dict[int, int]) -> None:
         self.times: list[Time] = []
         self._equations = program.equations
         self._outputs = {var.id for var in program.outputs}
@@ -59,7 +49,8 @@ class _Timetable:
         self._sweeps: dict[Split, Counter[int]] = defaultdict(Counter)
         self._updated = {e.args[0].id for e in program.equations if isinstance(e.op, Put)}
         for index, equation in enumerate(program.equations):
-            self.times.append(self._earliest(equation))
+            earliest = self._earliest(equation)
+            self.times.append(earliest._replace(stage=max(earliest.stage, delays.get(index, 0))))
             self._count(index, 1)
             self._writer.update({var.id: index for var in equation.results})
             for var in equation.args:

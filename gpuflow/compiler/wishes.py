@@ -11,9 +11,10 @@ from collections.abc import Iterator
 from math import prod
 from typing import Literal
 
-from gpuflow_workers.ir import REPLICATED, Equation, Layout, Product, Put, Split, Take, Var
+from gpuflow_workers.ir import REPLICATED, Equation, Layout, Product, Put, Take, Var
+from gpuflow_workers.splits import Split
 
-from ..ir.program import Host, Loop, Program
+from ..ir.program import Host, Loop, Program, Resplit
 
 LONG_AXIS = 1024
 _MANY_ELEMENTS = 16384
@@ -69,6 +70,8 @@ class Wishes:
             assert args[0].partition
             self._pins.setdefault((args[1].id, 0), args[0].partition.columns)
             self._pins[equation.result.id, 0] = args[0].partition.rows
+        elif isinstance(op, Resplit):
+            self._pins[equation.result.id, 0] = op.split
         elif isinstance(op, Take | Put) and op.steps:
             self._pins[args[0].id, op.axis] = "whole"
 
@@ -81,6 +84,8 @@ class Wishes:
                         # What counts a loop's steps is an ordinary axis outside the loop.
                         if self._pins.get(self._root((inside.id, axis))) != "whole":
                             self._join((inside.id, axis), (outside.id, axis))
+        elif isinstance(equation.op, Resplit):
+            self._join((equation.result.id, 0), (equation.args[0].id, 0))
         elif not isinstance(equation.op, Host):
             for first, *others in _aligned(equation):
                 for other in others:

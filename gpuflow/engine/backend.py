@@ -1,18 +1,22 @@
-"""What the graph needs of an engine, and the reference engine, which has no plan."""
+"""What the graph needs of an engine. By default, it is this process alone."""
 
 import threading
+import uuid
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import count
 from typing import Any
 
 import numpy as np
+import psutil
 
-from gpuflow_workers.ir import Partition, Split
+from gpuflow_workers.ir import Layout, Partition
+from gpuflow_workers.splits import Relabelled, Split
+from gpuflow_workers.store import Job
 
-from ..ir.interpreter import interpret
-from ..ir.printer import show
 from ..ir.program import Program
-from .data import HostMatrix, Resident
+from .data import MatrixData, Resident, Stored
 
 Output = tuple[np.ndarray | Resident, np.ndarray | None]
 """What stands for a value from now on, and the value itself if it was fetched."""
@@ -21,13 +25,27 @@ Output = tuple[np.ndarray | Resident, np.ndarray | None]
 class Backend(ABC):
     device: str
     ranks: int = 1
+    client: Any = None
+    """The Dask client, on a cluster."""
 
-    def __init__(self) -> None:
+    def __init__(self, owner: str) -> None:
         self.sync_lock = threading.RLock()
         """A sync point rewrites the graph that it has run, so threads take turns."""
+        self.prefix = f"{owner}/{uuid.uuid4().hex}/"
+        """Starts the key of everything that this engine leaves on the workers."""
+        self._numbers = count()
+        self._tokens: weakref.WeakValueDictionary[str, Resident] = weakref.WeakValueDictionary()
 
     @abstractmethod
-    def partition(self, matrix: HostMatrix) -> Partition: ...
+    def launch(self, jobs: Sequence[Job]) -> list[Any]:
+        """Each rank's result, or the error of the first to fail."""
+
+    @abstractmethod
+    def release(self, key: str) -> None:
+        """Called by the garbage collector, so it must not block."""
+
+    @abstractmethod
+    def partition(self, matrix: MatrixData) -> Partition: ...
 
     @abstractmethod
     def run(self, program: Program, inputs: Sequence[Any], fetch: set[int]) -> list[Output]:
@@ -42,22 +60,47 @@ class Backend(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    @property
+    def host_memory(self) -> int:
+        """Over all the hosts of the workers."""
+        return psutil.virtual_memory().total
 
-class ReferenceBackend(Backend):
-    device = "reference"
+    @property
+    def scheduler(self) -> Any:
+        """For `dask.compute`."""
+        return self.client or "threads"
 
-    def partition(self, matrix: HostMatrix) -> Partition:
-        return Partition(matrix.rows, matrix.columns, Split((0,)), Split((0,)), matrix.csr.nnz)
+    def for_ranks(self, function: Callable[..., Any], args: Sequence[Sequence[Any]]) -> list[Any]:
+        """Has Dask call a function on each rank's arguments, which may be lazy, for a job's use."""
+        import dask
 
-    def run(self, program: Program, inputs: Sequence[Any], fetch: set[int]) -> list[Output]:
-        values = interpret(program, [x.csr if isinstance(x, HostMatrix) else x for x in inputs])
-        return [(x, x.copy() if position in fetch else None) for position, x in enumerate(values)]
+        return list(dask.compute(*(dask.delayed(function)(*a) for a in args), scheduler="threads"))
 
-    def explain(self, program: Program, inputs: Sequence[Any]) -> str:
-        return show(program)
+    def token(self, layout: Layout | None = None) -> Resident:
+        order = self.order_token(layout.split) if layout and layout.split else None
+        token = Resident(f"{self.prefix}{next(self._numbers)}", layout, order)
+        weakref.finalize(token, self.release, token.key).atexit = False
+        self._tokens[token.key] = token
+        return token
 
-    def stats(self) -> dict[str, dict[str, int]]:
-        return {}
+    def order_token(self, split: Split) -> Resident | None:
+        return self._tokens[split.order.key] if isinstance(split.order, Relabelled) else None
 
-    def close(self) -> None:
-        pass
+    def ask(self, function: Callable[..., Any], *args: Any, each: Iterable[Any] = ()) -> list[Any]:
+        """Runs a gang. If there is `each`, it has one more argument for each rank."""
+        own = [(last,) for last in each] or [()] * self.ranks
+        return self.launch([Job(function, (*args, *last)) for last in own])
+
+    def store(
+        self,
+        function: Callable[..., Any],
+        home: Split,
+        columns: int,
+        *args: Any,
+        each: Iterable[Any] = (),
+    ) -> Stored:
+        """Runs one of the jobs that leave a matrix's rows on the workers."""
+        token = self.token()
+        summaries = self.ask(function, token.key, home, *args, each=each)
+        entries = Split(tuple(summary.entries for summary in summaries))
+        return Stored(token, (home.total, columns), summaries[0].dtype, home, entries)

@@ -3,26 +3,29 @@
 import asyncio
 import pickle
 import uuid
-from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import CancelledError, wait
 from contextlib import ExitStack, suppress
 from typing import Any
 
-import dask.config
+import dask
+import numpy as np
 from dask.utils import parse_timedelta
 from distributed import Client, Future
+from scipy.sparse import issparse
 
 from gpuflow_workers import plugin
+from gpuflow_workers.blocks.block import nbytes
 from gpuflow_workers.errors import Error, WorkerLost
 from gpuflow_workers.host_calls import PickledFunction
-from gpuflow_workers.runtime import Job
+from gpuflow_workers.ir import Var
+from gpuflow_workers.store import Job
 
-from ..ir.program import Program
 from .admission import Admission
-from .backend import Output
+from .data import Resident
 from .gangs import GangBackend
-from .survey import choose_device, choose_transport, survey_workers
+from .releases import Releases
+from .survey import choose_device, choose_transport, memory_sharers, survey_workers
 
 _LOOK_SECONDS = 1
 _INLINE_BYTES = 1 << 20
@@ -32,7 +35,7 @@ _INLINE_BYTES = 1 << 20
 class ClusterBackend(GangBackend):
     def __init__(self, client: Client, device: str) -> None:
         super().__init__(client.id)
-        self._client = client
+        self.client = client
         self.owned = ExitStack()
         """Closes whatever was started for this engine."""
         abilities = survey_workers(client)
@@ -42,45 +45,65 @@ class ClusterBackend(GangBackend):
         self._members = tuple(abilities)
         self.ranks = len(self._members)
         self._timeout = parse_timedelta(dask.config.get("gpuflow.timeout", "10 minutes"))
-        self._released: deque[str] = deque()
+        self._sharers = memory_sharers(self.device, abilities)
+        self._memories = {worker.host: worker.memory for worker in abilities.values()}
+        self._released = Releases(client, self._members)
         client.register_plugin(Admission())
         client.register_plugin(plugin.RankPlugin())
 
+    @property
+    def host_memory(self) -> int:
+        return sum(self._memories.values())
+
     def release(self, key: str) -> None:
-        self._released.append(key)
+        self._released.add(key)
 
-    def _take_released(self) -> list[str]:
-        with self._lock:
-            return [self._released.popleft() for _ in range(len(self._released))]
+    def for_ranks(self, function: Callable[..., Any], args: Sequence[Sequence[Any]]) -> list[Any]:
+        """Loosely pinned, since a strictly pinned task would wait for ever for a lost worker."""
+        self._raise_if_lost()
+        calls = []
+        for own, address in zip(args, self._members, strict=False):
+            lazy = dask.delayed(tuple)(own)
+            with dask.annotate(workers=[address], allow_other_workers=True):
+                calls.append(dask.delayed(_call)(function, lazy))
+        return self.client.compute(calls)
 
-    def run(self, program: Program, inputs: Sequence[Any], fetch: set[int]) -> list[Output]:
-        inputs = [PickledFunction(given) if callable(given) else given for given in inputs]
-        return super().run(program, inputs, fetch)
+    def chunks(self, resident: Resident, var: Var) -> list[Future]:
+        """Each rank's rows of an array, as Dask's own data."""
+        self._raise_if_lost()
+        futures = [
+            self.client.submit(
+                plugin.read_rows, self.device, address, resident.key, var, rank, workers=[address]
+            )
+            for rank, address in enumerate(self._members)
+        ]
+        self._await_all(futures)
+        # If a chunk is lost, its task then fails on another worker, and does not wait for ever.
+        unpinned = dict.fromkeys(future.key for future in futures)
+        self.client.sync(self.client.scheduler.set_restrictions, worker=unpinned)
+        return futures
 
     def launch(self, jobs: Sequence[Job]) -> list[Any]:
-        name = f"gpuflow-{type(jobs[0]).__name__.lower()}-{uuid.uuid4().hex}"
-        keys = [f"{name}-{rank}" for rank in range(self.ranks)]
-        released = self._take_released()
+        name = f"gpuflow-{jobs[0].function.__name__}-{uuid.uuid4().hex}"
+        # A gang is admitted only once its inputs are ready, and their errors are their own.
+        self._await_all([arg for job in jobs for arg in job.args if isinstance(arg, Future)])
         try:
-            return self._attempt(name, keys, jobs, released)
-        except BaseException as error:
-            self._released.extend(released)
-            if isinstance(error, OSError | CancelledError | KeyError):
-                self._raise_if_lost(error)
+            return self._attempt(name, jobs)
+        except (OSError, CancelledError, KeyError) as error:
+            self._raise_if_lost(error)
             raise
         finally:
             with suppress(OSError):
                 self._ask("dismiss", name=name)
 
-    def _attempt(
-        self, name: str, keys: list[str], jobs: Sequence[Job], released: list[str]
-    ) -> list[Any]:
+    def _attempt(self, name: str, jobs: Sequence[Job]) -> list[Any]:
+        keys = [f"{name}-{rank}" for rank in range(self.ranks)]
         sent = [self._send(job, address) for job, address in zip(jobs, self._members, strict=True)]
         admitted = self._ask(
-            "admit", name=name, client=self._client.id, members=self._members, keys=keys
+            "admit", name=name, client=self.client.id, members=self._members, keys=keys
         )
         self._raise_for(admitted, [])
-        futures = []
+        futures, released = [], tuple(self._released.pending())
         for rank, (key, job, address) in enumerate(zip(keys, sent, self._members, strict=True)):
             ticket = plugin.Ticket(
                 admitted["attempt"],
@@ -90,23 +113,40 @@ class ClusterBackend(GangBackend):
                 self.device,
                 self.transport,
                 self._timeout,
-                tuple(released),
+                self.budget,
+                self._sharers[rank],
+                released,
             )
             futures.append(
-                self._client.submit(plugin.run_rank, ticket, job, key=key, workers=[address])
+                self.client.submit(plugin.run_rank, ticket, *job, key=key, workers=[address])
             )
-        outcome = self._await(lambda: self._client.scheduler.gpuflow_watch(name=name), futures)
+        outcome = self._await(lambda: self.client.scheduler.gpuflow_watch(name=name), futures)
         self._raise_for(outcome, futures)
+        self._released.confirm(released)
         return self._gather(futures)
 
-    def _send(self, job: Job, address: str) -> Job | Future:
-        if job.nbytes <= _INLINE_BYTES:
-            return job
+    def _send(self, job: Job, address: str) -> tuple[Job | Future, dict[int, Future]]:
+        """The job, and apart from it the arguments that Dask has to fill in."""
+        awaited = {at: arg for at, arg in enumerate(job.args) if isinstance(arg, Future)}
+        job = Job(job.function, tuple(map(_sendable, job.args)))
+        if sum(map(_nbytes, job.args)) <= _INLINE_BYTES:
+            return job, awaited
         self._raise_if_lost()  # or the scatter would wait for that worker
-        return self._client.scatter([job], workers=[address], hash=False, direct=True)[0]
+        return self.client.scatter([job], workers=[address], hash=False, direct=True)[0], awaited
+
+    def _await_all(self, futures: list[Future]) -> None:
+        for future in futures:
+            while future.status != "finished":
+                try:
+                    future.exception(timeout=_LOOK_SECONDS)
+                except TimeoutError:
+                    self._raise_if_lost()
+                if future.status in ("error", "cancelled"):
+                    self._raise_if_lost()
+                    future.result()
 
     def _gather(self, futures: list[Future]) -> list[Any]:
-        return self._await(lambda: self._client.gather(futures, asynchronous=True), [])
+        return self._await(lambda: self.client.gather(futures, asynchronous=True), [])
 
     def _await(self, start: Callable[[], Awaitable[Any]], futures: list[Future]) -> Any:
         """Dask would wait for ever for a pinned task whose worker has died, or that it refused."""
@@ -114,7 +154,7 @@ class ClusterBackend(GangBackend):
         async def run() -> Any:
             return await start()
 
-        running = asyncio.run_coroutine_threadsafe(run(), self._client.loop.asyncio_loop)
+        running = asyncio.run_coroutine_threadsafe(run(), self.client.loop.asyncio_loop)
         try:
             while not wait([running], timeout=_LOOK_SECONDS).done:
                 self._raise_if_lost()
@@ -126,9 +166,9 @@ class ClusterBackend(GangBackend):
             running.cancel()
 
     def _ask(self, question: str, **details: Any) -> Any:
-        if self._client.status != "running":
+        if self.client.status != "running":
             raise OSError("the Dask client is closed")
-        return self._client.sync(getattr(self._client.scheduler, f"gpuflow_{question}"), **details)
+        return self.client.sync(getattr(self.client.scheduler, f"gpuflow_{question}"), **details)
 
     def _raise_for(self, outcome: dict[str, Any], futures: list[Future]) -> None:
         if "lost" in outcome:
@@ -141,26 +181,39 @@ class ClusterBackend(GangBackend):
             raise pickle.loads(failure.pickled_error)
 
     def _raise_if_lost(self, cause: BaseException | None = None) -> None:
-        if self._client.status != "running":
+        if self.client.status != "running":
             raise WorkerLost("the Dask client is closed, or has lost its scheduler") from cause
-        present = self._client.nthreads()
+        present = self.client.nthreads()
         for address in self._members:
             if address not in present:
                 raise _lost(address) from cause
 
     def stats(self) -> dict[str, dict[str, int]]:
         self._raise_if_lost()
-        return self._client.run(
-            plugin.worker_stats, self.device, self._take_released(), workers=list(self._members)
+        return self.client.run(
+            plugin.worker_stats, self.device, self._released.pending(), workers=list(self._members)
         )
 
     def close(self) -> None:
+        self._released.close()
         with self.owned, suppress(OSError):
-            if self._client.status == "running":
-                present = [a for a in self._client.nthreads() if a in self._members]
-                self._client.run(
-                    plugin.release_all, self.prefix, workers=present, on_error="ignore"
-                )
+            if self.client.status == "running":
+                present = [a for a in self.client.nthreads() if a in self._members]
+                self.client.run(plugin.release_all, self.prefix, workers=present, on_error="ignore")
+
+
+def _call(function: Callable[..., Any], args: Sequence[Any]) -> Any:
+    return function(*args)
+
+
+def _sendable(arg: Any) -> Any:
+    return None if isinstance(arg, Future) else PickledFunction(arg) if callable(arg) else arg
+
+
+def _nbytes(arg: Any) -> int:
+    if isinstance(arg, tuple):
+        return sum(map(_nbytes, arg))
+    return nbytes(arg) if issparse(arg) else arg.nbytes if isinstance(arg, np.ndarray) else 0
 
 
 def _lost(address: str) -> WorkerLost:

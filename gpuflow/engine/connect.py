@@ -2,9 +2,11 @@
 
 import logging
 import os
+import threading
 from contextlib import ExitStack
 from typing import Any
 
+import dask.config
 from dask.system import CPU_COUNT
 from distributed import Client, LocalCluster, Nanny, Scheduler, SpecCluster
 
@@ -14,6 +16,7 @@ from gpuflow_workers.errors import Error
 from .cluster import ClusterBackend
 
 _LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+_connecting = threading.Lock()
 
 
 def connect(client: Any, workers: int | None, device: str) -> ClusterBackend:
@@ -22,13 +25,22 @@ def connect(client: Any, workers: int | None, device: str) -> ClusterBackend:
             client = owned.enter_context(_start(workers, device))
         if not isinstance(client, Client):
             try:
-                client = Client(client, set_as_default=False)
+                client = _current_client(client)
             except OSError as error:
                 raise Error(f"no Dask scheduler answers at {client}: {error}") from error
             owned.callback(client.close)
         backend = ClusterBackend(client, device)
         backend.owned = owned.pop_all()
         return backend
+
+
+def _current_client(cluster: Any) -> Client:
+    """Dask computes on it, so that `to_dask()` works.
+
+    Dask's config is left alone, since engines need not close in the order that they opened.
+    """
+    with _connecting, dask.config.set(scheduler=dask.config.get("scheduler", None)):
+        return Client(cluster)
 
 
 def _start(workers: int, device: str) -> Any:

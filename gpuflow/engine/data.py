@@ -1,33 +1,68 @@
 """What a program's inputs can be, besides host arrays and functions."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from scipy.sparse import csr_array
+import numpy as np
 
-from gpuflow_workers.ir import Layout, Partition, Split
+from gpuflow_workers.ir import Layout, Partition, Shape
+from gpuflow_workers.splits import Split
 
 
 @dataclass(frozen=True, eq=False)
 class Resident:
-    """A token for a value on the devices. The value is freed when the token is."""
+    """A token for a value on the workers. The value is freed when the token is."""
 
     key: str
     layout: Layout | None = None
+    order: "Resident | None" = None
+    """Keeps the relabelling that its rows are in."""
+
+
+@dataclass(frozen=True, eq=False)
+class Chunked:
+    """A Dask array of NumPy chunks, persisted on the engine's cluster."""
+
+    array: Any
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A matrix's rows, in the workers' host memory and the user's numbering."""
+
+    token: Resident
+    shape: Shape
+    dtype: np.dtype
+    home: Split
+    entries: Split
+
+
+@dataclass(eq=False)
+class Placement:
+    """The splits that related matrices would like to share. The first to be prepared decides."""
+
+    relabel: str
+    splits: tuple[Split, Split] | None = None
+    order: Resident | None = None
 
 
 @dataclass(frozen=True)
 class Prepared:
-    resident: Resident
+    token: Resident
     partition: Partition
+    halo: str
     formats: tuple[dict[str, str], ...]
     """For each rank, the format of each part."""
 
 
 @dataclass(eq=False)
-class HostMatrix:
-    """A canonical CSR matrix that nothing will change, prepared on first use."""
+class MatrixData:
+    """A matrix that nothing will change, prepared on the devices at its first product."""
 
-    csr: csr_array
-    rows: Split
-    columns: Split
+    stored: Stored
+    placement: Placement
+    flipped: bool = False
+    """Whether its rows are the placement's columns."""
+    binding: bool = False
+    """Whether it takes the placement's splits even if they are lopsided for it."""
     prepared: Prepared | None = None

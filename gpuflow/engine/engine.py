@@ -11,8 +11,9 @@ import dask.config
 from gpuflow_workers.devices.probe import why_no_compiler, why_no_cuda
 from gpuflow_workers.errors import Error, InputError
 
-from .backend import Backend, ReferenceBackend
+from .backend import Backend
 from .local import LocalBackend
+from .reference import ReferenceBackend
 
 DEVICES = ("auto", "cuda", "cpu", "reference")
 
@@ -41,6 +42,7 @@ class Engine:
         if client is not None and workers is not None:
             raise InputError("give a client or a number of workers, not both")
         self._backend = _open_backend(client, workers, device)
+        self._owns_client = bool(workers) or client not in (None, self._backend.client)
         self._thread = threading.current_thread()
         _open.append(self)
 
@@ -102,6 +104,10 @@ def current_engine() -> Engine:
         return _open[-1] if _open else Engine()
 
 
+def current_backend() -> Backend:
+    return backend_of(current_engine())
+
+
 def _open_backend(client: Any, workers: int | None, device: str) -> Backend:
     if device == "reference":
         if client is not None or workers is not None:
@@ -119,10 +125,12 @@ def _open_backend(client: Any, workers: int | None, device: str) -> Backend:
 
 
 def _default_client() -> Any:
+    """Not one that another engine made for itself."""
     try:
-        return sys.modules["distributed"].Client.current()
+        client = sys.modules["distributed"].Client.current()
     except (KeyError, ValueError):
         return None
+    return None if any(e._backend.client is client and e._owns_client for e in _open) else client
 
 
 def _local_device(asked: str, may_interpret: bool) -> str:

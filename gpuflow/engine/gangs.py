@@ -1,25 +1,27 @@
 """Runs a program as a gang: compiles it once, and gives each rank a job with its own rows."""
 
 import threading
-import uuid
-import weakref
-from abc import abstractmethod
 from collections.abc import Sequence
-from itertools import count
 from typing import Any
 
+import dask.config
 import numpy as np
+from dask.utils import parse_bytes
 
-from gpuflow_workers.ir import Layout, Partition, Split, Var
+from gpuflow_workers.errors import InputError
+from gpuflow_workers.ir import Partition, Shape, Var
+from gpuflow_workers.jobs.prepare import Wanted, prepare
+from gpuflow_workers.jobs.run import Piece, run
 from gpuflow_workers.lru import Recent
 from gpuflow_workers.plan import Plan
-from gpuflow_workers.runtime import Job, Prepare, Run
+from gpuflow_workers.splits import Split
+from gpuflow_workers.store import Job
 
 from ..compiler import compile_program
 from ..compiler.report import Report
 from ..ir.program import CheckFailed, Program
 from .backend import Backend, Output
-from .data import HostMatrix, Prepared, Resident
+from .data import Chunked, MatrixData, Placement, Prepared, Resident
 
 _KEPT_PLANS = 128
 
@@ -28,40 +30,30 @@ class GangBackend(Backend):
     transport = "solo"
 
     def __init__(self, owner: str) -> None:
-        super().__init__()
-        self.prefix = f"{owner}/{uuid.uuid4().hex}/"
-        """Starts the key of everything that this engine leaves on the devices."""
-        self._numbers = count()
+        super().__init__(owner)
+        self.budget = _configured_budget()
         self._plans: Recent[Plan] = Recent(_KEPT_PLANS)
         self._lock = threading.RLock()
 
-    @abstractmethod
-    def launch(self, jobs: Sequence[Job]) -> list[Any]:
-        """Each rank's result, or the error of the first to fail."""
-
-    @abstractmethod
-    def release(self, key: str) -> None:
-        """Called by the garbage collector, so it must not block."""
-
-    def _token(self, layout: Layout | None = None) -> Resident:
-        token = Resident(f"{self.prefix}{next(self._numbers)}", layout)
-        weakref.finalize(token, self.release, token.key).atexit = False
-        return token
-
-    def partition(self, matrix: HostMatrix) -> Partition:
+    def partition(self, matrix: MatrixData) -> Partition:
         with self._lock:
             if matrix.prepared is None:
                 matrix.prepared = self._prepare(matrix)
         return matrix.prepared.partition
 
-    def _prepare(self, matrix: HostMatrix) -> Prepared:
-        token, csr = self._token(), matrix.csr
-        blocks = [csr[matrix.rows.rows(r)] for r in range(self.ranks)] if self.ranks > 1 else [csr]
-        summaries = self.launch([Prepare(token.key, block, matrix.columns) for block in blocks])
-        sent = Split(tuple(summary.sent for summary in summaries))
+    def _prepare(self, matrix: MatrixData) -> Prepared:
+        token, order, shared = self.token(), self.token(), matrix.placement
+        splits = shared.splits and _flip(shared.splits, matrix.flipped)
+        wanted = Wanted(splits, matrix.binding, shared.relabel, order.key)
+        summaries = self.ask(prepare, token.key, matrix.stored.token.key, wanted)
+        rows, columns, how, *_ = summaries[0]
+        if (rows, columns) != splits:
+            own = matrix.placement = Placement(shared.relabel) if splits else shared
+            own.splits, own.order = _flip((rows, columns), matrix.flipped), self.order_token(rows)
+        packed = Split(tuple(summary.sent for summary in summaries)) if how == "packed" else None
         halo = Split(tuple(summary.received for summary in summaries))
-        partition = Partition(matrix.rows, matrix.columns, sent, halo, csr.nnz)
-        return Prepared(token, partition, tuple(summary.formats for summary in summaries))
+        partition = Partition(rows, columns, packed, halo, matrix.stored.entries.total)
+        return Prepared(token, partition, how, tuple(summary.formats for summary in summaries))
 
     def _plan(self, program: Program) -> Plan:
         with self._lock:
@@ -70,45 +62,73 @@ class GangBackend(Backend):
     def run(self, program: Program, inputs: Sequence[Any], fetch: set[int]) -> list[Output]:
         plan = self._plan(program)
         # Scalars are kept on the host: they go in with the next run's arguments for nothing.
-        tokens = [self._token(var.layout) if var.shape else None for var in plan.outputs]
+        tokens = [self.token(var.layout) if var.shape else None for var in plan.outputs]
         keys = tuple(token.key if token else None for token in tokens)
         wanted = [p for p, token in enumerate(tokens) if p in fetch or token is None]
-        jobs = [
-            Run(
-                plan,
-                tuple(_share(*pair, rank) for pair in zip(plan.inputs, inputs, strict=True)),
-                keys,
-                tuple(p for p in wanted if rank == 0 or plan.outputs[p].split),
-            )
-            for rank in range(self.ranks)
-        ]
-        pieces: dict[int, list[np.ndarray]] = {position: [] for position in wanted}
-        for job, fetched in zip(jobs, self.launch(jobs), strict=True):
-            for position, piece in zip(job.fetch, fetched, strict=True):
+        fetches = [wanted, *[[p for p in wanted if plan.outputs[p].split]] * (self.ranks - 1)]
+        shares = [self._shares(*pair) for pair in zip(plan.inputs, inputs, strict=True)]
+        jobs = [Job(run, (plan, keys, *own)) for own in zip(fetches, *shares, strict=True)]
+        pieces: dict[int, list[Piece]] = {position: [] for position in wanted}
+        for positions, fetched in zip(fetches, self.launch(jobs), strict=True):
+            for position, piece in zip(positions, fetched, strict=True):
                 pieces[position].append(piece)
-        values = {
-            p: np.concatenate(parts, plan.outputs[p].axis) if len(parts) > 1 else parts[0]
-            for p, parts in pieces.items()
-        }
+        values = {p: _joined(parts, plan.outputs[p]) for p, parts in pieces.items()}
         if code := values.get(len(program.outputs)):
             raise CheckFailed(int(code))
         return [(tokens[p] or values[p].copy(), values.get(p)) for p in range(len(program.outputs))]
 
+    def _shares(self, var: Var, given: Any) -> list[Any]:
+        """What each rank is sent for an input."""
+        if isinstance(given, MatrixData):
+            assert given.prepared
+            given = given.prepared.token
+        if isinstance(given, Resident):
+            return [given.key] * self.ranks
+        if not var.is_array:
+            return [given, *[None] * (self.ranks - 1)]
+        whole = given.array if isinstance(given, Chunked) else given
+        parts = [whole[_along(var, run)] for run in var.split.runs()] if var.split else [whole]
+        if isinstance(given, Chunked):
+            parts = self.for_ranks(_as_declared, [(part, part.shape) for part in parts])
+        return parts if var.split else parts * self.ranks
+
     def explain(self, program: Program, inputs: Sequence[Any]) -> str:
-        matrices = {p: x.prepared for p, x in enumerate(inputs) if isinstance(x, HostMatrix)}
-        formats = {p: prepared.formats for p, prepared in matrices.items() if prepared}
-        hosts = {position for position, x in enumerate(inputs) if isinstance(x, np.ndarray)}
+        prepared = {p: x.prepared for p, x in enumerate(inputs) if isinstance(x, MatrixData)}
+        matrices = {p: (matrix.halo, matrix.formats) for p, matrix in prepared.items() if matrix}
+        hosts = {p for p, x in enumerate(inputs) if isinstance(x, np.ndarray | Chunked)}
         report = Report(self._plan(program), self.ranks, self.transport != "comms")
-        return "\n".join(report.lines(formats, hosts))
+        return "\n".join(report.lines(matrices, hosts))
 
 
-def _share(var: Var, given: Any, rank: int) -> Any:
-    """What a rank is sent for an input."""
-    if isinstance(given, HostMatrix):
-        assert given.prepared
-        return given.prepared.resident.key
-    if isinstance(given, Resident):
-        return given.key
-    if var.split:
-        return given[(slice(None),) * var.axis + (var.rows(rank),)]
-    return given if var.is_array or rank == 0 else None
+def _configured_budget() -> int | None:
+    limit = dask.config.get("gpuflow.memory-limit", None)
+    try:
+        if limit is None or parse_bytes(limit) > 1:
+            return limit and parse_bytes(limit)
+    except (ValueError, TypeError, AttributeError):
+        pass
+    raise InputError(f'gpuflow.memory-limit must be a size such as "40 GiB", not {limit!r}')
+
+
+def _flip(splits: tuple[Split, Split], flipped: bool) -> tuple[Split, Split]:
+    return splits[::-1] if flipped else splits
+
+
+def _along(var: Var, rows: Any) -> tuple[Any, ...]:
+    return (slice(None),) * var.axis + (rows,)
+
+
+def _as_declared(values: np.ndarray, shape: Shape) -> np.ndarray:
+    """Dask does not hold chunks to their declared shapes, and kernels trust them."""
+    if values.shape != shape:
+        raise InputError(f"a Dask array's chunks declare shape {shape}, but have {values.shape}")
+    return values
+
+
+def _joined(pieces: list[Piece], var: Var) -> np.ndarray:
+    if len(pieces) == 1:
+        return pieces[0].values
+    whole = np.empty(var.shape, var.dtype)
+    for rank, (values, ids) in enumerate(pieces):
+        whole[_along(var, var.rows(rank) if ids is None else ids)] = values
+    return whole

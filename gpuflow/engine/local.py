@@ -7,7 +7,8 @@ import dask.config
 from dask.system import CPU_COUNT
 
 from gpuflow_workers.gang import Gang
-from gpuflow_workers.runtime import Job, Runtime
+from gpuflow_workers.runtime import Runtime
+from gpuflow_workers.store import Job
 from gpuflow_workers.transports.solo import SoloTransport
 
 from .gangs import GangBackend
@@ -18,6 +19,7 @@ class LocalBackend(GangBackend):
         super().__init__("local")
         self.device = device
         self._runtime = Runtime(device, dask.config.get("gpuflow.cpu.threads", None) or CPU_COUNT)
+        self._runtime.set_budget(self.budget)
         self._transport = SoloTransport(self._runtime.device)
 
     def launch(self, jobs: Sequence[Job]) -> list[Any]:

@@ -37,19 +37,32 @@ def choose_device(asked: str, workers: dict[str, Abilities]) -> str:
 
 def choose_transport(device: str, workers: dict[str, Abilities]) -> str:
     asked = dask.config.get("gpuflow.transport", "auto")
-    if asked not in ("auto", "nccl", "comms"):
-        raise InputError(f"gpuflow.transport must be auto, nccl or comms, not {asked!r}")
-    obstacle = _against_nccl(device, workers)
-    if asked == "nccl" and obstacle:
-        raise Error(f"NCCL cannot join these workers: {obstacle}")
-    return "comms" if asked == "comms" or obstacle else "nccl"
-
-
-def _against_nccl(device: str, workers: dict[str, Abilities]) -> str:
-    if device != "cuda":
-        return "they are not using GPUs"
+    if asked not in ("auto", "nccl", "shared", "comms"):
+        raise InputError(f"gpuflow.transport must be auto, nccl, shared or comms, not {asked!r}")
+    direct = "nccl" if device == "cuda" else "shared"
+    obstacle = _against_nccl(workers) if device == "cuda" else _against_shared(workers)
     if not all(address.partition("://")[0] in _INSECURE for address in workers):
-        return "the cluster uses TLS, and NCCL does not encrypt"
+        obstacle = "the cluster uses TLS, and only Dask's comms encrypt"
+    if asked in ("auto", "comms"):
+        return "comms" if asked == "comms" or obstacle else direct
+    if asked != direct or obstacle:
+        cause = obstacle if asked == direct else f"they are using the {device} device"
+        raise Error(f"the {asked} transport cannot join these workers: {cause}")
+    return direct
+
+
+def _against_nccl(workers: dict[str, Abilities]) -> str:
     if len({worker.gpu for worker in workers.values()}) < len(workers):
         return "two of them share a GPU"
     return next((worker.no_nccl for worker in workers.values() if worker.no_nccl), "")
+
+
+def _against_shared(workers: dict[str, Abilities]) -> str:
+    (_, shared), *others = {(worker.host, worker.shared_memory) for worker in workers.values()}
+    return "" if shared and not others else "they do not share one host's /dev/shm, as one user"
+
+
+def memory_sharers(device: str, workers: dict[str, Abilities]) -> list[int]:
+    """For each rank, how many use the memory that it does."""
+    memories = [(w.host, w.gpu[1] if w.gpu and device == "cuda" else "") for w in workers.values()]
+    return list(map(memories.count, memories))

@@ -13,7 +13,7 @@ from gpuflow_workers.ir import Shape
 
 from . import build, indexing
 from .evaluate import evaluate
-from .hosts import snapshot, supported
+from .hosts import is_lazy, snapshot, supported
 from .promotion import (
     PYTHON_TYPES,
     Operand,
@@ -99,6 +99,12 @@ class Array:
         """Computes the array, and leaves it on the devices."""
         evaluate([self._value], fetch=False)
         return self
+
+    def to_dask(self) -> Any:
+        """Computes the array, and returns a Dask array of NumPy row chunks, one on each worker."""
+        from .dask_arrays import to_dask
+
+        return to_dask(self._value)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.compute(), dtype)
@@ -297,6 +303,11 @@ def as_operand(given: Any) -> Operand:
         return Operand(given._value, PYTHON_TYPES[given.dtype.kind] if given._weak else given.dtype)
     if type(given) in PYTHON_TYPES.values():
         return Operand(given, type(given))
+    if is_lazy(given):
+        from .dask_arrays import from_dask
+
+        value = from_dask(given)
+        return Operand(value, value.dtype)
     host = snapshot(given)
     original = given.dtype if isinstance(given, np.ndarray | np.generic) else host.dtype
     return Operand(leaf(host, host.shape, host.dtype), original)

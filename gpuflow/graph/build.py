@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from gpuflow_workers.errors import InputError
-from gpuflow_workers.ir import Axes, Iota, Map, Op, Product, Reduce, Shape
+from gpuflow_workers.ir import Axes, Iota, Layout, Map, Op, Product, Reduce, Shape
+from gpuflow_workers.splits import Split
 
-from ..ir.program import Check
+from ..ir.program import Check, Resplit
 from .evaluate import Raises
 from .tracing import current_condition, current_trace
 from .values import Value, apply, leaf
@@ -29,6 +30,12 @@ def scalar(number: Any, dtype: DTypeLike) -> Value:
 
 def iota(length: int) -> Value:
     return node(Iota(), [], (length,), np.int64)
+
+
+def resplit(value: Value, split: Split) -> Value:
+    if value.layout == Layout(0, split):
+        return value
+    return node(Resplit(split), [value], value.shape, value.dtype)
 
 
 def _look_through(function: str, value: Value, axes: Axes) -> tuple[Value, Axes] | None:
@@ -139,8 +146,6 @@ def matmul(a: Value, b: Value, limit: tuple[int, Value] | None = None) -> Value:
 
 
 def product(matrix: Value, x: Value) -> Value:
-    if not x.shape or x.shape[0] != matrix.shape[1]:
-        raise InputError(f"a matrix of shape {matrix.shape} cannot multiply shape {x.shape}")
     dtype = np.result_type(matrix.dtype, x.dtype)
     return node(Product(), [matrix, cast(x, dtype)], matrix.shape[:1] + x.shape[1:], dtype)
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..engine.backend import Backend
-from ..engine.data import Resident
+from ..engine.data import Chunked, Resident
 from ..engine.engine import backend_of
 from ..ir.program import CheckFailed, Program
 from .tracing import forbid_in_trace
@@ -62,7 +62,7 @@ def _program(wanted: Sequence[Value]) -> tuple[Program, list[Value], list[Value]
     inputs = [value for value in ancestors if value.node is None]
     nodes = dict.fromkeys(value.node for value in ancestors if value.node)
     computed = [value for node in nodes for ref in node.results if (value := ref()) and value.node]
-    uploaded = [value for value in inputs if isinstance(value.data, np.ndarray) and value.shape]
+    uploaded = [v for v in inputs if isinstance(v.data, np.ndarray | Chunked) and v.shape]
     outputs = list(dict.fromkeys([*wanted, *(v for v in computed + uploaded if v.is_held)]))
     variables = {value: input_var(i, value, value.layout) for i, value in enumerate(inputs)}
     return flatten(variables, nodes, outputs), inputs, outputs

@@ -1,7 +1,9 @@
 """Takes in what users hold on the host, or in CuPy, as NumPy arrays of the dtypes that we run."""
 
+import sys
 from typing import Any
 
+import dask.config
 import numpy as np
 from numpy.typing import DTypeLike
 from scipy.sparse import issparse
@@ -27,6 +29,31 @@ def is_cupy(value: Any) -> bool:
     return type(value).__module__.partition(".")[0] in ("cupy", "cupyx")
 
 
+def is_future(value: Any) -> bool:
+    return "distributed" in sys.modules and isinstance(value, sys.modules["distributed"].Future)
+
+
+def is_lazy(value: Any) -> bool:
+    """Whether it is one of Dask's collections or futures."""
+    return hasattr(type(value), "__dask_graph__") or is_future(value)
+
+
+def as_dask_array(value: Any, scheduler: Any) -> Any:
+    """With the lengths of its chunks known, for which it may have to be computed."""
+    import dask.array as da
+
+    if is_lazy(value) and not hasattr(type(value), "ndim"):
+        raise InputError(
+            f"a {type(value).__name__} has no known shape; wrap it in dask.array.from_delayed"
+        )
+    array = value.to_dask_array() if hasattr(value, "to_dask_array") else da.asarray(value)
+    if np.isnan(array.size):
+        array = array.persist(scheduler=scheduler)
+        with dask.config.set(scheduler=scheduler):
+            array.compute_chunk_sizes()
+    return array
+
+
 def snapshot(value: Any) -> np.ndarray:
     """A copy, so that the user may go on changing the original."""
     if is_cupy(value):
@@ -39,6 +66,10 @@ def snapshot(value: Any) -> np.ndarray:
     if array.dtype == object:
         remedy = "; wrap it in gf.csr() to multiply by it" if issparse(value) else ""
         raise InputError(f"expected an array of numbers, not this {type(value).__name__}{remedy}")
-    if array.ndim > 2:
-        raise InputError(f"an array has at most 2 dimensions, but this has shape {array.shape}")
+    require_two_dimensions(array.shape)
     return array.astype(supported(array.dtype))
+
+
+def require_two_dimensions(shape: tuple[int, ...]) -> None:
+    if len(shape) > 2:
+        raise InputError(f"an array has at most 2 dimensions, but this has shape {shape}")

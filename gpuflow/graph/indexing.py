@@ -7,19 +7,23 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from scipy.sparse import csr_array
 
-from gpuflow_workers.ir import Put, Split, Take
+from gpuflow_workers.blocks.block import assembled
+from gpuflow_workers.ir import Put, Take
+from gpuflow_workers.jobs import matrices
 from gpuflow_workers.lru import Recent
 
 from ..compiler.wishes import LONG_AXIS
-from ..engine.data import HostMatrix
-from ..engine.engine import Engine
+from ..engine.data import MatrixData
+from ..engine.engine import Engine, current_backend
+from ..split import Block
 from . import build
+from .sparse import home_split, placed, store_whole
 from .tracing import user_line
-from .values import Value, leaf
+from .values import Value, engine_of, leaf
 
 _ALL = slice(None)
 _KEPT_SLICES = 8
-_slices: WeakKeyDictionary[Engine, Recent[HostMatrix]] = WeakKeyDictionary()
+_slices: WeakKeyDictionary[Engine, Recent[MatrixData]] = WeakKeyDictionary()
 """A program tends to take the same slices again and again."""
 
 
@@ -107,10 +111,10 @@ def _select(x: Value, axis: int, item: Any) -> Value:
     elif isinstance(item, Value) or not np.ndim(item):
         return take(x, _position(item, length), axis)
     if axis == 0 and length > LONG_AXIS:
-        select = partial(_selection, item, length, x.engine.workers)
-        slices = _slices.setdefault(x.engine, Recent(_KEPT_SLICES))
+        select = partial(_selection, item, length)
+        slices = _slices.setdefault(engine_of([x]), Recent(_KEPT_SLICES))
         matrix = slices.get((item, length), select) if isinstance(item, range) else select()
-        return build.product(leaf(matrix, matrix.csr.shape, matrix.csr.dtype), x)
+        return build.product(leaf(matrix, matrix.stored.shape, matrix.stored.dtype), x)
     indices = _host_positions(item, length)
     return take(x, leaf(indices, indices.shape, indices.dtype), axis)
 
@@ -140,9 +144,15 @@ def _host_positions(item: Any, length: int) -> np.ndarray:
     return np.asarray(indices.astype(np.int64) % max(length, 1))
 
 
-def _selection(item: Any, length: int, ranks: int) -> HostMatrix:
+def _selection(item: Any, length: int) -> MatrixData:
     """As a sparse product, picking rows moves only the rows picked."""
+    if isinstance(item, range):
+        home, rows = home_split((len(item), length)), partial(_selecting_rows, item, length)
+        return placed(current_backend().store(matrices.generate, home, length, rows), Block())
     indices = _host_positions(item, length)
-    count = len(indices)
-    csr = csr_array((np.ones(count, bool), indices, np.arange(count + 1)), shape=(count, length))
-    return HostMatrix(csr, Split.even(count, ranks), Split.even(length, ranks))
+    return placed(store_whole(_selecting_rows(indices, length, 0, len(indices))), Block())
+
+
+def _selecting_rows(item: Any, length: int, start: int, stop: int) -> csr_array:
+    indices, count = _host_positions(item[start:stop], length), stop - start
+    return assembled(np.ones(count, bool), indices, np.arange(count + 1), length)

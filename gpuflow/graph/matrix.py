@@ -1,137 +1,207 @@
-"""`gf.Matrix`: an immutable sparse matrix, split by rows."""
+"""`gf.Matrix`: an immutable sparse matrix, split by rows, and its lazy algebra."""
 
-from functools import cached_property
+import operator
+from collections.abc import Iterable
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 from scipy.sparse import csr_array
 
 from gpuflow_workers.errors import InputError
-from gpuflow_workers.ir import Shape, Split
+from gpuflow_workers.ir import Shape
 
-from ..engine.data import HostMatrix
-from ..engine.engine import current_engine
-from ..split import Block, GBlock
-from . import build
-from .array import Array, as_value
-from .sources import canonical_csr
-from .sync import sync_in
-from .values import engine_of, leaf
-
-_ROW_COST = 6
-"""A row costs as much as this many entries: a solver also passes over its vectors."""
-_TOLERABLE_IMBALANCE = 1.1
-
-
-def csr(
-    source: Any, *, shape: Shape | None = None, split: Block | GBlock | None = None
-) -> "Matrix":
-    """A matrix split by rows over the current engine's workers. `source` is not changed or kept.
-
-    It is a SciPy or CuPy sparse matrix, a dense array, a file's path or URL, or
-    `(data, (row, col))` in any order. Duplicates are summed. The default split balances cost.
-    """
-    if isinstance(source, Matrix):
-        if split is None and shape in (None, source.shape):
-            return source
-        source = source._host.csr
-    return adopt(canonical_csr(source, shape), split)
-
-
-def adopt(matrix: csr_array, split: Block | GBlock | None = None) -> "Matrix":
-    """For a canonical matrix that nothing else will change."""
-    ranks, (rows, columns) = current_engine().workers, matrix.shape
-    by_rows = _balanced(matrix, ranks) if split is None else split.resolve(rows, ranks)
-    return Matrix(
-        HostMatrix(matrix, by_rows, by_rows if rows == columns else Split.even(columns, ranks))
-    )
-
-
-def _balanced(matrix: csr_array, ranks: int) -> Split:
-    rows = matrix.shape[0]
-    if ranks == 1:
-        return Split((rows,))
-    cost = matrix.indptr + _ROW_COST * np.arange(rows + 1)
-    cuts = np.searchsorted(cost, cost[-1] * np.arange(1, ranks) / ranks)
-    return Split(tuple(np.diff([0, *cuts, rows]).tolist()))
-
-
-def _heaviest(matrix: csr_array, split: Split) -> int:
-    bounds = np.array(split.bounds)
-    return int(np.diff(matrix.indptr[bounds] + _ROW_COST * bounds).max())
+from .array import Array, as_array, as_operand, as_value
+from .hosts import supported
+from .promotion import Operand, result_type
+from .sparse import Sparse
+from .sync import shares, sync_in
+from .terms import Term, merged
+from .tracing import forbid_traced
 
 
 class Matrix:
-    """Made by `gf.csr`. It is prepared on the devices at its first product, and only once."""
+    """Made by `gf.csr`. It is prepared on the devices at its first product, and only once.
+
+    `a * A`, `A + B`, `A - B` and products with `gf.diags(v)` store nothing: their product with
+    a vector is that of their terms.
+    """
 
     __array_ufunc__ = None
     ndim = 2
 
-    def __init__(self, host: HostMatrix) -> None:
-        self._host = host
-        self._value = leaf(host, host.csr.shape, host.csr.dtype)
+    def __init__(self, terms: Iterable[Term], shape: Shape, dtype: np.dtype) -> None:
+        # The largest term is prepared first, and so chooses the splits.
+        self._terms = sorted(terms, key=lambda term: -term.entries)
+        self._shape = shape
+        self._dtype = dtype
 
     @property
     def shape(self) -> Shape:
-        return self._value.shape
+        return self._shape
 
     @property
     def dtype(self) -> np.dtype:
-        return self._value.dtype
+        return self._dtype
 
     @property
     def nnz(self) -> int:
-        return int(self._host.csr.nnz)
+        """A sum has an entry wherever a term has one, even if they cancel."""
+        (first, *others) = self._terms
+        return first.entries if first.sparse and not others else self._sparse.stored.entries.total
+
+    @cached_property
+    def _sparse(self) -> Sparse:
+        (first, *others) = self._terms
+        if first.sparse and first.is_plain and not others:
+            return first.sparse
+        return merged(self._terms, self.shape, self.dtype)
 
     def __repr__(self) -> str:
-        return (
-            f"<gpuflow.Matrix {self.dtype}{list(self.shape)}, {self.nnz:,} entries, "
-            f"rows split {self._host.rows.sizes}>"
+        (first, *others) = self._terms
+        size = (
+            f"{len(self._terms)} terms" if others else f"{first.entries or self.shape[0]:,} entries"
+        )
+        return f"<gpuflow.Matrix {self.dtype}{list(self.shape)}, {size}>"
+
+    def __reduce__(self) -> Any:
+        raise TypeError(
+            "a gpuflow matrix lives on its engine and cannot be pickled; use to_scipy()"
         )
 
-    def __matmul__(self, x: Any) -> Array:
+    def __copy__(self, memo: Any = None) -> "Matrix":
+        return self
+
+    __deepcopy__ = __copy__
+
+    def __matmul__(self, x: Any) -> Any:
         if isinstance(x, Matrix):
-            raise TypeError("gpuflow does not multiply two sparse matrices; write A @ (B @ x)")
-        return Array(build.product(self._value, as_value(x)))
+            return self._times_matrix(x)
+        x = as_array(x)
+        if not x.shape or x.shape[0] != self.shape[1]:
+            raise InputError(f"a matrix of shape {self.shape} cannot multiply shape {x.shape}")
+        x = x.astype(np.result_type(self.dtype, x.dtype))
+        return _total(term.times(x) for term in self._terms)
 
     def __rmatmul__(self, x: Any) -> Array:
-        return Array(build.transpose(build.product(self.T._value, build.transpose(as_value(x)))))
+        return (self.T @ as_array(x).T).T
+
+    def _times_matrix(self, other: "Matrix") -> "Matrix":
+        if self.shape[1] != other.shape[0]:
+            raise InputError(f"shapes {self.shape} and {other.shape} do not fit a matrix product")
+        dtype = np.result_type(self.dtype, other.dtype)
+        if self._is_diagonal:
+            terms = [term.scaled(left=self.diagonal().astype(dtype)) for term in other._terms]
+        elif other._is_diagonal:
+            terms = [term.scaled(right=other.diagonal().astype(dtype)) for term in self._terms]
+        else:
+            raise TypeError("gpuflow does not multiply two sparse matrices; write A @ (B @ x)")
+        return Matrix(terms, (self.shape[0], other.shape[1]), dtype)
+
+    @property
+    def _is_diagonal(self) -> bool:
+        return not any(term.sparse for term in self._terms)
+
+    def __mul__(self, scale: Any) -> "Matrix":
+        if isinstance(scale, Matrix) or np.ndim(scale):
+            raise TypeError("* scales a matrix by a scalar; scale its rows with gf.diags(v) @ A")
+        dtype = result_type(Operand(None, self.dtype), as_operand(scale))
+        terms = [term.scaled(as_array(scale)) for term in self._terms]
+        return Matrix(terms, self.shape, dtype)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, scale: Any) -> "Matrix":
+        return self * (1 / scale)
+
+    def __neg__(self) -> "Matrix":
+        return self * -1
+
+    def __add__(self, other: Any) -> "Matrix":
+        if not isinstance(other, Matrix):
+            raise TypeError(
+                f"a matrix adds to a matrix; give this {type(other).__name__} to gf.csr"
+            )
+        if other.shape != self.shape:
+            raise InputError(f"matrices of shapes {self.shape} and {other.shape} cannot be added")
+        dtype = np.result_type(self.dtype, other.dtype)
+        result = Matrix([*self._terms, *other._terms], self.shape, dtype)
+        share_splits(result)
+        # True + True is True, which a sum of products would count twice.
+        return of_sparse(result._sparse) if dtype.kind == "b" else result
+
+    __radd__ = __add__
+
+    def __sub__(self, other: Any) -> "Matrix":
+        return self + (-other if isinstance(other, Matrix) else other)
+
+    def __rsub__(self, other: Any) -> "Matrix":
+        return -self + other
 
     @cached_property
     def T(self) -> "Matrix":
-        """The transpose, stored as a matrix of its own."""
-        return self._transposed(self._host.csr.T.tocsr())
+        """The transpose. The workers store it as a matrix of its own."""
+        return Matrix([term.transposed() for term in self._terms], self.shape[::-1], self.dtype)
 
     @cached_property
     def H(self) -> "Matrix":
         """The conjugate transpose."""
-        return (
-            self._transposed(self._host.csr.conj().T.tocsr()) if self.dtype.kind == "c" else self.T
-        )
-
-    def _transposed(self, matrix: csr_array) -> "Matrix":
-        """It keeps our splits, so that vectors pass between the two, unless they are lopsided."""
-        ranks = engine_of([self._value]).workers
-        rows, columns = self._host.columns, self._host.rows
-        balanced = _balanced(matrix, ranks)
-        if rows == columns and _heaviest(matrix, rows) > _TOLERABLE_IMBALANCE * _heaviest(
-            matrix, balanced
-        ):
-            rows = columns = balanced
-        return Matrix(HostMatrix(matrix, rows, columns))
+        if self.dtype.kind != "c":
+            return self.T
+        return Matrix([term.conjugated() for term in self.T._terms], self.shape[::-1], self.dtype)
 
     def diagonal(self) -> Array:
-        return sync_in(self._host.csr.diagonal())
+        return _total(term.diagonal(min(self.shape), self.dtype) for term in self._terms)
 
-    def sum(self, axis: int | None = None) -> Array:
+    def sum(self, axis: int | None = None, dtype: DTypeLike | None = None) -> Array:
         if axis not in (None, 0, 1, -1, -2):
             raise InputError(f"a matrix has no axis {axis!r}")
-        return sync_in(self._host.csr.sum(axis=axis))
+        dtype = supported(dtype or (np.int64 if self.dtype.kind in "bi" else self.dtype))
+        wide, along = np.result_type(dtype, self.dtype), 1 if axis is None else axis % 2
+        sums = _total(term.sums(along, wide) for term in self._terms)
+        return (sums.sum() if axis is None else sums).astype(dtype)
+
+    def with_values(self, values: Any) -> "Matrix":
+        """A matrix of this structure, with `values` in the order of `to_scipy().data`.
+
+        It shares this one's split, halo and column indices.
+        """
+        values = sync_in(values)
+        forbid_traced([as_value(values)])
+        if values.shape != (self.nnz,):
+            raise InputError(f"the matrix has {self.nnz:,} entries, but values has {values.shape}")
+        _held, parts = shares(values, self._sparse.stored.entries)
+        return of_sparse(self._sparse.with_values(parts))
 
     def to_scipy(self) -> csr_array:
-        return self._host.csr.copy()
+        """The whole matrix, in this process."""
+        return self._sparse.to_scipy()
 
 
-def host_csr(matrix: Matrix) -> csr_array:
-    """The matrix's own copy, for reading only."""
-    return matrix._host.csr
+def _total(arrays: Iterable[Array]) -> Array:
+    return reduce(operator.add, arrays)
+
+
+def of_sparse(sparse: Sparse) -> Matrix:
+    return Matrix([Term(sparse)], sparse.stored.shape, sparse.stored.dtype)
+
+
+def as_sparse(matrix: Matrix) -> Sparse:
+    """The workers add up a matrix that has several terms or factors."""
+    return matrix._sparse
+
+
+def share_splits(*matrices: Matrix) -> None:
+    """For matrices of one shape, whose products will meet. Those with no splits yet take a side."""
+    parts = [term.sparse for matrix in matrices for term in matrix._terms if term.sparse]
+    for part in parts:
+        part.follow(next((other for other in parts if other.data.placement.splits), parts[0]))
+
+
+def diags(v: Any) -> Matrix:
+    """The square matrix with the vector `v`, which may be traced, on its diagonal."""
+    v = sync_in(v)
+    if v.ndim != 1:
+        raise InputError(f"gf.diags needs a vector, not shape {v.shape}")
+    return Matrix([Term(left=v)], v.shape * 2, v.dtype)

@@ -6,34 +6,56 @@ from typing import Any
 import numpy as np
 
 from gpuflow_workers.errors import Error, InputError
-from gpuflow_workers.ir import Layout
+from gpuflow_workers.splits import Split
 
+from ..engine.data import Resident
 from ..engine.engine import current_engine
 from ..ir.program import Host
-from ..split import Block, GBlock
+from ..split import Explicit, resolved
 from . import build, trees
 from .array import Array, as_array, as_value, hold
 from .evaluate import describe, evaluate
-from .hosts import snapshot, supported
+from .hosts import supported
 from .loops import loop
-from .tracing import current_condition, current_trace
-from .values import Type, apply, leaf
+from .tracing import current_condition, current_trace, outside_loops
+from .values import Type, Value, apply, leaf
 
 
-def sync_in(host: Any, *, split: Block | GBlock | None = None) -> Array:
+def sync_in(host: Any, *, split: Explicit | None = None) -> Array:
     """An array with the values that `host` has now. They travel when they are first needed.
 
-    Without `split`, the rows are split as the matrix that they meet needs them.
+    A Dask array goes from worker to worker. Without `split`, the rows are split as the matrix
+    that they meet needs them. With it, a `gf.Array` is redistributed.
     """
-    if isinstance(host, Array) and split is None:
-        return host
-    values = snapshot(host)
-    layout = None
-    if split is not None:
-        if not values.shape:
-            raise InputError("a scalar has no rows to split")
-        layout = Layout(0, split.resolve(len(values), current_engine().workers))
-    return Array(leaf(values, values.shape, values.dtype, layout))
+    array = host if isinstance(host, Array) else Array(as_value(host))
+    if split is None:
+        return array
+    if not array.shape:
+        raise InputError("a scalar has no rows to split")
+    return Array(
+        build.resplit(as_value(array), resolved(split, len(array), current_engine().workers))
+    )
+
+
+def known(*arrays: Array) -> list[Any] | None:
+    """The arrays on the host, inside a loop too, unless they depend on a loop's state."""
+    values = list(map(as_value, arrays))
+    if any(value.trace for value in values):
+        return None
+    with outside_loops():
+        return [host[()] for host in evaluate(values, fetch=True)]
+
+
+def shares(x: Array, split: Split) -> tuple[Value, list[Any]]:
+    """What each rank's job is given for a scalar or a vector, and what keeps that valid."""
+    value = as_value(x)
+    if not isinstance(value.data, np.ndarray):
+        value = build.resplit(value, split) if x.shape else value
+        with outside_loops():
+            evaluate([value], fetch=False)
+    if isinstance(value.data, Resident):
+        return value, [value.data.key] * len(split.sizes)
+    return value, [np.array(value.data[run] if x.shape else value.data) for run in split.runs()]
 
 
 def sync_out(*arrays: Any) -> Any:

@@ -1,7 +1,7 @@
 """The loops whose steps are being traced, and the errors for crossing their edge."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -70,6 +70,24 @@ def forbid_in_trace() -> None:
             "step is traced once and has no values. Choose with np.where, stop with until=, "
             "call NumPy code with gf.on_host, or move this line out of the loop"
         )
+
+
+@contextmanager
+def outside_loops() -> Iterator[None]:
+    """Allows a sync point for values that depend on no loop's state."""
+    token = _innermost.set(None)
+    try:
+        with only_if(None):
+            yield
+    finally:
+        _innermost.reset(token)
+
+
+def forbid_traced(values: Iterable[Any]) -> None:
+    for value in values:
+        forbid_escaped(value.trace)
+        if value.trace:
+            forbid_in_trace()
 
 
 def forbid_escaped(trace: Trace | None) -> None:

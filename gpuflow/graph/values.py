@@ -11,7 +11,7 @@ import numpy as np
 from gpuflow_workers.errors import Error
 from gpuflow_workers.ir import Equation, Layout, Op, Shape, Var
 
-from ..engine.data import HostMatrix
+from ..engine.data import MatrixData
 from ..engine.engine import Engine, backend_of, current_engine
 from ..ir.program import Program
 from .tracing import Trace, forbid_escaped
@@ -120,6 +120,6 @@ def flatten(inputs: dict[Value, Var], nodes: Iterable[Node], outputs: Sequence[V
 def input_var(position: int, value: Value, layout: Layout | None = None) -> Var:
     """Describing a matrix prepares it."""
     partition = None
-    if isinstance(value.data, HostMatrix):
+    if isinstance(value.data, MatrixData):
         partition = backend_of(value.engine).partition(value.data)
     return Var(position, value.shape, value.dtype, layout, partition)

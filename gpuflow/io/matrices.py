@@ -7,9 +7,7 @@ from scipy import sparse
 
 from gpuflow.io import market
 from gpuflow.io.files import Location, naming, read_bytes
-
-MOST_ROWS = 2**31 - 2**24
-"""Local indices are 32 bits wide, and a thread steps past the last row before it stops."""
+from gpuflow_workers.splits import MOST_ROWS
 
 
 def read_matrix(path: Location) -> sparse.csr_array:

@@ -33,8 +33,7 @@ def _faults(equation: Equation) -> Iterator[str]:
     if isinstance(op, Loop):
         yield from _loop_faults(equation)
     elif isinstance(op, Product):
-        matrix, x = args
-        if op.part == "whole" and (equation.result.shape[0], x.shape[0]) != matrix.shape:
+        if op == Product() and (equation.result.shape[0], args[1].shape[0]) != args[0].shape:
             yield "the shapes do not match the matrix"
     elif isinstance(op, Map | Reduce | Take | Put):
         yield from _operand_faults(equation)

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from gpuflow_workers.host_calls import call_on_host
-from gpuflow_workers.ir import Axes, Const, Equation, Iota, Map, Product, Put, Reduce, Take
+from gpuflow_workers.ir import Axes, Const, Equation, Iota, Map, Product, Put, Reduce, Shift, Take
 
-from .program import Check, CheckFailed, Host, Loop, Program
+from .program import Check, CheckFailed, Host, Loop, Program, Resplit
 
 _OF_BOOLS = {"minimum": "logical_and", "maximum": "logical_or"}
 
@@ -53,6 +53,10 @@ def _evaluate(equation: Equation, args: list[Any]) -> Any:
             return result
         case Product():
             return args[0] @ args[1]
+        case Shift(by):
+            return np.roll(args[0], by, 0)
+        case Resplit():
+            return args[0]
         case Check():
             if not args[0]:
                 raise CheckFailed(int(args[2]))

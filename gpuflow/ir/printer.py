@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from string import ascii_lowercase
 
-from gpuflow_workers.ir import Const, Equation, Map, Product, Put, Reduce, Take, Var
+from gpuflow_workers.ir import Const, Equation, Map, Product, Put, Reduce, Shift, Take, Var
 
 from .program import Loop, Program
 
@@ -46,8 +46,11 @@ class Printer:
                 return f"{combine}_{labels} {function}({self._indexed(equation)})"
             case Take(axis) | Put(axis):
                 return f"{type(equation.op).__name__.lower()}({self.names(args)}, axis={axis})"
-            case Product(part):
-                return f"{self.name(args[0])}.{part} @ {self.name(args[1])}"
+            case Product(parts):
+                pairs = zip(parts, args[1:], strict=True)
+                return " + ".join(f"{self.name(args[0])}.{p} @ {self.name(x)}" for p, x in pairs)
+            case Shift(by):
+                return f"shift({self.names(args)}, by={by})"
         return f"{type(equation.op).__name__.lower()}({self.names(args)})"
 
     def _indexed(self, equation: Equation) -> str:

@@ -1,4 +1,4 @@
-"""A program is a list of equations. To the kernel IR's operations it adds three of its own.
+"""A program is a list of equations. To the kernel IR's operations it adds four of its own.
 
 Programs hold no values and compare by structure, so a program is the key of its plan.
 """
@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gpuflow_workers.ir import Equation, Op, Var
+from gpuflow_workers.splits import Split
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,13 @@ class Host(Op):
 @dataclass(frozen=True)
 class Check(Op):
     """Of `(ok, value, code)`: gives `value`, and fails the run with `code` unless `ok`."""
+
+
+@dataclass(frozen=True)
+class Resplit(Op):
+    """Its operand, with the first axis in this split."""
+
+    split: Split
 
 
 class CheckFailed(Exception):

@@ -9,9 +9,10 @@ import numpy as np
 from gpuflow_workers.errors import InputError
 
 from ..graph.array import Array
-from ..graph.hosts import is_cupy
+from ..graph.constructors import csr
+from ..graph.hosts import is_cupy, is_lazy
 from ..graph.loops import MOST_STEPS
-from ..graph.matrix import Matrix, csr
+from ..graph.matrix import Matrix, share_splits
 from ..graph.sync import check, on_host, persist, sync_in, sync_out
 from ..graph.tracing import current_trace
 from .info import Info, TracedInfo
@@ -35,7 +36,9 @@ class System:
         if x0 is not None and x0.shape != b.shape:
             raise InputError(f"x0 has {len(x0)} rows, but b has {len(b)}")
         self.A = _operator(A, "A", len(b))
-        self.M = (lambda r: r) if M is None else _operator(_as_matrix_or_function(M), "M", len(b))
+        M = None if M is None else _as_matrix_or_function(M)
+        self.M = (lambda r: r) if M is None else _operator(M, "M", len(b))
+        share_splits(*(operator for operator in (A, M) if isinstance(operator, Matrix)))
         b = b if b.dtype.kind in "fc" else b.astype(np.float64)
         dtype = np.result_type(self.A(b).dtype, b.dtype, *([] if x0 is None else [x0.dtype]))
         if self.M(b).dtype.kind == "c":
@@ -45,7 +48,8 @@ class System:
 
 
 def _as_matrix_or_function(operator: Any) -> Any:
-    return operator if callable(operator) or hasattr(operator, "matvec") else csr(operator)
+    acts = callable(operator) or hasattr(operator, "matvec")
+    return operator if acts and not is_lazy(operator) else csr(operator)
 
 
 def _vector(given: Any, name: str) -> Array:
@@ -97,9 +101,9 @@ def deliver(
     """The result in the kind of `like`, and its info. Inside a loop, both stay traced."""
     if current_trace():
         return x, TracedInfo(reason, iterations, residual)
-    if isinstance(like, Array | Matrix):
+    if isinstance(like, Array | Matrix) or is_lazy(like):
         persist(x, reason, iterations, residual)
-        return x, Info(*sync_out(reason, iterations, residual))
+        return x.to_dask() if is_lazy(like) else x, Info(*sync_out(reason, iterations, residual))
     host, *ending = sync_out(x, reason, iterations, residual)
     if is_cupy(like):
         import cupy

@@ -50,7 +50,7 @@ def test_on_two_workers_it_adds_a_halo_and_two_gathers(engine, capsys):
     plan = explained(capsys, users_cg(gf.csr(T(N)), gf.sync_in(np.ones(N))))
     assert len(passes_in_loop(plan)) == 3
     assert re.findall(r"^  exchange .* (\d+) bytes", plan, re.M) == ["16", "16", "16"]
-    assert ("driven by the host" in plan) == (engine.device == "cpu")
+    assert "driven by the host" not in plan
 
 
 @on("cpu")

@@ -4,7 +4,7 @@ from scipy import sparse
 
 import gpuflow as gf
 from tests.conftest import on
-from tests.helpers import T, assert_same, total
+from tests.helpers import T, assert_same, partition_of, total
 
 
 def test_products_from_both_sides_and_no_second_preparation(engine):
@@ -87,7 +87,7 @@ def test_bad_matrices_are_refused_before_any_launch(engine, source, message):
 @on("cpu-3")
 def test_rows_are_split_by_cost(engine):
     heavy_top = sparse.vstack([np.ones((30, 300)), sparse.eye_array(270, 300)])
-    sizes = gf.csr(heavy_top)._host.rows.sizes
+    sizes = partition_of(gf.csr(heavy_top)).rows.sizes
     assert sum(sizes) == 300 and sizes[0] < 15 and sizes[2] > 270
     assert gf.split.Block().resolve(10, 4).sizes == (3, 3, 3, 1)
     assert gf.split.Block().resolve(9, 4).sizes == (3, 3, 3, 0)

@@ -15,6 +15,10 @@ class WorkerLost(Error):
     """A worker died, left or stopped answering."""
 
 
+class OutOfMemory(Error, MemoryError):
+    """Work that does not fit a worker's budget. It was refused before its first launch."""
+
+
 class NotConverged(Error):
     """An iteration ended short of its tolerance. `x` is its last result and `info` says why."""
 

@@ -5,14 +5,17 @@ from collections.abc import Mapping
 import numpy as np
 
 from .cache import PreparedMatrix
-from .codegen.emitter import Surroundings, emit
+from .codegen.emitter import Surroundings
+from .codegen.launches import Launches, launches
 from .codegen.source import Buffer, Routine, Source
 from .devices.base import Device, Recording
+from .ir import Pick
 from .lru import Recent
-from .plan import Kernel, Plan, Segment, steps_of
+from .plan import Kernel, Plan, Segment, Transfer, segments_of, steps_of
+from .splits import Split
 
 _ENDLESS = 1 << 62
-_KEPT_GRAPHS = 32
+KEPT_GRAPHS = 32
 
 
 class Executable:
@@ -24,7 +27,10 @@ class Executable:
         self.plan = plan
         self.scratch: list[int] = []
         """The bytes of each buffer that follows the plan's own."""
-        self.graphs: Recent[Recording] = Recent(_KEPT_GRAPHS)
+        self.tables: dict[tuple[Split, Pick | None], Buffer] = {}
+        """The scratch buffers that hold a route's table, or its ids."""
+        self._rank = rank
+        self.graphs: Recent[Recording] = Recent(KEPT_GRAPHS)
         self.limit = self._add_scratch(8)
         self.enter, self.advance = _limit_kernels()
         surroundings = Surroundings(
@@ -32,20 +38,33 @@ class Executable:
             rank,
             plan.buffer_of,
             lambda matrix, part: matrices[plan.buffer_of[matrix.id]].parts[part],
+            lambda matrix: matrices[plan.buffer_of[matrix.id]].halo.interior,
             self._add_scratch,
+            self._table,
         )
-        kernels = [step for step in steps_of(plan.body) if isinstance(step, Kernel)]
-        self._routines = {id(kernel): emit(kernel, surroundings) for kernel in kernels}
+        self._launches: dict[int, Launches] = {}
+        for segment in segments_of(plan.body):
+            for placed in segment.steps:
+                if isinstance(placed.step, Kernel):
+                    beside = None if placed.beside is None else segment.steps[placed.beside].step
+                    assert isinstance(beside, Transfer | None)
+                    self._launches[id(placed.step)] = launches(placed.step, beside, surroundings)
         self._named: dict[int, list[int]] = {}
-        routines = [routine for group in self._routines.values() for routine in group]
+        routines = [routine for early, late in self._launches.values() for routine in early + late]
         device.load(routine.code for routine in [*routines, self.enter, self.advance])
 
     def _add_scratch(self, nbytes: int) -> Buffer:
         self.scratch.append(nbytes)
         return Buffer(len(self.plan.buffers) + len(self.scratch) - 1)
 
-    def routines(self, kernel: Kernel) -> list[Routine]:
-        return self._routines[id(kernel)]
+    def _table(self, split: Split, pick: Pick | None) -> Buffer:
+        if (split, pick) not in self.tables:
+            nbytes = (4 if pick else 8) * split.sizes[self._rank]
+            self.tables[split, pick] = self._add_scratch(nbytes)
+        return self.tables[split, pick]
+
+    def launches(self, kernel: Kernel) -> Launches:
+        return self._launches[id(kernel)]
 
     def buffers_named(self, segment: Segment) -> list[int]:
         """The buffers whose addresses a graph of the segment holds."""
@@ -53,7 +72,8 @@ class Executable:
             named = {self.limit.index}
             for step in steps_of((segment,)):
                 named.update(self.plan.buffer_of[var.id] for var in step.reads + step.writes)
-                for routine in self._routines.get(id(step), ()):
+                early, late = self._launches.get(id(step), ([], []))
+                for routine in early + late:
                     named.update(a.index for a in routine.arguments if isinstance(a, Buffer))
             self._named[id(segment)] = sorted(named)
         return self._named[id(segment)]

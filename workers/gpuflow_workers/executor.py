@@ -6,16 +6,16 @@ from itertools import count
 
 import numpy as np
 
-from .codegen.source import Buffer
+from .codegen.source import Buffer, Routine
 from .devices.base import Device, Event, Recording
-from .executable import Executable
+from .executable import KEPT_GRAPHS, Executable
 from .frame import Frame
 from .gang import Gang
 from .host_calls import call_on_host
 from .ir import Var
 from .lru import Recent
 from .messages import messages
-from .plan import Block, HostCall, Kernel, Repeat, Segment, Transfer
+from .plan import Block, HostCall, Repeat, Segment, Transfer
 from .streams import StreamPool
 from .transports.base import Transport
 
@@ -40,8 +40,12 @@ class Executor:
         self._limits = device.pinned(2, np.int64)
         self._limit = frame.addresses[executable.limit.index]
         # NCCL's abort waits for the graphs that hold its calls, so those end with the gang.
-        self._graphs: Recent[Recording] = Recent(32) if gang.size > 1 else executable.graphs
+        self._graphs: Recent[Recording] = (
+            Recent(KEPT_GRAPHS) if gang.size > 1 else executable.graphs
+        )
         self._capturing = False
+        self._travelling: object = None
+        """The stream of a transfer that has started and not finished."""
 
     def run(self) -> None:
         try:
@@ -73,26 +77,41 @@ class Executor:
         """Queues the steps on their streams, which fork from stream 0 and join it again."""
         streams = self._streams
         side_streams = sorted({placed.stream for placed in segment.steps} - {0})
-        awaited = {index for placed in segment.steps for index in placed.after}
+        awaited = {index for placed in segment.steps for index in (*placed.after, placed.beside)}
         for stream in side_streams:
             streams.follow(stream, streams.record(0))
         events: dict[int, Event] = {}
         for index, placed in enumerate(segment.steps):
+            step, stream = placed.step, streams[placed.stream]
+            if placed.beside is None:
+                self._finish_transfer()
             for earlier in placed.after:
                 streams.follow(placed.stream, events[earlier])
-            self._step(placed.step, streams[placed.stream], limit, position)
+            if isinstance(step, Transfer):
+                gang = self._gang
+                self._transport.start(*messages(step, self._frame, gang.rank, gang.size), stream)
+                self._travelling = stream
+            else:
+                early, late = self._executable.launches(step)
+                self._launch(early, stream, limit, position)
+                if placed.beside is not None:
+                    self._finish_transfer()
+                    streams.follow(placed.stream, events[placed.beside])
+                self._launch(late, stream, limit, position)
             if index in awaited:
                 events[index] = streams.record(placed.stream)
+        self._finish_transfer()
         for stream in side_streams:
             streams.follow(0, streams.record(stream))
 
-    def _step(self, step: Kernel | Transfer, stream: object, limit: int, position: int) -> None:
-        if isinstance(step, Transfer):
-            sends, receives = messages(step, self._frame, self._gang.rank, self._gang.size)
-            self._transport.exchange(sends, receives, stream)
-            return
+    def _finish_transfer(self) -> None:
+        if self._travelling is not None:
+            self._transport.finish(self._travelling)
+            self._travelling = None
+
+    def _launch(self, routines: list[Routine], stream: object, limit: int, position: int) -> None:
         addresses = self._frame.addresses
-        for routine in self._executable.routines(step):
+        for routine in routines:
             known = [addresses[a.index] if isinstance(a, Buffer) else a for a in routine.arguments]
             self._device.launch(routine, [limit, position, *known], stream)
             self._metrics.launches += not self._capturing

@@ -1,6 +1,7 @@
 """The memory of one run of a plan."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,8 @@ import numpy as np
 from .devices.base import Device
 from .executable import Executable
 from .ir import Var
+from .routes import Route
+from .splits import Split
 
 _CELL = 16
 """The bytes of the largest scalar."""
@@ -17,9 +20,17 @@ class Frame:
     """Scalars share one allocation, so they all come in, and all go out, in one copy."""
 
     def __init__(
-        self, executable: Executable, device: Device, rank: int, inputs: Sequence[Any]
+        self,
+        executable: Executable,
+        device: Device,
+        rank: int,
+        inputs: Sequence[Any],
+        hosts: Sequence[bool],
+        route: Callable[[Split], Route],
     ) -> None:
-        """`inputs` are flat arrays on the device, but host arrays for scalars."""
+        """`hosts` marks the inputs that are host arrays. Other arrays are flat, on the device."""
+        self.executable = executable
+        self.route = route
         self._device = device
         self._rank = rank
         self._buffer_of = executable.plan.buffer_of
@@ -29,14 +40,19 @@ class Frame:
 
         cells = np.zeros((count, _CELL), np.uint8)
         for index, var in enumerate(buffers):
-            if index >= len(inputs) and not var.is_scalar:
-                self.objects[index] = device.empty(
-                    var.nbytes(rank) // var.dtype.itemsize, var.dtype
-                )
-            elif index < len(inputs) and var.is_scalar:
+            if index >= len(inputs):
+                size = var.nbytes(rank) // var.dtype.itemsize
+                self.objects[index] = None if var.is_scalar else device.empty(size, var.dtype)
+            elif var.is_scalar:
                 cells[index].view(var.dtype)[0], self.objects[index] = inputs[index], None
+            elif hosts[index]:
+                self.objects[index] = device.to_device(flatten(inputs[index], var))
+        for (split, pick), table in executable.tables.items():
+            way = route(split)
+            entries = getattr(way.side(pick.ordered), pick.table) if pick else way.ids
+            self.objects[table.index] = device.to_device(entries)
         for index, nbytes in enumerate(executable.scratch, len(buffers)):
-            if nbytes > _CELL:
+            if nbytes > _CELL and self.objects[index] is None:
                 self.objects[index] = device.empty(nbytes, np.uint8)
         self._cells = device.to_device(cells)
 
@@ -74,6 +90,13 @@ class Frame:
     def write(self, var: Var, host: np.ndarray) -> None:
         flat = flatten(host, var)
         self._device.copy(self.address(var), flat.ctypes.data, flat.nbytes)
+
+
+def bytes_needed(executable: Executable, rank: int, hosts: Sequence[bool]) -> int:
+    """What a frame allocates."""
+    buffers = executable.plan.buffers
+    own = [*compress(buffers, hosts), *buffers[len(hosts) :]]
+    return sum(var.nbytes(rank) for var in own) + sum(executable.scratch)
 
 
 def flatten(host: np.ndarray, var: Var) -> np.ndarray:

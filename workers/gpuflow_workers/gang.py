@@ -84,19 +84,36 @@ class Gang:
             "if the work is just slow, raise gpuflow.timeout in Dask's config"
         )
 
+    def _put(self, peer: int, value: Any) -> None:
+        self.send(peer, pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
+
+    def _take(self, peer: int) -> Any:
+        return pickle.loads(self.receive(peer))
+
+    def scatter(self, values: list[Any]) -> Any:
+        """This rank's item of rank 0's values."""
+        if self.rank:
+            return self._take(0)
+        for peer in self.peers:
+            self._put(peer, values[peer])
+        return values[0]
+
     def broadcast(self, value: Any) -> Any:
         """Rank 0's value, on every rank."""
+        return self.scatter([value] * self.size)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value on rank 0, and nothing on the others."""
         if self.rank:
-            return pickle.loads(self.receive(0))
-        for peer in self.peers:
-            self.send(peer, pickle.dumps(value))
-        return value
+            self._put(0, value)
+            return []
+        return [value, *map(self._take, self.peers)]
+
+    def all_gather(self, value: Any) -> list[Any]:
+        return self.broadcast(self.gather(value))
 
     def all_to_all(self, values: list[Any]) -> list[Any]:
         """Gives each rank its item of `values`, and returns the item that each has for this one."""
         for peer in self.peers:
-            self.send(peer, pickle.dumps(values[peer]))
-        return [
-            values[rank] if rank == self.rank else pickle.loads(self.receive(rank))
-            for rank in range(self.size)
-        ]
+            self._put(peer, values[peer])
+        return [values[r] if r == self.rank else self._take(r) for r in range(self.size)]

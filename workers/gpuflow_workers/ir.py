@@ -1,16 +1,16 @@
-"""The kernel IR: typed variables, the operations that kernels can run, and how rows are split.
+"""The kernel IR: typed variables, and the operations that kernels can run.
 
 An operation is written in index notation. It runs over *labels*, numbered from 0, of which the
 first are its result's axes. Each operand says which label each of its own axes follows.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate
 from math import prod
 from typing import Any
 
 import numpy as np
+
+from .splits import Split
 
 Shape = tuple[int, ...]
 Axes = tuple[int | None, ...]
@@ -19,29 +19,6 @@ Axes = tuple[int | None, ...]
 REGISTER_WIDTH = 16
 """The most values of one row, or accumulators of one reduction, that a thread keeps at once."""
 _LONG_SUM = 64
-
-
-@dataclass(frozen=True)
-class Split:
-    """Consecutive runs of rows, one for each rank. A run may be empty."""
-
-    sizes: tuple[int, ...]
-
-    @classmethod
-    def even(cls, rows: int, ranks: int) -> "Split":
-        width = -(-rows // ranks)
-        return cls(tuple(max(0, min(width, rows - rank * width)) for rank in range(ranks)))
-
-    @cached_property
-    def bounds(self) -> tuple[int, ...]:
-        return (0, *accumulate(self.sizes))
-
-    @property
-    def total(self) -> int:
-        return self.bounds[-1]
-
-    def rows(self, rank: int) -> slice:
-        return slice(self.bounds[rank], self.bounds[rank + 1])
 
 
 @dataclass(frozen=True)
@@ -59,11 +36,12 @@ MOST_BLOCKS = 1024
 
 @dataclass(frozen=True)
 class Partition:
-    """How a sparse matrix lies on the ranks, and how many entries each sends and receives."""
+    """How a sparse matrix lies on the ranks, and how many entries each packs and receives."""
 
     rows: Split
     columns: Split
-    sent: Split
+    packed: Split | None
+    """None if the halo is sent from where it lies."""
     halo: Split
     nnz: int
 
@@ -184,13 +162,33 @@ class Put(Op):
 
 @dataclass(frozen=True)
 class Product(Op):
-    """A part of a sparse matrix times a vector or an (n, k) array.
+    """The sum of parts of a sparse matrix, each times its own vector or (n, k) array.
 
     "inner" has a rank's own columns and "outer" those of its halo. "pack" selects the entries
-    that the other ranks need. Until the exchange pass, the part is "whole".
+    that the other ranks need. Until the exchange pass, the one part is "whole".
     """
 
-    part: str = "whole"
+    parts: tuple[str, ...] = ("whole",)
+
+
+@dataclass(frozen=True)
+class Shift(Op):
+    """`np.roll(x, by, 0)`. Unless `periodic`, the rows that wrap round may hold anything.
+
+    After the exchange pass, a second operand has the `Shadow` if one is needed.
+    """
+
+    by: int
+    periodic: bool
+
+
+@dataclass(frozen=True)
+class Pick(Op):
+    """Permutes a rank's rows by a table of the route of `split`; see `routes.Side`."""
+
+    split: Split
+    ordered: bool
+    table: str
 
 
 @dataclass(frozen=True)
@@ -199,8 +197,23 @@ class Move(Op):
 
 
 @dataclass(frozen=True)
+class Shuffle(Op):
+    """Sends packed rows along the route of `split`: into its order, or out of it."""
+
+    split: Split
+    into: bool
+
+
+@dataclass(frozen=True)
+class Shadow(Op):
+    """Brings each rank the rows that a `Shift` moves in from beyond its own."""
+
+    shift: Shift
+
+
+@dataclass(frozen=True)
 class Halo(Op):
-    """Turns what each rank packed for a matrix into each rank's halo."""
+    """Brings each rank its halo of a matrix, from the vector or from what was packed of it."""
 
 
 @dataclass(frozen=True)
@@ -237,6 +250,11 @@ class Equation:
     def crosses_rows(self) -> bool:
         """Whether this reduces over the split label, so that threads' results are combined."""
         return self.rows is not None and self.rows.label >= len(self.result.shape)
+
+    @property
+    def gathers(self) -> bool:
+        """Whether a row of the result needs other rows of the operands."""
+        return isinstance(self.op, Product | Shift | Pick)
 
     @property
     def is_tiled(self) -> bool:
@@ -283,6 +301,8 @@ class Equation:
                 return ((),)
             case Product():
                 return (0, None), (None, *labels[1:])
+            case Shift():
+                return (labels,)
         return ()
 
 

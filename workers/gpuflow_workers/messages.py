@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 
 from .frame import Frame
-from .ir import Equation, Gather, Halo, Split, Var
+from .ir import Equation, Gather, Halo, Shadow, Shift, Shuffle, Var
 from .plan import Transfer
+from .splits import Split, overlap
 from .transports.base import Message
 
-Runs = list[slice]
-"""For each peer, a run of this rank's rows."""
+Runs = list[tuple[int, slice]]
+"""Peers, each with a run of this rank's rows."""
 
 
 def messages(
@@ -30,28 +31,42 @@ def messages(
 
 
 def _runs(equation: Equation, frame: Frame, rank: int, ranks: int) -> tuple[Runs, Runs]:
-    if isinstance(equation.op, Halo):
-        halo = frame[equation.args[0]].halo
-        return _each_run(halo.sends), _each_run(halo.receives)
-    source, target = equation.args[0], equation.result
+    source, target = equation.args[-1], equation.result
+    match equation.op:
+        case Halo():
+            halo = frame[equation.args[0]].halo
+            return list(enumerate(halo.sends)), list(enumerate(halo.receives.runs()))
+        case Shuffle(split, into):
+            leaving, arriving = map(frame.route(split).side, (not into, into))
+            return list(enumerate(leaving.runs)), list(enumerate(arriving.runs))
+        case Shadow(shift):
+            assert source.split
+            return shadow_runs(shift, source.split, rank)
     return (
-        [_overlap(source.rows(rank), target.rows(peer)) for peer in range(ranks)],
-        [_overlap(target.rows(rank), source.rows(peer)) for peer in range(ranks)],
+        [(peer, overlap(source.rows(rank), target.rows(peer))) for peer in range(ranks)],
+        [(peer, overlap(target.rows(rank), source.rows(peer))) for peer in range(ranks)],
     )
 
 
-def _each_run(split: Split) -> Runs:
-    return [split.rows(peer) for peer in range(len(split.sizes))]
+def shadow_runs(shift: Shift, split: Split, rank: int) -> tuple[Runs, Runs]:
+    """A shadow is a window on the array, which repeats on either side if it is periodic."""
 
+    def window(own: slice, turn: int) -> slice:
+        length = min(abs(shift.by), own.stop - own.start)
+        start = (own.start if shift.by > 0 else own.stop - length) - shift.by + turn * split.total
+        return slice(start, start + length)
 
-def _overlap(own: slice, other: slice) -> slice:
-    start = max(own.start, other.start)
-    return slice(start - own.start, max(start, min(own.stop, other.stop)) - own.start)
+    own, turns = split.rows(rank), (-1, 0, 1) if shift.periodic else (0,)
+    others = [(peer, theirs, turn) for peer, theirs in enumerate(split.runs()) for turn in turns]
+    return (
+        [(peer, overlap(own, window(theirs, turn))) for peer, theirs, turn in others],
+        [(peer, overlap(window(own, turn), theirs)) for peer, theirs, turn in others],
+    )
 
 
 def _by_column(var: Var, runs: Runs, frame: Frame, rank: int) -> Iterator[Message]:
     size, own = var.dtype.itemsize, var.rows(rank)
     for column in range(var.width):
         start = frame.address(var) + column * (own.stop - own.start) * size
-        for peer, run in enumerate(runs):
+        for peer, run in runs:
             yield Message(peer, start + run.start * size, (run.stop - run.start) * size)

@@ -16,6 +16,9 @@ class Metrics:
     kernels_from_disk: int = 0
     matrix_builds: int = 0
     matrix_hits: int = 0
+    matrix_misses: int = 0
+    """Uses of a matrix that had been evicted, and was built again."""
+    matrix_evictions: int = 0
     bytes_in: int = 0
     bytes_out: int = 0
     bytes_staged: int = 0
@@ -23,3 +26,4 @@ class Metrics:
     array_bytes: int = 0
     """What resident arrays hold now; and prepared matrices, in `matrix_bytes`."""
     matrix_bytes: int = 0
+    budget_bytes: int = 0

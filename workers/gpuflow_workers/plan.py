@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from .ir import Equation, Split, Var
+from .ir import Equation, Var
+from .splits import Split
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Transfer:
-    """`Move`, `Halo` and `Gather` equations that travel in one exchange."""
+    """Equations that send rows or partial results between ranks, all in one exchange."""
 
     equations: tuple[Equation, ...]
 
@@ -68,6 +69,8 @@ class Placed:
     step: Kernel | Transfer
     stream: int
     after: tuple[int, ...]
+    beside: int | None = None
+    """The position of a transfer that brings a halo. The kernel starts before that has arrived."""
 
 
 @dataclass(frozen=True)
@@ -120,10 +123,14 @@ class Plan:
     """The buffer of each variable that reaches memory, by the variable's id."""
 
 
-def steps_of(block: Block) -> Iterator[Kernel | Transfer]:
-    """Every kernel and transfer, those of nested loops too."""
+def segments_of(block: Block) -> Iterator[Segment]:
+    """Those of nested loops too."""
     for item in block:
         if isinstance(item, Segment):
-            yield from (placed.step for placed in item.steps)
+            yield item
         elif isinstance(item, Repeat):
-            yield from steps_of(item.body)
+            yield from segments_of(item.body)
+
+
+def steps_of(block: Block) -> Iterator[Kernel | Transfer]:
+    return (placed.step for segment in segments_of(block) for placed in segment.steps)

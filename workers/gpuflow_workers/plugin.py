@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 from distributed import WorkerPlugin, get_worker
 from distributed.comm import Comm, CommClosedError, connect
 from distributed.core import error_message
@@ -13,11 +14,12 @@ from distributed.protocol import to_serialize
 
 from .errors import Aborted, WorkerLost
 from .gang import Gang, Inbox
+from .ir import Var
+from .jobs.run import read
 from .metrics import Metrics
-from .runtime import Job, Runtime
-from .transports.base import Transport
-from .transports.comms import CommsTransport
-from .transports.solo import SoloTransport
+from .runtime import Runtime
+from .store import Job
+from .transports.links import Links
 
 NAME = "gpuflow"
 _INLINE_BYTES = 1 << 16
@@ -29,14 +31,17 @@ class Ticket:
 
     attempt: int
     epoch: int
-    """How many gangs have failed on the cluster. A communicator serves one epoch."""
+    """How many gangs have failed on the cluster."""
     rank: int
     members: tuple[str, ...]
     device: str
     transport: str
     timeout: float
+    budget: int | None
+    sharers: int
+    """How many of the ranks share this one's memory."""
     released: tuple[str, ...]
-    """Keys that the client has dropped since its last gang."""
+    """Keys that the client has dropped, and that may not be freed yet."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +63,7 @@ class RankPlugin(WorkerPlugin):
         self._inboxes: dict[int, Inbox] = {}
         self._outboxes: dict[str, asyncio.Queue[dict[str, Any]]] = {}
         self._senders: set[asyncio.Task[None]] = set()
-        self._communicators: dict[tuple[str, ...], Any] = {}
+        self._links = Links()
         worker.handlers["gpuflow_listen"] = self._listen
         worker.stream_handlers["gpuflow-abort"] = self._abort
         worker.stream_handlers["gpuflow-release"] = self.release_all
@@ -66,8 +71,7 @@ class RankPlugin(WorkerPlugin):
     def teardown(self, worker: Any) -> None:
         for inbox in list(self._inboxes.values()):
             inbox.abort(WorkerLost(f"worker {worker.address} was closed"))
-        for communicator in self._communicators.values():
-            communicator.abort()
+        self._links.abort()
         for sender in self._senders:
             sender.cancel()
 
@@ -87,25 +91,12 @@ class RankPlugin(WorkerPlugin):
             runtime = self.runtimes[ticket.device]
             for key in ticket.released:
                 runtime.release(key)
+            dask_limit = runtime.device.is_host and self._worker.memory_manager.memory_limit
+            runtime.set_budget(ticket.budget or dask_limit, ticket.sharers)
             post = partial(self._post, ticket)
             gang = Gang(ticket.rank, ticket.members, ticket.timeout, inbox, post)
-            return runtime.perform(job, gang, self._transport(ticket, runtime, gang))
-
-    def _transport(self, ticket: Ticket, runtime: Runtime, gang: Gang) -> Transport:
-        if ticket.transport == "solo":
-            return SoloTransport(runtime.device)
-        if ticket.transport == "comms":
-            return CommsTransport(runtime.device, gang)
-        from .transports.nccl import Communicator, NCCLTransport
-
-        communicator = self._communicators.get(gang.members)
-        if communicator is None or communicator.epoch != ticket.epoch:
-            if communicator:
-                communicator.close()
-            communicator = Communicator(runtime.device, ticket.epoch)
-            self._communicators[gang.members] = communicator
-            communicator.connect(gang)
-        return NCCLTransport(communicator, gang)
+            transport = self._links.open(ticket.transport, ticket.epoch, runtime.device, gang)
+            return runtime.perform(job, gang, transport)
 
     def _inbox(self, attempt: int) -> Inbox:
         if attempt >= self._latest:
@@ -155,9 +146,10 @@ class RankPlugin(WorkerPlugin):
                 comm.abort()
 
 
-def run_rank(ticket: Ticket, job: Job) -> Any:
-    """The Dask task."""
+def run_rank(ticket: Ticket, job: Job, awaited: dict[int, Any]) -> Any:
+    """The Dask task. `awaited` has, by position, the arguments that were Dask's futures."""
     worker = get_worker()
+    job = Job(job.function, tuple(awaited.get(at, arg) for at, arg in enumerate(job.args)))
     try:
         return worker.plugins[NAME].perform(ticket, job)
     except Exception as error:
@@ -166,13 +158,24 @@ def run_rank(ticket: Ticket, job: Job) -> Any:
         return Failure(error_message(error)["exception"].data)
 
 
+def read_rows(device: str, address: str, key: str, var: Var, rank: int) -> np.ndarray:
+    """The Dask task of one chunk of a Dask array."""
+    worker = get_worker()
+    if worker.address != address:
+        raise WorkerLost(f"worker {address} is gone, with its rows of this array")
+    return read(worker.plugins[NAME].runtimes[device], key, var, rank)
+
+
 def worker_stats(device: str, released: list[str], dask_worker: Any) -> dict[str, int]:
+    release(released, dask_worker)
     runtime = dask_worker.plugins[NAME].runtimes.get(device)
-    if runtime is None:
-        return asdict(Metrics())
-    for key in released:
-        runtime.release(key)
-    return runtime.stats()
+    return runtime.stats() if runtime else asdict(Metrics())
+
+
+def release(keys: list[str], dask_worker: Any) -> None:
+    for runtime in list(dask_worker.plugins[NAME].runtimes.values()):
+        for key in keys:
+            runtime.release(key)
 
 
 def release_all(prefix: str, dask_worker: Any) -> None:

@@ -12,6 +12,7 @@ from .source import Code
 
 CUDA_THREADS = 512
 WARP = 32
+CPU_GROUP = 64
 
 _TYPES = """\
 typedef unsigned char bool8, uint8;
@@ -42,13 +43,15 @@ _C = f"""\
 #define EACH_BLOCK \\
   _Pragma("omp parallel for schedule(static) num_threads(threads) if (blocks > 1)") \\
   for (int block = 0; block < blocks; block++)
-#define GROUP 64
+#define GROUP {CPU_GROUP}
 #define CHUNK(rows) ((((rows) + blocks - 1) / blocks + GROUP - 1) / GROUP * GROUP)
 #define EACH(type, row, rows, step) \\
   for (type row = LESSER(block * CHUNK(rows), rows), \\
        row##_stop = LESSER((block + 1) * CHUNK(rows), rows); row < row##_stop; row += step)
 #define EACH_ROW(type, row, rows) EACH(type, row, rows, 1)
 #define EACH_GROUP(first, rows) EACH(int, first, rows, GROUP)
+#define MOVE_GROUP(first, from, by) \\
+  const int first = from + (by), first##_stop = from##_stop + (by);
 #define GROUP_STOP(first) LESSER(first + GROUP, first##_stop)
 #define EACH_MEMBER(first) \\
   const int members = GROUP_STOP(first) - first; \\
@@ -84,6 +87,7 @@ _CUDA = f"""\
   for (type row = block * THREADS + THREAD; row < (type)(rows); row += blocks * THREADS)
 #define GROUP 1
 #define EACH_GROUP(first, rows) EACH_ROW(int, first, rows)
+#define MOVE_GROUP(first, from, by) const int first = from + (by);
 #define EACH_MEMBER(first) const int member = 0;
 #define ONE_BLOCK (block == blocks - 1)
 #define LAST_BLOCK(ticket) last_block(ticket)

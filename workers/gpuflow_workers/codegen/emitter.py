@@ -1,19 +1,21 @@
-"""Writes a plan's kernel for one rank, with the formats that the rank chose for its matrices."""
+"""Writes one launch of a plan's kernel for one rank, over some or all of its rows."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial, reduce
+from typing import NamedTuple
 
 import numpy as np
 
 from ..devices.base import Device
 from ..formats.base import Format, Operand
-from ..ir import Equation, Finish, Product, Split, Var
+from ..ir import Equation, Finish, Pick, Var
 from ..plan import Kernel
+from ..splits import Split
+from . import scalars
 from .reductions import RowReduction, finish_scalar
 from .source import ENDED, Buffer, Routine, Source
 from .statements import ROW, Statements
-
-_MOST_PARTIALS = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -24,26 +26,44 @@ class Surroundings:
     rank: int
     buffer_of: Mapping[int, int]
     format_of: Callable[[Var, str], Format]
+    interior_of: Callable[[Var], range]
     scratch: Callable[[int], Buffer]
     """Adds a buffer of so many bytes. One of a scalar's size starts as zero."""
+    table: Callable[[Split, Pick | None], Buffer]
+    """The buffer of a route's table, or of its ids."""
+
+    def blocks_for(self, split: Split) -> int:
+        return self.device.blocks_for(split.sizes[self.rank])
 
 
-def emit(kernel: Kernel, surroundings: Surroundings) -> list[Routine]:
-    """The kernel's routine, after any that its matrices' formats need first."""
-    return _Emitter(kernel, surroundings).routines()
+class Sweep(NamedTuple):
+    """So many `rows` from the rank's first, not counting those `skipped`."""
+
+    rows: int
+    skipped: range
+    blocks: int
+    factors: Mapping[int, list[tuple[Format, Operand]]]
+    """By the id of each product, the parts that these rows need."""
+    partials: Mapping[int, Buffer]
+    """By the id of each reduction; and see `RowReduction`."""
+    slots: int
+    taken: int = 0
+    is_last: bool = True
+
+
+def emit(kernel: Kernel, sweep: Sweep | None, surroundings: Surroundings) -> Routine:
+    return _Emitter(kernel, surroundings).routine(sweep)
 
 
 class _Emitter:
-    def __init__(self, kernel: Kernel, surroundings: Surroundings) -> None:
+    def __init__(self, kernel: Kernel, around: Surroundings) -> None:
         self._kernel = kernel
-        self._around = surroundings
+        self._around = around
         self._source = Source()
-        self._statements = Statements(self._source, surroundings.rank, surroundings.buffer_of)
-        self._earlier: list[Routine] = []
-        self._blocks = 1
+        self._statements = Statements(self._source, around.rank, around.buffer_of, around.table)
         self._reductions: dict[int, RowReduction] = {}
 
-    def routines(self) -> list[Routine]:
+    def routine(self, sweep: Sweep | None) -> Routine:
         kernel, source = self._kernel, self._source
         self._load_scalars(kernel.head + kernel.sweep)
         # The head writes nothing, so the guard's load can be in flight with the head's own.
@@ -51,15 +71,20 @@ class _Emitter:
         for equation in kernel.head:
             self._assign(equation)
         source.write("if (ended) return;")
-        if kernel.sweep:
-            self._sweep()
-        if kernel.tail_waits:
+        if sweep:
+            self._sweep(sweep)
+        if not sweep or sweep.is_last:
+            self._choose_one_block()
+            self._tail()
+        return source.finish(sweep.blocks if sweep else 1)
+
+    def _choose_one_block(self) -> None:
+        source = self._source
+        if self._kernel.tail_waits:
             ticket = source.pointer(np.dtype("uint32"), self._around.scratch(4), "ticket")
             source.write(f"if (!LAST_BLOCK({ticket})) return;")
         else:
             source.write("if (!ONE_BLOCK) return;")
-        self._tail()
-        return [*self._earlier, source.finish(self._blocks)]
 
     def _assign(self, equation: Equation) -> None:
         statements, op = self._statements, equation.op
@@ -67,12 +92,9 @@ class _Emitter:
             statements.assign(equation)
             return
         (partials,) = equation.args
-        count = self._source.integer(self._blocks_for(op.split))
+        count = self._source.integer(self._around.blocks_for(op.split))
         pointer = statements.pointer(partials)
         finish_scalar(statements, equation.result, op.combine, partials.dtype, pointer, count)
-
-    def _blocks_for(self, split: Split) -> int:
-        return self._around.device.blocks_for(split.sizes[self._around.rank])
 
     def _read_by(self, equations: Iterable[Equation]) -> list[Var]:
         outside = {var.id for var in self._kernel.reads}
@@ -83,47 +105,45 @@ class _Emitter:
             if var.is_scalar:
                 self._statements.load(var)
 
-    def _sweep(self) -> None:
-        kernel, source, rank = self._kernel, self._source, self._around.rank
+    def _sweep(self, sweep: Sweep) -> None:
+        kernel, source, statements = self._kernel, self._source, self._statements
         assert kernel.split
-        rows = kernel.split.sizes[rank]
-        self._statements.first_row = kernel.split.bounds[rank]
-        crossing = [equation for equation in kernel.sweep if equation.crosses_rows]
-        widest = max([1, *(equation.result.size for equation in crossing)])
-        self._blocks = max(1, min(self._blocks_for(kernel.split), _MOST_PARTIALS // widest))
-        for equation in crossing:
-            reduction = RowReduction(self._statements, equation, self._partials(equation))
-            self._reductions[equation.result.id] = reduction
-
+        statements.split = kernel.split
+        self._reductions = {
+            e.result.id: RowReduction(
+                statements, e, sweep.partials[e.result.id], sweep.slots, sweep.taken
+            )
+            for e in kernel.sweep
+            if e.crosses_rows
+        }
         reductions = list(self._reductions.values())
         tiles = reductions[0].tiles if kernel.sweep[0].is_tiled else ""
         with source.scope(f"EACH_BLOCK {tiles}".rstrip()):
             for reduction in reductions:
                 reduction.start()
-            with source.scope(f"EACH_GROUP(first, {source.integer(rows, kernel.split)})"):
-                for equation in kernel.sweep:
-                    if isinstance(equation.op, Product):
-                        self._statements.products[equation.result.id] = self._start_product(
-                            equation
-                        )
-                with source.scope("EACH_MEMBER(first)"):
-                    source.write(f"const int {ROW} = first + member;")
-                    self._row()
+            self._groups(sweep)
             for reduction in reductions:
                 reduction.end_block()
-                if not kernel.tail_waits:
-                    reduction.pad(self._blocks)
+                if not (sweep.is_last and kernel.tail_waits):
+                    reduction.pad(sweep.blocks)
 
-    def _partials(self, equation: Equation) -> Buffer:
-        result = equation.result
-        if result.per_block:
-            return Buffer(self._around.buffer_of[result.id])
-        return self._around.scratch(self._blocks * result.size * equation.accumulator.itemsize)
+    def _groups(self, sweep: Sweep) -> None:
+        source, whole = self._source, sweep.is_last and not sweep.taken
+        count = source.integer(sweep.rows, self._kernel.split if whole else None)
+        with source.scope(f"EACH_GROUP({'first' if whole else 'counted'}, {count})"):
+            if not whole:
+                start, length = map(source.integer, (sweep.skipped.start, len(sweep.skipped)))
+                source.write(f"MOVE_GROUP(first, counted, counted < {start} ? 0 : {length})")
+            for product, factors in sweep.factors.items():
+                self._statements.products[product] = self._start_product(factors)
+            with source.scope("EACH_MEMBER(first)"):
+                source.write(f"const int {ROW} = first + member;")
+                self._row()
 
     def _row(self) -> None:
         """Loads come first, to be in flight together, and stores last, so they can be in place."""
         kernel, statements = self._kernel, self._statements
-        for var in self._read_by(e for e in kernel.sweep if not isinstance(e.op, Product)):
+        for var in self._read_by(e for e in kernel.sweep if not e.gathers):
             if var.split and len(var.shape) == 1:
                 statements.load(var)
         for equation in kernel.sweep:
@@ -135,18 +155,19 @@ class _Emitter:
             if var.split and var.id in statements.registers:
                 statements.store(var)
 
-    def _start_product(self, equation: Equation) -> Callable[[str], str]:
-        """Does what comes before the rows, and returns what writes one row, given the column."""
-        around, source = self._around, self._source
-        matrix, x = equation.args
-        assert x.split
-        buffer, rows = Buffer(around.buffer_of[x.id]), x.split.sizes[around.rank]
-        format_ = around.format_of(matrix, equation.op.part)
-        earlier, operand = format_.stages(Operand(buffer, x.dtype, rows, x.width), around.scratch)
-        self._earlier += earlier
-        if sums := format_.write_group(source, operand, "first", "GROUP_STOP(first)"):
-            return lambda column: f"{sums}[member]"
-        return lambda column: format_.write_row(source, operand, ROW, column)
+    def _start_product(self, factors: list[tuple[Format, Operand]]) -> Callable[[], str]:
+        """Does what a group of rows shares, and returns what writes one row."""
+        source = self._source
+        groups = [f.write_group(source, x, "first", "GROUP_STOP(first)") for f, x in factors]
+
+        def write_row() -> str:
+            terms = [
+                f"{group}[member]" if group else f"{format_.write_row(source, x, ROW)}[c]"
+                for group, (format_, x) in zip(groups, factors, strict=True)
+            ]
+            return reduce(partial(scalars.call, source, "add", factors[0][1].dtype), terms)
+
+        return write_row
 
     def _tail(self) -> None:
         kernel, source, statements = self._kernel, self._source, self._statements

@@ -12,7 +12,11 @@ from .statements import ROW, Statements
 
 
 class RowReduction:
-    def __init__(self, statements: Statements, equation: Equation, partials: Buffer) -> None:
+    """An element has `slots` partial results, of which an earlier launch may have left `taken`."""
+
+    def __init__(
+        self, statements: Statements, equation: Equation, partials: Buffer, slots: int, taken: int
+    ) -> None:
         self._statements = statements
         self._source = source = statements.source
         self._equation = equation
@@ -21,6 +25,8 @@ class RowReduction:
         self._combine = scalars.function(source, equation.op.combine, self._dtype)
         self._neutral = scalars.neutral(source, equation.op.combine, self._dtype)
         self._partials = source.pointer(self._dtype, partials, "partials")
+        self._slots = source.integer(slots, "slots")
+        self._taken = source.integer(taken, "taken") if taken else "0"
         self._totals = source.name("totals")
         self._count = min(equation.result.size, REGISTER_WIDTH)
         self._size = source.extent(equation.result.size)
@@ -58,29 +64,34 @@ class RowReduction:
                 for (int m = 1; m < GROUP; m++)
                   {total} = {self._combine}({total}, {self._totals}[a][m]);
                 BLOCK_REDUCE({self._type}, {total}, {self._combine}, {self._neutral});
-                if (THREAD == 0) {self._partials}[{self._element} * blocks + block] = {total};
+                if (THREAD == 0) {self._slot(f"{self._taken} + block")} = {total};
             """)
 
+    def _slot(self, block: str) -> str:
+        return f"{self._partials}[{self._element} * {self._slots} + {block}]"
+
     def pad(self, count: int) -> None:
-        """`Finish` reads `count` partial results, but the device may hold fewer blocks at once."""
+        """A later launch reads `count` results, but the device may hold fewer blocks at once."""
         stop = self._source.integer(count)
         self._source.write(f"""
             for (int b = blocks + block; THREAD == 0 && b < {stop}; b += blocks)
-              {self._partials}[b] = {self._neutral};
+              {self._each_total()} {self._slot("b")} = {self._neutral};
         """)
 
     def finish(self) -> None:
         """Combines the blocks' results: a scalar by the whole block, an element by a warp."""
         source, result, combine = self._source, self._equation.result, self._equation.op.combine
+        count = f"{self._taken} + blocks"
         if not result.shape:
-            finish_scalar(self._statements, result, combine, self._dtype, self._partials, "blocks")
+            finish_scalar(self._statements, result, combine, self._dtype, self._partials, count)
             return
         value = scalars.cast(source, "total", self._dtype, result.dtype)
         with source.scope(f"for (int e = THREAD / LANES; e < {self._size}; e += THREADS / LANES)"):
             source.write(f"""
                 {self._type} total = {self._neutral};
-                for (int b = THREAD % LANES; b < blocks; b += LANES)
-                  total = {self._combine}(total, READ_FRESH({self._partials} + e * blocks + b));
+                const {self._type} *partials = {self._partials} + e * {self._slots};
+                for (int b = THREAD % LANES; b < {count}; b += LANES)
+                  total = {self._combine}(total, READ_FRESH(partials + b));
                 WARP_REDUCE(total, {self._combine});
                 if (THREAD % LANES == 0) {self._statements.pointer(result)}[e] = {value};
             """)

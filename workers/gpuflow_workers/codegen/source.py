@@ -35,6 +35,8 @@ class Routine:
     arguments: tuple[int | Buffer, ...]
     blocks: int
     """The most blocks that it has work for."""
+    beside_transfer: bool = False
+    """Whether it must leave some of the device to a transfer's own kernel."""
 
 
 def c_type(dtype: np.dtype) -> str:

@@ -4,9 +4,27 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from math import prod
 
-from ..ir import REGISTER_WIDTH, Axes, Const, Equation, Iota, Map, Product, Put, Reduce, Take, Var
+import numpy as np
+
+from ..ir import (
+    REGISTER_WIDTH,
+    Axes,
+    Const,
+    Equation,
+    Iota,
+    Map,
+    Pick,
+    Product,
+    Put,
+    Reduce,
+    Shift,
+    Take,
+    Var,
+)
+from ..splits import Split
 from . import scalars
 from .source import Buffer, Source, c_type
+from .tiles import each_column, each_tile
 
 ROW = "row"
 Index = dict[int, str]
@@ -14,13 +32,21 @@ Index = dict[int, str]
 
 
 class Statements:
-    def __init__(self, source: Source, rank: int, buffer_of: Mapping[int, int]) -> None:
+    def __init__(
+        self,
+        source: Source,
+        rank: int,
+        buffer_of: Mapping[int, int],
+        table: Callable[[Split, Pick | None], Buffer],
+    ) -> None:
         self.source = source
         self.rank = rank
         self.registers: dict[int, str] = {}
-        self.first_row = 0
-        self.products: dict[int, Callable[[str], str]] = {}
-        """By result, what writes a sparse product's row for a column, and returns its value."""
+        self.split = Split(())
+        """That of the sweep."""
+        self.products: dict[int, Callable[[], str]] = {}
+        """By result, what writes a sparse product's row, and returns its value in `tile + c`."""
+        self._table = table
         self._buffer_of = buffer_of
 
     def pointer(self, var: Var) -> str:
@@ -66,9 +92,14 @@ class Statements:
         return self.source.extent(var.shape[axis])
 
     def _global(self, position: str) -> str:
+        """The user's id for a position."""
         if position != ROW:
             return position
-        return f"({self.source.integer(self.first_row, 'first row')} + {ROW})"
+        if self.split.order:
+            return (
+                f"{self.source.pointer(np.dtype(np.int64), self._table(self.split, None))}[{ROW}]"
+            )
+        return f"({self.source.integer(self.split.bounds[self.rank], 'first row')} + {ROW})"
 
     @contextmanager
     def loops(
@@ -109,6 +140,9 @@ class Statements:
         result = equation.result
         if equation.in_registers:
             self.declare(result)
+        if isinstance(equation.op, Product):
+            self._product(result)
+            return
         bound = {equation.rows.label: ROW} if equation.rows else {}
         each = self.loops if equation.rows or not result.shape else self.shared_loop
         index = dict(bound)
@@ -120,6 +154,12 @@ class Statements:
             index = {**bound, equation.op.axis: self._position(equation, {})}
             with each(result.shape, index):
                 self._set(result, index, self._operands(equation, index)[2])
+
+    def _product(self, result: Var) -> None:
+        with each_tile(self.source, result.width):
+            value = self.products[result.id]()
+            with self.source.scope(each_column(self.source, result.width)):
+                self._set(result, {0: ROW, 1: "(tile + c)"}, value)
 
     @contextmanager
     def _unless_in_place(self, equation: Equation) -> Iterator[None]:
@@ -164,14 +204,31 @@ class Statements:
             case Take():
                 axes = equation.operand_axes()[0]
                 return self._operand(args[0], axes, index, self._position(equation, index))
-            case Product():
-                return self.products[equation.result.id](index.get(1, "0"))
+            case Shift(by):
+                return self._shifted(equation, by, [index[a] for a in range(len(args[0].shape))])
+            case Pick(split) as pick:
+                table = source.pointer(np.dtype(np.int32), self._table(split, pick))
+                at = {**index, args[0].axis: f"{table}[{ROW}]"}
+                return self.in_memory(args[0], [at[axis] for axis in range(len(at))])
             case Reduce(combine):
                 total, wide = source.name("total"), equation.accumulator
                 source.write(f"{c_type(wide)} {total} = {scalars.neutral(source, combine, wide)};")
                 self.accumulate(equation, dict(index), total)
                 return scalars.cast(source, total, wide, dtype)
         raise AssertionError(f"a kernel cannot run {equation.op}")
+
+    def _shifted(self, equation: Equation, by: int, at: list[str]) -> str:
+        source, (x, *shadow), (row, *rest) = self.source, equation.args, at
+        length, old = self.length(x, 0), source.name("old")
+        first = row if x.split else self._global(row)
+        source.write(f"const int64 {old} = {first} - {source.integer(by)};")
+        outside = f"{old} < 0" if by > 0 else f"{old} >= {length}"
+        if not shadow:
+            wrapped = f"({outside} ? {old} {'+' if by > 0 else '-'} {length} : {old})"
+            return self.in_memory(x, [wrapped, *rest])
+        in_shadow = row if by > 0 else f"({row} - {length} + {self.length(shadow[0], 0)})"
+        beyond, own = self.in_memory(shadow[0], [in_shadow, *rest]), self.in_memory(x, [old, *rest])
+        return f"{outside} ? {beyond} : {own}"
 
     def accumulate(self, equation: Equation, index: Index, total: str) -> None:
         """Folds into `total` the terms of a reduction over the labels that `index` lacks."""

@@ -27,7 +27,9 @@ class Recording(Protocol):
 
 
 class Device(ABC):
-    kind: str
+    is_host: bool
+    """Whether its memory is the host's."""
+    capacity: int
     xp: Any
     """NumPy or CuPy."""
     slice_height: int
@@ -66,6 +68,9 @@ class Device(ABC):
     @abstractmethod
     def active(self) -> AbstractContextManager[Any]:
         """Makes this device and its stream current in the calling thread."""
+
+    @abstractmethod
+    def free_bytes(self) -> int: ...
 
     @abstractmethod
     def address(self, array: Any) -> int: ...

@@ -7,6 +7,7 @@ from typing import Any
 
 import dask.config
 import numpy as np
+import psutil
 from numpy.typing import DTypeLike
 
 from ..codegen.source import Code, Routine
@@ -53,18 +54,22 @@ class _Recording:
 
 
 class CPUDevice(Device):
-    kind = "cpu"
+    is_host = True
     xp = np
 
     def __init__(self, metrics: Metrics, threads: int) -> None:
         super().__init__(metrics, c_compiler())
         self.slice_height = dask.config.get("gpuflow.cpu.slice-height", _SLICE_HEIGHT)
         self.stream = _Finished()
+        self.capacity = psutil.virtual_memory().total
         self._threads = threads
         self._recorded: list[int] | None = None
 
     def active(self) -> AbstractContextManager[Any]:
         return nullcontext()
+
+    def free_bytes(self) -> int:
+        return psutil.virtual_memory().available
 
     def address(self, array: np.ndarray) -> int:
         return array.ctypes.data

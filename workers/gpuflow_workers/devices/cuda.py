@@ -1,5 +1,6 @@
 """An NVIDIA GPU, through CuPy: its allocator, NVRTC, streams and CUDA graphs."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -17,9 +18,12 @@ from ..metrics import Metrics
 from .base import Device, Event, Recording
 from .compilers import CUDACompiler
 
+_TRANSFER_MULTIPROCESSORS = 8
+"""NCCL's sends and receives are a kernel, which could not run beside a full wave."""
+
 
 class CUDADevice(Device):
-    kind = "cuda"
+    is_host = False
     xp = cupy
     slice_height = WARP
 
@@ -30,12 +34,20 @@ class CUDADevice(Device):
         self._multiprocessors = attributes["MultiProcessorCount"]
         threads = self._multiprocessors * attributes["MaxThreadsPerMultiProcessor"]
         self._most_blocks = min(threads // CUDA_THREADS, MOST_BLOCKS)
+        self.capacity = self._device.mem_info[1]
         self.stream = self.new_stream()
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        with cupy.cuda.Device(self._device.id), self.stream:
+        with (
+            cupy.cuda.Device(self._device.id),
+            self.stream,
+            cupy.cuda.using_allocator(_allocator()),
+        ):
             yield
+
+    def free_bytes(self) -> int:
+        return self._device.mem_info[0]
 
     def address(self, array: Any) -> int:
         return array.data.ptr
@@ -67,8 +79,11 @@ class CUDADevice(Device):
         return max(1, min(-(-rows // CUDA_THREADS), self._most_blocks))
 
     def launch(self, routine: Routine, arguments: Sequence[int], stream: Any) -> None:
-        function, resident_blocks = self._functions[routine.code]
-        blocks = min(routine.blocks, resident_blocks)
+        function, blocks_each = self._functions[routine.code]
+        spared = (
+            min(_TRANSFER_MULTIPROCESSORS, self._multiprocessors // 8) * routine.beside_transfer
+        )
+        blocks = min(routine.blocks, blocks_each * (self._multiprocessors - spared))
         function((blocks,), (CUDA_THREADS,), tuple(arguments), stream=stream)
 
     def record(self, launches: Callable[[], None]) -> Recording:
@@ -82,9 +97,22 @@ class CUDADevice(Device):
         return self.stream.end_capture()
 
     def _load(self, path: str) -> tuple[Any, int]:
-        """A kernel, and how many of its blocks the device holds at once: one wave of them."""
+        """A kernel, and how many of its blocks a multiprocessor holds. A launch is one wave."""
         module = cupy.cuda.function.Module()
         module.load_file(path)
         function = module.get_function("kernel")
         each = driver.occupancyMaxActiveBlocksPerMultiprocessor(function.ptr, CUDA_THREADS, 0)
-        return function, each * self._multiprocessors
+        return function, each
+
+
+def _allocator() -> Callable[[int], Any]:
+    """dask-cuda makes RMM's pool without giving it to CuPy, whose own would compete with it."""
+    rmm = sys.modules.get("rmm")
+    resource = rmm and rmm.mr.get_current_device_resource()
+    while rmm and resource:
+        if isinstance(resource, rmm.mr.PoolMemoryResource | rmm.mr.CudaAsyncMemoryResource):
+            from rmm.allocators.cupy import rmm_cupy_allocator
+
+            return rmm_cupy_allocator
+        resource = getattr(resource, "upstream_mr", None)
+    return cupy.cuda.get_allocator()

@@ -5,9 +5,13 @@ import socket
 import warnings
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
+
+import psutil
 
 from .. import __version__
 from ..errors import Error
+from ..transports.shared import FOLDER
 from .compilers import c_compiler
 
 
@@ -21,6 +25,11 @@ class Abilities:
     no_nccl: str
     gpu: tuple[str, str] | None
     """The host and the bus address by which NCCL tells devices apart."""
+    host: str
+    memory: int
+    """The host's."""
+    shared_memory: tuple[int, int] | None
+    """The file system of shared memory and the user. On one host, equal ones can share a file."""
 
 
 @cache
@@ -66,4 +75,12 @@ def abilities() -> Abilities:
 
         host = os.environ.get("NCCL_HOSTID", socket.gethostname())
         gpu = (host, cupy.cuda.Device().pci_bus_id)
-    return Abilities(__version__, why_no_cuda(), why_no_compiler(), why_no_nccl(), gpu)
+    shared = (os.stat(FOLDER).st_dev, os.geteuid()) if os.access(FOLDER, os.W_OK) else None
+    missing = why_no_cuda(), why_no_compiler(), why_no_nccl()
+    return Abilities(__version__, *missing, gpu, _host(), psutil.virtual_memory().total, shared)
+
+
+def _host() -> str:
+    """Containers have names of their own, and cloned machines may share one."""
+    boot = Path("/proc/sys/kernel/random/boot_id")
+    return boot.read_text() if boot.exists() else socket.gethostname()

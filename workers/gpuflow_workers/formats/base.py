@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..codegen.source import Buffer, Routine, Source
+from ..codegen import scalars
+from ..codegen.source import Buffer, Routine, Source, c_type
+from ..codegen.tiles import tile_width
 
 
 @dataclass(frozen=True)
@@ -37,13 +39,22 @@ class Operand:
     rows: int
     width: int
 
-    def column(self, source: Source, column: str) -> str:
+    def column(self, source: Source) -> str:
+        """The address of column `tile + c`."""
         start = source.pointer(self.dtype, self.buffer)
-        return start if self.width == 1 else f"({start} + {column} * {source.integer(self.rows)})"
+        return start if self.width == 1 else f"({start} + (tile + c) * {source.integer(self.rows)})"
+
+    def zero_sums(self, source: Source) -> str:
+        """Declares a running sum for each column of a tile."""
+        sums, zero = source.name("sum"), scalars.constant(source, "0", self.dtype)
+        count = tile_width(self.width)
+        source.write(f"{c_type(self.dtype)} {sums}[{count}] = {{{', '.join([zero] * count)}}};")
+        return sums
 
 
 class Format(ABC):
-    nbytes: int
+    arrays: list[Any]
+    """All that it holds on the device."""
     description: str
 
     def stages(
@@ -53,8 +64,8 @@ class Format(ABC):
         return [], operand
 
     @abstractmethod
-    def write_row(self, source: Source, operand: Operand, row: str, column: str) -> str:
-        """Writes the code for one element of the product, and returns its name."""
+    def write_row(self, source: Source, operand: Operand, row: str) -> str:
+        """Writes the code for a tile of one row of the product, and returns its array's name."""
 
     def write_group(self, source: Source, operand: Operand, first: str, stop: str) -> str | None:
         """If it is faster, writes the code for a group of rows, and returns their array's name."""

@@ -16,7 +16,8 @@ import numpy as np
 
 from ..codegen import scalars
 from ..codegen.dialects import WARP
-from ..codegen.source import ENDED, Buffer, Routine, Source, c_type
+from ..codegen.source import ENDED, Buffer, Routine, Source
+from ..codegen.tiles import each_column, each_tile
 from ..devices.base import Device
 from .base import DeviceCSR, Format, Operand
 from .sliced import Sliced, survey_rows
@@ -27,7 +28,8 @@ _PIECE_LENGTH = 64 * WARP
 
 
 class Binned(Format):
-    def __init__(self, matrix: DeviceCSR, device: Device) -> None:
+    def __init__(self, matrix: DeviceCSR, device: Device, like: "Binned | None" = None) -> None:
+        """`like` has the same structure, whose entries are then shared."""
         self._device = device
         xp = device.xp
         row_of_entry = _owners(xp, matrix.indptr, matrix.nnz)
@@ -37,10 +39,11 @@ class Binned(Format):
         indices, data = xp.empty_like(labels), xp.empty_like(matrix.data)
         indices[places], data[places] = labels[by_label], matrix.data[by_label]
         lanes = DeviceCSR(lane_starts, indices, data, len(self._used))
-        self._lanes = Sliced(lanes, device, survey_rows(lanes, device, WARP))
+        survey = survey_rows(lanes, device, WARP)
+        self._lanes: Sliced = Sliced(lanes, device, survey, like._lanes if like else None)
 
         arrays = (self._used, self._first_piece, self._piece_of_lane, self._siblings)
-        self.nbytes = self._lanes.nbytes + sum(array.nbytes for array in arrays)
+        self.arrays = [*self._lanes.arrays, *arrays]
         self.description = self._lanes.description.replace(f"sliced by {WARP}", "binned")
 
     def _renumber_columns(self, matrix: DeviceCSR) -> Any:
@@ -99,8 +102,11 @@ class Binned(Format):
         source = Source()
         with _each_element(source, gathered.rows, operand.width):
             used = f"READ_ONCE({self._device.argument(source, self._used)} + row)"
-            value = f"READ_OFTEN({operand.column(source, 'column')} + {used})"
-            source.write(f"{gathered.column(source, 'column')}[row] = {value};")
+            source.write(f"""
+                const int used = {used};
+                {each_column(source, operand.width)}
+                  {gathered.column(source)}[row] = READ_OFTEN({operand.column(source)} + used);
+            """)
         return source.finish(self._device.blocks_for(gathered.rows))
 
     def _sum_pieces(self, gathered: Operand, sums: Operand) -> Routine:
@@ -110,22 +116,23 @@ class Binned(Format):
                 const int piece = READ_ONCE({argument(source, self._piece_of_lane)} + row);
                 const int siblings = READ_ONCE({argument(source, self._siblings)} + row);
             """)
-            total = self._lanes.write_row(source, gathered, "row", "column")
+            totals = self._lanes.write_row(source, gathered, "row")
             add = scalars.function(source, "add", sums.dtype)
-            target = f"{sums.column(source, 'column')}[piece]"
-            source.write(f"SUM_LANES({target}, {total}, row, siblings, {add});")
+            with source.scope(each_column(source, sums.width)):
+                target = f"{sums.column(source)}[piece]"
+                source.write(f"SUM_LANES({target}, {totals}[c], row, siblings, {add});")
         return source.finish(self._device.blocks_for(len(self._siblings)))
 
-    def write_row(self, source: Source, operand: Operand, row: str, column: str) -> str:
-        total, dtype = source.name("sum"), operand.dtype
+    def write_row(self, source: Source, operand: Operand, row: str) -> str:
+        sums = operand.zero_sums(source)
         first = self._device.argument(source, self._first_piece)
-        piece = f"READ_OFTEN({operand.column(source, column)} + piece)"
+        piece = f"READ_OFTEN({operand.column(source)} + piece)"
         source.write(f"""
-            {c_type(dtype)} {total} = {scalars.constant(source, "0", dtype)};
             for (int piece = {first}[{row}], stop = {first}[{row} + 1]; piece < stop; piece++)
-              {total} = {scalars.call(source, "add", dtype, total, piece)};
+              {each_column(source, operand.width)}
+                {sums}[c] = {scalars.call(source, "add", operand.dtype, f"{sums}[c]", piece)};
         """)
-        return total
+        return sums
 
 
 @contextmanager
@@ -134,7 +141,7 @@ def _each_element(source: Source, rows: int, width: int) -> Iterator[None]:
     with (
         source.scope("EACH_BLOCK"),
         source.scope(f"EACH_ROW(int, row, {source.integer(rows)})"),
-        source.scope(f"for (int column = 0; column < {source.extent(width)}; column++)"),
+        each_tile(source, width),
     ):
         yield
 

@@ -14,6 +14,7 @@ import numpy as np
 from ..codegen import scalars
 from ..codegen.dialects import WARP
 from ..codegen.source import Source, c_type
+from ..codegen.tiles import each_column
 from ..devices.base import Device
 from .base import DeviceCSR, Format, Operand
 from .values import distinct_values, word_type
@@ -22,6 +23,8 @@ _REACH = np.iinfo(np.int16).max - WARP
 """Padding borrows a column from another row of its slice, which must be within reach too."""
 _BATCH = 8
 """The most entries of a row that a GPU's thread loads at once."""
+_IN_FLIGHT = 24
+"""The most values that it gathers at once, over the columns of a tile."""
 
 
 @dataclass(frozen=True)
@@ -68,16 +71,17 @@ def survey_rows(matrix: DeviceCSR, device: Device, height: int) -> Survey:
 
 
 class Sliced(Format):
-    def __init__(self, matrix: DeviceCSR, device: Device, survey: Survey) -> None:
+    def __init__(
+        self, matrix: DeviceCSR, device: Device, survey: Survey, like: "Sliced | None" = None
+    ) -> None:
+        """`like` has the same structure, which is then shared."""
         self._device = device
         self._dtype = matrix.data.dtype
         self._height = survey.height
         self._near = survey.near
         self._batch = _batch(survey.longest) if survey.height == WARP else 1
-        self._starts = device.to_device(survey.starts)
-        rows = (len(survey.starts) - 1) * survey.height
-        self._lengths = device.empty(rows, np.uint8 if survey.longest < 256 else np.int32)
-        self._columns = device.empty(survey.entries, np.int16 if survey.near else np.int32)
+        self._structure: tuple[Any, ...] = like._structure if like else _structure(survey, device)
+        self._starts, self._lengths, self._columns = self._structure
         self._table = self._values = None
         if (distinct := distinct_values(matrix.data, device)) is None:
             self._values, values = device.empty(survey.entries, self._dtype), "plain"
@@ -88,8 +92,7 @@ class Sliced(Format):
             self._values, values = device.empty(survey.entries, np.uint8), "coded"
         self._fill(matrix)
 
-        arrays = (self._starts, self._lengths, self._columns, self._table, self._values)
-        self.nbytes = sum(array.nbytes for array in arrays if array is not None)
+        self.arrays = [a for a in (*self._structure, self._table, self._values) if a is not None]
         self.description = (
             f"sliced by {survey.height}, {8 * self._columns.itemsize}-bit columns, {values} values"
         )
@@ -149,9 +152,9 @@ class Sliced(Format):
             {values}[to] = low;
         """)
 
-    def _point_at(self, source: Source, operand: Operand, row: str, column: str) -> None:
+    def _point_at(self, source: Source, operand: Operand, row: str) -> None:
         """Writes `x`, the address that the row's columns count from."""
-        origin = operand.column(source, column) + (f" + {row}" if self._near else "")
+        origin = operand.column(source) + (f" + {row}" if self._near else "")
         source.write(f"const {c_type(operand.dtype)} *x = {origin};")
 
     def _add_term(self, source: Source, stored: str, x: str, total: str, dtype: np.dtype) -> str:
@@ -161,25 +164,26 @@ class Sliced(Format):
             value = f"READ_OFTEN({table} + {0 if self._values is None else stored})"
         return f"{total} = {scalars.multiply_add(source, value, self._dtype, x, total, dtype)};"
 
-    def write_row(self, source: Source, operand: Operand, row: str, column: str) -> str:
-        total, dtype = source.name("sum"), operand.dtype
-        source.write(f"{c_type(dtype)} {total} = {scalars.constant(source, '0', dtype)};")
+    def write_row(self, source: Source, operand: Operand, row: str) -> str:
+        sums = operand.zero_sums(source)
+        batch = min(self._batch, max(1, _IN_FLIGHT // max(1, operand.width)))
         with source.scope():
             self._locate(source, row)
-            self._point_at(source, operand, row, column)
             lengths = self._device.argument(source, self._lengths)
             source.write(f"const int length = READ_ONCE({lengths} + {row});")
-            with source.scope(f"for (int k = 0; k < length; k += {self._batch})"):
-                self._write_batch(source, dtype, total)
-        return total
+            with source.scope(f"for (int k = 0; k < length; k += {batch})"):
+                self._write_batch(source, operand, row, batch, sums)
+        return sums
 
-    def _write_batch(self, source: Source, dtype: np.dtype, total: str) -> None:
+    def _write_batch(
+        self, source: Source, operand: Operand, row: str, batch: int, sums: str
+    ) -> None:
         """The matrix's loads are issued together, then the gathers, then the arithmetic."""
-        each, inside = f"UNROLL for (int u = 0; u < {self._batch}; u++)", "k + u < length"
+        each, inside = f"UNROLL for (int u = 0; u < {batch}; u++)", "k + u < length"
 
         def load(name: str, dtype: np.dtype, read: str) -> None:
             source.write(f"""
-                {c_type(dtype)} {name}[{self._batch}];
+                {c_type(dtype)} {name}[{batch}];
                 {each} {name}[u] = {inside} ? {read} : {scalars.constant(source, "0", dtype)};
             """)
 
@@ -190,9 +194,12 @@ class Sliced(Format):
         load("columns", np.dtype(np.int32), stored(self._columns))
         if self._values is not None:
             load("values", self._values.dtype, stored(self._values))
-        load("gathered", dtype, "READ_OFTEN(x + columns[u])")
-        # Past the row's end this adds a finite value times zero.
-        source.write(f"{each} {self._add_term(source, 'values[u]', 'gathered[u]', total, dtype)}")
+        with source.scope(each_column(source, operand.width)):
+            self._point_at(source, operand, row)
+            load("gathered", operand.dtype, "READ_OFTEN(x + columns[u])")
+            # Past the row's end this adds a finite value times zero.
+            add = self._add_term(source, "values[u]", "gathered[u]", f"{sums}[c]", operand.dtype)
+            source.write(f"{each} {add}")
 
     def write_group(self, source: Source, operand: Operand, first: str, stop: str) -> str | None:
         """A CPU takes a slice at a time, padding and all, with no branch to mispredict."""
@@ -206,7 +213,7 @@ class Sliced(Format):
         source.write(f"{c_type(dtype)} {sums}[GROUP];")
         with source.scope(f"for (int top = {first}; top < {stop}; top += {height})"):
             width = self._locate(source, "top")
-            self._point_at(source, operand, "top", "0")
+            self._point_at(source, operand, "top")
             source.write(f"""
                 {c_type(dtype)} sum[{height}] = {{0}};
                 for (int64 k = {width}, place = at; k > 0; k--, place += {height})
@@ -226,8 +233,17 @@ class Sliced(Format):
         with source.scope():
             source.write(f"int64 nans = 0;\n{each} nans += {is_nan};")
             with source.scope(f"if (nans) {each} if ({is_nan})"):
-                exact = self.write_row(source, operand, "redo", "0")
-                source.write(f"{sums}[redo - {first}] = {exact};")
+                exact = self.write_row(source, operand, "redo")
+                source.write(f"{sums}[redo - {first}] = {exact}[0];")
+
+
+def _structure(survey: Survey, device: Device) -> tuple[Any, ...]:
+    rows = (len(survey.starts) - 1) * survey.height
+    return (
+        device.to_device(survey.starts),
+        device.empty(rows, np.uint8 if survey.longest < 256 else np.int32),
+        device.empty(survey.entries, np.int16 if survey.near else np.int32),
+    )
 
 
 def _batch(longest: int) -> int:

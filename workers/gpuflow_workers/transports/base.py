@@ -18,8 +18,11 @@ class Transport(ABC):
     """Whether an exchange can be part of a replayed graph."""
 
     @abstractmethod
-    def exchange(self, sends: Sequence[Message], receives: Sequence[Message], stream: Any) -> None:
+    def start(self, sends: Sequence[Message], receives: Sequence[Message], stream: Any) -> None:
         """Between two ranks, or a rank and itself, the n-th send meets the n-th receive."""
+
+    def finish(self, stream: Any) -> None:  # noqa: B027
+        """Comes before the next `start`, and before other work on the stream or the memory."""
 
     def wait(self, event: Event) -> None:
         """Waits for queued work, which may include exchanges."""

@@ -17,21 +17,27 @@ class CommsTransport(Transport):
     def __init__(self, device: Device, gang: Gang) -> None:
         self._device = device
         self._gang = gang
+        self._receives: Sequence[Message] = ()
+        self._own = np.empty(0, np.uint8)
 
-    def exchange(self, sends: Sequence[Message], receives: Sequence[Message], stream: Any) -> None:
+    def start(self, sends: Sequence[Message], receives: Sequence[Message], stream: Any) -> None:
         device, gang = self._device, self._gang
         stream.synchronize()
         parcels = {peer: self._pack(messages) for peer, messages in _by_peer(sends).items()}
         device.stream.synchronize()
+        self._receives, self._own = receives, parcels.pop(gang.rank, self._own[:0])
         for peer, parcel in parcels.items():
-            if peer != gang.rank:
-                gang.send(peer, parcel.data)
-                device.metrics.bytes_staged += parcel.nbytes
-        for peer, messages in _by_peer(receives).items():
-            if peer != gang.rank:
-                parcels[peer] = np.frombuffer(gang.receive(peer), np.uint8)
-            self._unpack(parcels[peer], messages)
-        device.stream.synchronize()
+            gang.send(peer, parcel.data)
+            device.metrics.bytes_staged += parcel.nbytes
+
+    def finish(self, stream: Any) -> None:
+        gang = self._gang
+        for peer, messages in _by_peer(self._receives).items():
+            own = peer == gang.rank
+            self._unpack(
+                self._own if own else np.frombuffer(gang.receive(peer), np.uint8), messages
+            )
+        self._device.stream.synchronize()
 
     def _pack(self, messages: list[Message]) -> np.ndarray:
         parcel = np.empty(sum(message.nbytes for message in messages), np.uint8)

@@ -20,14 +20,14 @@ _ABORT_SECONDS = 10
 class Communicator:
     """Outlives a gang, because making one takes seconds. An aborted one is never used again."""
 
-    def __init__(self, device: Device, epoch: int) -> None:
-        self.epoch = epoch
+    def __init__(self, device: Device, gang: Gang) -> None:
         self._device = device
         self._handle: Any = None
         self._lock = threading.Lock()
         self._aborting: threading.Thread | None = None
+        self._connect(gang)
 
-    def connect(self, gang: Gang) -> None:
+    def _connect(self, gang: Gang) -> None:
         """NCCL blocks if a peer dies now, so another thread makes the calls."""
         identity = gang.broadcast(nccl.get_unique_id() if gang.rank == 0 else None)
         connected: Future[Any] = Future()
@@ -88,7 +88,7 @@ class NCCLTransport(Transport):
         self._gang = gang
         gang.inbox.on_abort(communicator.abort)
 
-    def exchange(self, sends: Sequence[Message], receives: Sequence[Message], stream: Any) -> None:
+    def start(self, sends: Sequence[Message], receives: Sequence[Message], stream: Any) -> None:
         self._communicator.exchange(sends, receives, stream)
         self._gang.inbox.raise_if_aborted()
 

@@ -20,7 +20,7 @@ class SoloTransport(Transport):
     def __init__(self, device: Device) -> None:
         self._device = device
 
-    def exchange(self, sends: Sequence[Message], receives: Sequence[Message], stream: Any) -> None:
+    def start(self, sends: Sequence[Message], receives: Sequence[Message], stream: Any) -> None:
         device = self._device
         device.load([_COPY])
         for send, receive in zip(sends, receives, strict=True):

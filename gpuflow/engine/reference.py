@@ -1,0 +1,51 @@
+"""The reference engine: the graph's interpreter, with no plan."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from gpuflow_workers.gang import Gang
+from gpuflow_workers.ir import Partition
+from gpuflow_workers.splits import Split
+from gpuflow_workers.store import Job, Rank, Store
+
+from ..ir.interpreter import interpret
+from ..ir.printer import show
+from ..ir.program import Program
+from .backend import Backend, Output
+from .data import MatrixData, Resident
+
+
+class ReferenceBackend(Backend):
+    device = "reference"
+
+    def __init__(self) -> None:
+        super().__init__("reference")
+        self._store = Store()
+
+    def launch(self, jobs: Sequence[Job]) -> list[Any]:
+        return [jobs[0].perform(Rank(self._store, Gang()))]
+
+    def release(self, key: str) -> None:
+        self._store.release(key)
+
+    def partition(self, matrix: MatrixData) -> Partition:
+        rows, columns = (Split((length,)) for length in matrix.stored.shape)
+        return Partition(rows, columns, None, Split((0,)), matrix.stored.entries.total)
+
+    def run(self, program: Program, inputs: Sequence[Any], fetch: set[int]) -> list[Output]:
+        values = interpret(program, list(map(self._on_host, inputs)))
+        return [(x, x.copy() if position in fetch else None) for position, x in enumerate(values)]
+
+    def _on_host(self, given: Any) -> Any:
+        if isinstance(given, MatrixData):
+            return self._store.blocks[given.stored.token.key].rows()
+        return self._store.arrays[given.key] if isinstance(given, Resident) else given
+
+    def explain(self, program: Program, inputs: Sequence[Any]) -> str:
+        return show(program)
+
+    def stats(self) -> dict[str, dict[str, int]]:
+        return {}
+
+    def close(self) -> None:
+        self._store.release_all(self.prefix)

@@ -1,0 +1,57 @@
+"""Tells a cluster's workers which values the client has dropped."""
+
+import asyncio
+from collections.abc import Iterable
+from contextlib import suppress
+
+from distributed import Client
+
+from gpuflow_workers import plugin
+
+_BATCH_SECONDS = 0.1
+
+
+class Releases:
+    """Keys go with the next gang, or by themselves if none comes soon. Both is harmless."""
+
+    def __init__(self, client: Client, members: tuple[str, ...]) -> None:
+        self._client = client
+        self._loop = client.loop
+        self._members = list(members)
+        self._keys: set[str] = set()
+        self._sending = False
+        self._closed = False
+
+    def add(self, key: str) -> None:
+        """Called by the garbage collector, in any thread."""
+        if not self._closed:
+            self._keys.add(key)
+            self._loop.add_callback(self._send)
+
+    def pending(self) -> list[str]:
+        return list(self._keys.copy())
+
+    def confirm(self, keys: Iterable[str]) -> None:
+        self._keys.difference_update(keys)
+
+    def close(self) -> None:
+        self._closed = True
+
+    async def _send(self) -> None:
+        if self._sending:
+            return
+        self._sending = True
+        try:
+            while self._keys and self._is_open():
+                await asyncio.sleep(_BATCH_SECONDS)
+                if (keys := self.pending()) and self._is_open():
+                    with suppress(OSError):  # a lost worker is reported by the next gang
+                        await self._client.run(
+                            plugin.release, keys, workers=self._members, on_error="ignore"
+                        )
+                    self.confirm(keys)
+        finally:
+            self._sending = False
+
+    def _is_open(self) -> bool:
+        return not self._closed and self._client.status == "running"

@@ -1,0 +1,105 @@
+"""`gf.csr` and `gf.csr_from_rows`: where a matrix comes from."""
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from gpuflow_workers.errors import InputError
+from gpuflow_workers.ir import Shape
+from gpuflow_workers.jobs import matrices
+
+from ..engine.data import Stored
+from ..engine.engine import current_backend
+from ..split import Explicit
+from .hosts import is_lazy
+from .matrix import Matrix, as_sparse, of_sparse
+from .sources import canonical_csr
+from .sparse import Sparse, home_split, placed, store_whole
+
+
+def csr(source: Any, *, shape: Shape | None = None, split: Explicit | None = None) -> Matrix:
+    """A matrix split by rows over the current engine's workers. `source` is not changed or kept.
+
+    It is a SciPy or CuPy sparse matrix, a dense array, a file's path or URL, or
+    `(data, (row, col))` in any order. Duplicates are summed. The default split balances cost.
+
+    These never pass through this process: a list of row blocks as Dask futures or delayed values,
+    a two-dimensional Dask array, and `(data, (row, col))` as Dask arrays or series.
+    """
+    shape = None if shape is None else _checked_shape(shape)
+    if isinstance(source, Matrix):
+        if shape not in (None, source.shape):
+            raise InputError(f"the matrix's shape is {source.shape}, not {shape}")
+        return source if split is None else of_stored(as_sparse(source).stored, split)
+    if not _has_lazy_parts(source):
+        return adopt(canonical_csr(source, shape), split)
+    from .dask_sources import store_lazy
+
+    return of_stored(store_lazy(source, shape, split), split)
+
+
+def csr_from_rows(
+    fn: Callable[[int, int], Any], shape: Shape, *, split: Explicit | None = None
+) -> Matrix:
+    """A matrix of which each worker makes its own rows, as `fn(start, stop)`.
+
+    That returns `stop - start` rows of all the columns, as anything that `gf.csr` takes from this
+    process. It must be pure: a CPU worker frees large rows once they are prepared, and calls it
+    again if it needs them.
+    """
+    if not callable(fn):
+        raise InputError(f"gf.csr_from_rows needs a function of (start, stop), not {fn!r}")
+    shape = _checked_shape(shape)
+    rows = partial(_checked_rows, fn, shape[1])
+    rows.__name__ = getattr(fn, "__name__", repr(fn))  # type: ignore[attr-defined]
+    return generated(rows, shape, split)
+
+
+def generated(
+    rows: Callable[[int, int], csr_array], shape: Shape, split: Explicit | None = None
+) -> Matrix:
+    """For a function that makes new, canonical rows."""
+    home = home_split(shape, split)
+    return of_stored(current_backend().store(matrices.generate, home, shape[1], rows), split)
+
+
+def adopt(matrix: csr_array, split: Explicit | None = None) -> Matrix:
+    """For a canonical matrix that nothing else will change."""
+    return of_stored(store_whole(matrix, split), split)
+
+
+def of_stored(stored: Stored, split: Explicit | None = None) -> Matrix:
+    return of_sparse(Sparse(placed(stored, split)))
+
+
+def _checked_shape(shape: Any) -> Shape:
+    try:
+        rows, columns = map(operator.index, shape)
+        if min(rows, columns) >= 0:
+            return rows, columns
+    except (TypeError, ValueError):
+        pass
+    raise InputError(f"a matrix's shape is two whole numbers of 0 or more, not {shape!r}")
+
+
+def _has_lazy_parts(source: Any) -> bool:
+    match source:
+        case tuple((data, (row, column))):
+            return any(map(is_lazy, (data, row, column)))
+        case list() | tuple():
+            return any(map(is_lazy, source))
+    return is_lazy(source)
+
+
+def _checked_rows(fn: Callable[[int, int], Any], columns: int, start: int, stop: int) -> csr_array:
+    if start == stop:
+        return csr_array((0, columns), dtype=np.bool_)
+    rows = fn(start, stop)
+    try:
+        return canonical_csr(rows, (stop - start, columns), start)
+    except InputError as error:
+        raise InputError(f"rows {start} to {stop} of gf.csr_from_rows: {error}") from error

@@ -1,0 +1,65 @@
+"""Arrays that are made on the devices: `gf.zeros`, `gf.arange` and `gf.random`."""
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from gpuflow_workers.errors import InputError
+from gpuflow_workers.ir import Shape
+
+from ..split import Explicit
+from . import build, counters
+from .array import Array
+from .hosts import supported
+from .sync import sync_in
+
+
+def zeros(shape: Any, dtype: DTypeLike = float, *, split: Explicit | None = None) -> Array:
+    return sync_in(Array(build.full(_checked(shape), 0, supported(dtype))), split=split)
+
+
+def arange(
+    start: Any,
+    stop: Any = None,
+    step: Any = 1,
+    dtype: DTypeLike | None = None,
+    *,
+    split: Explicit | None = None,
+) -> Array:
+    """As `np.arange`, for Python's numbers."""
+    start, stop = (0, start) if stop is None else (start, stop)
+    whole = all(isinstance(number, int | np.integer) for number in (start, stop, step))
+    if not step or not (whole or all(map(math.isfinite, (start, stop, step)))):
+        raise InputError(f"gf.arange cannot count from {start} to {stop} by {step}")
+    length = len(range(start, stop, step)) if whole else max(0, math.ceil((stop - start) / step))
+    values = start + Array(build.iota(length)) * (step if whole else (start + step) - float(start))
+    return sync_in(values.astype(supported(dtype or values.dtype)), split=split)
+
+
+def random(
+    shape: Any, seed: int = 0, dtype: DTypeLike = float, *, split: Explicit | None = None
+) -> Array:
+    """Uniform numbers from 0 up to 1.
+
+    Each depends only on the seed and its index, so they are the same on any device and split.
+    """
+    shape, dtype = _checked(shape), np.dtype(dtype)
+    if dtype not in (np.float32, np.float64):
+        raise InputError(f"gf.random makes float32 or float64, not {dtype}")
+    index: Any = Array(build.iota(shape[0]) if shape else build.scalar(0, np.int64))
+    if len(shape) == 2:
+        index = index[:, None] * shape[1] + Array(build.iota(shape[1]))
+    return sync_in(counters.uniform(index, seed, dtype), split=split)
+
+
+def _checked(shape: Any) -> Shape:
+    try:
+        lengths = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
+        if len(lengths) <= 2 and min(lengths, default=0) >= 0:
+            return lengths
+    except TypeError:
+        pass
+    raise InputError(f"a shape is up to two whole numbers of 0 or more, not {shape!r}")

@@ -1,0 +1,141 @@
+"""Matrices from Dask's futures and collections. Dask brings each worker its rows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+from dask.delayed import Delayed
+from numpy.typing import DTypeLike
+from scipy import sparse
+
+from gpuflow_workers.blocks.algebra import from_triples
+from gpuflow_workers.blocks.block import assembled
+from gpuflow_workers.blocks.collectives import by_owner
+from gpuflow_workers.errors import InputError
+from gpuflow_workers.ir import Shape
+from gpuflow_workers.jobs import matrices
+from gpuflow_workers.splits import Split, overlap
+
+from ..engine.data import Stored
+from ..engine.engine import current_backend
+from ..split import Explicit
+from .hosts import as_dask_array, is_future, snapshot
+from .sources import canonical_csr, index_array
+from .sparse import home_split
+
+Triples = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+
+def store_lazy(source: Any, shape: Shape | None, split: Explicit | None) -> Stored:
+    match source:
+        case tuple((data, (row, column))):
+            return _store_columns(data, row, column, shape, split)
+        case list() | tuple():
+            return _store_blocks(source, shape, split)
+        case _ if isinstance(source, Delayed) or is_future(source):
+            return _store_blocks([source], shape, split)
+    if source.ndim != 2:
+        raise InputError(f"a matrix is two-dimensional, but this has shape {source.shape}")
+    chunks = as_dask_array(source, current_backend().scheduler).to_delayed()
+    return _store_blocks([dask.delayed(_side_by_side)(*row) for row in chunks], shape, split)
+
+
+def _side_by_side(*chunks: Any) -> sparse.csr_array:
+    return sparse.hstack([canonical_csr(chunk, None) for chunk in chunks], "csr")
+
+
+def _store_blocks(blocks: Sequence[Any], shape: Shape | None, split: Explicit | None) -> Stored:
+    backend = current_backend()
+    if not backend.client:
+        blocks = [block.result() if is_future(block) else block for block in blocks]
+    checked = [dask.delayed(_checked_block)(block, at) for at, block in enumerate(blocks)]
+    checked = list(dask.persist(*checked, scheduler=backend.scheduler))
+    types = dask.compute(*((b.shape, b.dtype) for b in checked), scheduler=backend.scheduler)
+    (heights, widths), dtypes = zip(*(own for own, _ in types), strict=True), [t for _, t in types]
+    given = Split(heights)
+    for at, width in enumerate(widths):
+        if width != widths[0]:
+            raise InputError(f"row block {at} has {width} columns, but block 0 has {widths[0]}")
+    if shape not in (None, (given.total, widths[0])):
+        raise InputError(f"the row blocks have shape {(given.total, widths[0])}, not {shape}")
+
+    home = home_split((given.total, widths[0]), split)
+    own = []
+    for run in home.runs():
+        cuts = zip(checked, (overlap(rows, run) for rows in given.runs()), strict=True)
+        pieces = [block[cut] for block, cut in cuts if cut.start < cut.stop]
+        own.append((pieces, widths[0], np.result_type(*dtypes)))
+    return backend.store(matrices.store, home, widths[0], each=backend.for_ranks(_stacked, own))
+
+
+def _checked_block(block: Any, number: int) -> sparse.csr_array:
+    try:
+        return canonical_csr(block, None)
+    except InputError as error:
+        raise InputError(f"row block {number}: {error}") from error
+
+
+def _stacked(pieces: list[sparse.csr_array], columns: int, dtype: np.dtype) -> sparse.csr_array:
+    rows = sparse.vstack([sparse.csr_array((0, columns), dtype=dtype), *pieces], "csr")
+    return assembled(rows.data, rows.indices, rows.indptr, columns)
+
+
+def _store_columns(
+    data: Any, row: Any, column: Any, shape: Shape | None, split: Explicit | None
+) -> Stored:
+    scheduler = current_backend().scheduler
+    arrays = [as_dask_array(given, scheduler) for given in (data, row, column)]
+    if len({array.shape for array in arrays}) > 1 or arrays[0].ndim != 1:
+        shapes = ", ".join(str(array.shape) for array in arrays)
+        raise InputError(f"data, row and col must be vectors of one length, not of shapes {shapes}")
+    finest = max((array.chunks for array in arrays), key=lambda chunks: len(chunks[0]))
+    parts = zip(*(da.rechunk(array, finest).to_delayed() for array in arrays), strict=True)
+    chunks = [dask.delayed(_checked_triples)(*part) for part in parts]
+    if shape is None:
+        chunks = list(dask.persist(*chunks, scheduler=scheduler))
+        extents = dask.compute(*map(dask.delayed(_extent), chunks), scheduler=scheduler)
+        shape = tuple(map(max, zip(*extents, strict=True)))
+    return store_triples(chunks, shape, split)
+
+
+def _checked_triples(data: Any, row: Any, column: Any) -> Triples:
+    return snapshot(data), index_array(row), index_array(column)
+
+
+def _extent(triples: Triples) -> tuple[int, ...]:
+    return tuple(int(index.max()) + 1 if len(index) else 0 for index in triples[1:])
+
+
+def store_triples(
+    chunks: Sequence[Delayed],
+    shape: Shape,
+    split: Explicit | None = None,
+    dtype: DTypeLike | None = None,
+) -> Stored:
+    """Each chunk gives `(data, row, col)`. Duplicates are summed before the cast to `dtype`."""
+    backend, home = current_backend(), home_split(shape, split)
+    dealt = [dask.delayed(_dealt)(chunk, home.sizes, shape) for chunk in chunks]
+    own = [
+        ([pieces[rank] for pieces in dealt], run.start, (run.stop - run.start, shape[1]), dtype)
+        for rank, run in enumerate(home.runs())
+    ]
+    return backend.store(matrices.store, home, shape[1], each=backend.for_ranks(_summed, own))
+
+
+def _dealt(triples: Triples, sizes: tuple[int, ...], shape: Shape) -> list[Triples]:
+    data, row, column = triples
+    for name, index, length in (("row", row, shape[0]), ("column", column, shape[1])):
+        for outside in index[(index < 0) | (index >= length)][:1]:
+            raise InputError(f"{name} index {outside} is outside a matrix of shape {shape}")
+    narrow = sparse.get_index_dtype(maxval=max(shape))
+    row, column = row.astype(narrow, copy=False), column.astype(narrow, copy=False)
+    return [(data[own], row[own], column[own]) for own in by_owner(row, Split(sizes))]
+
+
+def _summed(pieces: list[Triples], first: int, shape: Shape, dtype: Any) -> sparse.csr_array:
+    data, row, column = map(np.concatenate, zip(*pieces, strict=True))
+    rows = from_triples(data, row - first, column, (shape[0], shape[1]))
+    matrices.require_finite(rows, first)
+    return rows.astype(dtype or rows.dtype, copy=False)

@@ -1,0 +1,118 @@
+"""A matrix is a sum of terms, and stays one when scaled, added or multiplied by a diagonal."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuflow_workers.ir import Shape
+from gpuflow_workers.jobs import matrices
+
+from ..engine.engine import current_backend
+from . import build
+from .array import Array, as_value
+from .sparse import Sparse, home_split, placed
+from .sync import shares
+from .tracing import forbid_traced
+
+
+class Term(NamedTuple):
+    """`scale * diags(left) @ sparse @ diags(right)`. A missing factor is the identity.
+
+    Without `sparse`, there is a `left` and no `right`.
+    """
+
+    sparse: Sparse | None = None
+    scale: Any = None
+    left: Any = None
+    right: Any = None
+
+    @property
+    def is_plain(self) -> bool:
+        return self.scale is None and self.left is None and self.right is None
+
+    @property
+    def entries(self) -> int:
+        return self.sparse.stored.entries.total if self.sparse else 0
+
+    def times(self, x: Array) -> Array:
+        def rows(factor: Any) -> Any:
+            return factor[:, None] if x.ndim == 2 and factor is not None else factor
+
+        x = product(rows(self.right), x)
+        if self.sparse:
+            x = Array(build.product(self.sparse.value, as_value(x)))
+        return product(self.scale, rows(self.left), x)
+
+    def transposed(self) -> "Term":
+        if not self.sparse:
+            return self
+        return Term(self.sparse.transposed(), self.scale, self.right, self.left)
+
+    def conjugated(self) -> "Term":
+        factors = (None if x is None else x.conj() for x in self[1:])
+        return Term(self.sparse and self.sparse.conjugated(), *factors)
+
+    def scaled(self, scale: Any = None, left: Any = None, right: Any = None) -> "Term":
+        if not self.sparse:
+            left, right = product(left, right), None
+        pairs = zip((scale, left, right), self[1:], strict=True)
+        return Term(self.sparse, *(product(*pair) for pair in pairs))
+
+    def diagonal(self, length: int, dtype: np.dtype) -> Array:
+        ends = [x if x is None or len(x) == length else x[:length] for x in (self.left, self.right)]
+        first: Any = Array(self.sparse.diagonal()) if self.sparse else ends.pop(0)
+        return product(self.scale, first.astype(dtype), *ends)
+
+    def sums(self, axis: int, dtype: np.dtype) -> Array:
+        if not self.sparse:
+            return product(self.scale, self.left.astype(dtype))
+        kept, summed = (self.left, self.right) if axis else (self.right, self.left)
+        if summed is not None:
+            plain = Term(self.sparse if axis else self.sparse.transposed())
+            return product(self.scale, kept, plain.times(summed.astype(dtype)))
+        sums = self.sparse.row_sums(dtype) if axis else self.sparse.column_sums(dtype)
+        return product(self.scale, kept, Array(sums))
+
+
+def product(*factors: Any) -> Any:
+    """Of those that are not None."""
+    result = None
+    for factor in factors:
+        if factor is not None:
+            result = factor if result is None else result * factor
+    return result
+
+
+def merged(terms: Sequence[Term], shape: Shape, dtype: np.dtype) -> Sparse:
+    """The sum as one stored matrix. The workers compute it now."""
+    forbid_traced(as_value(x) for term in terms for x in term[1:] if x is not None)
+    backend, first = current_backend(), terms[0].sparse
+    home, columns = first.stored.home if first else home_split(shape), home_split(shape[::-1])
+    held = []
+
+    def factor(x: Any, split: Any) -> list[Any]:
+        if x is None:
+            return [None] * backend.ranks
+        kept, parts = shares(x.astype(dtype), split)
+        held.append(kept)
+        return parts
+
+    by_term = [
+        zip(
+            factor(
+                product(term.scale, None if term.left is None else term.left.astype(dtype)), home
+            ),
+            [term.sparse and term.sparse.key] * backend.ranks,
+            factor(term.right, columns),
+            strict=True,
+        )
+        for term in terms
+    ]
+    each = zip(*by_term, strict=True)
+    result = Sparse(
+        placed(backend.store(matrices.combine, home, shape[1], columns, dtype, each=each))
+    )
+    if first:
+        result.follow(first)
+    return result

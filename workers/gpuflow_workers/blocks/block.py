@@ -1,0 +1,77 @@
+"""One rank's rows of a matrix, in the user's numbering."""
+
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from scipy.sparse import csr_array, get_index_dtype
+
+from ..errors import InputError
+from ..splits import Split
+
+_WORTH_DROPPING = 1 << 28
+
+
+class Block:
+    """Canonical CSR that nothing changes. `home` is natural, and is the same on all ranks."""
+
+    def __init__(
+        self,
+        rows: csr_array,
+        home: Split,
+        structure: str,
+        remake: Callable[[], csr_array] | None = None,
+    ) -> None:
+        self.home = home
+        self.columns: int = rows.shape[1]
+        self.structure = structure
+        """The same for matrices that differ only in their values."""
+        self._rows: csr_array | None = rows
+        self._remake = remake
+        self._checksum = 0
+
+    def rows(self) -> csr_array:
+        if self._rows is not None:
+            return self._rows
+        assert self._remake
+        rows = self._remake()
+        if _checksum(rows) != self._checksum:
+            raise InputError(
+                "the function of gf.csr_from_rows gave other rows when it was called again; "
+                "make it pure, and seed any random numbers"
+            )
+        return rows
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Dropped rows are made once for the whole of this."""
+        before, self._rows = self._rows, self.rows()
+        try:
+            yield
+        finally:
+            self._rows = before
+
+    def drop(self) -> None:
+        """Frees rows that are large and can be made again."""
+        if self._remake and self._rows is not None and nbytes(self._rows) > _WORTH_DROPPING:
+            self._checksum, self._rows = _checksum(self._rows), None
+
+
+def nbytes(rows: csr_array) -> int:
+    return rows.data.nbytes + rows.indices.nbytes + rows.indptr.nbytes
+
+
+def assembled(data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, columns: int) -> csr_array:
+    """With the narrowest indices. SciPy would widen one array to match the other."""
+    narrow = get_index_dtype(maxval=max(len(data), len(indptr), columns))
+    arrays = data, indices.astype(narrow, copy=False), indptr.astype(narrow, copy=False)
+    return csr_array(arrays, shape=(len(indptr) - 1, columns))
+
+
+def row_of_entries(rows: csr_array) -> np.ndarray:
+    return np.repeat(np.arange(rows.shape[0], dtype=np.int32), np.diff(rows.indptr))
+
+
+def _checksum(rows: csr_array) -> int:
+    return zlib.crc32(rows.data, zlib.crc32(rows.indices, zlib.crc32(rows.indptr)))

@@ -1,0 +1,118 @@
+"""Stores a matrix's rows, and makes matrices and vectors from stored ones. None needs a device."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from ..blocks import algebra
+from ..blocks.block import Block, assembled, nbytes
+from ..errors import InputError
+from ..splits import Split
+from ..store import Rank, Store
+
+
+class Summary(NamedTuple):
+    dtype: np.dtype
+    entries: int
+
+
+def _keep(
+    rank: Rank[Store], key: str, rows: csr_array, home: Split, structure: str = ""
+) -> Summary:
+    require_finite(rows, home.bounds[rank.gang.rank])
+    rank.store.blocks[key] = Block(rows, home, structure or key)
+    return Summary(rows.dtype, int(rows.nnz))
+
+
+def require_finite(rows: csr_array, first_row: int = 0) -> None:
+    if not np.isfinite(rows.data).all():
+        entry = int(np.argmin(np.isfinite(rows.data)))
+        place = f"row {first_row + _row_of(rows, entry)}, column {rows.indices[entry]}"
+        raise InputError(f"the matrix has {rows.data[entry]} at {place}")
+
+
+def _row_of(rows: csr_array, entry: int) -> int:
+    return int(np.searchsorted(rows.indptr, entry, side="right")) - 1
+
+
+def store(rank: Rank[Store], key: str, home: Split, rows: csr_array) -> Summary:
+    rank.store.metrics.bytes_in += nbytes(rows)
+    rank.store.blocks[key] = Block(rows, home, key)
+    return Summary(rows.dtype, int(rows.nnz))
+
+
+def generate(
+    rank: Rank[Store], key: str, home: Split, make: Callable[[int, int], csr_array]
+) -> Summary:
+    own = home.rows(rank.gang.rank)
+    rows = make(own.start, own.stop)
+    dtype = np.result_type(*rank.gang.all_gather(rows.dtype))
+    remake = partial(_cast_rows, make, own, dtype)
+    rank.store.blocks[key] = Block(rows.astype(dtype, copy=False), home, key, remake)
+    return Summary(dtype, int(rows.nnz))
+
+
+def _cast_rows(make: Callable[[int, int], csr_array], own: slice, dtype: np.dtype) -> csr_array:
+    return make(own.start, own.stop).astype(dtype, copy=False)
+
+
+def transpose(rank: Rank[Store], key: str, home: Split, of: str) -> Summary:
+    return _keep(rank, key, algebra.transposed(rank.store.blocks[of], home, rank.gang), home)
+
+
+def conjugate(rank: Rank[Store], key: str, home: Split, of: str) -> Summary:
+    return with_values(rank, key, home, of, rank.store.blocks[of].rows().data.conj())
+
+
+def with_values(rank: Rank[Store], key: str, home: Split, of: str, values: Any) -> Summary:
+    block = rank.store.blocks[of]
+    old = block.rows()
+    rows = assembled(rank.store.on_host(values), old.indices, old.indptr, block.columns)
+    return _keep(rank, key, rows, home, block.structure)
+
+
+def combine(
+    rank: Rank[Store],
+    key: str,
+    home: Split,
+    columns: Split,
+    dtype: np.dtype,
+    terms: Sequence[tuple[Any, str | None, Any]],
+) -> Summary:
+    on_host, blocks = rank.store.on_host, rank.store.blocks
+    own = [algebra.Term(on_host(a), blocks[of] if of else None, on_host(b)) for a, of, b in terms]
+    with np.errstate(all="ignore"):
+        return _keep(rank, key, algebra.combined(own, dtype, home, columns, rank.gang), home)
+
+
+def diagonal(rank: Rank[Store], key: str, of: str) -> None:
+    rank.store.keep(key, algebra.diagonal(rank.store.blocks[of], rank.gang.rank))
+
+
+def row_sums(rank: Rank[Store], key: str, of: str, dtype: np.dtype) -> None:
+    with np.errstate(all="ignore"):
+        rank.store.keep(key, algebra.row_sums(rank.store.blocks[of], dtype))
+
+
+def column_sums(rank: Rank[Store], key: str, of: str, dtype: np.dtype, split: Split) -> None:
+    with np.errstate(all="ignore"):
+        rank.store.keep(key, algebra.column_sums(rank.store.blocks[of], dtype, split, rank.gang))
+
+
+def smallest(rank: Rank[Store], of: str) -> tuple[Any, int] | None:
+    """The rank's least entry, and its row."""
+    block = rank.store.blocks[of]
+    rows = block.rows()
+    if not rows.nnz:
+        return None
+    entry = int(rows.data.argmin())
+    return rows.data[entry], block.home.bounds[rank.gang.rank] + _row_of(rows, entry)
+
+
+def fetch(rank: Rank[Store], of: str) -> csr_array:
+    rows = rank.store.blocks[of].rows()
+    rank.store.metrics.bytes_out += nbytes(rows)
+    return rows

@@ -1,0 +1,42 @@
+"""Opens a gang's transport, and keeps what joins its ranks for the next gang."""
+
+from typing import Any
+
+from ..devices.base import Device
+from ..gang import Gang
+from .base import Transport
+from .comms import CommsTransport
+from .shared import Segment, SharedTransport
+from .solo import SoloTransport
+
+
+class Links:
+    def __init__(self) -> None:
+        self._epoch = 0
+        self._segments: dict[tuple[str, ...], Segment] = {}
+        self._communicators: dict[tuple[str, ...], Any] = {}
+
+    def open(self, kind: str, epoch: int, device: Device, gang: Gang) -> Transport:
+        """A link serves one epoch, since a failed gang may have left it in any state."""
+        if epoch != self._epoch:
+            self._epoch = epoch
+            self._segments.clear()
+            while self._communicators:
+                self._communicators.popitem()[1].close()
+        if kind == "solo":
+            return SoloTransport(device)
+        if kind == "comms":
+            return CommsTransport(device, gang)
+        if kind == "shared":
+            if gang.members not in self._segments:
+                self._segments[gang.members] = Segment(gang)
+            return SharedTransport(self._segments[gang.members], device, gang)
+        from .nccl import Communicator, NCCLTransport
+
+        if gang.members not in self._communicators:
+            self._communicators[gang.members] = Communicator(device, gang)
+        return NCCLTransport(self._communicators[gang.members], gang)
+
+    def abort(self) -> None:
+        for communicator in list(self._communicators.values()):
+            communicator.abort()

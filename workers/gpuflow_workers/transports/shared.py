@@ -1,0 +1,156 @@
+"""Exchanges between the CPU workers of one host, through rings in shared memory.
+
+Each ordered pair of ranks has a ring, with a count of the bytes written and one of those read. An
+exchange is a kernel in C, so a loop replays it with no Python in between.
+"""
+
+import mmap
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..codegen.source import Code, Routine
+from ..devices.base import Device, Event
+from ..errors import Error
+from ..gang import Gang
+from .base import Message, Transport
+
+FOLDER = "/dev/shm"
+_ALL_RINGS = 1 << 25
+"""Half of what Docker gives a container."""
+_RING_BYTES = (1 << 12, 1 << 19)
+_HEADER = 128
+"""The two counts, in cache lines of their own."""
+_ABORTED, _TIMED_OUT = 1, 2
+_LONGEST_WAIT_SECONDS = 1 << 31
+
+_HELPERS = f"""
+#include <sched.h>
+#include <string.h>
+#include <time.h>
+typedef struct {{ int64 ring, sends, lane, offset, address, nbytes; }} Message;
+
+// Moves what the ring has room or data for. `moved` counts the bytes of the message's lane.
+FUNCTION int64 advance(const Message *message, int64 capacity, int64 *moved) {{
+  int64 *written = (int64 *)message->ring, *read = written + {_HEADER // 16};
+  int64 *own = message->sends ? written : read;
+  const int64 done = *moved - message->offset, at = *own % capacity;
+  if (done < 0) return 0;
+  const int64 theirs = __atomic_load_n(message->sends ? read : written, __ATOMIC_ACQUIRE);
+  const int64 possible = theirs - *own + (message->sends ? capacity : 0);
+  const int64 count = LESSER(LESSER(possible, capacity - at), message->nbytes - done);
+  if (!count) return 0;
+  char *ring = (char *)message->ring + {_HEADER} + at, *bytes = (char *)message->address + done;
+  memcpy(message->sends ? ring : bytes, message->sends ? bytes : ring, count);
+  __atomic_store_n(own, *own + count, __ATOMIC_RELEASE);
+  *moved += count;
+  return count;
+}}
+
+FUNCTION double now(void) {{
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec + 1e-9 * time.tv_nsec;
+}}
+"""
+_EXCHANGE = Code(
+    (
+        ("int64 *", "state"),
+        *(("int64 ", name) for name in ("capacity", "patience", "to_the_end", "count")),
+    ),
+    _HELPERS,
+    f"""
+  const Message *messages = (const Message *)(arguments + 9);
+  int64 *moved = state + 1;
+  for (int m = 0; m < count && !to_the_end; m++) moved[messages[m].lane] = 0;
+  double idle_since = 0;
+  for (int64 idle = 0; !__atomic_load_n(state, __ATOMIC_RELAXED); idle++) {{
+    int pending = 0;
+    for (const Message *message = messages; message < messages + count; message++) {{
+      if (moved[message->lane] >= message->offset + message->nbytes) continue;
+      if (advance(message, capacity, moved + message->lane)) idle = 0;
+      pending |= moved[message->lane] < message->offset + message->nbytes;
+    }}
+    if (!pending || (idle && !to_the_end)) return;
+    // Spin, then yield to a peer that may share this core, then sleep.
+    if (idle == 200) idle_since = now();
+    if (idle < 200) continue;
+    const double waited = now() - idle_since;
+    if (waited < 0.05) sched_yield(); else nanosleep(&(struct timespec){{0, 200000}}, 0);
+    if (1000 * waited > patience) *state = {_TIMED_OUT};
+  }}""",
+)
+
+
+class Segment:
+    """Outlives a gang, but not a failed one, which may leave bytes in the rings."""
+
+    def __init__(self, gang: Gang) -> None:
+        fewest, most = _RING_BYTES
+        self.capacity = max(fewest, min(most, _ALL_RINGS // gang.size**2 // fewest * fewest))
+        self._ranks = gang.size
+        nbytes = gang.size**2 * (_HEADER + self.capacity)
+        if gang.rank:
+            with open(gang.broadcast(None), "r+b") as file:
+                self._memory = np.frombuffer(mmap.mmap(file.fileno(), nbytes), np.uint8)
+            gang.gather(None)
+            return
+        # Only its user can open it, and it has a name only until all ranks have mapped it.
+        with tempfile.NamedTemporaryFile(prefix="gpuflow-", dir=FOLDER) as file:
+            try:
+                os.posix_fallocate(file.fileno(), 0, nbytes)  # or a full folder means SIGBUS later
+            except OSError as error:
+                raise Error(
+                    f"{FOLDER} has no room for {nbytes:,} bytes; enlarge it, or set "
+                    "gpuflow.transport to comms"
+                ) from error
+            self._memory = np.frombuffer(mmap.mmap(file.fileno(), nbytes), np.uint8)
+            gang.broadcast(file.name)
+            gang.gather(None)
+
+    def ring(self, sender: int, receiver: int) -> int:
+        index = sender * self._ranks + receiver
+        return self._memory.ctypes.data + index * (_HEADER + self.capacity)
+
+
+class SharedTransport(Transport):
+    capturable = True
+
+    def __init__(self, segment: Segment, device: Device, gang: Gang) -> None:
+        self._segment = segment
+        self._device = device
+        self._gang = gang
+        self._state = state = np.zeros(1 + 2 * gang.size, np.int64)
+        self._messages: list[int] = []
+        gang.inbox.on_abort(lambda: state.put(0, _ABORTED))
+        device.load([_EXCHANGE])
+
+    def start(self, sends: Sequence[Message], receives: Sequence[Message], stream: Any) -> None:
+        """The messages to a peer form one lane of bytes, and those from it another."""
+        rank, ring = self._gang.rank, self._segment.ring
+        lanes: Counter[int] = Counter()
+        self._messages = []
+        for is_send, messages in ((1, sends), (0, receives)):
+            for peer, address, nbytes in messages:
+                at, lane = ring(rank, peer) if is_send else ring(peer, rank), 2 * peer + is_send
+                self._messages += [at, is_send, lane, lanes[lane], address, nbytes]
+                lanes[lane] += nbytes
+        self._launch(False, stream)
+
+    def finish(self, stream: Any) -> None:
+        self._launch(True, stream)
+
+    def _launch(self, to_the_end: bool, stream: Any) -> None:
+        patience = int(1000 * min(self._gang.timeout, _LONGEST_WAIT_SECONDS))
+        settings = [self._segment.capacity, patience, to_the_end, len(self._messages) // 6]
+        arguments = [0, 0, self._state.ctypes.data, *settings, *self._messages]
+        self._device.launch(Routine(_EXCHANGE, (), 1), arguments, stream)
+
+    def wait(self, event: Event) -> None:
+        self._gang.inbox.raise_if_aborted()
+        if self._state[0]:
+            raise self._gang.timed_out("its peers in shared memory")
