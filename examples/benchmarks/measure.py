@@ -1,7 +1,10 @@
 """How every figure is taken, checked and printed."""
 
+import re
+import resource
 import statistics
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -21,16 +24,48 @@ def per_iteration(run, few, many, repeats=5):
 
     It is the difference between a long run and a short one, so no one's set-up is counted.
     """
+    return interleaved({"only": stopwatch(run)}, few, many, repeats)["only"]
 
+
+def stopwatch(run):
     def seconds(iterations):
         start = time.perf_counter()
         run(iterations)
         return time.perf_counter() - start
 
-    seconds(few)
-    pairs = [(seconds(few), seconds(many)) for _ in range(repeats)]
-    short, long = map(statistics.median, zip(*pairs, strict=True))
-    return (long - short) / (many - few) * 1e6
+    return seconds
+
+
+def interleaved(stopwatches, few, many, repeats):
+    """Each contender's microseconds an iteration. They take turns, so noise falls on all alike."""
+    pairs = {who: [] for who in stopwatches}
+    for seconds in stopwatches.values():
+        seconds(few)
+    for _ in range(repeats):
+        for who, seconds in stopwatches.items():
+            pairs[who].append((seconds(few), seconds(many)))
+    times = {}
+    for who, timed in pairs.items():
+        short, long = map(statistics.median, zip(*timed, strict=True))
+        times[who] = (long - short) / (many - few) * 1e6
+    return times
+
+
+def span_lasting(run, seconds, most):
+    """Few and many iterations, such that many take about `seconds` but are at most `most`."""
+    few, many = 2, 8
+    overhead = min(stopwatch(run)(few) for _ in range(2))
+    while (taken := stopwatch(run)(many) - overhead) < seconds / 4 and many < most:
+        many *= 4
+    return few, min(most, few + max(8, round((many - few) * seconds / max(taken, seconds / 4))))
+
+
+def peak_rss():
+    """The most bytes that this process has had resident."""
+    if found := re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text()):
+        return int(found[1]) * 1024
+    # Only for kernels without VmHWM: this one survives exec, so it may be the parent's peak.
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 def require_close(who, actual, expected, tolerance=1e-8):
@@ -41,6 +76,14 @@ def require_close(who, actual, expected, tolerance=1e-8):
 
 def right_hand_side(matrix):
     return np.random.default_rng(0).standard_normal(matrix.shape[0])
+
+
+def print_rows(rows):
+    """Each row maps the headings to its cells."""
+    print(f"\n| {' | '.join(rows[0])} |")
+    print("| --- " + "| ---: " * (len(rows[0]) - 1) + "|")
+    for row in rows:
+        print(f"| {' | '.join(map(str, row.values()))} |", flush=True)
 
 
 def print_table(title, rows, ratios):

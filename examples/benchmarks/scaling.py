@@ -1,0 +1,110 @@
+"""Times a CG iteration on one problem as workers are added, and checks that the answers agree.
+
+python examples/benchmarks/scaling.py [PROBLEM] --device cpu [--workers 1 2 4 8 16]
+python examples/benchmarks/scaling.py [PROBLEM] --device cuda
+
+CPU workers are set beside the memory's bandwidth. GPUs are followed by a model of more of them.
+"""
+
+import argparse
+import sys
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import bandwidth
+from dask.system import CPU_COUNT
+from gpu_model import print_model
+from measure import print_rows, require_close
+from on_workers import System, cpu_workers, total
+
+import gpuflow as gf
+
+VECTOR_PASSES = 10
+CHECKED_ITERATIONS = 10
+
+
+class Result(NamedTuple):
+    microseconds: float
+    bytes_moved: int
+    residual: float
+    energy: float
+
+
+@contextmanager
+def open_engine(device, workers):
+    if device == "cuda":
+        with gf.Engine(workers=workers, device=device) as engine:
+            yield engine
+    else:
+        with cpu_workers(workers) as client, gf.Engine(client, device=device) as engine:
+            yield engine
+
+
+def time_cg(problem, device, workers, repeats):
+    with open_engine(device, workers) as engine:
+        system = System(problem)
+        answer = system.check(*system.solve(CHECKED_ITERATIONS))
+        bytes_moved = total(engine, "matrix_bytes") + VECTOR_PASSES * 8 * system.rows
+        return Result(system.microseconds(system.solve, repeats), bytes_moved, *answer)
+
+
+def worker_counts(device, asked):
+    """Those asked for, or else the powers of two up to the cores or GPUs present, and all."""
+    if device == "cuda":
+        import cupy
+
+        present = cupy.cuda.runtime.getDeviceCount()
+        print(f"{present} x {cupy.cuda.runtime.getDeviceProperties(0)['name'].decode()}")
+    else:
+        present = CPU_COUNT
+        print(f"{present} cores, one thread a worker")
+    if asked and max(asked) > present:
+        print(f"More than {present} workers take turns, so their times show nothing of scaling.")
+    return sorted(set(asked or [present, *(2**k for k in range(present.bit_length()))]))
+
+
+def print_scaling(options):
+    counts, results, rows = worker_counts(options.device, options.workers), [], []
+    for workers in counts:
+        print(f"timing {workers} worker(s)", file=sys.stderr)
+        results.append(time_cg(options.problem, options.device, workers, options.repeats))
+        first, result = results[0], results[-1]
+        require_close(f"the residual on {workers} workers", result.residual, first.residual)
+        require_close(f"the energy on {workers} workers", result.energy, first.energy)
+        speed_up = first.microseconds / result.microseconds
+        achieved = result.bytes_moved / result.microseconds * 1e6
+        row = {
+            "Workers": workers,
+            "Microseconds": f"{result.microseconds:,.0f}",
+            "Speed-up": f"{speed_up:.2f}",
+            "Efficiency": f"{speed_up * counts[0] / workers:.0%}",
+            "Achieved GB/s": f"{achieved / 1e9:,.1f}",
+        }
+        if options.device == "cpu":
+            stream = bandwidth.stream_bandwidth(workers, options.stream_mib)
+            row |= {"Stream GB/s": f"{stream / 1e9:,.1f}", "Share": f"{achieved / stream:.0%}"}
+        rows.append(row)
+    print(f"\nMeasured: a CG iteration on `{options.problem}`, float64")
+    print_rows(rows)
+    print(f"\nAchieved counts the prepared matrix and {VECTOR_PASSES} passes over a vector.")
+    if options.device == "cpu":
+        print(f"Stream is {bandwidth.KERNEL}, on {options.stream_mib} MiB over as many processes.")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("problem", nargs="?", default="diffusion3d:200")
+    parser.add_argument("--device", choices=("cpu", "cuda"), required=True)
+    parser.add_argument("--workers", type=int, nargs="+", help="default: 1 2 4 ... all present")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--stream-mib", type=int, default=2048, help="far more than the caches")
+    parser.add_argument("--model", action="store_true", help="print the model on the CPU too")
+    parser.add_argument("--model-side", type=int, default=400, help="of the modelled diffusion3d")
+    options = parser.parse_args()
+    print_scaling(options)
+    if options.model or options.device == "cuda":
+        print_model(options.model_side, options.device, options.repeats)
+
+
+if __name__ == "__main__":
+    main()
