@@ -43,8 +43,8 @@ def cpu_cluster(workers, **options):
 
 
 @contextmanager
-def nccl_cluster():
-    """Two dask-cuda workers. NCCL lets them share a GPU if it takes them for two hosts."""
+def nccl_cluster(workers=2):
+    """dask-cuda workers. NCCL lets them share a GPU if it takes them for several hosts."""
     from dask_cuda import LocalCUDACluster
 
     network = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
@@ -53,17 +53,25 @@ def nccl_cluster():
             patch.setenv(name, value)
         cluster = LocalCUDACluster(n_workers=1, memory_limit=0, **LOOPBACK)
     command = [sys.executable, "-m", "dask", "cuda", "worker", cluster.scheduler_address]
-    command += ["--host", "127.0.0.1", "--name", "second", "--no-dashboard"]
+    command += ["--host", "127.0.0.1", "--no-dashboard"]
     first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    environment = {**network, "NCCL_HOSTID": "second", "CUDA_VISIBLE_DEVICES": first_gpu}
+    environment = {**network, "CUDA_VISIBLE_DEVICES": first_gpu}
     with cluster, Client(cluster, set_as_default=False) as client:
-        second = subprocess.Popen(command, env=os.environ | environment, stderr=subprocess.DEVNULL)
+        others = [
+            subprocess.Popen(
+                [*command, "--name", name],
+                env=os.environ | environment | {"NCCL_HOSTID": name},
+                stderr=subprocess.DEVNULL,
+            )
+            for name in ("second", "third")[: workers - 1]
+        ]
         try:
-            client.wait_for_workers(2, timeout=120)
+            client.wait_for_workers(workers, timeout=120)
             yield client
         finally:
-            second.terminate()
-            second.wait(30)
+            for other in others:
+                other.terminate()
+                other.wait(30)
 
 
 @pytest.fixture(scope="session")
@@ -93,6 +101,12 @@ def nccl_client():
         yield client
 
 
+@pytest.fixture(scope="session")
+def nccl_client3():
+    with nccl_cluster(3) as client:
+        yield client
+
+
 _ENGINES = {
     "reference": (None, "reference", {}),
     "cpu": (None, "cpu", {}),
@@ -100,14 +114,18 @@ _ENGINES = {
     "cpu-1": ("client1", "cpu", {}),
     "cpu-2": ("client2", "cpu", {}),
     "cpu-3": ("client3", "cpu", {}),
+    "cpu-comms": ("client2", "cpu", {"gpuflow.transport": "comms"}),
     "cuda": (None, "cuda", {}),
     "cuda-nccl": ("nccl_client", "cuda", {"gpuflow.transport": "nccl"}),
+    "cuda-nccl-3": ("nccl_client3", "cuda", {"gpuflow.transport": "nccl"}),
     "cuda-comms": ("nccl_client", "cuda", {"gpuflow.transport": "comms"}),
 }
-COMPILED = ("cpu", "cpu-sliced", "cpu-2", "cpu-3", "cuda", "cuda-nccl")
+DISTRIBUTED = ("cpu-2", "cpu-3", "cuda-nccl", "cuda-nccl-3")
+COMPILED = ("cpu", "cpu-sliced", "cuda", *DISTRIBUTED)
+_USUAL = ("reference", "cpu", "cpu-3", "cuda", "cuda-nccl", "cuda-nccl-3")
 
 
-@pytest.fixture(params=list(map(_marked, ("reference", "cpu", "cpu-3", "cuda", "cuda-nccl"))))
+@pytest.fixture(params=list(map(_marked, _USUAL)))
 def engine(request):
     cluster, device, config = _ENGINES[request.param]
     client = cluster and request.getfixturevalue(cluster)

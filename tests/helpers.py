@@ -1,6 +1,7 @@
 import numpy as np
 from scipy import sparse
 
+import gpuflow as gf
 from gpuflow.graph.matrix import as_sparse
 from gpuflow.graph.values import input_var
 
@@ -46,6 +47,11 @@ def assert_same(actual, expected, digits=None):
     tolerance = 10.0 ** -(digits or np.finfo(expected.dtype).precision - 2)
     size = np.abs(expected[np.isfinite(expected)]).max(initial=1)
     np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance * size)
+
+
+def explained(capsys, *arrays):
+    gf.explain(*arrays)
+    return capsys.readouterr().out
 
 
 def partition_of(matrix):

@@ -7,14 +7,9 @@ import pytest
 
 import gpuflow as gf
 from tests.conftest import on
-from tests.helpers import T, assert_same
+from tests.helpers import T, assert_same, explained
 
 N = 5000
-
-
-def explained(capsys, *arrays):
-    gf.explain(*arrays)
-    return capsys.readouterr().out
 
 
 def passes_in_loop(plan):

@@ -2,6 +2,7 @@
 
 import os
 
+import dask.config
 import numpy as np
 import pytest
 
@@ -32,7 +33,8 @@ class RandomProgram:
                 random, rows, columns, self.pick([self.dtype, "float32"]), random.random() < 0.3
             )
             host = host / np.float32(max(1, abs(host).sum(axis=1).max()))
-            self.matrices.append(gf.csr(host, split=self._uneven(rows, ranks, split)))
+            with dask.config.set({"gpuflow.relabel": self.pick(["auto", "rcm", "degree"])}):
+                self.matrices.append(gf.csr(host, split=self._uneven(rows, ranks, split)))
         self.inputs = [
             gf.sync_in(
                 sample(random, shape, self.dtype),
@@ -42,13 +44,13 @@ class RandomProgram:
         ]
 
     def _uneven(self, rows, ranks, wanted):
-        """Half of the time, random sizes with one rank empty."""
-        sizes = self.random.multinomial(
-            rows, np.ones(max(ranks - 1, 1)) / max(ranks - 1, 1)
-        ).tolist()
+        """Half of the time, cyclic, or random sizes with one rank empty."""
+        own = np.random.default_rng(self.random.integers(1 << 30))  # its draws depend on `ranks`
+        sizes = own.multinomial(rows, np.ones(max(ranks - 1, 1)) / max(ranks - 1, 1)).tolist()
         if ranks > 1:
-            sizes.insert(self.random.integers(ranks), 0)
-        return gf.split.GBlock(sizes) if self.random.random() < 0.5 and wanted else None
+            sizes.insert(own.integers(ranks), 0)
+        explicit = [gf.split.GBlock(sizes), gf.split.Cyclic(own.integers(1, 9))]
+        return [*explicit, None, None][own.integers(4)] if wanted else None
 
     def pick(self, choices):
         return choices[self.random.integers(len(choices))]
@@ -83,6 +85,9 @@ class RandomProgram:
                 lambda: A @ self.of(pool, A.shape[1:]),
                 lambda: A.T @ self.of(pool, A.shape[:1]),
                 lambda: self.matrices[0] @ X,
+                lambda: (scalar * self.matrices[0] - gf.diags(u) @ self.matrices[1]) @ v / 2,
+                lambda: gf.shift(X, i - n // 2, fill=scalar),
+                lambda: gf.shift(u, i, periodic=True) * (gf.arange(n) % 3 == 0),
                 lambda: np.vdot(u, v) / n,
                 lambda: abs(x).max() / 2 * scalar,
                 lambda: x / (1 + np.linalg.norm(x)),
@@ -125,7 +130,7 @@ class RandomProgram:
         return gf.sync_out(*pool[len(self.inputs) :])
 
 
-@on(*COMPILED)
+@on(*COMPILED, "cpu-comms")
 @pytest.mark.parametrize("seed", SEEDS)
 def test_compiled_equals_interpreted(engine, seed):
     actual = RandomProgram(seed, engine.workers, split=True).results()

@@ -75,7 +75,7 @@ def test_a_function_that_cannot_travel_costs_no_worker(engine):
     assert_usable()
 
 
-@on("cpu", "cpu-2", "cuda", "cuda-nccl")
+@on("cpu", "cpu-2", "cpu-comms", "cuda", "cuda-nccl")
 def test_an_interrupt_stops_the_gang(engine):
     interrupt = lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)  # noqa: E731
     with once_iterating(engine, interrupt), pytest.raises(KeyboardInterrupt):
@@ -118,9 +118,11 @@ def test_a_killed_worker_is_named(device, cluster):
             assert_usable()
 
 
-def test_a_frozen_worker_trips_the_deadline(client2):
+@pytest.mark.parametrize("transport", ["shared", "comms"])
+def test_a_frozen_worker_trips_the_deadline(client2, transport):
     address, pid = max(client2.run(os.getpid).items())
-    with dask.config.set({"gpuflow.timeout": "3 s"}), gf.Engine(client2, device="cpu") as engine:
+    settings = {"gpuflow.timeout": "3 s", "gpuflow.transport": transport}
+    with dask.config.set(settings), gf.Engine(client2, device="cpu") as engine:
         try:
             freeze = once_iterating(engine, lambda: os.kill(pid, signal.SIGSTOP))
             with freeze, pytest.raises(gf.WorkerLost, match=f"nothing from worker {address}"):

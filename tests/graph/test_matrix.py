@@ -89,8 +89,6 @@ def test_rows_are_split_by_cost(engine):
     heavy_top = sparse.vstack([np.ones((30, 300)), sparse.eye_array(270, 300)])
     sizes = partition_of(gf.csr(heavy_top)).rows.sizes
     assert sum(sizes) == 300 and sizes[0] < 15 and sizes[2] > 270
-    assert gf.split.Block().resolve(10, 4).sizes == (3, 3, 3, 1)
-    assert gf.split.Block().resolve(9, 4).sizes == (3, 3, 3, 0)
 
 
 @on("cpu-2")

@@ -53,7 +53,7 @@ class Runtime(Store):
     def keep(self, key: str, vector: np.ndarray) -> None:
         upload = self.device.to_device
         self.arrays[key] = self.allocate("a vector", vector.nbytes, lambda: upload(vector), ())
-        self.metrics.bytes_staged += vector.nbytes
+        self.metrics.bytes_in += vector.nbytes
 
     def on_host(self, given: Any) -> Any:
         if not isinstance(given, str):

@@ -107,7 +107,6 @@ def _format(
         return DeviceCSR(indptr, indices, data, part.shape[1])
 
     on_device = runtime.allocate("loading the matrix", needed, upload, pinned)
-    runtime.metrics.bytes_staged += nbytes(part) * (not device.is_host)
     peak, build = formats.choose(on_device, device, like)
     format_ = runtime.allocate("preparing the matrix", needed + peak, build, pinned)
     device.stream.synchronize()

@@ -25,7 +25,8 @@ _ALL_RINGS = 1 << 25
 _RING_BYTES = (1 << 12, 1 << 19)
 _HEADER = 128
 """The two counts, in cache lines of their own."""
-_ABORTED, _TIMED_OUT = 1, 2
+_ABORTED = -1
+"""The first word of a rank's state is 0, this, or 1 more than the peer that it gave up on."""
 _LONGEST_WAIT_SECONDS = 1 << 31
 
 _HELPERS = f"""
@@ -63,26 +64,26 @@ _EXCHANGE = Code(
         *(("int64 ", name) for name in ("capacity", "patience", "to_the_end", "count")),
     ),
     _HELPERS,
-    f"""
+    """
   const Message *messages = (const Message *)(arguments + 9);
   int64 *moved = state + 1;
   for (int m = 0; m < count && !to_the_end; m++) moved[messages[m].lane] = 0;
   double idle_since = 0;
-  for (int64 idle = 0; !__atomic_load_n(state, __ATOMIC_RELAXED); idle++) {{
-    int pending = 0;
-    for (const Message *message = messages; message < messages + count; message++) {{
+  for (int64 idle = 0; !__atomic_load_n(state, __ATOMIC_RELAXED); idle++) {
+    int awaited = 0;
+    for (const Message *message = messages; message < messages + count; message++) {
       if (moved[message->lane] >= message->offset + message->nbytes) continue;
       if (advance(message, capacity, moved + message->lane)) idle = 0;
-      pending |= moved[message->lane] < message->offset + message->nbytes;
-    }}
-    if (!pending || (idle && !to_the_end)) return;
+      if (moved[message->lane] < message->offset + message->nbytes) awaited = 1 + message->lane / 2;
+    }
+    if (!awaited || (idle && !to_the_end)) return;
     // Spin, then yield to a peer that may share this core, then sleep.
     if (idle == 200) idle_since = now();
     if (idle < 200) continue;
     const double waited = now() - idle_since;
-    if (waited < 0.05) sched_yield(); else nanosleep(&(struct timespec){{0, 200000}}, 0);
-    if (1000 * waited > patience) *state = {_TIMED_OUT};
-  }}""",
+    if (waited < 0.05) sched_yield(); else nanosleep(&(struct timespec){0, 200000}, 0);
+    if (1000 * waited > patience) *state = awaited;
+  }""",
 )
 
 
@@ -151,6 +152,7 @@ class SharedTransport(Transport):
         self._device.launch(Routine(_EXCHANGE, (), 1), arguments, stream)
 
     def wait(self, event: Event) -> None:
-        self._gang.inbox.raise_if_aborted()
-        if self._state[0]:
-            raise self._gang.timed_out("its peers in shared memory")
+        stopped, gang = self._state[0], self._gang
+        gang.inbox.raise_if_aborted()
+        if stopped:
+            raise gang.timed_out(f"worker {gang.members[stopped - 1]}")

@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+
+import gpuflow as gf
+from gpuflow.graph import counters
+from tests.conftest import on
+from tests.helpers import assert_same, total
+
+
+def test_zeros_and_arange_are_numpys_and_sync_nothing_in(engine):
+    before = total(engine, "bytes_in")
+    for arguments in [(5000,), (3, 17), (9, -4, -3), (0.5, 2.25, 0.1), (5, 2), (0, 9, 2, "f4")]:
+        assert_same(gf.arange(*arguments).compute(), np.arange(*arguments), digits=15)
+    for arguments in [(5000,), ((3, 4), "int32"), ((), complex)]:
+        assert_same(gf.zeros(*arguments).compute(), np.zeros(*arguments))
+    assert total(engine, "bytes_in") - before < 1000
+
+
+def test_random_numbers_are_the_same_on_any_engine_and_split(engine):
+    expected = counters.uniform(np.arange(6000), seed=7)
+    made = [
+        gf.random(6000, 7),
+        gf.random(6000, 7, split=gf.split.Cyclic(3)),
+        gf.random((2000, 3), 7),
+    ]
+    assert all(np.array_equal(x.ravel(), expected) for x in gf.sync_out(*made))
+    assert gf.random((), 7).compute() == expected[0]
+    assert_same(gf.random(6000, 7, "float32").compute(), expected.astype("float32"), digits=6)
+
+
+def test_random_numbers_are_uniform_and_unrelated():
+    x, y = (counters.uniform(np.arange(100_000), seed) for seed in (0, 1))
+    counts = np.bincount((100 * x).astype(int))
+    assert len(counts) == 100 and ((counts - 1000) ** 2 / 1000).sum() < 150
+    assert max(abs(np.corrcoef(x, other)[0, 1]) for other in (y, np.roll(x, 1))) < 0.012
+
+
+@on("reference")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: gf.zeros(-1),
+        lambda: gf.zeros((1, 2, 3)),
+        lambda: gf.zeros(2.5),
+        lambda: gf.arange(0, 5, 0),
+        lambda: gf.arange(np.inf),
+        lambda: gf.random(3, -1),
+        lambda: gf.random(3, 0, int),
+    ],
+)
+def test_bad_arguments_are_refused(engine, make):
+    with pytest.raises(gf.InputError):
+        make()
+
+
+@on("cpu-2", "cuda-nccl")
+def test_rows_and_columns_past_two_to_the_31(engine):
+    n, column = 2**31 + 10, 2**31 + 5
+    assert gf.sync_out(gf.arange(n).sum(), gf.arange(n).max()) == (n * (n - 1) // 2, n - 1)
+    A = gf.csr(([True, True], ([0, 1], [column, 5])), shape=(2, n))
+    assert A.to_scipy().indices.tolist() == [column, 5]
+    assert (A @ (gf.arange(n) == column)).compute().tolist() == [True, False]
+
+
+@on("cpu", "cuda")
+def test_one_worker_refuses_so_many_rows(engine):
+    with pytest.raises(gf.InputError, match=r"past the limit .* more workers"):
+        gf.arange(2**31).sum().compute()

@@ -1,0 +1,163 @@
+"""Input from Dask and results to Dask, none of which passes through the client."""
+
+import dask
+import dask.array as da
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+import zarr
+from scipy import sparse
+
+import gpuflow as gf
+from gpuflow.engine.cluster import ClusterBackend
+from gpuflow_workers.blocks import block
+from tests.conftest import DISTRIBUTED, cpu_cluster, on
+from tests.helpers import T, assert_same, random_matrix, sample
+
+HOST = random_matrix(np.random.default_rng(0), 70, 50)
+
+
+@pytest.fixture
+def scheduler(engine):
+    return engine._backend.scheduler
+
+
+def assert_is_host(A, host=HOST):
+    x = np.arange(host.shape[1], dtype=float)
+    assert (A.shape, A.nnz, A.dtype) == (host.shape, host.nnz, host.dtype)
+    assert (A.to_scipy() != host).nnz == 0
+    assert_same((A @ x).compute(), host @ x)
+
+
+def test_each_worker_makes_its_own_rows(engine):
+    host = HOST
+    assert_is_host(gf.csr_from_rows(lambda start, stop: host[start:stop], host.shape))
+    one_row = gf.csr_from_rows(
+        lambda a, b: np.ones((b - a, 2), "f4"), (1, 2), split=gf.split.Block()
+    )
+    assert_is_host(one_row, sparse.csr_array(np.ones((1, 2), "f4")))
+
+
+def test_row_blocks_of_any_height_and_kind(engine):
+    blocks = [HOST[:3].toarray(), HOST[3:3], HOST[3:60].tocoo(), HOST[60:]]
+    assert_is_host(gf.csr([dask.delayed(rows) for rows in blocks]))
+    assert_is_host(gf.csr(da.from_array(HOST.toarray(), chunks=(16, 30))))
+
+
+@on("cpu", "cpu-2")
+def test_row_blocks_as_futures(engine, client2):
+    futures = [client2.submit(HOST.__getitem__, slice(a, a + 10)) for a in range(0, 70, 10)]
+    assert_is_host(gf.csr(futures, split=gf.split.Cyclic(3)))
+
+
+def test_triples_in_any_order_as_arrays_and_series(engine):
+    coo, order = HOST.tocoo(), np.random.default_rng(1).permutation(2 * HOST.nnz)
+    data, row, col = (np.tile(each, 2)[order] for each in (coo.data / 2, coo.row, coo.col))
+    lazy = da.from_array(data, 41), (da.from_array(row, 100), col)
+    assert_is_host(gf.csr(lazy, shape=HOST.shape))
+    frame = dd.from_pandas(pd.DataFrame({"w": data, "i": row, "j": col}), npartitions=5)
+    frame = frame[frame.i >= 10]
+    kept = sparse.csr_array((data[row >= 10], (row[row >= 10], col[row >= 10])))
+    assert_is_host(gf.csr((frame.w, (frame.i, frame.j))), kept)
+
+
+def lazy_triples(data, row, col):
+    return da.from_array(np.array(data), 1), (da.from_array(np.array(row), 1), np.array(col))
+
+
+def fails(*_):
+    raise ZeroDivisionError("from the user's function")
+
+
+@on("cpu", "cpu-2")
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: gf.csr(lazy_triples([1, 1], [0, 5], [0, 0]), shape=(2, 2)), "row index 5"),
+        (lambda: gf.csr(lazy_triples([1, 1], [0, 1], [0, -1])), "column index -1"),
+        (lambda: gf.csr(lazy_triples([1, np.inf], [0, 3], [0, 2])), "inf at row 3, column 2"),
+        (lambda: gf.csr(lazy_triples([1, 1], [0, 0.5], [0, 1])), "not integers"),
+        (lambda: gf.csr(lazy_triples([1], [0, 1], [0, 1])), "of one length"),
+        (lambda: gf.csr([dask.delayed(T)(2), dask.delayed(T)(3)]), "block 1 has 3 columns"),
+        (lambda: gf.csr([dask.delayed(T)(2)], shape=(3, 2)), r"shape \(2, 2\), not"),
+        (lambda: gf.csr([dask.delayed(np.ones)(2)]), "row block 0: .* two-dimensional"),
+        (lambda: gf.csr_from_rows(lambda a, b: np.ones((9, 4)), (4, 4)), "rows . to . of .*shape"),
+        (lambda: gf.csr_from_rows(np.ones, (4, -1)), "two whole numbers"),
+        (lambda: gf.sync_in(dask.delayed(np.ones)(2)), "no known shape"),
+        (lambda: gf.sync_in(da.ones(4, chunks=2).map_blocks(np.diff)).sum().compute(), "declare"),
+    ],
+)
+def test_bad_input_is_named(engine, make, message):
+    with pytest.raises(gf.InputError, match=message):
+        make()
+
+
+@on("cpu", "cpu-2")
+def test_a_users_error_is_raised_as_it_is(engine):
+    for make in (
+        lambda: gf.csr_from_rows(fails, (4, 4)),
+        lambda: gf.csr([dask.delayed(fails)()]),
+        lambda: gf.sync_in(da.ones(4).map_blocks(fails, dtype=float)).sum().compute(),
+    ):
+        with pytest.raises(ZeroDivisionError, match="user's function"):
+            make()
+    assert_is_host(gf.csr(HOST))
+
+
+@on("cpu")
+def test_large_rows_are_freed_and_made_again_only_if_they_are_the_same(engine, monkeypatch):
+    monkeypatch.setattr(block, "_WORTH_DROPPING", 0)
+    scales = iter([1, 1, 2])
+    A = gf.csr_from_rows(lambda start, stop: next(scales) * T(5)[start:stop], (5, 5))
+    assert (A @ np.ones(5)).compute().tolist() == [1, 0, 0, 0, 1]
+    assert A.diagonal().compute().tolist() == [2] * 5
+    with pytest.raises(gf.InputError, match="make it pure"):
+        A.diagonal()
+
+
+@pytest.mark.parametrize("shape", [(5000,), (2000, 3), (2, 3000), (4,), (0,), ()])
+def test_dask_arrays_go_in_and_come_out(engine, scheduler, shape):
+    host = sample(np.random.default_rng(2), shape, "float32")
+    x = gf.sync_in(da.from_array(host, chunks=700))
+    dealt = gf.sync_in(x, split=gf.split.Cyclic(5)) if shape else x
+    result = (dealt + da.from_array(host)).to_dask()
+    assert isinstance(result, da.Array) and result.npartitions <= engine.workers
+    assert_same(result.compute(scheduler=scheduler), 2 * host)
+
+
+@on(*DISTRIBUTED)
+def test_a_solve_from_dask_to_zarr_never_brings_rows_to_the_client(
+    engine, scheduler, tmp_path, monkeypatch
+):
+    n, gathered, gather = 3001, [], ClusterBackend._gather
+
+    def recording(backend, futures):
+        gathered.append(gather(backend, futures))
+        return gathered[-1]
+
+    monkeypatch.setattr(ClusterBackend, "_gather", recording)
+    i = da.arange(n, chunks=500)
+    A = gf.csr((i + 1.0, (i, i))) + gf.csr_from_rows(lambda a, b: T(n)[a:b], (n, n))
+    x, info = gf.linalg.cg(A.T, da.ones(n, chunks=999), rtol=1e-12, M="jacobi")
+    with dask.config.set(scheduler=scheduler):
+        x.to_zarr(tmp_path / "x.zarr")
+    assert info == 0 and len(repr(gathered)) < 20_000 and "..." not in repr(gathered)
+    solution = zarr.open_array(tmp_path / "x.zarr")[:]
+    assert_same(T(n) @ solution + np.arange(1, n + 1) * solution, np.ones(n), digits=9)
+
+
+def test_dask_computes_on_the_cluster_that_an_engine_connects_to(client2):
+    with gf.Engine(client2.scheduler.address, device="cpu"):
+        assert (gf.arange(2000).to_dask() + 1).sum().compute() == 2001 * 1000
+        with gf.Engine(device="cpu") as inner:
+            assert inner.workers == 1
+    assert da.ones(3).sum().compute() == 3
+
+
+def test_a_lost_chunk_is_an_error_and_not_a_wait():
+    with cpu_cluster(2) as client, gf.Engine(client, device="cpu") as engine:
+        result, address = gf.arange(2000).to_dask(), max(engine.stats())
+        client.restart_workers([address])
+        with pytest.raises(gf.WorkerLost, match=address):
+            result.compute(scheduler=client)

@@ -1,0 +1,126 @@
+import numpy as np
+import pytest
+from scipy import sparse
+
+import gpuflow as gf
+from tests.conftest import COMPILED, on
+from tests.helpers import T, assert_same, partition_of, random_matrix, sample, total
+
+
+def assert_acts_as(matrix, host):
+    random, (rows, columns) = np.random.default_rng(0), host.shape
+    x, y = sample(random, (columns, 3), "float32"), sample(random, rows, "float32")
+    assert (matrix.shape, matrix.dtype) == (host.shape, host.dtype)
+    results = gf.sync_out(
+        matrix @ x, y @ matrix, matrix.H @ y, matrix.diagonal(), *map(matrix.sum, (0, 1, None))
+    )
+    expected = [
+        host @ x,
+        y @ host,
+        host.conj().T @ y,
+        host.diagonal(),
+        *map(host.sum, (0, 1, None)),
+    ]
+    for pair in zip(results, expected, strict=True):
+        assert_same(*pair, digits=5)
+    assert_same(matrix.to_scipy().toarray(), host.toarray(), digits=5)
+    assert matrix.nnz == matrix.to_scipy().nnz
+
+
+@pytest.mark.parametrize("shape", [(40, 40), (23, 50), (50, 2)])
+def test_algebra_is_scipys(engine, shape):
+    random = np.random.default_rng(1)
+    a, b = (random_matrix(random, *shape, dtype) for dtype in ("complex64", "float32"))
+    u, v = (sample(random, n, "float64") for n in shape)
+    A, B, left, right = gf.csr(a), gf.csr(b), sparse.diags_array(u), sparse.diags_array(v)
+    assert_acts_as(A, a)
+    assert_acts_as(2.5 * A - B / 4, 2.5 * a - b / 4)
+    assert_acts_as(-(gf.diags(u) @ A @ gf.diags(v) + B).H, -(left @ a @ right + b).conj().T)
+
+
+def test_a_laplacian_from_its_parts(engine):
+    host = random_matrix(np.random.default_rng(2), 30, 30, "bool")
+    A = gf.csr(host)
+    W, weights = A + A.T, host + host.T
+    assert_acts_as(W, weights)
+    degrees = sparse.diags_array(weights.sum(axis=1), dtype=None)
+    assert_acts_as(gf.diags(W.sum(axis=1)) - W, degrees - weights)
+    assert_acts_as(2 * gf.diags([1.0, 2]) @ gf.diags([3.0, 4]), sparse.diags_array([6.0, 16]))
+
+
+def test_a_traced_shift_works_inside_a_loop_and_prepares_nothing_more(engine):
+    A, identity = gf.csr(T(30)), gf.diags(np.ones(30))
+    (A @ np.ones(30)).compute()
+    builds = total(engine, "matrix_builds")
+
+    def implicit_step(state):
+        dt, u = state
+        return 2 * dt, gf.linalg.cg(identity + dt * A, u, rtol=1e-12, M="jacobi")[0]
+
+    u = expected = np.arange(30.0)
+    for dt in (0.5, 1, 2):
+        expected = np.linalg.solve(np.eye(30) + dt * T(30).toarray(), expected)
+    assert_same(gf.loop(implicit_step, (0.5, u), steps=3)[1].compute(), expected, digits=9)
+    assert total(engine, "matrix_builds") == builds
+
+
+def test_pagerank_takes_a_sum(engine):
+    host = abs(random_matrix(np.random.default_rng(3), 20, 20)) + sparse.eye_array(20)
+    A = gf.csr(host)
+    without_loops = host - sparse.diags_array(host.diagonal())
+    assert_same(gf.pagerank(A - gf.diags(A.diagonal())).compute(), gf.pagerank(without_loops))
+
+
+@on("reference", *COMPILED)
+@pytest.mark.parametrize("skewed", [False, True])
+def test_new_values_share_the_structure(engine, skewed):
+    random = np.random.default_rng(4)
+    host, x = random_matrix(random, 900, 900, skewed=skewed), sample(random, 900, "float64")
+    A = gf.csr(host)
+    (A @ x).compute()
+    alone = total(engine, "matrix_bytes")
+    for values in (sample(random, host.nnz, "float64"), gf.arange(host.nnz) % 3 * 1.0):
+        B, expected = A.with_values(values), host.copy()
+        expected.data = np.asarray(values)
+        assert_same((B @ x).compute(), expected @ x)
+        assert partition_of(B) == partition_of(A)
+        assert total(engine, "matrix_bytes") <= 1.85 * alone
+    assert_same((A @ x).compute(), host @ x)
+
+
+@on(*COMPILED)
+@pytest.mark.parametrize("skewed", [False, True])
+def test_products_with_any_number_of_columns(engine, skewed):
+    random = np.random.default_rng(5)
+    host = random_matrix(random, 700, 600, skewed=skewed)
+    A, blocks = gf.csr(host), [sample(random, (600, k), "float64") for k in (0, 1, 4, 16, 37)]
+    for product, X in zip(gf.sync_out(*(A @ X for X in blocks)), blocks, strict=True):
+        assert_same(product, host @ X)
+
+
+@on("cpu")
+def test_a_product_with_several_columns_loads_each_entry_once(engine):
+    A = gf.csr(random_matrix(np.random.default_rng(6), 50, 50))
+    (A @ np.ones((50, 8))).compute()
+    *_, body = (code.body for code in engine._backend._runtime.device._functions)
+    before, each_column, *_ = body.split("for (int c = 0; c < 8; c++)")
+    assert before.count("READ_ONCE") == 3 and "READ_ONCE" not in each_column
+
+
+@on("reference")
+def test_what_cannot_be_done_is_refused(engine):
+    A = gf.csr(T(3))
+    for wrong in (lambda: A @ A, lambda: A * A, lambda: A * np.ones(3), lambda: A + 1):
+        with pytest.raises(TypeError):
+            wrong()
+    for wrong, message in [
+        (lambda: A + gf.csr(T(4)), "cannot be added"),
+        (lambda: gf.diags(np.ones(4)) @ A, "do not fit"),
+        (lambda: gf.diags(np.ones((3, 3))), "needs a vector"),
+        (lambda: A.with_values(np.ones(6)), "has 7 entries"),
+        (lambda: A.with_values([1, 1, 1, np.nan, 1, 1, 1]), "nan at row 1, column 1"),
+    ]:
+        with pytest.raises(gf.InputError, match=message):
+            wrong()
+    with pytest.raises(gf.Error, match="inside the loop"):
+        gf.loop(lambda v: A.with_values(v) @ np.ones(3), np.ones(7), steps=1)

@@ -1,0 +1,134 @@
+"""One contract for every transport."""
+
+import os
+import stat
+from pathlib import Path
+
+import dask.config
+import numpy as np
+import pytest
+
+import gpuflow as gf
+from gpuflow_workers.transports import shared
+from gpuflow_workers.transports.base import Message
+from tests.conftest import cpu_cluster, on
+from tests.helpers import T, total
+
+SIZES = (1, 8, 3_000_001, 5, 70_000)
+"""Bytes. One is larger than any ring, and the odd ones leave later messages unaligned."""
+TRANSPORTS = {
+    "cpu": "solo",
+    "cpu-2": "shared",
+    "cpu-3": "shared",
+    "cpu-comms": "comms",
+    "cuda-comms": "comms",
+    "cuda-nccl": "nccl",
+    "cuda-nccl-3": "nccl",
+}
+
+
+def exchange_with_all(rank, replayed):
+    """Returns, for each round, whether every message arrived whole and in its place."""
+    (runtime, gang, transport), verdicts = rank, []
+    device, stream = runtime.device, runtime.streams[1]
+
+    def contents(sender, receiver, size, round_):
+        return np.random.default_rng([sender, receiver, size, round_]).integers(
+            256, size=size, dtype="u1"
+        )
+
+    # Nothing goes from the last rank to the first, and each rank also sends to itself.
+    pairs = [
+        (a, b)
+        for a in range(gang.size)
+        for b in range(gang.size)
+        if a - b < gang.size - 1 or a == b
+    ]
+    outgoing = [
+        (b, size, device.empty(size, "u1")) for a, b in pairs if a == gang.rank for size in SIZES
+    ]
+    incoming = [
+        (a, size, device.empty(size + 1, "u1"))
+        for a, b in pairs
+        if b == gang.rank
+        for size in SIZES
+    ]
+    sends, receives = (
+        [Message(peer, device.address(array), size) for peer, size, array in side]
+        for side in (outgoing, incoming)
+    )
+
+    def exchange():
+        runtime.streams.follow(1, runtime.streams.record(0))
+        transport.start(sends, receives, stream)
+        transport.finish(stream)
+        runtime.streams.follow(0, runtime.streams.record(1))
+
+    exchange()
+    graph = device.record(exchange) if replayed and transport.capturable else None
+    for round_ in range(3):
+        for peer, size, array in outgoing:
+            array[:] = device.to_device(contents(gang.rank, peer, size, round_))
+        for *_, array in incoming:
+            array[:] = 7
+        graph.launch(device.stream) if graph else exchange()
+        transport.wait(runtime.streams.record(0))
+        verdicts += [
+            np.array_equal(
+                device.to_host(array), np.append(contents(peer, gang.rank, size, round_), 7)
+            )
+            for peer, size, array in incoming
+        ]
+    return verdicts
+
+
+@on(*TRANSPORTS)
+@pytest.mark.parametrize("replayed", [False, True])
+def test_messages_arrive_whole_and_in_order(engine, request, replayed):
+    assert engine._backend.transport == TRANSPORTS[request.node.callspec.params["engine"]]
+    verdicts = engine._backend.ask(exchange_with_all, replayed)
+    assert len(verdicts) == engine.workers and all(own and all(own) for own in verdicts)
+
+
+def wait_for_a_peer_that_fails(rank):
+    runtime, gang, transport = rank
+    if gang.rank == 0:
+        raise ZeroDivisionError("the sender failed")
+    array = runtime.device.empty(8, "u1")
+    transport.start([], [Message(0, runtime.device.address(array), 8)], runtime.streams[0])
+    transport.finish(runtime.streams[0])
+    transport.wait(runtime.streams.record(0))
+
+
+@on(*list(TRANSPORTS)[1:])
+def test_a_failed_peer_ends_the_wait_and_the_next_gang_starts_clean(engine):
+    with pytest.raises(ZeroDivisionError):
+        engine._backend.ask(wait_for_a_peer_that_fails)
+    assert all(map(all, engine._backend.ask(exchange_with_all, False)))
+
+
+def test_shared_memory_is_private_and_has_no_name_once_it_is_mapped(monkeypatch):
+    seen, allocate = [], os.posix_fallocate
+
+    def noting(descriptor, *rest):
+        seen.append((Path(f"/proc/self/fd/{descriptor}").resolve(), os.fstat(descriptor).st_mode))
+        allocate(descriptor, *rest)
+
+    monkeypatch.setattr(shared.os, "posix_fallocate", noting)
+    with (
+        cpu_cluster(2, processes=False, protocol="inproc://", host=None) as client,
+        gf.Engine(client, device="cpu") as engine,
+    ):
+        assert gf.linalg.cg(T(40), np.ones(40))[1] == 0
+        ((path, mode),) = seen
+        assert str(path.parent) == shared.FOLDER and not path.exists()
+        assert stat.S_IMODE(mode) == 0o600
+        assert total(engine, "bytes_staged") == 0 < total(engine, "graphs_replayed")
+
+
+def test_a_transport_that_cannot_serve_is_refused(client2):
+    with (
+        dask.config.set({"gpuflow.transport": "nccl"}),
+        pytest.raises(gf.Error, match="cpu device"),
+    ):
+        gf.Engine(client2, device="cpu")
