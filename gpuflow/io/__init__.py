@@ -1,1 +1,1 @@
-"""Reads and writes matrices, vectors and edge lists on the host."""
+"""Reads and writes matrices and vectors on the host, and reads edge lists on the workers."""

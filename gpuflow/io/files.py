@@ -12,14 +12,31 @@ from gpuflow_workers.errors import InputError
 Location = str | os.PathLike[str]
 
 
+class LineError(ValueError):
+    """Keeps the number apart, as a block does not know how many lines come before it."""
+
+    def __init__(self, line: int, rest: str, unit: str = "line") -> None:
+        super().__init__(line, rest, unit)
+        self.line, self.rest, self.unit = int(line), rest, unit
+
+    def __str__(self) -> str:
+        return f"{self.unit} {self.line}{self.rest}"
+
+    def after(self, lines: int) -> "LineError":
+        return LineError(self.line + lines, self.rest, self.unit)
+
+
 @contextmanager
 def naming(path: Location) -> Iterator[None]:
     """Turn a failure in the block into a one-line InputError that starts with the path."""
     try:
         yield
     except Exception as error:  # File systems, codecs and parsers share no narrower base.
-        cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
-        raise InputError(" ".join(f"{os.fspath(path)}: {cause}".splitlines())) from error
+        raise InputError(" ".join(f"{os.fspath(path)}: {cause(error)}".splitlines())) from error
+
+
+def cause(error: BaseException) -> str:
+    return getattr(error, "strerror", None) or str(error) or type(error).__name__
 
 
 def read_bytes(path: Location) -> bytes:
@@ -42,13 +59,16 @@ def decode(data: bytes, errors: str = "strict") -> str:
     try:
         text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", errors).read()
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"line {line} is not UTF-8 text; save the file as UTF-8") from error
+        line = len(error.object[: error.start + 1].splitlines())
+        raise LineError(line, " is not UTF-8 text; save the file as UTF-8") from error
     return text if text.endswith("\n") else text + "\n"
 
 
 def line_at(text: str, offset: int) -> str:
     """The line that starts at `offset`, numbered and quoted for a message."""
-    number = text.count("\n", 0, offset) + 1
+    return str(error_at(text, offset, ""))
+
+
+def error_at(text: str, offset: int, problem: str) -> LineError:
     content = text[offset : offset + 60].partition("\n")[0].strip()
-    return f"line {number} ({content!r})"
+    return LineError(text.count("\n", 0, offset) + 1, f" ({content!r}){problem}")

@@ -1,23 +1,15 @@
-import numpy as np
 import pytest
 
-from gpuflow.io.edges import read_edge_list
 from tests.data import DATA, REFERENCE, needs_data
+from tests.io.graphs import edges, read_graph
 
 MARKET = "%%MatrixMarket matrix coordinate real {}\n3 3 2\n2 1 {}\n2 2 4\n"
-
-
-def edges(path, **options):
-    adjacency, nodes = read_edge_list(path, **options)
-    assert adjacency.dtype == np.float64
-    assert nodes.tolist() == sorted(nodes.tolist())
-    return {(nodes[i], nodes[j]): value for (i, j), value in adjacency.todok().items()}
 
 
 @needs_data
 @pytest.mark.parametrize("case", REFERENCE["graphs"], ids=lambda case: case["file"])
 def test_public_graphs(case):
-    adjacency, nodes = read_edge_list(DATA / case["file"])
+    adjacency, nodes = read_graph(DATA / case["file"])
     assert (len(nodes), adjacency.nnz) == (case["nodes"], case["nnz"])
     assert adjacency.diagonal().sum() == case["self_loops"]
     assert (adjacency.sum(axis=1) == 0).sum() == case["dangling"]
@@ -45,6 +37,7 @@ def test_public_weights():
     ],
 )
 def test_forms_of_one_graph(save, content):
+    assert edges(save(content), weight="2", block_size=3) == {(10, 2): 0.5, (2, 3): 2}
     assert edges(save(content), weight="2") == {(10, 2): 0.5, (2, 3): 2}
     assert edges(save(content)) == {(10, 2): 1, (2, 3): 1}
 
@@ -61,18 +54,18 @@ def test_forms_of_one_graph(save, content):
     ],
 )
 def test_ids_keep_their_spelling(save, content, nodes):
-    assert read_edge_list(save(content))[1].tolist() == nodes
+    assert read_graph(save(content))[1].tolist() == nodes
 
 
 @pytest.mark.parametrize("odd", ["007", "+7", "-0", "7.5", "1e3", "NA", str(2**63)])
 def test_odd_id_far_down_a_file_of_numbers(save, odd):
-    assert read_edge_list(save("1 2\n" * 200 + f"1 {odd}\n"))[1].tolist() == sorted(["1", "2", odd])
+    assert read_graph(save("1 2\n" * 200 + f"1 {odd}\n"))[1].tolist() == sorted(["1", "2", odd])
 
 
 @pytest.mark.parametrize("last", ["1,2,-1", "1,2,inf", "1,2", "1,,3", "1,2,3,4", "a,b,w"])
 def test_fault_far_down_a_file_of_numbers(save, refusal, last):
     path = save("a,b,w\n" + "1,2,3\n" * 200 + last)
-    assert "line 202" in refusal(read_edge_list, path, weight="w")
+    assert "line 202" in refusal(read_graph, path, weight="w")
 
 
 def test_repeats_and_reverses(save):
@@ -84,7 +77,7 @@ def test_repeats_and_reverses(save):
 
 def test_ambiguous_first_row_is_settled_by_the_columns(save, refusal):
     path = save("boss,worker\nann,bob\n")
-    assert "source='boss' and target='worker'" in refusal(read_edge_list, path)
+    assert "source='boss' and target='worker'" in refusal(read_graph, path)
     assert edges(path, source="boss", target="worker") == {("ann", "bob"): 1}
     assert edges(path, source="0", target=1) == {("boss", "worker"): 1, ("ann", "bob"): 1}
 
@@ -102,7 +95,7 @@ def test_digits_are_a_name_only_in_a_header(save):
 
 def test_matrix_market(save):
     path = save(MARKET.format("general", 3))
-    assert read_edge_list(path)[1].tolist() == [1, 2, 3]
+    assert read_graph(path)[1].tolist() == [1, 2, 3]
     assert edges(path) == {(2, 1): 1, (2, 2): 1}
     both_ways = {(2, 1): 3, (1, 2): 3, (2, 2): 4}
     assert edges(path, weight=2, directed=False) == both_ways
@@ -110,7 +103,7 @@ def test_matrix_market(save):
 
 
 def test_matrix_market_without_its_banner(save, refusal):
-    assert "banner" in refusal(read_edge_list, save("3 3 1\n1 2 1\n", "graph.mtx"))
+    assert "banner" in refusal(read_graph, save("3 3 1\n1 2 1\n", "graph.mtx"))
 
 
 @pytest.mark.parametrize(
@@ -121,6 +114,7 @@ def test_matrix_market_without_its_banner(save, refusal):
         ("a,b\n1,2\na,b\n", {"source": "A"}, "line 3 repeats the header"),
         ("1st,2nd\n1,2\n", {}, "may be a header or an edge"),
         ("home,away,2020\nx,y,3\n", {}, "may be a header or an edge"),
+        ("a,b,w\nx,y,\n", {"weight": 2}, "line 1 (a, b) may be a header or an edge"),
         ("1,2.0\n2,1.0\n", {}, "line 1: the target '2.0' is also spelled as a plain integer"),
         ("#REF!,2\n1,2\n", {}, "line 1"),
         ("1|2\n", {}, "one column"),
@@ -144,4 +138,6 @@ def test_matrix_market_without_its_banner(save, refusal):
     ],
 )
 def test_refused(save, refusal, content, options, message):
-    assert message in refusal(read_edge_list, save(content), **options)
+    whole = refusal(read_graph, save(content), **options)
+    assert message in whole
+    assert refusal(read_graph, save(content), block_size=3, **options) == whole

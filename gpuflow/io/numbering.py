@@ -1,0 +1,122 @@
+"""Numbers ids by their place in sorted order, without bringing them together.
+
+P parts are merged in √P groups. The groups are cut into √P ranges of ids, each range is merged,
+and the answers return the same way. So there are O(P) tasks, and each sees about 1/√P of the ids.
+Inputs are passed one by one, since Dask optimizes the whole graph anew for each list of them.
+"""
+
+import math
+from itertools import pairwise
+
+import numpy as np
+import pandas as pd
+from dask import delayed
+from dask.delayed import Delayed
+from scipy import sparse
+
+from gpuflow.io.tasks import Scheduler, compute, persist
+
+SAMPLES_PER_RANGE = 16
+
+Merged = tuple[pd.Index, list[np.ndarray]]
+"""Sorted distinct ids, and for each input the places of its ids among them."""
+
+
+class Numbering:
+    """Each of the `parts` computes to an Index of distinct ids. All have one type."""
+
+    def __init__(self, parts: list[Delayed], scheduler: Scheduler) -> None:
+        groups = _grouped(parts)
+        samples = [delayed(_sample)(group, len(groups)) for group, _ in groups]
+        bounds = delayed(_bounds)(len(groups), *samples)
+        merged = [delayed(_merge)(*pieces) for pieces in _scatter(groups, bounds, len(groups))]
+        ranges = [each[0] for each in merged]
+        sizes = delayed(_sizes)(*map(delayed(len), ranges))
+        answers = [delayed(_positions)(each, sizes, k) for k, each in enumerate(merged)]
+        sizes, self._bounds, *kept = persist(
+            [sizes, bounds, *ranges, *_gather(groups, answers)], scheduler
+        )
+        self._ranges = kept[: len(ranges)]
+        self.positions = kept[len(ranges) :]
+        """For each part, the numbers of its ids."""
+        self.count = int(compute([sizes], scheduler)[0].sum())
+        self.nodes = delayed(_joined)(*self._ranges)
+
+    def contains(self, parts: list[Delayed]) -> list[Delayed]:
+        """For each of these parts, which of its ids have a number."""
+        groups = _grouped(parts)
+        pieces = _scatter(groups, self._bounds, len(self._ranges))
+        answers = [delayed(_contains)(ids, *pieces[k]) for k, ids in enumerate(self._ranges)]
+        return _gather(groups, answers)
+
+
+def _grouped(parts: list[Delayed]) -> list[tuple[Delayed, int]]:
+    """Runs of parts, merged, and how many each holds."""
+    count = math.ceil(math.sqrt(len(parts)))
+    cuts = [len(parts) * k // count for k in range(count + 1)]
+    return [(delayed(_merge)(*parts[start:stop]), stop - start) for start, stop in pairwise(cuts)]
+
+
+def _scatter(
+    groups: list[tuple[Delayed, int]], bounds: Delayed, ranges: int
+) -> list[list[Delayed]]:
+    """For each range, its piece of every group."""
+    pieces = [delayed(_cut)(group, bounds) for group, _ in groups]
+    return [[each[k] for each in pieces] for k in range(ranges)]
+
+
+def _gather(groups: list[tuple[Delayed, int]], answers: list[Delayed]) -> list[Delayed]:
+    """From each range's answers about its pieces to the answers about each part."""
+    by_part = []
+    for k, (group, members) in enumerate(groups):
+        spread = delayed(_spread)(group, *(each[k] for each in answers))
+        by_part += [spread[member] for member in range(members)]
+    return by_part
+
+
+def _merge(*inputs: pd.Index) -> Merged:
+    ids = inputs[0].append(list(inputs[1:]))
+    if len(inputs) == 1 and ids.is_monotonic_increasing and ids.is_unique:
+        return ids, [np.arange(len(ids))]
+    places, ids = ids.factorize(sort=True)
+    places = places.astype(sparse.get_index_dtype(maxval=len(ids)))
+    return ids, np.split(places, np.cumsum([len(each) for each in inputs[:-1]], dtype=int))
+
+
+def _sample(group: Merged, ranges: int) -> pd.Index:
+    ids = group[0]
+    return ids.take(np.arange(0, len(ids), 1 + len(ids) // (SAMPLES_PER_RANGE * ranges)))
+
+
+def _bounds(ranges: int, *samples: pd.Index) -> pd.Index:
+    ids = _merge(*samples)[0]
+    return ids.take(len(ids) * np.arange(1, ranges) // ranges)
+
+
+def _cut(group: Merged, bounds: pd.Index) -> list[pd.Index]:
+    ids = group[0]
+    cuts = ids.searchsorted(bounds.to_numpy()) if len(bounds) else []
+    return [ids[start:stop] for start, stop in pairwise([0, *cuts, len(ids)])]
+
+
+def _sizes(*sizes: int) -> np.ndarray:
+    return np.array(sizes)
+
+
+def _positions(merged: Merged, sizes: np.ndarray, k: int) -> list[np.ndarray]:
+    kind = sparse.get_index_dtype(maxval=sizes.sum())
+    return [places.astype(kind) + kind(sizes[:k].sum()) for places in merged[1]]
+
+
+def _contains(ids: pd.Index, *pieces: pd.Index) -> list[np.ndarray]:
+    known, *asked = _merge(ids, *pieces)[1]
+    return [np.isin(places, known) for places in asked]
+
+
+def _spread(group: Merged, *answers: np.ndarray) -> list[np.ndarray]:
+    joined = np.concatenate(answers)
+    return [joined[places] for places in group[1]]
+
+
+def _joined(*ranges: pd.Index) -> np.ndarray:
+    return np.concatenate([ids.to_numpy() for ids in ranges])

@@ -1,0 +1,97 @@
+from decimal import Decimal
+
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import gpuflow as gf
+from tests.io.graphs import edges, read_graph
+
+
+@pytest.fixture
+def parquet(tmp_path):
+    def parquet(name="edges.parquet", **columns):
+        pq.write_table(pa.table(columns), tmp_path / name, row_group_size=2)
+        return tmp_path / name
+
+    return parquet
+
+
+@pytest.mark.filterwarnings("ignore:The inplace keyword")  # Within Dask's writer.
+@pytest.mark.parametrize("kind", ["int16", "uint64", "Int64", "str", "category"])
+def test_same_graph_as_the_table_in_text(tmp_path, kind):
+    rng = np.random.default_rng(0)
+    ends = pd.DataFrame(rng.integers(0, 30, (200, 2)), columns=["u", "v"])
+    ends = "n" + ends.astype(str) if kind in ("str", "category") else ends
+    table = ends.astype(kind).assign(w=rng.integers(0, 9, 200) / 4)[["w", "v", "u"]]
+    table.to_csv(tmp_path / "table.csv", index=False)
+    dd.from_pandas(table, npartitions=3).to_parquet(tmp_path / "folder", row_group_size=25)
+    expected = edges(tmp_path / "table.csv", source="u", target="v", weight="w")
+    assert edges(tmp_path / "folder", source="u", target="v", weight="w") == expected
+    glob = tmp_path / "folder/*.parquet"
+    assert edges(glob, source=2, target=1, weight=0, block_size=500) == expected
+
+
+@pytest.mark.parametrize(
+    ("sources", "nodes"),
+    [
+        (pa.array([1, 2, 2**63 - 1], pa.uint64()), [1, 2, 10, 2**63 - 1]),
+        (pa.array([1, 2, 2**64 - 1], pa.uint64()), ["1", "10", str(2**64 - 1), "2"]),
+        ([Decimal(1), Decimal(2), Decimal(10**30)], ["1", "10", str(10**30), "2"]),
+        (["1", "2", "10"], [1, 2, 10]),
+        (["1", "10", "007"], ["007", "1", "10"]),
+        ([b"a", b"b", b"NA"], ["10", "NA", "a", "b"]),
+    ],
+)
+def test_ids(parquet, sources, nodes):
+    assert read_graph(parquet(u=sources, v=[10] * 3), block_size=1)[1].tolist() == nodes
+
+
+@pytest.mark.parametrize(
+    ("column", "message"),
+    [
+        ({"u": [1, 2, 3, None]}, "row 4: the source is missing"),
+        ({"u": pa.array(["a", "b", None, "a"]).dictionary_encode()}, "row 3: the source is miss"),
+        ({"v": ["a", "b", "c", " "]}, "row 4: the target is missing"),
+        ({"v": [1.0, 2, 3, 4]}, "row 1: the target '1.0' has the type double"),
+        ({"v": ["1", "2", "3.0", "4"]}, "row 3: the target '3.0' is also spelled"),
+        ({"w": [1, 2, None, 4]}, "row 3: the weight is missing"),
+        ({"w": [1, 2, 3, np.nan]}, "row 4: the weight 'nan' is not a finite"),
+        ({"w": [1, 2, -3, 4]}, "row 3: the weight '-3.0' is negative"),
+        ({"w": list("1234")}, "row 1: the weight '1' has the type string"),
+    ],
+)
+def test_refused(parquet, refusal, column, message):
+    path = parquet(**dict.fromkeys("uvw", (1, 2, 3, 4)) | column)
+    for size in (1, 1000):
+        assert message in refusal(read_graph, path, weight="w", block_size=size)
+
+
+def test_unusable_files(parquet, save, refusal):
+    assert "needs two" in refusal(read_graph, parquet(u=[1]))
+    assert "no edges" in refusal(read_graph, parquet(u=[], v=[]))
+    assert "give source and target" in refusal(read_graph, parquet(id=[0], src=[1], dst=[2]))
+    whole = parquet(u=[1], v=[2]).read_bytes()
+    assert "Parquet" in refusal(read_graph, save(whole[:-9]))
+
+
+def test_format_is_told_from_the_contents(parquet, save):
+    assert edges(parquet("unnamed", u=[1], v=[2])) == {(1, 2): 1}
+    assert edges(save("PAR1 2\n")) == {("PAR1", "2"): 1}
+
+
+def test_empty_file_among_others(parquet, tmp_path):
+    parquet("a.parquet", u=[], v=[])
+    parquet("b.parquet", u=[1], v=[2])
+    assert edges(tmp_path) == {(1, 2): 1}
+
+
+def test_column_in_the_names_of_folders(tmp_path):
+    table = pd.DataFrame({"year": [7, 8], "u": [1, 2], "v": [3, 4]})
+    table.to_parquet(tmp_path, partition_cols=["year"])
+    assert edges(tmp_path, source="u", target="v") == {(1, 3): 1, (2, 4): 1}
+    with pytest.raises(gf.InputError, match="'year' is in the folders' names"):
+        edges(tmp_path)
