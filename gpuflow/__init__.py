@@ -4,6 +4,7 @@ from gpuflow_workers import __version__
 from gpuflow_workers.errors import Error, InputError, NotConverged, OutOfMemory, WorkerLost
 
 from . import gallery, linalg, split
+from .edges import read_edges
 from .engine.engine import Engine
 from .graph import numpy_functions as _numpy_functions  # noqa: F401
 from .graph.array import Array
@@ -13,7 +14,7 @@ from .graph.loops import loop, scan
 from .graph.matrix import Matrix, diags
 from .graph.shifts import shift
 from .graph.sync import check, explain, on_host, sync_in, sync_out
-from .ranking import pagerank, read_edges
+from .ranking import pagerank
 
 __all__ = [
     "Array",

@@ -1,7 +1,5 @@
-"""PageRank, by power iteration, and the edge lists that it ranks."""
+"""PageRank, by power iteration."""
 
-import os
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -10,7 +8,7 @@ import numpy as np
 from gpuflow_workers.errors import InputError, NotConverged
 
 from .graph.array import Array
-from .graph.constructors import adopt, csr
+from .graph.constructors import csr
 from .graph.loops import loop
 from .graph.matrix import Matrix, as_sparse, of_sparse
 from .graph.sync import check, sync_in
@@ -21,31 +19,6 @@ ALPHA, TOL, MAXITER = 0.85, 1e-10, 1000
 
 _spreads: WeakKeyDictionary[Matrix, Array] = WeakKeyDictionary()
 """Kept on the devices for as long as the graph, which is often ranked many times."""
-
-
-@dataclass(frozen=True)
-class Edges:
-    matrix: Matrix
-    """`matrix[i, j]` is the edge from `nodes[i]` to `nodes[j]`."""
-    nodes: np.ndarray
-    """The ids that occur, sorted."""
-
-
-def read_edges(
-    path: str | os.PathLike[str],
-    *,
-    source: int | str | None = None,
-    target: int | str | None = None,
-    weight: int | str | None = None,
-    directed: bool = True,
-) -> Edges:
-    """Reads an edge list. Columns go by name or by position; the default is the first two."""
-    from .io.edges import read_edge_list  # it imports pandas
-
-    matrix, nodes = read_edge_list(
-        path, source=source, target=target, weight=weight, directed=directed
-    )
-    return Edges(adopt(matrix), nodes)
 
 
 def pagerank(

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from scipy import sparse
 
 import gpuflow as gf
 from tests.conftest import on
@@ -46,3 +47,19 @@ def test_rmat_is_skewed_and_follows_its_seed(engine):
 def test_bad_names_and_sizes_are_refused(engine, name, message):
     with pytest.raises(gf.InputError, match=message):
         gf.gallery.by_name(name)
+
+
+@pytest.mark.parametrize("name", ["poisson2d:9", "diffusion3d:23", "diffusion27:5", "rmat:9"])
+def test_problems_are_the_same_on_any_number_of_workers(engine, client3, name):
+    alone = gf.gallery.by_name(name).to_scipy()
+    with gf.Engine(client3, device="cpu"):
+        assert (gf.gallery.by_name(name).to_scipy() != alone).nnz == 0
+    assert alone.has_canonical_format
+
+
+def test_weighted_stencils_are_laplacians_with_a_small_shift(engine):
+    A = gf.gallery.diffusion27(7, seed=3).to_scipy()
+    weights = -sparse.triu(A, 1).data
+    assert 0.5 <= weights.min() < 0.51 < 1.49 < weights.max() <= 1.5
+    assert len(set(weights)) == len(weights)
+    np.testing.assert_allclose(A.sum(axis=1), 1e-4, rtol=1e-6)

@@ -1,4 +1,6 @@
+import dask.config
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import sparse
 from scipy.sparse.linalg import spsolve
@@ -80,3 +82,26 @@ def test_running_out_of_steps_raises_with_the_last_scores(engine):
 def test_bad_input_names_the_cause(engine, message, changes):
     with pytest.raises(gf.InputError, match=message):
         gf.pagerank(**{"A": np.ones((2, 2))} | changes)
+
+
+@on("cpu", "cpu-3", "cuda-nccl")
+@pytest.mark.parametrize("kind", ["csv", "parquet"])
+def test_the_workers_read_a_folder_of_edges(engine, tmp_path, kind):
+    random = np.random.default_rng(0)
+    table = pd.DataFrame({role: 10**12 + 7 * random.integers(60, size=600) for role in "ab"})
+    table["w"] = random.integers(1, 9, 600) / 4
+    for part in range(3):
+        getattr(table[part::3], f"to_{kind}")(tmp_path / f"{part}.{kind}", index=False)
+    with dask.config.set({"gpuflow.block-size": "4 kB"}):
+        edges = gf.read_edges(tmp_path, source="a", target="b", weight="w")
+    nodes, ends = np.unique(table[["a", "b"]], return_inverse=True)
+    expected = sparse.csr_array((table.w, tuple(ends.reshape(-1, 2).T)))
+    assert np.array_equal(edges.nodes, nodes) and (edges.matrix.to_scipy() != expected).nnz == 0
+    np.testing.assert_allclose(gf.pagerank(edges.matrix), gf.pagerank(expected), rtol=1e-9)
+
+
+@on("cpu")
+def test_weights_that_overflow_when_summed_are_refused(engine, tmp_path):
+    (tmp_path / "edges.txt").write_text("1 2 1e308\n1 2 1e308\n")
+    with pytest.raises(gf.InputError, match="inf at row 0, column 1"):
+        gf.read_edges(tmp_path / "edges.txt", weight=2)

@@ -6,14 +6,16 @@ import time
 
 import numpy as np
 
-from ..graph.constructors import adopt
+from ..edges import read_edges
 from ..io.vectors import check_output, write_vector
 from ..ranking import ALPHA, MAXITER, TOL, rank_nodes
 from .common import add_shared_arguments, open_engine, positive, progress, report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("edges", metavar="EDGES", help="a text, CSV or Matrix Market file")
+    parser.add_argument(
+        "edges", metavar="EDGES", help="text, Parquet or Matrix Market: a file, a folder or a glob"
+    )
     for name, default in (("source", "the first"), ("target", "the second"), ("weight", "none")):
         help_ = f"a column's name, or its position from 0 (default: {default})"
         parser.add_argument(f"--{name}", metavar="COLUMN", help=help_)
@@ -23,21 +25,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..io.edges import read_edge_list  # it imports pandas
-
     if arguments.out:
         check_output(arguments.out)
-    matrix, nodes = read_edge_list(
-        arguments.edges,
-        source=arguments.source,
-        target=arguments.target,
-        weight=arguments.weight,
-        directed=not arguments.undirected,
-    )
     with open_engine(arguments) as engine:
+        edges = read_edges(
+            arguments.edges,
+            source=arguments.source,
+            target=arguments.target,
+            weight=arguments.weight,
+            directed=not arguments.undirected,
+        )
+        nodes = edges.nodes
         start = time.perf_counter()
         with progress(engine, "pagerank"):
-            ranked, info = rank_nodes(adopt(matrix), ALPHA, TOL, MAXITER)
+            ranked, info = rank_nodes(edges.matrix, ALPHA, TOL, MAXITER)
             scores = np.asarray(ranked)
         seconds = time.perf_counter() - start
     best = np.argsort(-scores, kind="stable")[: arguments.top]

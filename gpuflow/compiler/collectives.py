@@ -10,7 +10,7 @@ from .timing import Phase, Time
 
 
 def delayed_gathers(program: Program, times: Sequence[Time]) -> dict[int, int]:
-    """By an equation's position, the stage that its gather waits for. No other work waits."""
+    """By an equation's position, the stage that its gather waits for. It adds no stage."""
     by_stage = defaultdict(list)
     for index, equation in enumerate(program.equations):
         if isinstance(equation.op, Gather):
@@ -29,12 +29,21 @@ def delayed_gathers(program: Program, times: Sequence[Time]) -> dict[int, int]:
 
 
 def _needed_by(program: Program, times: Sequence[Time]) -> dict[int, int]:
-    """By variable, the last stage at whose head it may be ready. Replicated work can move."""
+    """By variable, the last stage in which it may be made.
+
+    Replicated work can move to any stage, and elementwise work to that of a kernel that reads it.
+    """
     end = max(time.stage for time in times)
     needed: dict[int, int] = defaultdict(lambda: end)
+    pinned = {var.id for var in program.outputs}
     for equation, (stage, phase) in reversed(list(zip(program.equations, times, strict=True))):
+        row_wise = phase == Phase.SWEEP and not (equation.gathers or equation.is_tiled)
         if phase in (Phase.HEAD, Phase.TAIL):
             stage = max(stage, needed[equation.result.id] - (phase == Phase.TAIL))
+        elif row_wise and not equation.crosses_rows and equation.result.id not in pinned:
+            stage = max(stage, needed[equation.result.id])
         for var in equation.args:
             needed[var.id] = min(needed[var.id], stage)
+            if not row_wise:
+                pinned.add(var.id)
     return needed

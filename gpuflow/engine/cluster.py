@@ -63,9 +63,8 @@ class ClusterBackend(GangBackend):
         self._raise_if_lost()
         calls = []
         for own, address in zip(args, self._members, strict=False):
-            lazy = dask.delayed(tuple)(own)
             with dask.annotate(workers=[address], allow_other_workers=True):
-                calls.append(dask.delayed(_call)(function, lazy))
+                calls.append(dask.delayed(function)(*own))
         return self.client.compute(calls)
 
     def chunks(self, resident: Resident, var: Var) -> list[Future]:
@@ -200,10 +199,6 @@ class ClusterBackend(GangBackend):
             if self.client.status == "running":
                 present = [a for a in self.client.nthreads() if a in self._members]
                 self.client.run(plugin.release_all, self.prefix, workers=present, on_error="ignore")
-
-
-def _call(function: Callable[..., Any], args: Sequence[Any]) -> Any:
-    return function(*args)
 
 
 def _sendable(arg: Any) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuflow_workers.errors import InputError
 from gpuflow_workers.ir import Layout, Partition, Shape
 from gpuflow_workers.splits import Split
 
@@ -24,6 +25,13 @@ class Chunked:
     """A Dask array of NumPy chunks, persisted on the engine's cluster."""
 
     array: Any
+
+
+def as_declared(values: np.ndarray, shape: Shape) -> np.ndarray:
+    """Dask does not hold chunks to their declared shapes, and kernels trust them."""
+    if values.shape != shape:
+        raise InputError(f"a Dask array's chunks declare shape {shape}, but have {values.shape}")
+    return values
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 from dask.utils import parse_bytes
 
 from gpuflow_workers.errors import InputError
-from gpuflow_workers.ir import Partition, Shape, Var
+from gpuflow_workers.ir import Partition, Var
 from gpuflow_workers.jobs.prepare import Wanted, prepare
 from gpuflow_workers.jobs.run import Piece, run
 from gpuflow_workers.lru import Recent
@@ -21,7 +21,7 @@ from ..compiler import compile_program
 from ..compiler.report import Report
 from ..ir.program import CheckFailed, Program
 from .backend import Backend, Output
-from .data import Chunked, MatrixData, Placement, Prepared, Resident
+from .data import Chunked, MatrixData, Placement, Prepared, Resident, as_declared
 
 _KEPT_PLANS = 128
 
@@ -89,7 +89,7 @@ class GangBackend(Backend):
         whole = given.array if isinstance(given, Chunked) else given
         parts = [whole[_along(var, run)] for run in var.split.runs()] if var.split else [whole]
         if isinstance(given, Chunked):
-            parts = self.for_ranks(_as_declared, [(part, part.shape) for part in parts])
+            parts = self.for_ranks(as_declared, [(part, part.shape) for part in parts])
         return parts if var.split else parts * self.ranks
 
     def explain(self, program: Program, inputs: Sequence[Any]) -> str:
@@ -116,13 +116,6 @@ def _flip(splits: tuple[Split, Split], flipped: bool) -> tuple[Split, Split]:
 
 def _along(var: Var, rows: Any) -> tuple[Any, ...]:
     return (slice(None),) * var.axis + (rows,)
-
-
-def _as_declared(values: np.ndarray, shape: Shape) -> np.ndarray:
-    """Dask does not hold chunks to their declared shapes, and kernels trust them."""
-    if values.shape != shape:
-        raise InputError(f"a Dask array's chunks declare shape {shape}, but have {values.shape}")
-    return values
 
 
 def _joined(pieces: list[Piece], var: Var) -> np.ndarray:

@@ -34,7 +34,7 @@ def csr(source: Any, *, shape: Shape | None = None, split: Explicit | None = Non
     if isinstance(source, Matrix):
         if shape not in (None, source.shape):
             raise InputError(f"the matrix's shape is {source.shape}, not {shape}")
-        return source if split is None else of_stored(as_sparse(source).stored, split)
+        return source if split is None else of_sparse(as_sparse(source).resplit(split))
     if not _has_lazy_parts(source):
         return adopt(canonical_csr(source, shape), split)
     from .dask_sources import store_lazy

@@ -9,7 +9,7 @@ from gpuflow_workers.errors import InputError
 from gpuflow_workers.ir import Var
 from gpuflow_workers.splits import Split
 
-from ..engine.data import Chunked
+from ..engine.data import Chunked, as_declared
 from ..engine.engine import backend_of, current_backend
 from . import build
 from .evaluate import evaluate
@@ -25,7 +25,7 @@ def from_dask(given: Any) -> Value:
     chunks = array.map_blocks(_chunk, dtype, meta=np.empty((0,) * array.ndim, dtype))
     if backend.client and array.ndim:
         return leaf(Chunked(backend.client.persist(chunks)), tuple(map(int, array.shape)), dtype)
-    host = snapshot(chunks.compute(scheduler=backend.client))
+    host = as_declared(snapshot(chunks.compute(scheduler=backend.client)), array.shape)
     return leaf(host, host.shape, host.dtype)
 
 

@@ -66,7 +66,7 @@ def _store_blocks(blocks: Sequence[Any], shape: Shape | None, split: Explicit | 
     for run in home.runs():
         cuts = zip(checked, (overlap(rows, run) for rows in given.runs()), strict=True)
         pieces = [block[cut] for block, cut in cuts if cut.start < cut.stop]
-        own.append((pieces, widths[0], np.result_type(*dtypes)))
+        own.append((widths[0], np.result_type(*dtypes), *pieces))
     return backend.store(matrices.store, home, widths[0], each=backend.for_ranks(_stacked, own))
 
 
@@ -77,7 +77,7 @@ def _checked_block(block: Any, number: int) -> sparse.csr_array:
         raise InputError(f"row block {number}: {error}") from error
 
 
-def _stacked(pieces: list[sparse.csr_array], columns: int, dtype: np.dtype) -> sparse.csr_array:
+def _stacked(columns: int, dtype: np.dtype, *pieces: sparse.csr_array) -> sparse.csr_array:
     rows = sparse.vstack([sparse.csr_array((0, columns), dtype=dtype), *pieces], "csr")
     return assembled(rows.data, rows.indices, rows.indptr, columns)
 
@@ -117,8 +117,11 @@ def store_triples(
     """Each chunk gives `(data, row, col)`. Duplicates are summed before the cast to `dtype`."""
     backend, home = current_backend(), home_split(shape, split)
     dealt = [dask.delayed(_dealt)(chunk, home.sizes, shape) for chunk in chunks]
+    dealt = list(
+        dask.persist(*dealt, scheduler=backend.scheduler)
+    )  # keeps each piece's graph small
     own = [
-        ([pieces[rank] for pieces in dealt], run.start, (run.stop - run.start, shape[1]), dtype)
+        (run.start, (run.stop - run.start, shape[1]), dtype, *(pieces[rank] for pieces in dealt))
         for rank, run in enumerate(home.runs())
     ]
     return backend.store(matrices.store, home, shape[1], each=backend.for_ranks(_summed, own))
@@ -134,7 +137,7 @@ def _dealt(triples: Triples, sizes: tuple[int, ...], shape: Shape) -> list[Tripl
     return [(data[own], row[own], column[own]) for own in by_owner(row, Split(sizes))]
 
 
-def _summed(pieces: list[Triples], first: int, shape: Shape, dtype: Any) -> sparse.csr_array:
+def _summed(first: int, shape: Shape, dtype: Any, *pieces: Triples) -> sparse.csr_array:
     data, row, column = map(np.concatenate, zip(*pieces, strict=True))
     rows = from_triples(data, row - first, column, (shape[0], shape[1]))
     matrices.require_finite(rows, first)

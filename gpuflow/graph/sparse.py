@@ -69,6 +69,10 @@ class Sparse:
         binding = not flip and (data.binding or data.prepared is not None)
         return Sparse(MatrixData(stored, data.placement, data.flipped != flip, binding))
 
+    def resplit(self, split: Explicit) -> "Sparse":
+        engine_of([self.value])
+        return Sparse(placed(self.stored, split))
+
     def follow(self, other: "Sparse") -> None:
         """Asks for the splits of another matrix of this shape, if ours are still open."""
         if not self.data.placement.splits:
@@ -120,5 +124,5 @@ class Sparse:
         return min(filter(None, self._backend.ask(matrices.smallest, self.key)), default=None)
 
     def to_scipy(self) -> csr_array:
-        blocks = self._backend.ask(matrices.fetch, self.key)
+        blocks = backend_of(self.value.engine).ask(matrices.fetch, self.key)
         return vstack(blocks, "csr") if len(blocks) > 1 else blocks[0].copy()

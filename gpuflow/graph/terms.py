@@ -14,6 +14,7 @@ from .array import Array, as_value
 from .sparse import Sparse, home_split, placed
 from .sync import shares
 from .tracing import forbid_traced
+from .values import engine_of
 
 
 class Term(NamedTuple):
@@ -86,6 +87,7 @@ def product(*factors: Any) -> Any:
 
 def merged(terms: Sequence[Term], shape: Shape, dtype: np.dtype) -> Sparse:
     """The sum as one stored matrix. The workers compute it now."""
+    engine_of(term.sparse.value for term in terms if term.sparse)
     forbid_traced(as_value(x) for term in terms for x in term[1:] if x is not None)
     backend, first = current_backend(), terms[0].sparse
     home, columns = first.stored.home if first else home_split(shape), home_split(shape[::-1])

@@ -56,10 +56,12 @@ def test_bad_arguments_are_refused(engine, make):
 @on("cpu-2", "cuda-nccl")
 def test_rows_and_columns_past_two_to_the_31(engine):
     n, column = 2**31 + 10, 2**31 + 5
-    assert gf.sync_out(gf.arange(n).sum(), gf.arange(n).max()) == (n * (n - 1) // 2, n - 1)
+    ends = gf.sync_out(gf.arange(n).sum(), gf.arange(n).max())  # an assert would hold the arrays
+    assert ends == (n * (n - 1) // 2, n - 1)
     A = gf.csr(([True, True], ([0, 1], [column, 5])), shape=(2, n))
     assert A.to_scipy().indices.tolist() == [column, 5]
-    assert (A @ (gf.arange(n) == column)).compute().tolist() == [True, False]
+    picked = A @ (gf.arange(n) == column)
+    assert picked.compute().tolist() == [True, False]
 
 
 @on("cpu", "cuda")

@@ -34,7 +34,7 @@ def test_algebra_is_scipys(engine, shape):
     u, v = (sample(random, n, "float64") for n in shape)
     A, B, left, right = gf.csr(a), gf.csr(b), sparse.diags_array(u), sparse.diags_array(v)
     assert_acts_as(A, a)
-    assert_acts_as(2.5 * A - B / 4, 2.5 * a - b / 4)
+    assert_acts_as(2.5 * A - B / 4, 2.5 * a - b * 0.25)
     assert_acts_as(-(gf.diags(u) @ A @ gf.diags(v) + B).H, -(left @ a @ right + b).conj().T)
 
 
@@ -102,7 +102,7 @@ def test_products_with_any_number_of_columns(engine, skewed):
 def test_a_product_with_several_columns_loads_each_entry_once(engine):
     A = gf.csr(random_matrix(np.random.default_rng(6), 50, 50))
     (A @ np.ones((50, 8))).compute()
-    *_, body = (code.body for code in engine._backend._runtime.device._functions)
+    (body,) = (c.body for c in engine._backend._runtime.device._functions if "gathered" in c.body)
     before, each_column, *_ = body.split("for (int c = 0; c < 8; c++)")
     assert before.count("READ_ONCE") == 3 and "READ_ONCE" not in each_column
 

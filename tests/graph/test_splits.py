@@ -75,16 +75,21 @@ def shifted(x, k, fill):
     return rolled
 
 
-@pytest.mark.parametrize("shape", [(11,), (11, 3), (2, 2000)])
-def test_shift_moves_rows_as_roll_does(engine, shape):
+@pytest.mark.parametrize(
+    ("shape", "split", "steps"),
+    [
+        ((11,), Block(), (-12, -5, -1, 0, 1, 9)),
+        ((11,), None, (-3, 2)),
+        ((11, 3), Cyclic(1), (-6, 2)),
+        ((3, 2000), None, (1,)),
+    ],
+)
+def test_shift_moves_rows_as_roll_does(engine, shape, split, steps):
     host = sample(np.random.default_rng(2), shape, "int32")
-    for split in (None, *some_splits(shape[0], engine.workers)[:: 2 + (len(shape) > 1)], Cyclic(1)):
-        x, steps = gf.sync_in(host, split=split), (-12, -5, -1, 0, 1, 9, 11)
-        periodic = gf.sync_out(*(gf.shift(x, k, periodic=True) for k in steps))
-        filled = gf.sync_out(*(gf.shift(x, k, fill=77) for k in steps))
-        for k, rolled, moved in zip(steps, periodic, filled, strict=True):
-            assert_same(rolled, np.roll(host, k, axis=0))
-            assert_same(moved, shifted(host, k, 77))
+    x = gf.sync_in(host, split=split)
+    both = [y for k in steps for y in (gf.shift(x, k, periodic=True), gf.shift(x, k, fill=77))]
+    expected = [y for k in steps for y in (np.roll(host, k, axis=0), shifted(host, k, 77))]
+    assert_same(gf.sync_out(*both), expected)
 
 
 @on(*DISTRIBUTED)

@@ -66,9 +66,12 @@ def test_every_order_is_invisible(engine, capsys, method):
 @on("cpu-3")
 def test_a_graph_goes_by_degree_and_one_dense_row_does_not_spoil_a_mesh(engine):
     graph = from_gallery("rmat:13")
-    ordered, plain = (partition_of(relabelled(graph, method)) for method in ("auto", "none"))
-    assert ordered.rows.order.method == "degree" and plain.rows.order is None
-    assert ordered.halo.total < 0.8 * plain.halo.total
+    assert partition_of(gf.csr(graph)).rows.order is None  # its hubs are spread already
+    hubs_first = np.argsort(-np.diff(graph.indptr))
+    graph = graph[hubs_first][:, hubs_first]
+    dealt, plain = (partition_of(relabelled(graph, method)) for method in ("auto", "none"))
+    assert dealt.rows.order.method == "degree" and plain.rows.order is None
+    assert max(dealt.halo.sizes) < 0.7 * max(plain.halo.sizes)
     mesh = from_gallery("poisson2d:60")
     bordered = sparse.block_array([[mesh, np.ones((3600, 1))], [None, [[1]]]], format="csr")
     assert partition_of(relabelled(shuffled(bordered), "rcm")).halo.total < 500

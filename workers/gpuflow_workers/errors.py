@@ -15,7 +15,7 @@ class WorkerLost(Error):
     """A worker died, left or stopped answering."""
 
 
-class OutOfMemory(Error, MemoryError):
+class OutOfMemory(MemoryError, Error):
     """Work that does not fit a worker's budget. It was refused before its first launch."""
 
 

@@ -23,6 +23,8 @@ from .transports.links import Links
 
 NAME = "gpuflow"
 _INLINE_BYTES = 1 << 16
+_OF_DASKS_LIMIT = 0.6
+"""Dask pauses a worker at 0.8 of its memory limit, and stored rows take some of that."""
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,9 @@ class RankPlugin(WorkerPlugin):
             for key in ticket.released:
                 runtime.release(key)
             dask_limit = runtime.device.is_host and self._worker.memory_manager.memory_limit
-            runtime.set_budget(ticket.budget or dask_limit, ticket.sharers)
+            runtime.set_budget(
+                ticket.budget or int(_OF_DASKS_LIMIT * (dask_limit or 0)), ticket.sharers
+            )
             post = partial(self._post, ticket)
             gang = Gang(ticket.rank, ticket.members, ticket.timeout, inbox, post)
             transport = self._links.open(ticket.transport, ticket.epoch, runtime.device, gang)

@@ -25,7 +25,7 @@ _FEWEST_RELABELLED = 1024
 _WORTH_TRYING = 0.1
 """The share of entries in other ranks' columns."""
 _WORTH_RELABELLING = 0.8
-"""The new halo, against the old."""
+"""The new halos against the old, as their mean and their largest together."""
 
 Routes = Callable[[Split], Route]
 
@@ -89,9 +89,10 @@ def _relabelled(block: Block, order: Order, key: str, gang: Gang) -> Placed:
     return place(block, split, split, lambda _: route, gang)._replace(route=route)
 
 
-def _cut_sizes(placed: Placed, gang: Gang) -> np.ndarray:
-    """Over all ranks: the entries, those in other ranks' columns, and the halos."""
+def _cut_sizes(placed: Placed, gang: Gang) -> tuple[int, int, float]:
+    """Over all ranks: the entries, those in other ranks' columns, and the halos' weight."""
     own, columns = placed.columns.rows(gang.rank), placed.block.indices
     remote = columns[(columns < own.start) | (columns >= own.stop)]
     halo, _ = distinct(remote, placed.columns.total)
-    return np.sum(gang.all_gather([len(columns), len(remote), len(halo)]), axis=0)
+    entries, remotes, halos = np.transpose(gang.all_gather([len(columns), len(remote), len(halo)]))
+    return entries.sum(), remotes.sum(), halos.mean() + halos.max()

@@ -34,16 +34,12 @@ def candidates(rows: csr_array, home: Split, method: str, gang: Gang) -> Iterato
     entries = sum(gang.all_gather(int(rows.nnz)))
     in_hubs = sum(gang.all_gather(int(lengths[lengths > _HUB * entries / home.total].sum())))
     if method == "degree" or (method == "auto" and 4 * in_hubs > entries):
-        yield _cut_by_cost("degree", _by_degree(lengths, gang), rows, home, gang)
+        # Dealt in turn, every rank gets its share of the hubs, and of the halo that they need.
+        turn, owner = np.divmod(_by_degree(lengths, gang), gang.size)
+        dealt = Split.cyclic(home.total, gang.size, 1)
+        yield Order("degree", np.take(dealt.bounds, owner) + turn, dealt.sizes)
     elif method != "auto" or entries <= MOST_GATHERED:
         yield from _by_neighbourhood(rows, home, method, gang)
-
-
-def _cut_by_cost(
-    method: str, positions: np.ndarray, rows: csr_array, home: Split, gang: Gang
-) -> Order:
-    costs = permute(row_costs(rows), positions, home, gang)
-    return Order(method, positions, balanced(costs, gang).sizes)
 
 
 def _by_degree(lengths: np.ndarray, gang: Gang) -> np.ndarray:
@@ -64,9 +60,8 @@ def _by_neighbourhood(rows: csr_array, home: Split, method: str, gang: Gang) -> 
     del blocks
     shares = [[o._replace(positions=o.positions[run]) for o in orders] for run in home.runs()]
     for order in gang.scatter(shares):
-        yield (
-            order if order.sizes else _cut_by_cost(order.method, order.positions, rows, home, gang)
-        )
+        costs = permute(row_costs(rows), order.positions, home, gang)
+        yield order._replace(sizes=order.sizes or balanced(costs, gang).sizes)
 
 
 def _whole_orders(pattern: csr_array, method: str, ranks: int) -> list[Order]:

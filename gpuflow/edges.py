@@ -1,0 +1,52 @@
+"""A graph from an edge list, which the workers read."""
+
+import os
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from .engine.engine import Engine, backend_of, current_backend, current_engine
+from .graph.constructors import of_stored
+from .graph.matrix import Matrix
+
+
+class Edges:
+    def __init__(self, matrix: Matrix, fetch_nodes: Callable[[], np.ndarray]) -> None:
+        self.matrix = matrix
+        """`matrix[i, j]` is the edge from `nodes[i]` to `nodes[j]`."""
+        self._fetch_nodes = fetch_nodes
+
+    @cached_property
+    def nodes(self) -> np.ndarray:
+        """The ids that occur, sorted. They come from the workers when first asked for."""
+        return self._fetch_nodes()
+
+
+def read_edges(
+    path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+    *,
+    source: int | str | None = None,
+    target: int | str | None = None,
+    weight: int | str | None = None,
+    directed: bool = True,
+) -> Edges:
+    """Reads an edge list in text, Parquet or Matrix Market: a file, a glob, a folder or a list.
+
+    Columns go by name or by position; the default is the first two. Repeated edges count once,
+    or have their weights summed.
+    """
+    from .graph.dask_sources import store_triples
+    from .io.edge_parts import read_edge_parts  # these import pandas, Arrow and Dask's arrays
+
+    engine, scheduler = current_engine(), current_backend().scheduler
+    read = read_edge_parts(
+        path, source=source, target=target, weight=weight, directed=directed, scheduler=scheduler
+    )
+    matrix = of_stored(store_triples(read.chunks, (read.count, read.count), dtype=np.float64))
+    return Edges(matrix, partial(_fetch, engine, read.nodes))
+
+
+def _fetch(engine: Engine, nodes: Any) -> np.ndarray:
+    return nodes.compute(scheduler=backend_of(engine).scheduler)
