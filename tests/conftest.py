@@ -42,6 +42,11 @@ def cpu_cluster(workers, **options):
         yield client
 
 
+def threaded_cluster(workers):
+    """Its workers are threads of this process, so a test can look inside them."""
+    return cpu_cluster(workers, processes=False, protocol="inproc://", host=None)
+
+
 @contextmanager
 def nccl_cluster(workers=2):
     """dask-cuda workers. NCCL lets them share a GPU if it takes them for several hosts."""

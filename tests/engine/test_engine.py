@@ -5,7 +5,7 @@ import pytest
 from distributed import get_task_stream
 
 import gpuflow as gf
-from tests.conftest import cpu_cluster, on
+from tests.conftest import on, threaded_cluster
 from tests.helpers import T, assert_same, total
 
 T40 = np.arange(1, 41) * np.arange(40, 0, -1) / 2
@@ -107,7 +107,7 @@ def test_gangs_of_several_clients_and_threads_take_turns(client2):
 
 def test_workers_that_are_threads_of_this_process():
     with (
-        cpu_cluster(2, processes=False, protocol="inproc://", host=None) as client,
+        threaded_cluster(2) as client,
         gf.Engine(client, device="cpu"),
     ):
         assert_same(gf.linalg.cg(T(40), np.ones(40), rtol=1e-12)[0], T40)

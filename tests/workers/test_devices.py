@@ -1,5 +1,6 @@
 import ast
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,7 @@ import gpuflow_workers
 from gpuflow_workers.codegen.ufuncs import ARITY, UFUNCS
 from gpuflow_workers.devices.compilers import CUDACompiler
 from tests.compiler.test_random_graphs import RandomProgram
-from tests.conftest import on
+from tests.conftest import GPU_FORMATS, on, threaded_cluster
 from tests.helpers import T, total
 
 
@@ -31,16 +32,38 @@ def test_the_generated_cuda_compiles(engine, tmp_path):
         ufuncs = [getattr(np, n) for n, kind in UFUNCS if kind == dtype.kind and n not in ARITY]
         gf.sync_out(x.max(), x.min(), gf.csr([[1, 2]]) @ x, *(f(*[x] * f.nin) for f in ufuncs))
 
+    assert compile_as_cuda(engine._backend._runtime, tmp_path) > 50
+
+
+def test_the_cuda_of_several_ranks_compiles(tmp_path):
+    pytest.importorskip("cupy", reason="install the nvrtc extra")
+    with (
+        dask.config.set(GPU_FORMATS),
+        threaded_cluster(2) as client,
+        gf.Engine(client, device="cpu"),
+    ):
+        A, X = gf.gallery.mesh2d(5000), gf.random((5000, 20), split=gf.split.Cyclic())
+        gf.sync_out(
+            (A @ X[:, 0]).sum(), A @ gf.shift(X, -2), gf.gallery.rmat(11) @ gf.zeros((2048, 3))
+        )
+        runtime = client.cluster.workers[0].plugins["gpuflow"].runtimes["cpu"]
+        assert any("MOVE_GROUP" in code.body for code in runtime.device._functions)
+        assert compile_as_cuda(runtime, tmp_path) > 10
+
+
+def compile_as_cuda(runtime, folder):
+    """Returns how many kernels there were. Replay and shared memory are the CPU's alone."""
+
     def build(numbered):
         number, code = numbered
-        compiler, target = CUDACompiler(("90", "75")[number % 2]), tmp_path / str(number)
+        compiler, target = CUDACompiler(("90", "75")[number % 2]), folder / str(number)
         compiler.compile(compiler.render(code), target)
         return target.read_bytes()[:4]
 
-    codes = [c for c in engine._backend._runtime.device._functions if "Each launch" not in c.body]
+    codes = [c for c in runtime.device._functions if not re.search("Each launch|Message", c.body)]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         assert set(pool.map(build, enumerate(codes))) == {b"\x7fELF"}
-    assert len(codes) > 50
+    return len(codes)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

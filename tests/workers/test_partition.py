@@ -14,7 +14,7 @@ from gpuflow_workers.executor import Executor
 from gpuflow_workers.ir import Equation, Partition, Product, Var
 from gpuflow_workers.splits import Split
 from gpuflow_workers.transports.shared import SharedTransport
-from tests.conftest import DISTRIBUTED, cpu_cluster, on
+from tests.conftest import DISTRIBUTED, on, threaded_cluster
 from tests.helpers import T, assert_same, explained, partition_of, random_matrix, sample
 
 
@@ -138,7 +138,7 @@ def test_the_fused_kernel_runs_on_the_interior_before_the_halo_is_awaited(monkey
     monkeypatch.setattr(Executor, "_launch", launching)
     monkeypatch.setattr(SharedTransport, "finish", finishing)
     with (
-        cpu_cluster(2, processes=False, protocol="inproc://", host=None) as client,
+        threaded_cluster(2) as client,
         gf.Engine(client, device="cpu"),
     ):
         assert (gf.csr(T(5000)) @ np.ones(5000)).compute().sum() == 2

@@ -11,7 +11,7 @@ import pytest
 import gpuflow as gf
 from gpuflow_workers.transports import shared
 from gpuflow_workers.transports.base import Message
-from tests.conftest import cpu_cluster, on
+from tests.conftest import on, threaded_cluster
 from tests.helpers import T, total
 
 SIZES = (1, 8, 3_000_001, 5, 70_000)
@@ -116,7 +116,7 @@ def test_shared_memory_is_private_and_has_no_name_once_it_is_mapped(monkeypatch)
 
     monkeypatch.setattr(shared.os, "posix_fallocate", noting)
     with (
-        cpu_cluster(2, processes=False, protocol="inproc://", host=None) as client,
+        threaded_cluster(2) as client,
         gf.Engine(client, device="cpu") as engine,
     ):
         assert gf.linalg.cg(T(40), np.ones(40))[1] == 0
