@@ -23,6 +23,8 @@ _REACH = np.iinfo(np.int16).max - WARP
 """Padding borrows a column from another row of its slice, which must be within reach too."""
 _BATCH = 8
 """The most entries of a row that a GPU's thread loads at once."""
+_AHEAD = 256
+"""Entries. Amid the gathers, a CPU does not fetch the matrix far enough ahead by itself."""
 _IN_FLIGHT = 24
 """The most values that it gathers at once, over the columns of a tile."""
 
@@ -216,8 +218,11 @@ class Sliced(Format):
             self._point_at(source, operand, "top")
             source.write(f"""
                 {c_type(dtype)} sum[{height}] = {{0}};
-                for (int64 k = {width}, place = at; k > 0; k--, place += {height})
+                for (int64 k = {width}, place = at; k > 0; k--, place += {height}) {{
+                  __builtin_prefetch({values} + place + {_AHEAD});
+                  __builtin_prefetch({columns} + place + {_AHEAD});
                   {each} {add_term}
+                }}
                 {each} {sums}[top - {first} + u] = sum[u];
             """)
         if dtype.kind in "fc":
