@@ -104,16 +104,19 @@ class Matrix:
         return not any(term.sparse for term in self._terms)
 
     def __mul__(self, scale: Any) -> "Matrix":
-        if isinstance(scale, Matrix) or np.ndim(scale):
-            raise TypeError("* scales a matrix by a scalar; scale its rows with gf.diags(v) @ A")
-        dtype = result_type(Operand(None, self.dtype), as_operand(scale))
-        terms = [term.scaled(as_array(scale)) for term in self._terms]
-        return Matrix(terms, self.shape, dtype)
+        scale = self._promoted(scale)
+        return Matrix([term.scaled(scale) for term in self._terms], self.shape, scale.dtype)
 
     __rmul__ = __mul__
 
     def __truediv__(self, scale: Any) -> "Matrix":
-        return self * (1 / scale)
+        return self * (1 / self._promoted(scale))
+
+    def _promoted(self, scale: Any) -> Array:
+        """In the result's dtype, so that two scales are not combined in a narrower one."""
+        if isinstance(scale, Matrix) or np.ndim(scale):
+            raise TypeError("a matrix is scaled by a scalar; scale its rows with gf.diags(v) @ A")
+        return Array(as_value(scale, result_type(Operand(None, self.dtype), as_operand(scale))))
 
     def __neg__(self) -> "Matrix":
         return self * -1

@@ -7,6 +7,7 @@ import numpy as np
 
 from gpuflow_workers.ir import Shape
 from gpuflow_workers.jobs import matrices
+from gpuflow_workers.splits import Split
 
 from ..engine.engine import current_backend
 from . import build
@@ -91,30 +92,23 @@ def merged(terms: Sequence[Term], shape: Shape, dtype: np.dtype) -> Sparse:
     forbid_traced(as_value(x) for term in terms for x in term[1:] if x is not None)
     backend, first = current_backend(), terms[0].sparse
     home, columns = first.stored.home if first else home_split(shape), home_split(shape[::-1])
-    held = []
+    held = []  # the factors stay on the devices until the gang has read them
 
-    def factor(x: Any, split: Any) -> list[Any]:
+    def factor(x: Any, split: Split) -> list[Any]:
         if x is None:
             return [None] * backend.ranks
         kept, parts = shares(x.astype(dtype), split)
         held.append(kept)
         return parts
 
-    by_term = [
-        zip(
-            factor(
-                product(term.scale, None if term.left is None else term.left.astype(dtype)), home
-            ),
-            [term.sparse and term.sparse.key] * backend.ranks,
-            factor(term.right, columns),
-            strict=True,
-        )
-        for term in terms
-    ]
+    by_term = []
+    for sparse, scale, left, right in terms:
+        lefts = factor(product(scale, None if left is None else left.astype(dtype)), home)
+        keys = [sparse and sparse.key] * backend.ranks
+        by_term.append(zip(lefts, keys, factor(right, columns), strict=True))
     each = zip(*by_term, strict=True)
-    result = Sparse(
-        placed(backend.store(matrices.combine, home, shape[1], columns, dtype, each=each))
-    )
+    stored = backend.store(matrices.combine, home, shape[1], columns, dtype, each=each)
+    result = Sparse(placed(stored))
     if first:
         result.follow(first)
     return result

@@ -38,6 +38,13 @@ def test_algebra_is_scipys(engine, shape):
     assert_acts_as(-(gf.diags(u) @ A @ gf.diags(v) + B).H, -(left @ a @ right + b).conj().T)
 
 
+@on("reference")
+def test_a_narrow_scale_costs_a_wide_matrix_no_digits(engine):
+    A, three = gf.csr(T(3)), np.float32(3)
+    assert_same((three * (0.1 * A)).diagonal().compute(), [0.6] * 3, digits=15)
+    assert_same((A / three).diagonal().compute(), [2 / 3] * 3, digits=15)
+
+
 def test_a_laplacian_from_its_parts(engine):
     host = random_matrix(np.random.default_rng(2), 30, 30, "bool")
     A = gf.csr(host)
