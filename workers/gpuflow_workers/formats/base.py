@@ -38,11 +38,20 @@ class Operand:
     dtype: np.dtype
     rows: int
     width: int
+    by_rows: bool = False
+    """If so, a row's values are together instead, and a scattered read of them is one line."""
 
-    def column(self, source: Source) -> str:
-        """The address of column `tile + c`."""
+    def at(self, source: Source, row: str) -> str:
+        """The address of a row of column `tile + c`."""
         start = source.pointer(self.dtype, self.buffer)
-        return start if self.width == 1 else f"({start} + (tile + c) * {source.integer(self.rows)})"
+        if self.width > 1:
+            stride = "1" if self.by_rows else source.integer(self.rows)
+            start += f" + (tile + c) * {stride}"
+        return f"({start} + {self.offset(source, row)})"
+
+    def offset(self, source: Source, rows: str) -> str:
+        spread = self.by_rows and self.width > 1
+        return f"(int64){rows} * {source.extent(self.width)}" if spread else rows
 
     def zero_sums(self, source: Source) -> str:
         """Declares a running sum for each column of a tile."""

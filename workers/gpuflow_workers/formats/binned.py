@@ -90,12 +90,11 @@ class Binned(Format):
     def stages(
         self, operand: Operand, scratch: Callable[[int], Buffer]
     ) -> tuple[list[Routine], Operand]:
-        gathered, sums = (
-            Operand(
-                scratch(n * operand.width * operand.dtype.itemsize), operand.dtype, n, operand.width
-            )
-            for n in (len(self._used), self._pieces + 1)
-        )
+        def like_operand(rows: int) -> Operand:
+            buffer = scratch(rows * operand.width * operand.dtype.itemsize)
+            return Operand(buffer, operand.dtype, rows, operand.width, by_rows=True)
+
+        gathered, sums = like_operand(len(self._used)), like_operand(self._pieces + 1)
         return [self._gather(operand, gathered), self._sum_pieces(gathered, sums)], sums
 
     def _gather(self, operand: Operand, gathered: Operand) -> Routine:
@@ -105,7 +104,7 @@ class Binned(Format):
             source.write(f"""
                 const int used = {used};
                 {each_column(source, operand.width)}
-                  {gathered.column(source)}[row] = READ_OFTEN({operand.column(source)} + used);
+                  *{gathered.at(source, "row")} = READ_OFTEN({operand.at(source, "used")});
             """)
         return source.finish(self._device.blocks_for(gathered.rows))
 
@@ -119,14 +118,14 @@ class Binned(Format):
             totals = self._lanes.write_row(source, gathered, "row")
             add = scalars.function(source, "add", sums.dtype)
             with source.scope(each_column(source, sums.width)):
-                target = f"{sums.column(source)}[piece]"
+                target = f"*{sums.at(source, 'piece')}"
                 source.write(f"SUM_LANES({target}, {totals}[c], row, siblings, {add});")
         return source.finish(self._device.blocks_for(len(self._siblings)))
 
     def write_row(self, source: Source, operand: Operand, row: str) -> str:
         sums = operand.zero_sums(source)
         first = self._device.argument(source, self._first_piece)
-        piece = f"READ_OFTEN({operand.column(source)} + piece)"
+        piece = f"READ_OFTEN({operand.at(source, 'piece')})"
         source.write(f"""
             for (int piece = {first}[{row}], stop = {first}[{row} + 1]; piece < stop; piece++)
               {each_column(source, operand.width)}

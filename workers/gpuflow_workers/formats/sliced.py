@@ -156,7 +156,7 @@ class Sliced(Format):
 
     def _point_at(self, source: Source, operand: Operand, row: str) -> None:
         """Writes `x`, the address that the row's columns count from."""
-        origin = operand.column(source) + (f" + {row}" if self._near else "")
+        origin = operand.at(source, row if self._near else "0")
         source.write(f"const {c_type(operand.dtype)} *x = {origin};")
 
     def _add_term(self, source: Source, stored: str, x: str, total: str, dtype: np.dtype) -> str:
@@ -198,7 +198,8 @@ class Sliced(Format):
             load("values", self._values.dtype, stored(self._values))
         with source.scope(each_column(source, operand.width)):
             self._point_at(source, operand, row)
-            load("gathered", operand.dtype, "READ_OFTEN(x + columns[u])")
+            offset = operand.offset(source, "columns[u]")
+            load("gathered", operand.dtype, f"READ_OFTEN(x + {offset})")
             # Past the row's end this adds a finite value times zero.
             add = self._add_term(source, "values[u]", "gathered[u]", f"{sums}[c]", operand.dtype)
             source.write(f"{each} {add}")
