@@ -49,4 +49,4 @@ def read_edges(
 
 
 def _fetch(engine: Engine, nodes: Any) -> np.ndarray:
-    return nodes.compute(scheduler=backend_of(engine).scheduler)
+    return backend_of(engine).compute(nodes)[0]

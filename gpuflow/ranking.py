@@ -12,6 +12,7 @@ from .graph.constructors import csr
 from .graph.loops import loop
 from .graph.matrix import Matrix, as_sparse, of_sparse
 from .graph.sync import check, sync_in
+from .graph.tracing import outside_loops
 from .linalg.info import Reason, TracedInfo
 from .linalg.problem import deliver, require_at_least_zero, step_limit
 
@@ -66,9 +67,11 @@ class _State(NamedTuple):
 def _walk(
     A: Matrix, alpha: float, tol: float, maxiter: int, personalization: Any
 ) -> tuple[Any, Any, Any, Any]:
+    edges = as_sparse(A)
     if A not in _spreads:
-        _spreads[A] = _inverse_out_weights(A)
-    spread, incoming = _spreads[A], of_sparse(as_sparse(A).transposed())
+        with outside_loops():
+            _spreads[A] = _inverse_out_weights(of_sparse(edges))
+    spread, incoming = _spreads[A], of_sparse(edges.transposed())
     jump = 1 / A.shape[0] if personalization is None else _distribution(personalization, A.shape[0])
 
     def state(scores: Any, change: Any, iterations: Any) -> _State:

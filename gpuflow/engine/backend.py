@@ -1,5 +1,6 @@
 """What the graph needs of an engine. By default, it is this process alone."""
 
+import sys
 import threading
 import uuid
 import weakref
@@ -8,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import count
 from typing import Any
 
+import dask
 import numpy as np
 import psutil
 
@@ -18,6 +20,8 @@ from gpuflow_workers.store import Job
 from ..ir.program import Program
 from .data import MatrixData, Resident, Stored
 
+OWN_CLIENT = "gpuflow"
+"""The name of a Dask client that an engine opens, and closes with itself."""
 Output = tuple[np.ndarray | Resident, np.ndarray | None]
 """What stands for a value from now on, and the value itself if it was fetched."""
 
@@ -70,11 +74,20 @@ class Backend(ABC):
         """For `dask.compute`."""
         return self.client or "threads"
 
+    def ready(self, future: Any) -> Any:
+        """Waits for one of Dask's futures, and returns what stands for it in a graph of ours."""
+        return future.result()
+
+    def persist(self, *lazy: Any) -> list[Any]:
+        """Has Dask compute collections together, and waits. The results must be held while used."""
+        return list(dask.persist(*lazy, scheduler=_own_scheduler(lazy)))
+
+    def compute(self, *lazy: Any) -> list[Any]:
+        return list(dask.compute(*lazy, scheduler=_own_scheduler(lazy)))
+
     def for_ranks(self, function: Callable[..., Any], args: Sequence[Sequence[Any]]) -> list[Any]:
         """Has Dask call a function on each rank's arguments, which may be lazy, for a job's use."""
-        import dask
-
-        return list(dask.compute(*(dask.delayed(function)(*a) for a in args), scheduler="threads"))
+        return self.compute(*(dask.delayed(function)(*own) for own in args))
 
     def token(self, layout: Layout | None = None) -> Resident:
         order = self.order_token(layout.split) if layout and layout.split else None
@@ -104,3 +117,9 @@ class Backend(ABC):
         summaries = self.ask(function, token.key, home, *args, each=each)
         entries = Split(tuple(summary.entries for summary in summaries))
         return Stored(token, (home.total, columns), summaries[0].dtype, home, entries)
+
+
+def _own_scheduler(lazy: Sequence[Any]) -> Any:
+    """Collections that are made of futures can be computed only by their client."""
+    futures = sys.modules["distributed"].futures_of(lazy) if "distributed" in sys.modules else []
+    return futures[0].client if futures else "threads"

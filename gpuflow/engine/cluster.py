@@ -11,7 +11,7 @@ from typing import Any
 import dask
 import numpy as np
 from dask.utils import parse_timedelta
-from distributed import Client, Future
+from distributed import Client, Future, futures_of
 from scipy.sparse import issparse
 
 from gpuflow_workers import plugin
@@ -57,6 +57,21 @@ class ClusterBackend(GangBackend):
 
     def release(self, key: str) -> None:
         self._released.add(key)
+
+    def ready(self, future: Future) -> Future:
+        self._await_all([future])
+        return future
+
+    def persist(self, *lazy: Any) -> list[Any]:
+        self._await_all(futures_of(lazy))  # another client's may not have reached the scheduler
+        persisted = list(dask.persist(*lazy, scheduler=self.client))
+        self._await_all(futures_of(persisted))
+        return persisted
+
+    def compute(self, *lazy: Any) -> list[Any]:
+        futures = self.client.compute(list(lazy))
+        self._await_all(futures)
+        return self.client.gather(futures)
 
     def for_ranks(self, function: Callable[..., Any], args: Sequence[Sequence[Any]]) -> list[Any]:
         """Loosely pinned, since a strictly pinned task would wait for ever for a lost worker."""

@@ -13,16 +13,25 @@ from distributed import Client, LocalCluster, Nanny, Scheduler, SpecCluster
 from gpuflow_workers.devices.probe import gpu_count
 from gpuflow_workers.errors import Error
 
+from .backend import OWN_CLIENT
 from .cluster import ClusterBackend
 
 _LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 _connecting = threading.Lock()
 
 
-def connect(client: Any, workers: int | None, device: str) -> ClusterBackend:
+def connect(
+    client: Any, workers: int | None, device: str, current: Client | None
+) -> ClusterBackend:
     with ExitStack() as owned:
         if workers:
             client = owned.enter_context(_start(workers, device))
+        elif (
+            current
+            and current.scheduler
+            and current.scheduler.address == getattr(client, "scheduler_address", client)
+        ):
+            client = current  # Dask does not order what two clients say of the same futures
         if not isinstance(client, Client):
             try:
                 client = _current_client(client)
@@ -40,7 +49,7 @@ def _current_client(cluster: Any) -> Client:
     Dask's config is left alone, since engines need not close in the order that they opened.
     """
     with _connecting, dask.config.set(scheduler=dask.config.get("scheduler", None)):
-        return Client(cluster)
+        return Client(cluster, name=OWN_CLIENT)
 
 
 def _start(workers: int, device: str) -> Any:

@@ -11,7 +11,7 @@ import dask.config
 from gpuflow_workers.devices.probe import why_no_compiler, why_no_cuda
 from gpuflow_workers.errors import Error, InputError
 
-from .backend import Backend
+from .backend import OWN_CLIENT, Backend
 from .local import LocalBackend
 from .reference import ReferenceBackend
 
@@ -42,7 +42,6 @@ class Engine:
         if client is not None and workers is not None:
             raise InputError("give a client or a number of workers, not both")
         self._backend = _open_backend(client, workers, device)
-        self._owns_client = bool(workers) or client not in (None, self._backend.client)
         self._thread = threading.current_thread()
         _open.append(self)
 
@@ -121,7 +120,7 @@ def _open_backend(client: Any, workers: int | None, device: str) -> Backend:
         return ReferenceBackend() if device == "reference" else LocalBackend(device)
     from .connect import connect  # importing `distributed` takes half a second
 
-    return connect(client, workers, device)
+    return connect(client, workers, device, _default_client())
 
 
 def _default_client() -> Any:
@@ -130,7 +129,7 @@ def _default_client() -> Any:
         client = sys.modules["distributed"].Client.current()
     except (KeyError, ValueError):
         return None
-    return None if any(e._backend.client is client and e._owns_client for e in _open) else client
+    return None if f"-{OWN_CLIENT}-" in client.id else client
 
 
 def _local_device(asked: str, may_interpret: bool) -> str:

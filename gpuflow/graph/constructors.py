@@ -5,8 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, issparse
 
 from gpuflow_workers.errors import InputError
 from gpuflow_workers.ir import Shape
@@ -35,7 +34,7 @@ def csr(source: Any, *, shape: Shape | None = None, split: Explicit | None = Non
         if shape not in (None, source.shape):
             raise InputError(f"the matrix's shape is {source.shape}, not {shape}")
         return source if split is None else of_sparse(as_sparse(source).resplit(split))
-    if not _has_lazy_parts(source):
+    if not _comes_in_parts(source):
         return adopt(canonical_csr(source, shape), split)
     from .dask_sources import store_lazy
 
@@ -54,7 +53,7 @@ def csr_from_rows(
     if not callable(fn):
         raise InputError(f"gf.csr_from_rows needs a function of (start, stop), not {fn!r}")
     shape = _checked_shape(shape)
-    rows = partial(_checked_rows, fn, shape[1])
+    rows = partial(_checked_rows, fn, shape)
     rows.__name__ = getattr(fn, "__name__", repr(fn))  # type: ignore[attr-defined]
     return generated(rows, shape, split)
 
@@ -86,20 +85,20 @@ def _checked_shape(shape: Any) -> Shape:
     raise InputError(f"a matrix's shape is two whole numbers of 0 or more, not {shape!r}")
 
 
-def _has_lazy_parts(source: Any) -> bool:
+def _comes_in_parts(source: Any) -> bool:
     match source:
         case tuple((data, (row, column))):
             return any(map(is_lazy, (data, row, column)))
         case list() | tuple():
-            return any(map(is_lazy, source))
+            return any(is_lazy(block) or issparse(block) for block in source)
     return is_lazy(source)
 
 
-def _checked_rows(fn: Callable[[int, int], Any], columns: int, start: int, stop: int) -> csr_array:
-    if start == stop:
-        return csr_array((0, columns), dtype=np.bool_)
+def _checked_rows(fn: Callable[[int, int], Any], shape: Shape, start: int, stop: int) -> csr_array:
+    if start == stop:  # bool leaves the dtype to the other ranks
+        return csr_array((0, shape[1]), dtype=bool if shape[0] else float)
     rows = fn(start, stop)
     try:
-        return canonical_csr(rows, (stop - start, columns), start)
+        return canonical_csr(rows, (stop - start, shape[1]), start)
     except InputError as error:
         raise InputError(f"rows {start} to {stop} of gf.csr_from_rows: {error}") from error

@@ -1,7 +1,9 @@
 """Arrays from Dask and to Dask. On a cluster, no chunk passes through the client."""
 
+import uuid
 from typing import Any
 
+import dask
 import dask.array as da
 import numpy as np
 
@@ -13,19 +15,45 @@ from ..engine.data import Chunked, as_declared
 from ..engine.engine import backend_of, current_backend
 from . import build
 from .evaluate import evaluate
-from .hosts import as_dask_array, require_two_dimensions, snapshot, supported
+from .hosts import is_lazy, require_two_dimensions, snapshot, supported
 from .values import Value, engine_of, leaf
 
 
+def dask_arrays(*given: Any) -> list[da.Array]:
+    """Computed, with the lengths of their chunks known. Hold them while their chunks are used."""
+    for each in given:
+        if is_lazy(each) and not hasattr(type(each), "ndim"):
+            raise InputError(
+                f"a {type(each).__name__} has no known shape; wrap it in dask.array.from_delayed"
+            )
+    arrays = list(given)
+    if at := [k for k, each in enumerate(given) if hasattr(each, "to_dask_array")]:
+        from .dask_frames import aligned, as_array
+
+        held = aligned([given[k] for k in at])
+        for k, frame in zip(at, held, strict=True):
+            arrays[k] = as_array(frame)
+    return list(map(_with_lengths, current_backend().persist(*map(da.asarray, arrays))))
+
+
+def _with_lengths(array: da.Array) -> da.Array:
+    if not np.isnan(array.size):
+        return array
+    shapes = current_backend().compute(*map(dask.delayed(np.shape), array.to_delayed().flat))
+    grid = np.reshape(shapes, (*array.numblocks, array.ndim))
+    edges = (np.moveaxis(grid[..., axis], axis, 0) for axis in range(array.ndim))
+    chunks = tuple(tuple(edge.reshape(len(edge), -1)[:, 0].tolist()) for edge in edges)
+    return da.Array(array.dask, array.name, chunks, meta=array)
+
+
 def from_dask(given: Any) -> Value:
-    backend = current_backend()
-    array = as_dask_array(given, backend.scheduler)
+    backend, (array,) = current_backend(), dask_arrays(given)
     require_two_dimensions(array.shape)
-    dtype = supported(array.dtype)
-    chunks = array.map_blocks(_chunk, dtype, meta=np.empty((0,) * array.ndim, dtype))
+    dtype, name = supported(array.dtype), f"gpuflow-sync-in-{uuid.uuid4().hex}"
+    chunks = array.map_blocks(_chunk, dtype, name=name, meta=np.empty((0,) * array.ndim, dtype))
     if backend.client and array.ndim:
-        return leaf(Chunked(backend.client.persist(chunks)), tuple(map(int, array.shape)), dtype)
-    host = as_declared(snapshot(chunks.compute(scheduler=backend.client)), array.shape)
+        return leaf(Chunked(*backend.persist(chunks)), tuple(map(int, array.shape)), dtype)
+    host = as_declared(snapshot(*backend.compute(chunks)), array.shape)
     return leaf(host, host.shape, host.dtype)
 
 

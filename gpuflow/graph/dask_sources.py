@@ -1,5 +1,6 @@
 """Matrices from Dask's futures and collections. Dask brings each worker its rows."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,7 +22,8 @@ from gpuflow_workers.splits import Split, overlap
 from ..engine.data import Stored
 from ..engine.engine import current_backend
 from ..split import Explicit
-from .hosts import as_dask_array, is_future, snapshot
+from .dask_arrays import dask_arrays
+from .hosts import is_future, snapshot
 from .sources import canonical_csr, index_array
 from .sparse import home_split
 
@@ -36,10 +38,11 @@ def store_lazy(source: Any, shape: Shape | None, split: Explicit | None) -> Stor
             return _store_blocks(source, shape, split)
         case _ if isinstance(source, Delayed) or is_future(source):
             return _store_blocks([source], shape, split)
-    if source.ndim != 2:
-        raise InputError(f"a matrix is two-dimensional, but this has shape {source.shape}")
-    chunks = as_dask_array(source, current_backend().scheduler).to_delayed()
-    return _store_blocks([dask.delayed(_side_by_side)(*row) for row in chunks], shape, split)
+    (array,) = dask_arrays(source)
+    if array.ndim != 2 or shape not in (None, array.shape):
+        raise InputError(f"its shape is {array.shape}, not {shape or 'two-dimensional'}")
+    blocks = [dask.delayed(_side_by_side)(*row) for row in array.to_delayed()]
+    return _store_blocks(blocks, array.shape, split)
 
 
 def _side_by_side(*chunks: Any) -> sparse.csr_array:
@@ -48,11 +51,9 @@ def _side_by_side(*chunks: Any) -> sparse.csr_array:
 
 def _store_blocks(blocks: Sequence[Any], shape: Shape | None, split: Explicit | None) -> Stored:
     backend = current_backend()
-    if not backend.client:
-        blocks = [block.result() if is_future(block) else block for block in blocks]
-    checked = [dask.delayed(_checked_block)(block, at) for at, block in enumerate(blocks)]
-    checked = list(dask.persist(*checked, scheduler=backend.scheduler))
-    types = dask.compute(*((b.shape, b.dtype) for b in checked), scheduler=backend.scheduler)
+    blocks = [backend.ready(block) if is_future(block) else block for block in blocks]
+    checked = backend.persist(*(dask.delayed(_checked_block)(b, at) for at, b in enumerate(blocks)))
+    types = backend.compute(*map(dask.delayed(operator.attrgetter("shape", "dtype")), checked))
     (heights, widths), dtypes = zip(*(own for own, _ in types), strict=True), [t for _, t in types]
     given = Split(heights)
     for at, width in enumerate(widths):
@@ -85,8 +86,7 @@ def _stacked(columns: int, dtype: np.dtype, *pieces: sparse.csr_array) -> sparse
 def _store_columns(
     data: Any, row: Any, column: Any, shape: Shape | None, split: Explicit | None
 ) -> Stored:
-    scheduler = current_backend().scheduler
-    arrays = [as_dask_array(given, scheduler) for given in (data, row, column)]
+    backend, arrays = current_backend(), dask_arrays(data, row, column)
     if len({array.shape for array in arrays}) > 1 or arrays[0].ndim != 1:
         shapes = ", ".join(str(array.shape) for array in arrays)
         raise InputError(f"data, row and col must be vectors of one length, not of shapes {shapes}")
@@ -94,8 +94,7 @@ def _store_columns(
     parts = zip(*(da.rechunk(array, finest).to_delayed() for array in arrays), strict=True)
     chunks = [dask.delayed(_checked_triples)(*part) for part in parts]
     if shape is None:
-        chunks = list(dask.persist(*chunks, scheduler=scheduler))
-        extents = dask.compute(*map(dask.delayed(_extent), chunks), scheduler=scheduler)
+        extents = backend.compute(*map(dask.delayed(_extent), chunks))
         shape = tuple(map(max, zip(*extents, strict=True)))
     return store_triples(chunks, shape, split)
 
@@ -116,10 +115,7 @@ def store_triples(
 ) -> Stored:
     """Each chunk gives `(data, row, col)`. Duplicates are summed before the cast to `dtype`."""
     backend, home = current_backend(), home_split(shape, split)
-    dealt = [dask.delayed(_dealt)(chunk, home.sizes, shape) for chunk in chunks]
-    dealt = list(
-        dask.persist(*dealt, scheduler=backend.scheduler)
-    )  # keeps each piece's graph small
+    dealt = backend.persist(*(dask.delayed(_dealt)(chunk, home.sizes, shape) for chunk in chunks))
     own = [
         (run.start, (run.stop - run.start, shape[1]), dtype, *(pieces[rank] for pieces in dealt))
         for rank, run in enumerate(home.runs())

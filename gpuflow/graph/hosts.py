@@ -3,7 +3,6 @@
 import sys
 from typing import Any
 
-import dask.config
 import numpy as np
 from numpy.typing import DTypeLike
 from scipy.sparse import issparse
@@ -36,22 +35,6 @@ def is_future(value: Any) -> bool:
 def is_lazy(value: Any) -> bool:
     """Whether it is one of Dask's collections or futures."""
     return hasattr(type(value), "__dask_graph__") or is_future(value)
-
-
-def as_dask_array(value: Any, scheduler: Any) -> Any:
-    """With the lengths of its chunks known, for which it may have to be computed."""
-    import dask.array as da
-
-    if is_lazy(value) and not hasattr(type(value), "ndim"):
-        raise InputError(
-            f"a {type(value).__name__} has no known shape; wrap it in dask.array.from_delayed"
-        )
-    array = value.to_dask_array() if hasattr(value, "to_dask_array") else da.asarray(value)
-    if np.isnan(array.size):
-        array = array.persist(scheduler=scheduler)
-        with dask.config.set(scheduler=scheduler):
-            array.compute_chunk_sizes()
-    return array
 
 
 def snapshot(value: Any) -> np.ndarray:

@@ -134,7 +134,8 @@ class Matrix:
         # True + True is True, which a sum of products would count twice.
         return of_sparse(result._sparse) if dtype.kind == "b" else result
 
-    __radd__ = __add__
+    def __radd__(self, other: Any) -> "Matrix":
+        return self if type(other) is int and other == 0 else self + other  # as `sum` starts
 
     def __sub__(self, other: Any) -> "Matrix":
         return self + (-other if isinstance(other, Matrix) else other)

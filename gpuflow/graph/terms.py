@@ -44,7 +44,14 @@ class Term(NamedTuple):
         x = product(rows(self.right), x)
         if self.sparse:
             x = Array(build.product(self.sparse.value, as_value(x)))
-        return product(self.scale, rows(self.left), x)
+        return self._weighted(x, rows(self.left))
+
+    def _weighted(self, x: Any, *vectors: Any) -> Array:
+        """A factor meets only entries, so `1 / A.sum(1)` may be infinite for a row with none."""
+        weighted = product(*vectors, x)
+        if self.sparse and weighted is not x:
+            weighted = np.where(x == 0, x, weighted)
+        return product(self.scale, weighted)
 
     def transposed(self) -> "Term":
         if not self.sparse:
@@ -64,7 +71,7 @@ class Term(NamedTuple):
     def diagonal(self, length: int, dtype: np.dtype) -> Array:
         ends = [x if x is None or len(x) == length else x[:length] for x in (self.left, self.right)]
         first: Any = Array(self.sparse.diagonal()) if self.sparse else ends.pop(0)
-        return product(self.scale, first.astype(dtype), *ends)
+        return self._weighted(first.astype(dtype), *ends)
 
     def sums(self, axis: int, dtype: np.dtype) -> Array:
         if not self.sparse:
@@ -72,9 +79,9 @@ class Term(NamedTuple):
         kept, summed = (self.left, self.right) if axis else (self.right, self.left)
         if summed is not None:
             plain = Term(self.sparse if axis else self.sparse.transposed())
-            return product(self.scale, kept, plain.times(summed.astype(dtype)))
+            return self._weighted(plain.times(summed.astype(dtype)), kept)
         sums = self.sparse.row_sums(dtype) if axis else self.sparse.column_sums(dtype)
-        return product(self.scale, kept, Array(sums))
+        return self._weighted(Array(sums), kept)
 
 
 def product(*factors: Any) -> Any:

@@ -60,7 +60,7 @@ def user_line() -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "an unknown line"
 
 
-_NOT_THE_USERS = ("gpuflow", "numpy", "contextlib")
+_NOT_THE_USERS = ("gpuflow", "numpy", "contextlib", "functools")
 
 
 def forbid_in_trace() -> None:

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import zarr
+from distributed import Client
 from scipy import sparse
 
 import gpuflow as gf
@@ -42,6 +43,7 @@ def test_each_worker_makes_its_own_rows(engine):
 def test_row_blocks_of_any_height_and_kind(engine):
     blocks = [HOST[:3].toarray(), HOST[3:3], HOST[3:60].tocoo(), HOST[60:]]
     assert_is_host(gf.csr([dask.delayed(rows) for rows in blocks]))
+    assert_is_host(gf.csr(blocks))
     assert_is_host(gf.csr(da.from_array(HOST.toarray(), chunks=(16, 30))))
 
 
@@ -60,6 +62,69 @@ def test_triples_in_any_order_as_arrays_and_series(engine):
     frame = frame[frame.i >= 10]
     kept = sparse.csr_array((data[row >= 10], (row[row >= 10], col[row >= 10])))
     assert_is_host(gf.csr((frame.w, (frame.i, frame.j))), kept)
+
+
+@on("cpu", "cpu-2")
+@pytest.mark.parametrize(
+    "reorder",
+    [
+        lambda frame: frame.sort_values("i"),
+        lambda frame: frame.shuffle("j"),
+        lambda frame: frame.merge(frame[["i"]].drop_duplicates(), on="i"),
+        lambda frame: frame.groupby(["i", "j"]).w.sum().reset_index(),
+        lambda frame: frame.map_partitions(lambda part: part.sample(frac=1)),
+        lambda frame: frame.astype({"i": "Int64", "j": "uint8[pyarrow]", "w": "Float64"}),
+    ],
+)
+def test_the_columns_of_a_frame_stay_aligned_in_any_order_and_type(engine, reorder):
+    coo = HOST.tocoo()
+    table = pd.DataFrame({"w": coo.data, "i": coo.row, "j": coo.col}).sample(frac=1, random_state=0)
+    frame = reorder(dd.from_pandas(table, npartitions=12, sort=False))
+    assert_is_host(gf.csr((frame.w, (frame.i, frame.j)), shape=HOST.shape))
+
+
+@on("cpu")
+def test_the_rows_may_be_an_index_and_the_values_an_array(engine):
+    coo = HOST.tocoo()
+    frame = dd.from_pandas(pd.DataFrame({"i": coo.col, "j": coo.row}), 3).set_index("i")
+    assert_is_host(
+        gf.csr((np.ones(HOST.nnz, bool), (frame.index, frame.j)), shape=(50, 70)), HOST.T != 0
+    )
+
+
+@on("cpu", "cpu-2")
+def test_sources_whose_chunks_have_unknown_lengths(engine):
+    dense = HOST.toarray()
+    frame, lazy = dd.from_pandas(pd.DataFrame(dense), npartitions=3), da.from_array(dense, 20)
+    assert_is_host(gf.csr(frame))
+    assert_is_host(gf.csr(lazy[lazy.sum(axis=1) > 0]), HOST[dense.sum(axis=1) > 0])
+    assert_same(gf.sync_in(frame.assign(flag=True)).compute(), np.column_stack([dense, [1] * 70]))
+
+
+@on("cpu", "cpu-2")
+def test_a_dask_array_is_read_at_the_call(engine, tmp_path):
+    stored = zarr.create_array(tmp_path / "x.zarr", shape=(4,), chunks=(2,), dtype="f8")
+    arrays = []
+    for value in (1, 2):
+        stored[:] = value
+        arrays.append(gf.sync_in(da.from_zarr(tmp_path / "x.zarr")))
+    stored[:] = 3
+    assert [x.tolist() for x in gf.sync_out(*arrays)] == [[1] * 4, [2] * 4]
+
+
+def test_futures_of_the_users_own_client_serve_an_engine_given_the_address(client2):
+    address = client2.scheduler.address
+    with gf.Engine(address, device="cpu"):
+        assert_is_host(gf.csr([client2.submit(HOST.copy, pure=False)]))
+        assert float(gf.sync_in(client2.persist(da.arange(9, chunks=2))).sum()) == 36
+    with Client(address) as mine:
+        with gf.Engine(address, device="cpu"):
+            assert mine.compute(gf.arange(9).to_dask().sum()).result() == 36
+        assert mine.status == "running"
+
+
+def series(values, dtype):
+    return dd.from_pandas(pd.Series(values, dtype=dtype), npartitions=1)
 
 
 def lazy_triples(data, row, col):
@@ -84,6 +149,9 @@ def fails(*_):
         (lambda: gf.csr([dask.delayed(np.ones)(2)]), "row block 0: .* two-dimensional"),
         (lambda: gf.csr_from_rows(lambda a, b: np.ones((9, 4)), (4, 4)), "rows . to . of .*shape"),
         (lambda: gf.csr_from_rows(np.ones, (4, -1)), "two whole numbers"),
+        (lambda: gf.sync_in(series([1, None], "Int64")), "missing values"),
+        (lambda: gf.sync_in(series([1, 2], "category")), "dtype category"),
+        (lambda: gf.csr(da.from_delayed(dask.delayed(T)(7), (3, 7), float)), r"not \(3, 7\)"),
         (lambda: gf.sync_in(dask.delayed(np.ones)(2)), "no known shape"),
         (lambda: gf.sync_in(da.ones(4, chunks=2).map_blocks(np.diff)).sum().compute(), "declare"),
     ],

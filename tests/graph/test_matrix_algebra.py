@@ -43,6 +43,19 @@ def test_a_narrow_scale_costs_a_wide_matrix_no_digits(engine):
     A, three = gf.csr(T(3)), np.float32(3)
     assert_same((three * (0.1 * A)).diagonal().compute(), [0.6] * 3, digits=15)
     assert_same((A / three).diagonal().compute(), [2 / 3] * 3, digits=15)
+    assert float((A * np.int32(50_000) * np.int32(50_000) * 10**30).sum()) == 5e39
+
+
+@on("reference", "cpu")
+def test_normalising_rows_leaves_empty_ones_empty(engine):
+    dense = np.array([[0, 1.0, 3, 0], [0, 0, 0, 0], [1, 0, 0, 3], [0, 1, 0, 0]])
+    A, expected = gf.csr(dense), sparse.csr_array(dense / [[4], [1], [4], [1]])
+    P = gf.diags(1 / A.sum(axis=1)) @ A
+    assert_acts_as(P, expected)
+    assert_acts_as(sum([P.T, P.T]), 2 * expected.T)
+    inside = gf.loop(lambda _: gf.pagerank(P), np.zeros(4), steps=1)
+    for scores in gf.sync_out(inside, gf.pagerank(P)):
+        assert_same(scores, gf.pagerank(expected))
 
 
 def test_a_laplacian_from_its_parts(engine):

@@ -7,7 +7,7 @@ from scipy.sparse import csr_array
 
 from ..codegen.dialects import CPU_GROUP
 from ..gang import Gang
-from ..splits import Split
+from ..splits import MOST_ROWS, Split
 from .block import assembled
 from .collectives import ask, distinct
 
@@ -44,12 +44,15 @@ def cut(held: list[csr_array], columns: Split, gang: Gang) -> tuple[dict[str, cs
 
     needed, places = distinct(outer_columns, columns.total)
     receives, requests = ask(needed, columns, gang)
+    for count in (len(needed), sum(map(len, requests))):
+        Split((count,)).require_within_limit()
     in_runs = all(not len(ids) or ids[-1] - ids[0] < len(ids) for ids in requests)
     halos, all_in_runs = zip(*gang.all_gather((len(needed), in_runs)), strict=True)
+    remote_rows = columns.total * (gang.size - 1)
     if all(all_in_runs):
         how = "in runs"
         sends = tuple(slice(int(r[0]), int(r[-1]) + 1) if len(r) else slice(0, 0) for r in requests)
-    elif sum(halos) > _MOST_OF_THE_VECTOR * columns.total * (gang.size - 1):
+    elif columns.total <= MOST_ROWS and sum(halos) > _MOST_OF_THE_VECTOR * remote_rows:
         how = "all-gathered"
         sends = tuple(slice(0, width * (peer != gang.rank)) for peer in range(gang.size))
         receives = Split(tuple(n * (peer != gang.rank) for peer, n in enumerate(columns.sizes)))
