@@ -33,7 +33,15 @@ def dask_arrays(*given: Any) -> list[da.Array]:
         held = aligned([given[k] for k in at])
         for k, frame in zip(at, held, strict=True):
             arrays[k] = as_array(frame)
-    return list(map(_with_lengths, current_backend().persist(*map(da.asarray, arrays))))
+    return list(map(_with_lengths, current_backend().persist(*map(_renamed, arrays))))
+
+
+def _renamed(given: Any) -> da.Array:
+    """Under its own keys, Dask might still have what the source held at an earlier call."""
+    array = da.asarray(given)
+    return array.map_blocks(
+        lambda chunk: chunk, name=f"gpuflow-read-{uuid.uuid4().hex}", meta=array
+    )
 
 
 def _with_lengths(array: da.Array) -> da.Array:
@@ -49,8 +57,8 @@ def _with_lengths(array: da.Array) -> da.Array:
 def from_dask(given: Any) -> Value:
     backend, (array,) = current_backend(), dask_arrays(given)
     require_two_dimensions(array.shape)
-    dtype, name = supported(array.dtype), f"gpuflow-sync-in-{uuid.uuid4().hex}"
-    chunks = array.map_blocks(_chunk, dtype, name=name, meta=np.empty((0,) * array.ndim, dtype))
+    dtype = supported(array.dtype)
+    chunks = array.map_blocks(_chunk, dtype, meta=np.empty((0,) * array.ndim, dtype))
     if backend.client and array.ndim:
         return leaf(Chunked(*backend.persist(chunks)), tuple(map(int, array.shape)), dtype)
     host = as_declared(snapshot(*backend.compute(chunks)), array.shape)

@@ -57,6 +57,18 @@ FUNCTION double now(void) {{
   clock_gettime(CLOCK_MONOTONIC, &time);
   return time.tv_sec + 1e-9 * time.tv_nsec;
 }}
+
+// A yield lets a peer on this core run, and is quickest. But a busy stranger keeps the core for a
+// whole time slice, which a sleeper would take back on waking.
+FUNCTION void give_way(double waited, double *crowded_until) {{
+  const double start = now();
+  if (waited > 0.05 || start < *crowded_until) {{
+    nanosleep(&(struct timespec){{0, waited > 0.05 ? 200000 : 20000}}, 0);
+    return;
+  }}
+  sched_yield();
+  if (now() - start > 0.002) *crowded_until = now() + 0.03;
+}}
 """
 _EXCHANGE = Code(
     (
@@ -66,7 +78,8 @@ _EXCHANGE = Code(
     _HELPERS,
     """
   const Message *messages = (const Message *)(arguments + 9);
-  int64 *moved = state + 1;
+  double *crowded_until = (double *)state + 1;
+  int64 *moved = state + 2;
   for (int m = 0; m < count && !to_the_end; m++) moved[messages[m].lane] = 0;
   double idle_since = 0;
   for (int64 idle = 0; !__atomic_load_n(state, __ATOMIC_RELAXED); idle++) {
@@ -77,11 +90,10 @@ _EXCHANGE = Code(
       if (moved[message->lane] < message->offset + message->nbytes) awaited = 1 + message->lane / 2;
     }
     if (!awaited || (idle && !to_the_end)) return;
-    // Spin, then yield to a peer that may share this core, then sleep.
     if (idle == 200) idle_since = now();
     if (idle < 200) continue;
     const double waited = now() - idle_since;
-    if (waited < 0.05) sched_yield(); else nanosleep(&(struct timespec){0, 200000}, 0);
+    give_way(waited, crowded_until);
     if (1000 * waited > patience) *state = awaited;
   }""",
 )
@@ -125,7 +137,7 @@ class SharedTransport(Transport):
         self._segment = segment
         self._device = device
         self._gang = gang
-        self._state = state = np.zeros(1 + 2 * gang.size, np.int64)
+        self._state = state = np.zeros(2 + 2 * gang.size, np.int64)
         self._messages: list[int] = []
         gang.inbox.on_abort(lambda: state.put(0, _ABORTED))
         device.load([_EXCHANGE])
