@@ -12,7 +12,7 @@ _BATCH_SECONDS = 0.1
 
 
 class Releases:
-    """Keys go with the next gang, or by themselves if none comes soon. Both is harmless."""
+    """Keys go with the next gang, or by themselves if none comes soon. A repeat is harmless."""
 
     def __init__(self, client: Client, members: tuple[str, ...]) -> None:
         self._client = client

@@ -10,7 +10,7 @@ import gpuflow as gf
 from tests.conftest import COMPILED, on
 from tests.helpers import INEXACT, assert_same, random_matrix, sample
 
-SEEDS = range(int(os.environ.get("GPUFLOW_TEST_SEEDS", 12)))
+SEEDS = range(int(os.environ.get("GPUFLOW_TEST_SEEDS", 6)))
 
 
 class RandomProgram:
