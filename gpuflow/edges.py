@@ -1,27 +1,28 @@
 """A graph from an edge list, which the workers read."""
 
 import os
-from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from .engine.engine import Engine, backend_of, current_backend, current_engine
+from .engine.engine import Engine, backend_of, current_engine
 from .graph.constructors import of_stored
 from .graph.matrix import Matrix
 
 
 class Edges:
-    def __init__(self, matrix: Matrix, fetch_nodes: Callable[[], np.ndarray]) -> None:
+    def __init__(self, matrix: Matrix, engine: Engine, lazy_nodes: Any) -> None:
         self.matrix = matrix
         """`matrix[i, j]` is the edge from `nodes[i]` to `nodes[j]`."""
-        self._fetch_nodes = fetch_nodes
+        self._engine = engine
+        self._lazy_nodes = lazy_nodes
 
     @cached_property
     def nodes(self) -> np.ndarray:
         """The ids that occur, sorted. They come from the workers when first asked for."""
-        return self._fetch_nodes()
+        return backend_of(self._engine).compute(self._lazy_nodes)[0]
 
 
 def read_edges(
@@ -40,13 +41,10 @@ def read_edges(
     from .graph.dask_sources import store_triples
     from .io.edge_parts import read_edge_parts  # these import pandas, Arrow and Dask's arrays
 
-    engine, scheduler = current_engine(), current_backend().scheduler
+    engine = current_engine()
+    scheduler = backend_of(engine).scheduler
     read = read_edge_parts(
         path, source=source, target=target, weight=weight, directed=directed, scheduler=scheduler
     )
     matrix = of_stored(store_triples(read.chunks, (read.count, read.count), dtype=np.float64))
-    return Edges(matrix, partial(_fetch, engine, read.nodes))
-
-
-def _fetch(engine: Engine, nodes: Any) -> np.ndarray:
-    return backend_of(engine).compute(nodes)[0]
+    return Edges(matrix, engine, read.nodes)

@@ -61,7 +61,7 @@ def from_dask(given: Any) -> Value:
     chunks = array.map_blocks(_chunk, dtype, meta=np.empty((0,) * array.ndim, dtype))
     if backend.client and array.ndim:
         return leaf(Chunked(*backend.persist(chunks)), tuple(map(int, array.shape)), dtype)
-    host = as_declared(snapshot(*backend.compute(chunks)), array.shape)
+    host = as_declared(np.asarray(*backend.compute(chunks)), array.shape)
     return leaf(host, host.shape, host.dtype)
 
 

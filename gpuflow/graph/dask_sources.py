@@ -54,8 +54,9 @@ def _store_blocks(blocks: Sequence[Any], shape: Shape | None, split: Explicit | 
     blocks = [backend.ready(block) if is_future(block) else block for block in blocks]
     checked = backend.persist(*(dask.delayed(_checked_block)(b, at) for at, b in enumerate(blocks)))
     types = backend.compute(*map(dask.delayed(operator.attrgetter("shape", "dtype")), checked))
-    (heights, widths), dtypes = zip(*(own for own, _ in types), strict=True), [t for _, t in types]
-    given = Split(heights)
+    shapes, dtypes = zip(*types, strict=True)
+    heights, widths = zip(*shapes, strict=True)
+    given, dtype = Split(heights), np.result_type(*dtypes)
     for at, width in enumerate(widths):
         if width != widths[0]:
             raise InputError(f"row block {at} has {width} columns, but block 0 has {widths[0]}")
@@ -67,7 +68,7 @@ def _store_blocks(blocks: Sequence[Any], shape: Shape | None, split: Explicit | 
     for run in home.runs():
         cuts = zip(checked, (overlap(rows, run) for rows in given.runs()), strict=True)
         pieces = [block[cut] for block, cut in cuts if cut.start < cut.stop]
-        own.append((widths[0], np.result_type(*dtypes), *pieces))
+        own.append((widths[0], dtype, *pieces))
     return backend.store(matrices.store, home, widths[0], each=backend.for_ranks(_stacked, own))
 
 
