@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-import dask.config
-from dask.system import CPU_COUNT
-
+from gpuflow_workers.devices.local import cpu_threads
 from gpuflow_workers.gang import Gang
 from gpuflow_workers.runtime import Runtime
 from gpuflow_workers.store import Job
@@ -18,7 +16,7 @@ class LocalBackend(GangBackend):
     def __init__(self, device: str) -> None:
         super().__init__("local")
         self.device = device
-        self._runtime = Runtime(device, dask.config.get("gpuflow.cpu.threads", None) or CPU_COUNT)
+        self._runtime = Runtime(device, cpu_threads())
         self._runtime.set_budget(self.budget)
         self._transport = SoloTransport(self._runtime.device)
 

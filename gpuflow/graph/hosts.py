@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 from scipy.sparse import issparse
 
+from gpuflow_workers.devices.local import is_cupy
 from gpuflow_workers.errors import InputError
 
 DTYPES = tuple(
@@ -22,10 +23,6 @@ def supported(dtype: DTypeLike) -> np.dtype:
         if ours.kind == kind and np.can_cast(dtype, ours):
             return ours
     raise InputError(f"dtype {dtype} is not supported; use one of {', '.join(map(str, DTYPES))}")
-
-
-def is_cupy(value: Any) -> bool:
-    return type(value).__module__.partition(".")[0] in ("cupy", "cupyx")
 
 
 def is_future(value: Any) -> bool:

@@ -7,13 +7,14 @@ import numpy as np
 from scipy import sparse
 
 from gpuflow_workers.blocks.block import assembled
+from gpuflow_workers.devices.local import is_cupy
 from gpuflow_workers.errors import InputError
 from gpuflow_workers.ir import Shape
 from gpuflow_workers.jobs.matrices import require_finite
 from gpuflow_workers.splits import MOST_ROWS
 
 from ..io.matrices import check_indices, read_matrix
-from .hosts import is_cupy, snapshot, supported
+from .hosts import snapshot, supported
 
 
 def canonical_csr(source: Any, shape: Shape | None, first_row: int = 0) -> sparse.csr_array:

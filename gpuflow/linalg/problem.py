@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from gpuflow_workers.devices.local import is_cupy
 from gpuflow_workers.errors import InputError
 
 from ..graph.array import Array
 from ..graph.constructors import csr
-from ..graph.hosts import is_cupy, is_lazy
+from ..graph.hosts import is_lazy
 from ..graph.loops import MOST_STEPS
 from ..graph.matrix import Matrix, share_splits
 from ..graph.sync import check, on_host, persist, sync_in, sync_out

@@ -51,7 +51,7 @@ class Executable:
                     self._launches[id(placed.step)] = launches(placed.step, beside, surroundings)
         self._named: dict[int, list[int]] = {}
         routines = [routine for early, late in self._launches.values() for routine in early + late]
-        device.load(routine.code for routine in [*routines, self.enter, self.advance])
+        device.load(r.code for r in [*routines, self.enter, self.advance] if isinstance(r, Routine))
 
     def _add_scratch(self, nbytes: int) -> Buffer:
         self.scratch.append(nbytes)

@@ -6,7 +6,7 @@ from itertools import count
 
 import numpy as np
 
-from .codegen.source import Buffer, Routine
+from .codegen.source import Buffer, LibraryCall, Routine
 from .devices.base import Device, Event, Recording
 from .executable import KEPT_GRAPHS, Executable
 from .frame import Frame
@@ -109,11 +109,16 @@ class Executor:
             self._transport.finish(self._travelling)
             self._travelling = None
 
-    def _launch(self, routines: list[Routine], stream: object, limit: int, position: int) -> None:
+    def _launch(
+        self, routines: list[Routine | LibraryCall], stream: object, limit: int, position: int
+    ) -> None:
         addresses = self._frame.addresses
         for routine in routines:
             known = [addresses[a.index] if isinstance(a, Buffer) else a for a in routine.arguments]
-            self._device.launch(routine, [limit, position, *known], stream)
+            if isinstance(routine, LibraryCall):
+                routine.function(known, stream)
+            else:
+                self._device.launch(routine, [limit, position, *known], stream)
             self._metrics.launches += not self._capturing
 
     def _replay(self, segment: Segment, iterations: int, launches: Callable[[], None]) -> None:

@@ -1,6 +1,5 @@
 """A store with a device: its streams, its prepared matrices and its memory budget."""
 
-import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -32,7 +31,6 @@ class Runtime(Store):
         self.cache = CSRCache(self.device)
         self.executables: Recent[Executable] = Recent(_KEPT_PLANS)
         self._kinds.append(self.cache.matrices)
-        self._lock = threading.RLock()
         self._name = "this process"
 
     def set_budget(self, nbytes: int | None, sharers: int = 1) -> None:
@@ -41,7 +39,7 @@ class Runtime(Store):
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
-        with self._lock, self.device.active():
+        with self.device.lock, self.device.active():
             yield
 
     def perform(self, job: Job, gang: Gang, transport: Transport) -> Any:

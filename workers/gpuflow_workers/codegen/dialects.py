@@ -16,7 +16,9 @@ CPU_GROUP = 64
 
 _TYPES = """\
 typedef unsigned char bool8, uint8;
+typedef signed char int8;
 typedef short int16;
+typedef unsigned short uint16;
 typedef int int32;
 typedef long long int64;
 typedef unsigned int uint32;

@@ -11,7 +11,7 @@ from ..formats.base import Format, Operand
 from ..ir import Equation, Product, Var
 from ..plan import Kernel, Transfer
 from .emitter import Surroundings, Sweep, emit
-from .source import Buffer, Routine
+from .source import Buffer, LibraryCall, Routine
 
 _MOST_PARTIALS = 1 << 22
 _SMALLEST_INTERIOR = 1024
@@ -19,16 +19,16 @@ _SMALLEST_INTERIOR = 1024
 
 
 class Launches(NamedTuple):
-    early: list[Routine]
+    early: list[Routine | LibraryCall]
     """These need nothing from the transfer that the kernel runs beside."""
-    late: list[Routine]
+    late: list[Routine | LibraryCall]
 
 
 def launches(kernel: Kernel, beside: Transfer | None, around: Surroundings) -> Launches:
     if not kernel.split:
         return Launches([], [emit(kernel, None, around)])
-    early: list[Routine] = []
-    late: list[Routine] = []
+    early: list[Routine | LibraryCall] = []
+    late: list[Routine | LibraryCall] = []
     products = [equation for equation in kernel.sweep if isinstance(equation.op, Product)]
     factors: dict[int, list[tuple[Format, Operand]]] = {e.result.id: [] for e in products}
     for equation in products:
@@ -53,7 +53,8 @@ def launches(kernel: Kernel, beside: Transfer | None, around: Surroundings) -> L
         first = Sweep(len(interior), range(interior.start), taken, inner, partials, rest.slots)
         early.append(emit(kernel, first._replace(is_last=False), around))
     late.append(emit(kernel, rest, around))
-    return Launches([replace(routine, beside_transfer=True) for routine in early], late)
+    early = [replace(r, beside_transfer=True) if isinstance(r, Routine) else r for r in early]
+    return Launches(early, late)
 
 
 def _operand(x: Var, around: Surroundings) -> Operand:

@@ -1,9 +1,10 @@
 """Collects a kernel's text and the arguments that it will be launched with."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from textwrap import dedent, indent
+from typing import Any
 
 import numpy as np
 
@@ -37,6 +38,15 @@ class Routine:
     """The most blocks that it has work for."""
     beside_transfer: bool = False
     """Whether it must leave some of the device to a transfer's own kernel."""
+
+
+@dataclass(frozen=True)
+class LibraryCall:
+    """Takes a kernel's place. It runs even when its loop has ended, so it writes only scratch."""
+
+    function: Callable[[Sequence[int], Any], None]
+    """Of the arguments' values and the stream."""
+    arguments: tuple[int | Buffer, ...]
 
 
 def c_type(dtype: np.dtype) -> str:

@@ -1,10 +1,11 @@
 """What the executor and the formats need of a device."""
 
 import os
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
 import numpy as np
@@ -40,6 +41,20 @@ class Device(ABC):
         self.metrics = metrics
         self._compiler = compiler
         self._functions: dict[Code, Any] = {}
+        self.lock = threading.RLock()
+        """Held by the thread that is queueing work on `stream`."""
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """For work on `stream` that comes after the caller's own, and has ended on leaving."""
+        earlier = self.new_event()
+        earlier.record(self.current_stream())
+        with self.lock, self.active():
+            self.stream.wait_event(earlier)
+            try:
+                yield
+            finally:
+                self.stream.synchronize()
 
     def load(self, codes: Iterable[Code]) -> None:
         """Makes kernels ready to launch, compiling side by side those that are not on disk."""
@@ -68,6 +83,10 @@ class Device(ABC):
     @abstractmethod
     def active(self) -> AbstractContextManager[Any]:
         """Makes this device and its stream current in the calling thread."""
+
+    @abstractmethod
+    def current_stream(self) -> Any:
+        """The one on which the calling thread's own array operations run."""
 
     @abstractmethod
     def free_bytes(self) -> int: ...

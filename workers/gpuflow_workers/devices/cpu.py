@@ -68,6 +68,9 @@ class CPUDevice(Device):
     def active(self) -> AbstractContextManager[Any]:
         return nullcontext()
 
+    def current_stream(self) -> Any:
+        return self.stream
+
     def free_bytes(self) -> int:
         return psutil.virtual_memory().available
 

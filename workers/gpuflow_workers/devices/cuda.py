@@ -46,6 +46,9 @@ class CUDADevice(Device):
         ):
             yield
 
+    def current_stream(self) -> Any:
+        return cupy.cuda.get_current_stream()
+
     def free_bytes(self) -> int:
         return self._device.mem_info[0]
 

@@ -1,14 +1,14 @@
 """What a sparse format takes and what it offers the emitter."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ..codegen import scalars
-from ..codegen.source import Buffer, Routine, Source, c_type
+from ..codegen.source import Buffer, LibraryCall, Routine, Source, c_type
 from ..codegen.tiles import tile_width
 
 
@@ -68,7 +68,7 @@ class Format(ABC):
 
     def stages(
         self, operand: Operand, scratch: Callable[[int], Buffer]
-    ) -> tuple[list[Routine], Operand]:
+    ) -> tuple[Sequence[Routine | LibraryCall], Operand]:
         """Kernels to launch before the fused one, and the operand that they leave for it."""
         return [], operand
 

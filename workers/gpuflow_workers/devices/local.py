@@ -1,0 +1,49 @@
+"""This process's own device, for the parts that are used without an engine."""
+
+from functools import cache
+from typing import Any
+
+import dask.config
+from dask.system import CPU_COUNT
+
+from ..errors import Error, InputError
+from ..metrics import Metrics
+from . import open_device
+from .base import Device
+from .probe import why_no_cuda
+
+
+def is_cupy(value: Any) -> bool:
+    return type(value).__module__.partition(".")[0] in ("cupy", "cupyx")
+
+
+def cpu_threads() -> int:
+    return dask.config.get("gpuflow.cpu.threads", None) or CPU_COUNT
+
+
+def local_device(device: str | Device) -> Device:
+    """For "cuda", that is CuPy's current device. A worker passes its own."""
+    if isinstance(device, Device):
+        return device
+    if device == "auto":
+        configured = dask.config.get("gpuflow.device", "auto")
+        device = (
+            "cuda"
+            if configured == "cuda" or (configured == "auto" and not why_no_cuda())
+            else "cpu"
+        )
+    if device == "cpu":
+        return _opened(device, cpu_threads(), dask.config.get("gpuflow.cpu.slice-height", None))
+    if device != "cuda":
+        raise InputError(f"device must be one of auto, cuda, cpu, not {device!r}")
+    if reason := why_no_cuda():
+        raise Error(f"cannot use the cuda device: {reason}")
+    import cupy
+
+    return _opened(device, 1, cupy.cuda.runtime.getDevice())
+
+
+@cache
+def _opened(kind: str, threads: int, variant: Any) -> Device:
+    """Shared, because CuPy keeps freed memory apart for each stream that ever allocated."""
+    return open_device(kind, threads, Metrics())
