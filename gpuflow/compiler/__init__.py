@@ -12,6 +12,7 @@ from .buffers import assign_buffers
 from .checks import thread_checks
 from .exchange import insert_exchanges
 from .fuse import fuse
+from .merge import merge
 from .place import place
 from .schedule import schedule
 from .simplify import simplify
@@ -31,7 +32,7 @@ def compile_program(program: Program, ranks: int) -> Plan:
     for name, run in passes.items():
         program = run(program)
         check(program, name)
-    steps = fuse(program)
+    steps = merge(fuse(program))
     buffers = assign_buffers(program, steps)
     body = schedule(steps, buffers, ranks)
     return Plan(

@@ -1,11 +1,14 @@
 """Turns checks into plain data: a status, 0 or the code of the first check that failed.
 
-The status is carried through loops, which it ends, and host functions are not called after it.
+The status is carried through loops, which it ends, and the host drives no step after it.
 """
 
+from dataclasses import replace
+
+from gpuflow_workers.calls import Call
 from gpuflow_workers.ir import Const, Equation, Var
 
-from ..ir.program import Check, Host, Loop, Program
+from ..ir.program import Check, Loop, Program
 from .builder import Builder, fresh
 
 
@@ -28,8 +31,8 @@ def _thread(builder: Builder, program: Program, status: Var) -> tuple[list[Var],
             failed = builder.scalar("greater", [_passing(builder, status), ok], bool)
             status = builder.scalar("where", [failed, code, status], "int32")
             continue
-        if isinstance(op, Host):
-            op, args = Host(guarded=True), [*args, status]
+        if isinstance(op, Call):
+            op, args = replace(op, guarded=True), [*args, status]
         elif isinstance(op, Loop):
             args[0] = _go_on(builder, args[0], status)
             args.insert(op.carried, status)

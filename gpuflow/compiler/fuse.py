@@ -5,10 +5,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
+from gpuflow_workers.calls import Call, Launch
 from gpuflow_workers.ir import Equation, Finish, Var
-from gpuflow_workers.plan import HostCall, Kernel, Transfer
+from gpuflow_workers.plan import DeviceStep, HostCall, Kernel, Transfer, UserKernel
 
-from ..ir.program import Host, Loop, Program
+from ..ir.program import Loop, Program
 from .builder import fresh
 from .stages import STAGE_CAPACITY, TRANSFERS, fits_head, time_equations
 from .timing import Phase
@@ -20,7 +21,7 @@ class FusedLoop:
     steps: list["Step"]
 
 
-Step = Kernel | Transfer | HostCall | FusedLoop
+Step = DeviceStep | HostCall | FusedLoop
 Stage = dict[Phase, list[Equation]]
 
 
@@ -111,13 +112,14 @@ def _with_stores(kernel: Kernel, needed: set[int], is_last: bool, halt: Var | No
 
 def _other_steps(equations: list[Equation]) -> list[Step]:
     transfers = tuple(e for e in equations if isinstance(e.op, TRANSFERS))
-    steps: list[Step] = [Transfer(transfers)] if transfers else []
+    steps: list[Step] = [UserKernel(e) for e in equations if isinstance(e.op, Launch)]
+    steps += [Transfer(transfers)] if transfers else []
     for equation in equations:
         match equation.op:
-            case Host(guarded):
-                function, *args = equation.args
-                status = args.pop() if guarded else None
-                steps.append(HostCall(function, status, tuple(args), equation.results))
+            case Call() as op:
+                args = list(equation.args)
+                status = args.pop() if op.guarded else None
+                steps.append(HostCall(op, status, tuple(args), equation.results))
             case Loop(body):
                 steps.append(FusedLoop(equation, fuse(body, halt=body.outputs[0])))
     return steps

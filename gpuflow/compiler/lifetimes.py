@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from math import inf
 
 from gpuflow_workers.ir import Equation, Var
-from gpuflow_workers.plan import HostCall, Kernel, Transfer
+from gpuflow_workers.plan import HostCall, Kernel, Merged, Transfer, UserKernel
 
 from ..ir.program import Program
 from .fuse import FusedLoop, Step
@@ -49,10 +49,10 @@ def _accesses(step: Step) -> Iterator[Access]:
                 if var.id not in in_registers or (tick % 2 == 0 and var in step.stored):
                     yield var, tick
             return
-        case Transfer():
+        case Transfer() | UserKernel() | Merged():
             reads, writes = step.reads, step.writes
-        case HostCall(function, status, args, writes):
-            reads = (function, *args, *([status] if status else []))
+        case HostCall(_, status, args, writes):
+            reads = (*args, *([status] if status else []))
         case FusedLoop(equation):
             yield from ((var, -1) for var in equation.args[: equation.op.carried])
             reads, writes = equation.args[equation.op.carried :], equation.results

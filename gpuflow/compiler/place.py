@@ -6,7 +6,9 @@ a rank can read its own rows from it. A split one must be split along that label
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain, repeat
 
+from gpuflow_workers.calls import Consume, Feed, Host, Launch, MapBlocks, RowWise, Tap
 from gpuflow_workers.ir import (
     REPLICATED,
     Axes,
@@ -28,7 +30,7 @@ from gpuflow_workers.ir import (
 )
 from gpuflow_workers.splits import Split
 
-from ..ir.program import Host, Loop, Program, Resplit
+from ..ir.program import Loop, Program, Resplit
 from .builder import Builder
 from .wishes import Wishes
 
@@ -79,9 +81,16 @@ class _Placer:
         op, args = equation.op, equation.args
         if isinstance(op, Loop):
             return self._loop(equation)
-        if isinstance(op, Host):
-            results = tuple(_laid_out(var, REPLICATED) for var in equation.results)
-            return Equation(op, tuple(map(self._replicated, args)), results)
+        if isinstance(op, RowWise):
+            return self._row_wise(equation)
+        if isinstance(op, Feed):
+            results = (
+                _laid_out(var, _natural(self._wishes.layout(var))) for var in equation.results
+            )
+            return Equation(op, args, tuple(results))
+        if isinstance(op, Host | Tap):
+            args = tuple(map(self._replicated, args)) if isinstance(op, Host) else args
+            return Equation(op, args, tuple(_laid_out(var, REPLICATED) for var in equation.results))
         if isinstance(op, Product):
             matrix, x = args
             assert matrix.partition
@@ -97,6 +106,26 @@ class _Placer:
         pairs = zip(equation.args, equation.operand_axes(), strict=True)
         args = tuple(self._readable(var, axes, rows) for var, axes in pairs)
         return _with_rows(replace(equation, args=args), rows)
+
+    def _row_wise(self, equation: Equation) -> Equation:
+        """Every rank runs all of a short launch, which needs no exchange."""
+        op, first = equation.op, equation.results[0]
+        by_rows = list(zip(equation.args, chain(op.by_rows, repeat(False)), strict=False))
+        given = (var.split for var, own in by_rows if own and var.split and not var.axis)
+        wished = self._wishes.split(first, 0)
+        split = next(given, wished) if isinstance(op, Consume) else wished or next(given, None)
+        if not isinstance(op, Launch):
+            split = split or Split.even(first.shape[0], self._wishes.ranks)
+        layout = Layout(0, split)
+        if isinstance(op, MapBlocks):
+            layout = _natural(layout)
+        args = tuple(
+            self.coerce(var, layout)
+            if own and split and (var.split or not isinstance(op, Launch))
+            else self._replicated(var)
+            for var, own in by_rows
+        )
+        return Equation(op, args, tuple(_laid_out(var, layout) for var in equation.results))
 
     def _candidate_rows(self, equation: Equation) -> Iterator[Rows]:
         """Best first: the largest split operand's, the result's wish, an operand's wish."""

@@ -3,9 +3,21 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
+from gpuflow_workers.calls import Consume, Feed, Host, MapBlocks, Tap
 from gpuflow_workers.ir import Equation, Gather, Halo, Shadow, Shuffle, Var
 from gpuflow_workers.messages import shadow_runs
-from gpuflow_workers.plan import Block, HostCall, Placed, Plan, Repeat, Segment, Transfer
+from gpuflow_workers.plan import (
+    Block,
+    DeviceStep,
+    HostCall,
+    Merged,
+    Plan,
+    Repeat,
+    Segment,
+    Transfer,
+    UserKernel,
+)
+from gpuflow_workers.ports import carried
 from gpuflow_workers.splits import overlap
 
 from ..ir.printer import Printer
@@ -47,14 +59,13 @@ class Report:
             yield f"sync out or keep {typed(var)}, {_nbytes(var):,} bytes"
 
     def _block(self, block: Block) -> Iterator[str]:
-        names = self._printer.names
         for item in block:
             match item:
                 case Segment(steps):
                     for placed in steps:
-                        yield from self._step(placed)
-                case HostCall(_, _, args, results):
-                    yield f"on host: {names(results)} from {names(args)}"
+                        yield from self._step(placed.step, placed.stream, placed.beside is not None)
+                case HostCall():
+                    yield self._call(item)
                 case Repeat(body, _, swaps, run_length):
                     replayed = item.is_replayable(self._captures_transfers)
                     how = f"{run_length} iterations a run" if replayed else "driven by the host"
@@ -62,8 +73,21 @@ class Report:
                     yield f"loop, {how}, {doubled} double buffer(s)"
                     yield from (f"  {line}" for line in self._block(body))
 
-    def _step(self, placed: Placed) -> Iterator[str]:
-        step, stream = placed.step, placed.stream
+    def _call(self, call: HostCall) -> str:
+        names, typed = self._printer.names, self._printer.typed
+        args = tuple(var for var in call.args if var.is_array)
+        if isinstance(call.op, Feed | Tap):
+            items, word = carried(call), "feed" if isinstance(call.op, Feed) else "tap"
+            return f"{word} {', '.join(map(typed, items))}, {sum(map(_nbytes, items)):,} bytes"
+        where = {Host: "on host", MapBlocks: "on each rank's rows", Consume: "ordered queue"}
+        return f"{where[type(call.op)]}: {', '.join(map(typed, call.results))} from {names(args)}"
+
+    def _step(self, step: DeviceStep, stream: int, beside: bool) -> Iterator[str]:
+        if isinstance(step, Merged):
+            yield f"one launch on stream {stream} of {len(step.members)} merged:"
+            for member in step.members:
+                yield from (f"  {line}" for line in self._step(member, stream, False))
+            return
         if isinstance(step, Transfer):
             nbytes = sum(map(self._crossing, step.equations))
             bound = "up to " * any(isinstance(e.op, Shuffle) for e in step.equations)
@@ -71,8 +95,10 @@ class Report:
         elif step.split:
             reads, writes = (sum(1 for v in side if v.split) for side in (step.reads, step.writes))
             rows = f"{step.split.total:,} rows"
-            early = "" if placed.beside is None else ", starts while its halo travels"
+            early = ", starts while its halo travels" * beside
             yield f"kernel on stream {stream} over {rows}, reads {reads}, writes {writes}{early}"
+        elif isinstance(step, UserKernel):
+            yield f"kernel on stream {stream} over {step.writes[0].shape[0]:,} replicated rows"
         else:
             yield f"kernel on stream {stream} in one block"
         yield from (f"    {self._printer.equation(equation)}" for equation in step.equations)

@@ -7,7 +7,7 @@ from gpuflow_workers.ir import Halo, Product
 from gpuflow_workers.plan import (
     Block,
     HostCall,
-    Kernel,
+    DeviceStep,
     Placed,
     Repeat,
     Segment,
@@ -33,9 +33,9 @@ _TRANSFER_SECONDS = 20e-6
 
 def schedule(steps: Sequence[Step], buffers: Buffers, ranks: int) -> Block:
     block: list[Segment | HostCall | Repeat] = []
-    for on_device, run in groupby(steps, lambda step: isinstance(step, Kernel | Transfer)):
+    for on_device, run in groupby(steps, lambda step: isinstance(step, DeviceStep)):
         if on_device:
-            block.append(_segment([s for s in run if isinstance(s, Kernel | Transfer)], buffers))
+            block.append(_segment([s for s in run if isinstance(s, DeviceStep)], buffers))
             continue
         for step in run:
             assert isinstance(step, HostCall | FusedLoop)
@@ -43,7 +43,7 @@ def schedule(steps: Sequence[Step], buffers: Buffers, ranks: int) -> Block:
     return tuple(block)
 
 
-def _segment(steps: list[Kernel | Transfer], buffers: Buffers) -> Segment:
+def _segment(steps: list[DeviceStep], buffers: Buffers) -> Segment:
     """A step follows its latest predecessor on that one's stream, unless another already has."""
     placed: list[Placed] = []
     accesses: list[tuple[set[int], set[int]]] = []
@@ -74,7 +74,7 @@ def _segment(steps: list[Kernel | Transfer], buffers: Buffers) -> Segment:
     return Segment(tuple(placed))
 
 
-def _brings_halo(step: Kernel | Transfer, reader: Kernel | Transfer | None = None) -> bool:
+def _brings_halo(step: DeviceStep, reader: DeviceStep | None = None) -> bool:
     halos = (equation.result for equation in step.equations if isinstance(equation.op, Halo))
     return any(reader is None or halo in reader.reads for halo in halos)
 
@@ -84,16 +84,16 @@ def _repeat(loop: FusedLoop, buffers: Buffers, ranks: int) -> Repeat:
     inputs = loop.equation.op.body.inputs
     swaps = tuple(buffers.swaps[var.id] for var in inputs if var.id in buffers.swaps)
     seconds = sum(_seconds(step, ranks) for step in steps_of(body))
-    pairs = max(1, min(int(_RUN_SECONDS / seconds), _LONGEST_RUN) // 2)
+    pairs = max(1, min(int(_RUN_SECONDS / max(seconds, _KERNEL_SECONDS)), _LONGEST_RUN) // 2)
     return Repeat(body, inputs[0], swaps, 2 * pairs)
 
 
-def _seconds(step: Kernel | Transfer, ranks: int) -> float:
+def _seconds(step: DeviceStep, ranks: int) -> float:
     """A rough guess, for a GPU. It affects no result."""
     if isinstance(step, Transfer):
         return _TRANSFER_SECONDS
     nbytes = sum(var.size * var.dtype.itemsize for var in step.reads + step.writes if var.split)
-    for equation in step.sweep:
+    for equation in step.equations:
         if isinstance(equation.op, Product) and (partition := equation.args[0].partition):
             nbytes += 8 * partition.nnz * ("inner" in equation.op.parts)
     return _KERNEL_SECONDS + nbytes / ranks / _BYTES_PER_SECOND

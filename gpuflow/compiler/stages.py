@@ -7,10 +7,11 @@ stage wherever that moves fewer bytes.
 from collections import Counter, defaultdict
 from math import prod
 
+from gpuflow_workers.calls import Call, Launch
 from gpuflow_workers.ir import Equation, Gather, Halo, Move, Put, Shadow, Shuffle, Var
 from gpuflow_workers.splits import Split
 
-from ..ir.program import Host, Loop, Program
+from ..ir.program import Loop, Program, has_effect
 from .collectives import delayed_gathers
 from .timing import Phase, Time
 
@@ -45,6 +46,7 @@ class _Timetable:
         self._outputs = {var.id for var in program.outputs}
         self._writer: dict[int, int] = {}
         self._readers: dict[int, list[int]] = defaultdict(list)
+        self._last_effect = 0
         self._load: Counter[int] = Counter()
         self._sweeps: dict[Split, Counter[int]] = defaultdict(Counter)
         self._updated = {e.args[0].id for e in program.equations if isinstance(e.op, Put)}
@@ -73,7 +75,9 @@ class _Timetable:
 
     def _earliest(self, equation: Equation) -> Time:
         stage, phase = max(map(self._ready, equation.args), default=Time(0, Phase.HEAD))
-        if isinstance(equation.op, (*TRANSFERS, Host, Loop)):
+        if has_effect(equation.op):
+            stage = self._last_effect = max(stage, self._last_effect)
+        if isinstance(equation.op, (*TRANSFERS, Launch, Call, Loop)):
             return Time(stage, Phase.AFTER)
         if equation.rows:
             in_time = phase == Phase.HEAD or (phase == Phase.SWEEP and _reads_own_row(equation))

@@ -8,13 +8,15 @@ rows wherever neighbours disagree.
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import compress
 from math import prod
 from typing import Literal
 
+from gpuflow_workers.calls import Call, RowWise
 from gpuflow_workers.ir import REPLICATED, Equation, Layout, Product, Put, Take, Var
 from gpuflow_workers.splits import Split
 
-from ..ir.program import Host, Loop, Program, Resplit
+from ..ir.program import Loop, Program, Resplit
 
 LONG_AXIS = 1024
 _MANY_ELEMENTS = 16384
@@ -24,6 +26,7 @@ Axis = tuple[int, int]
 
 class Wishes:
     def __init__(self, program: Program, ranks: int) -> None:
+        self.ranks = ranks
         self._parent: dict[Axis, Axis] = {}
         self._pins: dict[Axis, Split | Literal["whole"]] = {}
         levels = _innermost_first(program)
@@ -86,7 +89,10 @@ class Wishes:
                             self._join((inside.id, axis), (outside.id, axis))
         elif isinstance(equation.op, Resplit):
             self._join((equation.result.id, 0), (equation.args[0].id, 0))
-        elif not isinstance(equation.op, Host):
+        elif isinstance(equation.op, RowWise):
+            for var in (*compress(equation.args, equation.op.by_rows), *equation.results):
+                self._join((equation.results[0].id, 0), (var.id, 0))
+        elif not isinstance(equation.op, Call):
             for first, *others in _aligned(equation):
                 for other in others:
                     self._join(first, other)

@@ -6,6 +6,7 @@ import uuid
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
 from itertools import count
 from typing import Any
 
@@ -13,6 +14,7 @@ import dask
 import numpy as np
 import psutil
 
+from gpuflow_workers.errors import Error
 from gpuflow_workers.ir import Layout, Partition
 from gpuflow_workers.splits import Relabelled, Split
 from gpuflow_workers.store import Job
@@ -26,6 +28,10 @@ Output = tuple[np.ndarray | Resident, np.ndarray | None]
 """What stands for a value from now on, and the value itself if it was fetched."""
 
 
+class _Flag(threading.local):
+    is_set = False
+
+
 class Backend(ABC):
     device: str
     ranks: int = 1
@@ -37,6 +43,10 @@ class Backend(ABC):
         """A sync point rewrites the graph that it has run, so threads take turns."""
         self.prefix = f"{owner}/{uuid.uuid4().hex}/"
         """Starts the key of everything that this engine leaves on the workers."""
+        self.serving = _Flag()
+        """Whether this thread serves a feed or a tap, which the running gang may be waiting for."""
+        self._latest: threading.Thread | None = None
+        self._queueing = threading.Lock()
         self._numbers = count()
         self._tokens: weakref.WeakValueDictionary[str, Resident] = weakref.WeakValueDictionary()
 
@@ -74,6 +84,40 @@ class Backend(ABC):
         """For `dask.compute`."""
         return self.client or "threads"
 
+    def take_in(self, given: Any) -> Resident | None:
+        """Copies an array straight to the device, if that is in this process and can take it."""
+        return None
+
+    def forbid_in_pump(self) -> None:
+        if self.serving.is_set:
+            raise Error(
+                "a tap's function and a feed's iterable cannot use the engine whose loop is waiting "
+                "for them; work on the NumPy arrays, or keep them for afterwards"
+            )
+
+    def later(self, work: Callable[[], Any]) -> Future[Any]:
+        """Does work on a thread, after whatever else was put off."""
+        future: Future[Any] = Future()
+
+        def run(earlier: threading.Thread | None) -> None:
+            if earlier:
+                earlier.join()
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(work())
+                except BaseException as error:
+                    future.set_exception(error)
+
+        with self._queueing:
+            # A thread for each, because OpenMP's waits are slower while a second team exists.
+            self._latest = threading.Thread(target=run, args=[self._latest], name="gpuflow-sync")
+            self._latest.start()
+        return future
+
+    def catch_up(self) -> None:
+        if self._latest not in (None, threading.current_thread()):
+            self._latest.join()  # type: ignore[union-attr]
+
     def ready(self, future: Any) -> Any:
         """Waits for one of Dask's futures, and returns what stands for it in a graph of ours."""
         return future.result()
@@ -101,6 +145,7 @@ class Backend(ABC):
 
     def ask(self, function: Callable[..., Any], *args: Any, each: Iterable[Any] = ()) -> list[Any]:
         """Runs a gang. If there is `each`, it has one more argument for each rank."""
+        self.forbid_in_pump()
         own = [(last,) for last in each] or [()] * self.ranks
         return self.launch([Job(function, (*args, *last)) for last in own])
 

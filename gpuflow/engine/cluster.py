@@ -6,12 +6,14 @@ import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import CancelledError, wait
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 import dask
 import numpy as np
 from dask.utils import parse_timedelta
 from distributed import Client, Future, futures_of
+from distributed.protocol import to_serialize
 from scipy.sparse import issparse
 
 from gpuflow_workers import plugin
@@ -24,6 +26,7 @@ from gpuflow_workers.store import Job
 from .admission import Admission
 from .data import Resident
 from .gangs import GangBackend
+from .pumps import Pumps
 from .releases import Releases
 from .survey import choose_device, choose_transport, memory_sharers, survey_workers
 
@@ -97,20 +100,23 @@ class ClusterBackend(GangBackend):
         self.client.sync(self.client.scheduler.set_restrictions, worker=unpinned)
         return futures
 
-    def launch(self, jobs: Sequence[Job]) -> list[Any]:
+    def launch(self, jobs: Sequence[Job], pumps: Pumps | None = None) -> list[Any]:
         name = f"gpuflow-{jobs[0].function.__name__}-{uuid.uuid4().hex}"
         # A gang is admitted only once its inputs are ready, and their errors are their own.
         self._await_all([arg for job in jobs for arg in job.args if isinstance(arg, Future)])
         try:
-            return self._attempt(name, jobs)
+            return self._attempt(name, jobs, pumps)
         except (OSError, CancelledError, KeyError) as error:
             self._raise_if_lost(error)
             raise
         finally:
-            with suppress(OSError):
-                self._ask("dismiss", name=name)
+            self._dismiss(name)
 
-    def _attempt(self, name: str, jobs: Sequence[Job]) -> list[Any]:
+    def _dismiss(self, name: str) -> None:
+        with suppress(OSError):
+            self._ask("dismiss", name=name)
+
+    def _attempt(self, name: str, jobs: Sequence[Job], pumps: Pumps | None) -> list[Any]:
         keys = [f"{name}-{rank}" for rank in range(self.ranks)]
         sent = [self._send(job, address) for job, address in zip(jobs, self._members, strict=True)]
         admitted = self._ask(
@@ -128,16 +134,36 @@ class ClusterBackend(GangBackend):
                 self.transport,
                 self._timeout,
                 self.budget,
+                self.stripes,
                 self._sharers[rank],
                 released,
             )
             futures.append(
                 self.client.submit(plugin.run_rank, ticket, *job, key=key, workers=[address])
             )
+        if pumps:
+            pumps.start(partial(self._ask_ports, admitted["attempt"]), partial(self._dismiss, name))
         outcome = self._await(lambda: self.client.scheduler.gpuflow_watch(name=name), futures)
         self._raise_for(outcome, futures)
         self._released.confirm(released)
         return self._gather(futures)
+
+    def _ask_ports(self, attempt: int, requests: list[tuple[Any, ...]]) -> list[Any]:
+        """Straight to the workers: the scheduler sees none of it."""
+
+        async def ask(address: str, request: tuple[Any, ...]) -> Any:
+            parcel = to_serialize(plugin.Parcel(request))
+            try:
+                answer = await self.client.rpc(address).gpuflow_port(
+                    attempt=attempt, request=parcel
+                )
+            except OSError as error:
+                raise WorkerLost(
+                    f"a feed or a tap cannot reach worker {address}: {error}"
+                ) from error
+            return answer.contents
+
+        return self._await(lambda: asyncio.gather(*map(ask, self._members, requests)), [])
 
     def _send(self, job: Job, address: str) -> tuple[Job | Future, dict[int, Future]]:
         """The job, and apart from it the arguments that Dask has to fill in."""

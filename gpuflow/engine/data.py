@@ -16,6 +16,7 @@ class Resident:
 
     key: str
     layout: Layout | None = None
+    """An array without one is whole, in its own shape, on an engine's only rank."""
     order: "Resident | None" = None
     """Keeps the relabelling that its rows are in."""
 

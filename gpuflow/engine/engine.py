@@ -63,10 +63,14 @@ class Engine:
         return backend_of(self).stats()
 
     def close(self) -> None:
-        """Frees the engine's values, and stops the cluster if the engine started it."""
+        """Waits for its futures, frees its values, and stops the cluster if it started it."""
         if not self.closed:
-            _open.remove(self)
-            self._backend.close()
+            self._backend.forbid_in_pump()
+            try:
+                self._backend.catch_up()
+            finally:
+                _open.remove(self)
+                self._backend.close()
 
     def __enter__(self) -> Self:
         backend_of(self)

@@ -1,6 +1,7 @@
 """Runs a program as a gang: compiles it once, and gives each rank a job with its own rows."""
 
 import threading
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,11 +10,13 @@ import numpy as np
 from dask.utils import parse_bytes
 
 from gpuflow_workers.errors import InputError
+from gpuflow_workers.frame import Piece
 from gpuflow_workers.ir import Partition, Var
 from gpuflow_workers.jobs.prepare import Wanted, prepare
-from gpuflow_workers.jobs.run import Piece, run
+from gpuflow_workers.jobs.run import Outcome, run
 from gpuflow_workers.lru import Recent
 from gpuflow_workers.plan import Plan
+from gpuflow_workers.settings import whole_number
 from gpuflow_workers.splits import Split
 from gpuflow_workers.store import Job
 
@@ -22,6 +25,9 @@ from ..compiler.report import Report
 from ..ir.program import CheckFailed, Program
 from .backend import Backend, Output
 from .data import Chunked, MatrixData, Placement, Prepared, Resident, as_declared
+from .pieces import divided, joined
+from .ports import Sink, Source, open_ports
+from .pumps import Pumps
 
 _KEPT_PLANS = 128
 
@@ -32,8 +38,15 @@ class GangBackend(Backend):
     def __init__(self, owner: str) -> None:
         super().__init__(owner)
         self.budget = _configured_budget()
+        stripes = dask.config.get("gpuflow.transfer-streams", None)
+        self.stripes = (
+            None if stripes is None else whole_number("gpuflow.transfer-streams", stripes, most=64)
+        )
         self._plans: Recent[Plan] = Recent(_KEPT_PLANS)
         self._lock = threading.RLock()
+
+    @abstractmethod
+    def launch(self, jobs: Sequence[Job], pumps: Pumps | None = None) -> list[Any]: ...
 
     def partition(self, matrix: MatrixData) -> Partition:
         with self._lock:
@@ -69,13 +82,25 @@ class GangBackend(Backend):
         shares = [self._shares(*pair) for pair in zip(plan.inputs, inputs, strict=True)]
         jobs = [Job(run, (plan, keys, *own)) for own in zip(fetches, *shares, strict=True)]
         pieces: dict[int, list[Piece]] = {position: [] for position in wanted}
-        for positions, fetched in zip(fetches, self.launch(jobs), strict=True):
-            for position, piece in zip(positions, fetched, strict=True):
+        for positions, outcome in zip(fetches, self._served(jobs, plan, inputs), strict=True):
+            for position, piece in zip(positions, outcome.pieces, strict=True):
                 pieces[position].append(piece)
-        values = {p: _joined(parts, plan.outputs[p]) for p, parts in pieces.items()}
+        values = {p: joined(parts, plan.outputs[p]) for p, parts in pieces.items()}
         if code := values.get(len(program.outputs)):
             raise CheckFailed(int(code))
         return [(tokens[p] or values[p].copy(), values.get(p)) for p in range(len(program.outputs))]
+
+    def _served(self, jobs: Sequence[Job], plan: Plan, inputs: Sequence[Any]) -> list[Outcome]:
+        pumps = Pumps(self, plan, open_ports(inputs))
+        try:
+            outcomes = self.launch(jobs, pumps)
+        except BaseException as error:
+            cause = pumps.cause_of(error)
+            if cause is error:
+                raise
+            raise cause from cause.__cause__
+        pumps.finish(outcomes[0].fed)
+        return outcomes
 
     def _shares(self, var: Var, given: Any) -> list[Any]:
         """What each rank is sent for an input."""
@@ -85,11 +110,11 @@ class GangBackend(Backend):
         if isinstance(given, Resident):
             return [given.key] * self.ranks
         if not var.is_array:
-            return [given, *[None] * (self.ranks - 1)]
-        whole = given.array if isinstance(given, Chunked) else given
-        parts = [whole[_along(var, run)] for run in var.split.runs()] if var.split else [whole]
-        if isinstance(given, Chunked):
-            parts = self.for_ranks(as_declared, [(part, part.shape) for part in parts])
+            return [None if isinstance(given, Source | Sink) else given] * self.ranks
+        if not isinstance(given, Chunked):
+            return divided(given, var, self.ranks)
+        parts = divided(given.array, var, 1)
+        parts = self.for_ranks(as_declared, [(part, part.shape) for part in parts])
         return parts if var.split else parts * self.ranks
 
     def explain(self, program: Program, inputs: Sequence[Any]) -> str:
@@ -112,16 +137,3 @@ def _configured_budget() -> int | None:
 
 def _flip(splits: tuple[Split, Split], flipped: bool) -> tuple[Split, Split]:
     return splits[::-1] if flipped else splits
-
-
-def _along(var: Var, rows: Any) -> tuple[Any, ...]:
-    return (slice(None),) * var.axis + (rows,)
-
-
-def _joined(pieces: list[Piece], var: Var) -> np.ndarray:
-    if len(pieces) == 1:
-        return pieces[0].values
-    whole = np.empty(var.shape, var.dtype)
-    for rank, (values, ids) in enumerate(pieces):
-        whole[_along(var, var.rows(rank) if ids is None else ids)] = values
-    return whole

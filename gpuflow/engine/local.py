@@ -1,15 +1,19 @@
 """This process as a gang of one."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from gpuflow_workers.devices.local import cpu_threads
+from gpuflow_workers.errors import Aborted
 from gpuflow_workers.gang import Gang
 from gpuflow_workers.runtime import Runtime
 from gpuflow_workers.store import Job
 from gpuflow_workers.transports.solo import SoloTransport
 
+from .data import Resident
 from .gangs import GangBackend
+from .pumps import Pumps
 
 
 class LocalBackend(GangBackend):
@@ -18,10 +22,23 @@ class LocalBackend(GangBackend):
         self.device = device
         self._runtime = Runtime(device, cpu_threads())
         self._runtime.set_budget(self.budget)
+        self._runtime.transfers.stripes = self.stripes
         self._transport = SoloTransport(self._runtime.device)
 
-    def launch(self, jobs: Sequence[Job]) -> list[Any]:
-        return [self._runtime.perform(jobs[0], Gang(), self._transport)]
+    def launch(self, jobs: Sequence[Job], pumps: Pumps | None = None) -> list[Any]:
+        gang = Gang()
+        inbox = gang.inbox
+        try:
+            if pumps:
+                stop = partial(inbox.abort, Aborted("a feed or a tap failed"))
+                pumps.start(lambda requests: [inbox.serve(*requests[0])], stop)
+            return [self._runtime.perform(jobs[0], gang, self._transport)]
+        finally:
+            inbox.publish(None)
+
+    def take_in(self, given: Any) -> Resident | None:
+        token = self.token()
+        return token if self._runtime.take_in(token.key, given) else None
 
     def release(self, key: str) -> None:
         self._runtime.release(key)

@@ -13,6 +13,7 @@ from ..ir.printer import show
 from ..ir.program import Program
 from .backend import Backend, Output
 from .data import MatrixData, Resident
+from .ports import Feeding, open_ports
 
 
 class ReferenceBackend(Backend):
@@ -33,7 +34,13 @@ class ReferenceBackend(Backend):
         return Partition(rows, columns, None, Split((0,)), matrix.stored.entries.total)
 
     def run(self, program: Program, inputs: Sequence[Any], fetch: set[int]) -> list[Output]:
-        values = interpret(program, list(map(self._on_host, inputs)))
+        ports = open_ports(inputs)
+        values = interpret(
+            program, [ports.get(at, self._on_host(x)) for at, x in enumerate(inputs)]
+        )
+        for feeding in ports.values():
+            if isinstance(feeding, Feeding):
+                feeding.finish(feeding.taken)
         return [(x, x.copy() if position in fetch else None) for position, x in enumerate(values)]
 
     def _on_host(self, given: Any) -> Any:

@@ -11,9 +11,10 @@ from numpy.typing import DTypeLike
 from gpuflow_workers.errors import InputError
 from gpuflow_workers.ir import Shape
 
+from ..engine.engine import current_backend
 from . import build, indexing
 from .evaluate import evaluate
-from .hosts import is_lazy, snapshot, supported
+from .hosts import is_lazy, is_worth_a_direct_copy, snapshot, supported
 from .promotion import (
     PYTHON_TYPES,
     Operand,
@@ -290,9 +291,10 @@ class FirstColumns:
         return Array(build.matmul(self._array._value, as_value(other), (self._axis, self._count)))
 
 
-def hold(values: list[Value], weak: list[bool]) -> list[Array]:
+def hold(values: list[Value], weak: list[bool] | None = None) -> list[Array]:
     """Arrays for the results of one node. All are held before any is computed, so it runs once."""
-    arrays = [Array(*pair, siblings=True) for pair in zip(values, weak, strict=True)]
+    pairs = zip(values, weak or [False] * len(values), strict=True)
+    arrays = [Array(*pair, siblings=True) for pair in pairs]
     arrays[0]._limit_depth()
     return arrays
 
@@ -308,6 +310,8 @@ def as_operand(given: Any) -> Operand:
 
         value = from_dask(given)
         return Operand(value, value.dtype)
+    if is_worth_a_direct_copy(given) and (resident := current_backend().take_in(given)):
+        return Operand(leaf(resident, given.shape, given.dtype), given.dtype)
     host = snapshot(given)
     original = given.dtype if isinstance(given, np.ndarray | np.generic) else host.dtype
     return Operand(leaf(host, host.shape, host.dtype), original)

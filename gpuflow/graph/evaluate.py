@@ -9,9 +9,11 @@ import numpy as np
 from ..engine.backend import Backend
 from ..engine.data import Chunked, Resident
 from ..engine.engine import backend_of
-from ..ir.program import CheckFailed, Program
+from ..ir.program import CheckFailed, Program, has_effect
 from .tracing import forbid_in_trace
-from .values import Value, ancestry, engine_of, flatten, input_var
+from .values import Node, Value, ancestry, engine_of, flatten, input_var
+
+_ARRAYS = np.ndarray, Chunked, Resident
 
 
 @dataclass(frozen=True)
@@ -23,15 +25,38 @@ class Raises:
 
 def evaluate(wanted: Sequence[Value], fetch: bool) -> list[Any]:
     """Returns the host arrays if `fetch`, and otherwise leaves the values on the devices."""
+    return evaluate_on(ready_backend(wanted), wanted, fetch)
+
+
+def ready_backend(wanted: Sequence[Value]) -> Backend:
+    """The current one, once it is sure that a sync point can be here."""
     forbid_in_trace()
     backend = backend_of(engine_of(wanted))
+    backend.forbid_in_pump()
+    return backend
+
+
+def evaluate_on(backend: Backend, wanted: Sequence[Value], fetch: bool) -> list[Any]:
     with backend.sync_lock:
+        for results in _earlier_effects(wanted):
+            _run(backend, results, fetch=False)
         at_hand = np.ndarray if fetch else Resident
         missing = [value for value in wanted if not isinstance(value.data, at_hand)]
         hosts = {v: v.data.copy() for v in wanted if fetch and isinstance(v.data, np.ndarray)}
         if missing:
             hosts = _run(backend, missing, fetch) | hosts
     return [hosts[value] for value in wanted] if fetch else []
+
+
+def _earlier_effects(wanted: Sequence[Value]) -> list[list[Value]]:
+    """Loops that feed or tap run one to a gang, in order, so that two can share an iterator."""
+    nodes = {value.node for value in ancestry(wanted, lambda value: True) if value.node}
+    effects = sorted((node for node in nodes if has_effect(node.op)), key=lambda node: node.order)
+    return list(map(_pending_results, effects[:-1]))
+
+
+def _pending_results(node: Node) -> list[Value]:
+    return [value for ref in node.results if (value := ref()) and value.node]
 
 
 def _run(backend: Backend, wanted: Sequence[Value], fetch: bool) -> dict[Value, Any]:
@@ -49,8 +74,7 @@ def _run(backend: Backend, wanted: Sequence[Value], fetch: bool) -> dict[Value, 
 
 
 def describe(wanted: Sequence[Value]) -> str:
-    forbid_in_trace()
-    backend = backend_of(engine_of(wanted))
+    backend = ready_backend(wanted)
     with backend.sync_lock:
         program, inputs, _ = _program(wanted)
         return backend.explain(program, _as_data(inputs))
@@ -61,9 +85,11 @@ def _program(wanted: Sequence[Value]) -> tuple[Program, list[Value], list[Value]
     ancestors = ancestry(wanted, lambda value: True)
     inputs = [value for value in ancestors if value.node is None]
     nodes = dict.fromkeys(value.node for value in ancestors if value.node)
-    computed = [value for node in nodes for ref in node.results if (value := ref()) and value.node]
-    uploaded = [v for v in inputs if isinstance(v.data, np.ndarray | Chunked) and v.shape]
-    outputs = list(dict.fromkeys([*wanted, *(v for v in computed + uploaded if v.is_held)]))
+    computed = [value for node in nodes for value in _pending_results(node)]
+    unplaced = [v for v in inputs if isinstance(v.data, _ARRAYS) and v.shape and not v.layout]
+    # What has an effect must not run again for a result that another pending array needs.
+    kept = (v for v in computed + unplaced if v.is_held or (v.node and has_effect(v.node.op)))
+    outputs = list(dict.fromkeys([*wanted, *kept]))
     variables = {value: input_var(i, value, value.layout) for i, value in enumerate(inputs)}
     return flatten(variables, nodes, outputs), inputs, outputs
 

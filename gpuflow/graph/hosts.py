@@ -9,6 +9,7 @@ from scipy.sparse import issparse
 
 from gpuflow_workers.devices.local import is_cupy
 from gpuflow_workers.errors import InputError
+from gpuflow_workers.transfers import STRIPE_BYTES
 
 DTYPES = tuple(
     map(np.dtype, ("bool", "int32", "int64", "float32", "float64", "complex64", "complex128"))
@@ -32,6 +33,17 @@ def is_future(value: Any) -> bool:
 def is_lazy(value: Any) -> bool:
     """Whether it is one of Dask's collections or futures."""
     return hasattr(type(value), "__dask_graph__") or is_future(value)
+
+
+def is_worth_a_direct_copy(value: Any) -> bool:
+    """Whether to copy it straight to this process's device, with no snapshot on the host."""
+    large = type(value) is np.ndarray and value.nbytes >= STRIPE_BYTES
+    return (
+        (large or (is_cupy(value) and hasattr(value, "flags") and value.size > 0))
+        and value.dtype in DTYPES
+        and value.ndim in (1, 2)
+        and (value.flags.c_contiguous or value.flags.f_contiguous)
+    )
 
 
 def snapshot(value: Any) -> np.ndarray:

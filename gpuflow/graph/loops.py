@@ -1,7 +1,8 @@
 """`gf.loop` and `gf.scan`: a step is traced, and becomes the body of one node."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,14 @@ import numpy as np
 from gpuflow_workers.errors import InputError
 from gpuflow_workers.ir import Put
 
-from ..ir.program import Loop
+from ..engine.ports import Sink, Source
+from ..ir.program import Loop, has_effect
 from . import build, indexing, trees
 from .array import Array, as_array, as_operand, as_value, hold
 from .evaluate import evaluate
 from .promotion import result_type
 from .tracing import Trace, current_condition, current_trace, only_if, tracing
-from .values import Value, ancestry, apply, engine_of, flatten, input_var
+from .values import Type, Value, ancestry, apply, engine_of, flatten, input_var
 
 Step = Callable[[Any], Any]
 MOST_STEPS = 1 << 62
@@ -72,6 +74,14 @@ def scan(
     return state, ys
 
 
+def if_wanted(make: Callable[[], list[Array]], types: Sequence[Type]) -> list[Array]:
+    """The arrays of a step that can fail. Under `only_if` they are zero when it is not wanted."""
+    if not current_condition():
+        return make()
+    zeros = [Array(build.full(shape, 0, dtype)) for shape, dtype in types]
+    return loop(lambda _: make(), zeros, steps=1)  # a loop heeds it, and its step need not
+
+
 @dataclass(frozen=True)
 class _Body:
     trace: Trace
@@ -83,6 +93,7 @@ def _counted_loop(
     step: Callable[[Array, Any], Any], state: Any, steps: Any, until: Step | None
 ) -> tuple[Array, Any]:
     """The condition is computed at the end of a step, where it fuses with the step's work."""
+    plain_steps = max(0, int(steps)) if isinstance(steps, Integral) else None
     steps = as_array(min(steps, MOST_STEPS) if type(steps) is int else steps)
     if steps.shape or steps.dtype.kind != "i":
         raise InputError(f"steps must be one whole number, not {steps.dtype}{list(steps.shape)}")
@@ -105,7 +116,8 @@ def _counted_loop(
     start: Any = (np.True_, Array(build.scalar(0, np.int64)), state)
     start, traced = _promote(body, start)
     start = (go(*start[1:]), *start[1:])
-    _, count, state = trees.rebuild(start, _loop_node(trees.leaves(start), traced))
+    ends = _loop_node(trees.leaves(start), traced, plain_steps, bool(until or current_condition()))
+    _, count, state = trees.rebuild(start, ends)
     return count, state
 
 
@@ -157,16 +169,26 @@ def _condition(answer: Any) -> Array:
     return answer.astype(bool)
 
 
-def _loop_node(start: list[Array], body: _Body) -> list[Array]:
+def _loop_node(
+    start: list[Array], body: _Body, steps: int | None, may_end_early: bool
+) -> list[Array]:
     """What the body uses from outside becomes further arguments."""
     parameters, results = [x._value for x in body.parameters], body.results
-    used = ancestry(results, lambda value: value.trace is body.trace)
+    used = ancestry(results + body.trace.effects, lambda value: value.trace is body.trace)
     captured = [value for value in used if value.trace is not body.trace]
     inputs = {value: input_var(i, value) for i, value in enumerate(parameters + captured)}
     nodes = (value.node for value in used if value.node and value.trace is body.trace)
     op = Loop(flatten(inputs, nodes, results))
     args = [array._value for array in start] + captured
-    ends = apply(op, args, [(array.shape, array.dtype) for array in start], current_trace())
+    outer = current_trace()
+    ends = apply(op, args, [(array.shape, array.dtype) for array in start], outer)
+    if outer and has_effect(op):
+        outer.effects.append(ends[0])
+    for port in (value.data for value in captured):
+        if isinstance(port, Source):
+            port.repeat(steps, may_end_early)
+        elif isinstance(port, Sink) and not outer:
+            port.expect_a_run()
     return hold(ends, [array._weak for array in start])
 
 

@@ -5,20 +5,20 @@ from typing import Any
 
 import numpy as np
 
+from gpuflow_workers.calls import Host
 from gpuflow_workers.errors import Error, InputError
 from gpuflow_workers.splits import Split
 
 from ..engine.data import Resident
 from ..engine.engine import current_engine
-from ..ir.program import Host
 from ..split import Explicit, resolved
 from . import build, trees
 from .array import Array, as_array, as_value, hold
-from .evaluate import describe, evaluate
-from .hosts import supported
-from .loops import loop
-from .tracing import current_condition, current_trace, outside_loops
-from .values import Type, Value, apply, leaf
+from .evaluate import describe, evaluate, evaluate_on, ready_backend
+from .likes import Likes
+from .loops import if_wanted
+from .tracing import current_trace, outside_loops
+from .values import Value, apply, leaf
 
 
 def sync_in(host: Any, *, split: Explicit | None = None) -> Array:
@@ -58,10 +58,20 @@ def shares(x: Array, split: Split) -> tuple[Value, list[Any]]:
     return value, [np.array(value.data[run] if x.shape else value.data) for run in split.runs()]
 
 
-def sync_out(*arrays: Any) -> Any:
-    """Runs what the arrays need, together. Returns one NumPy array for one, and else a tuple."""
-    values = [host[()] for host in evaluate(list(map(as_value, arrays)), fetch=True)]
-    return values[0] if len(values) == 1 else tuple(values)
+def sync_out(*arrays: Any, wait: bool = True) -> Any:
+    """Runs what the arrays need, together. Returns one NumPy array for one, and else a tuple.
+
+    With `wait=False` it returns a `concurrent.futures.Future` of that at once.
+    """
+    held = list(map(as_array, arrays))
+    wanted = list(map(as_value, held))
+    backend = ready_backend(wanted)
+
+    def fetch() -> Any:
+        values = [host[()] for host in evaluate_on(backend, wanted, fetch=True)]
+        return values[0] if len(held) == 1 else tuple(values)
+
+    return fetch() if wait else backend.later(fetch)
 
 
 def persist(*arrays: Array) -> None:
@@ -99,21 +109,7 @@ def on_host(fn: Callable[..., Any], *arrays: Any, like: Any) -> Any:
     """
     if not callable(fn):
         raise InputError(f"gf.on_host needs a function, not {fn!r}")
-    several = isinstance(like, tuple | list)
-    types = list(map(_type_of, like if several else [like]))
-    if not types:
-        raise InputError("like= declares no result, and a pure function has no other effect")
-    if current_condition():  # a loop heeds it, and the call in its step need not
-        zeros = [Array(build.full(shape, 0, dtype)) for shape, dtype in types]
-        once = loop(lambda _: list(on_host(fn, *arrays, like=zeros)), zeros, steps=1)
-        return tuple(once) if several else once[0]
-    args = [leaf(fn, (), np.dtype(object)), *map(as_value, arrays)]
-    results = hold(apply(Host(), args, types, current_trace()), [False] * len(types))
-    return tuple(results) if several else results[0]
-
-
-def _type_of(like: Any) -> Type:
-    like = like if hasattr(like, "shape") else np.asarray(like)
-    if len(like.shape) > 2:
-        raise InputError(f"an array has at most 2 dimensions, but like has shape {like.shape}")
-    return tuple(like.shape), supported(like.dtype)
+    likes, args = Likes(like), [leaf(fn, (), np.dtype(object)), *map(as_value, arrays)]
+    return likes.arranged(
+        if_wanted(lambda: hold(apply(Host(), args, likes.types, current_trace())), likes.types)
+    )

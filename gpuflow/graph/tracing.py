@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
@@ -16,6 +16,8 @@ class Trace:
     depth: int
     origin: str
     is_open: bool = True
+    effects: list[Any] = field(default_factory=list)
+    """Values that the step must make even if its state does not use them."""
 
 
 _innermost: ContextVar[Trace | None] = ContextVar("trace", default=None)
@@ -68,7 +70,7 @@ def forbid_in_trace() -> None:
         raise Error(
             f"{user_line()} needs a value on the host, inside the loop at {trace.origin}, whose "
             "step is traced once and has no values. Choose with np.where, stop with until=, "
-            "call NumPy code with gf.on_host, or move this line out of the loop"
+            "call NumPy code with gf.on_host, watch with gf.tap, or move this line out of the loop"
         )
 
 

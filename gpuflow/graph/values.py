@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,8 +16,12 @@ from ..engine.engine import Engine, backend_of, current_engine
 from ..ir.program import Program
 from .tracing import Trace, forbid_escaped
 
-Type = tuple[Shape, np.dtype]
 _creation = count()
+
+
+class Type(NamedTuple):
+    shape: Shape
+    dtype: np.dtype
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -47,7 +51,7 @@ class Value:
 class Node:
     op: Op
     args: tuple[Value, ...]
-    types: Sequence[Type]
+    types: Sequence[tuple[Shape, np.dtype]]
     order: int
     results: list[weakref.ref[Value]] = field(default_factory=list)
 
@@ -70,7 +74,10 @@ def engine_of(values: Iterable[Value]) -> Engine:
 
 
 def apply(
-    op: Op, args: Sequence[Value], types: Sequence[Type], within: Trace | None = None
+    op: Op,
+    args: Sequence[Value],
+    types: Sequence[tuple[Shape, np.dtype]],
+    within: Trace | None = None,
 ) -> list[Value]:
     """Adds a node. It lies in the innermost loop that it depends on, and no further out than
     `within`, so what a step computes from constants alone is computed once, before the loop."""

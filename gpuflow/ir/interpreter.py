@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from gpuflow_workers.host_calls import call_on_host
+from gpuflow_workers.calls import Call, Launch
 from gpuflow_workers.ir import Axes, Const, Equation, Iota, Map, Product, Put, Reduce, Shift, Take
 
-from .program import Check, CheckFailed, Host, Loop, Program, Resplit
+from .calls import interpret_call
+from .program import Check, CheckFailed, Loop, Program, Resplit
 
 _OF_BOOLS = {"minimum": "logical_and", "maximum": "logical_or"}
 
@@ -23,8 +24,8 @@ def interpret(program: Program, inputs: Sequence[Any]) -> list[np.ndarray]:
                 results = args[:carried]
                 while results[0]:
                     results = interpret(body, [*results, *args[carried:]])
-            case Host():
-                results = call_on_host(args[0], [a.copy() for a in args[1:]], equation.results)
+            case Call() | Launch():
+                results = interpret_call(equation, args)
             case _:
                 with np.errstate(all="ignore"):
                     value = np.asarray(_evaluate(equation, args), equation.result.dtype)

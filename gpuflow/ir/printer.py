@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from string import ascii_lowercase
 
+from gpuflow_workers.calls import Launch
 from gpuflow_workers.ir import Const, Equation, Map, Product, Put, Reduce, Shift, Take, Var
 
 from .program import Loop, Program
@@ -49,6 +50,8 @@ class Printer:
             case Product(parts):
                 pairs = zip(parts, args[1:], strict=True)
                 return " + ".join(f"{self.name(args[0])}.{p} @ {self.name(x)}" for p, x in pairs)
+            case Launch(_, function):
+                return f"launch {function.name}({self.names(args)})"
             case Shift(by):
                 return f"shift({self.names(args)}, by={by})"
         return f"{type(equation.op).__name__.lower()}({self.names(args)})"

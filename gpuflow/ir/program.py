@@ -1,4 +1,4 @@
-"""A program is a list of equations. To the kernel IR's operations it adds four of its own.
+"""A program is a list of equations. To the kernel IR's operations and calls it adds three of its own.
 
 Programs hold no values and compare by structure, so a program is the key of its plan.
 """
@@ -6,6 +6,7 @@ Programs hold no values and compare by structure, so a program is the key of its
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from gpuflow_workers.calls import Feed, Tap
 from gpuflow_workers.ir import Equation, Op, Var
 from gpuflow_workers.splits import Split
 
@@ -36,13 +37,6 @@ class Loop(Op):
 
 
 @dataclass(frozen=True)
-class Host(Op):
-    """Calls its first argument on the rest. If `guarded`, the last is the checks' status."""
-
-    guarded: bool = False
-
-
-@dataclass(frozen=True)
 class Check(Op):
     """Of `(ok, value, code)`: gives `value`, and fails the run with `code` unless `ok`."""
 
@@ -52,6 +46,13 @@ class Resplit(Op):
     """Its operand, with the first axis in this split."""
 
     split: Split
+
+
+def has_effect(op: Op) -> bool:
+    """Whether it takes from a feed or fires a tap, so that it must run once, and in its turn."""
+    if isinstance(op, Loop):
+        return any(has_effect(equation.op) for equation in op.body.equations)
+    return isinstance(op, Feed | Tap)
 
 
 class CheckFailed(Exception):

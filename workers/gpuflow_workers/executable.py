@@ -7,11 +7,25 @@ import numpy as np
 from .cache import PreparedMatrix
 from .codegen.emitter import Surroundings
 from .codegen.launches import Launches, launches
+from .codegen.merging import merge
 from .codegen.source import Buffer, Routine, Source
+from .codegen.user_kernels import emit_launch
 from .devices.base import Device, Recording
 from .ir import Pick
+from .kernels.faults import FAULT_WORDS
+from .kernels.ir import Function
 from .lru import Recent
-from .plan import Kernel, Plan, Segment, Transfer, segments_of, steps_of
+from .plan import (
+    DeviceStep,
+    Kernel,
+    Merged,
+    Plan,
+    Segment,
+    Transfer,
+    UserKernel,
+    segments_of,
+    steps_of,
+)
 from .splits import Split
 
 _ENDLESS = 1 << 62
@@ -29,6 +43,11 @@ class Executable:
         """The bytes of each buffer that follows the plan's own."""
         self.tables: dict[tuple[Split, Pick | None], Buffer] = {}
         """The scratch buffers that hold a route's table, or its ids."""
+        self.constants: dict[Buffer, np.ndarray] = {}
+        """What some scratch buffers start as."""
+        self.faults: Buffer | None = None
+        """Where the `checked` kernels report an index out of range."""
+        self.checked: list[Function] = []
         self._rank = rank
         self.graphs: Recent[Recording] = Recent(KEPT_GRAPHS)
         self.limit = self._add_scratch(8)
@@ -45,13 +64,35 @@ class Executable:
         self._launches: dict[int, Launches] = {}
         for segment in segments_of(plan.body):
             for placed in segment.steps:
-                if isinstance(placed.step, Kernel):
+                if not isinstance(placed.step, Transfer):
                     beside = None if placed.beside is None else segment.steps[placed.beside].step
                     assert isinstance(beside, Transfer | None)
-                    self._launches[id(placed.step)] = launches(placed.step, beside, surroundings)
+                    self._launches[id(placed.step)] = self._emit(placed.step, beside, surroundings)
         self._named: dict[int, list[int]] = {}
         routines = [routine for early, late in self._launches.values() for routine in early + late]
         device.load(r.code for r in [*routines, self.enter, self.advance] if isinstance(r, Routine))
+
+    def _emit(
+        self, step: Kernel | UserKernel | Merged, beside: Transfer | None, around: Surroundings
+    ) -> Launches:
+        if isinstance(step, Kernel):
+            return launches(step, beside, around)
+        if isinstance(step, UserKernel):
+            op = step.equation.op
+            if op.debugging or around.device.is_host:
+                self.faults = self.faults or self._add_constant(np.zeros(FAULT_WORDS, np.int64))
+                self.checked.append(op.function)
+            return Launches([], [emit_launch(step.equation, around, self.faults)])
+        each = [self._emit(member, None, around).late for member in step.members]
+        stages = [routine for own in each for routine in own[:-1]]
+        members = [routine for *_, routine in each if isinstance(routine, Routine)]
+        rows = sum(member.split.sizes[self._rank] for member in step.members if member.split)
+        return Launches([], [*stages, merge(members, rows, self._add_constant)])
+
+    def _add_constant(self, words: np.ndarray) -> Buffer:
+        buffer = self._add_scratch(words.nbytes)
+        self.constants[buffer] = words
+        return buffer
 
     def _add_scratch(self, nbytes: int) -> Buffer:
         self.scratch.append(nbytes)
@@ -63,8 +104,8 @@ class Executable:
             self.tables[split, pick] = self._add_scratch(nbytes)
         return self.tables[split, pick]
 
-    def launches(self, kernel: Kernel) -> Launches:
-        return self._launches[id(kernel)]
+    def launches(self, step: DeviceStep) -> Launches:
+        return self._launches[id(step)]
 
     def buffers_named(self, segment: Segment) -> list[int]:
         """The buffers whose addresses a graph of the segment holds."""

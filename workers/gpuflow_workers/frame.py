@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,9 +11,17 @@ from .executable import Executable
 from .ir import Var
 from .routes import Route
 from .splits import Split
+from .transfers import Transfers
 
 _CELL = 16
 """The bytes of the largest scalar."""
+
+
+class Piece(NamedTuple):
+    """A rank's part of an array, with the ids of its rows if their split has an order."""
+
+    values: np.ndarray
+    ids: np.ndarray | None
 
 
 class Frame:
@@ -23,15 +31,17 @@ class Frame:
         self,
         executable: Executable,
         device: Device,
+        transfers: Transfers,
         rank: int,
         inputs: Sequence[Any],
         hosts: Sequence[bool],
         route: Callable[[Split], Route],
     ) -> None:
-        """`hosts` marks the inputs that are host arrays. Other arrays are flat, on the device."""
+        """`hosts` marks the inputs that are host arrays. Other arrays are on the device."""
         self.executable = executable
         self.route = route
         self._device = device
+        self._transfers = transfers
         self._rank = rank
         self._buffer_of = executable.plan.buffer_of
         buffers = executable.plan.buffers
@@ -46,7 +56,11 @@ class Frame:
             elif var.is_scalar:
                 cells[index].view(var.dtype)[0], self.objects[index] = inputs[index], None
             elif hosts[index]:
-                self.objects[index] = device.to_device(flatten(inputs[index], var))
+                self.objects[index] = transfers.to_device(flatten(inputs[index], var))
+            elif var.is_array and inputs[index].ndim > 1:
+                self.objects[index] = flatten(inputs[index], var)
+        for buffer, words in executable.constants.items():
+            self.objects[buffer.index] = device.to_device(words.copy())
         for (split, pick), table in executable.tables.items():
             way = route(split)
             entries = getattr(way.side(pick.ordered), pick.table) if pick else way.ids
@@ -68,6 +82,13 @@ class Frame:
         """The array, matrix or function that a variable names."""
         return self.objects[self._buffer_of[var.id]]
 
+    def view(self, var: Var) -> Any:
+        """This rank's part of an array, in its shape, on the device."""
+        return unflatten(self[var], var, self._rank)
+
+    def piece(self, var: Var, values: np.ndarray) -> Piece:
+        return Piece(values, self.route(var.split).ids if var.split and var.split.order else None)
+
     def address(self, var: Var) -> int:
         return self.addresses[self._buffer_of[var.id]]
 
@@ -81,7 +102,7 @@ class Frame:
         if not all(var.shape for var in variables):
             cells = self._device.to_host(self._cells)
         return [
-            unflatten(self._device.to_host(self[var]), var, self._rank)
+            unflatten(self._transfers.to_host(self[var]), var, self._rank)
             if var.shape
             else cells[(self.address(var) - self._first_cell) // _CELL].view(var.dtype)[0, ...]
             for var in variables
@@ -91,20 +112,37 @@ class Frame:
         flat = flatten(host, var)
         self._device.copy(self.address(var), flat.ctypes.data, flat.nbytes)
 
+    def clear(self, var: Var) -> None:
+        if var.shape:
+            self[var].fill(0)
+        else:
+            self.write(var, np.zeros((), var.dtype))
 
-def bytes_needed(executable: Executable, rank: int, hosts: Sequence[bool]) -> int:
+
+def bytes_needed(
+    executable: Executable, rank: int, inputs: Sequence[Any], hosts: Sequence[bool]
+) -> int:
     """What a frame allocates."""
     buffers = executable.plan.buffers
-    own = [*compress(buffers, hosts), *buffers[len(hosts) :]]
+    copied = (
+        host or _is_transposed(x, var) for host, x, var in zip(hosts, inputs, buffers, strict=False)
+    )
+    own = [*compress(buffers, copied), *buffers[len(hosts) :]]
     return sum(var.nbytes(rank) for var in own) + sum(executable.scratch)
 
 
-def flatten(host: np.ndarray, var: Var) -> np.ndarray:
-    """A host array in the order of the variable's memory."""
-    return host.ravel("C" if var.axis else "F")
+def _is_transposed(given: Any, var: Var) -> bool:
+    return var.is_array and not (given.flags.c_contiguous if var.axis else given.flags.f_contiguous)
 
 
-def unflatten(flat: np.ndarray, var: Var, rank: int) -> np.ndarray:
+def flatten(array: Any, var: Var) -> Any:
+    """An array in the order of the variable's memory."""
+    return array.ravel("C" if var.axis else "F")
+
+
+def unflatten(flat: Any, var: Var, rank: int) -> Any:
+    if not var.shape:
+        return flat.reshape(())
     shape, rows = list(var.shape), var.rows(rank)
     shape[var.axis] = rows.stop - rows.start
     return flat.reshape(shape, order="C" if var.axis else "F")

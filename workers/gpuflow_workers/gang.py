@@ -16,8 +16,22 @@ class Inbox:
     def __init__(self) -> None:
         self._queues: dict[int, SimpleQueue[Any]] = {}
         self._lock = threading.Lock()
-        self._on_abort: list[Callable[[], None]] = []
+        self._on_abort: list[Callable[[], object]] = []
         self._error: BaseException | None = None
+        self._ports: Any = None
+        self._settled = threading.Event()
+        self._on_abort.append(self._settled.set)
+
+    def publish(self, ports: Any) -> None:
+        """Offers the rank's `Ports` to the client, or with None, withdraws them."""
+        self._ports = ports
+        self._settled.set()
+
+    def serve(self, method: str, *args: Any) -> Any:
+        """Calls a method of the ports once there are any. Returns None if the run is over."""
+        self._settled.wait()
+        ports = self._ports
+        return ports and getattr(ports, method)(*args)
 
     def queue(self, sender: int) -> SimpleQueue[Any]:
         return self._queues.setdefault(sender, SimpleQueue())
@@ -33,7 +47,7 @@ class Inbox:
         for callback in self._on_abort:
             callback()
 
-    def on_abort(self, callback: Callable[[], None]) -> None:
+    def on_abort(self, callback: Callable[[], object]) -> None:
         with self._lock:
             if not self._error:
                 self._on_abort.append(callback)

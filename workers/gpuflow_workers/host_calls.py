@@ -8,6 +8,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from .devices.local import is_cupy
 from .errors import InputError
 from .ir import Var
 
@@ -37,23 +38,38 @@ def _name(function: Callable[..., Any]) -> str:
 def call_on_host(
     function: Callable[..., Any], args: Sequence[np.ndarray], results: Sequence[Var]
 ) -> list[np.ndarray]:
-    returned = function(*args)
-    many = isinstance(returned, tuple) or (isinstance(returned, list) and len(results) > 1)
-    values = [np.asarray(value) for value in (returned if many else [returned])]
-    fits = len(values) == len(results) and all(
-        value.shape == var.shape and np.can_cast(value.dtype, var.dtype, "same_kind")
-        for value, var in zip(values, results, strict=True)
+    values = conformed(f"gf.on_host: {_name(function)} returned", function(*args), results, np)
+    return [value.copy("K") for value in values]  # the function may go on using its own
+
+
+def call_on_blocks(
+    function: Callable[..., Any], args: Sequence[Any], targets: Sequence[Any], xp: Any
+) -> None:
+    origin = f"gf.map_blocks: for a block of {len(targets[0])} rows, {_name(function)} returned"
+    for target, value in zip(targets, conformed(origin, function(*args), targets, xp), strict=True):
+        target[...] = value
+
+
+def conformed(origin: str, given: Any, likes: Sequence[Any], xp: Any) -> list[Any]:
+    """The arrays in `given`, with the shapes and dtypes of `likes`, or else an error.
+
+    They become arrays of `xp`, unless that is None.
+    """
+    many = isinstance(given, tuple) or (isinstance(given, list) and len(likes) > 1)
+    values = [v if is_cupy(v) else np.asarray(v) for v in (given if many else [given])]
+    fits = len(values) == len(likes) and all(
+        value.shape == like.shape and np.can_cast(value.dtype, like.dtype, "same_kind")
+        for value, like in zip(values, likes, strict=True)
     )
     if not fits:
-        name = _name(function)
-        raise InputError(
-            f"gf.on_host: {name} returned {_types(values)}, but like= declares {_types(results)}"
-        )
-    declared = [value.astype(var.dtype) for value, var in zip(values, results, strict=True)]
+        raise InputError(f"{origin} {_types(values)}, but like= declares {_types(likes)}")
+    declared = [v.astype(like.dtype, copy=False) for v, like in zip(values, likes, strict=True)]
     for value, cast in zip(values, declared, strict=True):
-        if cast.dtype.kind == "i" and not np.array_equal(value, cast):
-            raise InputError(f"gf.on_host: {_name(function)} returned too much for {cast.dtype}")
-    return declared
+        if cast.dtype.kind == "i" and cast is not value and (value != cast).any():
+            raise InputError(f"{origin} too much for {cast.dtype}")
+    if xp is None:
+        return declared
+    return [xp.asarray(v.get() if is_cupy(v) and xp is np else v) for v in declared]
 
 
 def _types(arrays: Sequence[Any]) -> str:

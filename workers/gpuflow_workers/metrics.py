@@ -14,6 +14,9 @@ class Metrics:
     graphs_replayed: int = 0
     kernels_compiled: int = 0
     kernels_from_disk: int = 0
+    unit_rounds: int = 0
+    unit_runs: int = 0
+    """Rounds of ordered queues, and calls of their steps."""
     matrix_builds: int = 0
     matrix_hits: int = 0
     matrix_misses: int = 0

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from .calls import Call
 from .ir import Equation, Var
 from .splits import Split
 
@@ -48,6 +49,48 @@ class Kernel:
 
 
 @dataclass(frozen=True)
+class UserKernel:
+    """One `Launch`."""
+
+    equation: Equation
+
+    @property
+    def split(self) -> Split | None:
+        return self.writes[0].split
+
+    @property
+    def equations(self) -> tuple[Equation, ...]:
+        return (self.equation,)
+
+    @property
+    def reads(self) -> tuple[Var, ...]:
+        return self.equation.args
+
+    @property
+    def writes(self) -> tuple[Var, ...]:
+        return self.equation.results
+
+
+@dataclass(frozen=True)
+class Merged:
+    """Independent kernels in one launch."""
+
+    members: tuple[Kernel | UserKernel, ...]
+
+    @property
+    def equations(self) -> tuple[Equation, ...]:
+        return tuple(equation for member in self.members for equation in member.equations)
+
+    @property
+    def reads(self) -> tuple[Var, ...]:
+        return tuple(var for member in self.members for var in member.reads)
+
+    @property
+    def writes(self) -> tuple[Var, ...]:
+        return tuple(var for member in self.members for var in member.writes)
+
+
+@dataclass(frozen=True)
 class Transfer:
     """Equations that send rows or partial results between ranks, all in one exchange."""
 
@@ -62,11 +105,14 @@ class Transfer:
         return tuple(equation.result for equation in self.equations)
 
 
+DeviceStep = Kernel | UserKernel | Merged | Transfer
+
+
 @dataclass(frozen=True)
 class Placed:
     """A step on a stream, after the steps of its segment at the positions in `after`."""
 
-    step: Kernel | Transfer
+    step: DeviceStep
     stream: int
     after: tuple[int, ...]
     beside: int | None = None
@@ -80,14 +126,14 @@ class Segment:
     steps: tuple[Placed, ...]
 
     def is_capturable(self, with_transfers: bool) -> bool:
-        return with_transfers or all(isinstance(placed.step, Kernel) for placed in self.steps)
+        return with_transfers or not any(isinstance(p.step, Transfer) for p in self.steps)
 
 
 @dataclass(frozen=True)
 class HostCall:
-    """Calls a function on rank 0 and sends every rank the results, unless a check has failed."""
+    """A step that the host drives, unless `status` says that a check has failed."""
 
-    function: Var
+    op: Call
     status: Var | None
     args: tuple[Var, ...]
     results: tuple[Var, ...]
@@ -132,5 +178,13 @@ def segments_of(block: Block) -> Iterator[Segment]:
             yield from segments_of(item.body)
 
 
-def steps_of(block: Block) -> Iterator[Kernel | Transfer]:
+def calls_of(block: Block) -> Iterator[HostCall]:
+    for item in block:
+        if isinstance(item, HostCall):
+            yield item
+        elif isinstance(item, Repeat):
+            yield from calls_of(item.body)
+
+
+def steps_of(block: Block) -> Iterator[DeviceStep]:
     return (placed.step for segment in segments_of(block) for placed in segment.steps)

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
@@ -23,6 +24,8 @@ from .transports.links import Links
 
 NAME = "gpuflow"
 _INLINE_BYTES = 1 << 16
+_MOST_PORTS = 1024
+"""Each waits in a thread of its own, which starts when it is first needed."""
 _OF_DASKS_LIMIT = 0.6
 """Dask pauses a worker at 0.8 of its memory limit, and stored rows take some of that."""
 
@@ -40,10 +43,18 @@ class Ticket:
     transport: str
     timeout: float
     budget: int | None
+    stripes: int | None
     sharers: int
     """How many of the ranks share this one's memory."""
     released: tuple[str, ...]
     """Keys that the client has dropped, and that may not be freed yet."""
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """Has Dask pickle its contents whole, with their arrays' memory as frames of the message."""
+
+    contents: Any
 
 
 @dataclass(frozen=True)
@@ -66,7 +77,8 @@ class RankPlugin(WorkerPlugin):
         self._outboxes: dict[str, asyncio.Queue[dict[str, Any]]] = {}
         self._senders: set[asyncio.Task[None]] = set()
         self._links = Links()
-        worker.handlers["gpuflow_listen"] = self._listen
+        self._port_threads = ThreadPoolExecutor(_MOST_PORTS, "gpuflow-port")
+        worker.handlers.update(gpuflow_listen=self._listen, gpuflow_port=self._port)
         worker.stream_handlers["gpuflow-abort"] = self._abort
         worker.stream_handlers["gpuflow-release"] = self.release_all
 
@@ -74,6 +86,7 @@ class RankPlugin(WorkerPlugin):
         for inbox in list(self._inboxes.values()):
             inbox.abort(WorkerLost(f"worker {worker.address} was closed"))
         self._links.abort()
+        self._port_threads.shutdown(wait=False)
         for sender in self._senders:
             sender.cancel()
 
@@ -87,7 +100,7 @@ class RankPlugin(WorkerPlugin):
             inbox.raise_if_aborted()
             self._latest = ticket.attempt
             for stale in [attempt for attempt in list(self._inboxes) if attempt < self._latest]:
-                del self._inboxes[stale]
+                self._inboxes.pop(stale).publish(None)
             if ticket.device not in self.runtimes:
                 self.runtimes[ticket.device] = Runtime(ticket.device, self._worker.state.nthreads)
             runtime = self.runtimes[ticket.device]
@@ -97,6 +110,7 @@ class RankPlugin(WorkerPlugin):
             runtime.set_budget(
                 ticket.budget or int(_OF_DASKS_LIMIT * (dask_limit or 0)), ticket.sharers
             )
+            runtime.transfers.stripes = ticket.stripes
             post = partial(self._post, ticket)
             gang = Gang(ticket.rank, ticket.members, ticket.timeout, inbox, post)
             transport = self._links.open(ticket.transport, ticket.epoch, runtime.device, gang)
@@ -111,6 +125,11 @@ class RankPlugin(WorkerPlugin):
 
     def _abort(self, attempt: int, reason: str) -> None:
         self._inbox(attempt).abort(Aborted(reason))
+
+    async def _port(self, attempt: int, request: Parcel) -> Any:
+        """Serves the client's end of a feed or a tap."""
+        served = self._port_threads.submit(self._inbox(attempt).serve, *request.contents)
+        return to_serialize(Parcel(await asyncio.wrap_future(served)))
 
     async def _listen(self, comm: Comm) -> None:
         """Serves one peer's kept-open connection."""

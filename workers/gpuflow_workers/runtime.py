@@ -15,6 +15,7 @@ from .gang import Gang
 from .lru import Recent
 from .store import Job, Rank, Store
 from .streams import StreamPool
+from .transfers import Transfers
 from .transports.base import Transport
 
 T = TypeVar("T")
@@ -27,7 +28,8 @@ class Runtime(Store):
     def __init__(self, kind: str, threads: int) -> None:
         super().__init__()
         self.device = open_device(kind, threads, self.metrics)
-        self.streams = StreamPool(self.device)
+        self.streams = StreamPool.led_by(self.device)
+        self.transfers = Transfers(self.device)
         self.cache = CSRCache(self.device)
         self.executables: Recent[Executable] = Recent(_KEPT_PLANS)
         self._kinds.append(self.cache.matrices)
@@ -49,14 +51,38 @@ class Runtime(Store):
             return job.perform(Rank(self, gang, transport))
 
     def keep(self, key: str, vector: np.ndarray) -> None:
-        upload = self.device.to_device
+        upload = self.transfers.to_device
         self.arrays[key] = self.allocate("a vector", vector.nbytes, lambda: upload(vector), ())
         self.metrics.bytes_in += vector.nbytes
+
+    def take_in(self, key: str, given: Any) -> bool:
+        """Copies a contiguous NumPy or CuPy array to the device now, if that is idle and has the room."""
+        device = self.device
+        room = self.metrics.budget_bytes - self._array_bytes() - self.cache.nbytes()
+        if (
+            given.nbytes > room
+            or not device.can_read(given)
+            or not device.lock.acquire(blocking=False)
+        ):
+            return False
+        try:
+            with device.borrowed():
+                array = device.xp.empty(
+                    given.shape, given.dtype, "C" if given.flags.c_contiguous else "F"
+                )
+                self.transfers.send(array, given)
+        except MemoryError:
+            return False
+        finally:
+            device.lock.release()
+        self.arrays[key] = array
+        self.metrics.bytes_in += array.nbytes * isinstance(given, np.ndarray)
+        return True
 
     def on_host(self, given: Any) -> Any:
         if not isinstance(given, str):
             return given
-        host = self.device.to_host(self.arrays[given])
+        host = self.transfers.to_host(self.arrays[given])
         self.metrics.bytes_out += host.nbytes
         return host
 

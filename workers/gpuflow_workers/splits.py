@@ -70,6 +70,14 @@ class Split:
     def positions(self, rank: int) -> np.ndarray:
         return np.arange(self.bounds[rank], self.bounds[rank + 1])
 
+    def ids(self, rank: int) -> tuple[range, ...]:
+        """The runs of ids that a rank holds, unless they are relabelled."""
+        if not isinstance(self.order, Dealt):
+            return (range(*self.bounds[rank : rank + 2]),) * bool(self.sizes[rank])
+        width = self.order.width
+        starts = range(rank * width, self.total, width * len(self.sizes))
+        return tuple(range(start, min(start + width, self.total)) for start in starts)
+
     def owners(self, positions: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.bounds[1:], positions, side="right")
 

@@ -1,32 +1,203 @@
 """The stream pool: a device's streams, ordered among themselves by events and not by the host."""
 
-from typing import Any
+import operator
+from collections.abc import Callable, Iterator
+from concurrent.futures import wait
+from itertools import pairwise
+from typing import Any, Self
+
+import numpy as np
 
 from .devices.base import Device, Event
+from .devices.local import is_cupy, local_device
+from .errors import InputError
+from .settings import whole_number
+from .staging import Stager
+
+
+class _Slot:
+    def __init__(self, device: Device, stream: Any) -> None:
+        self.stream = stream
+        self.event = device.new_event()
+        self.stager = Stager(device, stream)
+        self.submitted = 0
+        self.recorded = 0
+        """How many pieces of work the event stands for."""
+        self._failure: tuple[int, Exception] | None = None
+
+    def perform(self, number: int, function: Callable[..., Any], *args: Any) -> None:
+        """Work that follows a failure would read what was never written, so it is skipped."""
+        try:
+            if not self._failure:
+                function(*args)
+        except Exception as error:
+            self._failure = number, error
+
+    def report(self, pieces: int) -> None:
+        """Raises, once, the error of any of the first so many pieces of work."""
+        if self._failure and self._failure[0] <= pieces:
+            self.stream.synchronize()
+            (_, error), self._failure = self._failure, None
+            raise error
 
 
 class StreamPool:
-    """Grows as it is indexed. Stream 0 is the device's own."""
+    """A growable list of slots on one device, each a stream with an event.
 
-    def __init__(self, device: Device) -> None:
-        self._device = device
-        self._streams = [device.stream]
+    On "cuda" a stream is a non-blocking CuPy stream, and on "cpu" a thread that works in order.
+
+    >>> pool = StreamPool(2, device="cpu")
+    >>> pool.submit(0, print, "first")
+    >>> pool.follow(1, pool.record(0))
+    >>> pool.submit(1, print, "second")
+    >>> pool.wait_all()
+    first
+    second
+    """
+
+    def __init__(self, count: int = 0, *, device: str | Device = "auto") -> None:
+        self._device = local_device(device)
+        self._slots: list[_Slot] = []
+        self.add(count)
+
+    @classmethod
+    def led_by(cls, device: Device) -> Self:
+        """A worker's pool, whose first stream is the device's own."""
+        pool = cls(device=device)
+        pool._slots.append(_Slot(device, device.stream))
+        return pool
+
+    def __len__(self) -> int:
+        return len(self._slots)
 
     def __getitem__(self, index: int) -> Any:
-        while len(self._streams) <= index:
-            self._streams.append(self._device.new_stream())
-        return self._streams[index]
+        return self._slot(index).stream
+
+    def __iter__(self) -> Iterator[Any]:
+        return (slot.stream for slot in self._slots)
+
+    def _slot(self, index: int) -> _Slot:
+        if not -len(self) <= operator.index(index) < len(self):
+            raise IndexError(f"there is no stream {index} in a pool of {len(self)}")
+        return self._slots[index]
+
+    def add(self, count: int = 1) -> int:
+        """Returns the new size, as `remove` and `clear` do."""
+        device = self._device
+        with device.selected():
+            for _ in range(whole_number("count", count, least=0)):
+                self._slots.append(_Slot(device, device.new_stream()))
+        return len(self)
+
+    def remove(self, count: int = 1) -> int:
+        """The newest go first, once their work has ended."""
+        kept = max(0, len(self) - whole_number("count", count, least=0))
+        removed, self._slots = self._slots[kept:], self._slots[:kept]
+        _finish(removed)
+        return kept
+
+    def clear(self) -> int:
+        return self.remove(len(self))
+
+    def submit(self, index: int, function: Callable[..., Any], *args: Any) -> None:
+        """Queues work. On CUDA it is called now, with the stream current, to queue its own.
+
+        If it raises, the next wait for it does, and the stream's work until then is skipped.
+        """
+        slot = self._slot(index)
+        slot.submitted += 1
+        self._device.submit(slot.stream, slot.perform, slot.submitted, function, *args)
+
+    def event(self, index: int) -> Event:
+        return self._slot(index).event
 
     def record(self, index: int) -> Event:
-        """An event that completes with the work that a stream holds now."""
-        event = self._device.new_event()
-        event.record(self[index])
-        return event
+        """Makes a slot's event stand for the work that its stream holds now, and returns it."""
+        slot = self._slot(index)
+        slot.event.record(slot.stream)
+        slot.recorded = slot.submitted
+        return slot.event
+
+    def mark(self, index: int) -> Event:
+        """As `record`, with a new event, which later calls leave alone."""
+        return self._device.mark(self[index])
 
     def follow(self, index: int, event: Event) -> None:
-        """Makes a stream's later work wait for an event."""
+        """Makes a stream's later work wait for an event. The host does not wait."""
         self[index].wait_event(event)
 
+    def wait_event(self, index: int) -> None:
+        slot = self._slot(index)
+        slot.event.synchronize()
+        slot.report(slot.recorded)
+
+    def wait(self, index: int) -> None:
+        _finish([self._slot(index)])
+
     def wait_all(self) -> None:
-        for stream in self._streams:
-            stream.synchronize()
+        _finish(self._slots)
+
+    def copy(self, target: Any, source: Any, stripes: int | None = None) -> None:
+        """Copies a NumPy or CuPy array into another, a stripe on each stream, and waits.
+
+        It follows the work of the caller's current stream, and of the streams that it uses.
+        """
+        device = self._device
+        slots = self._slots[: stripes and whole_number("stripes", stripes)]
+        _require_copyable(target, source, device)
+        if not slots:
+            raise InputError("the pool has no stream to copy on; add() one")
+        to, start = _address(target), _address(source)
+        if abs(to - start) < source.nbytes:
+            source = source.copy("A")
+            start = _address(source)
+        size, itemsize = source.size, source.itemsize
+        edges = [size * k // len(slots) * itemsize for k in range(len(slots) + 1)]
+        with device.selected():
+            earlier, staged = device.mark(device.current_stream()), []
+            inward = is_cupy(target) and device.is_pageable(start)
+            outward = is_cupy(source) and device.is_pageable(to)
+            for slot, (at, stop) in zip(slots, pairwise(edges), strict=True):
+                slot.stream.wait_event(earlier)
+                stripe, stager = (to + at, start + at, stop - at), slot.stager
+                if inward or outward:
+                    move = stager.to_device if inward else stager.to_host
+                    staged.append(stager.thread.submit(move, *stripe))
+                else:
+                    device.copy(*stripe, slot.stream)
+            try:
+                _finish(slots)
+            finally:  # an interrupt must not free memory that a stripe still uses
+                wait(staged)
+                for slot in slots:
+                    slot.stream.synchronize()
+        for outcome in staged:
+            outcome.result()
+
+
+def _finish(slots: list[_Slot]) -> None:
+    for slot in slots:
+        slot.stream.synchronize()
+    for slot in slots:
+        slot.report(slot.submitted)
+
+
+def _address(array: Any) -> int:
+    return array.data.ptr if is_cupy(array) else array.ctypes.data
+
+
+def _require_copyable(target: Any, source: Any, device: Device) -> None:
+    for array in (target, source):
+        is_array = isinstance(array, np.ndarray | device.xp.ndarray)
+        if not (is_array and device.can_read(array)) or array.dtype.hasobject:
+            raise InputError(
+                f"a pool copies arrays of numbers on the host or its own device, not this {type(array).__name__}"
+            )
+    if (target.shape, target.dtype) != (source.shape, source.dtype):
+        types = (f"{array.dtype}{list(array.shape)}" for array in (source, target))
+        raise InputError("cannot copy {} into {}".format(*types))
+    a, b = target.flags, source.flags
+    if not ((a.c_contiguous and b.c_contiguous) or (a.f_contiguous and b.f_contiguous)):
+        raise InputError("the two arrays must be contiguous, in the same order")
+    if isinstance(target, np.ndarray) and not a.writeable:
+        raise InputError("the target is read-only")

@@ -8,9 +8,10 @@ Every kernel starts with two arguments. In a replayed run, `position` numbers th
 `*limit` is the first position that must not run; elsewhere `limit` is null.
 """
 
-from .source import Code
+from .source import Code, Grid
 
 CUDA_THREADS = 512
+UNEVEN_THREADS = 128
 WARP = 32
 CPU_GROUP = 64
 
@@ -42,9 +43,11 @@ _C = f"""\
 #define THREADS 1
 #define LANES 1
 #define BARRIER()
-#define EACH_BLOCK \\
-  _Pragma("omp parallel for schedule(static) num_threads(threads) if (blocks > 1)") \\
+#define PRAGMA(text) _Pragma(#text)
+#define IN_PARALLEL(how) \\
+  PRAGMA(omp parallel for schedule(how) num_threads(threads) if (threads > 1)) \\
   for (int block = 0; block < blocks; block++)
+#define EACH_MERGED_BLOCK IN_PARALLEL(dynamic)
 #define GROUP {CPU_GROUP}
 #define CHUNK(rows) ((((rows) + blocks - 1) / blocks + GROUP - 1) / GROUP * GROUP)
 #define EACH(type, row, rows, step) \\
@@ -58,8 +61,6 @@ _C = f"""\
 #define EACH_MEMBER(first) \\
   const int members = GROUP_STOP(first) - first; \\
   _Pragma("GCC ivdep") for (int member = 0; member < members; member++)
-#define ONE_BLOCK 1
-#define LAST_BLOCK(ticket) 1
 #define READ_ONCE(address) (*(address))
 #define READ_OFTEN(address) (*(address))
 #define READ_FRESH(address) (*(address))
@@ -67,8 +68,21 @@ _C = f"""\
 #define BLOCK_REDUCE(type, value, combine, identity)
 #define SUM_LANES(target, value, lane, lanes, add) \\
   target = (lane) & ((lanes) - 1) ? add(target, value) : value
+#define RANK_IN_BLOCK(flag, before, total) const int before = 0, total = flag
 #define COMPARE_AND_SWAP __sync_val_compare_and_swap
 #define COUNT(address) __sync_fetch_and_add(address, 1)
+"""
+
+_C_BLOCKS_TOGETHER = """\
+#define EACH_BLOCK IN_PARALLEL({schedule})
+#define ONE_BLOCK 1
+#define LAST_BLOCK(ticket) 1
+"""
+# A member of a merged kernel is called once for each of its blocks, as on a GPU.
+_C_BLOCKS_APART = """\
+#define EACH_BLOCK
+#define ONE_BLOCK (block == blocks - 1)
+#define LAST_BLOCK(ticket) (__sync_add_and_fetch(ticket, 1) == blocks && !(*(ticket) = 0))
 """
 
 _CUDA = f"""\
@@ -78,12 +92,10 @@ _CUDA = f"""\
 #define UNROLL _Pragma("unroll")
 #define INF __longlong_as_double(0x7ff0000000000000LL)
 #define THREAD ((int)threadIdx.x)
-#define THREADS {CUDA_THREADS}
 #define LANES {WARP}
 #define BARRIER() __syncthreads()
-#define blocks ((int)gridDim.x)
-#define block ((int)blockIdx.x)
 #define EACH_BLOCK
+#define EACH_MERGED_BLOCK
 #define EACH_ROW(type, row, rows) \\
   _Pragma("unroll 1") \\
   for (type row = block * THREADS + THREAD; row < (type)(rows); row += blocks * THREADS)
@@ -92,7 +104,7 @@ _CUDA = f"""\
 #define MOVE_GROUP(first, from, by) const int first = from + (by);
 #define EACH_MEMBER(first) const int member = 0;
 #define ONE_BLOCK (block == blocks - 1)
-#define LAST_BLOCK(ticket) last_block(ticket)
+#define LAST_BLOCK(ticket) last_block(ticket, blocks)
 #define COMPARE_AND_SWAP atomicCAS
 #define COUNT(address) atomicAdd(address, 1)
 
@@ -132,8 +144,20 @@ FUNCTION complex128 from_lane(complex128 z, int d) {{
     if (d < (lanes)) value = add(value, other); }} \\
   if (!((lane) & ((lanes) - 1))) target = value
 
+// How many of the block's threads have the flag: those before this one, and all.
+#define RANK_IN_BLOCK(flag, before, total) \\
+  __shared__ int flags_of_warp[THREADS / LANES]; \\
+  const uint32 flagged = __ballot_sync(~0u, flag); \\
+  BARRIER(); \\
+  if (THREAD % LANES == 0) flags_of_warp[THREAD / LANES] = __popc(flagged); \\
+  BARRIER(); \\
+  int before = __popc(flagged & ((1u << THREAD % LANES) - 1)), total = 0; \\
+  UNROLL for (int w = 0; w < THREADS / LANES; w++) {{ \\
+    if (w < THREAD / LANES) before += flags_of_warp[w]; \\
+    total += flags_of_warp[w]; }}
+
 // Thread 0 has written the block's partial results. The ticket wraps to 0 for the next launch.
-FUNCTION bool last_block(uint32 *ticket) {{
+FUNCTION bool last_block(uint32 *ticket, int blocks) {{
   __shared__ bool last;
   BARRIER();
   if (THREAD == 0) {{
@@ -160,15 +184,25 @@ def render_c(code: Code) -> str:
         f"  {type_}const {name} = ({type_.strip()})arguments[{index}];\n"
         for index, (type_, name) in enumerate(parameters)
     )
+    schedule = "dynamic" if code.grid is Grid.UNEVEN else "static"
+    blocks = _C_BLOCKS_APART if code.grid is Grid.MERGED else _C_BLOCKS_TOGETHER
+    helpers = "\n".join(code.helpers)
     return (
-        f"{_C}\n{code.helpers}\n\nvoid kernel(const int64 *arguments) {{\n{unpack}{code.body}\n}}\n"
+        f"{_C}{blocks.format(schedule=schedule)}\n{helpers}\n\n"
+        f"void kernel(const int64 *arguments) {{\n{unpack}{code.body}\n}}\n"
     )
+
+
+def cuda_threads(grid: Grid) -> int:
+    return UNEVEN_THREADS if grid is Grid.UNEVEN else CUDA_THREADS
 
 
 def render_cuda(code: Code) -> str:
     parameters = "".join(f", {type_}{name}" for type_, name in code.parameters)
+    helpers = "\n".join(code.helpers)
     return (
-        f"{_CUDA}\n{code.helpers}\n\n"
+        f"#define THREADS {cuda_threads(code.grid)}\n{_CUDA}\n{helpers}\n\n"
         'extern "C" __global__ void __launch_bounds__(THREADS, 2)\n'
-        f"kernel(int64 *limit, int64 position{parameters}) {{\n{code.body}\n}}\n"
+        f"kernel(int64 *limit, int64 position{parameters}) {{\n"
+        f"  const int block = blockIdx.x, blocks = gridDim.x;\n{code.body}\n}}\n"
     )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from enum import Enum, auto
 from textwrap import dedent, indent
 from typing import Any
 
@@ -16,9 +17,22 @@ ENDED = "limit && position >= *limit"
 
 @dataclass(frozen=True)
 class Buffer:
-    """An argument that is the address of one of the plan's buffers, known only at launch."""
+    """An argument that is known only at launch. In a plan, it is the address of a buffer."""
 
     index: int
+
+
+class Grid(Enum):
+    """How a kernel's blocks meet the device."""
+
+    WAVE = auto()
+    """No more run than a GPU holds at once, and they stride over the rows."""
+    EXACT = auto()
+    """All of them run, so that two kernels can agree on what each block has."""
+    MERGED = auto()
+    """All of them run, each as a block of some member, apart from that member's others."""
+    UNEVEN = auto()
+    """Rows differ in work, so blocks are small, and go to whichever processor is free."""
 
 
 @dataclass(frozen=True)
@@ -26,8 +40,9 @@ class Code:
     """All that decides what a kernel compiles to."""
 
     parameters: tuple[tuple[str, str], ...]
-    helpers: str
+    helpers: tuple[str, ...]
     body: str
+    grid: Grid = Grid.WAVE
 
 
 @dataclass(frozen=True)
@@ -38,6 +53,12 @@ class Routine:
     """The most blocks that it has work for."""
     beside_transfer: bool = False
     """Whether it must leave some of the device to a transfer's own kernel."""
+    is_light: bool = False
+    """Whether its blocks are too short to be worth a CPU's other threads."""
+
+    def resolved(self, words: Sequence[int]) -> list[int]:
+        """Its arguments, given what each `Buffer` stands for."""
+        return _resolved(self.arguments, words)
 
 
 @dataclass(frozen=True)
@@ -47,6 +68,13 @@ class LibraryCall:
     function: Callable[[Sequence[int], Any], None]
     """Of the arguments' values and the stream."""
     arguments: tuple[int | Buffer, ...]
+
+    def resolved(self, words: Sequence[int]) -> list[int]:
+        return _resolved(self.arguments, words)
+
+
+def _resolved(arguments: Sequence[int | Buffer], words: Sequence[int]) -> list[int]:
+    return [words[a.index] if isinstance(a, Buffer) else a for a in arguments]
 
 
 def c_type(dtype: np.dtype) -> str:
@@ -72,7 +100,7 @@ class Source:
         key = (dtype, address) if isinstance(address, Buffer) else object()
         return self._parameter(key, f"{c_type(dtype)} *", stem, address)
 
-    def integer(self, value: int, key: Hashable = None, stem: str = "n") -> str:
+    def integer(self, value: int | Buffer, key: Hashable = None, stem: str = "n") -> str:
         """A run-time integer. Uses with the same key share one parameter."""
         return self._parameter(object() if key is None else key, "int64 ", stem, value)
 
@@ -100,11 +128,12 @@ class Source:
         self._depth -= 1
         self.write("}")
 
-    def finish(self, blocks: int) -> Routine:
+    def finish(self, blocks: int, grid: Grid = Grid.WAVE) -> Routine:
         parameters = self._parameters.values()
         code = Code(
             tuple((type_, name) for type_, name, _ in parameters),
-            "\n".join(self._helpers.values()),
+            tuple(self._helpers.values()),
             "\n".join(self._lines),
+            grid,
         )
         return Routine(code, tuple(value for _, _, value in parameters), blocks)

@@ -80,7 +80,7 @@ class Statements:
         terms: list[str] = []
         strides: list[str] = []
         for axis in sorted(range(len(at)), key=lambda axis: axis != var.axis):
-            position = self._global(at[axis]) if var.split is None else at[axis]
+            position = self.id_of(at[axis]) if var.split is None else at[axis]
             terms.append(" * ".join([position, *strides]))
             if len(terms) < len(at):
                 strides.append(self.length(var, axis))
@@ -91,7 +91,7 @@ class Statements:
             return self.source.integer(var.split.sizes[self.rank], var.split)
         return self.source.extent(var.shape[axis])
 
-    def _global(self, position: str) -> str:
+    def id_of(self, position: str) -> str:
         """The user's id for a position."""
         if position != ROW:
             return position
@@ -193,7 +193,7 @@ class Statements:
             case Const(number):
                 return scalars.constant(source, str(number), dtype)
             case Iota():
-                return self._global(index[0])
+                return self.id_of(index[0])
             case Map("copy") | Put():
                 value = self._operand(args[0], equation.operand_axes()[0], index)
                 return scalars.cast(source, value, args[0].dtype, dtype)
@@ -220,7 +220,7 @@ class Statements:
     def _shifted(self, equation: Equation, by: int, at: list[str]) -> str:
         source, (x, *shadow), (row, *rest) = self.source, equation.args, at
         length, old = self.length(x, 0), source.name("old")
-        first = row if x.split else self._global(row)
+        first = row if x.split else self.id_of(row)
         source.write(f"const int64 {old} = {first} - {source.integer(by)};")
         outside = f"{old} < 0" if by > 0 else f"{old} >= {length}"
         if not shadow:

@@ -34,6 +34,8 @@ class Device(ABC):
     xp: Any
     """NumPy or CuPy."""
     slice_height: int
+    threads: int
+    """How many it runs at once."""
     stream: Any
     """The stream that is current inside `active`, and on which copies run."""
 
@@ -47,14 +49,26 @@ class Device(ABC):
     @contextmanager
     def borrowed(self) -> Iterator[None]:
         """For work on `stream` that comes after the caller's own, and has ended on leaving."""
-        earlier = self.new_event()
-        earlier.record(self.current_stream())
+        earlier = self.mark(self.current_stream())
         with self.lock, self.active():
             self.stream.wait_event(earlier)
             try:
                 yield
             finally:
                 self.stream.synchronize()
+
+    def can_read(self, array: Any) -> bool:
+        """Whether it is on the host or on this device."""
+        return isinstance(array, np.ndarray)
+
+    def render(self, code: Code) -> str:
+        return self._compiler.render(code)
+
+    def mark(self, stream: Any) -> Event:
+        """An event that completes with the work that a stream holds now."""
+        event = self.new_event()
+        event.record(stream)
+        return event
 
     def load(self, codes: Iterable[Code]) -> None:
         """Makes kernels ready to launch, compiling side by side those that are not on disk."""
@@ -81,6 +95,10 @@ class Device(ABC):
         return self.xp.empty(size, dtype)
 
     @abstractmethod
+    def selected(self) -> AbstractContextManager[Any]:
+        """Makes this device current in the calling thread."""
+
+    @abstractmethod
     def active(self) -> AbstractContextManager[Any]:
         """Makes this device and its stream current in the calling thread."""
 
@@ -102,8 +120,16 @@ class Device(ABC):
     def to_host(self, array: Any) -> np.ndarray: ...
 
     @abstractmethod
-    def copy(self, target: int, source: int, nbytes: int) -> None:
+    def copy(self, target: int, source: int, nbytes: int, stream: Any = None) -> None:
         """Queues a copy between addresses, on the device or the host."""
+
+    @abstractmethod
+    def is_pageable(self, address: int) -> bool:
+        """Whether it is host memory that the device cannot reach."""
+
+    @abstractmethod
+    def submit(self, stream: Any, function: Callable[..., Any], *args: Any) -> None:
+        """Has a function's work on arrays run on a stream."""
 
     @abstractmethod
     def pinned(self, size: int, dtype: DTypeLike) -> np.ndarray:

@@ -1,6 +1,7 @@
-"""The CPU: generated C with OpenMP. Work runs as it is queued, so streams order nothing."""
+"""The CPU: generated C with OpenMP. Its own stream is the calling thread."""
 
 import ctypes
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -15,30 +16,16 @@ from ..ir import MOST_BLOCKS
 from ..metrics import Metrics
 from .base import Device
 from .compilers import c_compiler
+from .lanes import Inline, Lane, LaneEvent
 
 _SLICE_HEIGHT = 8
 _ROWS_PER_BLOCK = 4096
 _REPLAY = Code(
     (("int64 *", "next"),),
-    "",
+    (),
     "  // Each launch is its length, its function and its arguments.\n"
     "  for (const int64 *at = next; *at; at += *at) ((void (*)(const int64 *))at[1])(at + 2);",
 )
-
-
-class _Finished:
-    """Serves as both stream and event."""
-
-    done = True
-
-    def record(self, stream: Any) -> None:
-        pass
-
-    def wait_event(self, event: Any) -> None:
-        pass
-
-    def synchronize(self) -> None:
-        pass
 
 
 class _Recording:
@@ -53,6 +40,10 @@ class _Recording:
         self._replay(self._arguments)
 
 
+class _Capture(threading.local):
+    launches: list[int] | None = None
+
+
 class CPUDevice(Device):
     is_host = True
     xp = np
@@ -60,10 +51,13 @@ class CPUDevice(Device):
     def __init__(self, metrics: Metrics, threads: int) -> None:
         super().__init__(metrics, c_compiler())
         self.slice_height = dask.config.get("gpuflow.cpu.slice-height", _SLICE_HEIGHT)
-        self.stream = _Finished()
+        self.stream = Inline()
         self.capacity = psutil.virtual_memory().total
-        self._threads = threads
-        self._recorded: list[int] | None = None
+        self.threads = threads
+        self._capture = _Capture()
+
+    def selected(self) -> AbstractContextManager[Any]:
+        return nullcontext()
 
     def active(self) -> AbstractContextManager[Any]:
         return nullcontext()
@@ -83,17 +77,23 @@ class CPUDevice(Device):
     def to_host(self, array: np.ndarray) -> np.ndarray:
         return array.copy()
 
-    def copy(self, target: int, source: int, nbytes: int) -> None:
-        ctypes.memmove(target, source, nbytes)
+    def copy(self, target: int, source: int, nbytes: int, stream: Any = None) -> None:
+        (stream or self.stream).submit(ctypes.memmove, target, source, nbytes)
+
+    def is_pageable(self, address: int) -> bool:
+        return False
+
+    def submit(self, stream: Any, function: Callable[..., Any], *args: Any) -> None:
+        stream.submit(function, *args)
 
     def pinned(self, size: int, dtype: DTypeLike) -> np.ndarray:
         return np.empty(size, dtype)
 
-    def new_stream(self) -> _Finished:
-        return _Finished()
+    def new_stream(self) -> Lane:
+        return Lane()
 
-    def new_event(self) -> _Finished:
-        return _Finished()
+    def new_event(self) -> LaneEvent:
+        return LaneEvent()
 
     def blocks_for(self, rows: int) -> int:
         """Independent of the number of threads, so that reductions are too."""
@@ -101,21 +101,25 @@ class CPUDevice(Device):
 
     def launch(self, routine: Routine, arguments: Sequence[int], stream: Any) -> None:
         function = self._functions[routine.code]
-        arguments = [routine.blocks, min(self._threads, routine.blocks), *arguments]
-        if self._recorded is None:
-            function(_words(arguments))
-        else:
+        threads = 1 if routine.is_light else min(self.threads, routine.blocks)
+        arguments = [routine.blocks, threads, *arguments]
+        if self._capture.launches is not None:
             address = ctypes.cast(function, ctypes.c_void_p).value or 0
-            self._recorded += [len(arguments) + 2, address, *arguments]
+            self._capture.launches += [len(arguments) + 2, address, *arguments]
+        elif threads == 1:
+            stream.submit(function, _words(arguments))
+        else:  # it takes every core anyway, and a second team would slow OpenMP's waits
+            stream.synchronize()
+            function(_words(arguments))
 
     def record(self, launches: Callable[[], None]) -> _Recording:
         self.load([_REPLAY])
-        self._recorded = []
+        self._capture.launches = []
         try:
             launches()
-            return _Recording(self._functions[_REPLAY], self._recorded)
+            return _Recording(self._functions[_REPLAY], self._capture.launches)
         finally:
-            self._recorded = None
+            self._capture.launches = None
 
     def _load(self, path: str) -> Any:
         function = ctypes.CDLL(path).kernel

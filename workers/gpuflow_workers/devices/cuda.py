@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import cupy
@@ -11,8 +11,8 @@ import numpy as np
 from cupy.cuda import driver, runtime
 from numpy.typing import DTypeLike
 
-from ..codegen.dialects import CUDA_THREADS, WARP
-from ..codegen.source import Routine
+from ..codegen.dialects import CUDA_THREADS, WARP, cuda_threads
+from ..codegen.source import Grid, Routine
 from ..ir import MOST_BLOCKS
 from ..metrics import Metrics
 from .base import Device, Event, Recording
@@ -32,15 +32,21 @@ class CUDADevice(Device):
         super().__init__(metrics, CUDACompiler(self._device.compute_capability))
         attributes = self._device.attributes
         self._multiprocessors = attributes["MultiProcessorCount"]
-        threads = self._multiprocessors * attributes["MaxThreadsPerMultiProcessor"]
-        self._most_blocks = min(threads // CUDA_THREADS, MOST_BLOCKS)
+        self.threads = self._multiprocessors * attributes["MaxThreadsPerMultiProcessor"]
+        self._most_blocks = min(self.threads // CUDA_THREADS, MOST_BLOCKS)
         self.capacity = self._device.mem_info[1]
         self.stream = self.new_stream()
+
+    def can_read(self, array: Any) -> bool:
+        return isinstance(array, np.ndarray) or array.device == self._device
+
+    def selected(self) -> AbstractContextManager[Any]:
+        return cupy.cuda.Device(self._device.id)
 
     @contextmanager
     def active(self) -> Iterator[None]:
         with (
-            cupy.cuda.Device(self._device.id),
+            self.selected(),
             self.stream,
             cupy.cuda.using_allocator(_allocator()),
         ):
@@ -65,9 +71,19 @@ class CUDADevice(Device):
     def to_host(self, array: Any) -> np.ndarray:
         return array.get(self.stream)
 
-    def copy(self, target: int, source: int, nbytes: int) -> None:
+    def copy(self, target: int, source: int, nbytes: int, stream: Any = None) -> None:
         if nbytes:
-            runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDefault, self.stream.ptr)
+            on = self.stream if stream is None else stream
+            runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDefault, on.ptr)
+
+    def is_pageable(self, address: int) -> bool:
+        if not address:  # an empty array's
+            return False
+        return runtime.pointerGetAttributes(address).type == runtime.memoryTypeUnregistered
+
+    def submit(self, stream: Any, function: Callable[..., Any], *args: Any) -> None:
+        with self.selected(), stream:
+            function(*args)
 
     def pinned(self, size: int, dtype: DTypeLike) -> np.ndarray:
         return cupyx.empty_pinned(size, dtype)
@@ -86,8 +102,10 @@ class CUDADevice(Device):
         spared = (
             min(_TRANSFER_MULTIPROCESSORS, self._multiprocessors // 8) * routine.beside_transfer
         )
-        blocks = min(routine.blocks, blocks_each * (self._multiprocessors - spared))
-        function((blocks,), (CUDA_THREADS,), tuple(arguments), stream=stream)
+        blocks, grid = routine.blocks, routine.code.grid
+        if grid is Grid.WAVE:
+            blocks = min(blocks, blocks_each * (self._multiprocessors - spared))
+        function((blocks,), (cuda_threads(grid),), tuple(arguments), stream=stream)
 
     def record(self, launches: Callable[[], None]) -> Recording:
         self.stream.begin_capture()
@@ -100,7 +118,7 @@ class CUDADevice(Device):
         return self.stream.end_capture()
 
     def _load(self, path: str) -> tuple[Any, int]:
-        """A kernel, and how many of its blocks a multiprocessor holds. A launch is one wave."""
+        """A kernel, and how many of its blocks a multiprocessor holds."""
         module = cupy.cuda.function.Module()
         module.load_file(path)
         function = module.get_function("kernel")

@@ -7,27 +7,29 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..cache import PreparedMatrix
+from ..calls import Consume
 from ..errors import OutOfMemory
 from ..executable import Executable
 from ..executor import Executor
-from ..frame import Frame, bytes_needed, unflatten
+from ..frame import Frame, Piece, bytes_needed, unflatten
 from ..ir import Var
-from ..plan import Plan
+from ..plan import Plan, calls_of
+from ..ports import Ports, ring_bytes
+from ..queue import working_bytes
 from ..runtime import Runtime
 from ..store import Rank
 from .prepare import rebuild
 
 
-class Piece(NamedTuple):
-    """A rank's part of a result, with the ids of its rows if their split has an order."""
-
-    values: np.ndarray
-    ids: np.ndarray | None
+class Outcome(NamedTuple):
+    pieces: list[Piece]
+    fed: dict[int, int]
+    """By port, how many items the loop took."""
 
 
 def run(
     rank: Rank[Runtime], plan: Plan, keys: Sequence[str | None], fetch: Sequence[int], *given: Any
-) -> list[Piece]:
+) -> Outcome:
     """Keeps the outputs that have a key, and returns those to `fetch`.
 
     Each input is given as the rank's part of a host array, a resident value's key, or a function.
@@ -35,8 +37,9 @@ def run(
     runtime, gang, transport = rank
     assert transport
     inputs = [_bound(runtime, *pair) for pair in zip(plan.inputs, given, strict=True)]
-    frame = _agreed_frame(rank, plan, inputs, [isinstance(x, np.ndarray) for x in given])
-    Executor(frame.executable, frame, runtime.device, runtime.streams, gang, transport).run()
+    frame, ports = _agreed_memory(rank, plan, inputs, [isinstance(x, np.ndarray) for x in given])
+    with ports.open():
+        Executor(frame, ports, runtime.device, runtime.streams, gang, transport).run()
 
     for var, key in zip(plan.outputs, keys, strict=True):
         if key:
@@ -45,10 +48,13 @@ def run(
     fetched = frame.read(wanted)
     runtime.metrics.bytes_in += sum(x.nbytes for x in given if isinstance(x, np.ndarray))
     runtime.metrics.bytes_out += sum(array.nbytes for array in fetched)
-    return [
-        Piece(values, frame.route(var.split).ids if var.split and var.split.order else None)
-        for var, values in zip(wanted, fetched, strict=True)
-    ]
+    return Outcome(list(map(frame.piece, wanted, fetched)), ports.used)
+
+
+def locate(rank: Rank[Runtime], key: str) -> tuple[int, int]:
+    """The address and the bytes of the rank's part of a resident array."""
+    array = rank.store.arrays[key]
+    return rank.store.device.address(array), array.nbytes
 
 
 def read(runtime: Runtime, key: str, var: Var, rank: int) -> np.ndarray:
@@ -63,39 +69,53 @@ def _bound(runtime: Runtime, var: Var, given: Any) -> Any:
     return runtime.arrays[given] if isinstance(given, str) else given
 
 
-def _agreed_frame(rank: Rank[Runtime], plan: Plan, inputs: list[Any], hosts: list[bool]) -> Frame:
+def _agreed_memory(
+    rank: Rank[Runtime], plan: Plan, inputs: list[Any], hosts: list[bool]
+) -> tuple[Frame, Ports]:
     """No rank launches anything unless all have their matrices and their memory."""
     matrices = {i: x for i, x in enumerate(inputs) if isinstance(x, PreparedMatrix)}
     while True:
         evicted = {position for position, matrix in matrices.items() if not matrix.parts}
-        frame = refusal = None
+        memory = refusal = None
         try:
-            frame = None if evicted else _frame(rank, plan, inputs, hosts, matrices)
+            memory = None if evicted else _memory(rank, plan, inputs, hosts, matrices)
         except OutOfMemory as error:
             refusal = str(error)
         anywhere, refusals = zip(*rank.gang.all_gather((evicted, refusal)), strict=True)
         for message in filter(None, refusals):
             raise OutOfMemory(message)
-        if frame and not any(anywhere):
-            return frame
-        del frame
+        if memory and not any(anywhere):
+            return memory
+        del memory
         for position in sorted(set().union(*anywhere)):
             rebuild(rank, matrices[position], list(matrices.values()))
 
 
-def _frame(
+def _memory(
     rank: Rank[Runtime],
     plan: Plan,
     inputs: list[Any],
     hosts: list[bool],
     matrices: dict[int, PreparedMatrix],
-) -> Frame:
+) -> tuple[Frame, Ports]:
     runtime, number = rank.store, rank.gang.rank
     executable = runtime.executables.get(
         (plan.key, number, *(matrix.built for matrix in matrices.values())),
         lambda: Executable(plan, runtime.device, number, matrices),
     )
-    routes = partial(runtime.route, number)
-    make = partial(Frame, executable, runtime.device, number, inputs, hosts, routes)
-    needed = bytes_needed(executable, number, hosts)
-    return runtime.allocate("the plan", needed, make, list(matrices.values()))
+    device, transfers, routes = runtime.device, runtime.transfers, partial(runtime.route, number)
+
+    def make() -> tuple[Frame, Ports]:
+        frame = Frame(executable, device, transfers, number, inputs, hosts, routes)
+        return frame, Ports(frame, device, transfers, rank.gang)
+
+    queues = [
+        working_bytes(call.op.recipe, call.args[1].nbytes(number) // 8, device)
+        + sum(var.nbytes(number) for var in call.results)
+        for call in calls_of(plan.body)
+        if isinstance(call.op, Consume)
+    ]
+    needed = bytes_needed(executable, number, inputs, hosts) + ring_bytes(plan, number)
+    return runtime.allocate(
+        "the plan", needed + max(queues, default=0), make, list(matrices.values())
+    )

@@ -75,7 +75,7 @@ _EXCHANGE = Code(
         ("int64 *", "state"),
         *(("int64 ", name) for name in ("capacity", "patience", "to_the_end", "count")),
     ),
-    _HELPERS,
+    (_HELPERS,),
     """
   const Message *messages = (const Message *)(arguments + 9);
   double *crowded_until = (double *)state + 1;

@@ -9,7 +9,7 @@ from .base import Message, Transport
 
 _COPY = Code(
     (("uint8 *", "to"), ("uint8 *", "from"), ("int64 ", "count")),
-    "",
+    (),
     "  EACH_BLOCK { EACH_ROW(int64, byte, count) to[byte] = from[byte]; }",
 )
 

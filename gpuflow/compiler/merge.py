@@ -1,0 +1,63 @@
+"""Joins small independent kernels into one launch: the user's, the compiler's and halo packing."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gpuflow_workers.ir import Product
+from gpuflow_workers.plan import Kernel, Merged, UserKernel
+
+from .fuse import FusedLoop, Step
+
+SMALL_ROWS = 1 << 15
+"""On a rank. A kernel of fewer takes a GPU less time to run than to launch."""
+_CAPACITY = 256
+"""Of equations and variables. It keeps the arguments within CUDA's 4 KiB."""
+
+Member = Kernel | UserKernel
+
+
+def merge(steps: Sequence[Step]) -> list[Step]:
+    """A kernel joins the earliest group that it can reach without passing what it needs."""
+    placed: list[Step | list[Member]] = []
+    for step in steps:
+        if isinstance(step, FusedLoop):
+            placed.append(replace(step, steps=merge(step.steps)))
+        elif not (isinstance(step, Member) and _is_mergeable(step)):
+            placed.append(step)
+        elif group := _reachable_group(step, placed):
+            group.append(step)
+        else:
+            placed.append([step])
+    return [_joined(step) if isinstance(step, list) else step for step in placed]
+
+
+def _is_mergeable(kernel: Member) -> bool:
+    """Members share no memory, so an update in place stays apart; and so does an overlapped halo."""
+    if kernel.split and max(kernel.split.sizes) > SMALL_ROWS:
+        return False
+    return isinstance(kernel, UserKernel) or not any(
+        (e.is_update and not e.in_registers)
+        or (isinstance(e.op, Product) and "outer" in e.op.parts)
+        for e in kernel.equations
+    )
+
+
+def _reachable_group(kernel: Member, placed: list[Step | list[Member]]) -> list[Member] | None:
+    reads, found = {var.id for var in kernel.reads}, None
+    for earlier in reversed(placed):
+        if not isinstance(earlier, list | Member):
+            break
+        group = earlier if isinstance(earlier, list) else [earlier]
+        if any(var.id in reads for member in group for var in member.writes):
+            break
+        if group is earlier and sum(map(_weight, [*group, kernel])) <= _CAPACITY:
+            found = group
+    return found
+
+
+def _weight(kernel: Member) -> int:
+    return len(kernel.equations) + len(kernel.reads) + len(kernel.writes)
+
+
+def _joined(group: list[Member]) -> Step:
+    return Merged(tuple(group)) if len(group) > 1 else group[0]

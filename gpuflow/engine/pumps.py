@@ -1,0 +1,84 @@
+"""Serves a running gang's feeds and taps from the client: a thread a feed, and one for the taps."""
+
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from gpuflow_workers.devices.local import is_cupy
+from gpuflow_workers.errors import WorkerLost
+from gpuflow_workers.plan import Plan
+from gpuflow_workers.ports import FeedEnded, carried, ports_of
+
+from .backend import Backend
+from .pieces import divided, joined
+from .ports import Feeding
+
+Ask = Callable[[list[tuple[Any, ...]]], list[Any]]
+"""Sends each rank's `Ports` its request, a method's name and arguments, and gives the answers."""
+
+
+class Pumps:
+    def __init__(self, backend: Backend, plan: Plan, ports: Mapping[int, Any]) -> None:
+        self._backend = backend
+        self._ports = ports
+        self._variables = {port: carried(call) for port, call in ports_of(plan).items()}
+        self._feeds = {port: end for port, end in ports.items() if isinstance(end, Feeding)}
+        self._endings: dict[int, Exception] = {}
+        """Why a feed gave no more. It matters only if the loop asks for more."""
+        self._failure: BaseException | None = None
+        self._is_over = False
+
+    def start(self, ask: Ask, abort: Callable[[], None]) -> None:
+        def serve(pump: Callable[..., None], *args: Any) -> None:
+            self._backend.serving.is_set = True
+            try:
+                pump(ask, *args)
+            except BaseException as error:
+                if not self._is_over:
+                    self._failure = self._failure or error
+                    abort()
+
+        work: list[tuple[Any, ...]] = [(self._feed, port) for port in self._feeds]
+        work += [(self._tap,)] * (len(self._feeds) < len(self._ports))
+        for args in work:
+            # A daemon, since a feed may be waiting for an item that the loop will never need.
+            threading.Thread(target=serve, args=args, name="gpuflow-pump", daemon=True).start()
+
+    def _feed(self, ask: Ask, port: int) -> None:
+        feeding, backend = self._feeds[port], self._backend
+        takes_cupy = backend.device == "cuda" and not backend.client
+        for _ in feeding.numbers():
+            if self._is_over:
+                return
+            try:
+                item = next(feeding)
+            except Exception as error:
+                self._endings[port] = error
+                ask([("put", port, None)] * backend.ranks)
+                return
+            item = [x.get() if is_cupy(x) and not takes_cupy else x for x in item]
+            pairs = zip(item, self._variables[port], strict=True)
+            by_rank = zip(*(divided(x, var, backend.ranks) for x, var in pairs), strict=True)
+            if not all(ask([("put", port, rows) for rows in by_rank])):
+                return
+
+    def _tap(self, ask: Ask) -> None:
+        while all(parts := ask([("take",)] * self._backend.ranks)) and not self._is_over:
+            port = parts[0].port
+            by_variable = zip(*(part.pieces for part in parts), strict=True)
+            pairs = zip(by_variable, self._variables[port], strict=True)
+            self._ports[port](*(joined([p for p in own if p], var)[()] for own, var in pairs))
+
+    def finish(self, used: Mapping[int, int]) -> None:
+        self._is_over = True
+        for port, feeding in self._feeds.items():
+            feeding.finish(used[port])
+
+    def cause_of(self, error: BaseException) -> BaseException:
+        """Ends the pumps of a gang that has failed, perhaps because of them."""
+        self._is_over = True
+        if isinstance(error, FeedEnded):
+            return self._endings[error.port]
+        if isinstance(error, WorkerLost) or not isinstance(error, Exception):
+            return error
+        return self._failure or error
