@@ -14,6 +14,8 @@ from .graph.loops import loop, scan
 from .graph.matrix import Matrix, diags
 from .graph.shifts import shift
 from .graph.sync import check, explain, on_host, sync_in, sync_out
+from .kernels.kernel import kernel
+from .kernels.unit import Unit
 from .ranking import pagerank
 
 __all__ = [
@@ -24,6 +26,7 @@ __all__ = [
     "Matrix",
     "NotConverged",
     "OutOfMemory",
+    "Unit",
     "WorkerLost",
     "__version__",
     "arange",
@@ -33,6 +36,7 @@ __all__ = [
     "diags",
     "explain",
     "gallery",
+    "kernel",
     "linalg",
     "loop",
     "on_host",

@@ -15,7 +15,7 @@ def real_type(dtype: np.dtype) -> np.dtype:
 def function(source: Source, name: str, dtype: np.dtype) -> str:
     """Defines a ufunc for one dtype, after those that it calls, and returns its C name."""
     real = real_type(dtype)
-    words = {"T": c_type(dtype), "U": f"u{dtype.name}", "R": c_type(real)}
+    words = {"T": c_type(dtype), "U": f"uint{8 * max(dtype.itemsize, 4)}", "R": c_type(real)}
     text = UFUNCS[name, dtype.kind]
     if dtype.kind == "c":
         words["Z"] = _constructor(source, dtype)
@@ -49,6 +49,29 @@ def constant(source: Source, text: str, dtype: np.dtype) -> str:
     if dtype.kind == "c":
         return f"{_constructor(source, dtype)}({text}, {text if 'INF' in text else 0})"
     return f"({c_type(dtype)})({text})"
+
+
+def literal(source: Source, value: complex, dtype: np.dtype) -> str:
+    """A number, exactly. An integer that does not fit wraps."""
+    if dtype.kind == "c":
+        parts = [literal(source, part, real_type(dtype)) for part in (value.real, value.imag)]
+        return f"{_constructor(source, dtype)}({', '.join(parts)})"
+    if dtype.kind == "f":
+        text = repr(float(value.real)).replace("inf", "INF").replace("nan", "INF - INF")
+    else:
+        whole = int(value.real)
+        text = str(whole) if abs(whole) < 2**31 else f"{whole % 2**64}ULL"
+    return constant(source, text, dtype)
+
+
+def truncate(source: Source, value: str, old: np.dtype, new: np.dtype) -> str:
+    """A float as an integer. C's own cast is undefined out of range; this one wraps, or gives the
+    lowest int64 beyond 64 bits."""
+    name, real = f"truncate_{old.name}_{new.name}", c_type(old)
+    large = f"a >= ({real})0x1p63 && a < ({real})0x1p64 ? (uint64)a : " if new == np.uint64 else ""
+    result = f"{large}a >= ({real})-0x1p63 && a < ({real})0x1p63 ? (uint64)(int64)a : 1ULL << 63"
+    source.helper(name, f"FUNCTION {c_type(new)} {name}({real} a) {{ return {result}; }}")
+    return f"{name}({value})"
 
 
 def neutral(source: Source, combine: str, dtype: np.dtype) -> str:

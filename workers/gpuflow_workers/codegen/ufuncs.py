@@ -1,8 +1,9 @@
 """NumPy's ufuncs as C, for each kind of dtype: b(ool), i(nteger), f(loat) and c(omplex).
 
 An entry is an expression of `a`, `b` and `c`, or statements if it has a `return`. In it,
-`T` is the operands' type, `U` its unsigned twin, `R` the type of its real part, `Z(re, im)` a
-complex value, `@name` a function of math.h, and `$name` another entry for the same dtype.
+`T` is the operands' type, `U` an unsigned type that C does not promote, `R` the type of its real
+part, `Z(re, im)` a complex value, `@name` a function of math.h, and `$name` another entry for the
+same dtype. U(nsigned) integers use the entry for "i" unless they have their own.
 """
 
 _LIBM = {
@@ -48,7 +49,8 @@ _INTEGER_POWER = """
 _FLOAT_FLOOR_DIVIDE = """
   if (b == 0) return a / b;
   const T rest = @fmod(a, b);
-  return @rint((a - rest) / b - (rest != 0 && (rest < 0) != (b < 0)));
+  const T near = (a - rest) / b - (rest != 0 && (rest < 0) != (b < 0)), whole = @floor(near);
+  return near == 0 ? @copysign((R)0, a / b) : whole + (near - whole > (R)0.5);
 """
 _FLOAT_REMAINDER = """
   const T rest = @fmod(a, b);
@@ -71,10 +73,11 @@ _ENTRIES: dict[str, dict[str, str]] = {
     "divide": {"f": "a / b", "c": _COMPLEX_DIVIDE},
     "floor_divide": {
         "i": "b == 0 ? 0 : b == -1 ? $negative(a) : a / b - (a % b != 0 && (a < 0) != (b < 0))",
+        "u": "b == 0 ? 0 : a / b",
         "f": _FLOAT_FLOOR_DIVIDE,
     },
     "remainder": {"i": _INTEGER_REMAINDER, "f": _FLOAT_REMAINDER},
-    "fmod": {"i": "b == 0 || b == -1 ? 0 : a % b", "f": "@fmod(a, b)"},
+    "fmod": {"i": "b == 0 || b == -1 ? 0 : a % b", "u": "b == 0 ? 0 : a % b", "f": "@fmod(a, b)"},
     "power": {"i": _INTEGER_POWER, "f": "@pow(a, b)", "c": _COMPLEX_POWER},
     "float_power": {"fc": "$power(a, b)"},
     "negative": {"i": "0 - (U)a", "f": "-a", "c": "Z(-a.re, -a.im)"},
@@ -137,6 +140,11 @@ _ENTRIES: dict[str, dict[str, str]] = {
     # The rest are not ufuncs, but the compiler uses them as such.
     "real": {"c": "a.re"},
     "imag": {"c": "a.im"},
+    "complex": {"c": "Z(a.re, b.re)"},
+    "math_erf": {"f": "@erf(a)"},
+    "math_erfc": {"f": "@erfc(a)"},
+    "math_gamma": {"f": "@tgamma(a)"},
+    "math_lgamma": {"f": "@lgamma(a)"},
     "truth": {"bif": "a != 0", "c": "a.re != 0 || a.im != 0"},
     "fma": {
         "bi": "$add($multiply(a, b), c)",
@@ -159,9 +167,12 @@ UFUNCS = {
     for kinds, text in entry.items()
     for kind in kinds
 }
+UFUNCS = {(name, "u"): text for (name, kind), text in UFUNCS.items() if kind == "i"} | UFUNCS
 PREDICATES = {"equal", "not_equal", "isnan", "isinf", "isfinite", "signbit", "truth", *_ORDER} | {
     name for name in _ENTRIES if name.startswith("logical_")
 }
 REAL_VALUED = {"absolute", "real", "imag"}
-ARITY = {"real": 1, "imag": 1, "truth": 1, "fma": 3}
+ARITY = {"real": 1, "imag": 1, "truth": 1, "complex": 2, "fma": 3} | {
+    name: 1 for name in _ENTRIES if name.startswith("math_")
+}
 """Of the entries that NumPy cannot be asked about."""

@@ -1,0 +1,1 @@
+"""Kernels written in plain Python, and the ways to run them."""

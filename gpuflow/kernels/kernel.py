@@ -1,0 +1,80 @@
+"""The `kernel` decorator."""
+
+from collections.abc import Callable
+from functools import update_wrapper
+from typing import Any
+
+from gpuflow_workers.kernels.ir import Function
+
+from .definition import look_up, read_definition
+from .parser import parse
+
+
+class Kernel:
+    """A function in the kernel language. Calling it runs it as the Python that it is."""
+
+    __name__: str
+
+    def __init__(self, python: Callable[..., Any]) -> None:
+        self._definition = read_definition(python)
+        parse(self._definition, None)
+        self._python: Any = python
+        self._parsed: tuple[Function, dict[tuple[str, ...], object]] | None = None
+        update_wrapper(self, python, updated=())
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._python(*arguments, **keywords)
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.__name__}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_parsed": None}
+
+    @property
+    def function(self) -> Function:
+        """Its IR, with the present values of the global and closure names that it uses."""
+        return self._function(())
+
+    def _function(self, callers: tuple["Kernel", ...]) -> Function:
+        if self in callers:
+            raise RecursionError
+        names = _Names(self, (*callers, self))
+        parsed = self._parsed
+        if parsed is None or not names.still_are(parsed[1]):
+            names = _Names(self, (*callers, self))
+            parsed = self._parsed = parse(self._definition, names), names.seen
+        return parsed[0]
+
+
+class _Names:
+    """Looks names up, and remembers what it found."""
+
+    def __init__(self, owner: Kernel, callers: tuple[Kernel, ...]) -> None:
+        self._owner = owner
+        self._callers = callers
+        self.seen: dict[tuple[str, ...], object] = {}
+
+    def value(self, dotted: tuple[str, ...]) -> object:
+        found = look_up(self._owner._python, dotted)
+        self.seen[dotted] = found._function(self._callers) if isinstance(found, Kernel) else found
+        return self.seen[dotted]
+
+    def random(self) -> Function:
+        from .unit import next_uniform  # It is a kernel itself.
+
+        return next_uniform.function
+
+    def still_are(self, earlier: dict[tuple[str, ...], object]) -> bool:
+        try:
+            return all(self.value(dotted) is value for dotted, value in earlier.items())
+        except RecursionError:
+            return False
+
+
+def kernel(function: Callable[..., Any]) -> Kernel:
+    """Makes a kernel of a function of numbers and arrays; see docs/kernels.md for the language.
+
+    Its syntax is checked now, and its types when it meets its arguments.
+    """
+    return function if isinstance(function, Kernel) else Kernel(function)

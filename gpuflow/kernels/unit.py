@@ -1,0 +1,86 @@
+"""A unit of an ordered queue as a Python object, and its random numbers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from gpuflow_workers.errors import InputError
+
+from .kernel import kernel
+
+_GAMMA = 0x9E3779B97F4A7C15
+_RESERVED = ("id", "random", "_seed", "_draws", "_fields", "_row")
+
+
+@kernel
+def _mixed(z: Any) -> Any:
+    """SplitMix64's output function (Steele, Lea and Flood, 2014)."""
+    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9
+    z = (z ^ z >> 27) * 0x94D049BB133111EB
+    return z ^ z >> 31
+
+
+@kernel
+def next_uniform(unit: Any) -> Any:
+    """The seed's stream gives each unit the start of a stream of its own."""
+    start = _mixed(_mixed(np.uint64(unit._seed) + _GAMMA) + np.uint64(unit.id) * _GAMMA)
+    unit._draws += 1
+    return np.float64(_mixed(start + np.uint64(unit._draws) * _GAMMA) >> 11) * 2.0**-53
+
+
+class Unit:
+    """Row `id` of the arrays in `fields`, as a step sees it. Assignments go to the arrays.
+
+    `while step(unit): pass` does in Python what a queue does with that row.
+    """
+
+    id: int
+    _fields: dict[str, tuple[np.ndarray, int]]
+
+    def __init__(
+        self,
+        fields: Mapping[str, np.ndarray],
+        id: int,
+        *,
+        scratch: Mapping[str, tuple[int, DTypeLike]] | None = None,
+        seed: int = 0,
+    ) -> None:
+        rows = {name: (array, id) for name, array in fields.items()}
+        for name, (length, dtype) in (scratch or {}).items():
+            if name in rows:
+                raise InputError(f"{name!r} names both a field and scratch")
+            rows[name] = np.zeros((1, length), dtype), 0
+        for name in _RESERVED:
+            if name in rows:
+                raise InputError(f"a unit's field cannot be called {name!r}")
+        if not -(2**63) <= seed < 2**63:
+            raise InputError(f"a seed must fit an int64, and {seed} does not")
+        rows |= {"_seed": (np.array([seed], np.int64), 0), "_draws": (np.zeros(1, np.int64), 0)}
+        self.__dict__.update(id=int(id), _fields=rows)
+
+    def random(self) -> np.float64:
+        """The next of this unit's numbers from 0 up to 1."""
+        with np.errstate(over="ignore"):
+            return next_uniform(self)
+
+    def __getattr__(self, name: str) -> Any:
+        array, row = self._row(name)
+        return array[row]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "id":
+            raise AttributeError("a unit's id is read-only")
+        array, row = self._row(name)
+        array[row] = value
+
+    def _row(self, name: str) -> tuple[np.ndarray, int]:
+        try:
+            return self.__dict__["_fields"][name]
+        except KeyError:
+            raise AttributeError(f"the unit has no field {name!r}") from None
+
+    def __repr__(self) -> str:
+        shown = (f", {name}={getattr(self, name)}" for name in self._fields if name[0] != "_")
+        return f"Unit(id={self.id}{''.join(shown)})"
