@@ -1,5 +1,6 @@
 """Runs many kernels in one compiled source, since compiling is what takes the time."""
 
+import inspect
 import linecache
 import math
 from itertools import count
@@ -9,6 +10,7 @@ import pytest
 
 import gpuflow as gf
 from gpuflow_workers.codegen.source import Source, c_type
+from gpuflow_workers.devices.compilers import CUDACompiler
 from gpuflow_workers.devices.local import local_device
 from gpuflow_workers.kernels.emit import array_value, define
 from gpuflow_workers.kernels.faults import FAULT_WORDS
@@ -22,9 +24,50 @@ def run_cell(text, namespace=None):
     """Executes text as IPython does, which keeps its source in `linecache` alone."""
     name = f"<ipython-input-{next(_cells)}>"
     linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
-    namespace = {"gf": gf, "np": np, "math": math} if namespace is None else namespace
+    namespace = (
+        {"__name__": "__main__", "gf": gf, "np": np, "math": math}
+        if namespace is None
+        else namespace
+    )
     exec(compile(text, name, "exec"), namespace)
     return namespace
+
+
+def kernel_of(parameters, *lines):
+    body = "".join(f"    {line}\n" for line in lines)
+    return run_cell(f"@gf.kernel\ndef f({parameters}):\n{body}")["f"]
+
+
+def edges(dtype):
+    """Values at which arithmetic goes wrong."""
+    dtype = np.dtype(dtype)
+    if dtype.kind == "b":
+        return np.array([False, True])
+    if dtype.kind == "c":
+        return np.array([0, 1, -1j, 0.1 + 2.5j, -3 - 0.7j, 1e10 + 1j], dtype)
+    if dtype.kind == "f":
+        limit = np.finfo(dtype)
+        far = [limit.max, limit.smallest_subnormal, np.inf, -np.inf, np.nan]
+        return np.array([0, -0.0, 1, -1, 0.1, -0.5, 2.5, -7.5, 3, 2**24 + 2, *far], dtype)
+    low, high, bits = np.iinfo(dtype).min, np.iinfo(dtype).max, 8 * dtype.itemsize
+    values = {
+        low,
+        low + 1,
+        -7,
+        -2,
+        -1,
+        0,
+        1,
+        2,
+        3,
+        7,
+        bits - 1,
+        bits,
+        high // 2 + 1,
+        high - 1,
+        high,
+    }
+    return np.array(sorted(value for value in values if value >= low), dtype)
 
 
 def type_of(value):
@@ -88,11 +131,16 @@ class Batch:
 
 
 def in_python(kernel, size, *arguments):
+    """The arrays afterwards, and the calls that raised, for which Python has no answer."""
     copies = [a.copy() if isinstance(a, np.ndarray) else a for a in arguments]
+    raised = []
     with np.errstate(all="ignore"):
         for i in range(size):
-            kernel(i, *copies)
-    return [a for a in copies if isinstance(a, np.ndarray)]
+            try:
+                kernel(i, *copies)
+            except (ArithmeticError, ValueError):
+                raised.append(i)
+    return [a for a in copies if isinstance(a, np.ndarray)], raised
 
 
 def same_bits(actual, expected):
@@ -105,13 +153,34 @@ def same_bits(actual, expected):
     return equal | (np.isnan(actual) & np.isnan(expected))
 
 
-def assert_as_python(kind, calls, checked=True):
-    batch = Batch(kind, checked)
+def assert_as_python(kind, calls, checked=True, may_raise=0.0, same=same_bits):
+    """Leaves out the rows of calls that raise in Python, which may be that share of them all."""
+    batch, left_out = Batch(kind, checked), 0
     for call in calls:
         batch.add(*call)
     for call, (fault, *arrays) in zip(calls, batch.run(), strict=True):
         assert not fault.any(), call[0]
-        for actual, expected in zip(arrays, in_python(*call), strict=True):
-            wrong = ~same_bits(actual, expected)
-            assert not wrong.any(), (call[0], np.argwhere(wrong), actual[wrong], expected[wrong])
-    return batch
+        oracle, raised = in_python(*call)
+        left_out += len(raised)
+        for actual, expected in zip(arrays, oracle, strict=True):
+            wrong = ~same(actual, expected)
+            wrong[raised] = False
+            assert not wrong.any(), (
+                f"{inspect.getsource(call[0].__wrapped__)}"
+                f"at {np.argwhere(wrong)[:5].tolist()}: {actual[wrong][:5]} {expected[wrong][:5]}"
+            )
+    assert left_out <= may_raise * sum(size for _, size, *_ in calls)
+
+
+def compile_as_cuda(code, folder):
+    pytest.importorskip("cupy", reason="install the nvrtc extra")
+    compiler = CUDACompiler("90")
+    compiler.compile(compiler.render(code), folder / "cubin")
+    assert (folder / "cubin").read_bytes()[:4] == b"\x7fELF"
+
+
+def assert_compile_as_cuda(calls, folder, checked=True):
+    batch = Batch("cpu", checked)
+    for call in calls:
+        batch.add(*call)
+    compile_as_cuda(batch.code, folder)

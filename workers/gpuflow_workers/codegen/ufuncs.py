@@ -110,7 +110,10 @@ _ENTRIES: dict[str, dict[str, str]] = {
     "bitwise_xor": {"bi": "a ^ b"},
     "invert": {"b": "!a", "i": "~a"},
     "left_shift": {"i": "(U)b < 8 * sizeof(T) ? (U)a << b : 0"},
-    "right_shift": {"i": "a >> LESSER((U)b, 8 * sizeof(T) - 1)"},
+    "right_shift": {
+        "i": "a >> LESSER((U)b, 8 * sizeof(T) - 1)",
+        "u": "b < 8 * sizeof(T) ? a >> b : 0",
+    },
     "isnan": {"bif": "a != a", "c": "a.re != a.re || a.im != a.im"},
     "isinf": {"bi": "0", "f": "@fabs(a) == INF", "c": "@fabs(a.re) == INF || @fabs(a.im) == INF"},
     "isfinite": {"bifc": "!$isnan(a) && !$isinf(a)"},

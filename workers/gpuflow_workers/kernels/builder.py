@@ -30,7 +30,7 @@ def common_type(values: Sequence[Value]) -> Scalar:
     dtype = np.result_type(*(v.type.python() if v.type.weak else v.type.dtype for v in values))
     if dtype.kind in "iu" and any(v.type.weak and _may_outgrow(v.bounds, dtype) for v in values):
         if dtype.itemsize == 8:
-            raise Refused(f"is np.{dtype} on one path, and on another an int that does not fit it")
+            raise Refused(f"mixes np.{dtype} on one path with an int that does not fit it")
         return Scalar(INT.dtype)
     return Scalar(dtype)
 

@@ -70,7 +70,8 @@ class _Jumps:
 class _Statements(Expressions):
     def function(self, function: ir.Function, signature: Signature) -> TypedFunction:
         if len(signature) != len(function.parameters):
-            expected = f"{len(function.parameters)} arguments ({', '.join(function.parameters)})"
+            names = function.parameters
+            expected = f"{len(names)} argument{'s' * (len(names) != 1)} ({', '.join(names)})"
             raise Refused(f"{function.name} takes {expected}, not {len(signature)}")
         parameters = tuple(
             Value(type_, next(self.numbers), known or bounds.limits(type_.dtype))

@@ -25,6 +25,7 @@ _IN_PYTHON: dict[str, Callable[..., Any]] = {
     "negative": operator.neg, "positive": operator.pos, "invert": operator.invert,
     "absolute": operator.abs, **_COMPARISONS,
 }  # fmt: skip
+_ORDERINGS = {"less", "less_equal", "greater", "greater_equal"}
 _BITWISE = {"bitwise_and", "bitwise_or", "bitwise_xor"}
 _MODULAR = {"add", "subtract", "multiply", *_BITWISE}
 """Those whose low 64 bits depend only on the operands' low 64 bits."""
@@ -40,7 +41,8 @@ def operate(builder: Builder, name: str, *operands: Value) -> Value:
     if weak:
         operands = _as_python_does(builder, name, operands)
     # An np.float64 is a float, so a Python complex on its left does the operation itself.
-    weak |= [value.type for value in operands] == [COMPLEX, Scalar(FLOAT.dtype)]
+    if [value.type for value in operands] == [COMPLEX, Scalar(FLOAT.dtype)]:
+        weak = name not in _ORDERINGS
     return call_ufunc(builder, name, operands, weak)
 
 
@@ -81,7 +83,7 @@ def _folded(name: str, operands: Sequence[Value]) -> Value | None:
 def _as_python_does(builder: Builder, name: str, operands: Sequence[Value]) -> tuple[Value, ...]:
     """Casts Python numbers so that NumPy's rules give Python's result."""
     kinds = {value.kind for value in operands}
-    if "c" in kinds and name.startswith(("less", "greater")):
+    if "c" in kinds and name in _ORDERINGS:
         raise _undefined(name, operands)
     if kinds == {"b"} and name in _BITWISE:
         return tuple(operands)
