@@ -13,6 +13,7 @@ from scipy import sparse
 
 from gpuflow_workers.blocks.algebra import from_triples
 from gpuflow_workers.blocks.block import assembled
+from gpuflow_workers.blocks.canonical import require_finite
 from gpuflow_workers.blocks.collectives import by_owner
 from gpuflow_workers.errors import InputError
 from gpuflow_workers.ir import Shape
@@ -137,5 +138,5 @@ def _dealt(triples: Triples, sizes: tuple[int, ...], shape: Shape) -> list[Tripl
 def _summed(first: int, shape: Shape, dtype: Any, *pieces: Triples) -> sparse.csr_array:
     data, row, column = map(np.concatenate, zip(*pieces, strict=True))
     rows = from_triples(data, row - first, column, (shape[0], shape[1]))
-    matrices.require_finite(rows, first)
+    require_finite(rows, first)
     return rows.astype(dtype or rows.dtype, copy=False)

@@ -4,25 +4,11 @@ import sys
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 from scipy.sparse import issparse
 
 from gpuflow_workers.devices.local import is_cupy
+from gpuflow_workers.dtypes import supported
 from gpuflow_workers.errors import InputError
-
-DTYPES = tuple(
-    map(np.dtype, ("bool", "int32", "int64", "float32", "float64", "complex64", "complex128"))
-)
-
-
-def supported(dtype: DTypeLike) -> np.dtype:
-    """The narrowest of our dtypes, of the same kind, that holds every value of `dtype`."""
-    dtype = np.dtype(dtype)
-    kind = "i" if dtype.kind == "u" else dtype.kind
-    for ours in DTYPES:
-        if ours.kind == kind and np.can_cast(dtype, ours):
-            return ours
-    raise InputError(f"dtype {dtype} is not supported; use one of {', '.join(map(str, DTYPES))}")
 
 
 def is_future(value: Any) -> bool:

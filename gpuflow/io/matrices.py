@@ -7,6 +7,7 @@ from scipy import sparse
 
 from gpuflow.io import market
 from gpuflow.io.files import Location, naming, read_bytes
+from gpuflow_workers.blocks.canonical import check_indices
 from gpuflow_workers.splits import MOST_ROWS
 
 
@@ -28,14 +29,6 @@ def to_csr(matrix: np.ndarray | sparse.sparray) -> sparse.csr_array:
         row, column = np.searchsorted(result.indptr, k, "right"), result.indices[k] + 1
         raise ValueError(f"row {row}, column {column} (counted from 1) is {result.data[k]}")
     return result
-
-
-def check_indices(matrix: sparse.sparray) -> None:
-    """SciPy's conversions write through a compressed format's indices, and crash on bad ones."""
-    if hasattr(matrix, "indptr"):
-        if (np.diff(matrix.indptr) < 0).any():  # SciPy lets this pass if it ends at 0
-            raise ValueError("indptr must be a non-decreasing sequence")
-        matrix.check_format(full_check=True)
 
 
 def _load_npz(data: bytes) -> sparse.sparray:

@@ -69,6 +69,10 @@ def assembled(data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, columns
     return csr_array(arrays, shape=(len(indptr) - 1, columns))
 
 
+def row_of(rows: csr_array, entry: int) -> int:
+    return int(np.searchsorted(rows.indptr, entry, side="right")) - 1
+
+
 def row_of_entries(rows: csr_array) -> np.ndarray:
     return np.repeat(np.arange(rows.shape[0], dtype=np.int32), np.diff(rows.indptr))
 

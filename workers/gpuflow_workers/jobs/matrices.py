@@ -8,8 +8,8 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from ..blocks import algebra
-from ..blocks.block import Block, assembled, nbytes
-from ..errors import InputError
+from ..blocks.block import Block, assembled, nbytes, row_of
+from ..blocks.canonical import require_finite
 from ..splits import Split
 from ..store import Rank, Store
 
@@ -25,17 +25,6 @@ def _keep(
     require_finite(rows, home.bounds[rank.gang.rank])
     rank.store.blocks[key] = Block(rows, home, structure or key)
     return Summary(rows.dtype, int(rows.nnz))
-
-
-def require_finite(rows: csr_array, first_row: int = 0) -> None:
-    if not np.isfinite(rows.data).all():
-        entry = int(np.argmin(np.isfinite(rows.data)))
-        place = f"row {first_row + _row_of(rows, entry)}, column {rows.indices[entry]}"
-        raise InputError(f"the matrix has {rows.data[entry]} at {place}")
-
-
-def _row_of(rows: csr_array, entry: int) -> int:
-    return int(np.searchsorted(rows.indptr, entry, side="right")) - 1
 
 
 def store(rank: Rank[Store], key: str, home: Split, rows: csr_array) -> Summary:
@@ -109,7 +98,7 @@ def smallest(rank: Rank[Store], of: str) -> tuple[Any, int] | None:
     if not rows.nnz:
         return None
     entry = int(rows.data.argmin())
-    return rows.data[entry], block.home.bounds[rank.gang.rank] + _row_of(rows, entry)
+    return rows.data[entry], block.home.bounds[rank.gang.rank] + row_of(rows, entry)
 
 
 def fetch(rank: Rank[Store], of: str) -> csr_array:
