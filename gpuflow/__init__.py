@@ -1,6 +1,7 @@
 """Iterative sparse computations in NumPy style, fused and replayed on GPUs and Dask clusters."""
 
 from gpuflow_workers import __version__
+from gpuflow_workers.cache import CSRCache
 from gpuflow_workers.errors import Error, InputError, NotConverged, OutOfMemory, WorkerLost
 
 from . import gallery, linalg, split
@@ -18,6 +19,7 @@ from .ranking import pagerank
 
 __all__ = [
     "Array",
+    "CSRCache",
     "Engine",
     "Error",
     "InputError",

@@ -69,6 +69,7 @@ class MatrixData:
 
     stored: Stored
     placement: Placement
+    format: str
     flipped: bool = False
     """Whether its rows are the placement's columns."""
     binding: bool = False

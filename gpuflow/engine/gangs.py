@@ -44,7 +44,7 @@ class GangBackend(Backend):
     def _prepare(self, matrix: MatrixData) -> Prepared:
         token, order, shared = self.token(), self.token(), matrix.placement
         splits = shared.splits and _flip(shared.splits, matrix.flipped)
-        wanted = Wanted(splits, matrix.binding, shared.relabel, order.key)
+        wanted = Wanted(splits, matrix.binding, shared.relabel, order.key, matrix.format)
         summaries = self.ask(prepare, token.key, matrix.stored.token.key, wanted)
         rows, columns, how, *_ = summaries[0]
         if (rows, columns) != splits:

@@ -7,6 +7,7 @@ from typing import Any
 
 from scipy.sparse import csr_array, issparse
 
+from gpuflow_workers import formats
 from gpuflow_workers.errors import InputError
 from gpuflow_workers.ir import Shape
 from gpuflow_workers.jobs import matrices
@@ -15,12 +16,18 @@ from ..engine.data import Stored
 from ..engine.engine import current_backend
 from ..split import Explicit
 from .hosts import is_lazy
-from .matrix import Matrix, as_sparse, of_sparse
+from .matrix import Matrix, as_sparse, of_sparse, reformatted
 from .sources import canonical_csr
 from .sparse import Sparse, home_split, placed, store_whole
 
 
-def csr(source: Any, *, shape: Shape | None = None, split: Explicit | None = None) -> Matrix:
+def csr(
+    source: Any,
+    *,
+    shape: Shape | None = None,
+    split: Explicit | None = None,
+    format: str | None = None,
+) -> Matrix:
     """A matrix split by rows over the current engine's workers. `source` is not changed or kept.
 
     It is a SciPy or CuPy sparse matrix, a dense array, a file's path or URL, or
@@ -28,8 +35,15 @@ def csr(source: Any, *, shape: Shape | None = None, split: Explicit | None = Non
 
     These never pass through this process: a list of row blocks as Dask futures or delayed values,
     a two-dimensional Dask array, and `(data, (row, col))` as Dask arrays or series.
+
+    `format` is "auto", for gpuflow's own formats, or "cusparse". By default a `gf.Matrix` keeps
+    its format, and any other source takes `gpuflow.format` from Dask's config.
     """
-    shape = None if shape is None else _checked_shape(shape)
+    in_format = _formatter(format)
+    return in_format(_from_source(source, None if shape is None else _checked_shape(shape), split))
+
+
+def _from_source(source: Any, shape: Shape | None, split: Explicit | None) -> Matrix:
     if isinstance(source, Matrix):
         if shape not in (None, source.shape):
             raise InputError(f"the matrix's shape is {source.shape}, not {shape}")
@@ -42,7 +56,11 @@ def csr(source: Any, *, shape: Shape | None = None, split: Explicit | None = Non
 
 
 def csr_from_rows(
-    fn: Callable[[int, int], Any], shape: Shape, *, split: Explicit | None = None
+    fn: Callable[[int, int], Any],
+    shape: Shape,
+    *,
+    split: Explicit | None = None,
+    format: str | None = None,
 ) -> Matrix:
     """A matrix of which each worker makes its own rows, as `fn(start, stop)`.
 
@@ -52,10 +70,10 @@ def csr_from_rows(
     """
     if not callable(fn):
         raise InputError(f"gf.csr_from_rows needs a function of (start, stop), not {fn!r}")
-    shape = _checked_shape(shape)
+    shape, in_format = _checked_shape(shape), _formatter(format)
     rows = partial(_checked_rows, fn, shape)
     rows.__name__ = getattr(fn, "__name__", repr(fn))  # type: ignore[attr-defined]
-    return generated(rows, shape, split)
+    return in_format(generated(rows, shape, split))
 
 
 def generated(
@@ -73,6 +91,13 @@ def adopt(matrix: csr_array, split: Explicit | None = None) -> Matrix:
 
 def of_stored(stored: Stored, split: Explicit | None = None) -> Matrix:
     return of_sparse(Sparse(placed(stored, split)))
+
+
+def _formatter(format: str | None) -> Callable[[Matrix], Matrix]:
+    """It refuses a format before any rows are read."""
+    if format is None:
+        return lambda matrix: matrix
+    return partial(reformatted, format=formats.checked(format, current_backend().device == "cpu"))
 
 
 def _checked_shape(shape: Any) -> Shape:

@@ -196,6 +196,12 @@ def as_sparse(matrix: Matrix) -> Sparse:
     return matrix._sparse
 
 
+def reformatted(matrix: Matrix, format: str) -> Matrix:
+    """Term by term, so that a sum stays lazy."""
+    terms = [t._replace(sparse=t.sparse and t.sparse.reformatted(format)) for t in matrix._terms]
+    return Matrix(terms, matrix.shape, matrix.dtype)
+
+
 def share_splits(*matrices: Matrix) -> None:
     """For matrices of one shape, whose products will meet. Those with no splits yet take a side."""
     parts = [term.sparse for matrix in matrices for term in matrix._terms if term.sparse]

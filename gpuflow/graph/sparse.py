@@ -9,6 +9,7 @@ import dask.config
 import numpy as np
 from scipy.sparse import csr_array, vstack
 
+from gpuflow_workers import formats
 from gpuflow_workers.blocks.relabel import METHODS
 from gpuflow_workers.errors import InputError
 from gpuflow_workers.ir import Layout, Shape
@@ -22,16 +23,17 @@ from ..split import Explicit, resolved
 from .values import Value, engine_of, leaf
 
 
-def placed(stored: Stored, split: Explicit | None = None) -> MatrixData:
+def placed(stored: Stored, split: Explicit | None = None, format: str | None = None) -> MatrixData:
+    format = format or formats.checked(dask.config.get("gpuflow.format", None) or "auto")
     relabel = dask.config.get("gpuflow.relabel", "auto") or "none"
     if relabel not in METHODS:
         raise InputError(f"gpuflow.relabel must be one of {', '.join(METHODS)}, not {relabel!r}")
     if split is None:
-        return MatrixData(stored, Placement(relabel))
+        return MatrixData(stored, Placement(relabel), format)
     (rows, columns), ranks = stored.shape, len(stored.home.sizes)
     by_rows = resolved(split, rows, ranks)
     splits = by_rows, by_rows if rows == columns else Split.even(columns, ranks)
-    return MatrixData(stored, Placement(relabel, splits), binding=True)
+    return MatrixData(stored, Placement(relabel, splits), format, binding=True)
 
 
 def home_split(shape: Shape, split: Explicit | None = None) -> Split:
@@ -63,15 +65,20 @@ class Sparse:
     def _backend(self) -> Backend:
         return backend_of(engine_of([self.value]))
 
-    def _relative(self, stored: Stored, flip: bool = False) -> "Sparse":
+    def _relative(self, stored: Stored, flip: bool = False, format: str | None = None) -> "Sparse":
         """It shares our splits, so that vectors pass between the two as they lie."""
         data = self.data
         binding = not flip and (data.binding or data.prepared is not None)
-        return Sparse(MatrixData(stored, data.placement, data.flipped != flip, binding))
+        format = format or data.format
+        return Sparse(MatrixData(stored, data.placement, format, data.flipped != flip, binding))
+
+    def reformatted(self, format: str) -> "Sparse":
+        engine_of([self.value])
+        return self if format == self.data.format else self._relative(self.stored, format=format)
 
     def resplit(self, split: Explicit) -> "Sparse":
         engine_of([self.value])
-        return Sparse(placed(self.stored, split))
+        return Sparse(placed(self.stored, split, self.data.format))
 
     def follow(self, other: "Sparse") -> None:
         """Asks for the splits of another matrix of this shape, if ours are still open."""

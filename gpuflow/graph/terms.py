@@ -115,7 +115,7 @@ def merged(terms: Sequence[Term], shape: Shape, dtype: np.dtype) -> Sparse:
         by_term.append(zip(lefts, keys, factor(right, columns), strict=True))
     each = zip(*by_term, strict=True)
     stored = backend.store(matrices.combine, home, shape[1], columns, dtype, each=each)
-    result = Sparse(placed(stored))
+    result = Sparse(placed(stored, format=first.data.format if first else None))
     if first:
         result.follow(first)
     return result

@@ -82,6 +82,17 @@ def test_the_least_recently_used_matrix_is_evicted_and_rebuilt(engine, relabel):
         assert_same(product, host @ x)
 
 
+@on("cpu", "cuda")
+def test_the_bytes_of_builds_and_rebuilds_are_counted_apart(engine):
+    host, x = T(100), np.ones(100)
+    A = gf.csr(host)
+    for runs in (1, 2, 3):
+        (A @ x).compute()
+        counted = [total(engine, f"bytes_{name}") for name in ("in", "out", "prepared", "rebuilt")]
+        assert counted == [runs * 800, runs * 800, nbytes(host), (runs - 1) * nbytes(host)]
+        engine._backend._runtime.cache.shrink(0, ())
+
+
 @on("cpu-2")
 def test_dropped_values_are_freed_with_no_further_call(engine, client2):
     def held(dask_worker):

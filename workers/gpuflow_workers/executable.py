@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from .cache import PreparedMatrix
 from .codegen.emitter import Surroundings
 from .codegen.launches import Launches, launches
 from .codegen.source import Buffer, Routine, Source
@@ -12,6 +11,7 @@ from .devices.base import Device, Recording
 from .ir import Pick
 from .lru import Recent
 from .plan import Kernel, Plan, Segment, Transfer, segments_of, steps_of
+from .prepared import PreparedMatrix
 from .splits import Split
 
 _ENDLESS = 1 << 62
@@ -37,7 +37,7 @@ class Executable:
             device,
             rank,
             plan.buffer_of,
-            lambda matrix, part: matrices[plan.buffer_of[matrix.id]].parts[part],
+            lambda matrix, part: matrices[plan.buffer_of[matrix.id]].parts[part].descriptor,
             lambda matrix: matrices[plan.buffer_of[matrix.id]].halo.interior,
             self._add_scratch,
             self._table,

@@ -23,6 +23,9 @@ class Metrics:
     bytes_out: int = 0
     bytes_staged: int = 0
     """Bytes of exchanges that went through host memory."""
+    bytes_prepared: int = 0
+    """Bytes of matrices sent to the device for their first build; then `bytes_rebuilt`."""
+    bytes_rebuilt: int = 0
     array_bytes: int = 0
     """What resident arrays hold now; and prepared matrices, in `matrix_bytes`."""
     matrix_bytes: int = 0

@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .cache import CSRCache, PreparedMatrix
 from .devices import open_device
 from .errors import OutOfMemory
 from .executable import Executable
 from .gang import Gang
 from .lru import Recent
+from .prepared import PreparedMatrices, PreparedMatrix
 from .store import Job, Rank, Store
 from .streams import StreamPool
 from .transports.base import Transport
@@ -28,7 +28,7 @@ class Runtime(Store):
         super().__init__()
         self.device = open_device(kind, threads, self.metrics)
         self.streams = StreamPool(self.device)
-        self.cache = CSRCache(self.device)
+        self.cache = PreparedMatrices(self.device)
         self.executables: Recent[Executable] = Recent(_KEPT_PLANS)
         self._kinds.append(self.cache.matrices)
         self._name = "this process"

@@ -72,7 +72,7 @@ class Source:
         key = (dtype, address) if isinstance(address, Buffer) else object()
         return self._parameter(key, f"{c_type(dtype)} *", stem, address)
 
-    def integer(self, value: int, key: Hashable = None, stem: str = "n") -> str:
+    def integer(self, value: int | Buffer, key: Hashable = None, stem: str = "n") -> str:
         """A run-time integer. Uses with the same key share one parameter."""
         return self._parameter(object() if key is None else key, "int64 ", stem, value)
 

@@ -6,22 +6,41 @@ from typing import Any
 
 from ..codegen.dialects import WARP
 from ..devices.base import Device
+from ..errors import InputError
 from .base import DeviceCSR, Format
 from .binned import Binned
+from .cusparse import Cusparse, serves
 from .sliced import Sliced, survey_rows
 
+NAMES = ("auto", "cusparse")
 _LONG_ROW = 256
 _ROWS_IN_FLIGHT = 100_000
 _BINNING_BYTES = 72
 """For each entry, the indices that are alive at once while it is sorted into its lane."""
 
 
-def choose(matrix: DeviceCSR, device: Device, like: Any = None) -> tuple[int, Callable[[], Format]]:
+def checked(name: str, on_cpu: bool = False) -> str:
+    if name not in NAMES:
+        raise InputError(f"a matrix's format must be one of {', '.join(NAMES)}, not {name!r}")
+    if name == "cusparse" and on_cpu:
+        raise InputError('the cusparse format needs the cuda device; on the CPU, use "auto"')
+    return name
+
+
+def choose(
+    matrix: DeviceCSR, device: Device, like: Any = None, asked: str = "auto"
+) -> tuple[int, Callable[[], Format]]:
     """The most bytes that building the format takes, and what builds it.
 
     The matrix is sliced, unless padding, or one thread's long row, would dominate its time. It
     shares its structure with `like`, a format of the same matrix with other values.
+    Where cuSPARSE is asked for and cannot serve, the same rule applies.
     """
+    by_library = asked == "cusparse" and serves(matrix)
+    if isinstance(like, Cusparse) != by_library:  # other values may be of another dtype
+        like = None
+    if by_library:
+        return 0, partial(Cusparse, matrix, device, like)
     entry = 4 + matrix.data.itemsize
     survey = survey_rows(matrix, device, device.slice_height)
     padded = survey.entries > 2 * matrix.nnz + 4 * matrix.rows + 1024

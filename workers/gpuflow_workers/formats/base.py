@@ -62,9 +62,24 @@ class Operand:
 
 
 class Format(ABC):
-    arrays: list[Any]
-    """All that it holds on the device."""
-    description: str
+    @property
+    @abstractmethod
+    def arrays(self) -> list[Any]:
+        """All that it holds on the device."""
+
+    @property
+    @abstractmethod
+    def description(self) -> str: ...
+
+    @abstractmethod
+    def refill(self, data: Any) -> bool:
+        """Takes new values, in the order of the CSR arrays that it was built from.
+
+        Returns False if they had to be stored in another way, which outdates its kernels.
+        """
+
+    def seal(self) -> None:  # noqa: B027
+        """Frees what only `refill` needs."""
 
     def stages(
         self, operand: Operand, scratch: Callable[[int], Buffer]

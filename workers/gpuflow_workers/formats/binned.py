@@ -36,15 +36,27 @@ class Binned(Format):
         labels = self._renumber_columns(matrix)
         by_label = xp.argsort(row_of_entry * len(self._used) + labels)
         lane_starts, places = self._deal(matrix, row_of_entry)
-        indices, data = xp.empty_like(labels), xp.empty_like(matrix.data)
-        indices[places], data[places] = labels[by_label], matrix.data[by_label]
-        lanes = DeviceCSR(lane_starts, indices, data, len(self._used))
+        self._order = order = xp.empty(matrix.nnz, matrix.indptr.dtype)
+        order[places] = by_label
+        lanes = DeviceCSR(lane_starts, labels[order], matrix.data[order], len(self._used))
         survey = survey_rows(lanes, device, WARP)
         self._lanes: Sliced = Sliced(lanes, device, survey, like._lanes if like else None)
 
-        arrays = (self._used, self._first_piece, self._piece_of_lane, self._siblings)
-        self.arrays = [*self._lanes.arrays, *arrays]
-        self.description = self._lanes.description.replace(f"sliced by {WARP}", "binned")
+    @property
+    def arrays(self) -> list[Any]:
+        own = (self._used, self._first_piece, self._piece_of_lane, self._siblings, self._order)
+        return [*self._lanes.arrays, *(array for array in own if array is not None)]
+
+    @property
+    def description(self) -> str:
+        return self._lanes.description.replace(f"sliced by {WARP}", "binned")
+
+    def refill(self, data: Any) -> bool:
+        return self._lanes.refill(data[self._order])
+
+    def seal(self) -> None:
+        self._order = None
+        self._lanes.seal()
 
     def _renumber_columns(self, matrix: DeviceCSR) -> Any:
         xp = self._device.xp

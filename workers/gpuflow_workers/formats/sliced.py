@@ -7,6 +7,7 @@ one-byte codes where few are distinct, and are not stored where all are equal.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from ..codegen.source import Source, c_type
 from ..codegen.tiles import each_column
 from ..devices.base import Device
 from .base import DeviceCSR, Format, Operand
-from .values import distinct_values, word_type
+from .values import StoredValues
 
 _REACH = np.iinfo(np.int16).max - WARP
 """Padding borrows a column from another row of its slice, which must be within reach too."""
@@ -84,20 +85,28 @@ class Sliced(Format):
         self._batch = _batch(survey.longest) if survey.height == WARP else 1
         self._structure: tuple[Any, ...] = like._structure if like else _structure(survey, device)
         self._starts, self._lengths, self._columns = self._structure
-        self._table = self._values = None
-        if (distinct := distinct_values(matrix.data, device)) is None:
-            self._values, values = device.empty(survey.entries, self._dtype), "plain"
-        elif len(distinct) == 1:
-            self._table, values = device.to_device(distinct), "equal"
-        else:
-            self._table = device.to_device(np.insert(distinct, 0, 0))
-            self._values, values = device.empty(survey.entries, np.uint8), "coded"
-        self._fill(matrix)
+        self._indptr = matrix.indptr
+        self._values = StoredValues(matrix.data, survey.entries, device)
+        self._fill(matrix.data, matrix.indices)
 
-        self.arrays = [a for a in (*self._structure, self._table, self._values) if a is not None]
-        self.description = (
-            f"sliced by {survey.height}, {8 * self._columns.itemsize}-bit columns, {values} values"
-        )
+    @property
+    def arrays(self) -> list[Any]:
+        arrays = (*self._structure, self._indptr, self._values.table, self._values.stored)
+        return [array for array in arrays if array is not None]
+
+    @property
+    def description(self) -> str:
+        columns = f"{8 * self._columns.itemsize}-bit columns"
+        return f"sliced by {self._height}, {columns}, {self._values.kind} values"
+
+    def refill(self, data: Any) -> bool:
+        in_place = self._values.make_room(data)
+        if self._values.stored is not None:
+            self._fill(data)
+        return in_place
+
+    def seal(self) -> None:
+        self._indptr = None
 
     def _locate(self, source: Source, row: str) -> str:
         """Writes `at`, the place of the row's first entry, and returns its slice's width."""
@@ -108,51 +117,33 @@ class Sliced(Format):
         """)
         return f"{starts}[slice + 1] - {starts}[slice]"
 
-    def _fill(self, matrix: DeviceCSR) -> None:
-        device, source, height = self._device, Source(), self._height
-        arrays = (matrix.indptr, matrix.indices, self._lengths, self._columns)
-        indptr, indices, lengths, columns = (device.argument(source, array) for array in arrays)
+    def _fill(self, data: Any, indices: Any = None) -> None:
+        """Writes the values, and with `indices` the structure too."""
+        source, height, rows = Source(), self._height, len(self._indptr) - 1
+        argument = partial(self._device.argument, source)
+        indptr = argument(self._indptr)
         with (
             source.scope("EACH_BLOCK"),
             source.scope(f"EACH_ROW(int, row, {source.integer(len(self._lengths))})"),
         ):
             width = self._locate(source, "row")
             source.write(f"""
-                const int length = {lengths}[row] =
-                  row < {source.integer(matrix.rows)} ? {indptr}[row + 1] - {indptr}[row] : 0;
+                const int length =
+                  row < {source.integer(rows)} ? {indptr}[row + 1] - {indptr}[row] : 0;
             """)
+            if indices is not None:
+                source.write(f"{argument(self._lengths)}[row] = length;")
             with source.scope(f"for (int k = 0, width = {width}; k < width; k++)"):
                 source.write(f"""
                     const int64 to = at + (int64)k * {height};
                     const int64 entry =
                       k < length ? (int64){indptr}[row] + k : {indptr}[slice * {height}];
-                    {columns}[to] = {indices}[entry]{" - row" if self._near else ""};
                 """)
-                if self._values is not None:
-                    self._fill_value(source, matrix)
-        device.run(source, len(self._lengths))
-
-    def _fill_value(self, source: Source, matrix: DeviceCSR) -> None:
-        """Padding is zero, whose code is 0."""
-        device = self._device
-        values = device.argument(source, self._values)
-        if self._table is None:
-            data, zero = (
-                device.argument(source, matrix.data),
-                scalars.constant(source, "0", self._dtype),
-            )
-            source.write(f"{values}[to] = k < length ? {data}[entry] : {zero};")
-            return
-        word = word_type(self._dtype)
-        data, table = (source.pointer(word, device.address(a)) for a in (matrix.data, self._table))
-        source.write(f"""
-            int low = 0, high = k < length ? {source.integer(len(self._table))} - 1 : 0;
-            while (low < high) {{
-              const int middle = (low + high) / 2;
-              if ({table}[middle] < {data}[entry]) low = middle + 1; else high = middle;
-            }}
-            {values}[to] = low;
-        """)
+                if indices is not None:
+                    column = f"{argument(indices)}[entry]{' - row' if self._near else ''}"
+                    source.write(f"{argument(self._columns)}[to] = {column};")
+                self._values.write_store(source, data, "entry", "to", "k < length")
+        self._device.run(source, len(self._lengths))
 
     def _point_at(self, source: Source, operand: Operand, row: str) -> None:
         """Writes `x`, the address that the row's columns count from."""
@@ -160,10 +151,7 @@ class Sliced(Format):
         source.write(f"const {c_type(operand.dtype)} *x = {origin};")
 
     def _add_term(self, source: Source, stored: str, x: str, total: str, dtype: np.dtype) -> str:
-        value = stored
-        if self._table is not None:
-            table = self._device.argument(source, self._table)
-            value = f"READ_OFTEN({table} + {0 if self._values is None else stored})"
+        value = self._values.decoded(source, stored)
         return f"{total} = {scalars.multiply_add(source, value, self._dtype, x, total, dtype)};"
 
     def write_row(self, source: Source, operand: Operand, row: str) -> str:
@@ -194,8 +182,8 @@ class Sliced(Format):
             return f"READ_ONCE({start} + u * {self._height})"
 
         load("columns", np.dtype(np.int32), stored(self._columns))
-        if self._values is not None:
-            load("values", self._values.dtype, stored(self._values))
+        if (values := self._values.stored) is not None:
+            load("values", values.dtype, stored(values))
         with source.scope(each_column(source, operand.width)):
             self._point_at(source, operand, row)
             offset = operand.offset(source, "columns[u]")
@@ -206,10 +194,11 @@ class Sliced(Format):
 
     def write_group(self, source: Source, operand: Operand, first: str, stop: str) -> str | None:
         """A CPU takes a slice at a time, padding and all, with no branch to mispredict."""
-        if self._height in (1, WARP) or self._values is None or operand.width != 1:
+        stored = self._values.stored
+        if self._height in (1, WARP) or stored is None or operand.width != 1:
             return None
         sums, dtype, height = source.name("sums"), operand.dtype, self._height
-        columns, values = (self._device.argument(source, a) for a in (self._columns, self._values))
+        columns, values = (self._device.argument(source, a) for a in (self._columns, stored))
         each = f"UNROLL for (int u = 0; u < {height}; u++)"
         gathered = f"x[{'u + ' if self._near else ''}(int64){columns}[place + u]]"
         add_term = self._add_term(source, f"{values}[place + u]", gathered, "sum[u]", dtype)

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from ..blocks import algebra
-from ..blocks.block import Block, assembled, nbytes, row_of
+from ..blocks.block import Block, assembled, row_of
 from ..blocks.canonical import require_finite
 from ..splits import Split
 from ..store import Rank, Store
@@ -28,7 +28,6 @@ def _keep(
 
 
 def store(rank: Rank[Store], key: str, home: Split, rows: csr_array) -> Summary:
-    rank.store.metrics.bytes_in += nbytes(rows)
     rank.store.blocks[key] = Block(rows, home, key)
     return Summary(rows.dtype, int(rows.nnz))
 
@@ -102,6 +101,4 @@ def smallest(rank: Rank[Store], of: str) -> tuple[Any, int] | None:
 
 
 def fetch(rank: Rank[Store], of: str) -> csr_array:
-    rows = rank.store.blocks[of].rows()
-    rank.store.metrics.bytes_out += nbytes(rows)
-    return rows
+    return rank.store.blocks[of].rows()

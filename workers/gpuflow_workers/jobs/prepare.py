@@ -1,17 +1,15 @@
 """Gets a stored matrix ready for products: its splits, its halo and its formats."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
 from scipy.sparse import csr_array
 
-from .. import formats
 from ..blocks import halo, partition
 from ..blocks.block import Block, nbytes
-from ..cache import PreparedMatrix
-from ..formats.base import DeviceCSR, Format
+from ..cache import CSRCache
+from ..prepared import PreparedMatrix
 from ..runtime import Runtime
 from ..splits import Split
 from ..store import Rank
@@ -24,6 +22,7 @@ class Wanted(NamedTuple):
     relabel: str
     order_key: str
     """Names a new relabelling."""
+    format: str
 
 
 class Summary(NamedTuple):
@@ -40,7 +39,7 @@ def prepare(rank: Rank[Runtime], key: str, of: str, wanted: Wanted) -> Summary:
     rank.gang.inbox.raise_if_aborted()  # or it would be kept after its token was dropped
     rank.store.cache.matrices[key], plan = matrix, matrix.halo
     sent = sum(run.stop - run.start for run in plan.sends)
-    chosen = {name: part.description for name, part in matrix.parts.items()}
+    chosen = {name: part.descriptor.description for name, part in matrix.parts.items()}
     return Summary(matrix.rows, matrix.columns, plan.how, sent, plan.receives.total, chosen)
 
 
@@ -48,7 +47,7 @@ def rebuild(
     rank: Rank[Runtime], matrix: PreparedMatrix, pinned: Collection[PreparedMatrix]
 ) -> None:
     """All ranks must call it, since rows may have to move, but only evicted formats are built."""
-    wanted = Wanted((matrix.rows, matrix.columns), True, "none", "")
+    wanted = Wanted((matrix.rows, matrix.columns), True, "none", "", matrix.format)
     _build(rank, matrix.block, wanted, matrix, pinned)
 
 
@@ -79,36 +78,32 @@ def _build(
     if runtime.device.is_host:
         block.drop()
     parts, plan = halo.cut([held.pop().block], splits[1], rank.gang)
-    matrix = matrix or PreparedMatrix(block, *splits, plan)
+    matrix = matrix or PreparedMatrix(block, *splits, plan, wanted.format)
     if not matrix.parts:
-        twin = runtime.cache.twin(matrix)
-        if twin:
-            matrix.halo, pinned = twin.halo, [*pinned, twin]
-        built: dict[str, Format] = {}
-        for name in list(parts):
-            like = twin.parts[name] if twin else None
-            earlier = sum(array.nbytes for part in built.values() for array in part.arrays)
-            built[name] = _format(runtime, parts.pop(name), like, earlier, pinned)
-        runtime.cache.fill(matrix, built)
+        _fill(runtime, matrix, parts, pinned)
     return matrix
 
 
-def _format(
+def _fill(
     runtime: Runtime,
-    part: csr_array,
-    like: Format | None,
-    earlier: int,
+    matrix: PreparedMatrix,
+    parts: dict[str, csr_array],
     pinned: Collection[PreparedMatrix],
-) -> Format:
-    device, needed = runtime.device, earlier + nbytes(part)
+) -> None:
+    """It empties `parts`, to free each one once it is on the device."""
+    twin, uploaded = runtime.cache.twin(matrix), sum(map(nbytes, parts.values()))
+    if twin:
+        matrix.halo, pinned = twin.halo, [*pinned, twin]
+    built = {name: CSRCache(format=matrix.format, device=runtime.device) for name in parts}
 
-    def upload() -> DeviceCSR:
-        arrays = (part.indptr, part.indices.astype(np.int32, copy=False), part.data)
-        indptr, indices, data = map(device.to_device, arrays)
-        return DeviceCSR(indptr, indices, data, part.shape[1])
+    def allocate(purpose: str, needed: int, make: Callable[[], Any]) -> Any:
+        earlier = sum(cache.buffer_size for cache in built.values())
+        return runtime.allocate(purpose, earlier + needed, make, pinned)
 
-    on_device = runtime.allocate("loading the matrix", needed, upload, pinned)
-    peak, build = formats.choose(on_device, device, like)
-    format_ = runtime.allocate("preparing the matrix", needed + peak, build, pinned)
-    device.stream.synchronize()
-    return format_
+    for name, cache in built.items():
+        cache.adopt(parts.pop(name), twin.parts[name] if twin else None, allocate)
+    if matrix.built:
+        runtime.metrics.bytes_rebuilt += uploaded
+    else:
+        runtime.metrics.bytes_prepared += uploaded
+    runtime.cache.fill(matrix, built)

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..cache import PreparedMatrix
 from ..errors import OutOfMemory
 from ..executable import Executable
 from ..executor import Executor
 from ..frame import Frame, bytes_needed, unflatten
 from ..ir import Var
 from ..plan import Plan
+from ..prepared import PreparedMatrix
 from ..runtime import Runtime
 from ..store import Rank
 from .prepare import rebuild
