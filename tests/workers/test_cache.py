@@ -1,0 +1,255 @@
+"""`gf.CSRCache` by itself: its products, its updates and its lifetime."""
+
+import copy
+import pickle
+import weakref
+
+import numpy as np
+import pytest
+from scipy import sparse
+
+import gpuflow as gf
+from gpuflow_workers import formats
+from gpuflow_workers.devices.compilers import CUDACompiler
+from gpuflow_workers.devices.cpu import CPUDevice
+from gpuflow_workers.metrics import Metrics
+from tests.conftest import on
+from tests.helpers import T, assert_same, random_matrix, sample
+from tests.workers.caches import addresses, every, example, host, on_gpu, settings, usual
+
+X = [1.0, 2, 3, 4, 5]
+
+
+@usual
+def test_the_product_its_scales_and_its_transpose(setting):
+    cache, x = setting.cache(example()), setting.array(X)
+    assert cache.matvec(x).tolist() == [24, 17, 13]
+    y = setting.xp.ones(3)
+    assert cache.matvec(x, y, 2, -1) is y and y.tolist() == [47, 33, 25]
+    assert cache.matvec(x, setting.xp.full(3, np.nan)).tolist() == [24, 17, 13]
+    for _ in range(2):
+        assert cache.matvec(x[:3], transpose=True).tolist() == [5, 12, 10, 2, 6]
+        assert cache.builds == 2
+    assert ("cusparse" in cache.descriptor.description) == (setting.format == "cusparse")
+
+
+@usual
+def test_shuffled_rows_and_duplicates_leave_the_input_alone(setting):
+    shuffled = sparse.csr_array(([3.0, 1, 2, 2, 5, 4, 1], [4, 0, 3, 0, 2, 1, 4], [0, 3, 5, 7]))
+    assert setting.cache(shuffled).matvec(X).tolist() == [24, 17, 13]
+    twice = sparse.csr_array(([1.0, 2, 3, 4], [1, 0, 1, 0], [0, 3, 4]))
+    for matrix in (twice, twice.tocoo()):
+        assert setting.cache(matrix).matvec([1.0, 10]).tolist() == [42, 4]
+    assert (twice.data.tolist(), twice.indices.tolist()) == ([1, 2, 3, 4], [1, 0, 1, 0])
+
+
+@usual
+@pytest.mark.parametrize(
+    ("name", "spoilt"),
+    [("indices", [0, 2]), ("indices", [-1, 1]), ("indptr", [0, 2, 1]), ("data", [1, np.nan])],
+)
+def test_a_bad_matrix_is_refused_and_changes_nothing(setting, name, spoilt):
+    cache, bad = setting.cache(example()), sparse.eye_array(2, format="csr")
+    getattr(bad, name)[:] = spoilt
+    with pytest.raises(gf.InputError):
+        cache.update(bad)
+    assert cache.matvec(X).tolist() == [24, 17, 13]
+
+
+@usual
+def test_bad_arguments_are_refused(setting):
+    cache, read_only = setting.cache(example()), np.broadcast_to(0.0, 3)
+    for arguments, message in [
+        ((X[:4],), "x must have shape"),
+        ((["a"] * 5,), "not supported"),
+        ((X, np.zeros(4)), "y must have shape"),
+        ((X, [0.0] * 3), "y must be a NumPy"),
+        ((X, np.zeros(3, "f4")), "cannot take"),
+        ((X, np.zeros(3), 1j), "cannot take"),
+        ((X, read_only), "read-only"),
+        ((X, None, 1, 1), "needs one"),
+        ((X, None, np.ones(3)), "must be numbers"),
+    ]:
+        with pytest.raises(gf.InputError, match=message):
+            cache.matvec(*arguments)
+    with pytest.raises(gf.InputError, match="not a SciPy or CuPy sparse"):
+        cache.update(np.eye(2))
+    with pytest.raises(gf.InputError, match="past the limit"):
+        cache.update(sparse.csr_array(([1.0], [2**31 + 5], [0, 1]), shape=(1, 2**31 + 10)))
+
+
+@usual
+def test_empty_matrices(setting):
+    cache, x = setting.cache(sparse.csr_array((3, 3))), setting.array(X[:3])
+    assert cache.matvec(x, setting.xp.full(3, np.nan)).tolist() == [0, 0, 0]
+    assert cache.matvec(x, x, 1, 1).tolist() == [1, 2, 3]
+    cache.update(sparse.csr_array((0, 3)))
+    assert cache.matvec(x).shape == (0,)
+    assert cache.matvec(x[:0], transpose=True).tolist() == [0, 0, 0]
+
+
+@usual
+@pytest.mark.parametrize(
+    ("matrix", "vector", "alpha"),
+    [("f4", "f4", 0.5), ("f4", "c16", 2), ("c8", "f4", 1 - 2j), ("i4", "i2", -3), ("?", "?", 1)],
+)
+def test_dtypes_are_promoted(setting, matrix, vector, alpha):
+    random = np.random.default_rng(0)
+    A, x = random_matrix(random, 301, 203, matrix), sample(random, 203, vector)
+    y = setting.cache(A).matvec(setting.array(x), alpha=alpha)
+    assert_same(host(y), A @ x if alpha == 1 else alpha * (A @ x), digits=4)
+
+
+@usual
+def test_strided_and_overlapping_vectors(setting):
+    n = 20_001
+    cache, values = setting.cache(T(n)), np.sin(np.arange(2.0 * n))
+    first, even, odd = slice(n), slice(0, None, 2), slice(1, None, 2)
+    backwards = slice(n + 4, 4, -1)
+    for x, y in [(even, odd), (first, first), (slice(1, n + 1), first), (first, backwards)]:
+        for x_at, y_at in ((x, y), (y, x)):
+            both, expected = setting.array(values), values.copy()
+            expected[y_at] = 2 * (T(n) @ values[x_at]) + 3 * values[y_at]
+            cache.matvec(both[x_at], both[y_at], 2, 3)
+            assert_same(host(both), expected)
+    packed = np.zeros(n, "i1, f8")["f1"]
+    assert_same(cache.matvec(values[:n], packed), T(n) @ values[:n])
+
+
+@on_gpu
+def test_results_come_in_the_kind_given(setting):
+    import cupyx.scipy.sparse
+
+    cupy, matrix = setting.xp, cupyx.scipy.sparse.csr_matrix(example())
+    for cache in (setting.cache(matrix), gf.CSRCache(matrix, device="cpu")):
+        for xp, other in ((np, cupy), (cupy, np)):
+            y = cache.matvec(xp.asarray(X))
+            assert isinstance(y, xp.ndarray) and y.tolist() == [24, 17, 13]
+            assert cache.matvec(xp.asarray(X), other.ones(3), 2, -1).tolist() == [47, 33, 25]
+    cache = setting.cache(matrix)
+    matrix.data *= 2
+    assert cache.matvec(X).tolist() == [24, 17, 13]
+    cache.update(matrix)
+    assert cache.matvec(X).tolist() == [48, 34, 26]
+    matrix.indices[0] = 5
+    with pytest.raises(gf.InputError):
+        cache.update(matrix)
+
+
+@usual
+def test_many_products_make_one_build_and_allocate_once(setting, monkeypatch):
+    cache, x, y = setting.cache(T(100)), setting.xp.ones(100), setting.xp.empty(100)
+    cache.matvec(x, y)
+    held = addresses(cache)
+    with monkeypatch.context() as patch:
+        for name in ("empty", "to_device", "load", "borrowed"):
+            patch.setattr(cache._device, name, None)
+        for _ in range(1000):
+            cache.matvec(x, y)
+    assert cache.builds == 1 and addresses(cache) == held
+    assert cache.buffer_size == sum(array.nbytes for array in cache.buffer) > 0
+    assert y.tolist() == [1, *[0] * 98, 1]
+
+
+@every
+@pytest.mark.parametrize("skewed", [False, True])
+def test_new_values_keep_the_analysis(setting, skewed, monkeypatch):
+    random = np.random.default_rng(1)
+    A, x = random_matrix(random, 3001, 3001, skewed=skewed), sample(random, 3001, "f8")
+    cache, z = setting.cache(A), x + 1j * x[::-1] if setting.format == "cusparse" else x
+    if setting.gpu_formats and setting.format == "auto":
+        assert ("binned" in cache.descriptor.description) == skewed
+    for _ in range(2):
+        before = A @ x
+        A.data[:] = sample(random, A.nnz, "f8")
+        assert_same(cache.matvec(x), before)
+        cache.update(A)
+        assert_same(cache.matvec(z), A @ z)
+        assert_same(cache.matvec(x, transpose=True), A.T @ x)
+        monkeypatch.setattr(formats, "choose", None)
+    assert cache.builds == 2
+
+
+@usual
+def test_another_structure_or_dtype_is_built_afresh(setting):
+    cache, moved = setting.cache(example()), example()
+    cache.matvec(X[:3], transpose=True)
+    moved.indices[0] = 1
+    for builds, matrix in [(4, moved), (6, moved.astype("f4"))]:
+        cache.update(matrix)
+        x = np.array(X, matrix.dtype)
+        assert_same(cache.matvec(x), matrix @ x)
+        assert_same(cache.matvec(x[:3], transpose=True), matrix.T @ x[:3])
+        assert cache.builds == builds
+
+
+@settings("cpu", "cuda")
+@pytest.mark.parametrize(
+    ("kind", "counts"), [("coded", [3, 255, 1, 256, 2, 999]), ("equal", [1, 1, 1, 2, 1, 999])]
+)
+def test_values_that_outgrow_their_codes_become_plain_once(setting, kind, counts):
+    A, x, cache = T(400), np.sin(np.arange(400.0)), setting.cache()
+    for turn, distinct in enumerate(counts):
+        A.data[:] = np.arange(A.nnz) % distinct - turn
+        cache.update(A)
+        assert_same(cache.matvec(x), A @ x)
+        assert (kind if turn < 3 else "plain") in cache.descriptor.description
+        assert cache.builds == (1 if turn < 3 else 2)
+
+
+@usual
+def test_update_and_forget_hold_memory_flat(setting):
+    cache, matrix, x = setting.cache(), example(), setting.array(X)
+    for _ in range(1000):
+        cache.update(matrix)
+        cache.matvec(x)
+        held = [weakref.ref(each) for each in (cache.descriptor, *cache.buffer)]
+        cache.forget()
+        assert all(each() is None for each in held)
+    assert (cache.up_to_date, cache.buffer, cache.buffer_size) == (False, [], 0)
+
+
+@usual
+def test_copies_are_cold_and_a_swap_trades_plans(setting):
+    warm = setting.cache(example())
+    for cold in (copy.copy(warm), copy.deepcopy(warm), pickle.loads(pickle.dumps(warm))):
+        assert warm.up_to_date and not cold.up_to_date and cold.builds == 0
+        with pytest.raises(gf.Error, match="call update"):
+            cold.matvec(X)
+        cold.update(2 * example())
+        assert repr(cold) == repr(warm)
+    held = addresses(warm)
+    warm.swap(cold)
+    assert addresses(cold) == held
+    assert (cold.matvec(X).tolist(), warm.matvec(X).tolist()) == ([24, 17, 13], [48, 34, 26])
+
+
+@usual
+def test_the_same_bits_on_every_product(setting):
+    random = np.random.default_rng(5)
+    cache = setting.cache(sparse.random_array((1000, 1000), density=0.25, dtype="f4", rng=random))
+    x = setting.array(sample(random, 1000, "f4"))
+    for transpose in (False, True):
+        assert len({host(cache.matvec(x, transpose=transpose)).tobytes() for _ in range(50)}) == 1
+
+
+def test_its_kernels_compile_as_cuda(tmp_path):
+    pytest.importorskip("cupy", reason="install the nvrtc extra")
+    device = CPUDevice(Metrics(), 1)
+    device.slice_height = 32
+    cache = gf.CSRCache(example(), device=device)
+    cache.update(2 * example())
+    assert cache.matvec(X, alpha=1j).tolist() == [48j, 34j, 26j]
+    compiler = CUDACompiler("90")
+    for code in device._functions:
+        compiler.compile(compiler.render(code), tmp_path / "kernel")
+
+
+@on("cpu", "cuda")
+def test_it_is_what_a_worker_holds(engine):
+    A = gf.csr(example())
+    (A @ np.array(X)).compute()
+    (prepared,) = engine._backend._runtime.cache.matrices.values()
+    part = prepared.parts["inner"]
+    assert type(part) is gf.CSRCache and part.buffer_size == engine.stats()["local"]["matrix_bytes"]
+    assert part.matvec(X).tolist() == [24, 17, 13]
