@@ -12,7 +12,11 @@ ROOT = Path(__file__).parents[1]
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", *(f"docs/{n}.md" for n in ("programming", "algorithms", "engines", "scale"))],
+    [
+        "README.md",
+        "docs/csr-cache.md",
+        *(f"docs/{n}.md" for n in ("programming", "algorithms", "engines", "scale")),
+    ],
 )
 def test_examples_run(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
