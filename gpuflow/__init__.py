@@ -1,7 +1,11 @@
 """Iterative sparse computations in NumPy style, fused and replayed on GPUs and Dask clusters."""
 
 from gpuflow_workers import __version__
+from gpuflow_workers.cache import CSRCache
 from gpuflow_workers.errors import Error, InputError, NotConverged, OutOfMemory, WorkerLost
+from gpuflow_workers.merger import KernelMerger
+from gpuflow_workers.queue import OrderedQueue
+from gpuflow_workers.streams import StreamPool
 
 from . import gallery, linalg, split
 from .edges import read_edges
@@ -12,20 +16,27 @@ from .graph.constructors import csr, csr_from_rows
 from .graph.creation import arange, random, zeros
 from .graph.loops import loop, scan
 from .graph.matrix import Matrix, diags
+from .graph.ports import feed, tap
+from .graph.row_wise import launch, map_blocks, run_units
 from .graph.shifts import shift
 from .graph.sync import check, explain, on_host, sync_in, sync_out
 from .kernels.kernel import kernel
 from .kernels.unit import Unit
 from .ranking import pagerank
+from .regions import region
 
 __all__ = [
     "Array",
+    "CSRCache",
     "Engine",
     "Error",
     "InputError",
+    "KernelMerger",
     "Matrix",
     "NotConverged",
+    "OrderedQueue",
     "OutOfMemory",
+    "StreamPool",
     "Unit",
     "WorkerLost",
     "__version__",
@@ -35,18 +46,24 @@ __all__ = [
     "csr_from_rows",
     "diags",
     "explain",
+    "feed",
     "gallery",
     "kernel",
+    "launch",
     "linalg",
     "loop",
+    "map_blocks",
     "on_host",
     "pagerank",
     "random",
     "read_edges",
+    "region",
+    "run_units",
     "scan",
     "shift",
     "split",
     "sync_in",
     "sync_out",
+    "tap",
     "zeros",
 ]

@@ -84,14 +84,14 @@ class Region:
         return self._mirrors[name]
 
     def sync_in(self, *names: str, split: Explicit | None = None) -> None:
-        """Copies host arrays to the devices now: those named, or all. A split, once given, stays."""
+        """Copies host arrays to the devices: those named, or all. A split that is given stays."""
         forbid_in_trace()
         for mirror in list(map(self._mirror, names or self._mirrors)):
             value = sync_in(mirror.host, split=split or mirror.split).persist()
             mirror.value, mirror.split, mirror.newer = value, split or mirror.split, "neither"
 
     def sync_out(self, *names: str) -> None:
-        """Computes mirrors together, and writes them into their host arrays: those named, or all."""
+        """Computes mirrors together, into their host arrays: those named, or all."""
         mirrors = {name: self._mirror(name) for name in names or self._mirrors}
         for name, mirror in mirrors.items():
             if not mirror.host.flags.writeable:

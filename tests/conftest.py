@@ -1,5 +1,6 @@
 """The engines that tests run on. Clusters start once, and each test opens its own engine."""
 
+import importlib
 import logging
 import os
 import subprocess
@@ -138,3 +139,15 @@ def engine(request):
         opened = gf.Engine(client, device=device)
     with opened:
         yield opened
+
+
+@pytest.fixture(params=list(map(_marked, ("cpu", "cuda"))))
+def device(request):
+    """For the parts that work alone."""
+    return request.param
+
+
+@pytest.fixture
+def xp(device):
+    """The device's own arrays."""
+    return importlib.import_module("cupy" if device == "cuda" else "numpy")

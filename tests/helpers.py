@@ -60,3 +60,7 @@ def partition_of(matrix):
 
 def total(engine, counter):
     return sum(worker[counter] for worker in engine.stats().values())
+
+
+def on_host(array):
+    return array.get() if hasattr(array, "get") else array

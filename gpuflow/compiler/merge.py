@@ -32,7 +32,7 @@ def merge(steps: Sequence[Step]) -> list[Step]:
 
 
 def _is_mergeable(kernel: Member) -> bool:
-    """Members share no memory, so an update in place stays apart; and so does an overlapped halo."""
+    """Members share no memory, so an update in place stays apart, as does an overlapped halo."""
     if kernel.split and max(kernel.split.sizes) > SMALL_ROWS:
         return False
     return isinstance(kernel, UserKernel) or not any(

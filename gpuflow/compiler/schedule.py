@@ -6,8 +6,8 @@ from itertools import groupby
 from gpuflow_workers.ir import Halo, Product
 from gpuflow_workers.plan import (
     Block,
-    HostCall,
     DeviceStep,
+    HostCall,
     Placed,
     Repeat,
     Segment,

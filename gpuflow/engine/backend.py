@@ -91,7 +91,7 @@ class Backend(ABC):
     def forbid_in_pump(self) -> None:
         if self.serving.is_set:
             raise Error(
-                "a tap's function and a feed's iterable cannot use the engine whose loop is waiting "
+                "a tap's function and a feed's iterable cannot use the engine whose loop waits "
                 "for them; work on the NumPy arrays, or keep them for afterwards"
             )
 
@@ -116,7 +116,7 @@ class Backend(ABC):
 
     def catch_up(self) -> None:
         if self._latest not in (None, threading.current_thread()):
-            self._latest.join()  # type: ignore[union-attr]
+            self._latest.join()
 
     def ready(self, future: Any) -> Any:
         """Waits for one of Dask's futures, and returns what stands for it in a graph of ours."""

@@ -95,7 +95,7 @@ class Feeding:
         self.source = source
         self.taken = 0
         """How many items `__next__` has given."""
-        self._reader = _readers.pop(id(iterator), None) or _Reader(iterator)
+        self._reader = _readers.pop(id(iterator), _Reader(iterator))
         self._first = self._reader.used
 
     def numbers(self) -> Iterable[int]:

@@ -1,4 +1,4 @@
-"""Users' own code as nodes over each worker's rows: `gf.launch`, `gf.run_units`, `gf.map_blocks`."""
+"""Users' own code over each worker's rows: `gf.launch`, `gf.run_units`, `gf.map_blocks`."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,8 +9,8 @@ from gpuflow_workers.calls import Consume, Launch, MapBlocks, Oracle
 from gpuflow_workers.codegen.arguments import is_debugging, supported_dtype
 from gpuflow_workers.errors import InputError
 from gpuflow_workers.kernels.analysis import analyse
-from gpuflow_workers.kernels.types import ArrayOf, Scalar
-from gpuflow_workers.merger import INDEX, argument_names
+from gpuflow_workers.kernels.types import INT, ArrayOf, Scalar
+from gpuflow_workers.merger import argument_names
 from gpuflow_workers.splits import Split
 from gpuflow_workers.units import MAX_STEPS, Recipe, count_units, function_of, seed_word
 
@@ -36,15 +36,15 @@ def launch(kernel: Any, *arrays: Any, out: Any) -> Any:
     function, outs = function_of(kernel), Likes(out, "out")
     rows, given = outs.rows, [*arrays, *outs.each]
     names, args = argument_names(function, len(given)), list(map(as_array, given))
-    types = (INDEX, *map(_kernel_type, names, given, args))
+    types = (INT, *map(_kernel_type, names, given, args))
     summary = analyse(function, types)
     by_rows = []
     for position, (name, array, type_) in enumerate(zip(names, args, types[1:], strict=True), 1):
         is_out = position > len(arrays)
         if type_.dtype != array.dtype:
             raise InputError(
-                f"{name} is {type_.dtype}, which an engine widens to {array.dtype}, and the kernel's "
-                "arithmetic would change; cast it yourself"
+                f"{name} is {type_.dtype}, which an engine widens to {array.dtype}, and the "
+                "kernel's arithmetic would change; cast it yourself"
             )
         if not is_out and (line := summary.writes.get((position,))):
             raise InputError(f"{name} is immutable, but is written at {line}; pass it in out=")

@@ -5,6 +5,7 @@ from functools import update_wrapper
 from typing import Any
 
 from gpuflow_workers.kernels.ir import Function
+from gpuflow_workers.merger import Member
 
 from .definition import look_up, read_definition
 from .parser import parse
@@ -35,6 +36,10 @@ class Kernel:
     def function(self) -> Function:
         """Its IR, with the present values of the global and closure names that it uses."""
         return self._function(())
+
+    def over(self, size: int, *args: Any) -> Member:
+        """The work of `for i in range(size): kernel(i, *args)`, in no order, for a merger."""
+        return Member(self.function, size, args)
 
     def _function(self, callers: tuple["Kernel", ...]) -> Function:
         if self in callers:

@@ -30,7 +30,7 @@ class RowWise(Op):
 
 @dataclass(frozen=True)
 class Launch(RowWise):
-    """Calls a kernel on each row's id and the arguments. It changes copies of the last: the results."""
+    """Calls a kernel on each row's id and the arguments. Copies of the last become the results."""
 
     function: Function
     types: tuple[Scalar | ArrayOf, ...]
@@ -71,7 +71,7 @@ class Consume(Call, RowWise):
     oracle: Oracle
 
     def operands(self, values: Sequence[Any]) -> tuple[dict[str, Any], list[Any]]:
-        """The fields, with those written copied, and the shared arguments, as the step sees them."""
+        """As the step sees them: the fields, copied if it writes them, and what is shared."""
         pairs = zip(self.fields, values, strict=False)
         fields = {name: x.astype(t.dtype, copy=name in self.written) for (name, t), x in pairs}
         return fields, list(map(as_seen, values[len(fields) :], self.shared))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+
 from .codegen.source import LibraryCall, Routine
 from .devices.base import Device, Event, Recording
 from .errors import WorkerLost

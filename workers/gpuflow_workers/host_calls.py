@@ -56,7 +56,7 @@ def conformed(origin: str, given: Any, likes: Sequence[Any], xp: Any) -> list[An
     They become arrays of `xp`, unless that is None.
     """
     many = isinstance(given, tuple) or (isinstance(given, list) and len(likes) > 1)
-    values = [v if is_cupy(v) else np.asarray(v) for v in (given if many else [given])]
+    values: list[Any] = [v if is_cupy(v) else np.asarray(v) for v in (given if many else [given])]
     fits = len(values) == len(likes) and all(
         value.shape == like.shape and np.can_cast(value.dtype, like.dtype, "same_kind")
         for value, like in zip(values, likes, strict=True)

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-
 from .calls import Consume, Feed, Host, MapBlocks, Tap
 from .devices.base import Device, Event
 from .frame import Frame

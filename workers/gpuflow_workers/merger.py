@@ -19,10 +19,8 @@ from .kernels.analysis import analyse
 from .kernels.emit import define
 from .kernels.faults import FAULT_WORDS, raise_fault
 from .kernels.ir import Function
-from .kernels.types import Scalar
+from .kernels.types import INT
 from .settings import whole_number
-
-INDEX = Scalar(np.dtype(np.int64), weak=True)
 
 
 class _Access(NamedTuple):
@@ -49,7 +47,7 @@ class Member:
         self._args = tuple(args)  # their words are valid only while they live
         names = argument_names(function, len(args))
         self._arguments = list(map(as_argument, names, args))
-        summary = analyse(function, (INDEX, *(form.type for form, _ in self._arguments)))
+        summary = analyse(function, (INT, *(form.type for form, _ in self._arguments)))
         self.devices = {arg.device.id if is_cupy(arg) else None for arg in args if is_array(arg)}
         self.accesses = []
         for position, (name, arg) in enumerate(zip(names, args, strict=True), 1):
@@ -106,7 +104,7 @@ class KernelMerger:
         _common_device(self._members + added)
         for mine, theirs, position in () if disjoint else self._conflicts(added):
             raise InputError(
-                f"{mine.name} shares memory with {theirs.name} (member {position}), and one of them "
+                f"{mine.name} shares memory with {theirs.name} (member {position}), and one "
                 "writes it, but members have no order; if they touch different cells, say "
                 "add(..., disjoint=True)"
             )
@@ -197,7 +195,7 @@ def _over_range(function: Function, forms: tuple[Form, ...], checked: bool) -> R
     source = Source()
     words = Words(source)
     fault, size = words.pointer(np.int64), words.integer()
-    name = define(source, function, (INDEX, *(form.type for form in forms)), checked)
+    name = define(source, function, (INT, *(form.type for form in forms)), checked)
     arguments = ", ".join([fault, "i", *map(words.value, forms)])
     source.write(f"EACH_BLOCK {{ EACH_ROW(int64, i, {size}) {name}({arguments}); }}")
     return source.finish(1)

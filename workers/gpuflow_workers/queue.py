@@ -14,7 +14,6 @@ from .devices.base import Device, Event, Recording
 from .devices.local import is_cupy, local_device
 from .errors import InputError
 from .kernels.faults import FAULT_WORDS, raise_fault
-from .kernels.types import ArrayOf
 from .lru import Recent
 from .merger import argument_names
 from .replay import Reports
@@ -45,9 +44,9 @@ class Stats(NamedTuple):
 class OrderedQueue:
     """Runs units to their ends on one device, in rounds, keeping them in order and packed.
 
-    A unit is one row of a dict of arrays. `step` is a `gf.kernel` that changes its unit, and returns
-    true to be run again. `scratch={name: (length, dtype)}` adds zeroed vectors to a unit, which
-    exist only while it has one of the `capacity` slots. `seed` is that of `unit.random()`.
+    A unit is one row of a dict of arrays. `step` is a `gf.kernel` that changes its unit, and
+    returns true to be run again. `scratch={name: (length, dtype)}` adds zeroed vectors to a unit,
+    which exist only while it has one of the `capacity` slots. `seed` is for `unit.random()`.
     """
 
     def __init__(

@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .cache import CSRCache, PreparedMatrix
 from .devices import open_device
 from .errors import OutOfMemory
 from .executable import Executable
 from .gang import Gang
 from .lru import Recent
+from .prepared import PreparedMatrices, PreparedMatrix
 from .store import Job, Rank, Store
 from .streams import StreamPool
 from .transfers import Transfers
@@ -30,7 +30,7 @@ class Runtime(Store):
         self.device = open_device(kind, threads, self.metrics)
         self.streams = StreamPool.led_by(self.device)
         self.transfers = Transfers(self.device)
-        self.cache = CSRCache(self.device)
+        self.cache = PreparedMatrices(self.device)
         self.executables: Recent[Executable] = Recent(_KEPT_PLANS)
         self._kinds.append(self.cache.matrices)
         self._name = "this process"
@@ -56,7 +56,7 @@ class Runtime(Store):
         self.metrics.bytes_in += vector.nbytes
 
     def take_in(self, key: str, given: Any) -> bool:
-        """Copies a contiguous NumPy or CuPy array to the device now, if that is idle and has the room."""
+        """Copies a contiguous NumPy or CuPy array to the device, if that is idle and has room."""
         device = self.device
         room = self.metrics.budget_bytes - self._array_bytes() - self.cache.nbytes()
         if (

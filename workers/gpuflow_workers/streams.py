@@ -191,7 +191,8 @@ def _require_copyable(target: Any, source: Any, device: Device) -> None:
         is_array = isinstance(array, np.ndarray | device.xp.ndarray)
         if not (is_array and device.can_read(array)) or array.dtype.hasobject:
             raise InputError(
-                f"a pool copies arrays of numbers on the host or its own device, not this {type(array).__name__}"
+                "a pool copies arrays of numbers on the host or its own device, "
+                f"not this {type(array).__name__}"
             )
     if (target.shape, target.dtype) != (source.shape, source.dtype):
         types = (f"{array.dtype}{list(array.shape)}" for array in (source, target))

@@ -10,12 +10,12 @@ from .codegen.arguments import supported_dtype
 from .errors import Error, InputError
 from .kernels.analysis import Summary, analyse
 from .kernels.ir import Function
-from .kernels.types import ArrayOf, Record, Scalar, Type
+from .kernels.types import INT, ArrayOf, Record, Scalar, Type
 from .settings import whole_number
 from .splits import MOST_ROWS
 
 _WORD = np.dtype(np.int64)
-OWN_FIELDS = {"id": Scalar(_WORD, weak=True), "_seed": Scalar(_WORD), "_draws": Scalar(_WORD)}
+OWN_FIELDS = {"id": INT, "_seed": Scalar(_WORD), "_draws": Scalar(_WORD)}
 MAX_STEPS = 1_000_000
 
 

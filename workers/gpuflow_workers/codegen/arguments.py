@@ -13,11 +13,9 @@ import numpy as np
 from ..devices.local import is_cupy
 from ..errors import InputError
 from ..kernels.emit import array_value
-from ..kernels.types import ArrayOf, Scalar
+from ..kernels.types import DTYPES, ArrayOf, Scalar, scalar_type
 from .source import Buffer, Source, c_type
 
-_DTYPES = {np.dtype(code) for code in "?bBhHiIqQfdFD"}
-_WEAK = {bool: "?", int: "q", float: "d", complex: "D"}
 _MOST_DIMENSIONS = 3
 
 
@@ -63,7 +61,7 @@ def is_array(value: Any) -> bool:
 
 
 def supported_dtype(name: str, dtype: Any) -> np.dtype:
-    if np.dtype(dtype) not in _DTYPES:
+    if np.dtype(dtype) not in DTYPES:
         raise InputError(f"{name} has dtype {np.dtype(dtype)}, which kernels do not support")
     return np.dtype(np.dtype(dtype).name)
 
@@ -85,17 +83,16 @@ def as_argument(name: str, value: Any) -> Argument:
 
 
 def _number(name: str, value: Any) -> Argument:
-    weak = type(value) in _WEAK
-    if not (weak or isinstance(value, np.generic | np.ndarray)):
+    value = value[()] if isinstance(value, np.ndarray) else value
+    if not (type_ := scalar_type(value)):
         raise InputError(
             f"{name} must be a number, or a NumPy or CuPy array, not a {type(value).__name__}"
         )
-    if type(value) is int and not -(2**63) <= value < 2**63:
+    if type_.weak and isinstance(value, int) and not -(2**63) <= value < 2**63:
         raise InputError(f"{name} is {value}, which does not fit 64 signed bits")
-    dtype = supported_dtype(name, _WEAK[type(value)] if weak else value.dtype)
-    words = np.zeros(_word_count(dtype), np.int64)
-    words.view(dtype)[0] = value
-    return Argument(Form(Scalar(dtype, weak)), words.tolist())
+    words = np.zeros(_word_count(type_.dtype), np.int64)
+    words.view(type_.dtype)[0] = value
+    return Argument(Form(type_), words.tolist())
 
 
 def _word_count(dtype: np.dtype) -> int:

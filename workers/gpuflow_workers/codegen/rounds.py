@@ -311,9 +311,8 @@ class _Kernel:
             self._vector(self._front, part, "slot"),
             self._vector(self._back, part, "(ahead + before)"),
         )
-        self._source.write(
-            f"{_each(self._slot[part].length)} {new.element(['j'])} = READ_OFTEN(&{old.element(['j'])});"
-        )
+        each = _each(self._slot[part].length)
+        self._source.write(f"{each} {new.element(['j'])} = READ_OFTEN(&{old.element(['j'])});")
 
 
 def _each(length: int) -> str:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..cache import PreparedMatrix
 from ..calls import Consume
 from ..errors import OutOfMemory
 from ..executable import Executable
@@ -15,6 +14,7 @@ from ..frame import Frame, Piece, bytes_needed, unflatten
 from ..ir import Var
 from ..plan import Plan, calls_of
 from ..ports import Ports, ring_bytes
+from ..prepared import PreparedMatrix
 from ..queue import working_bytes
 from ..runtime import Runtime
 from ..store import Rank

@@ -1,0 +1,207 @@
+"""`gf.feed`, `gf.tap` and `gf.sync_out(wait=False)`."""
+
+import gc
+import threading
+from itertools import count
+
+import numpy as np
+import pytest
+
+import gpuflow as gf
+from gpuflow_workers.ports import RING
+from tests.conftest import DISTRIBUTED, on
+from tests.helpers import explained, total
+
+EVERY = ("reference", "cpu", "cpu-1", "cpu-comms", *DISTRIBUTED, "cuda", "cuda-comms")
+OVERLAPPED = ("cpu", "cpu-2", "cuda", "cuda-nccl")
+PATIENCE = 30
+
+
+def summing(items, steps, seen=None, until=None, start=0.0):
+    def step(total):
+        total = total + gf.feed(items, like=0.0)
+        if seen is not None:
+            gf.tap(seen.append, total)
+        return total
+
+    return gf.loop(step, start, steps=steps, until=until)
+
+
+@on(*EVERY)
+def test_items_come_in_and_go_out_in_order_and_are_counted(engine):
+    frames, seen = np.random.default_rng(0).integers(9, size=(12, 1500, 3)), []
+
+    def camera():
+        buffer = np.empty((1500, 3), np.uint8)
+        for number, frame in enumerate(frames):
+            buffer[...] = frame
+            yield buffer, number
+
+    def step(image):
+        frame, number = gf.feed(camera(), like=(image, 0))
+        gf.tap(lambda *arrays: seen.append(arrays), number, image + frame)
+        return image + frame
+
+    start = gf.zeros((1500, 3), int, split=gf.split.Cyclic(7)).persist()
+    before = [total(engine, counter) for counter in ("bytes_in", "bytes_out")]
+    image = gf.loop(step, start, steps=12)
+    assert not seen
+    image.persist()
+    assert [number for number, _ in seen] == list(range(12))
+    assert np.array_equal([image for _, image in seen], frames.cumsum(axis=0))
+    if engine.device != "reference":
+        moved = np.subtract([total(engine, c) for c in ("bytes_in", "bytes_out")], before)
+        assert ((frames.nbytes <= moved) & (moved < frames.nbytes + 1000)).all()
+
+
+def test_no_tap_fires_after_until_holds_and_no_item_is_lost_to_the_next_loop(engine):
+    items, seen = map(float, count(1)), []
+    first = summing(items, 100, seen, until=lambda total: total >= 10)
+    second = summing(items, 2, seen, start=first)
+    assert float(second) == 21 and seen == [1, 3, 6, 10, 15, 21]
+    assert float(summing(items, 5, seen, until=lambda total: total == 0)) == 0
+    assert float(summing(items, 1)) == 7 and len(seen) == 6
+
+
+def test_a_loop_reads_no_more_than_its_steps_and_runs_once(engine):
+    items, seen = iter(range(100)), []
+
+    def outer(state):
+        gf.tap(seen.append, state[0], when=state[0] % 2 == 0)
+        return state[0] + 1, summing(items, 3, start=state[1])
+
+    rounds, result = (2 * x for x in gf.loop(outer, (0, 0.0), steps=4))
+    assert (float(result), int(rounds), next(items), seen) == (132, 8, 12, [0, 2])
+
+
+def test_taps_keep_their_written_order_even_in_loops_whose_results_are_unused(engine):
+    seen = []
+
+    def inner(k):
+        gf.tap(lambda: seen.append("inner"))
+        return k
+
+    def step(x, _):
+        gf.tap(seen.append, (x / x.sum()).sum())
+        gf.loop(inner, 0, steps=2)
+        gf.tap(seen.append, 5)
+        return x, x.max()
+
+    assert gf.scan(step, gf.zeros(2048) + 1, steps=2)[1].compute().tolist() == [1, 1]
+    assert seen == [1, "inner", "inner", 5] * 2
+
+
+@on(*OVERLAPPED)
+def test_a_feed_runs_ahead_of_the_loop_and_a_slow_tap_holds_it_back(engine):
+    read, far_ahead, seen = [], threading.Event(), []
+
+    def items():
+        for number in range(30):
+            read.append(number)
+            if number == RING + 1:
+                far_ahead.set()
+            yield number
+
+    def slow(item):
+        assert far_ahead.wait(PATIENCE)
+        threading.Event().wait(0.3 * (not seen))
+        seen.append((item, len(read)))
+
+    def step(k):
+        gf.tap(slow, gf.feed(items(), like=0))
+        return k + 1
+
+    assert int(gf.loop(step, 0, steps=30)) == 30
+    assert [item for item, _ in seen] == list(range(30))
+    assert max(ahead - item for item, ahead in seen) <= 2 * RING + 4
+
+
+@on(*OVERLAPPED)
+def test_a_feed_may_wait_for_a_tap_or_for_an_item_that_never_comes(engine):
+    seen, arrived, over = [], threading.Semaphore(), threading.Event()
+
+    def replies():
+        while arrived.acquire(timeout=PATIENCE) and len(seen) < 5:
+            yield seen[-1] if seen else 1
+        over.wait(PATIENCE)
+
+    def step(total):
+        total = total + gf.feed(replies(), like=0)
+        gf.tap(lambda x: (seen.append(x), arrived.release()), total)
+        return total
+
+    assert int(gf.loop(step, 0, steps=99, until=lambda total: total > 10)) == 16
+    over.set()
+
+
+def broken(items):
+    yield from items
+    raise OSError("the camera is unplugged")
+
+
+def test_a_feed_that_ends_or_fails_is_the_error_and_earlier_taps_arrive(engine):
+    for items, error, cause in [
+        (iter([1, 2]), gf.InputError, r"test_ports\.py:\d+ ended after 2 items"),
+        (broken([1, 2]), OSError, "unplugged"),
+        (iter([1, 2, [3]]), gf.InputError, r"item 2 .* is int64\[1\], but like= declares float64"),
+    ]:
+        seen = []
+        result = summing(items, 9, seen)
+        with pytest.raises(error, match=cause):
+            result.compute()
+        assert seen == [1, 3]
+        with pytest.raises(gf.Error, match="partly used by a run that failed"):
+            result.compute()
+    assert float(summing(broken([1, 2]), 9, until=lambda total: total == 3)) == 3
+
+
+def test_an_error_in_a_tap_ends_the_loop_and_a_failed_check_ends_the_taps(engine):
+    def tapping(function, steps, limit=10**9):
+        def step(k):
+            k = gf.check(k < limit, k + 1, "too far")
+            gf.tap(function, k)
+            return k
+
+        return gf.loop(step, 0, steps=steps)
+
+    for steps in (3, 10**9):
+        with pytest.raises(ZeroDivisionError):
+            tapping(lambda k: 1 // (3 - int(k)), steps).compute()
+    seen = []
+    with pytest.raises(gf.Error, match="too far"):
+        tapping(seen.append, 9, limit=2).compute()
+    assert seen == [1, 2]
+    if engine.device != "reference":
+        with pytest.raises(gf.Error, match="cannot use the engine whose loop waits"):
+            tapping(lambda k: float(gf.sync_in(k) + 1), 9).compute()
+
+
+@on("cpu")
+def test_misplaced_feeds_and_taps_say_so(engine, capsys):
+    items, seen = iter(range(9)), []
+    with pytest.raises(gf.Error, match="inside a loop's step"):
+        gf.feed(items, like=0)
+    with pytest.raises(gf.Error, match="until= only tests the state"):
+        gf.loop(lambda x: x, 0, steps=1, until=lambda x: gf.feed(items, like=0) > 0)
+    with pytest.raises(gf.InputError, match="share an iterator"):
+        int(gf.loop(lambda x: gf.feed(items, like=0) + gf.feed(items, like=0), 0, steps=1))
+    gf.tap(seen.append, gf.sync_in(2) + 1)
+    assert seen == [3]
+    with pytest.warns(RuntimeWarning, match=r"the tap at .*test_ports\.py:\d+ never fired"):
+        plan = explained(capsys, summing(items, 1, seen))
+        gc.collect()
+    assert "  feed v" in plan and "  tap v" in plan and next(items) == 0
+
+
+def test_a_sync_out_that_does_not_wait_is_a_future(engine):
+    gate = threading.Event()
+    slow = summing((gate.wait(PATIENCE) for _ in range(2)), 2)
+    first, second = gf.sync_out(slow, wait=False), gf.sync_out(slow + 1, gf.arange(2), wait=False)
+    failing = gf.sync_out(gf.check(False, slow, "refused"), wait=False)
+    later = slow * 5
+    assert not first.done()
+    gate.set()
+    assert float(later) == 10
+    engine.close()
+    assert first.done() and first.result() == 2 and second.result()[1].tolist() == [0, 1]
+    assert str(failing.exception()) == "refused"
