@@ -1,4 +1,4 @@
-"""A program is a list of equations. To the kernel IR's operations and calls it adds three of its own.
+"""A program is a list of equations. It adds three operations to those that workers run.
 
 Programs hold no values and compare by structure, so a program is the key of its plan.
 """

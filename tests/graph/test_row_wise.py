@@ -108,7 +108,7 @@ def test_units_end_as_in_python_on_any_workers(engine):
     expected, _ = in_python(wander, units, WEIGHTS, 0.3, **WANDERING)
     for capacity in (None, 7):
         done = gf.run_units(wander, units, WEIGHTS, 0.3, capacity=capacity, **WANDERING)
-        assert all(np.array_equal(done[name], expected[name]) for name in units)
+        assert all(np.array_equal(done[name].compute(), expected[name]) for name in units)
 
 
 def test_units_come_from_the_graph_and_go_back_into_it_in_a_loop(engine):
@@ -159,7 +159,7 @@ def test_map_blocks_gets_each_workers_rows_on_its_device(engine):
     assert engine.device == "reference" or total(engine, "bytes_out") - moved == 160
     blocks = {1: [10] * 10, 2: [5] * 10, 3: [4] * 8 + [2] * 2}[engine.workers]
     assert (sizes - 1000 * (engine.device == "cuda")).tolist() == blocks
-    assert np.array_equal(X, host)
+    assert np.array_equal(X.compute(), host)
 
 
 def test_map_blocks_in_a_loop_and_with_a_wrong_result(engine):

@@ -196,7 +196,7 @@ def _over_range(function: Function, forms: tuple[Form, ...], checked: bool) -> R
     words = Words(source)
     fault, size = words.pointer(np.int64), words.integer()
     name = define(source, function, (INT, *(form.type for form in forms)), checked)
-    arguments = ", ".join([fault, "i", *map(words.value, forms)])
+    arguments = ", ".join([fault, "NOT_NEGATIVE(i)", *map(words.value, forms)])
     source.write(f"EACH_BLOCK {{ EACH_ROW(int64, i, {size}) {name}({arguments}); }}")
     return source.finish(1)
 

@@ -29,6 +29,8 @@ typedef double float64;
 typedef struct ALIGNED(8) { float32 re, im; } complex64;
 typedef struct ALIGNED(16) { float64 re, im; } complex128;
 #define LESSER(a, b) ((a) < (b) ? (a) : (b))
+// Tells the compiler so, which then drops the test for an index that counts from the end.
+#define NOT_NEGATIVE(a) ((a) & 0x7fffffffffffffffLL)
 #define CLAMP(a, high) ((a) < 0 ? 0 : LESSER(a, high))
 """
 

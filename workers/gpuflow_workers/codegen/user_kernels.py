@@ -20,7 +20,9 @@ def emit_launch(equation: Equation, around: Surroundings, faults: Buffer | None)
     source.write(f"if ({ENDED}) return;")
     with source.scope("EACH_BLOCK"), source.scope(f"EACH_ROW(int, {ROW}, {rows})"):
         statements.split = first.split or statements.split
-        source.write(f"const int64 id = {statements.id_of(ROW) if first.split else ROW};")
+        source.write(
+            f"const int64 id = NOT_NEGATIVE({statements.id_of(ROW) if first.split else ROW});"
+        )
         inputs = equation.args[: -len(equation.results)]
         arguments = [
             _whole(statements, var).value(source) if var.shape else statements.in_memory(var, [])
