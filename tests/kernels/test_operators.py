@@ -91,7 +91,9 @@ def test_numpy_scalars_at_their_edges(kind):
 
 
 def test_the_operators_compile_as_cuda(tmp_path):
-    assert_compile_as_cuda([*numpy_tables(), *library_tables()], tmp_path, checked=False)
+    """One dtype of each kind, since the others have the same text."""
+    tables = [numpy_tables()[ALL.index(code)] for code in ("?", "i1", "u8", "f4", "c16")]
+    assert_compile_as_cuda([*tables, *library_tables()], tmp_path, checked=False)
 
 
 @on_devices

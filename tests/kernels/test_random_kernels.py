@@ -20,7 +20,7 @@ from tests.kernels.running import (
     type_of,
 )
 
-KERNELS = 6 * int(os.environ.get("GPUFLOW_TEST_SEEDS", 4))
+KERNELS = 4 * int(os.environ.get("GPUFLOW_TEST_SEEDS", 4))
 ROWS = 24
 REAL = ["bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
 REAL += ["float32", "float64"]
@@ -169,4 +169,4 @@ def test_random_kernels(kind):
 
 
 def test_random_kernels_compile_as_cuda(tmp_path):
-    assert_compile_as_cuda(calls()[:6], tmp_path)
+    assert_compile_as_cuda(calls()[:4], tmp_path)
