@@ -72,13 +72,13 @@ def test_vectors_and_blocks_of_any_dtype(engine, dtype):
 @on(*GPUS)
 def test_our_own_format_serves_where_it_cannot(engine, capsys):
     A = gf.csr(T(6), format="cusparse")
+    others = T(6, "?"), T(6)[:1], T(6)[:, :1], sparse.csr_array((3, 6)), sparse.csr_array((0, 6))
     for matrix, host in [
         (A, T(6)),
         (A.with_values(T(6, "i8").data), T(6, "i8")),
-        *((gf.csr(m, format="cusparse"), m) for m in (T(6, "?"), sparse.csr_array((3, 6)))),
-        (gf.csr(sparse.csr_array((0, 6)), format="cusparse"), sparse.csr_array((0, 6))),
+        *((gf.csr(m, format="cusparse"), m) for m in others),
     ]:
-        x = np.arange(6).astype(host.dtype)
+        x = np.arange(1, host.shape[1] + 1).astype(host.dtype)
         assert ("cusparse" in explained(capsys, matrix @ x)) == (matrix is A)
         assert_same((matrix @ x).compute(), host @ x)
 

@@ -22,7 +22,9 @@ _ALIGNED_ROWS = 4
 
 
 def serves(matrix: DeviceCSR) -> bool:
-    return matrix.data.dtype.kind in "fc" and 0 < matrix.nnz <= _MOST_ENTRIES
+    """Some versions' repeatable algorithm is wrong for a single row or column."""
+    fits = 0 < matrix.nnz <= _MOST_ENTRIES and min(matrix.rows, matrix.columns) > 1
+    return fits and matrix.data.dtype.kind in "fc"
 
 
 class Cusparse(Format):
