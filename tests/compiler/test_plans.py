@@ -4,10 +4,13 @@ import re
 
 import numpy as np
 import pytest
+from scipy import sparse
 
 import gpuflow as gf
+from gpuflow.compiler import merge
 from tests.conftest import on
-from tests.helpers import T, assert_same, explained
+from tests.graph.test_row_wise import relax
+from tests.helpers import T, assert_same, explained, random_matrix
 
 N = 5000
 
@@ -89,7 +92,7 @@ def held_vectors(plan):
 @on("cpu", "cuda")
 def test_independent_branches_take_their_own_streams(engine, capsys):
     matrices, starts = zip(
-        *((gf.csr(T(n) / 4), np.ones(n)) for n in (N, 2 * N, 3 * N)), strict=True
+        *((gf.csr(T(n) / 4), np.ones(n)) for n in (7 * N, 8 * N, 9 * N)), strict=True
     )
     ends = gf.loop(
         lambda xs: tuple(A @ x for A, x in zip(matrices, xs, strict=True)), starts, steps=41
@@ -101,6 +104,33 @@ def test_independent_branches_take_their_own_streams(engine, capsys):
         for _ in range(41):
             x = A.to_scipy() @ x
         assert_same(end, x)
+
+
+@on("cpu", "cpu-2", "cuda", "cuda-nccl")
+def test_small_kernels_and_halo_packing_share_a_launch_and_keep_their_bits(
+    engine, capsys, monkeypatch
+):
+    host = T(N) / 4 + random_matrix(np.random.default_rng(0), N, N) @ sparse.diags_array(
+        np.arange(N) % 7 == 0, dtype=float
+    )
+
+    def results(A):
+        def step(state):
+            x, y, z, total = state
+            return A @ x / 2, np.sin(y), gf.launch(relax, z, 0.5, out=z), total + np.sin(y).sum()
+
+        return gf.loop(step, (gf.random(N), gf.random(9000), gf.random(2000), 0.0), steps=7)
+
+    ends = results(gf.csr(host))
+    merged = re.search(r"\n  one launch .* of \d merged:\n(    .*\n)+", explained(capsys, ends))[0]
+    product = ".pack @" if engine.workers > 1 else ".inner @"
+    assert all(part in merged for part in ("sin(", "launch relax", product))
+    together = gf.sync_out(*ends)
+    monkeypatch.setattr(merge, "SMALL_ROWS", -1)
+    with gf.Engine(engine._backend.client, device=engine.device):
+        ends = results(gf.csr(host))
+        assert "merged" not in explained(capsys, ends)
+        assert all(map(np.array_equal, gf.sync_out(*ends), together))
 
 
 @on("cpu-2")

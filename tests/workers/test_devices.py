@@ -12,11 +12,14 @@ import pytest
 
 import gpuflow as gf
 import gpuflow_workers
+from gpuflow_workers.codegen.source import Grid
 from gpuflow_workers.codegen.ufuncs import ARITY, UFUNCS
 from gpuflow_workers.devices.compilers import CUDACompiler
 from tests.compiler.test_random_graphs import RandomProgram
 from tests.conftest import GPU_FORMATS, on, threaded_cluster
+from tests.graph.test_row_wise import relax
 from tests.helpers import T, total
+from tests.steps import WANDERING, WEIGHTS, wander, wanderers
 
 
 @on("cpu-sliced")
@@ -109,3 +112,15 @@ def test_the_workers_package_does_not_import_gpuflow():
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 imported.add(node.module.split(".")[0])
     assert "numpy" in imported and "gpuflow" not in imported
+
+
+@on("cpu")
+def test_the_cuda_of_queues_launches_and_merged_kernels_compiles(engine, tmp_path):
+    pytest.importorskip("cupy", reason="install the nvrtc extra")
+    units = wanderers(np.random.default_rng(0), 2000)
+    done = gf.run_units(wander, units, WEIGHTS, 0.3, **WANDERING)
+    x = gf.random(3000)
+    gf.sync_out(done["left"], gf.launch(relax, x, 0.5, out=x), gf.random(2000).sum(), x.max())
+    runtime = engine._backend._runtime
+    assert {code.grid for code in runtime.device._functions} == set(Grid)
+    assert compile_as_cuda(runtime, tmp_path) > 4
