@@ -8,7 +8,7 @@ from gpuflow_workers.plan import Kernel, Merged, UserKernel
 
 from .fuse import FusedLoop, Step
 
-SMALL_ROWS = 1 << 15
+_SMALL_ROWS = 1 << 15
 """On a rank. A kernel of fewer takes a GPU less time to run than to launch."""
 _CAPACITY = 256
 """Of equations and variables. It keeps the arguments within CUDA's 4 KiB."""
@@ -33,7 +33,7 @@ def merge(steps: Sequence[Step]) -> list[Step]:
 
 def _is_mergeable(kernel: Member) -> bool:
     """Members share no memory, so an update in place stays apart, as does an overlapped halo."""
-    if kernel.split and max(kernel.split.sizes) > SMALL_ROWS:
+    if kernel.split and max(kernel.split.sizes) > _SMALL_ROWS:
         return False
     return isinstance(kernel, UserKernel) or not any(
         (e.is_update and not e.in_registers)

@@ -7,7 +7,6 @@ import pytest
 from scipy import sparse
 
 import gpuflow as gf
-from gpuflow.compiler import merge
 from tests.conftest import on
 from tests.graph.test_row_wise import relax
 from tests.helpers import T, assert_same, explained, random_matrix
@@ -126,7 +125,7 @@ def test_small_kernels_and_halo_packing_share_a_launch_and_keep_their_bits(
     product = ".pack @" if engine.workers > 1 else ".inner @"
     assert all(part in merged for part in ("sin(", "launch relax", product))
     together = gf.sync_out(*ends)
-    monkeypatch.setattr(merge, "SMALL_ROWS", -1)
+    monkeypatch.setattr("gpuflow.compiler.merge", lambda steps: steps)
     with gf.Engine(engine._backend.client, device=engine.device):
         ends = results(gf.csr(host))
         assert "merged" not in explained(capsys, ends)
