@@ -29,23 +29,42 @@ CODES[list(b"ACGTUacgtu")] = [1, 2, 4, 8, 8] * 2
 COMPLEMENTS = np.array([0, 8, 4, 0, 2, 0, 0, 0, 1], np.uint8)
 
 
+def packed(bases):
+    """Sixteen bases to a word, since a GPU's threads read scattered bytes slowly."""
+    bases = np.pad(bases, (0, 64 - len(bases) % 16))
+    return (bases[::2] | bases[1::2] << 4).view("<i8")
+
+
+@gf.kernel
+def sixteen(words, first):
+    word, shift = first >> 4, int(first & 15) * 4
+    return np.uint64(words[word]) >> shift | np.uint64(words[word + 1]) << 64 - shift
+
+
+@gf.kernel
+def add_row(band, hits):
+    for j in range(BAND):
+        score = band[j] + np.int32(MATCH if hits >> 4 * j & 15 else MISMATCH)
+        if j > 0:
+            score = max(score, band[j - 1] + GAP)
+        if j < BAND - 1:
+            score = max(score, band[j + 1] + GAP)
+        band[j] = score
+
+
 @gf.kernel
 def extend(unit, reads, genome):
     """`band[j]` is the best score that ends j places along the band, after `done` bases."""
     stop = min(unit.done + WINDOW, unit.length)
-    window = np.uint64(0)
-    for j in range(BAND - 1):
-        window = window >> 4 | np.uint64(genome[unit.place + unit.done + j]) << 60
-    for row in range(unit.done, stop):
-        window = window >> 4 | np.uint64(genome[unit.place + row + BAND - 1]) << 60
-        hits = window & np.uint64(reads[unit.start + row]) * 0x1111111111111111
-        for j in range(BAND):
-            score = unit.band[j] + np.int32(MATCH if hits >> 4 * j & 15 else MISMATCH)
-            if j > 0:
-                score = max(score, unit.band[j - 1] + GAP)
-            if j < BAND - 1:
-                score = max(score, unit.band[j + 1] + GAP)
-            unit.band[j] = score
+    for first in range(unit.done, stop, 16):
+        bases = sixteen(reads, unit.start + first)
+        under, coming = (
+            sixteen(genome, unit.place + first),
+            sixteen(genome, unit.place + first + 16),
+        )
+        for _ in range(min(16, stop - first)):
+            add_row(unit.band, under & (bases & 15) * 0x1111111111111111)
+            bases, under, coming = bases >> 4, under >> 4 | coming << 60, coming >> 4
     unit.done = stop
     unit.score = unit.band[0]
     for j in range(1, BAND):
@@ -143,7 +162,7 @@ def main(genome, reads, lengths, checked=100):
     count = len(lengths)
     genome, reads, lengths = both_strands(genome, reads, lengths)
     units, read = find_candidates(genome, reads, lengths)
-    done = gf.run_units(extend, units, reads, genome, scratch=SCRATCH)
+    done = gf.run_units(extend, units, packed(reads), packed(genome), scratch=SCRATCH)
     scores, aligned = gf.sync_out(done["score"], done["done"] == done["length"])
     aligned &= scores > units["length"] // 2
 

@@ -144,26 +144,32 @@ def collatz(size=2**22):
 
 
 _ALIGN = """
+typedef unsigned long long word;
+__device__ word sixteen(const word *__restrict__ words, long long first) {
+  const int shift = (first & 15) * 4;
+  return words[first >> 4] >> shift | words[(first >> 4) + 1] << 1 << (63 - shift);
+}
 extern "C" __global__ void align(int count, const long long *starts, const int *lengths,
-    const long long *places, const unsigned char *__restrict__ reads,
-    const unsigned char *__restrict__ genome, int *scores) {
+    const long long *places, const word *reads, const word *genome, int *scores) {
   const int unit = blockIdx.x * blockDim.x + threadIdx.x;
   if (unit >= count) return;
-  const unsigned char *read = reads + starts[unit], *stretch = genome + places[unit];
+  const long long start = starts[unit], place = places[unit];
   const int length = lengths[unit];
   int band[BAND] = {}, best, row = 0;
-  unsigned long long window = 0;
-  for (int j = 0; j < BAND - 1; j++) window = window >> 4 | (unsigned long long)stretch[j] << 60;
   do {
-    for (const int stop = min(row + WINDOW, length); row < stop; row++) {
-      window = window >> 4 | (unsigned long long)stretch[row + BAND - 1] << 60;
-      const unsigned long long hits = window & read[row] * 0x1111111111111111ULL;
-      #pragma unroll
-      for (int j = 0; j < BAND; j++) {
-        int score = band[j] + (hits >> 4 * j & 15 ? MATCH : MISMATCH);
-        if (j > 0) score = max(score, band[j - 1] + GAP);
-        if (j < BAND - 1) score = max(score, band[j + 1] + GAP);
-        band[j] = score;
+    for (const int stop = min(row + WINDOW, length); row < stop;) {
+      word bases = sixteen(reads, start + row), under = sixteen(genome, place + row);
+      word coming = sixteen(genome, place + row + 16);
+      for (const int end = min(row + 16, stop); row < end; row++) {
+        const word hits = under & (bases & 15) * 0x1111111111111111ULL;
+        #pragma unroll
+        for (int j = 0; j < BAND; j++) {
+          int score = band[j] + (hits >> 4 * j & 15 ? MATCH : MISMATCH);
+          if (j > 0) score = max(score, band[j - 1] + GAP);
+          if (j < BAND - 1) score = max(score, band[j + 1] + GAP);
+          band[j] = score;
+        }
+        bases >>= 4, under = under >> 4 | coming << 60, coming >>= 4;
       }
     }
     best = band[0];
@@ -174,11 +180,11 @@ extern "C" __global__ void align(int count, const long long *starts, const int *
 """
 
 
-def alignment_problem(size=4_000_000, count=400_000):
+def alignment_problem(size=4_000_000, count=1_000_000):
     genome, reads, lengths = example.both_strands(*example.simulate(size, count))
     units, _ = example.find_candidates(genome, reads, lengths)
     units = {name: cupy.asarray(array) for name, array in units.items()}
-    return units, cupy.asarray(reads), cupy.asarray(genome)
+    return units, *(cupy.asarray(example.packed(bases)) for bases in (reads, genome))
 
 
 def thread_a_unit(units, reads, genome, threads):
@@ -255,17 +261,17 @@ def feed_case(frames, smoothings, count):
     if not np.isclose(fed(9), sum(frame.sum(dtype=float) for frame in items(9)), rtol=1e-4):
         raise SystemExit("the fed loop has the wrong answer")
     runs = {"transfer": copied, "compute": computed, "fed": fed}
-    times = timed({(w, n): lambda f=f, n=n: f(n) for w, f in runs.items() for n in (10, count)}, 5)
+    times = timed({(w, n): lambda f=f, n=n: f(n) for w, f in runs.items() for n in (10, count)}, 3)
     return {who: 1e3 * (times[who, count] - times[who, 10]) / (count - 10) for who in runs}
 
 
 def feed():
     rows, random = [], np.random.default_rng(0)
     for size, pinned, counts, frames_fed in [
-        (1 << 24, False, (2, 40, 160), 70),
-        (1 << 24, True, (2, 40), 70),
-        (1 << 21, False, (2, 200), 210),
-        (102_400, False, (2,), 510),
+        (1 << 24, False, (2, 50, 150), 50),
+        (1 << 24, True, (2, 50), 50),
+        (1 << 21, False, (2, 200), 110),
+        (102_400, False, (2,), 310),
     ]:
         frames = [(cupyx.empty_pinned if pinned else np.empty)(size, "f4") for _ in range(4)]
         for frame in frames:

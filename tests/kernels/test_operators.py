@@ -101,7 +101,7 @@ def test_python_numbers(kind):
     ints, reals = np.array([-(2**31), -9, -4, -1, 0, 1, 2, 7, 2**31]), edges("f8")
     finite = np.array([-2.5, -1.5, -0.5, -0.0, 0.3, 0.5, 1.5, 2.5, 7.9, 1e15 + 0.5])
     safe = [e for e in EXACT if e not in ("x << y", "x >> y")]
-    shifts = ["x << y", "x >> y", "x ** (y % 2 + 1)", "(-1) ** x", "2 ** -(y % 4 + 1)", "x * True"]
+    shifts = ["x << y", "x >> y", "x ** (y % 2 + 1)", "(-1) ** x", "x * True"]
     whole = ["int(x)", "round(x)", "math.floor(x)", "math.ceil(x)", "math.trunc(x)", "np.int64(x)"]
     calls = [
         table([*safe, *CHOICES, "complex(x, y)"], ints, ints[ints != 0], ("int", "int")),
@@ -127,6 +127,7 @@ def library_tables():
     x = np.array([0.125, 0.4, 0.9])
     return [
         table(expressions["math"], x, 3 * x, ("float", "float")),
+        table(["2 ** -(y % 4 + 1)"], np.arange(1), np.arange(4), ("int", "int")),
         table(expressions["np"], x.astype("f4"), 3 * x.astype("f4")),
         table(["x / y", "x ** y", "x ** 2", "abs(x)", "np.exp(x)"], x - 1j, x * 2j + 1),
     ]

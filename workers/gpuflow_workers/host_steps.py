@@ -68,7 +68,7 @@ class HostSteps:
         targets = list(map(frame.view, call.results))
         if len(targets[0]):
             self._drain()
-            blocks = [frame.view(v).copy("K") if v.shape else self._scalar(v) for v in args]
+            blocks = [frame.view(v).copy() if v.shape else self._scalar(v) for v in args]
             call_on_blocks(frame[function], blocks, targets, self._device.xp)
 
     def _consume(self, call: HostCall, op: Consume) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .codegen.arguments import Form, as_argument, is_array, is_debugging
+from .codegen.arguments import Form, as_argument, is_array, is_debugging, supported_dtype
 from .codegen.dialects import UNEVEN_THREADS
 from .codegen.rounds import Signature, Tally, round_kernels
 from .devices.base import Device, Event, Recording
@@ -97,7 +97,9 @@ class OrderedQueue:
     def _on_device(self, name: str, given: Any, own: bool) -> Any:
         device = self._device
         given = given if is_cupy(given) else np.asanyarray(given)
-        as_argument(name, given)
+        supported_dtype(name, given.dtype)
+        if np.ma.isMaskedArray(given):
+            raise InputError(f"{name} is a masked array; fill it first")
         if not device.can_read(given):
             raise InputError(f"{name} is on GPU {given.device.id}, and this queue is not")
         if isinstance(given, device.xp.ndarray):

@@ -166,7 +166,7 @@ class StreamPool:
                 else:
                     device.copy(*stripe, slot.stream)
             try:
-                _finish(slots)
+                wait(staged)
             finally:  # an interrupt must not free memory that a stripe still uses
                 wait(staged)
                 for slot in slots:

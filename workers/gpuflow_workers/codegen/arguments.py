@@ -60,10 +60,10 @@ def is_array(value: Any) -> bool:
     return (isinstance(value, np.ndarray) or is_cupy(value)) and value.ndim > 0
 
 
-def supported_dtype(name: str, dtype: Any) -> np.dtype:
-    if np.dtype(dtype) not in DTYPES:
-        raise InputError(f"{name} has dtype {np.dtype(dtype)}, which kernels do not support")
-    return np.dtype(np.dtype(dtype).name)
+def supported_dtype(name: str, dtype: np.dtype) -> np.dtype:
+    if dtype not in DTYPES:
+        raise InputError(f"{name} has dtype {dtype}, which kernels do not support")
+    return dtype
 
 
 def as_argument(name: str, value: Any) -> Argument:
@@ -75,7 +75,7 @@ def as_argument(name: str, value: Any) -> Argument:
         raise InputError(f"{name} has {value.ndim} dimensions; a kernel takes {_MOST_DIMENSIONS}")
     if address % dtype.alignment or any(stride % dtype.itemsize for stride in value.strides):
         raise InputError(f"{name} is not aligned to its elements; pass a copy")
-    if np.ma.is_masked(value):
+    if isinstance(value, np.ndarray) and np.ma.is_masked(value):
         raise InputError(f"{name} has masked entries; fill them first")
     strides = [stride // dtype.itemsize for stride in value.strides]
     dense = max((axis for axis, stride in enumerate(strides) if stride == 1), default=None)

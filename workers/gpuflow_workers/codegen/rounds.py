@@ -9,8 +9,9 @@ own fields stay where they are, so results are in input order. Each kernel takes
 the `Board`, the `Settings`, the two buffers' arrays, and then the fields and shared arguments.
 """
 
+from dataclasses import dataclass
 from enum import IntEnum
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -70,7 +71,8 @@ class Settings(NamedTuple):
     threads: str
 
 
-class Signature(NamedTuple):
+@dataclass(frozen=True)
+class Signature:
     recipe: Recipe
     fields: tuple[tuple[str, Form], ...]
     shared: tuple[Form, ...]
@@ -82,11 +84,11 @@ class Signature(NamedTuple):
     def arrays(self) -> dict[str, ArrayOf]:
         return {name: form.type for name, form in self.fields if isinstance(form.type, ArrayOf)}
 
-    @property
+    @cached_property
     def summary(self) -> Summary:
         return self.recipe.summary(self.arrays, tuple(form.type for form in self.shared))
 
-    @property
+    @cached_property
     def slot(self) -> tuple[Scratch, ...]:
         """What moves with a survivor."""
         counters = ["place", "steps", *["_draws"] * ((0, "_draws") in self.summary.writes)]

@@ -44,6 +44,10 @@ class Code:
     body: str
     grid: Grid = Grid.WAVE
 
+    def __hash__(self) -> int:
+        """Every launch asks for it, and a merged kernel has hundreds of helpers."""
+        return hash(self.body)
+
 
 @dataclass(frozen=True)
 class Routine:
