@@ -10,16 +10,12 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        "docs/csr-cache.md",
-        *(f"docs/{n}.md" for n in ("programming", "algorithms", "engines", "scale")),
-    ],
-)
+PAGES = [p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in p.read_text()]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
     script = tmp_path / "example.py"
     script.write_text("\n".join(["import numpy as np", "import gpuflow as gf", *blocks]))
     run = subprocess.run([sys.executable, script], capture_output=True, text=True)
