@@ -6,6 +6,7 @@ python examples/benchmarks/parts.py [merger] [collatz] [alignment] [sync] [feed]
 import statistics
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import cupy
@@ -236,7 +237,8 @@ def sync(nbytes=1 << 30):
 def feed_case(frames, smoothings, count):
     """Each frame is smoothed so many times and summed. Milliseconds a frame, by a difference."""
     size, resident = len(frames[0]), gf.sync_in(frames[0]).persist()
-    pool, target = gf.StreamPool(max(1, min(8, frames[0].nbytes >> 20))), cupy.empty(size, "f4")
+    pool, target = gf.StreamPool(8), cupy.empty(size, "f4")
+    by_stripes = timed({k: partial(pool.copy, target, frames[0], k) for k in (1, 2, 3, 4, 6, 8)})
 
     def work(total, frame):
         smooth = lambda x: (x + gf.shift(x, 1, periodic=True)) / 2  # noqa: E731
@@ -256,7 +258,7 @@ def feed_case(frames, smoothings, count):
 
     def copied(n):
         for frame in items(n):
-            pool.copy(target, frame)
+            pool.copy(target, frame, min(by_stripes, key=by_stripes.get))
 
     if not np.isclose(fed(9), sum(frame.sum(dtype=float) for frame in items(9)), rtol=1e-4):
         raise SystemExit("the fed loop has the wrong answer")

@@ -95,10 +95,8 @@ class GangBackend(Backend):
         try:
             outcomes = self.launch(jobs, pumps)
         except BaseException as error:
-            cause = pumps.cause_of(error)
-            if cause is error:
-                raise
-            raise cause from cause.__cause__
+            pumps.raise_cause_of(error)
+            raise
         pumps.finish(outcomes[0].fed)
         return outcomes
 

@@ -25,7 +25,7 @@ class Pumps:
         self._feeds = {port: end for port, end in ports.items() if isinstance(end, Feeding)}
         self._endings: dict[int, Exception] = {}
         """Why a feed gave no more. It matters only if the loop asks for more."""
-        self._failure: BaseException | None = None
+        self._failures: list[BaseException] = []
         self._is_over = False
 
     def start(self, ask: Ask, abort: Callable[[], None]) -> None:
@@ -35,7 +35,7 @@ class Pumps:
                 pump(ask, *args)
             except BaseException as error:
                 if not self._is_over:
-                    self._failure = self._failure or error
+                    self._failures.append(error)
                     abort()
 
         work: list[tuple[Any, ...]] = [(self._feed, port) for port in self._feeds]
@@ -74,11 +74,10 @@ class Pumps:
         for port, feeding in self._feeds.items():
             feeding.finish(used[port])
 
-    def cause_of(self, error: BaseException) -> BaseException:
-        """Ends the pumps of a gang that has failed, perhaps because of them."""
+    def raise_cause_of(self, error: BaseException) -> None:
+        """Ends the pumps of a gang that has failed. If it was because of them, raises why."""
         self._is_over = True
         if isinstance(error, FeedEnded):
-            return self._endings[error.port]
-        if isinstance(error, WorkerLost) or not isinstance(error, Exception):
-            return error
-        return self._failure or error
+            raise self._endings.pop(error.port) from None
+        if self._failures and isinstance(error, Exception) and not isinstance(error, WorkerLost):
+            raise self._failures.pop(0) from None

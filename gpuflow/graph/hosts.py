@@ -9,7 +9,7 @@ from scipy.sparse import issparse
 from gpuflow_workers.devices.local import is_cupy
 from gpuflow_workers.dtypes import DTYPES, supported
 from gpuflow_workers.errors import InputError
-from gpuflow_workers.transfers import STRIPE_BYTES
+from gpuflow_workers.transfers import LARGE_BYTES
 
 
 def is_future(value: Any) -> bool:
@@ -23,7 +23,7 @@ def is_lazy(value: Any) -> bool:
 
 def is_worth_a_direct_copy(value: Any) -> bool:
     """Whether to copy it straight to this process's device, with no snapshot on the host."""
-    large = type(value) is np.ndarray and value.nbytes >= STRIPE_BYTES
+    large = type(value) is np.ndarray and value.nbytes >= LARGE_BYTES
     return (
         (large or (is_cupy(value) and hasattr(value, "flags") and value.size > 0))
         and value.dtype in DTYPES

@@ -200,7 +200,7 @@ def test_cost_follows_the_trips():
 def text_of(kernel, checked=False):
     source = Source()
     define(source, kernel.function, (INT, VECTOR), checked)
-    return source.finish(1).code.helpers
+    return "\n".join(source.finish(1).code.helpers)
 
 
 def test_the_text_has_only_the_tests_that_it_needs():

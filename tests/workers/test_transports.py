@@ -30,7 +30,8 @@ TRANSPORTS = {
 def exchange_with_all(rank, replayed):
     """Returns, for each round, whether every message arrived whole and in its place."""
     (runtime, gang, transport), verdicts = rank, []
-    device, stream = runtime.device, runtime.streams[runtime.streams.add() - 1]
+    runtime.streams.grow(2)
+    device, stream = runtime.device, runtime.streams[1]
 
     def contents(sender, receiver, size, round_):
         return np.random.default_rng([sender, receiver, size, round_]).integers(

@@ -89,7 +89,7 @@ class Executor:
         """Queues the steps on their streams, which fork from stream 0 and join it again."""
         streams, steps = self._streams, segment.steps
         side_streams = sorted({placed.stream for placed in steps} - {0})
-        streams.add(max(0, max(side_streams, default=0) + 1 - len(streams)))
+        streams.grow(max(side_streams, default=0) + 1)
         awaited = {index for placed in steps for index in (*placed.after, placed.beside)}
         for stream in side_streams:
             streams.follow(stream, streams.record(0))

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,12 +44,12 @@ class Tapped(NamedTuple):
 @dataclass
 class _Slot:
     arrays: list[Any]
-    used: Event | None = None
-    """The loop's latest copy to or from it."""
+    copies: list[Event]
+    """The latest to or from it."""
 
     def settle(self) -> None:
-        if self.used:
-            self.used.synchronize()
+        for copy in self.copies:
+            copy.synchronize()
 
 
 def ports_of(plan: Plan) -> dict[int, HostCall]:
@@ -83,7 +84,7 @@ class Ports:
     def _new_slot(self, variables: Sequence[Var]) -> _Slot:
         device, rank = self._device, self._gang.rank
         arrays = [device.empty(v.nbytes(rank) // v.dtype.itemsize, v.dtype) for v in variables]
-        return _Slot(arrays, device.mark(device.stream))
+        return _Slot(arrays, [device.mark(device.stream)])
 
     @contextmanager
     def open(self) -> Iterator[None]:
@@ -96,6 +97,9 @@ class Ports:
         finally:
             inbox.publish(None)
             self._close()
+            # An item that was read ahead in vain may still be on its way into a ring.
+            for slot in filter(None, chain(*self._fed.values())):
+                slot.settle()
 
     def _close(self) -> None:
         with self._changed:
@@ -114,11 +118,15 @@ class Ports:
         if slot and item is not None:
             slot.settle()
             for target, rows in zip(slot.arrays, item, strict=True):
-                self._transfers.send(target, rows.ravel())
+                slot.copies += self._transfers.start_sending(target, rows.ravel())
         with self._changed:
-            self._fed[port].append(slot)
-            self._changed.notify_all()
-        return True
+            if not self._closed:
+                self._fed[port].append(slot)
+                self._changed.notify_all()
+                return True
+        if slot:
+            slot.settle()
+        return False
 
     def take(self) -> Tapped | None:
         """The next tap. Asking for it also says that the one before has been dealt with."""
@@ -154,6 +162,8 @@ class Ports:
         if slot is None:
             raise FeedEnded(port)
         self.used[port] += 1
+        for copy in slot.copies:
+            device.stream.wait_event(copy)
         for var, array in zip(call.results, slot.arrays, strict=True):
             if len(var.shape) < 2:
                 device.copy(frame.address(var), device.address(array), array.nbytes)
@@ -161,7 +171,7 @@ class Ports:
                 target = frame.view(var)
                 target[...] = array.reshape(target.shape)
             device.metrics.bytes_in += array.nbytes
-        slot.used = device.mark(device.stream)
+        slot.copies = [device.mark(device.stream)]
         with self._changed:
             self._free[port].append(slot)
             self._changed.notify_all()
@@ -172,7 +182,7 @@ class Ports:
         slot = self._free[port].popleft()
         for var, array in zip(carried(call), slot.arrays, strict=True):
             device.copy(device.address(array), self._frame.address(var), array.nbytes)
-        slot.used = device.mark(device.stream)
+        slot.copies = [device.mark(device.stream)]
         with self._changed:
             self._tapped.append((port, slot))
             self._changed.notify_all()

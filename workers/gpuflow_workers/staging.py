@@ -21,7 +21,7 @@ class _Buffer(NamedTuple):
 
 
 class Stager:
-    """Its methods run on its `thread`, and return when the bytes have arrived."""
+    """Its methods run on its `thread`, and return when they are done with the ordinary memory."""
 
     def __init__(self, device: Device, stream: Any) -> None:
         self._device = device
@@ -48,7 +48,6 @@ class Stager:
                 ctypes.memmove(pinned, source + at, length)
                 self._device.copy(target + at, pinned, length, self._stream)
                 copied.record(self._stream)
-            self._stream.synchronize()
 
     def to_host(self, target: int, source: int, nbytes: int) -> None:
         def request(at: int, length: int, pinned: int, copied: Event) -> None:

@@ -89,6 +89,11 @@ class StreamPool:
                 self._slots.append(_Slot(device, device.new_stream()))
         return len(self)
 
+    def grow(self, size: int) -> None:
+        """Adds slots until there are at least so many."""
+        if size > len(self):
+            self.add(size - len(self))
+
     def remove(self, count: int = 1) -> int:
         """The newest go first, once their work has ended."""
         kept = max(0, len(self) - whole_number("count", count, least=0))
@@ -142,42 +147,52 @@ class StreamPool:
 
         It follows the work of the caller's current stream, and of the streams that it uses.
         """
+        for arrival in self.start_copy(target, source, stripes):
+            arrival.synchronize()
+
+    def start_copy(self, target: Any, source: Any, stripes: int | None = None) -> list[Event]:
+        """As `copy`, but returns once `source` may change. The events are for what is under way."""
         device = self._device
-        slots = self._slots[: stripes and whole_number("stripes", stripes)]
+        slots = self._slots[: None if stripes is None else whole_number("stripes", stripes)]
         _require_copyable(target, source, device)
         if not slots:
             raise InputError("the pool has no stream to copy on; add() one")
-        to, start = _address(target), _address(source)
-        if abs(to - start) < source.nbytes:
+        if abs(_address(target) - _address(source)) < source.nbytes:
             source = source.copy("A")
-            start = _address(source)
-        size, itemsize = source.size, source.itemsize
-        edges = [size * k // len(slots) * itemsize for k in range(len(slots) + 1)]
+        to, start = _address(target), _address(source)
+        edges = [source.size * k // len(slots) * source.itemsize for k in range(len(slots) + 1)]
         with device.selected():
             earlier, staged = device.mark(device.current_stream()), []
             inward = is_cupy(target) and device.is_pageable(start)
             outward = is_cupy(source) and device.is_pageable(to)
-            for slot, (at, stop) in zip(slots, pairwise(edges), strict=True):
-                slot.stream.wait_event(earlier)
-                stripe, stager = (to + at, start + at, stop - at), slot.stager
-                if inward or outward:
-                    move = stager.to_device if inward else stager.to_host
-                    staged.append(stager.thread.submit(move, *stripe))
-                else:
-                    device.copy(*stripe, slot.stream)
             try:
+                for slot, (at, stop) in zip(slots, pairwise(edges), strict=True):
+                    slot.stream.wait_event(earlier)
+                    stripe, stager = (to + at, start + at, stop - at), slot.stager
+                    if inward or outward:
+                        move = stager.to_device if inward else stager.to_host
+                        staged.append(stager.thread.submit(move, *stripe))
+                    else:
+                        device.copy(*stripe, slot.stream)
+                for stripe_read in staged:
+                    stripe_read.result()
+                if inward:
+                    return [device.mark(slot.stream) for slot in slots]
+                _synchronize(slots)
+                return []
+            except BaseException:  # an interrupt must not free memory that a stripe still uses
                 wait(staged)
-            finally:  # an interrupt must not free memory that a stripe still uses
-                wait(staged)
-                for slot in slots:
-                    slot.stream.synchronize()
-        for outcome in staged:
-            outcome.result()
+                _synchronize(slots)
+                raise
+
+
+def _synchronize(slots: list[_Slot]) -> None:
+    for slot in slots:
+        slot.stream.synchronize()
 
 
 def _finish(slots: list[_Slot]) -> None:
-    for slot in slots:
-        slot.stream.synchronize()
+    _synchronize(slots)
     for slot in slots:
         slot.report(slot.submitted)
 

@@ -1,15 +1,17 @@
 """Sync in and sync out on one device. Each way has its own pool, so both can run at once."""
 
+from math import isqrt
 from typing import Any
 
 import numpy as np
 from dask.system import CPU_COUNT
 
-from .devices.base import Device
+from .devices.base import Device, Event
+from .staging import CHUNK_BYTES
 from .streams import StreamPool
 
-STRIPE_BYTES = 1 << 20
-"""A shorter stripe takes less time to copy than to hand to a thread."""
+LARGE_BYTES = 1 << 20
+"""A smaller array takes less time to copy than to hand to a thread."""
 _MOST_STRIPES = 8
 
 
@@ -21,20 +23,24 @@ class Transfers:
         self.stripes: int | None = None
         """If it is set, every copy has this many."""
 
-    def _copy(self, pool: StreamPool, target: Any, source: Any) -> None:
+    def _stripes(self, pool: StreamPool, nbytes: int) -> int:
+        """Each costs the same to start, so the best number grows as the root of the size."""
         most = self._device.threads if self._device.is_host else min(_MOST_STRIPES, CPU_COUNT)
-        stripes = self.stripes or max(1, min(source.nbytes // STRIPE_BYTES, most))
-        pool.add(max(0, stripes - len(pool)))
-        pool.copy(target, source, stripes)
+        stripes = self.stripes or min(1 + isqrt(nbytes // CHUNK_BYTES), most)
+        pool.grow(stripes)
+        return stripes
 
     def _is_small(self, array: Any) -> bool:
-        return array.nbytes < STRIPE_BYTES and not self.stripes
+        return array.nbytes < LARGE_BYTES and not self.stripes
 
     def send(self, target: Any, source: Any) -> None:
-        self._copy(self._inward, target, source)
+        self._inward.copy(target, source, self._stripes(self._inward, source.nbytes))
+
+    def start_sending(self, target: Any, source: Any) -> list[Event]:
+        return self._inward.start_copy(target, source, self._stripes(self._inward, source.nbytes))
 
     def fetch(self, target: np.ndarray, source: Any) -> None:
-        self._copy(self._outward, target, source)
+        self._outward.copy(target, source, self._stripes(self._outward, source.nbytes))
 
     def to_device(self, host: np.ndarray) -> Any:
         """As the device's own method, and like it only for the thread that holds the device."""
