@@ -11,7 +11,9 @@ ROOT = Path(__file__).parents[1]
 
 
 PAGES = [
-    p for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in p.read_text()
+    page
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in page.read_text() and page.name != "files.md"  # it names the reader's files
 ]
 
 

@@ -79,9 +79,10 @@ class Executable:
             return launches(step, beside, around)
         if isinstance(step, UserKernel):
             op = step.equation.op
-            if op.debugging or around.device.is_host:
-                self.faults = self.faults or self._add_constant(np.zeros(FAULT_WORDS, np.int64))
-                self.checked.append(op.function)
+            if not (op.debugging or around.device.is_host):
+                return Launches([], [emit_launch(step.equation, around, None)])
+            self.faults = self.faults or self._add_constant(np.zeros(FAULT_WORDS, np.int64))
+            self.checked.append(op.function)
             return Launches([], [emit_launch(step.equation, around, self.faults)])
         each = [self._emit(member, None, around).late for member in step.members]
         stages = [routine for own in each for routine in own[:-1]]

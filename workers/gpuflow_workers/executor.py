@@ -2,6 +2,9 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
+
+import numpy as np
 
 from .codegen.source import LibraryCall, Routine
 from .devices.base import Device, Event, Recording
@@ -40,6 +43,7 @@ class Executor:
         self._gang = gang
         self._transport = transport
         self._limits = Reports(device, 1, transport.wait)
+        self._cell = device.pinned(1, np.complex128)
         self._limit = frame.addresses[executable.limit.index]
         # NCCL's abort waits for the graphs that hold its calls, so those end with the gang.
         self._graphs: Recent[Recording] = (
@@ -77,13 +81,16 @@ class Executor:
                 case Segment():
                     self._segment(item)
                 case HostCall():
-                    HostSteps(
-                        self._frame, self._ports, self._device, self._gang, self._drain
-                    ).perform(item)
+                    self._host_steps().perform(item)
                 case Repeat((Segment() as segment,)) if item.is_replayable(capturable):
                     self._replay_loop(item, segment)
                 case Repeat():
                     self._drive_loop(item)
+
+    def _host_steps(self) -> HostSteps:
+        """Not kept, since a cycle through its callbacks would keep the frame's memory."""
+        frame, ports = self._frame, self._ports
+        return HostSteps(frame, ports, self._device, self._gang, self._drain, self._scalar)
 
     def _segment(self, segment: Segment, limit: int = 0, position: int = 0) -> None:
         """Queues the steps on their streams, which fork from stream 0 and join it again."""
@@ -178,14 +185,15 @@ class Executor:
 
     def _drive_loop(self, loop: Repeat) -> None:
         innermost = not any(isinstance(item, Repeat) for item in loop.body)
-        while self._is_true(loop.go):
+        while self._scalar(loop.go):
             self._block(loop.body, repeated=True)
             self._frame.swap(loop.swaps)
             self._metrics.iterations += innermost
 
-    def _is_true(self, flag: Var) -> bool:
+    def _scalar(self, var: Var) -> Any:
+        self._device.copy(self._cell.ctypes.data, self._frame.address(var), var.dtype.itemsize)
         self._drain()
-        return bool(self._frame.read([flag])[0])
+        return self._cell.view(var.dtype)[0]
 
     def _drain(self) -> None:
         self._transport.wait(self._streams.record(0))

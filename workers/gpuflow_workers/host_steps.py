@@ -16,10 +16,16 @@ from .queue import Rounds
 
 class HostSteps:
     def __init__(
-        self, frame: Frame, ports: Ports, device: Device, gang: Gang, drain: Callable[[], None]
+        self,
+        frame: Frame,
+        ports: Ports,
+        device: Device,
+        gang: Gang,
+        drain: Callable[[], None],
+        scalar: Callable[[Var], Any],
     ) -> None:
         self._frame, self._ports, self._device, self._gang = frame, ports, device, gang
-        self._drain = drain
+        self._drain, self._scalar = drain, scalar
         self._metrics = device.metrics
 
     def perform(self, call: HostCall) -> None:
@@ -39,10 +45,6 @@ class HostSteps:
                 self._map_blocks(call)
             case Consume() as op:
                 self._consume(call, op)
-
-    def _scalar(self, var: Var) -> Any:
-        self._drain()
-        return self._frame.read([var])[0][()]
 
     def _tap(self, call: HostCall, conditional: bool) -> None:
         if self._frame.executable.faults:  # what follows a bad index is not for the user's eyes

@@ -169,21 +169,18 @@ class Plan:
     """The buffer of each variable that reaches memory, by the variable's id."""
 
 
-def segments_of(block: Block) -> Iterator[Segment]:
+def _items_of(block: Block) -> Iterator[Segment | HostCall]:
     """Those of nested loops too."""
     for item in block:
-        if isinstance(item, Segment):
-            yield item
-        elif isinstance(item, Repeat):
-            yield from segments_of(item.body)
+        yield from _items_of(item.body) if isinstance(item, Repeat) else [item]
+
+
+def segments_of(block: Block) -> Iterator[Segment]:
+    return (item for item in _items_of(block) if isinstance(item, Segment))
 
 
 def calls_of(block: Block) -> Iterator[HostCall]:
-    for item in block:
-        if isinstance(item, HostCall):
-            yield item
-        elif isinstance(item, Repeat):
-            yield from calls_of(item.body)
+    return (item for item in _items_of(block) if isinstance(item, HostCall))
 
 
 def steps_of(block: Block) -> Iterator[DeviceStep]:

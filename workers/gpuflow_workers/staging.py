@@ -4,6 +4,7 @@ A thread moves a chunk through one pinned buffer while the GPU moves the other b
 """
 
 import ctypes
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -21,11 +22,12 @@ class _Buffer(NamedTuple):
 
 
 class Stager:
-    """Its methods run on its `thread`, and return when they are done with the ordinary memory."""
+    """Its methods return when they are done with the ordinary memory. `thread` can call them."""
 
     def __init__(self, device: Device, stream: Any) -> None:
         self._device = device
         self._stream = stream
+        self._turn = threading.Lock()
         self.thread = ThreadPoolExecutor(1, "gpuflow-stager")
 
     @cached_property
@@ -42,7 +44,7 @@ class Stager:
         ]
 
     def to_device(self, target: int, source: int, nbytes: int) -> None:
-        with self._device.selected():
+        with self._turn, self._device.selected():
             for at, length, pinned, copied in self._chunks(nbytes):
                 copied.synchronize()
                 ctypes.memmove(pinned, source + at, length)
@@ -54,7 +56,7 @@ class Stager:
             self._device.copy(pinned, source + at, length, self._stream)
             copied.record(self._stream)
 
-        with self._device.selected():
+        with self._turn, self._device.selected():
             chunks = self._chunks(nbytes)
             for chunk in chunks[:2]:
                 request(*chunk)

@@ -171,7 +171,10 @@ class StreamPool:
                     stripe, stager = (to + at, start + at, stop - at), slot.stager
                     if inward or outward:
                         move = stager.to_device if inward else stager.to_host
-                        staged.append(stager.thread.submit(move, *stripe))
+                        if slot is slots[-1]:  # this thread would only wait
+                            move(*stripe)
+                        else:
+                            staged.append(stager.thread.submit(move, *stripe))
                     else:
                         device.copy(*stripe, slot.stream)
                 for stripe_read in staged:
