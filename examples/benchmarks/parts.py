@@ -263,7 +263,7 @@ def feed_case(frames, smoothings, count):
     if not np.isclose(fed(9), sum(frame.sum(dtype=float) for frame in items(9)), rtol=1e-4):
         raise SystemExit("the fed loop has the wrong answer")
     runs = {"transfer": copied, "compute": computed, "fed": fed}
-    times = timed({(w, n): lambda f=f, n=n: f(n) for w, f in runs.items() for n in (10, count)}, 3)
+    times = timed({(w, n): lambda f=f, n=n: f(n) for w, f in runs.items() for n in (10, count)})
     return {who: 1e3 * (times[who, count] - times[who, 10]) / (count - 10) for who in runs}
 
 

@@ -40,13 +40,13 @@ def test_1_3_and_7_streams_give_the_same_bits(engine, observation):
 
 @on("cpu", "cuda")
 def test_each_frame_is_striped(engine, observation, monkeypatch):
-    (frames, count, _), copies, copy = observation, [], gf.StreamPool.copy
+    (frames, count, _), copies, copy = observation, [], gf.StreamPool.start_copy
 
     def spy(pool, target, source, stripes):
         copies.append((source.nbytes, stripes))
-        copy(pool, target, source, stripes)
+        return copy(pool, target, source, stripes)
 
-    monkeypatch.setattr(gf.StreamPool, "copy", spy)
+    monkeypatch.setattr(gf.StreamPool, "start_copy", spy)
     reconstruct_on(engine, 7, observation)
     assert copies.count((frames[0].nbytes, 7)) == count
 

@@ -164,7 +164,8 @@ class Rounds:
         tally = np.zeros(Tally.FAULT + FAULT_WORDS, np.int64)
         tally[[Tally.STEPS, Tally.STUCK]] = least, -1
         self._tally = device.to_device(tally)
-        self._board = [self._tally, device.empty(capacity, "i4"), device.empty(3 * blocks, "i8")]
+        outcomes, self._origins = (device.empty(capacity, np.int32) for _ in range(2))
+        self._board = [self._tally, outcomes, self._origins, device.empty(3 * blocks, np.int64)]
         self._buffers = [
             [device.empty(capacity * part.length, part.dtype) for part in signature.slot]
             for _ in range(2)
@@ -224,9 +225,8 @@ class Rounds:
         """The residents of each round, which the host waits for."""
         while not self._has_ended(before := self._device.to_host(self._tally)):
             number = int(before[Tally.ROUNDS])
-            survivors = self._device.to_host(
-                self._buffers[number % 2][0][: before[Tally.SURVIVORS]]
-            )
+            places = self._buffers[1 - number % 2][0]
+            survivors = self._device.to_host(places[self._origins[: before[Tally.SURVIVORS]]])
             self._launch(number)
             taken = range(before[Tally.NEXT], self._device.to_host(self._tally)[Tally.NEXT])
             yield [*survivors.tolist(), *taken]

@@ -23,10 +23,15 @@ class Transfers:
         self.stripes: int | None = None
         """If it is set, every copy has this many."""
 
-    def _stripes(self, pool: StreamPool, nbytes: int) -> int:
+    def _stripes(self, pool: StreamPool, host: Any) -> int:
         """Each costs the same to start, so the best number grows as the root of the size."""
-        most = self._device.threads if self._device.is_host else min(_MOST_STRIPES, CPU_COUNT)
-        stripes = self.stripes or min(1 + isqrt(nbytes // CHUNK_BYTES), most)
+        device = self._device
+        if device.is_host:
+            most = device.threads
+        else:  # only staging needs threads: one stream fills the link
+            staged = isinstance(host, np.ndarray) and device.is_pageable(host.ctypes.data)
+            most = min(_MOST_STRIPES, CPU_COUNT) if staged else 1
+        stripes = self.stripes or min(1 + isqrt(host.nbytes // CHUNK_BYTES), most)
         pool.grow(stripes)
         return stripes
 
@@ -34,13 +39,13 @@ class Transfers:
         return array.nbytes < LARGE_BYTES and not self.stripes
 
     def send(self, target: Any, source: Any) -> None:
-        self._inward.copy(target, source, self._stripes(self._inward, source.nbytes))
+        self._inward.copy(target, source, self._stripes(self._inward, source))
 
     def start_sending(self, target: Any, source: Any) -> list[Event]:
-        return self._inward.start_copy(target, source, self._stripes(self._inward, source.nbytes))
+        return self._inward.start_copy(target, source, self._stripes(self._inward, source))
 
     def fetch(self, target: np.ndarray, source: Any) -> None:
-        self._outward.copy(target, source, self._stripes(self._outward, source.nbytes))
+        self._outward.copy(target, source, self._stripes(self._outward, target))
 
     def to_device(self, host: np.ndarray) -> Any:
         """As the device's own method, and like it only for the thread that holds the device."""

@@ -1,8 +1,9 @@
 """The three kernels of one round of the ordered queue.
 
-`run` gives the free slots to the next units, and runs each resident. `count` adds up the
-continuation flags of each block's slots, and its last block does the round's accounts. `move`
-completes the prefix sum, and takes the survivors to the front of the other buffer.
+`run` fills the slots, with the survivors from the other buffer and then the next units, and runs
+each resident. `count` adds up the continuation flags of each block's slots, and its last block does
+the round's accounts. `rank` completes the prefix sum, and lists the survivors' slots in order. So a
+survivor moves as it is loaded, with no pass of its own.
 
 A slot has its unit's place in the input, its steps so far, its draws and its scratch. A unit's
 own fields stay where they are, so results are in input order. Each kernel takes the same words:
@@ -36,7 +37,7 @@ class Tally(IntEnum):
     NEXT = 1
     STEPS = 2
     """Those of the coming round."""
-    MOVING = 3
+    RANKED = 3
     """The residents of the round that has just run."""
     ROUNDS = 4
     RUNS = 5
@@ -55,6 +56,8 @@ class Board(NamedTuple):
     tally: str
     outcomes: str
     """For each slot, its runs in this round: positive if it goes on, and negative if not."""
+    origins: str
+    """For each survivor, its slot in the round before."""
     counts: str
     """For each block of `count`, its survivors, its runs and its longest run."""
     ids: str
@@ -97,7 +100,7 @@ class Signature:
 
 @lru_cache(256)
 def round_kernels(signature: Signature) -> tuple[Routine, Routine, Routine]:
-    return _Kernel(signature).run(), _Kernel(signature).count(), _Kernel(signature).move()
+    return _Kernel(signature).run(), _Kernel(signature).count(), _Kernel(signature).rank()
 
 
 class _Kernel:
@@ -105,7 +108,7 @@ class _Kernel:
         self._signature = signature
         self._source = source = Source()
         self._words = words = Words(source)
-        self._board = Board(*map(words.pointer, (_WORD, np.int32, _WORD, _WORD)))
+        self._board = Board(*map(words.pointer, (_WORD, np.int32, np.int32, _WORD, _WORD)))
         self._settings = Settings(*(words.integer() for _ in Settings._fields))
         self._slot = signature.slot
         self._front, self._back = ([words.pointer(part.dtype) for part in self._slot] for _ in "ab")
@@ -127,17 +130,19 @@ class _Kernel:
             const int64 survivors = {self._tally(Tally.SURVIVORS)};
             const int64 next = {self._tally(Tally.NEXT)}, steps = {self._tally(Tally.STEPS)};
             const int residents = LESSER({settings.capacity}, survivors + {settings.units} - next);
-            if (!residents) {{ {self._tally(Tally.MOVING)} = 0; return; }}
+            if (!residents) {{ {self._tally(Tally.RANKED)} = 0; return; }}
         """)
 
     def run(self) -> Routine:
         source, (places, steps, *_) = self._source, self._front
+        old_places, old_steps, *_ = self._back
         self._count_residents()
         with source.scope("EACH_BLOCK"), source.scope("EACH_ROW(int, slot, residents)"):
             source.write(f"""
                 const int fresh = slot >= survivors;
-                const int64 place = fresh ? next + slot - survivors : {places}[slot];
-                const int64 before = fresh ? 0 : {steps}[slot];
+                const int origin = fresh ? 0 : {self._board.origins}[slot];
+                const int64 place = fresh ? next + slot - survivors : {old_places}[origin];
+                const int64 before = fresh ? 0 : {old_steps}[origin];
             """)
             results, carried = self._load_unit()
             self._take_steps()
@@ -166,33 +171,32 @@ class _Kernel:
             values[name] = row.value(source) if row.shape else f"*{row.data}"
             if not row.shape and (0, name) in signature.summary.writes:
                 results.append(f"*{row.data} = {member[name]};")
-        first_scratch = len(self._slot) - len(signature.recipe.scratch)
-        for part in range(2, first_scratch):
-            values["_draws"] = f"fresh ? 0 : {self._front[part]}[slot]"
-            carried.append(f"{self._front[part]}[slot] = {member['_draws']};")
         room = _IN_REGISTERS
-        for part in range(first_scratch, len(self._slot)):
-            name, length, dtype = self._slot[part]
-            kept, zero = (
-                self._vector(self._front, part, "slot"),
-                scalars.constant(source, "0", dtype),
-            )
-            each, element = _each(length), kept.element(["j"])
-            if self._slot[part].nbytes <= room:
-                room -= self._slot[part].nbytes
-                own = source.name("scratch")
-                source.write(f"""
-                    {c_type(dtype)} {own}[{length}];
-                    {each} {own}[j] = fresh ? {zero} : {element};
-                """)
-                carried.append(f"{each} {element} = {own}[j];")
-                kept = kept._replace(data=own, strides=["1"])
+        for part, vector in list(enumerate(self._slot))[2:]:
+            if vector.name == "_draws":
+                values["_draws"] = f"fresh ? 0 : {self._back[part]}[origin]"
+                carried.append(f"{self._front[part]}[slot] = {member['_draws']};")
             else:
-                source.write(f"if (fresh) {each} {element} = {zero};")
-            values[name] = kept.value(source)
+                in_registers = vector.nbytes <= room
+                room -= vector.nbytes * in_registers
+                values[vector.name], store = self._load_scratch(part, in_registers)
+                carried += store
         source.write(f"{record_type(source, record)} unit;")
         source.write("\n".join(f"{member[name]} = {value};" for name, value in values.items()))
         return results, carried
+
+    def _load_scratch(self, part: int, in_registers: bool) -> tuple[str, list[str]]:
+        """Returns the vector, and what stores it."""
+        source, (_, length, dtype) = self._source, self._slot[part]
+        old = self._vector(self._back, part, "origin").element(["j"])
+        working = kept = self._vector(self._front, part, "slot")
+        if in_registers:
+            working = kept._replace(data=source.name("scratch"), strides=["1"])
+            source.write(f"{c_type(dtype)} {working.data}[{length}];")
+        each = f"{'UNROLL ' * in_registers}for (int j = 0; j < {length}; j++)"
+        element, zero = working.element(["j"]), scalars.constant(source, "0", dtype)
+        source.write(f"{each} {element} = fresh ? {zero} : READ_OFTEN(&{old});")
+        return working.value(source), [f"{each} {kept.element(['j'])} = {element};"] * in_registers
 
     def _take_steps(self) -> None:
         source, signature = self._source, self._signature
@@ -275,7 +279,7 @@ class _Kernel:
             const int64 taken = failed ? {settings.units} : next + residents - survivors;
             {tally(Tally.NEXT)} = taken;
             {tally(Tally.SURVIVORS)} = failed ? 0 : kept;
-            {tally(Tally.MOVING)} = kept ? residents : 0;
+            {tally(Tally.RANKED)} = kept ? residents : 0;
             {tally(Tally.ROUNDS)} += 1;
             {tally(Tally.RUNS)} += runs;
             {tally(Tally.MOVES)} += kept;
@@ -287,9 +291,9 @@ class _Kernel:
               {tally(Tally.STEPS)} = steps / 2;
         """)
 
-    def move(self) -> Routine:
+    def rank(self) -> Routine:
         source = self._source
-        source.write(f"const int residents = {self._tally(Tally.MOVING)};\nif (!residents) return;")
+        source.write(f"const int residents = {self._tally(Tally.RANKED)};\nif (!residents) return;")
         with source.scope("EACH_BLOCK"):
             source.write(f"""
                 int64 ahead = 0;
@@ -301,21 +305,7 @@ class _Kernel:
                     const int64 slot = tile + THREAD;
                     const int survives = slot < stop && {self._board.outcomes}[slot] > 0;
                     RANK_IN_BLOCK(survives, before, total);
+                    if (survives) {self._board.origins}[ahead + before] = slot;
+                    ahead += total;
                 """)
-                with source.scope("if (survives)"):
-                    for part in range(len(self._slot)):
-                        self._move_part(part)
-                source.write("ahead += total;")
         return source.finish(1, Grid.EXACT)
-
-    def _move_part(self, part: int) -> None:
-        old, new = (
-            self._vector(self._front, part, "slot"),
-            self._vector(self._back, part, "(ahead + before)"),
-        )
-        each = _each(self._slot[part].length)
-        self._source.write(f"{each} {new.element(['j'])} = READ_OFTEN(&{old.element(['j'])});")
-
-
-def _each(length: int) -> str:
-    return f"{'UNROLL ' * (length <= _IN_REGISTERS)}for (int j = 0; j < {length}; j++)"
