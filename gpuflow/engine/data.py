@@ -16,7 +16,7 @@ class Resident:
 
     key: str
     layout: Layout | None = None
-    """An array without one is whole, in its own shape, on an engine's only rank."""
+    """An array without one is a snapshot, which no plan has placed yet."""
     order: "Resident | None" = None
     """Keeps the relabelling that its rows are in."""
 

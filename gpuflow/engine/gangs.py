@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import dask.config
-import numpy as np
 from dask.utils import parse_bytes
 
 from gpuflow_workers.errors import InputError
@@ -118,7 +117,7 @@ class GangBackend(Backend):
     def explain(self, program: Program, inputs: Sequence[Any]) -> str:
         prepared = {p: x.prepared for p, x in enumerate(inputs) if isinstance(x, MatrixData)}
         matrices = {p: (matrix.halo, matrix.formats) for p, matrix in prepared.items() if matrix}
-        hosts = {p for p, x in enumerate(inputs) if isinstance(x, np.ndarray | Chunked)}
+        hosts = {p for p, var in enumerate(program.inputs) if var.is_array and not var.layout}
         report = Report(self._plan(program), self.ranks, self.transport != "comms")
         return "\n".join(report.lines(matrices, hosts))
 

@@ -5,10 +5,13 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import count
 from math import inf
 from typing import Any
+
+import numpy as np
 
 from gpuflow_workers.errors import Error, InputError
 from gpuflow_workers.host_calls import conformed
@@ -85,7 +88,8 @@ class Feeding:
 
     def __init__(self, source: Source) -> None:
         iterator = iter(source.iterable)
-        self.is_shared = iterator is source.iterable
+        self.is_shared = not isinstance(source.iterable, Sequence | np.ndarray)
+        """Whether reading it uses it up, for all that we can tell."""
         if self.is_shared and source.is_spent:
             raise Error(
                 f"the feed at {source.origin} was partly used by a run that failed; build the loop "
@@ -104,7 +108,8 @@ class Feeding:
     def __next__(self) -> list[Any]:
         """The next item's arrays, NumPy's or CuPy's."""
         source, number = self.source, self.taken
-        keep = _copied if self.is_shared and not source.is_exact else lambda item: item
+        # A generator may fill one buffer again and again.
+        keep = deepcopy if self.is_shared and not source.is_exact else lambda item: item
         item = self._reader.item(self._first + number, keep)
         if isinstance(item, StopIteration):
             raise InputError(
@@ -128,13 +133,6 @@ class Feeding:
             _readers[id(reader.iterator)] = reader
             with suppress(IndexError):
                 del _readers[list(_readers)[-_KEPT_READERS - 1]]
-
-
-def _copied(item: Any) -> Any:
-    """A generator may fill one buffer again and again."""
-    if isinstance(item, tuple | list):
-        return (tuple if isinstance(item, tuple) else list)(map(_copied, item))
-    return item.copy() if hasattr(item, "copy") else item
 
 
 def open_ports(inputs: Sequence[Any]) -> dict[int, Any]:

@@ -38,21 +38,23 @@ def ready_backend(wanted: Sequence[Value]) -> Backend:
 
 def evaluate_on(backend: Backend, wanted: Sequence[Value], fetch: bool) -> list[Any]:
     with backend.sync_lock:
-        for results in _earlier_effects(wanted):
+        for results in _effects(wanted):
             _run(backend, results, fetch=False)
-        at_hand = np.ndarray if fetch else Resident
-        missing = [value for value in wanted if not isinstance(value.data, at_hand)]
+        missing = [v for v in wanted if not (isinstance(v.data, np.ndarray) if fetch else v.layout)]
         hosts = {v: v.data.copy() for v in wanted if fetch and isinstance(v.data, np.ndarray)}
         if missing:
             hosts = _run(backend, missing, fetch) | hosts
     return [hosts[value] for value in wanted] if fetch else []
 
 
-def _earlier_effects(wanted: Sequence[Value]) -> list[list[Value]]:
-    """Loops that feed or tap run one to a gang, in order, so that two can share an iterator."""
+def _effects(wanted: Sequence[Value]) -> list[list[Value]]:
+    """Each loop that feeds or taps has a gang to itself, in order.
+
+    So two can share an iterator, and a later failure does not lose what one has done.
+    """
     nodes = {value.node for value in ancestry(wanted, lambda value: True) if value.node}
     effects = sorted((node for node in nodes if has_effect(node.op)), key=lambda node: node.order)
-    return list(map(_pending_results, effects[:-1]))
+    return list(map(_pending_results, effects))
 
 
 def _pending_results(node: Node) -> list[Value]:

@@ -34,6 +34,8 @@ class Likes:
 
 
 def _type_of(like: Any) -> Type:
+    if isinstance(like, type | np.dtype):
+        raise InputError(f"give an array or a number of the right shape and dtype, not {like!r}")
     like = like if hasattr(like, "shape") else np.asarray(like)
     require_two_dimensions(like.shape)
     return Type(tuple(like.shape), supported(like.dtype))

@@ -10,6 +10,7 @@ from gpuflow_workers.errors import Error, InputError
 from gpuflow_workers.ir import Op
 
 from ..engine.ports import Sink, Source
+from . import trees
 from .array import Array, as_array, as_value, hold
 from .evaluate import evaluate
 from .likes import Likes
@@ -37,20 +38,25 @@ def feed(iterable: Iterable[Any], *, like: Any) -> Any:
 def tap(fn: Callable[..., Any], *arrays: Any, when: Any = None) -> None:
     """In a loop's step, has this process call `fn` on the arrays as NumPy, while the loop goes on.
 
-    Calls come in order, on a thread of their own, and all before the sync point returns. If `when`
-    is given, only steps in which it is true make one. Outside a loop, `fn` is called at once.
+    An argument may be a tuple or a dict of arrays, as a loop's state may. Calls come in order, on a
+    thread of their own, and all before the sync point returns. If `when` is given, only steps in
+    which it is true make one. Outside a loop, `fn` is called at once.
     """
     if not callable(fn):
         raise InputError(f"gf.tap needs a function, not {fn!r}")
     condition = [] if when is None else [as_value(as_array(when).astype(bool))]
     if condition and condition[0].shape:
         raise InputError(f"when must be one truth value, not shape {condition[0].shape}")
-    values = list(map(as_value, arrays))
+    values, outline = list(map(as_value, trees.leaves(arrays))), trees.outline(arrays)
+
+    def call(*hosts: Any) -> None:
+        fn(*trees.rebuild(outline, hosts))
+
     if current_trace() or current_condition():
         token = Type((), np.dtype(bool))
-        _effect(Tap(bool(condition)), Sink(fn, user_line()), [*condition, *values], [token])
+        _effect(Tap(bool(condition)), Sink(call, user_line()), [*condition, *values], [token])
     elif all(evaluate(condition, fetch=True)):
-        fn(*(host[()] for host in evaluate(values, fetch=True)))
+        call(*(host[()] for host in evaluate(values, fetch=True)))
 
 
 def _effect(op: Op, port: Source | Sink, args: list[Value], types: list[Type]) -> list[Value]:

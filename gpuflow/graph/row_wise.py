@@ -51,7 +51,7 @@ def launch(kernel: Any, *arrays: Any, out: Any) -> Any:
         if is_out and (line := summary.elsewhere.get(position)):
             raise InputError(f"{name} is in out=, so only its row i can be used, unlike at {line}")
         by_rows.append(array.shape[:1] == (rows,) and position not in summary.elsewhere)
-    op = Launch(tuple(by_rows), function, types, is_debugging(), Oracle(kernel))
+    op = Launch(tuple(by_rows), function, types, is_debugging(), _oracle(kernel))
     return outs.arranged(_node(op, args, outs.types))
 
 
@@ -85,7 +85,7 @@ def run_units(
     ids = Array(build.resplit(build.iota(total), Split.cyclic(total, ranks, width)))
     by_rows = (False, True, *[True] * len(fields), *[False] * len(shared))
     described = tuple(field_types.items())
-    op = Consume(by_rows, recipe, described, written, shared_types, is_debugging(), Oracle(step))
+    op = Consume(by_rows, recipe, described, written, shared_types, is_debugging(), _oracle(step))
     types = [Type(fields[name].shape, fields[name].dtype) for name in written]
     results = _node(op, [seed, ids, *fields.values(), *shared], types)
     return fields | dict(zip(written, results, strict=True))
@@ -114,6 +114,10 @@ def _node(op: Any, args: list[Array], types: list[Type]) -> list[Array]:
     """It stays in the step that it is written in, since it can fail."""
     values = [array._value for array in args]
     return if_wanted(lambda: hold(apply(op, values, types, current_trace())), types)
+
+
+def _oracle(kernel: Any) -> Oracle:
+    return Oracle(kernel.frozen() if current_engine().device == "reference" else None)
 
 
 def _kernel_type(name: str, given: Any, array: Array) -> Scalar | ArrayOf:

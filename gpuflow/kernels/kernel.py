@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import update_wrapper
+from types import CellType, FunctionType
 from typing import Any
 
 from gpuflow_workers.kernels.ir import Function
@@ -40,6 +41,18 @@ class Kernel:
     def over(self, size: int, *args: Any) -> Member:
         """The work of `for i in range(size): kernel(i, *args)`, in no order, for a merger."""
         return Member(self.function, size, args)
+
+    def frozen(self) -> Callable[..., Any]:
+        """Its Python function, with the names that it uses fixed as they are in `function` now."""
+        python, code = self._python, self._python.__code__
+
+        def fixed(name: str) -> Any:
+            value = look_up(python, (name,))
+            return value.frozen() if isinstance(value, Kernel) else value
+
+        scope = {name: fixed(name) for name in code.co_names if name in python.__globals__}
+        cells = tuple(CellType(fixed(name)) for name in code.co_freevars)
+        return FunctionType(code, python.__globals__ | scope, closure=cells)
 
     def _function(self, callers: tuple["Kernel", ...]) -> Function:
         if self in callers:

@@ -1,5 +1,6 @@
 """One budget for each worker."""
 
+import gc
 import re
 import time
 from contextlib import contextmanager
@@ -56,6 +57,22 @@ def test_a_plan_that_cannot_fit_on_one_rank_launches_nothing_on_any(engine):
         assert float(kept.sum()) == 0
         del kept, error
         assert float(gf.zeros(10**6, split=on_the_last).persist().sum()) == 0
+
+
+@on("cpu", "cuda")
+def test_arrays_that_no_plan_has_used_and_failed_runs_give_up_their_room(engine):
+    with budget(engine, "8 MiB") as small:
+        arrays = [gf.sync_in(np.full((2**16, 2), float(k))) for k in range(12)]
+        assert float(gf.random(6 * 2**17).persist().max()) < 1
+        assert [float(arrays.pop().max()) for _ in range(12)] == list(range(12))[::-1]
+        gc.disable()
+        try:
+            for _ in range(6):
+                with pytest.raises(gf.Error, match="refused"):
+                    gf.check(False, gf.zeros(2**18).persist().sum(), "refused").compute()
+        finally:
+            gc.enable()
+        assert total(small, "array_bytes") <= 8 * 2**20
 
 
 @on(*BUDGETED)

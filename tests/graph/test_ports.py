@@ -2,6 +2,7 @@
 
 import gc
 import threading
+from array import array
 from itertools import count
 
 import numpy as np
@@ -143,6 +144,7 @@ def test_a_feed_that_ends_or_fails_is_the_error_and_earlier_taps_arrive(engine):
     for items, error, cause in [
         (iter([1, 2]), gf.InputError, r"test_ports\.py:\d+ ended after 2 items"),
         (broken([1, 2]), OSError, "unplugged"),
+        (iter([1, 2, np.ma.masked]), gf.InputError, "item 2 .* masked entries"),
         (iter([1, 2, [3]]), gf.InputError, r"item 2 .* is int64\[1\], but like= declares float64"),
     ]:
         seen = []
@@ -176,6 +178,25 @@ def test_an_error_in_a_tap_ends_the_loop_and_a_failed_check_ends_the_taps(engine
             tapping(lambda k: float(gf.sync_in(k) + 1), 9).compute()
 
 
+def test_a_finished_loop_is_not_lost_or_repeated_when_a_later_node_fails(engine):
+    buffer, seen = array("d", [0]), []
+
+    def items():
+        for buffer[0] in count(1):
+            yield buffer
+
+    def step(state):
+        state = {"sum": state["sum"] + gf.feed(source, like=np.zeros(1))}
+        gf.tap(lambda state: seen.append(state["sum"][0]), state)
+        return state
+
+    source = items()
+    first = gf.loop(step, {"sum": gf.zeros(1)}, steps=9, until=lambda state: state["sum"][0] > 2)
+    with pytest.raises(gf.Error, match="refused"):
+        gf.check(False, first["sum"], "refused").compute()
+    assert gf.loop(step, first, steps=2)["sum"].compute() == 10 and seen == [1, 3, 6, 10]
+
+
 @on("cpu")
 def test_misplaced_feeds_and_taps_say_so(engine, capsys):
     items, seen = iter(range(9)), []
@@ -185,6 +206,8 @@ def test_misplaced_feeds_and_taps_say_so(engine, capsys):
         gf.loop(lambda x: x, 0, steps=1, until=lambda x: gf.feed(items, like=0) > 0)
     with pytest.raises(gf.InputError, match="share an iterator"):
         int(gf.loop(lambda x: gf.feed(items, like=0) + gf.feed(items, like=0), 0, steps=1))
+    with pytest.raises(gf.InputError, match="give an array or a number"):
+        gf.loop(lambda x: gf.feed(items, like=np.float32), 0, steps=1)
     gf.tap(seen.append, gf.sync_in(2) + 1)
     assert seen == [3]
     with pytest.warns(RuntimeWarning, match=r"the tap at .*test_ports\.py:\d+ never fired"):

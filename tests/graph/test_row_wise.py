@@ -82,6 +82,23 @@ def test_a_bad_index_in_a_launch_names_the_line_and_ends_its_loop(engine):
     assert float(gf.launch(look_up, np.arange(3.0), 2, out=gf.zeros(2000)).sum()) == 4000
 
 
+@on("reference", "cpu")
+def test_a_launch_has_the_constants_of_its_call(engine):
+    @gf.kernel
+    def constant():
+        return k
+
+    @gf.kernel
+    def fill(i, y):
+        y[i] = constant() + k
+
+    results, k = [], 1
+    results.append(gf.launch(fill, out=gf.zeros(1)))
+    k = 2
+    results.append(gf.launch(fill, out=gf.zeros(1)))
+    assert np.ravel(gf.sync_out(*results)).tolist() == [2, 4]
+
+
 @on("reference")
 def test_a_launch_refuses_what_would_depend_on_the_workers(engine):
     @gf.kernel

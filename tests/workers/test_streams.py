@@ -1,5 +1,7 @@
 import threading
+import time
 from contextlib import contextmanager
+from functools import partial
 
 import dask.config
 import numpy as np
@@ -93,6 +95,16 @@ def test_striped_copies_are_exact(device, xp, elements, streams):
     assert np.array_equal(back[:-1], source) and back[-1] == 0 == there[-1]
 
 
+def test_a_copy_follows_the_work_of_every_stream(device, xp):
+    pool, x, y = gf.StreamPool(2, device=device), xp.zeros(4), np.zeros(4)
+    on_host(x + 1)
+    pause = partial(pool[0].launch_host_func, time.sleep) if device == "cuda" else time.sleep
+    pool.submit(0, pause, 0.2)
+    pool.submit(0, x.fill, 1)
+    pool.copy(y, x)
+    assert y.tolist() == [1] * 4
+
+
 def test_a_copy_may_overlap_and_is_refused_if_it_would_mislead(device, xp):
     pool, x = gf.StreamPool(3, device=device), xp.arange(10)
     pool.copy(x[1:], x[:-1])
@@ -135,7 +147,7 @@ def test_cupy_arrays_come_in_without_the_host_and_after_their_streams_work(engin
     pool, x = gf.StreamPool(1), cupy.zeros((2000, 2))
     on_host(x.sum())
     with pool[0]:
-        pool[0].launch_host_func(lambda _: threading.Event().wait(0.2), None)
+        pool[0].launch_host_func(time.sleep, 0.2)
         x.fill(7)
         array = gf.sync_in(x)
         x.fill(0)

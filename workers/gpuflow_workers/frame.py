@@ -34,10 +34,10 @@ class Frame:
         transfers: Transfers,
         rank: int,
         inputs: Sequence[Any],
-        hosts: Sequence[bool],
+        loose: Sequence[bool],
         route: Callable[[Split], Route],
     ) -> None:
-        """`hosts` marks the inputs that are host arrays. Other arrays are on the device."""
+        """`loose` marks the inputs that are arrays in their own shape. The others are resident."""
         self.executable = executable
         self.route = route
         self._device = device
@@ -55,10 +55,11 @@ class Frame:
                 self.objects[index] = None if var.is_scalar else device.empty(size, var.dtype)
             elif var.is_scalar:
                 cells[index].view(var.dtype)[0], self.objects[index] = inputs[index], None
-            elif hosts[index]:
-                self.objects[index] = transfers.to_device(flatten(inputs[index], var))
-            elif var.is_array and inputs[index].ndim > 1:
-                self.objects[index] = flatten(inputs[index], var)
+            elif loose[index]:
+                flat = flatten(inputs[index], var)
+                self.objects[index] = (
+                    transfers.to_device(flat) if isinstance(flat, np.ndarray) else flat
+                )
         for buffer, words in executable.constants.items():
             self.objects[buffer.index] = device.to_device(words.copy())
         for (split, pick), table in executable.tables.items():
@@ -119,20 +120,11 @@ class Frame:
             self.write(var, np.zeros((), var.dtype))
 
 
-def bytes_needed(
-    executable: Executable, rank: int, inputs: Sequence[Any], hosts: Sequence[bool]
-) -> int:
-    """What a frame allocates."""
+def bytes_needed(executable: Executable, rank: int, loose: Sequence[bool]) -> int:
+    """What a frame holds, besides resident inputs."""
     buffers = executable.plan.buffers
-    copied = (
-        host or _is_transposed(x, var) for host, x, var in zip(hosts, inputs, buffers, strict=False)
-    )
-    own = [*compress(buffers, copied), *buffers[len(hosts) :]]
+    own = [*compress(buffers, loose), *buffers[len(loose) :]]
     return sum(var.nbytes(rank) for var in own) + sum(executable.scratch)
-
-
-def _is_transposed(given: Any, var: Var) -> bool:
-    return var.is_array and not (given.flags.c_contiguous if var.axis else given.flags.f_contiguous)
 
 
 def flatten(array: Any, var: Var) -> Any:

@@ -56,7 +56,7 @@ def conformed(origin: str, given: Any, likes: Sequence[Any], xp: Any) -> list[An
     They become arrays of `xp`, unless that is None.
     """
     many = isinstance(given, tuple) or (isinstance(given, list) and len(likes) > 1)
-    values: list[Any] = [v if is_cupy(v) else np.asarray(v) for v in (given if many else [given])]
+    values = [_array(origin, value) for value in (given if many else [given])]
     fits = len(values) == len(likes) and all(
         value.shape == like.shape and np.can_cast(value.dtype, like.dtype, "same_kind")
         for value, like in zip(values, likes, strict=True)
@@ -70,6 +70,15 @@ def conformed(origin: str, given: Any, likes: Sequence[Any], xp: Any) -> list[An
     if xp is None:
         return declared
     return [xp.asarray(v.get() if is_cupy(v) and xp is np else v) for v in declared]
+
+
+def _array(origin: str, value: Any) -> Any:
+    if np.ma.is_masked(value):
+        raise InputError(f"{origin} an array with masked entries; fill them first")
+    try:
+        return value if is_cupy(value) else np.asarray(value)
+    except ValueError as error:
+        raise InputError(f"{origin} no array: {error}") from error
 
 
 def _types(arrays: Sequence[Any]) -> str:

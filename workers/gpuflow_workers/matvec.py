@@ -41,7 +41,6 @@ class Multiplier:
         self._device = device
         self._gpu = None if device.is_host else format_.arrays[0].device.id
         self._workspaces: dict[tuple[Any, int, np.dtype], _Workspace] = {}
-        # The allocator does not know that other streams than its own may still read our memory.
         weakref.finalize(self, _wait_for, self._workspaces, device).atexit = False
 
     @property
@@ -79,9 +78,7 @@ class Multiplier:
 
 
 def _wait_for(workspaces: dict[tuple[Any, int, np.dtype], "_Workspace"], device: Device) -> None:
-    for stream, _, _ in list(workspaces):
-        if device.is_host or not stream.is_capturing():
-            stream.synchronize()
+    device.outlast(stream for stream, _, _ in list(workspaces))
 
 
 class _Workspace:

@@ -1,7 +1,8 @@
 """The kernel merger: independent kernels of different lengths in one launch."""
 
+import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -136,7 +137,7 @@ class KernelMerger:
         self._ready().run()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Launch:
     device: Device
     routine: Routine
@@ -144,6 +145,11 @@ class _Launch:
     fault: Any
     """None if indices are not checked."""
     tables: list[Any]
+    streams: set[Any] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        if self.tables:
+            weakref.finalize(self, self.device.outlast, self.streams).atexit = False
 
     @classmethod
     def of(cls, members: Sequence[Member]) -> "_Launch":
@@ -169,8 +175,9 @@ class _Launch:
         return self.device.render(self.routine.code)
 
     def run(self) -> None:
-        device, routine = self.device, self.routine
-        device.launch(routine, (0, 0, *routine.arguments), device.current_stream())  # type: ignore[arg-type]
+        device, routine, stream = self.device, self.routine, self.device.current_stream()
+        self.streams.add(stream)
+        device.launch(routine, (0, 0, *routine.arguments), stream)  # type: ignore[arg-type]
         device.metrics.launches += 1
         if self.fault is not None:
             with device.borrowed():
@@ -197,7 +204,10 @@ def _over_range(function: Function, forms: tuple[Form, ...], checked: bool) -> R
     fault, size = words.pointer(np.int64), words.integer()
     name = define(source, function, (INT, *(form.type for form in forms)), checked)
     arguments = ", ".join([fault, "NOT_NEGATIVE(i)", *map(words.value, forms)])
-    source.write(f"EACH_BLOCK {{ EACH_ROW(int64, i, {size}) {name}({arguments}); }}")
+    unless_failed = f"if (!*{fault}) " * checked
+    source.write(
+        f"EACH_BLOCK {{ {unless_failed}{{ EACH_ROW(int64, i, {size}) {name}({arguments}); }} }}"
+    )
     return source.finish(1)
 
 

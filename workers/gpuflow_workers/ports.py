@@ -198,6 +198,7 @@ class Ports:
         gang = self._gang
         patience = min(gang.timeout, threading.TIMEOUT_MAX)
         with self._changed:
-            if not self._changed.wait_for(lambda: self._closed or ready(), patience):
-                raise gang.timed_out(whom)
+            while not (self._closed or ready()):
+                if not self._changed.wait(patience):
+                    raise gang.timed_out(whom)
         gang.inbox.raise_if_aborted()

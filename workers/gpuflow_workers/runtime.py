@@ -1,5 +1,6 @@
 """A store with a device: its streams, its prepared matrices and its memory budget."""
 
+import gc
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -13,6 +14,7 @@ from .executable import Executable
 from .gang import Gang
 from .lru import Recent
 from .prepared import PreparedMatrices, PreparedMatrix
+from .snapshots import Snapshots
 from .store import Job, Rank, Store
 from .streams import StreamPool
 from .transfers import Transfers
@@ -32,7 +34,8 @@ class Runtime(Store):
         self.transfers = Transfers(self.device)
         self.cache = PreparedMatrices(self.device)
         self.executables: Recent[Executable] = Recent(_KEPT_PLANS)
-        self._kinds.append(self.cache.matrices)
+        self.snapshots = Snapshots(self.device, self.transfers)
+        self._kinds += [self.cache.matrices, self.snapshots]
         self._name = "this process"
 
     def set_budget(self, nbytes: int | None, sharers: int = 1) -> None:
@@ -56,28 +59,8 @@ class Runtime(Store):
         self.metrics.bytes_in += vector.nbytes
 
     def take_in(self, key: str, given: Any) -> bool:
-        """Copies a contiguous NumPy or CuPy array to the device, if that is idle and has room."""
-        device = self.device
-        room = self.metrics.budget_bytes - self._array_bytes() - self.cache.nbytes()
-        if (
-            given.nbytes > room
-            or not device.can_read(given)
-            or not device.lock.acquire(blocking=False)
-        ):
-            return False
-        try:
-            with device.borrowed():
-                array = device.xp.empty(
-                    given.shape, given.dtype, "C" if given.flags.c_contiguous else "F"
-                )
-                self.transfers.send(array, given)
-        except MemoryError:
-            return False
-        finally:
-            device.lock.release()
-        self.arrays[key] = array
-        self.metrics.bytes_in += array.nbytes * isinstance(given, np.ndarray)
-        return True
+        held = self._array_bytes() + self.cache.nbytes() + self.snapshots.nbytes()
+        return held + given.nbytes <= self.metrics.budget_bytes and self.snapshots.take(key, given)
 
     def on_host(self, given: Any) -> Any:
         if not isinstance(given, str):
@@ -89,14 +72,18 @@ class Runtime(Store):
     def allocate(
         self, what: str, needed: int, make: Callable[[], T], pinned: Collection[PreparedMatrix]
     ) -> T:
-        """Calls `make` once there is room for it, which matrices that are not pinned give up."""
+        """Calls `make` once there is room, which snapshots and unpinned matrices give up."""
         budget = self.metrics.budget_bytes
+        if self._array_bytes() + self.cache.nbytes(pinned) + needed > budget:
+            gc.collect()  # the traceback of a failed run holds its arrays in a cycle
         room = budget - self._array_bytes() - needed
         if (free := room + needed - self.cache.nbytes(pinned)) < needed:
             raise OutOfMemory(
                 f"{what} needs {needed:,} bytes on {self._name}, and {max(free, 0):,} are free of "
                 f"its budget of {budget:,}; drop arrays, add workers or raise gpuflow.memory-limit"
             )
+        if self.snapshots.nbytes() + self.cache.nbytes() > room:
+            self.snapshots.spill()
         self.cache.shrink(room, pinned)
         for last_try in (False, True):  # others may hold some of the device
             try:
@@ -104,6 +91,8 @@ class Runtime(Store):
             except MemoryError as error:
                 cause = str(error)
             if not last_try:
+                gc.collect()
+                self.snapshots.spill()
                 self.cache.shrink(0, pinned)
         raise OutOfMemory(
             f"{what} needs {needed:,} bytes on {self._name}, and its device has "
@@ -114,6 +103,6 @@ class Runtime(Store):
         return sum({id(array): array.nbytes for array in list(self.arrays.values())}.values())
 
     def stats(self) -> dict[str, int]:
-        self.metrics.array_bytes = self._array_bytes()
+        self.metrics.array_bytes = self._array_bytes() + self.snapshots.nbytes()
         self.metrics.matrix_bytes = self.cache.nbytes()
         return asdict(self.metrics)

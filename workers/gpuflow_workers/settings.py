@@ -9,7 +9,9 @@ _LARGEST = 2**63 - 1
 
 
 def whole_number(name: str, value: Any, least: int = 1, most: int = _LARGEST) -> int:
-    if not isinstance(value, Integral) or not least <= int(value) <= most:
-        bounds = f"of {least} or more" if most == _LARGEST else f"from {least} to {most:,}"
-        raise InputError(f"{name} must be a whole number {bounds}, not {value!r}")
-    return int(value)
+    is_whole = isinstance(value, Integral)
+    if is_whole and least <= value <= most:
+        return int(value)
+    open_ended = most == _LARGEST and not (is_whole and value > most)
+    bounds = f"of {least} or more" if open_ended else f"from {least} to {most:,}"
+    raise InputError(f"{name} must be a whole number {bounds}, not {value!r}")

@@ -23,14 +23,14 @@ class _Slot:
         self.submitted = 0
         self.recorded = 0
         """How many pieces of work the event stands for."""
-        self._failure: tuple[int, Exception] | None = None
+        self._failure: tuple[int, BaseException] | None = None
 
     def perform(self, number: int, function: Callable[..., Any], *args: Any) -> None:
         """Work that follows a failure would read what was never written, so it is skipped."""
         try:
             if not self._failure:
                 function(*args)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             self._failure = number, error
 
     def report(self, pieces: int) -> None:
@@ -129,6 +129,8 @@ class StreamPool:
 
     def follow(self, index: int, event: Event) -> None:
         """Makes a stream's later work wait for an event. The host does not wait."""
+        if not hasattr(event, "record"):
+            raise InputError(f"a stream follows an event, such as record(i) gives, not {event!r}")
         self[index].wait_event(event)
 
     def wait_event(self, index: int) -> None:
@@ -145,13 +147,17 @@ class StreamPool:
     def copy(self, target: Any, source: Any, stripes: int | None = None) -> None:
         """Copies a NumPy or CuPy array into another, a stripe on each stream, and waits.
 
-        It follows the work of the caller's current stream, and of the streams that it uses.
+        It follows the pool's earlier work, and that of the caller's current stream.
         """
+        self.wait_all()
         for arrival in self.start_copy(target, source, stripes):
             arrival.synchronize()
 
     def start_copy(self, target: Any, source: Any, stripes: int | None = None) -> list[Event]:
-        """As `copy`, but returns once `source` may change. The events are for what is under way."""
+        """As `copy`, but a stripe follows only its own stream, and the caller's.
+
+        It returns once `source` may change, with events for what is still under way.
+        """
         device = self._device
         slots = self._slots[: None if stripes is None else whole_number("stripes", stripes)]
         _require_copyable(target, source, device)

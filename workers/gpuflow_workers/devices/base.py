@@ -57,6 +57,12 @@ class Device(ABC):
             finally:
                 self.stream.synchronize()
 
+    def outlast(self, streams: Iterable[Any]) -> None:
+        """Waits before memory is freed, since the allocator knows only of its own stream's work."""
+        for stream in list(streams):
+            if self.is_host or not stream.is_capturing():
+                stream.synchronize()
+
     def can_read(self, array: Any) -> bool:
         """Whether it is on the host or on this device."""
         return isinstance(array, np.ndarray)

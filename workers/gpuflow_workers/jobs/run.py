@@ -32,12 +32,14 @@ def run(
 ) -> Outcome:
     """Keeps the outputs that have a key, and returns those to `fetch`.
 
-    Each input is given as the rank's part of a host array, a resident value's key, or a function.
+    Each input is given as the rank's part of a host array, a kept value's key, or a function.
     """
     runtime, gang, transport = rank
     assert transport
+    given = tuple(runtime.snapshots.get(x, x) if isinstance(x, str) else x for x in given)
     inputs = [_bound(runtime, *pair) for pair in zip(plan.inputs, given, strict=True)]
-    frame, ports = _agreed_memory(rank, plan, inputs, [isinstance(x, np.ndarray) for x in given])
+    loose = [isinstance(x, np.ndarray | runtime.device.xp.ndarray) for x in given]
+    frame, ports = _agreed_memory(rank, plan, inputs, loose)
     with ports.open():
         Executor(frame, ports, runtime.device, runtime.streams, gang, transport).run()
 
@@ -70,7 +72,7 @@ def _bound(runtime: Runtime, var: Var, given: Any) -> Any:
 
 
 def _agreed_memory(
-    rank: Rank[Runtime], plan: Plan, inputs: list[Any], hosts: list[bool]
+    rank: Rank[Runtime], plan: Plan, inputs: list[Any], loose: list[bool]
 ) -> tuple[Frame, Ports]:
     """No rank launches anything unless all have their matrices and their memory."""
     matrices = {i: x for i, x in enumerate(inputs) if isinstance(x, PreparedMatrix)}
@@ -78,7 +80,7 @@ def _agreed_memory(
         evicted = {position for position, matrix in matrices.items() if not matrix.parts}
         memory = refusal = None
         try:
-            memory = None if evicted else _memory(rank, plan, inputs, hosts, matrices)
+            memory = None if evicted else _memory(rank, plan, inputs, loose, matrices)
         except OutOfMemory as error:
             refusal = str(error)
         anywhere, refusals = zip(*rank.gang.all_gather((evicted, refusal)), strict=True)
@@ -95,7 +97,7 @@ def _memory(
     rank: Rank[Runtime],
     plan: Plan,
     inputs: list[Any],
-    hosts: list[bool],
+    loose: list[bool],
     matrices: dict[int, PreparedMatrix],
 ) -> tuple[Frame, Ports]:
     runtime, number = rank.store, rank.gang.rank
@@ -106,7 +108,7 @@ def _memory(
     device, transfers, routes = runtime.device, runtime.transfers, partial(runtime.route, number)
 
     def make() -> tuple[Frame, Ports]:
-        frame = Frame(executable, device, transfers, number, inputs, hosts, routes)
+        frame = Frame(executable, device, transfers, number, inputs, loose, routes)
         return frame, Ports(frame, device, transfers, rank.gang)
 
     queues = [
@@ -115,7 +117,7 @@ def _memory(
         for call in calls_of(plan.body)
         if isinstance(call.op, Consume)
     ]
-    needed = bytes_needed(executable, number, inputs, hosts) + ring_bytes(plan, number)
+    needed = bytes_needed(executable, number, loose) + ring_bytes(plan, number)
     return runtime.allocate(
         "the plan", needed + max(queues, default=0), make, list(matrices.values())
     )
