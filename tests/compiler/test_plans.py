@@ -147,3 +147,12 @@ def test_a_very_wide_graph_is_cut_into_kernels_that_fit(engine, size):
     x = gf.sync_in(np.ones(size))
     results = gf.sync_out(*(x * k for k in range(300)))
     assert [result[-1] for result in results] == list(range(300))
+
+
+@on("cpu-2", "cpu-comms", "cuda-comms")
+def test_a_kernel_beside_an_old_halo_still_waits_for_a_later_exchange(engine, capsys):
+    host = np.random.default_rng(0).random(N)
+    x = gf.sync_in(host)
+    y = (gf.csr(T(N)) @ x) * (x / x.sum()).max() + x
+    assert re.search(r"gather.*\nkernel .* while its halo travels", explained(capsys, y))
+    assert_same(y.compute(), T(N) @ host * (host / host.sum()).max() + host)
