@@ -99,6 +99,8 @@ class Feeding:
         self.source = source
         self.taken = 0
         """How many items `__next__` has given."""
+        # An earlier run's thread may yet bring in an item, which a later feed must get.
+        self._reads_ahead = id(iterator) in _readers or not source.is_exact
         self._reader = _readers.pop(id(iterator), _Reader(iterator))
         self._first = self._reader.used
 
@@ -129,7 +131,7 @@ class Feeding:
         reader.used = self._first + used
         for number in [number for number in list(reader.held) if number < reader.used]:
             reader.held.pop(number, None)
-        if self.is_shared and (reader.held or not self.source.is_exact):
+        if self.is_shared and self._reads_ahead:
             _readers[id(reader.iterator)] = reader
             with suppress(IndexError):
                 del _readers[list(_readers)[-_KEPT_READERS - 1]]

@@ -135,6 +135,27 @@ def test_a_feed_may_wait_for_a_tap_or_for_an_item_that_never_comes(engine):
     over.set()
 
 
+@on("cpu", "cpu-2")
+def test_an_item_that_arrives_after_two_loops_have_ended_goes_to_the_third(engine):
+    asked, late = threading.Event(), threading.Event()
+
+    def slow():
+        yield from (1, 2)
+        asked.set()
+        late.wait(PATIENCE)
+        yield from (3, 4)
+
+    def step(total):
+        gf.tap(lambda: asked.wait(PATIENCE))
+        return total + gf.feed(items, like=0)
+
+    items = slow()
+    assert int(gf.loop(step, 0, steps=9, until=lambda total: total > 0)) == 1
+    assert float(summing(items, 1)) == 2
+    late.set()
+    assert float(summing(items, 1)) == 3
+
+
 def broken(items):
     yield from items
     raise OSError("the camera is unplugged")
