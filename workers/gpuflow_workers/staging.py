@@ -13,7 +13,8 @@ import numpy as np
 
 from .devices.base import Device, Event
 
-CHUNK_BYTES = 1 << 21
+CHUNK_BYTES = 1 << 22
+"""With smaller ones, the threads spend their time waiting for the GIL."""
 
 
 class _Buffer(NamedTuple):

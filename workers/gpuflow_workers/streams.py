@@ -165,34 +165,43 @@ class StreamPool:
             raise InputError("the pool has no stream to copy on; add() one")
         if abs(_address(target) - _address(source)) < source.nbytes:
             source = source.copy("A")
-        to, start = _address(target), _address(source)
-        edges = [source.size * k // len(slots) * source.itemsize for k in range(len(slots) + 1)]
+        size, ends = source.size, (_address(target), _address(source))
+        edges = [size * k // len(slots) * source.itemsize for k in range(len(slots) + 1)]
+        spans = [(ends[0] + at, ends[1] + at, stop - at) for at, stop in pairwise(edges)]
         with device.selected():
-            earlier, staged = device.mark(device.current_stream()), []
-            inward = is_cupy(target) and device.is_pageable(start)
-            outward = is_cupy(source) and device.is_pageable(to)
+            earlier = device.mark(device.current_stream())
+            for slot in slots:
+                slot.stream.wait_event(earlier)
             try:
-                for slot, (at, stop) in zip(slots, pairwise(edges), strict=True):
-                    slot.stream.wait_event(earlier)
-                    stripe, stager = (to + at, start + at, stop - at), slot.stager
-                    if inward or outward:
-                        move = stager.to_device if inward else stager.to_host
-                        if slot is slots[-1]:  # this thread would only wait
-                            move(*stripe)
-                        else:
-                            staged.append(stager.thread.submit(move, *stripe))
-                    else:
-                        device.copy(*stripe, slot.stream)
-                for stripe_read in staged:
-                    stripe_read.result()
-                if inward:
+                if is_cupy(target) and device.is_pageable(ends[1]):
+                    _stage(Stager.to_device, slots, spans)
                     return [device.mark(slot.stream) for slot in slots]
+                if is_cupy(source) and device.is_pageable(ends[0]):
+                    _stage(Stager.to_host, slots, spans)
+                else:
+                    for slot, span in zip(slots, spans, strict=True):
+                        device.copy(*span, slot.stream)
                 _synchronize(slots)
                 return []
             except BaseException:  # an interrupt must not free memory that a stripe still uses
-                wait(staged)
                 _synchronize(slots)
                 raise
+
+
+def _stage(
+    move: Callable[..., None], slots: list[_Slot], spans: list[tuple[int, int, int]]
+) -> None:
+    """The calling thread takes the last stripe, since it would only wait."""
+    others = []
+    try:
+        for slot, span in zip(slots[:-1], spans, strict=False):
+            others.append(slot.stager.thread.submit(move, slot.stager, *span))
+        move(slots[-1].stager, *spans[-1])
+        for stripe in others:
+            stripe.result()
+    except BaseException:
+        wait(others)
+        raise
 
 
 def _synchronize(slots: list[_Slot]) -> None:

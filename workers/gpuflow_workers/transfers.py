@@ -7,7 +7,6 @@ import numpy as np
 from dask.system import CPU_COUNT
 
 from .devices.base import Device, Event
-from .staging import CHUNK_BYTES
 from .streams import StreamPool
 
 LARGE_BYTES = 1 << 20
@@ -31,7 +30,7 @@ class Transfers:
         else:  # only staging needs threads: one stream fills the link
             staged = isinstance(host, np.ndarray) and device.is_pageable(host.ctypes.data)
             most = min(_MOST_STRIPES, CPU_COUNT) if staged else 1
-        stripes = self.stripes or min(1 + isqrt(host.nbytes // CHUNK_BYTES), most)
+        stripes = self.stripes or max(1, min(isqrt(host.nbytes // LARGE_BYTES), most))
         pool.grow(stripes)
         return stripes
 
