@@ -31,7 +31,7 @@ def test_the_boundary_kernels_share_one_launch(engine, capsys):
 
 @on("reference")
 def test_a_wrong_result_is_reported(engine, monkeypatch, capsys):
-    monkeypatch.setattr(lattice_boltzmann, "TAU", 1.0)  # no longer that of VISCOSITY
+    monkeypatch.setattr(lattice_boltzmann, "TAU", 1.0)  # which does not match VISCOSITY
     assert not lattice_boltzmann.main(length=2, width=2)
     assert "WRONG" in capsys.readouterr().out
 
