@@ -6,13 +6,14 @@ from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
+from gpuflow_workers.dtypes import supported
 from gpuflow_workers.errors import Error, InputError
 from gpuflow_workers.jobs.run import locate
 
 from .engine.data import Resident
 from .engine.engine import backend_of, current_engine
 from .graph.array import Array, as_array, as_value
-from .graph.hosts import require_two_dimensions, supported
+from .graph.hosts import require_two_dimensions
 from .graph.sync import check, sync_in, sync_out
 from .graph.tracing import forbid_in_trace
 from .split import Block, Explicit, resolved
@@ -116,7 +117,7 @@ class Region:
             raise InputError(
                 f"{name} is {dtype}{list(shape)}, and cannot hold {value.dtype}{list(value.shape)}"
             )
-        if value.dtype.kind == "i" and value.dtype != dtype != np.result_type(value.dtype, dtype):
+        if value.dtype.kind == "i" and not np.can_cast(value.dtype, dtype):
             fits = value.astype(dtype) == value
             value = check(fits, value, InputError(f"a value of {name} is too much for {dtype}"))
         mirror.value, mirror.newer = value.astype(dtype), "device"

@@ -127,6 +127,7 @@ _ENGINES = {
     "cuda-comms": ("nccl_client", "cuda", {"gpuflow.transport": "comms"}),
 }
 DISTRIBUTED = ("cpu-2", "cpu-3", "cuda-nccl", "cuda-nccl-3")
+EVERY = ("reference", "cpu", "cpu-1", *DISTRIBUTED, "cuda")
 COMPILED = ("cpu", "cpu-sliced", "cuda", *DISTRIBUTED)
 _USUAL = ("reference", "cpu", "cpu-3", "cuda", "cuda-nccl", "cuda-nccl-3")
 

@@ -2,10 +2,8 @@ import numpy as np
 import pytest
 
 import gpuflow as gf
-from tests.conftest import DISTRIBUTED, on, threaded_cluster
+from tests.conftest import EVERY, on, threaded_cluster
 from tests.helpers import T, total
-
-EVERY = ("reference", "cpu", "cpu-1", *DISTRIBUTED, "cuda")
 
 
 @on(*EVERY)

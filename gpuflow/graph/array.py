@@ -8,13 +8,14 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import DTypeLike
 
+from gpuflow_workers.dtypes import supported
 from gpuflow_workers.errors import InputError
 from gpuflow_workers.ir import Shape
 
 from ..engine.engine import current_backend
 from . import build, indexing
 from .evaluate import evaluate
-from .hosts import is_lazy, is_worth_a_direct_copy, snapshot, supported
+from .hosts import is_lazy, is_worth_a_direct_copy, snapshot
 from .promotion import (
     PYTHON_TYPES,
     Operand,

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from gpuflow_workers.dtypes import supported
 from gpuflow_workers.errors import InputError
 from gpuflow_workers.ir import Shape
 
 from ..split import Explicit
 from . import build, counters
 from .array import Array
-from .hosts import supported
 from .sync import sync_in
 
 

@@ -7,6 +7,7 @@ import dask
 import dask.array as da
 import numpy as np
 
+from gpuflow_workers.dtypes import supported
 from gpuflow_workers.errors import InputError
 from gpuflow_workers.ir import Var
 from gpuflow_workers.splits import Split
@@ -15,7 +16,7 @@ from ..engine.data import Chunked, as_declared
 from ..engine.engine import backend_of, current_backend
 from . import build
 from .evaluate import evaluate
-from .hosts import is_lazy, require_two_dimensions, snapshot, supported
+from .hosts import is_lazy, require_two_dimensions, snapshot
 from .values import Value, engine_of, leaf
 
 

@@ -50,7 +50,8 @@ def evaluate_on(backend: Backend, wanted: Sequence[Value], fetch: bool) -> list[
 def _effects(wanted: Sequence[Value]) -> list[list[Value]]:
     """Each loop that feeds or taps has a gang to itself, in order.
 
-    So two can share an iterator, and a later failure does not lose what one has done.
+    So two can share an iterator, and a later failure does not lose what one has done. It keeps
+    every result that a pending array needs, since it must not run again.
     """
     nodes = {value.node for value in ancestry(wanted, lambda value: True) if value.node}
     effects = sorted((node for node in nodes if has_effect(node.op)), key=lambda node: node.order)
@@ -89,9 +90,7 @@ def _program(wanted: Sequence[Value]) -> tuple[Program, list[Value], list[Value]
     nodes = dict.fromkeys(value.node for value in ancestors if value.node)
     computed = [value for node in nodes for value in _pending_results(node)]
     unplaced = [v for v in inputs if isinstance(v.data, _ARRAYS) and v.shape and not v.layout]
-    # What has an effect must not run again for a result that another pending array needs.
-    kept = (v for v in computed + unplaced if v.is_held or (v.node and has_effect(v.node.op)))
-    outputs = list(dict.fromkeys([*wanted, *kept]))
+    outputs = list(dict.fromkeys([*wanted, *(v for v in computed + unplaced if v.is_held)]))
     variables = {value: input_var(i, value, value.layout) for i, value in enumerate(inputs)}
     return flatten(variables, nodes, outputs), inputs, outputs
 

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from gpuflow_workers.dtypes import supported
 from gpuflow_workers.errors import InputError
 
-from .hosts import require_two_dimensions, supported
+from .hosts import require_two_dimensions
 from .values import Type
 
 

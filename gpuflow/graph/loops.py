@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpuflow_workers.errors import InputError
-from gpuflow_workers.ir import Put
+from gpuflow_workers.ir import Op, Put
 
 from ..engine.ports import Sink, Source
 from ..ir.program import Loop, has_effect
@@ -74,12 +74,16 @@ def scan(
     return state, ys
 
 
-def if_wanted(make: Callable[[], list[Array]], types: Sequence[Type]) -> list[Array]:
-    """The arrays of a step that can fail. Under `only_if` they are zero when it is not wanted."""
+def call_node(op: Op, args: Sequence[Value], types: Sequence[Type]) -> list[Array]:
+    """A node of users' code, which can fail, and so stays in the step that it is written in.
+
+    Under `only_if` it runs only when it is wanted, and otherwise gives zeros.
+    """
     if not current_condition():
-        return make()
+        return hold(apply(op, args, types, current_trace()))
     zeros = [Array(build.full(shape, 0, dtype)) for shape, dtype in types]
-    return loop(lambda _: make(), zeros, steps=1)  # a loop heeds it, and its step need not
+    # A loop heeds the condition, and its step need not.
+    return loop(lambda _: call_node(op, args, types), zeros, steps=1)
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 from scipy.sparse import csr_array
 
+from gpuflow_workers.dtypes import supported
 from gpuflow_workers.errors import InputError
 from gpuflow_workers.ir import Shape
 
 from .array import Array, as_array, as_operand, as_value
-from .hosts import supported
 from .promotion import Operand, result_type
 from .sparse import Sparse
 from .sync import shares, sync_in

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from gpuflow_workers.dtypes import supported
 from gpuflow_workers.errors import InputError
 
 from . import build, indexing
 from .array import NUMPY_FUNCTIONS, Array, as_array, as_operand, as_value
-from .hosts import supported
 from .promotion import convert, result_type
 
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuflow_workers.codegen.ufuncs import PREDICATES, UFUNCS
+from gpuflow_workers.dtypes import supported
 from gpuflow_workers.errors import InputError
 
 from . import build
-from .hosts import supported
 from .tracing import user_line
 from .values import Value
 

@@ -16,11 +16,10 @@ from gpuflow_workers.units import MAX_STEPS, Recipe, count_units, function_of, s
 
 from ..engine.engine import current_engine
 from . import build
-from .array import Array, as_array, hold
+from .array import Array, as_array, as_value
 from .likes import Likes
-from .loops import if_wanted
-from .tracing import current_trace
-from .values import Type, apply, leaf
+from .loops import call_node
+from .values import Type, leaf
 
 _WIDEST_DEAL = 61
 """A prime, so that no usual period in the input gives one worker all the slow units."""
@@ -52,7 +51,7 @@ def launch(kernel: Any, *arrays: Any, out: Any) -> Any:
             raise InputError(f"{name} is in out=, so only its row i can be used, unlike at {line}")
         by_rows.append(array.shape[:1] == (rows,) and position not in summary.elsewhere)
     op = Launch(tuple(by_rows), function, types, is_debugging(), _oracle(kernel))
-    return outs.arranged(_node(op, args, outs.types))
+    return outs.arranged(call_node(op, list(map(as_value, args)), outs.types))
 
 
 def run_units(
@@ -87,7 +86,7 @@ def run_units(
     described = tuple(field_types.items())
     op = Consume(by_rows, recipe, described, written, shared_types, is_debugging(), _oracle(step))
     types = [Type(fields[name].shape, fields[name].dtype) for name in written]
-    results = _node(op, [seed, ids, *fields.values(), *shared], types)
+    results = call_node(op, list(map(as_value, [seed, ids, *fields.values(), *shared])), types)
     return fields | dict(zip(written, results, strict=True))
 
 
@@ -99,21 +98,15 @@ def map_blocks(fn: Callable[..., Any], *arrays: Any, like: Any) -> Any:
     """
     if not callable(fn):
         raise InputError(f"gf.map_blocks needs a function, not {fn!r}")
-    likes, args = Likes(like), list(map(as_array, arrays))
+    likes, args = Likes(like), list(map(as_value, arrays))
     op = MapBlocks((False, *(array.shape[:1] == (likes.rows,) for array in args)))
     if not any(op.by_rows):
         shapes = [array.shape for array in args]
         raise InputError(
             f"like= has {likes.rows} rows, but no array has: their shapes are {shapes}"
         )
-    function = Array(leaf(fn, (), np.dtype(object)))
-    return likes.arranged(_node(op, [function, *args], likes.types))
-
-
-def _node(op: Any, args: list[Array], types: list[Type]) -> list[Array]:
-    """It stays in the step that it is written in, since it can fail."""
-    values = [array._value for array in args]
-    return if_wanted(lambda: hold(apply(op, values, types, current_trace())), types)
+    function = leaf(fn, (), np.dtype(object))
+    return likes.arranged(call_node(op, [function, *args], likes.types))
 
 
 def _oracle(kernel: Any) -> Oracle:

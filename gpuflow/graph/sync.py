@@ -13,12 +13,12 @@ from ..engine.data import Resident
 from ..engine.engine import current_engine
 from ..split import Explicit, resolved
 from . import build, trees
-from .array import Array, as_array, as_value, hold
+from .array import Array, as_array, as_value
 from .evaluate import describe, evaluate, evaluate_on, ready_backend
 from .likes import Likes
-from .loops import if_wanted
-from .tracing import current_trace, outside_loops
-from .values import Value, apply, leaf
+from .loops import call_node
+from .tracing import outside_loops
+from .values import Value, leaf
 
 
 def sync_in(host: Any, *, split: Explicit | None = None) -> Array:
@@ -110,6 +110,4 @@ def on_host(fn: Callable[..., Any], *arrays: Any, like: Any) -> Any:
     if not callable(fn):
         raise InputError(f"gf.on_host needs a function, not {fn!r}")
     likes, args = Likes(like), [leaf(fn, (), np.dtype(object)), *map(as_value, arrays)]
-    return likes.arranged(
-        if_wanted(lambda: hold(apply(Host(), args, likes.types, current_trace())), likes.types)
-    )
+    return likes.arranged(call_node(Host(), args, likes.types))

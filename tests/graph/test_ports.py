@@ -10,10 +10,9 @@ import pytest
 
 import gpuflow as gf
 from gpuflow_workers.ports import RING
-from tests.conftest import DISTRIBUTED, on
+from tests.conftest import EVERY, on
 from tests.helpers import explained, total
 
-EVERY = ("reference", "cpu", "cpu-1", "cpu-comms", *DISTRIBUTED, "cuda", "cuda-comms")
 OVERLAPPED = ("cpu", "cpu-2", "cuda", "cuda-nccl")
 PATIENCE = 30
 
@@ -28,7 +27,7 @@ def summing(items, steps, seen=None, until=None, start=0.0):
     return gf.loop(step, start, steps=steps, until=until)
 
 
-@on(*EVERY)
+@on(*EVERY, "cpu-comms", "cuda-comms")
 def test_items_come_in_and_go_out_in_order_and_are_counted(engine):
     frames, seen = np.random.default_rng(0).integers(9, size=(12, 1500, 3)), []
 

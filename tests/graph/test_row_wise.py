@@ -7,11 +7,9 @@ import numpy as np
 import pytest
 
 import gpuflow as gf
-from tests.conftest import DISTRIBUTED, on
+from tests.conftest import DISTRIBUTED, EVERY, on
 from tests.helpers import T, assert_same, explained, total
 from tests.steps import WANDERING, WEIGHTS, counting, halve, in_python, wander, wanderers
-
-EVERY = ("reference", "cpu", "cpu-1", *DISTRIBUTED, "cuda")
 
 
 @gf.kernel
