@@ -20,6 +20,7 @@ from .graph.ports import feed, tap
 from .graph.row_wise import launch, map_blocks, run_units
 from .graph.shifts import shift
 from .graph.sync import check, explain, on_host, sync_in, sync_out
+from .graph.tracing import deferred
 from .kernels.kernel import kernel
 from .kernels.unit import Unit
 from .ranking import pagerank
@@ -44,6 +45,7 @@ __all__ = [
     "check",
     "csr",
     "csr_from_rows",
+    "deferred",
     "diags",
     "explain",
     "feed",

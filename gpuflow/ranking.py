@@ -13,8 +13,8 @@ from .graph.loops import loop
 from .graph.matrix import Matrix, as_sparse, of_sparse
 from .graph.sync import check, sync_in
 from .graph.tracing import outside_loops
+from .linalg.arguments import require_at_least_zero, step_limit, with_info
 from .linalg.info import Reason, TracedInfo
-from .linalg.problem import deliver, require_at_least_zero, step_limit
 
 ALPHA, TOL, MAXITER = 0.85, 1e-10, 1000
 
@@ -51,7 +51,7 @@ def rank_nodes(
     require_at_least_zero(tol=tol)
     if not 0 <= alpha <= 1:
         raise InputError(f"alpha must be from 0 to 1, not {alpha!r}")
-    return deliver(*_walk(csr(A), alpha, tol, step_limit(maxiter), personalization), like=A)
+    return with_info(*_walk(csr(A), alpha, tol, step_limit(maxiter), personalization), like=A)
 
 
 class _State(NamedTuple):

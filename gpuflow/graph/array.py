@@ -25,7 +25,7 @@ from .promotion import (
     result_type,
     unsupported,
 )
-from .tracing import current_trace
+from .tracing import is_deferred
 from .values import Value, leaf
 
 MOST_PENDING = 32
@@ -64,7 +64,7 @@ class Array:
             self._limit_depth()
 
     def _limit_depth(self) -> None:
-        if self._value.depth > MOST_PENDING and not current_trace():
+        if self._value.depth > MOST_PENDING and not is_deferred():
             self.persist()
 
     @property
@@ -157,6 +157,8 @@ class Array:
     __invert__ = _operators(np.invert)[0]
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        if ufunc is np.vecdot and method == "__call__" and options.keys() <= {"axis"}:
+            return NUMPY_FUNCTIONS[ufunc](*operands, **options)
         if method != "__call__" or options:
             what = f"{', '.join(options)}=" if method == "__call__" else f".{method}"
             raise TypeError(

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
 from gpuflow_workers.dtypes import supported
@@ -57,6 +58,16 @@ def vdot(a: Any, b: Any) -> Array:
     return Array(build.contract([(as_value(a.conj()), axes), (as_value(b), axes)], (), a.shape))
 
 
+def vecdot(a: Any, b: Any, axis: int = -1) -> Array:
+    a, b = as_array(a), as_array(b)
+    if a.shape != b.shape:
+        raise InputError(f"np.vecdot needs equal shapes, not {a.shape} and {b.shape}")
+    axis = normalize_axis_index(axis, a.ndim)
+    axes = tuple(a.ndim - 1 if own == axis else 0 for own in range(a.ndim))
+    operands = [(as_value(a.conj()), axes), (as_value(b), axes)]
+    return Array(build.contract(operands, a.shape[:axis] + a.shape[axis + 1 :], (a.shape[axis],)))
+
+
 def norm(x: Array, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     x = x if x.dtype.kind in "fc" else x.astype(np.float64)
     of_vectors = x.ndim == 1 or (axis is not None and np.ndim(axis) == 0)
@@ -77,6 +88,7 @@ NUMPY_FUNCTIONS.update(
         np.zeros_like: zeros_like,
         np.column_stack: column_stack,
         np.vdot: vdot,
+        np.vecdot: vecdot,
         np.linalg.norm: norm,
         np.dot: lambda a, b: Array(as_value(a)).dot(b),
         np.astype: Array.astype,

@@ -22,6 +22,7 @@ class Trace:
 
 _innermost: ContextVar[Trace | None] = ContextVar("trace", default=None)
 _condition: ContextVar[Any] = ContextVar("condition", default=None)
+_deferred: ContextVar[bool] = ContextVar("deferred", default=False)
 
 
 def current_trace() -> Trace | None:
@@ -49,6 +50,20 @@ def only_if(condition: Any) -> Iterator[None]:
         yield
     finally:
         _condition.reset(token)
+
+
+@contextmanager
+def deferred() -> Iterator[None]:
+    """Inside, no array is computed for being deep, so that a long program can run as one gang."""
+    token = _deferred.set(True)
+    try:
+        yield
+    finally:
+        _deferred.reset(token)
+
+
+def is_deferred() -> bool:
+    return _deferred.get() or current_trace() is not None
 
 
 def current_condition() -> Any:

@@ -1,7 +1,11 @@
 """Solvers with SciPy's arguments, written over the public graph. They hold no kernels."""
 
+from .bicgstab import bicgstab
 from .cg import cg
+from .gmres import gmres
 from .info import Info
 from .jacobi import jacobi
+from .minres import minres
+from .operators import Operator
 
-__all__ = ["Info", "cg", "jacobi"]
+__all__ = ["Info", "Operator", "bicgstab", "cg", "gmres", "jacobi", "minres"]

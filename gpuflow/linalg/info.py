@@ -15,14 +15,20 @@ class Reason(IntEnum):
     STAGNATION = 3
     INDEFINITE = 4
     NAN = 5
+    BREAKDOWN = 6
 
+
+# NumPy's scalars keep their dtype in a loop's state, which is therefore traced only once.
+RUNNING, CONVERGED, MAXITER, STAGNATION, INDEFINITE, NAN, BREAKDOWN = map(np.int32, Reason)
 
 _ADVICE = {
-    Reason.CONVERGED: "",
-    Reason.MAXITER: "raise maxiter, or use a preconditioner",
-    Reason.STAGNATION: "rounding allows no smaller residual; loosen the tolerance, or use float64",
-    Reason.INDEFINITE: "the matrix or the preconditioner is not positive definite",
-    Reason.NAN: "a value became NaN or left the range of its dtype; check the scale of the input",
+    "maxiter": "raise maxiter, or use a preconditioner",
+    "stagnation": "the residual has stopped falling; loosen the tolerance, use float64 or a "
+    "preconditioner, raise GMRES's restart, or check that the matrix is not singular",
+    "indefinite": "the matrix or the preconditioner is not Hermitian and definite; "
+    "use minres for an indefinite matrix, and otherwise gmres",
+    "nan": "a value became NaN or left the range of its dtype; check the scale of the input",
+    "breakdown": "the method met a zero divisor; use gmres, or another x0 or preconditioner",
 }
 
 
@@ -30,35 +36,47 @@ class Info(int):
     """SciPy's integer: 0 if converged, the iterations if the tolerance was not reached, and
     negative after a breakdown.
 
-    `reason` is "converged", "maxiter", "stagnation", "indefinite" or "nan". For a linear system,
-    `residual` is `|b - A x| / |b|`, recomputed from the `x` returned.
+    `reason` is "converged", "maxiter", "stagnation", "indefinite", "nan" or "breakdown". For a
+    linear system, `residual` is `|b - A x| / |b|`, recomputed from the `x` returned.
     """
 
     converged: bool
     reason: str
     iterations: int
     residual: float
+    columns: tuple["Info", ...] = ()
+    """With several right-hand sides, the ending of each. The whole is that of the worst."""
 
-    def __new__(cls, code: int, iterations: int, residual: float) -> Self:
+    def __new__(cls, code: int, iterations: int, residual: float, steps: int | None = None) -> Self:
+        """`steps` are the iterations in the unit of `maxiter`, where that is another."""
         reason = Reason(code)
-        broke_down = reason >= Reason.INDEFINITE
-        number = 0 if reason == Reason.CONVERGED else -reason if broke_down else max(iterations, 1)
-        self = super().__new__(cls, number)
+        self = super().__new__(cls, _number(reason, iterations if steps is None else steps))
         self.converged = reason == Reason.CONVERGED
         self.reason = reason.name.lower()
         self.iterations = int(iterations)
         self.residual = float(residual)
         return self
 
+    @classmethod
+    def of(cls, code: Any, *others: Any) -> Self:
+        """From scalars, or from arrays with an element for each column."""
+        if not np.ndim(code):
+            return cls(code, *others)
+        self = cls(code.max(initial=CONVERGED), *(other.max(initial=0) for other in others))
+        self.columns = tuple(cls(*column) for column in zip(code, *others, strict=True))
+        return self
+
     def __getnewargs__(self) -> Any:
-        return Reason[self.reason.upper()], self.iterations, self.residual
+        return Reason[self.reason.upper()], self.iterations, self.residual, int(self)
 
     @property
     def summary(self) -> str:
         """One line, with advice if it did not converge."""
         ending = "converged" if self.converged else f"not converged ({self.reason})"
+        if failed := sum(not column.converged for column in self.columns):
+            ending = f"{failed} of {len(self.columns)} columns {ending}"
         line = f"{ending} after {self.iterations} iterations, residual {self.residual:.2e}"
-        return line if self.converged else f"{line}: {_ADVICE[Reason[self.reason.upper()]]}"
+        return line if self.converged else f"{line}: {_ADVICE[self.reason]}"
 
     def __repr__(self) -> str:
         return f"<Info {int(self)}: {self.summary}>"
@@ -67,11 +85,17 @@ class Info(int):
 
 
 class TracedInfo(Array):
-    """What a solver inside `gf.loop` returns in place of `Info`: the same integer, traced."""
+    """What a solver inside `gf.loop` returns in place of `Info`: the same integer, traced.
 
-    def __init__(self, code: Array, iterations: Array, residual: Array) -> None:
-        self.converged = code == int(Reason.CONVERGED)
+    With several right-hand sides, it and its attributes have an element for each.
+    """
+
+    def __init__(self, code: Any, iterations: Any, residual: Any, steps: Any = None) -> None:
+        self.converged = code == CONVERGED
         self.iterations = iterations
         self.residual = residual
-        failure = np.where(code >= int(Reason.INDEFINITE), -code, np.maximum(iterations, 1))
-        super().__init__(as_value(np.where(self.converged, 0, failure)))
+        super().__init__(as_value(_number(code, iterations if steps is None else steps)))
+
+
+def _number(code: Any, steps: Any) -> Any:
+    return np.where(code == CONVERGED, 0, np.where(code >= INDEFINITE, -code, np.maximum(steps, 1)))

@@ -1,33 +1,47 @@
 """The Jacobi preconditioner."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from gpuflow_workers.errors import InputError
 
-from ..graph.array import Array
-from ..graph.constructors import csr
 from ..graph.creation import arange
 from ..graph.sync import check, known, sync_in
+from .operators import Operator, matrix_of
 
 _ZERO = "Jacobi divides by the diagonal, which is zero"
 
 
-def jacobi(A: Any) -> Callable[[Array], Array]:
-    """Division by A's diagonal, for a solver's `M`. `M="jacobi"` builds it anew for each solve."""
-    if callable(A):
-        raise InputError("Jacobi needs the diagonal of a matrix, and A is a function")
-    diagonal = csr(A).diagonal()
+def jacobi(A: Any, *, absolute: bool = False) -> Operator:
+    """Division by A's diagonal, for a solver's `M`. `M="jacobi"` builds it anew for each solve.
+
+    With `absolute` it divides by the magnitudes, and so is positive definite, as MINRES needs.
+    """
+    diagonal = nonzero_diagonal(A)
+    inverse = 1 / (abs(diagonal) if absolute else diagonal)
+    return Operator(
+        inverse.shape * 2,
+        lambda r: scaled_rows(inverse, r),
+        lambda r: scaled_rows(inverse.conj(), r),
+        blocks=True,
+        dtype=inverse.dtype,
+        name="jacobi",
+    )
+
+
+def scaled_rows(scales: Any, x: Any) -> Any:
+    return (scales[:, None] if x.ndim == 2 else scales) * x
+
+
+def nonzero_diagonal(A: Any) -> Any:
+    diagonal = matrix_of(A, "Jacobi").diagonal()
     n = len(diagonal)
     first_zero: Any = np.where(diagonal == 0, arange(n), n).min() if n else sync_in(n)
     facts = known(first_zero, diagonal.imag.any())
     if facts is None:
-        diagonal = check(first_zero == n, diagonal, InputError(f"{_ZERO} in some row"))
-    elif facts[0] < n:
+        return check(first_zero == n, diagonal, InputError(f"{_ZERO} in some row"))
+    if facts[0] < n:
         raise InputError(f"{_ZERO} in row {facts[0]} (from 0)")
-    elif not facts[1]:  # a Hermitian matrix has a real diagonal, which is half the bytes to read
-        diagonal = diagonal.real
-    inverse = 1 / diagonal
-    return lambda r: inverse * r
+    # A Hermitian matrix has a real diagonal, which is half the bytes to read.
+    return diagonal if facts[1] else diagonal.real

@@ -150,10 +150,10 @@ def test_a_second_solve_compiles_nothing(engine):
     ("message", "changes"),
     [
         ("must be 3 x 3", {"b": np.ones(3)}),
-        ("must be a vector", {"b": np.ones((4, 2))}),
+        ("must be a vector", {"b": 1.0}),
         ("b has a NaN", {"b": [1, 2, np.nan, 4]}),
         ("x0 has a NaN", {"x0": [np.inf] * 4}),
-        ("x0 has 2 rows", {"x0": [1, 2]}),
+        ("x0 has shape \\(2,\\)", {"x0": [1, 2]}),
         ("rtol must be 0 or more", {"rtol": np.nan}),
         ("maxiter must be a whole", {"maxiter": 1e3}),
         ("by name there is: jacobi", {"M": "ilu"}),

@@ -1,0 +1,99 @@
+"""What every solver does first and last: take the user's arguments in, and hand the answer back."""
+
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from gpuflow_workers.devices.local import is_cupy
+from gpuflow_workers.errors import InputError
+
+from ..graph.array import Array
+from ..graph.hosts import is_lazy
+from ..graph.loops import MOST_STEPS
+from ..graph.matrix import Matrix
+from ..graph.sync import check, persist, sync_in, sync_out
+from ..graph.tracing import current_trace
+from .info import Info, TracedInfo
+from .operators import Operator
+
+
+def finite(given: Any, name: str) -> Any:
+    """The array in an inexact dtype. A NaN in it fails the solve before it starts."""
+    array = sync_in(given)
+    if array.dtype.kind not in "fc":
+        return array.astype(np.float64)
+    return check(np.isfinite(array), array, InputError(f"{name} has a NaN or an infinity"))
+
+
+def vector(given: Any, name: str, columns: bool = False) -> Any:
+    """As in SciPy, one column is a vector. Several are allowed if `columns` is set."""
+    array = finite(given, name)
+    if array.shape[1:] == (1,):
+        array = array[:, 0]
+    if array.ndim != 1 and not (columns and array.ndim == 2):
+        raise InputError(f"{name} must be a vector, but has shape {array.shape}")
+    return array
+
+
+def unit_scale(array: Any) -> Any:
+    """For each column, a power of two near its largest value.
+
+    Dividing by it changes no digit, and keeps the squares of tiny and huge values in range.
+    """
+    largest = abs(array).max(axis=0) if len(array) else abs(array).sum(axis=0)
+    return np.where(largest > 0, np.exp2(np.floor(np.log2(largest) - 1)), 1)
+
+
+def require_at_least_zero(**settings: Any) -> None:
+    for name, value in settings.items():
+        number = isinstance(value, Real) or getattr(value, "shape", None) == ()
+        if not isinstance(value, Array) and not (number and value >= 0):
+            raise InputError(f"{name} must be 0 or more, not {value!r}")
+
+
+def whole(value: Any, name: str, least: int = 0) -> int:
+    if not isinstance(value, Integral) or value < least:
+        raise InputError(f"{name} must be a whole number of {least} or more, not {value!r}")
+    return min(int(value), MOST_STEPS)
+
+
+def step_limit(maxiter: Any, name: str = "maxiter") -> Any:
+    return maxiter if isinstance(maxiter, Array) else whole(maxiter, name)
+
+
+def require_callable(callback: Any) -> None:
+    if callback is not None and not callable(callback):
+        raise InputError(f"callback must be a function, not {callback!r}")
+
+
+def refuse(argument: str, remedy: str) -> InputError:
+    """For an argument of SciPy's that we do not support."""
+    return InputError(f"gpuflow does not support {argument}: {remedy}")
+
+
+def delivered(results: list[Any], facts: list[Any], like: Any) -> tuple[list[Any], list[Any]]:
+    """Runs a solver, as one gang. Its results come in the kind of `like`, and its facts as NumPy.
+
+    Inside a loop both stay traced. Let go of all other arrays first, or the sync keeps them.
+    """
+    if current_trace():
+        return results, facts
+    if isinstance(like, Array | Matrix | Operator) or is_lazy(like):
+        persist(*results, *facts)
+        results = [x.to_dask() for x in results] if is_lazy(like) else results
+        return results, list(map(sync_out, facts))
+    hosts = sync_out(*results, *facts)
+    hosts = list(hosts) if isinstance(hosts, tuple) else [hosts]
+    results, facts = hosts[: len(results)], hosts[len(results) :]
+    if is_cupy(like):
+        import cupy
+
+        results = list(map(cupy.asarray, results))
+    return results, facts
+
+
+def with_info(x: Array, *ending: Any, like: Any) -> tuple[Any, Any]:
+    """`ending` is what `Info` takes."""
+    (result,), facts = delivered([x], list(ending), like)
+    return result, TracedInfo(*facts) if current_trace() else Info.of(*facts)

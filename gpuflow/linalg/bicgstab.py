@@ -1,0 +1,83 @@
+"""The stabilised biconjugate gradient method (van der Vorst, 1992)."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..graph.loops import loop
+from ..graph.tracing import deferred
+from .arguments import with_info
+from .info import BREAKDOWN, NAN, RUNNING
+from .system import Attempt, System, dot, norm, solved
+
+
+def bicgstab(
+    A: Any,
+    b: Any,
+    x0: Any = None,
+    *,
+    rtol: Any = 1e-5,
+    atol: Any = 0.0,
+    maxiter: Any = None,
+    M: Any = None,
+    callback: Callable[[Any], Any] | None = None,
+    residuals: list[Any] | None = None,
+) -> tuple[Any, Any]:
+    """Solves `A x = b` for any square A, with the arguments and the ending of `cg`.
+
+    An iteration takes two products. After a breakdown it starts again, if it has made progress.
+    """
+    with deferred():
+        system = System(A, b, x0, M, rtol, atol, callback, residuals)
+        ending = solved(system, _iterate, system.step_limit(maxiter))
+        del system
+    return with_info(*ending, like=b)
+
+
+class _State(NamedTuple):
+    x: Any
+    r: Any
+    p: Any
+    rho: Any
+    residual: Any
+    iterations: Any
+    fault: Any
+
+
+def _iterate(system: System, start: Attempt, target: Any, maxiter: Any) -> _State:
+    shadow = start.r
+
+    def step(old: _State) -> _State:
+        y = system.precondition(old.p)
+        v = system.A @ y
+        pivot = dot(shadow, v)
+        alpha = _ratio(old.rho, pivot)
+        s = old.r - alpha * v
+        z = system.precondition(s)
+        t = system.A @ z
+        omega = _ratio(dot(t, s), dot(t, t).real)
+        x = old.x + alpha * y + omega * z
+        r = s - omega * t
+        rho, residual = dot(shadow, r), norm(r)
+        p = r + rho / old.rho * (alpha / omega) * (old.p - omega * v)
+        system.report(x, residual)
+
+        vanished = (alpha == 0) | (omega == 0) | (abs(rho / residual) < least)
+        broken = (vanished | (residual > greatest)) & (residual > target)
+        fault = np.where(np.isfinite(residual), np.where(broken, BREAKDOWN, RUNNING), NAN)
+        return _State(x, r, p, rho, residual, old.iterations + 1, fault)
+
+    # A residual that has grown past the greatest has lost every digit of b.
+    least, greatest = system.eps**2 * start.residual, start.residual / system.eps
+    rho = dot(shadow, start.r)
+    return loop(
+        step,
+        _State(start.x, start.r, start.r, rho, start.residual, start.iterations, RUNNING),
+        steps=maxiter - start.iterations,
+        until=lambda state: (state.residual <= target) | (state.fault != RUNNING),
+    )
+
+
+def _ratio(numerator: Any, denominator: Any) -> Any:
+    return np.where(denominator == 0, 0, numerator / denominator)

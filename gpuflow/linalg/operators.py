@@ -1,0 +1,181 @@
+"""Whatever acts as a matrix, in the one form that the solvers use."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from gpuflow_workers.errors import InputError
+from gpuflow_workers.ir import Shape
+
+from ..graph.array import Array
+from ..graph.constructors import csr
+from ..graph.creation import random, zeros
+from ..graph.hosts import is_lazy
+from ..graph.matrix import Matrix
+from ..graph.sync import on_host, sync_in
+from ..graph.tracing import deferred
+
+Function = Callable[[Any], Any]
+
+
+class Operator:
+    """A linear map, given as a function from `gf.Array` to `gf.Array` that is traced.
+
+    `rmatvec` applies the conjugate transpose. With `blocks`, both take an `(n, k)` array too, and
+    otherwise they are called for each column. `dtype` is found by tracing if it is not given.
+    """
+
+    __array_ufunc__ = None
+    matrix: Matrix | None = None
+    """The one that it multiplies by, if it was made from one."""
+
+    def __init__(
+        self,
+        shape: Shape,
+        matvec: Function,
+        rmatvec: Function | None = None,
+        *,
+        blocks: bool = False,
+        dtype: DTypeLike | None = None,
+        name: str = "the operator",
+    ) -> None:
+        if np.shape(shape) != (2,) or not all(isinstance(n, Integral) and n >= 0 for n in shape):
+            raise InputError(f"{name} needs a shape of two whole numbers, not {shape!r}")
+        if not callable(matvec):
+            raise InputError(f"{name} needs a function as its matvec, not {matvec!r}")
+        self.shape = tuple(map(int, shape))
+        self.name = name
+        self._matvec, self._rmatvec, self._blocks, self._dtype = matvec, rmatvec, blocks, dtype
+
+    def __repr__(self) -> str:
+        return f"<gpuflow.linalg.Operator {list(self.shape)}: {self.name}>"
+
+    def __matmul__(self, x: Any) -> Any:
+        x = sync_in(x)
+        if x.shape[:1] != self.shape[1:]:
+            raise InputError(f"{self.name} has shape {self.shape}, and cannot multiply {x.shape}")
+        with deferred():
+            if x.ndim == 2 and not self._blocks:
+                return np.column_stack([self @ x[:, j] for j in range(x.shape[1])])
+            y = sync_in(self._matvec(x))
+        if y.shape != self.shape[:1] + x.shape[1:]:
+            raise InputError(f"{self.name} turns shape {x.shape} into {y.shape}")
+        return y
+
+    __call__ = __matmul__
+
+    @cached_property
+    def H(self) -> "Operator":
+        """The conjugate transpose."""
+        if self._rmatvec is None:
+            raise InputError(
+                f"the conjugate transpose of {self.name} is needed: "
+                "give it as gf.linalg.Operator(shape, matvec, rmatvec)"
+            )
+        name, shape = f"the conjugate transpose of {self.name}", self.shape[::-1]
+        return Operator(
+            shape, self._rmatvec, self._matvec, blocks=self._blocks, dtype=self._dtype, name=name
+        )
+
+    def result_dtype(self, dtype: DTypeLike) -> np.dtype:
+        """That of its product with a vector of `dtype`."""
+        own = (self @ zeros(self.shape[1], dtype)).dtype if self._dtype is None else self._dtype
+        return np.result_type(own, dtype)
+
+
+def as_operator(given: Any, name: str, rows: int | None = None, blocks: bool = False) -> Operator:
+    """A plain function is square, with `rows` rows, and is given `blocks` if that is set."""
+    if isinstance(given, Operator):
+        return given
+    if hasattr(given, "matvec") and hasattr(given, "shape"):
+        return _on_the_host(given, name)
+    if callable(given) and not is_lazy(given):
+        if rows is None:
+            raise InputError(
+                f"{name} is a function, so its shape is unknown: "
+                "give it as gf.linalg.Operator(shape, matvec)"
+            )
+        return Operator((rows, rows), given, blocks=blocks, name=name)
+    if isinstance(given, Array) and given.ndim != 2:
+        raise InputError(f"{name} must have two dimensions, but has shape {given.shape}")
+    # A dense array of ours may be traced, so it is multiplied where it lies.
+    A = given if isinstance(given, Array) else csr(given)
+
+    def adjoint(y: Array) -> Array:
+        return (A.H if isinstance(A, Matrix) else A.conj().T) @ y
+
+    operator = Operator(A.shape, A.__matmul__, adjoint, blocks=True, dtype=A.dtype, name=name)
+    operator.matrix = A if isinstance(A, Matrix) else None
+    return operator
+
+
+def as_square(given: Any, name: str, rows: int | None = None, blocks: bool = False) -> Operator:
+    operator = as_operator(given, name, rows, blocks)
+    if rows is not None and operator.shape != (rows, rows):
+        raise InputError(f"{name} has shape {operator.shape}, but it must be {rows} x {rows}")
+    if operator.shape[0] != operator.shape[1]:
+        raise InputError(f"{name} has shape {operator.shape}, but it must be square")
+    return operator
+
+
+def matrix_of(given: Any, purpose: str) -> Matrix:
+    """The square matrix behind A, for what needs its entries."""
+    if isinstance(given, Operator):
+        given = given.matrix or given
+    if hasattr(given, "matvec") or (callable(given) and not is_lazy(given)):
+        raise InputError(f"{purpose} needs the entries of a matrix, and A is a function")
+    matrix = csr(given)
+    if matrix.shape[0] != matrix.shape[1]:
+        raise InputError(f"{purpose} needs a square matrix, but A has shape {matrix.shape}")
+    return matrix
+
+
+def is_hermitian(A: Operator, dtype: DTypeLike = float) -> Array:
+    """Whether `A - A^H` is no larger than rounding makes it, in the Frobenius norm.
+
+    Two products with random vectors estimate that, so A need not be transposed or gathered.
+    """
+    own = np.result_type(A.result_dtype(np.float32), np.float32)
+    real = np.finfo(A.result_dtype(dtype)).dtype
+    x, y = (2 * random(A.shape[0], seed, real) - 1 for seed in (1, 2))
+    Ax, Ay = A @ x, A @ y
+    scale = np.maximum(abs(Ax).max(), np.finfo(real).tiny) if A.shape[0] else 1
+    Ax, Ay = Ax / scale, Ay / scale
+    tolerance = max(1e-11, 100 * np.finfo(own).eps)
+    return ~(abs(np.vdot(y, Ax) - np.vdot(Ay, x)) > tolerance * np.linalg.norm(Ax))
+
+
+def _on_the_host(foreign: Any, name: str) -> Operator:
+    """SciPy's operators are NumPy code, and CuPy's cannot be traced either."""
+    own = getattr(foreign, "dtype", None)
+
+    def through(rows: int, of_vector: str, of_block: str) -> Function:
+        def apply(x: Array) -> Array:
+            dtype = np.result_type(own or x.dtype, x.dtype)
+            call = partial(_call_foreign, foreign, of_vector if x.ndim == 1 else of_block)
+            call.__name__ = f"{name}.{of_vector}"  # type: ignore[attr-defined]
+            return on_host(call, x, like=np.zeros_like(x, dtype, shape=(rows, *x.shape[1:])))
+
+        return apply
+
+    rows, columns = foreign.shape
+    return Operator(
+        foreign.shape,
+        through(rows, "matvec", "matmat"),
+        through(columns, "rmatvec", "rmatmat") if hasattr(foreign, "rmatvec") else None,
+        blocks=hasattr(foreign, "matmat"),
+        dtype=own,
+        name=name,
+    )
+
+
+def _call_foreign(foreign: Any, method: str, x: np.ndarray) -> Any:
+    if any(kind.__module__.startswith("cupyx.") for kind in type(foreign).__mro__):
+        import cupy
+
+        x = cupy.asarray(x)
+    return getattr(foreign, method)(x)

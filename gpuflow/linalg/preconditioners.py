@@ -1,0 +1,25 @@
+"""A solver's `M`, which may be a name."""
+
+from collections.abc import Callable
+from typing import Any
+
+from gpuflow_workers.errors import InputError
+
+from ..graph.matrix import share_splits
+from .jacobi import jacobi
+from .operators import Operator, as_square
+
+BY_NAME: dict[str, Callable[[Any], Operator]] = {"jacobi": jacobi}
+
+
+def as_preconditioner(M: Any, A: Operator, blocks: bool = False) -> Operator | None:
+    if M is None:
+        return None
+    if isinstance(M, str):
+        if M not in BY_NAME:
+            raise InputError(f"M is {M!r}; by name there is: {', '.join(BY_NAME)}")
+        M = BY_NAME[M](A)
+    M = as_square(M, "M", A.shape[0], blocks)
+    if A.matrix and M.matrix:
+        share_splits(A.matrix, M.matrix)
+    return M

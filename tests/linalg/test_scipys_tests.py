@@ -1,0 +1,58 @@
+"""SciPy's own tests of its solvers, from its wheel, with ours in their place."""
+
+import importlib.util
+import os
+from pathlib import Path
+
+import pytest
+import scipy.sparse.linalg
+
+import gpuflow as gf
+from tests.conftest import on
+
+OURS = ("bicgstab", "cg", "gmres", "minres")
+FOLDER = Path(scipy.sparse.linalg._isolve.__file__).parent / "tests"
+# Each small size compiles kernels of its own, so the usual run takes one matrix to the CPU.
+COMPILED_CASE = "poisson1d"
+
+
+def _loaded(name):
+    """A copy of the module of our own, whose imports find our solvers."""
+    spec = importlib.util.spec_from_file_location(f"scipys_{name}", FOLDER / f"{name}.py")
+    module = importlib.util.module_from_spec(spec)
+    with pytest.MonkeyPatch.context() as patch:
+        for solver in OURS:
+            for package in (scipy.sparse.linalg, scipy.sparse.linalg._isolve):
+                patch.setattr(package, solver, getattr(gf.linalg, solver))
+        spec.loader.exec_module(module)
+    return module
+
+
+iterative = _loaded("test_iterative")
+iterative._SOLVERS[:] = [getattr(gf.linalg, name) for name in OURS if name != "lsqr"]
+OF_OTHER_SOLVERS = ("test_show", "TestQMR")
+for _module in (iterative, _loaded("test_minres")):
+    for _name, _test in vars(_module).items():
+        if _name.lower().startswith("test") and _name not in OF_OTHER_SOLVERS:
+            globals()[_name] = _test
+
+
+@pytest.fixture(params=iterative._SOLVERS)
+def solver(request):
+    return request.param
+
+
+@pytest.fixture(params=iterative.IterativeParams().generate_tests(), ids=lambda case: case.name)
+def case(request):
+    return request.param
+
+
+pytestmark = on("reference", "cpu", "cuda")
+
+
+@pytest.fixture(autouse=True)
+def _on_an_engine(request, engine):
+    case = request.node.callspec.params.get("case")
+    usual = engine.device != "cpu" or (case and case.name.startswith(COMPILED_CASE))
+    if not usual and not os.environ.get("GPUFLOW_TEST_LONG"):
+        pytest.skip("minutes of compiling; set GPUFLOW_TEST_LONG=1")
