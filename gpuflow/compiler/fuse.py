@@ -11,6 +11,7 @@ from gpuflow_workers.plan import DeviceStep, HostCall, Kernel, Transfer, UserKer
 
 from ..ir.program import Loop, Program
 from .builder import fresh
+from .partners import paired
 from .stages import STAGE_CAPACITY, TRANSFERS, fits_head, time_equations
 from .timing import Phase
 
@@ -49,7 +50,7 @@ def _hand_over(stage: Stage, following: Stage) -> None:
     """Moves a stage's scalar work to the head of the next, if a sweep follows at once.
 
     Each block of that sweep then finishes the reductions for itself, which takes less time than
-    finding the last block of this one.
+    finding the last block of this one. A sweep with a halo is two launches, and finishes its own.
     """
     sweep, tail = stage[Phase.SWEEP], stage[Phase.TAIL]
     crossing = [equation for equation in sweep if equation.crosses_rows]
@@ -58,6 +59,7 @@ def _hand_over(stage: Stage, following: Stage) -> None:
     if (
         stage[Phase.AFTER]
         or not following[Phase.SWEEP]
+        or (crossing and any(equation.needs_halo for equation in sweep))
         or any(equation.result.shape for equation in crossing)
         or not all(map(fits_head, tail))
         or len(crossing) + len(moved) + len(following[Phase.HEAD]) > STAGE_CAPACITY
@@ -80,9 +82,12 @@ def _args(equations: Iterable[Equation]) -> set[int]:
 def _kernels(stage: Stage, needed: set[int]) -> list[Kernel]:
     """A kernel for each split. The last has the tail, and keeps the scalars needed later."""
     sweeps: dict[object, list[Equation]] = defaultdict(list)
+    partners = paired(stage[Phase.SWEEP])
     for equation in stage[Phase.SWEEP]:
         assert equation.rows
-        sweeps[equation.result if equation.is_tiled else equation.rows.split].append(equation)
+        result = equation.result
+        key = partners.get(result, result) if equation.is_tiled else equation.rows.split
+        sweeps[key].append(equation)
     ordered = sorted(sweeps.values(), key=lambda sweep: any(e.crosses_rows for e in sweep))
     heads = stage[Phase.HEAD]
     kernels = [Kernel(_feeding(heads, _args(sweep)), tuple(sweep), (), ()) for sweep in ordered]

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gpuflow_workers.ir import Product
 from gpuflow_workers.plan import Kernel, Merged, UserKernel
 
 from .fuse import FusedLoop, Step
@@ -36,9 +35,7 @@ def _is_mergeable(kernel: Member) -> bool:
     if kernel.split and max(kernel.split.sizes) > _SMALL_ROWS:
         return False
     return isinstance(kernel, UserKernel) or not any(
-        (e.is_update and not e.in_registers)
-        or (isinstance(e.op, Product) and "outer" in e.op.parts)
-        for e in kernel.equations
+        (e.is_update and not e.in_registers) or e.needs_halo for e in kernel.equations
     )
 
 

@@ -13,6 +13,7 @@ from gpuflow_workers.splits import Split
 
 from ..ir.program import Loop, Program, has_effect
 from .collectives import delayed_gathers
+from .partners import delayed_partners
 from .timing import Phase, Time
 
 TRANSFERS = (Move, Shuffle, Shadow, Halo, Gather)
@@ -24,8 +25,11 @@ _HEAD_WORK = 64
 
 def time_equations(program: Program) -> list[Time]:
     timetable = _Timetable(program, {})
-    if delays := delayed_gathers(program, timetable.times):
-        timetable = _Timetable(program, delays)
+    delays: dict[int, int] = {}
+    for rule in (delayed_partners, delayed_gathers):
+        if more := rule(program, timetable.times):
+            delays |= more
+            timetable = _Timetable(program, delays)
     for index in reversed(range(len(program.equations))):
         timetable.sink(index)
     return timetable.times

@@ -161,7 +161,7 @@ class ClusterBackend(GangBackend):
                 raise WorkerLost(
                     f"a feed or a tap cannot reach worker {address}: {error}"
                 ) from error
-            return answer.contents
+            return plugin.opened(answer)
 
         return self._await(lambda: asyncio.gather(*map(ask, self._members, requests)), [])
 

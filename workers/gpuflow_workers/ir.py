@@ -257,6 +257,10 @@ class Equation:
         return isinstance(self.op, Product | Shift | Pick)
 
     @property
+    def needs_halo(self) -> bool:
+        return isinstance(self.op, Product) and "outer" in self.op.parts
+
+    @property
     def is_tiled(self) -> bool:
         """Whether it has too many accumulators for one pass over the rows."""
         return self.crosses_rows and self.result.size > REGISTER_WIDTH

@@ -11,7 +11,7 @@ import numpy as np
 from distributed import WorkerPlugin, get_worker
 from distributed.comm import Comm, CommClosedError, connect
 from distributed.core import error_message
-from distributed.protocol import to_serialize
+from distributed.protocol import nested_deserialize, to_serialize
 
 from .errors import Aborted, WorkerLost
 from .gang import Gang, Inbox
@@ -55,6 +55,11 @@ class Parcel:
     """Has Dask pickle its contents whole, with their arrays' memory as frames of the message."""
 
     contents: Any
+
+
+def opened(parcel: Any) -> Any:
+    """Within one process, Dask hands a parcel over still marked for pickling."""
+    return nested_deserialize(parcel).contents
 
 
 @dataclass(frozen=True)
@@ -128,7 +133,7 @@ class RankPlugin(WorkerPlugin):
 
     async def _port(self, attempt: int, request: Parcel) -> Any:
         """Serves the client's end of a feed or a tap."""
-        served = self._port_threads.submit(self._inbox(attempt).serve, *request.contents)
+        served = self._port_threads.submit(self._inbox(attempt).serve, *opened(request))
         return to_serialize(Parcel(await asyncio.wrap_future(served)))
 
     async def _listen(self, comm: Comm) -> None:

@@ -68,6 +68,9 @@ _C = f"""\
 #define READ_FRESH(address) (*(address))
 #define WARP_REDUCE(value, combine)
 #define BLOCK_REDUCE(type, value, combine, identity)
+#define BLOCK_TOTALS(type, totals, combine, identity)
+#define BLOCK_TOTAL(totals, cell) totals[cell][0]
+#define EACH_CELL(a, width, wanted) for (int a = 0; a < LESSER(width, wanted); a++)
 #define SUM_LANES(target, value, lane, lanes, add) \\
   target = (lane) & ((lanes) - 1) ? add(target, value) : value
 #define RANK_IN_BLOCK(flag, before, total) const int before = 0, total = flag
@@ -105,6 +108,7 @@ _CUDA = f"""\
 #define EACH_GROUP(first, rows) EACH_ROW(int, first, rows)
 #define MOVE_GROUP(first, from, by) const int first = from + (by);
 #define EACH_MEMBER(first) const int member = 0;
+#define EACH_CELL(a, width, wanted) UNROLL for (int a = 0; a < width; a++)
 #define ONE_BLOCK (block == blocks - 1)
 #define LAST_BLOCK(ticket) last_block(ticket, blocks)
 #define COMPARE_AND_SWAP atomicCAS
@@ -130,6 +134,8 @@ FUNCTION complex128 from_lane(complex128 z, int d) {{
   return {{from_lane(z.re, d), from_lane(z.im, d)}};
 }}
 
+template <class T> FUNCTION T choose(bool first, T a, T b) {{ return first ? a : b; }}
+
 // Every thread ends with the result.
 #define WARP_REDUCE(value, combine) \\
   UNROLL for (int d = LANES / 2; d; d /= 2) value = combine(value, from_lane(value, d))
@@ -146,6 +152,42 @@ FUNCTION complex128 from_lane(complex128 z, int d) {{
     if (d < (lanes)) value = add(value, other); }} \\
   if (!((lane) & ((lanes) - 1))) target = value
 
+// One for all of a kernel's reductions, which take turns.
+FUNCTION void *shared_totals() {{
+  __shared__ complex128 room[THREADS];
+  return room;
+}}
+// Reduces up to 32 cells over the block, and leaves cell a in thread a. At each step a lane gives
+// half of its cells to another, so that all take about as many shuffles as there are cells.
+template <class T, int CELLS, class F>
+FUNCTION void block_totals(T (&totals)[CELLS][1], F combine, T identity) {{
+  constexpr int N = CELLS > 16 ? 32 : CELLS > 8 ? 16 : CELLS > 4 ? 8 : CELLS > 2 ? 4 : 2;
+  T own[N];
+  UNROLL for (int a = 0; a < N; a++) own[a] = a < CELLS ? totals[a % CELLS][0] : identity;
+  UNROLL for (int step = 0; step < 5; step++) {{
+    const int d = LANES / 2 >> step, half = N / 2 >> step;
+    const bool upper = THREAD & d;
+    UNROLL for (int a = 0; a < N / 2; a++) if (a < half) {{
+      const T low = own[a], high = own[a + half];
+      own[a] = combine(choose(upper, high, low), from_lane(choose(upper, low, high), d));
+    }}
+    if (!half) own[0] = combine(own[0], from_lane(own[0], d));
+  }}
+  T *of_thread = (T *)shared_totals();
+  BARRIER();
+  of_thread[THREAD] = own[0];
+  BARRIER();
+  if (THREAD >= CELLS) return;
+  totals[0][0] = identity;
+  UNROLL for (int first = 0; first < THREADS; first += LANES)
+    totals[0][0] = combine(totals[0][0], of_thread[first + THREAD * (LANES / N)]);
+}}
+#define BLOCK_TOTALS(type, totals, combine, identity) \\
+  if constexpr (sizeof(totals) == sizeof(type)) \\
+    BLOCK_REDUCE(type, totals[0][0], combine, identity) \\
+  else block_totals<type>(totals, [](type a, type b) {{ return combine(a, b); }}, identity)
+#define BLOCK_TOTAL(totals, cell) totals[0][0]
+
 // How many of the block's threads have the flag: those before this one, and all.
 #define RANK_IN_BLOCK(flag, before, total) \\
   __shared__ int flags_of_warp[THREADS / LANES]; \\
@@ -158,7 +200,7 @@ FUNCTION complex128 from_lane(complex128 z, int d) {{
     if (w < THREAD / LANES) before += flags_of_warp[w]; \\
     total += flags_of_warp[w]; }}
 
-// Thread 0 has written the block's partial results. The ticket wraps to 0 for the next launch.
+// The block has written its partial results. The ticket wraps to 0 for the next launch.
 FUNCTION bool last_block(uint32 *ticket, int blocks) {{
   __shared__ bool last;
   BARRIER();
@@ -201,10 +243,10 @@ def cuda_threads(grid: Grid) -> int:
 
 def render_cuda(code: Code) -> str:
     parameters = "".join(f", {type_}{name}" for type_, name in code.parameters)
-    helpers = "\n".join(code.helpers)
+    helpers, resident = "\n".join(code.helpers), 1 if code.grid is Grid.ROOMY else 2
     return (
         f"#define THREADS {cuda_threads(code.grid)}\n{_CUDA}\n{helpers}\n\n"
-        'extern "C" __global__ void __launch_bounds__(THREADS, 2)\n'
+        f'extern "C" __global__ void __launch_bounds__(THREADS, {resident})\n'
         f"kernel(int64 *limit, int64 position{parameters}) {{\n"
         f"  const int block = blockIdx.x, blocks = gridDim.x;\n{code.body}\n}}\n"
     )

@@ -1,6 +1,7 @@
 """Writes one launch of a plan's kernel for one rank, over some or all of its rows."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import NamedTuple
@@ -14,8 +15,9 @@ from ..plan import Kernel
 from ..splits import Split
 from . import scalars
 from .reductions import RowReduction, finish_scalar
-from .source import ENDED, Buffer, Routine, Source
+from .source import ENDED, Buffer, Grid, Routine, Source
 from .statements import ROW, Statements
+from .tall import Tiles, each_member, sum_along_rows
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,18 @@ def emit(kernel: Kernel, sweep: Sweep | None, surroundings: Surroundings) -> Rou
     return _Emitter(kernel, surroundings).routine(sweep)
 
 
+def _needs_registers(kernel: Kernel) -> bool:
+    import os
+
+    mode = os.environ.get("ROOMY", "a")
+    wide = any(
+        e.in_registers and e.result.width * e.result.dtype.itemsize >= 64 for e in kernel.sweep
+    )
+    if mode == "n" or (mode == "a" and any(e.gathers for e in kernel.sweep)):
+        wide = False
+    return wide or any(equation.is_tiled for equation in kernel.sweep)
+
+
 class _Emitter:
     def __init__(self, kernel: Kernel, around: Surroundings) -> None:
         self._kernel = kernel
@@ -76,7 +90,8 @@ class _Emitter:
         if not sweep or sweep.is_last:
             self._choose_one_block()
             self._tail()
-        return source.finish(sweep.blocks if sweep else 1)
+        grid = Grid.ROOMY if _needs_registers(kernel) else Grid.WAVE
+        return source.finish(sweep.blocks if sweep else 1, grid)
 
     def _choose_one_block(self) -> None:
         source = self._source
@@ -109,36 +124,41 @@ class _Emitter:
         kernel, source, statements = self._kernel, self._source, self._statements
         assert kernel.split
         statements.split = kernel.split
-        self._reductions = {
-            e.result.id: RowReduction(
-                statements, e, sweep.partials[e.result.id], sweep.slots, sweep.taken
-            )
-            for e in kernel.sweep
-            if e.crosses_rows
-        }
+        tiles = Tiles(statements, kernel.sweep) if kernel.sweep[0].is_tiled else None
+        for e in (equation for equation in kernel.sweep if equation.crosses_rows):
+            cells, partials = tiles.cells if tiles else e.result.size, sweep.partials[e.result.id]
+            reduction = RowReduction(statements, e, cells, partials, sweep.slots, sweep.taken)
+            self._reductions[e.result.id] = reduction
         reductions = list(self._reductions.values())
-        tiles = reductions[0].tiles if kernel.sweep[0].is_tiled else ""
-        with source.scope(f"EACH_BLOCK {tiles}".rstrip()):
+        with source.scope(f"EACH_BLOCK {tiles.loops}" if tiles else "EACH_BLOCK"):
             for reduction in reductions:
                 reduction.start()
-            self._groups(sweep)
+            with self._each_group(sweep):
+                if tiles:
+                    tiles.add_group(reductions)
+                else:
+                    self._group(sweep)
             for reduction in reductions:
-                reduction.end_block()
+                reduction.end_block(tiles.positions("a") if tiles else None)
                 if not (sweep.is_last and kernel.tail_waits):
                     reduction.pad(sweep.blocks)
 
-    def _groups(self, sweep: Sweep) -> None:
+    @contextmanager
+    def _each_group(self, sweep: Sweep) -> Iterator[None]:
         source, whole = self._source, sweep.is_last and not sweep.taken
         count = source.integer(sweep.rows, self._kernel.split if whole else None)
         with source.scope(f"EACH_GROUP({'first' if whole else 'counted'}, {count})"):
             if not whole:
                 start, length = map(source.integer, (sweep.skipped.start, len(sweep.skipped)))
                 source.write(f"MOVE_GROUP(first, counted, counted < {start} ? 0 : {length})")
-            for product, factors in sweep.factors.items():
-                self._statements.products[product] = self._start_product(factors)
-            with source.scope("EACH_MEMBER(first)"):
-                source.write(f"const int {ROW} = first + member;")
-                self._row()
+            yield
+
+    def _group(self, sweep: Sweep) -> None:
+        for product, factors in sweep.factors.items():
+            self._statements.products[product] = self._start_product(factors)
+        sum_along_rows(self._statements, self._kernel.sweep)
+        with each_member(self._statements):
+            self._row()
 
     def _row(self) -> None:
         """Loads come first, to be in flight together, and stores last, so they can be in place."""

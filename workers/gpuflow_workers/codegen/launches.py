@@ -49,6 +49,7 @@ def launches(kernel: Kernel, beside: Transfer | None, around: Surroundings) -> L
 
     rest = Sweep(rows - len(interior), interior, blocks, factors, partials, taken + blocks, taken)
     if interior:
+        assert not any(equation.result.per_block for equation in crossing)
         inner = {product: parts[:1] for product, parts in factors.items()}
         first = Sweep(len(interior), range(interior.start), taken, inner, partials, rest.slots)
         early.append(emit(kernel, first._replace(is_last=False), around))
@@ -66,7 +67,7 @@ def _interior(
     kernel: Kernel, products: list[Equation], beside: Transfer, around: Surroundings
 ) -> range:
     """Empty if the kernel needs more of the transfer than halos."""
-    with_halo = [equation for equation in products if "outer" in equation.op.parts]
+    with_halo = [equation for equation in products if equation.needs_halo]
     arriving = set(kernel.reads) & set(beside.writes)
     if not arriving <= {equation.args[2] for equation in with_halo}:
         return range(0)

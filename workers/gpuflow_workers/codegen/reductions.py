@@ -5,21 +5,31 @@ The order is fixed by the number of blocks, so the result is the same on every r
 
 import numpy as np
 
-from ..ir import REGISTER_WIDTH, Equation, Var
+from ..ir import Equation, Var
 from . import scalars
 from .source import Buffer, c_type
 from .statements import ROW, Statements
 
 
 class RowReduction:
-    """An element has `slots` partial results, of which an earlier launch may have left `taken`."""
+    """An element has `slots` partial results, of which an earlier launch may have left `taken`.
+
+    A thread keeps `cells` totals at once: one for each element, or for each of a tile.
+    """
 
     def __init__(
-        self, statements: Statements, equation: Equation, partials: Buffer, slots: int, taken: int
+        self,
+        statements: Statements,
+        equation: Equation,
+        cells: int,
+        partials: Buffer,
+        slots: int,
+        taken: int,
     ) -> None:
         self._statements = statements
         self._source = source = statements.source
         self._equation = equation
+        self._shape = list(equation.result.shape)
         self._dtype = equation.accumulator
         self._type = c_type(self._dtype)
         self._combine = scalars.function(source, equation.op.combine, self._dtype)
@@ -28,54 +38,56 @@ class RowReduction:
         self._slots = source.integer(slots, "slots")
         self._taken = source.integer(taken, "taken") if taken else "0"
         self._totals = source.name("totals")
-        self._count = min(equation.result.size, REGISTER_WIDTH)
-        self._size = source.extent(equation.result.size)
-        self._element = "(tile + a)" if equation.is_tiled else "a"
+        self._cells = cells
+        self._each_cell = f"EACH_CELL(a, {cells}, {cells})"
 
-    @property
-    def tiles(self) -> str:
-        """The loop that a tiled reduction wraps around the sweep."""
-        return f"for (int tile = 0; tile < {self._size}; tile += {REGISTER_WIDTH})"
-
-    def _each_total(self) -> str:
-        return f"UNROLL for (int a = 0; a < {self._count}; a++) if ({self._element} < {self._size})"
+    def total(self, cell: str) -> str:
+        return f"{self._totals}[{cell}][member]"
 
     def start(self) -> None:
         self._source.write(f"""
-            {self._type} {self._totals}[{max(self._count, 1)}][GROUP];
-            UNROLL for (int a = 0; a < {self._count}; a++)
-              for (int m = 0; m < GROUP; m++) {self._totals}[a][m] = {self._neutral};
+            {self._type} {self._totals}[{max(self._cells, 1)}][GROUP];
+            {self._each_cell} for (int m = 0; m < GROUP; m++)
+              {self._totals}[a][m] = {self._neutral};
         """)
 
     def add_row(self) -> None:
         equation = self._equation
         assert equation.rows
-        with self._source.scope(self._each_total()):
-            at = self._statements.unravel(self._element, list(equation.result.shape))
+        with self._source.scope(f"UNROLL for (int a = 0; a < {self._cells}; a++)"):
+            at = self._statements.unravel("a", self._shape)
             index = {**dict(enumerate(at)), equation.rows.label: ROW}
-            self._statements.accumulate(equation, index, f"{self._totals}[a][member]")
+            self._statements.accumulate(equation, index, self.total("a"))
 
-    def end_block(self) -> None:
-        total = f"{self._totals}[a][0]"
-        with self._source.scope(self._each_total()):
-            if self._count > 1:
-                self._source.write("BARRIER();")  # the totals take turns in shared memory
+    def end_block(self, at: list[str] | None = None) -> None:
+        """`at` is where cell `a` lies in the result, if that is tiled."""
+        totals, element, wanted = self._totals, "a", "1"
+        if at:
+            wanted, element = self._within_limits(at), at[0]
+            if len(at) > 1:
+                element = f"({at[0]} + {at[1]} * {self._source.extent(self._shape[0])})"
+        if self._cells:
             self._source.write(f"""
-                for (int m = 1; m < GROUP; m++)
-                  {total} = {self._combine}({total}, {self._totals}[a][m]);
-                BLOCK_REDUCE({self._type}, {total}, {self._combine}, {self._neutral});
-                if (THREAD == 0) {self._slot(f"{self._taken} + block")} = {total};
+                for (int a = 0; GROUP > 1 && a < {self._cells}; a++) for (int m = 1; m < GROUP; m++)
+                  {totals}[a][0] = {self._combine}({totals}[a][0], {totals}[a][m]);
+                BLOCK_TOTALS({self._type}, {totals}, {self._combine}, {self._neutral});
+                for (int a = THREAD; a < {self._cells}; a += THREADS) if ({wanted})
+                  {self._slot(element, f"{self._taken} + block")} = BLOCK_TOTAL({totals}, a);
             """)
 
-    def _slot(self, block: str) -> str:
-        return f"{self._partials}[{self._element} * {self._slots} + {block}]"
+    def _within_limits(self, at: list[str]) -> str:
+        stops = (self._statements.stop(self._equation, label) for label in range(len(at)))
+        return " && ".join(f"{position} < {stop}" for position, stop in zip(at, stops, strict=True))
+
+    def _slot(self, element: str, block: str) -> str:
+        return f"{self._partials}[{element} * {self._slots} + {block}]"
 
     def pad(self, count: int) -> None:
         """A later launch reads `count` results, but the device may hold fewer blocks at once."""
         stop = self._source.integer(count)
         self._source.write(f"""
             for (int b = blocks + block; THREAD == 0 && b < {stop}; b += blocks)
-              {self._each_total()} {self._slot("b")} = {self._neutral};
+              {self._each_cell} {self._slot("a", "b")} = {self._neutral};
         """)
 
     def finish(self) -> None:
@@ -85,13 +97,15 @@ class RowReduction:
         if not result.shape:
             finish_scalar(self._statements, result, combine, self._dtype, self._partials, count)
             return
-        value = scalars.cast(source, "total", self._dtype, result.dtype)
-        with source.scope(f"for (int e = THREAD / LANES; e < {self._size}; e += THREADS / LANES)"):
+        value, size = scalars.cast(source, "total", self._dtype, result.dtype), result.size
+        each = f"for (int e = THREAD / LANES; e < {source.extent(size)}; e += THREADS / LANES)"
+        with source.scope(each):
             source.write(f"""
                 {self._type} total = {self._neutral};
                 const {self._type} *partials = {self._partials} + e * {self._slots};
-                for (int b = THREAD % LANES; b < {count}; b += LANES)
-                  total = {self._combine}(total, READ_FRESH(partials + b));
+                if ({self._within_limits(self._statements.unravel("e", self._shape))})
+                  for (int b = THREAD % LANES; b < {count}; b += LANES)
+                    total = {self._combine}(total, READ_FRESH(partials + b));
                 WARP_REDUCE(total, {self._combine});
                 if (THREAD % LANES == 0) {self._statements.pointer(result)}[e] = {value};
             """)

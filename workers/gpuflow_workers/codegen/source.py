@@ -27,6 +27,8 @@ class Grid(Enum):
 
     WAVE = auto()
     """No more run than a GPU holds at once, and they stride over the rows."""
+    ROOMY = auto()
+    """A wave of half as many, each with twice the registers."""
     EXACT = auto()
     """All of them run, so that two kernels can agree on what each block has."""
     MERGED = auto()

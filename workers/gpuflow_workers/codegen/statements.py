@@ -1,7 +1,7 @@
 """Writes one equation as C, given where its operands live."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from math import prod
 
 import numpy as np
@@ -46,6 +46,8 @@ class Statements:
         """That of the sweep."""
         self.products: dict[int, Callable[[], str]] = {}
         """By result, what writes a sparse product's row, and returns its value in `tile + c`."""
+        self.sums: dict[int, str] = {}
+        """By result, the array of a reduction that has been done for a whole group of rows."""
         self._table = table
         self._buffer_of = buffer_of
 
@@ -102,9 +104,7 @@ class Statements:
         return f"({self.source.integer(self.split.bounds[self.rank], 'first row')} + {ROW})"
 
     @contextmanager
-    def loops(
-        self, extents: tuple[int, ...], index: Index, stops: Mapping[int, str] | None = None
-    ) -> Iterator[None]:
+    def loops(self, extents: tuple[int, ...], index: Index) -> Iterator[None]:
         """Opens a loop for each label that `index` lacks, and adds it there."""
         with ExitStack() as stack:
             for label, extent in enumerate(extents):
@@ -114,8 +114,6 @@ class Statements:
                     stop = self.source.extent(extent)
                     opening = f"{unroll}for (int {i} = 0; {i} < {stop}; {i}++)"
                     stack.enter_context(self.source.scope(opening))
-                if stops and label in stops:
-                    stack.enter_context(self.source.scope(f"if ({index[label]} < {stops[label]})"))
             yield
 
     @contextmanager
@@ -127,10 +125,10 @@ class Statements:
             index.update(zip(free, self.unravel("e", [shape[a] for a in free]), strict=True))
             yield
 
-    def unravel(self, flat: str, shape: list[int]) -> list[str]:
+    def unravel(self, flat: str, shape: list[int], literal: bool = False) -> list[str]:
         positions = []
         for extent in shape[:-1]:
-            length = self.source.extent(max(extent, 1))
+            length = extent if literal else self.source.extent(max(extent, 1))
             positions.append(f"({flat} % {length})")
             flat = f"({flat} / {length})"
         return [*positions, flat] if shape else []
@@ -210,6 +208,9 @@ class Statements:
                 table = source.pointer(np.dtype(np.int32), self._table(split, pick))
                 at = {**index, args[0].axis: f"{table}[{ROW}]"}
                 return self.in_memory(args[0], [at[axis] for axis in range(len(at))])
+            case Reduce() if equation.result.id in self.sums:
+                total = self.sum_at(equation.result, index)
+                return scalars.cast(source, total, equation.accumulator, dtype)
             case Reduce(combine):
                 total, wide = source.name("total"), equation.accumulator
                 source.write(f"{c_type(wide)} {total} = {scalars.neutral(source, combine, wide)};")
@@ -230,16 +231,32 @@ class Statements:
         beyond, own = self.in_memory(shadow[0], [in_shadow, *rest]), self.in_memory(x, [old, *rest])
         return f"{outside} ? {beyond} : {own}"
 
+    def sum_at(self, result: Var, index: Index) -> str:
+        column = index[1 - result.axis] if len(result.shape) > 1 else 0
+        return f"{self.sums[result.id]}[{column}][member]"
+
+    def stop(self, equation: Equation, label: int) -> str:
+        """Where a label of a reduction ends."""
+        op, extent = equation.op, self.source.extent(equation.extents[label])
+        if label not in op.limits:
+            return extent
+        limit = self.element(equation.args[len(op.axes) + op.limits.index(label)], [])
+        return f"(int)CLAMP({limit}, {extent})"
+
     def accumulate(self, equation: Equation, index: Index, total: str) -> None:
         """Folds into `total` the terms of a reduction over the labels that `index` lacks."""
+        with self.loops(equation.extents, index):
+            within = [f"{index[at]} < {self.stop(equation, at)}" for at in equation.op.limits]
+            with self.source.scope(f"if ({' && '.join(within)})") if within else nullcontext():
+                self.add_term(equation, index, total)
+
+    def add_term(self, equation: Equation, index: Index, total: str) -> None:
         source, op, wide = self.source, equation.op, equation.accumulator
-        limits = [self.element(limit, []) for limit in equation.args[len(op.axes) :]]
-        with self.loops(equation.extents, index, dict(zip(op.limits, limits, strict=True))):
-            terms = [
-                scalars.cast(source, self._operand(var, axes, index), var.dtype, wide)
-                for var, axes in zip(equation.args, op.axes, strict=False)
-            ]
-            if op.function == "vdot":
-                terms[0] = scalars.call(source, "conjugate", wide, terms[0])
-            name = op.combine if op.function == "copy" else "fma"
-            source.write(f"{total} = {scalars.call(source, name, wide, *terms, total)};")
+        terms = [
+            scalars.cast(source, self._operand(var, axes, index), var.dtype, wide)
+            for var, axes in zip(equation.args, op.axes, strict=False)
+        ]
+        if op.function == "vdot":
+            terms[0] = scalars.call(source, "conjugate", wide, terms[0])
+        name = op.combine if op.function == "copy" else "fma"
+        source.write(f"{total} = {scalars.call(source, name, wide, *terms, total)};")

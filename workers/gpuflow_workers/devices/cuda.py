@@ -103,7 +103,7 @@ class CUDADevice(Device):
             min(_TRANSFER_MULTIPROCESSORS, self._multiprocessors // 8) * routine.beside_transfer
         )
         blocks, grid = routine.blocks, routine.code.grid
-        if grid is Grid.WAVE:
+        if grid in (Grid.WAVE, Grid.ROOMY):
             blocks = min(blocks, blocks_each * (self._multiprocessors - spared))
         function((blocks,), (cuda_threads(grid),), tuple(arguments), stream=stream)
 
