@@ -40,11 +40,17 @@ def arange(
 
 
 def random(
-    shape: Any, seed: int = 0, dtype: DTypeLike = float, *, split: Explicit | None = None
+    shape: Any,
+    seed: int = 0,
+    dtype: DTypeLike = float,
+    *,
+    split: Explicit | None = None,
+    draw: Any = None,
 ) -> Array:
     """Uniform numbers from 0 up to 1.
 
     Each depends only on the seed and its index, so they are the same on any device and split.
+    `draw` counts the seed's arrays of this shape from 0. It may be traced, to differ by the step.
     """
     shape, dtype = _checked(shape), np.dtype(dtype)
     if dtype not in (np.float32, np.float64):
@@ -52,6 +58,11 @@ def random(
     index: Any = Array(build.iota(shape[0]) if shape else build.scalar(0, np.int64))
     if len(shape) == 2:
         index = index[:, None] * shape[1] + Array(build.iota(shape[1]))
+    if draw is not None:
+        draw = sync_in(draw)
+        if draw.shape or draw.dtype.kind != "i":
+            raise InputError(f"draw must be one whole number, not {draw.dtype}{list(draw.shape)}")
+        index = index + draw.astype(np.int64) * math.prod(shape)
     return sync_in(counters.uniform(index, seed, dtype), split=split)
 
 

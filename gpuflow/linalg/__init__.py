@@ -2,10 +2,11 @@
 
 from .bicgstab import bicgstab
 from .cg import cg
+from .eigsh import eigsh
 from .gmres import gmres
 from .info import Info
 from .jacobi import jacobi
 from .minres import minres
 from .operators import Operator
 
-__all__ = ["Info", "Operator", "bicgstab", "cg", "gmres", "jacobi", "minres"]
+__all__ = ["Info", "Operator", "bicgstab", "cg", "eigsh", "gmres", "jacobi", "minres"]

@@ -67,6 +67,12 @@ def require_callable(callback: Any) -> None:
         raise InputError(f"callback must be a function, not {callback!r}")
 
 
+def require_watchers(callback: Any, residuals: Any) -> None:
+    require_callable(callback)
+    if not isinstance(residuals, list | None):
+        raise InputError(f"residuals must be a list to append to, not {residuals!r}")
+
+
 def refuse(argument: str, remedy: str) -> InputError:
     """For an argument of SciPy's that we do not support."""
     return InputError(f"gpuflow does not support {argument}: {remedy}")
@@ -82,15 +88,18 @@ def delivered(results: list[Any], facts: list[Any], like: Any) -> tuple[list[Any
     if isinstance(like, Array | Matrix | Operator) or is_lazy(like):
         persist(*results, *facts)
         results = [x.to_dask() for x in results] if is_lazy(like) else results
-        return results, list(map(sync_out, facts))
-    hosts = sync_out(*results, *facts)
-    hosts = list(hosts) if isinstance(hosts, tuple) else [hosts]
+        return results, _fetched(facts)
+    hosts = _fetched([*results, *facts])
     results, facts = hosts[: len(results)], hosts[len(results) :]
     if is_cupy(like):
         import cupy
 
         results = list(map(cupy.asarray, results))
     return results, facts
+
+
+def _fetched(arrays: list[Any]) -> list[Any]:
+    return [sync_out(*arrays)] if len(arrays) == 1 else list(sync_out(*arrays))
 
 
 def with_info(x: Array, *ending: Any, like: Any) -> tuple[Any, Any]:

@@ -1,5 +1,6 @@
 """How an iteration ended."""
 
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import Any, Self
 
@@ -44,8 +45,13 @@ class Info(int):
     reason: str
     iterations: int
     residual: float
+    advice: str
     columns: tuple["Info", ...] = ()
     """With several right-hand sides, the ending of each. The whole is that of the worst."""
+
+    method = precond = ""
+    attempts: tuple["Info", ...] = ()
+    """From `gf.solve`: what it chose, and the ending of all that it tried, in order."""
 
     def __new__(cls, code: int, iterations: int, residual: float, steps: int | None = None) -> Self:
         """`steps` are the iterations in the unit of `maxiter`, where that is another."""
@@ -55,6 +61,7 @@ class Info(int):
         self.reason = reason.name.lower()
         self.iterations = int(iterations)
         self.residual = float(residual)
+        self.advice = _ADVICE.get(self.reason, "")
         return self
 
     @classmethod
@@ -62,8 +69,23 @@ class Info(int):
         """From scalars, or from arrays with an element for each column."""
         if not np.ndim(code):
             return cls(code, *others)
-        self = cls(code.max(initial=CONVERGED), *(other.max(initial=0) for other in others))
-        self.columns = tuple(cls(*column) for column in zip(code, *others, strict=True))
+        return cls.together([cls(*column) for column in zip(code, *others, strict=True)])
+
+    @classmethod
+    def together(cls, columns: Sequence["Info"]) -> Self:
+        self = cls(
+            max((Reason[column.reason.upper()] for column in columns), default=Reason.CONVERGED),
+            max((column.iterations for column in columns), default=0),
+            np.max([column.residual for column in columns], initial=0),
+        )
+        self.columns = tuple(columns)
+        return self
+
+    def advised(self, advice: Mapping[str, str]) -> Self:
+        """With an algorithm's own advice, for the reasons that it has any for."""
+        self.advice = advice.get(self.reason, self.advice)
+        for column in self.columns:
+            column.advised(advice)
         return self
 
     def __getnewargs__(self) -> Any:
@@ -76,7 +98,7 @@ class Info(int):
         if failed := sum(not column.converged for column in self.columns):
             ending = f"{failed} of {len(self.columns)} columns {ending}"
         line = f"{ending} after {self.iterations} iterations, residual {self.residual:.2e}"
-        return line if self.converged else f"{line}: {_ADVICE[self.reason]}"
+        return line if self.converged else f"{line}: {self.advice}"
 
     def __repr__(self) -> str:
         return f"<Info {int(self)}: {self.summary}>"

@@ -86,6 +86,11 @@ class Operator:
         own = (self @ zeros(self.shape[1], dtype)).dtype if self._dtype is None else self._dtype
         return np.result_type(own, dtype)
 
+    @property
+    def dtype(self) -> np.dtype:
+        """If none was given, that of its product with a float64 vector."""
+        return self.result_dtype(float) if self._dtype is None else np.dtype(self._dtype)
+
 
 def as_operator(given: Any, name: str, rows: int | None = None, blocks: bool = False) -> Operator:
     """A plain function is square, with `rows` rows, and is given `blocks` if that is set."""
@@ -139,13 +144,13 @@ def is_hermitian(A: Operator, dtype: DTypeLike = float) -> Array:
 
     Two products with random vectors estimate that, so A need not be transposed or gathered.
     """
-    own = np.result_type(A.result_dtype(np.float32), np.float32)
+    own = A.dtype if A.dtype.kind in "fc" else float
     real = np.finfo(A.result_dtype(dtype)).dtype
     x, y = (2 * random(A.shape[0], seed, real) - 1 for seed in (1, 2))
     Ax, Ay = A @ x, A @ y
     scale = np.maximum(abs(Ax).max(), np.finfo(real).tiny) if A.shape[0] else 1
     Ax, Ay = Ax / scale, Ay / scale
-    tolerance = max(1e-11, 100 * np.finfo(own).eps)
+    tolerance = max(1e-11, 100 * np.finfo(own).eps, 100 * np.finfo(real).eps)
     return ~(abs(np.vdot(y, Ax) - np.vdot(Ay, x)) > tolerance * np.linalg.norm(Ax))
 
 

@@ -9,7 +9,7 @@ from gpuflow_workers.errors import InputError
 
 from ..graph.loops import loop
 from ..graph.ports import tap
-from .arguments import require_at_least_zero, require_callable, step_limit, unit_scale, vector
+from .arguments import require_at_least_zero, require_watchers, step_limit, unit_scale, vector
 from .info import BREAKDOWN, CONVERGED, MAXITER, NAN, RUNNING, STAGNATION
 from .operators import as_square
 from .preconditioners import as_preconditioner
@@ -53,9 +53,7 @@ class System:
         columns: bool = False,
     ) -> None:
         require_at_least_zero(rtol=rtol, atol=atol)
-        require_callable(callback)
-        if not isinstance(residuals, list | None):
-            raise InputError(f"residuals must be a list to append to, not {residuals!r}")
+        require_watchers(callback, residuals)
         b = vector(b, "b", columns)
         self.A = as_square(A, "A", len(b))
         self.M = as_preconditioner(M, self.A)

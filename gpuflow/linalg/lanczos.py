@@ -1,0 +1,76 @@
+"""Thick-restart Lanczos (Wu and Simon, 2000), on a Chebyshev filter where that pays."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..graph import trees
+from ..graph.loops import loop
+from ..graph.sync import on_host
+from . import arnoldi
+from .operators import Operator
+from .ritz import FINISHED, FROM_FIRST, FROM_RANDOM, Restart, Rules, Search
+from .system import norm
+
+
+class Progress(NamedTuple):
+    basis: arnoldi.Basis
+    """At the end, its first columns are the wanted vectors."""
+    search: Search
+    products: Any
+    restarts: Any
+
+
+def lanczos(
+    A: Operator,
+    start: Any,
+    columns: int,
+    rules: Rules,
+    most_restarts: Any,
+    draw: Callable[[Any], Any],
+    report: Callable[[Search], None],
+) -> Progress:
+    """`draw` gives another random vector for each count of products."""
+
+    def cycle(old: Progress) -> Progress:
+        filter_ = old.search.filter
+        apply = partial(filter_.apply, A) if rules.may_filter else A
+        j, V, H, u, size, exhausted = loop(
+            lambda basis: arnoldi.extended(basis, apply)[0],
+            old.basis,
+            steps=columns - old.basis.j,
+            until=lambda basis: basis.exhausted,
+        )
+        products = old.products + (j - old.basis.j) * filter_.degree
+        restarts = old.restarts + (j >= rules.k)
+
+        given = H, j, size, exhausted, restarts >= most_restarts, *trees.leaves(old.search)
+        like = H, H, *trees.leaves(old.search)
+        mix, H, *rest = on_host(partial(_restart, rules), *given, like=like)
+        search = trees.rebuild(old.search, rest)
+        report(search)
+
+        V = V[:, :j] @ mix
+        u = np.where(search.source == FROM_RANDOM, draw(products), u)
+        u = np.where(search.source == FROM_FIRST, V[:, 0], u)
+        basis = arnoldi.Basis(search.kept, V, H, u, norm(u), np.False_)
+        return Progress(basis, search, products, restarts)
+
+    basis = arnoldi.started(np.zeros_like(start, shape=(len(start), columns)), start)
+    return loop(
+        cycle,
+        Progress(basis, Search.begun(rules.k, columns), np.int64(0), np.int64(0)),
+        steps=most_restarts + rules.k * rules.k,
+        until=lambda state: (state.search.source == FINISHED) | (state.restarts >= most_restarts),
+    )
+
+
+def _restart(
+    rules: Rules, H: np.ndarray, j: Any, size: Any, exhausted: Any, is_last: Any, *rest: Any
+) -> tuple[Any, ...]:
+    search = trees.rebuild(Search.begun(rules.k, len(H)), (x[()] for x in rest))
+    if not (np.isfinite(H).all() and np.isfinite(size)):
+        return H * np.nan, H, *trees.leaves(search._replace(source=FINISHED))
+    return tuple(trees.leaves(Restart(rules, search, H, int(j), size, exhausted).planned(is_last)))
