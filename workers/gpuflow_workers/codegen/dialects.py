@@ -8,7 +8,10 @@ Every kernel starts with two arguments. In a replayed run, `position` numbers th
 `*limit` is the first position that must not run; elsewhere `limit` is null.
 """
 
+import re
+
 from .source import Code, Grid
+from .ufuncs import UFUNCS
 
 CUDA_THREADS = 512
 UNEVEN_THREADS = 128
@@ -34,13 +37,21 @@ typedef struct ALIGNED(16) { float64 re, im; } complex128;
 #define CLAMP(a, high) ((a) < 0 ? 0 : LESSER(a, high))
 """
 
+# Reading math.h takes as long as compiling a small kernel, and C lets us declare its functions.
+_OPERANDS = {"atan2": 2, "copysign": 2, "fma": 3, "fmod": 2, "hypot": 2, "nextafter": 2, "pow": 2}
+_MATH = "".join(
+    f"{real} {name}{suffix}({', '.join([real] * _OPERANDS.get(name, 1))}); "
+    for name in sorted(set(re.findall(r"@(\w+)", " ".join(UFUNCS.values()))))
+    for real, suffix in (("double", ""), ("float", "f"))
+)
+
 _C = f"""\
-#include <math.h>
+{_MATH}
 #define ALIGNED(bytes)
 {_TYPES}
 #define FUNCTION static inline
 #define UNROLL _Pragma("GCC unroll 16")
-#define INF INFINITY
+#define INF __builtin_inff()
 #define THREAD 0
 #define THREADS 1
 #define LANES 1
