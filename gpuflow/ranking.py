@@ -1,5 +1,7 @@
 """PageRank, by power iteration."""
 
+from collections.abc import Mapping
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -11,12 +13,13 @@ from .graph.array import Array
 from .graph.constructors import csr
 from .graph.loops import loop
 from .graph.matrix import Matrix, as_sparse, of_sparse
-from .graph.sync import check, sync_in
-from .graph.tracing import outside_loops
+from .graph.sync import check, on_host, sync_in
+from .graph.tracing import deferred, outside_loops
 from .linalg.arguments import require_at_least_zero, step_limit, with_info
 from .linalg.info import Reason, TracedInfo
 
 ALPHA, TOL, MAXITER = 0.85, 1e-10, 1000
+_USABLE = "must be finite, not negative, and not all zero"
 
 _spreads: WeakKeyDictionary[Matrix, Array] = WeakKeyDictionary()
 """Kept on the devices for as long as the graph, which is often ranked many times."""
@@ -35,12 +38,17 @@ def pagerank(
     A walker follows an edge with probability `alpha`. Otherwise, and from a node with no edges, it
     jumps to a node drawn by `personalization`, uniformly by default. The iteration ends when the
     scores change by at most `tol` in all, and raises `gf.NotConverged` after `maxiter` steps.
+
+    `personalization` is a weight for each node, or `{row: weight}`. Each column of an `(n, k)`
+    array, dense or sparse, is one: they give `(n, k)` scores, and each meets `tol` on its own.
     """
     scores, info = rank_nodes(A, alpha, tol, maxiter, personalization)
     if isinstance(info, TracedInfo):
         return check(info.converged, scores, NotConverged(f"PageRank: over {maxiter} iterations"))
     if not info.converged:
-        raise NotConverged(f"PageRank: {info.summary}", scores, info)
+        failed = [j for j, column in enumerate(info.columns) if not column.converged]
+        where = f", first in column {failed[0]}" if failed else ""
+        raise NotConverged(f"PageRank{where}: {info.summary}", scores, info)
     return scores
 
 
@@ -48,13 +56,21 @@ def rank_nodes(
     A: Any, alpha: float, tol: float, maxiter: int, personalization: Any = None
 ) -> tuple[Any, Any]:
     """The scores, converged or not, and an `Info` whose residual is their last change."""
+    require_settings(alpha, tol)
+    with deferred():
+        ending = _walk(csr(A), alpha, tol, step_limit(maxiter), personalization)
+    return with_info(*ending, like=A)
+
+
+def require_settings(alpha: float, tol: float) -> None:
     require_at_least_zero(tol=tol)
     if not 0 <= alpha <= 1:
         raise InputError(f"alpha must be from 0 to 1, not {alpha!r}")
-    return with_info(*_walk(csr(A), alpha, tol, step_limit(maxiter), personalization), like=A)
 
 
 class _State(NamedTuple):
+    """With several personalisations, each scalar is a vector."""
+
     scores: Any
     shares: Any
     """What a node gives along an edge of weight 1."""
@@ -73,17 +89,30 @@ def _walk(
             _spreads[A] = _inverse_out_weights(of_sparse(edges))
     spread, incoming = _spreads[A], of_sparse(edges.transposed())
     jump = 1 / A.shape[0] if personalization is None else _distribution(personalization, A.shape[0])
+    columns = np.shape(jump)[1:]
+    if columns:
+        spread = spread[:, None]
 
     def state(scores: Any, change: Any, iterations: Any) -> _State:
-        stranded = np.where(spread == 0, scores, 0).sum()
+        stranded = np.where(spread == 0, scores, 0).sum(axis=0)
         return _State(scores, scores * spread, stranded, change, iterations)
 
     def step(old: _State) -> _State:
         scores = alpha * (incoming @ old.shares) + (alpha * old.stranded + (1 - alpha)) * jump
-        return state(scores, abs(scores - old.scores).sum(), old.iterations + 1)
+        change = abs(scores - old.scores).sum(axis=0)
+        if not columns:
+            return state(scores, change, old.iterations + 1)
+        # A column that has converged rests, so that it does not depend on the others.
+        rests = old.change <= tol
+        scores, change = np.where(rests, old.scores, scores), np.where(rests, old.change, change)
+        return state(scores, change, old.iterations + ~rests)
 
-    start = state(np.zeros_like(spread) + jump, np.inf, 0)
-    end = loop(step, start, steps=maxiter, until=lambda state: state.change <= tol)
+    def settled(state: _State) -> Any:
+        return (state.change.max() if columns else state.change) <= tol
+
+    counts = (np.full(columns, np.inf), np.zeros(columns, np.int64)) if columns else (np.inf, 0)
+    start = state(np.zeros_like(spread) + jump, *counts)
+    end = loop(step, start, steps=maxiter, until=settled)
     reason = np.where(end.change <= tol, int(Reason.CONVERGED), int(Reason.MAXITER))
     return end.scores, reason, end.iterations, end.change
 
@@ -104,9 +133,36 @@ def _inverse_out_weights(A: Matrix) -> Array:
 
 
 def _distribution(given: Any, nodes: int) -> Array:
-    weights = sync_in(given)
-    if weights.shape != (nodes,) or weights.dtype.kind == "c":
-        raise InputError(f"personalization must have a real weight for each of the {nodes} nodes")
-    total = weights.astype(np.float64).sum()
-    error = InputError("personalization must be finite, not negative, and not all zero")
-    return check((weights.min() >= 0) & (total > 0) & (total < np.inf), weights / total, error)
+    if isinstance(given, Mapping):
+        given = _by_row(given, nodes)
+    weights = given if hasattr(given, "toarray") else sync_in(given)
+    if weights.shape[:1] != (nodes,) or 0 in weights.shape or weights.dtype.kind == "c":
+        raise InputError(
+            f"personalization must have a real weight for each of the {nodes} nodes, in one or "
+            f"more columns, but is {weights.dtype} of shape {weights.shape}"
+        )
+    if not isinstance(weights, Array):
+        weights = sync_in(weights.toarray())
+    total = weights.astype(np.float64).sum(axis=0)
+    usable = (weights.min(axis=0) >= 0) & (total > 0) & (total < np.inf)
+    if weights.ndim == 1:
+        return check(usable, weights / total, InputError(f"personalization {_USABLE}"))
+    # A check's message is fixed before the values are known, so it could not name the column.
+    return weights / on_host(_usable_totals, total, usable, like=total)
+
+
+def _usable_totals(totals: np.ndarray, usable: np.ndarray) -> np.ndarray:
+    if not usable.all():
+        raise InputError(f"column {usable.argmin()} of personalization {_USABLE}")
+    return totals
+
+
+def _by_row(given: Mapping[Any, Any], nodes: int) -> np.ndarray:
+    weights = np.zeros(nodes)
+    for node, weight in given.items():
+        if not (isinstance(node, Integral) and 0 <= int(node) < nodes):
+            raise InputError(f"personalization has {node!r}, but the rows are 0 to {nodes - 1}")
+        if not (isinstance(weight, Real) and 0 <= float(weight) < np.inf):
+            raise InputError(f"personalization gives node {node} the weight {weight!r}")
+        weights[int(node)] = weight
+    return weights

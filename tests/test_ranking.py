@@ -1,3 +1,4 @@
+import dask.array as da
 import dask.config
 import numpy as np
 import pandas as pd
@@ -6,8 +7,11 @@ from scipy import sparse
 from scipy.sparse.linalg import spsolve
 
 import gpuflow as gf
-from tests.conftest import on
+from gpuflow.ranking import rank_nodes
+from tests.conftest import EVERY, on, threaded_cluster
 from tests.data import DATA, REFERENCE, needs_data
+from tests.engine.test_memory import budget
+from tests.helpers import on_host, random_matrix, total
 
 GRAPHS = [
     pytest.param(graph, weight, graph[key], id=f"{graph['file'][7:]}-{weight}")
@@ -19,6 +23,22 @@ GRAPHS = [
 
 def edges(n, *pairs):
     return sparse.csr_array((np.ones(len(pairs)), np.transpose(pairs)), shape=(n, n))
+
+
+def solved_directly(A, seeds, alpha=0.85):
+    out_weights = A.sum(axis=1)
+    walk = A.T * (1 / np.where(out_weights > 0, out_weights, 1))
+    scores = spsolve(sparse.csc_array(sparse.eye_array(A.shape[0]) - alpha * walk), seeds)
+    return scores / scores.sum(axis=0)
+
+
+def weighted_graph_and_seeds(columns=3):
+    """A quarter of the nodes have no edges. The first seed is one, and converges at once."""
+    random = np.random.default_rng(0)
+    A = abs(random_matrix(random, 200, 200))
+    seeds = random.integers(1, 9, (200, columns)) * (random.random((200, columns)) < 0.05)
+    seeds[:, 0] = np.arange(200) == A.sum(axis=1).argmin()
+    return A, seeds
 
 
 @needs_data
@@ -36,6 +56,7 @@ def test_public_graphs(engine, graph, weight, top):
     assert scores.sum() == pytest.approx(1, abs=1e-12)
 
 
+@on(*EVERY)
 @pytest.mark.parametrize(
     ("matrix", "expected"),
     [
@@ -50,13 +71,90 @@ def test_small_cases(engine, matrix, expected):
     np.testing.assert_allclose(scores[: len(expected)], expected, rtol=0, atol=1e-8)
 
 
+@on("cpu-1", "cpu-2", "cpu-3")
+def test_too_small_a_budget_is_an_early_error_with_the_bytes_needed(engine):
+    A = abs(random_matrix(np.random.default_rng(0), 5000, 5000))
+    half = A.data.nbytes // 2 // engine.workers**2
+    with budget(engine, half), pytest.raises(gf.OutOfMemory, match=r"needs [\d,]+ bytes"):
+        gf.pagerank(A)
+
+
+def test_more_partitions_than_edges():
+    with threaded_cluster(8) as client, gf.Engine(client, device="cpu"):
+        scores = gf.pagerank(edges(4, (0, 1), (0, 2), (1, 3), (2, 3)))
+    expected = [0.1375043, 0.19594362, 0.19594362, 0.47060846]
+    np.testing.assert_allclose(scores, expected, rtol=0, atol=1e-8)
+
+
 def test_a_power_law_graph_with_personalization_against_a_direct_solve(engine):
     A, seeds = gf.gallery.rmat(10), np.arange(1024) % 3
-    host = A.to_scipy()
-    walk = host.T * (1 / np.maximum(host.sum(axis=1), 1))
-    expected = spsolve(sparse.csc_array(sparse.eye_array(1024) - 0.7 * walk), seeds)
     scores = gf.pagerank(A, alpha=0.7, personalization=seeds).compute()
-    np.testing.assert_allclose(scores, expected / expected.sum(), rtol=0, atol=1e-10)
+    np.testing.assert_allclose(scores, solved_directly(A.to_scipy(), seeds, 0.7), atol=1e-10)
+
+
+def test_many_seeds_on_a_weighted_graph_against_a_direct_solve(engine):
+    A, seeds = weighted_graph_and_seeds()
+    scores = gf.pagerank(A, personalization=seeds)
+    assert scores.shape == (200, 3)
+    np.testing.assert_allclose(scores.sum(axis=0), 1, rtol=1e-13)
+    assert abs(scores - solved_directly(A, seeds)).sum(axis=0).max() <= 1e-10 * 0.85 / 0.15
+
+
+@on("cpu", "cuda")
+@pytest.mark.parametrize("columns", [1, 3])
+def test_each_column_ends_as_it_would_alone(engine, columns):
+    A, seeds = weighted_graph_and_seeds(columns)
+    scores, info = rank_nodes(A, 0.85, 1e-4, 100, seeds)
+    assert scores.shape == seeds.shape and info.columns[0].iterations == 1
+    for column, seed, ending in zip(scores.T, seeds.T, info.columns, strict=True):
+        alone, its_ending = rank_nodes(A, 0.85, 1e-4, 100, seed)
+        np.testing.assert_allclose(column, alone, rtol=1e-12)
+        assert ending.converged and ending.iterations == its_ending.iterations
+        assert ending.residual == pytest.approx(its_ending.residual, abs=1e-14)
+
+
+@on("cpu", "cuda")
+def test_seeds_of_every_kind(engine):
+    A, seeds = weighted_graph_and_seeds()
+    expected = solved_directly(A, seeds)
+    kinds = [sparse.csc_matrix, sparse.coo_array, gf.sync_in, lambda P: da.from_array(P, (70, 2))]
+    if engine.device == "cuda":
+        kinds.append(pytest.importorskip("cupy").asarray)
+    for kind in kinds:
+        scores = gf.pagerank(A, personalization=kind(seeds))
+        np.testing.assert_allclose(on_host(scores), expected, atol=1e-9)
+    by_row = {row: seeds[row, 1] for row in np.flatnonzero(seeds[:, 1])}
+    np.testing.assert_allclose(gf.pagerank(A, personalization=by_row), expected[:, 1], atol=1e-9)
+
+
+@on("cpu", "cuda")
+def test_seeds_are_one_gang_also_inside_a_loop(engine):
+    host, seeds = weighted_graph_and_seeds()
+    A = gf.csr(host)
+    once = gf.pagerank(A, personalization=seeds)
+    before = total(engine, "gangs")
+    gf.pagerank(A, personalization=seeds)
+    assert total(engine, "gangs") <= before + 4  # three only fetch the parts of `Info`
+    twice = gf.loop(lambda P: gf.pagerank(A, personalization=P), once, steps=1).compute()
+    np.testing.assert_allclose(twice, solved_directly(host, once.compute()), atol=1e-9)
+
+
+@on("reference", "cpu", "cpu-3", "cuda")
+@pytest.mark.parametrize("weight", [0, -1, np.nan, np.inf])
+def test_a_bad_column_is_named(engine, weight):
+    A, seeds = weighted_graph_and_seeds()
+    seeds = seeds * [1, 1.0, weight != 0]
+    seeds[150, 2] = weight
+    with pytest.raises(gf.InputError, match="column 2 of personalization"):
+        gf.pagerank(A, personalization=seeds)
+
+
+@on("cpu")
+def test_a_column_that_runs_out_of_steps_is_named(engine):
+    A, seeds = weighted_graph_and_seeds()
+    with pytest.raises(gf.NotConverged, match="column 1: 2 of 3 columns") as caught:
+        gf.pagerank(A, personalization=seeds, maxiter=5)
+    assert caught.value.info.columns == (0, 5, 5) and caught.value.x.shape == (200, 3)
 
 
 @on("cpu")
@@ -77,6 +175,13 @@ def test_running_out_of_steps_raises_with_the_last_scores(engine):
         ("alpha", {"alpha": 1.5}),
         ("each of the 2 nodes", {"personalization": [1]}),
         ("not all zero", {"personalization": [0, 0]}),
+        (r"shape \(3, 2\)", {"personalization": sparse.eye_array(3, 2)}),
+        ("one or more columns", {"personalization": np.ones((2, 0))}),
+        ("complex128", {"personalization": [[1j], [1]]}),
+        ("not all zero", {"personalization": {}}),
+        ("has -1, but the rows are 0 to 1", {"personalization": {-1: 1}}),
+        ("has 'a'", {"personalization": {"a": 1}}),
+        ("node 1 the weight -2", {"personalization": {0: 3, 1: -2}}),
     ],
 )
 def test_bad_input_names_the_cause(engine, message, changes):

@@ -1,14 +1,18 @@
 """Rank the nodes of a graph, given as an edge list."""
 
 import argparse
+import re
 import sys
 import time
+from bisect import bisect_left
 
 import numpy as np
 
+from gpuflow_workers.errors import InputError
+
 from ..edges import read_edges
 from ..io.vectors import check_output, write_vector
-from ..ranking import ALPHA, MAXITER, TOL, rank_nodes
+from ..ranking import ALPHA, MAXITER, TOL, rank_nodes, require_settings
 from .common import add_shared_arguments, open_engine, positive, progress, report
 
 
@@ -20,11 +24,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help_ = f"a column's name, or its position from 0 (default: {default})"
         parser.add_argument(f"--{name}", metavar="COLUMN", help=help_)
     parser.add_argument("--undirected", action="store_true", help="each edge goes both ways")
+    parser.add_argument(
+        "--seed", action="append", metavar="ID", help="jump only to this node; may be repeated"
+    )
+    for name, type_, value, meaning in (
+        ("alpha", float, ALPHA, "the chance of following an edge"),
+        ("tol", float, TOL, "the change of the scores, in all, at which to stop"),
+        ("maxiter", positive, MAXITER, "the step limit"),
+    ):
+        help_ = f"{meaning} (default: {value})"
+        parser.add_argument(f"--{name}", type=type_, default=value, help=help_)
     parser.add_argument("--top", type=positive, default=10, metavar="N", help="default: 10")
     add_shared_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    require_settings(arguments.alpha, arguments.tol)
     if arguments.out:
         check_output(arguments.out)
     with open_engine(arguments) as engine:
@@ -36,9 +51,12 @@ def run(arguments: argparse.Namespace) -> int:
             directed=not arguments.undirected,
         )
         nodes = edges.nodes
+        seeds = arguments.seed and {_row_of(seed, nodes): 1 for seed in arguments.seed}
         start = time.perf_counter()
         with progress(engine, "pagerank"):
-            ranked, info = rank_nodes(edges.matrix, ALPHA, TOL, MAXITER)
+            ranked, info = rank_nodes(
+                edges.matrix, arguments.alpha, arguments.tol, arguments.maxiter, seeds
+            )
             scores = np.asarray(ranked)
         seconds = time.perf_counter() - start
     best = np.argsort(-scores, kind="stable")[: arguments.top]
@@ -51,3 +69,13 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.out:
         write_vector(arguments.out, scores, ids=nodes)
     return 0 if info.converged else 1
+
+
+def _row_of(seed: str, nodes: np.ndarray) -> int:
+    numbered = nodes.dtype.kind == "i"
+    if not numbered or re.fullmatch(r"0|-?[1-9][0-9]{0,18}", seed):
+        node = int(seed) if numbered else seed
+        row = bisect_left(nodes, node)
+        if row < len(nodes) and nodes[row] == node:
+            return row
+    raise InputError(f"--seed {seed!r} is not a node of the graph")
