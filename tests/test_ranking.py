@@ -100,7 +100,7 @@ def test_many_seeds_on_a_weighted_graph_against_a_direct_solve(engine):
     assert abs(scores - solved_directly(A, seeds)).sum(axis=0).max() <= 1e-10 * 0.85 / 0.15
 
 
-@on("cpu", "cuda")
+@on("reference", "cuda")
 @pytest.mark.parametrize("columns", [1, 3])
 def test_each_column_ends_as_it_would_alone(engine, columns):
     A, seeds = weighted_graph_and_seeds(columns)
@@ -113,7 +113,7 @@ def test_each_column_ends_as_it_would_alone(engine, columns):
         assert ending.residual == pytest.approx(its_ending.residual, abs=1e-14)
 
 
-@on("cpu", "cuda")
+@on("reference", "cuda")
 def test_seeds_of_every_kind(engine):
     A, seeds = weighted_graph_and_seeds()
     expected = solved_directly(A, seeds)

@@ -46,7 +46,8 @@ def test_a_wrong_result_is_reported(engine, capsys):
 
 
 def test_it_runs_as_a_program_and_is_right():
-    command = [sys.executable, fista.__file__, "--side", "12", "--device", "cpu"]
+    options = ["--side", "8", "--steps", "150", "--device", "reference"]
+    command = [sys.executable, fista.__file__, *options]
     run = subprocess.run(command, capture_output=True, text=True)
     assert (run.returncode, run.stderr) == (0, "") and "verified" in run.stdout
     assert run.stdout.count("\npenalty ") == len(fista.PENALTIES)

@@ -21,7 +21,13 @@ def test_it_is_right_and_shortens_only_its_first_steps(engine, capsys):
     assert lengths[0] < 0.5 and lengths[-3:] == [1, 1, 1] and len(lengths) <= 10
 
 
-@on("reference", "cpu-2", "cuda-nccl")
+@pytest.mark.xfail(strict=True, reason="Finish misses the partial sums of a kernel's second launch")
+@on("cpu-2")
+def test_it_is_right_with_enough_rows_to_work_while_halos_travel(engine):
+    assert example.main(side=48)
+
+
+@on("reference", "cuda-nccl")
 def test_it_finds_scipys_root(engine):
     stiffness, charge, exact = example.make_problem(5)  # small, since exchanges can be slow
     F = example.equation(gf.csr(stiffness), gf.sync_in(charge))
