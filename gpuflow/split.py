@@ -9,7 +9,7 @@ from typing import Any
 from gpuflow_workers.errors import InputError
 from gpuflow_workers.splits import Split
 
-__all__ = ["Block", "Cyclic", "GBlock"]
+__all__ = ["Block", "Cyclic", "GBlock", "Like"]
 
 
 @dataclass(frozen=True)
@@ -51,12 +51,41 @@ class GBlock:
         return Split(self.sizes)
 
 
-Explicit = Block | Cyclic | GBlock
+@dataclass(frozen=True)
+class Like:
+    """The split that a `gf.Matrix` has for its rows, with any relabelling. Using it prepares that.
+
+    `Like(A.T)` is that of its columns.
+    """
+
+    matrix: Any
+
+    def __post_init__(self) -> None:
+        if not hasattr(self.matrix, "_row_split"):
+            raise InputError(f"gf.split.Like needs a gf.Matrix, not {type(self.matrix).__name__}")
+
+    def resolve(self, rows: int, workers: int) -> Split:
+        if self.matrix.shape[0] != rows:
+            raise InputError(f"{self} does not split {rows} rows")
+        return self.matrix._row_split()
+
+
+Explicit = Block | Cyclic | GBlock | Like
+MatrixSplit = Explicit | tuple[Explicit, Explicit]
+"""That of the rows, or those of the rows and the columns."""
+
+
+def of_rows(split: MatrixSplit | None) -> Explicit | None:
+    if not isinstance(split, tuple):
+        return split
+    if len(split) != 2 or not all(isinstance(each, Explicit) for each in split):
+        raise InputError(f"a matrix's split is one of gf.split or a pair of them, not {split!r}")
+    return split[0]
 
 
 def resolved(split: Any, rows: int, workers: int) -> Split:
     if not isinstance(split, Explicit):
         raise InputError(
-            f"split must be gf.split.Block(), Cyclic() or GBlock(sizes), not {split!r}"
+            f"split must be gf.split.Block(), Cyclic(), GBlock(sizes) or Like(A), not {split!r}"
         )
     return split.resolve(rows, workers)

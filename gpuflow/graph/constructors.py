@@ -14,7 +14,7 @@ from gpuflow_workers.jobs import matrices
 
 from ..engine.data import Stored
 from ..engine.engine import current_backend
-from ..split import Explicit
+from ..split import MatrixSplit, of_rows
 from .hosts import is_lazy
 from .matrix import Matrix, as_sparse, of_sparse, reformatted
 from .sources import canonical_csr
@@ -25,13 +25,14 @@ def csr(
     source: Any,
     *,
     shape: Shape | None = None,
-    split: Explicit | None = None,
+    split: MatrixSplit | None = None,
     format: str | None = None,
 ) -> Matrix:
     """A matrix split by rows over the current engine's workers. `source` is not changed or kept.
 
     It is a SciPy or CuPy sparse matrix, a dense array, a file's path or URL, or
     `(data, (row, col))` in any order. Duplicates are summed. The default split balances cost.
+    A pair of splits is that of the rows and that of the vectors that it multiplies.
 
     These never pass through this process: a list of row blocks as Dask futures or delayed values,
     a two-dimensional Dask array, and `(data, (row, col))` as Dask arrays or series.
@@ -43,7 +44,7 @@ def csr(
     return in_format(_from_source(source, None if shape is None else _checked_shape(shape), split))
 
 
-def _from_source(source: Any, shape: Shape | None, split: Explicit | None) -> Matrix:
+def _from_source(source: Any, shape: Shape | None, split: MatrixSplit | None) -> Matrix:
     if isinstance(source, Matrix):
         if shape not in (None, source.shape):
             raise InputError(f"the matrix's shape is {source.shape}, not {shape}")
@@ -52,14 +53,14 @@ def _from_source(source: Any, shape: Shape | None, split: Explicit | None) -> Ma
         return adopt(canonical_csr(source, shape), split)
     from .dask_sources import store_lazy
 
-    return of_stored(store_lazy(source, shape, split), split)
+    return of_stored(store_lazy(source, shape, of_rows(split)), split)
 
 
 def csr_from_rows(
     fn: Callable[[int, int], Any],
     shape: Shape,
     *,
-    split: Explicit | None = None,
+    split: MatrixSplit | None = None,
     format: str | None = None,
 ) -> Matrix:
     """A matrix of which each worker makes its own rows, as `fn(start, stop)`.
@@ -77,19 +78,19 @@ def csr_from_rows(
 
 
 def generated(
-    rows: Callable[[int, int], csr_array], shape: Shape, split: Explicit | None = None
+    rows: Callable[[int, int], csr_array], shape: Shape, split: MatrixSplit | None = None
 ) -> Matrix:
     """For a function that makes new, canonical rows."""
     home = home_split(shape, split)
     return of_stored(current_backend().store(matrices.generate, home, shape[1], rows), split)
 
 
-def adopt(matrix: csr_array, split: Explicit | None = None) -> Matrix:
+def adopt(matrix: csr_array, split: MatrixSplit | None = None) -> Matrix:
     """For a canonical matrix that nothing else will change."""
     return of_stored(store_whole(matrix, split), split)
 
 
-def of_stored(stored: Stored, split: Explicit | None = None) -> Matrix:
+def of_stored(stored: Stored, split: MatrixSplit | None = None) -> Matrix:
     return of_sparse(Sparse(placed(stored, split)))
 
 

@@ -12,6 +12,7 @@ from scipy.sparse import csr_array
 from gpuflow_workers.dtypes import supported
 from gpuflow_workers.errors import InputError
 from gpuflow_workers.ir import Shape
+from gpuflow_workers.splits import Split
 
 from .array import Array, as_array, as_operand, as_value
 from .promotion import Operand, result_type
@@ -57,6 +58,10 @@ class Matrix:
         if first.sparse and first.is_plain and not others:
             return first.sparse
         return merged(self._terms, self.shape, self.dtype)
+
+    def _row_split(self) -> Split:
+        """For `gf.split.Like`."""
+        return (self._terms[0].sparse or self._sparse).row_split()
 
     def __repr__(self) -> str:
         (first, *others) = self._terms
@@ -194,6 +199,11 @@ def of_sparse(sparse: Sparse) -> Matrix:
 def as_sparse(matrix: Matrix) -> Sparse:
     """The workers add up a matrix that has several terms or factors."""
     return matrix._sparse
+
+
+def is_traced(matrix: Matrix) -> bool:
+    """Whether it depends on a loop's state."""
+    return any(as_value(x).trace for term in matrix._terms for x in term[1:] if x is not None)
 
 
 def reformatted(matrix: Matrix, format: str) -> Matrix:

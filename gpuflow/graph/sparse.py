@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -13,17 +14,19 @@ from gpuflow_workers import formats
 from gpuflow_workers.blocks.relabel import METHODS
 from gpuflow_workers.errors import InputError
 from gpuflow_workers.ir import Layout, Shape
-from gpuflow_workers.jobs import matrices
+from gpuflow_workers.jobs import matrices, prepare
 from gpuflow_workers.splits import Split, overlap
 
 from ..engine.backend import Backend
 from ..engine.data import MatrixData, Placement, Stored
 from ..engine.engine import backend_of, current_backend
-from ..split import Explicit, resolved
+from ..split import MatrixSplit, of_rows, resolved
 from .values import Value, engine_of, leaf
 
 
-def placed(stored: Stored, split: Explicit | None = None, format: str | None = None) -> MatrixData:
+def placed(
+    stored: Stored, split: MatrixSplit | None = None, format: str | None = None
+) -> MatrixData:
     format = format or formats.checked(dask.config.get("gpuflow.format", None) or "auto")
     relabel = dask.config.get("gpuflow.relabel", "auto") or "none"
     if relabel not in METHODS:
@@ -31,26 +34,36 @@ def placed(stored: Stored, split: Explicit | None = None, format: str | None = N
     if split is None:
         return MatrixData(stored, Placement(relabel), format)
     (rows, columns), ranks = stored.shape, len(stored.home.sizes)
-    by_rows = resolved(split, rows, ranks)
-    splits = by_rows, by_rows if rows == columns else Split.even(columns, ranks)
+    by_rows = resolved(of_rows(split), rows, ranks)
+    if isinstance(split, tuple):
+        splits = by_rows, resolved(split[1], columns, ranks)
+    else:
+        splits = by_rows, by_rows if rows == columns else Split.even(columns, ranks)
     return MatrixData(stored, Placement(relabel, splits), format, binding=True)
 
 
-def home_split(shape: Shape, split: Explicit | None = None) -> Split:
+def home_split(shape: Shape, split: MatrixSplit | None = None) -> Split:
     """Where a new matrix's rows are stored. Preparing it may move them."""
     ranks = current_backend().ranks
     for length in shape:
         Split.even(length, ranks).require_within_limit()
-    return (
-        Split.even(shape[0], ranks) if split is None else resolved(split, shape[0], ranks).natural
-    )
+    if split is None:
+        return Split.even(shape[0], ranks)
+    return resolved(of_rows(split), shape[0], ranks).natural
 
 
-def store_whole(matrix: csr_array, split: Explicit | None = None) -> Stored:
+def store_whole(matrix: csr_array, split: MatrixSplit | None = None) -> Stored:
     """For a canonical matrix that nothing else will change."""
     home = home_split(matrix.shape, split)
     blocks = [matrix[run] for run in home.runs()] if len(home.sizes) > 1 else [matrix]
     return current_backend().store(matrices.store, home, matrix.shape[1], each=blocks)
+
+
+def row_positions(split: Split) -> np.ndarray:
+    """Where each row lies, counting through the ranks in turn."""
+    if not split.order:
+        return np.arange(split.total)
+    return np.concatenate(current_backend().ask(prepare.positions, split))
 
 
 class Sparse:
@@ -76,9 +89,17 @@ class Sparse:
         engine_of([self.value])
         return self if format == self.data.format else self._relative(self.stored, format=format)
 
-    def resplit(self, split: Explicit) -> "Sparse":
+    def resplit(self, split: MatrixSplit) -> "Sparse":
         engine_of([self.value])
         return Sparse(placed(self.stored, split, self.data.format))
+
+    def row_split(self) -> Split:
+        """It prepares the matrix. The workers keep a relabelling while the result is held."""
+        backend = self._backend
+        split = replace(backend.partition(self.data).rows)
+        if order := backend.order_token(split):
+            weakref.finalize(split, lambda _held: None, order).atexit = False
+        return split
 
     def follow(self, other: "Sparse") -> None:
         """Asks for the splits of another matrix of this shape, if ours are still open."""
@@ -108,6 +129,14 @@ class Sparse:
     def _revalued(self, job: Callable[..., Any], each: Iterable[Any]) -> "Sparse":
         home, columns = self.stored.home, self.stored.shape[1]
         return self._relative(self._backend.store(job, home, columns, self.key, each=each))
+
+    def inverse_blocks(self, size: int, dtype: np.dtype) -> "Sparse":
+        """The inverses of the diagonal blocks of `size` rows. Each is stored on one rank."""
+        rows = self.stored.shape[0]
+        cuts = [min(-(-bound // size) * size, rows) for bound in self.stored.home.bounds]
+        home = Split(tuple(np.diff(cuts).tolist()))
+        job = matrices.inverse_blocks
+        return self._relative(self._backend.store(job, home, rows, self.key, size, dtype))
 
     def diagonal(self) -> Value:
         on_it = (overlap(run, slice(0, self.stored.shape[1])) for run in self.stored.home.runs())

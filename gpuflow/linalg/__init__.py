@@ -1,11 +1,25 @@
 """Solvers with SciPy's arguments, written over the public graph. They hold no kernels."""
 
+from .amg import amg
 from .bicgstab import bicgstab
+from .block_jacobi import block_jacobi
 from .cg import cg
+from .chebyshev import chebyshev
 from .gmres import gmres
 from .info import Info
 from .jacobi import jacobi
 from .minres import minres
 from .operators import Operator
 
-__all__ = ["Info", "Operator", "bicgstab", "cg", "gmres", "jacobi", "minres"]
+__all__ = [
+    "Info",
+    "Operator",
+    "amg",
+    "bicgstab",
+    "block_jacobi",
+    "cg",
+    "chebyshev",
+    "gmres",
+    "jacobi",
+    "minres",
+]

@@ -10,8 +10,6 @@ from ..graph.creation import arange
 from ..graph.sync import check, known, sync_in
 from .operators import Operator, matrix_of
 
-_ZERO = "Jacobi divides by the diagonal, which is zero"
-
 
 def jacobi(A: Any, *, absolute: bool = False) -> Operator:
     """Division by A's diagonal, for a solver's `M`. `M="jacobi"` builds it anew for each solve.
@@ -34,14 +32,19 @@ def scaled_rows(scales: Any, x: Any) -> Any:
     return (scales[:, None] if x.ndim == 2 else scales) * x
 
 
-def nonzero_diagonal(A: Any) -> Any:
-    diagonal = matrix_of(A, "Jacobi").diagonal()
+def zero_diagonal(purpose: str, row: int | None = None) -> InputError:
+    where = "some row" if row is None else f"row {row} (from 0)"
+    return InputError(f"{purpose} divides by the diagonal, which is zero in {where}")
+
+
+def nonzero_diagonal(A: Any, purpose: str = "Jacobi") -> Any:
+    diagonal = matrix_of(A, purpose).diagonal()
     n = len(diagonal)
     first_zero: Any = np.where(diagonal == 0, arange(n), n).min() if n else sync_in(n)
     facts = known(first_zero, diagonal.imag.any())
     if facts is None:
-        return check(first_zero == n, diagonal, InputError(f"{_ZERO} in some row"))
+        return check(first_zero == n, diagonal, zero_diagonal(purpose))
     if facts[0] < n:
-        raise InputError(f"{_ZERO} in row {facts[0]} (from 0)")
+        raise zero_diagonal(purpose, facts[0])
     # A Hermitian matrix has a real diagonal, which is half the bytes to read.
     return diagonal if facts[1] else diagonal.real

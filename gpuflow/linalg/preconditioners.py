@@ -6,10 +6,18 @@ from typing import Any
 from gpuflow_workers.errors import InputError
 
 from ..graph.matrix import share_splits
+from .amg import amg
+from .block_jacobi import block_jacobi
+from .chebyshev import chebyshev
 from .jacobi import jacobi
 from .operators import Operator, as_square
 
-BY_NAME: dict[str, Callable[[Any], Operator]] = {"jacobi": jacobi}
+BY_NAME: dict[str, Callable[[Any], Operator]] = {
+    "jacobi": jacobi,
+    "block-jacobi": block_jacobi,
+    "chebyshev": chebyshev,
+    "amg": amg,
+}
 
 
 def as_preconditioner(M: Any, A: Operator, blocks: bool = False) -> Operator | None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.sparse import csr_array
 
-from ..blocks import algebra
+from ..blocks import algebra, inverses
 from ..blocks.block import Block, assembled, row_of
 from ..blocks.canonical import require_finite
 from ..splits import Split
@@ -74,6 +74,14 @@ def combine(
     own = [algebra.Term(on_host(a), blocks[of] if of else None, on_host(b)) for a, of, b in terms]
     with np.errstate(all="ignore"):
         return _keep(rank, key, algebra.combined(own, dtype, home, columns, rank.gang), home)
+
+
+def inverse_blocks(
+    rank: Rank[Store], key: str, home: Split, of: str, size: int, dtype: np.dtype
+) -> Summary:
+    with np.errstate(all="ignore"):
+        rows = inverses.of_diagonal_blocks(rank.store.blocks[of], size, dtype, home, rank.gang)
+    return _keep(rank, key, rows, home)
 
 
 def diagonal(rank: Rank[Store], key: str, of: str) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 from scipy.sparse import csr_array
 
 from ..blocks import halo, partition
@@ -49,6 +50,11 @@ def rebuild(
     """All ranks must call it, since rows may have to move, but only evicted formats are built."""
     wanted = Wanted((matrix.rows, matrix.columns), True, "none", "", matrix.format)
     _build(rank, matrix.block, wanted, matrix, pinned)
+
+
+def positions(rank: Rank[Runtime], split: Split) -> np.ndarray:
+    """Where the rank's run of ids lies, in a split with an order."""
+    return rank.store.route(rank.gang.rank, split).positions
 
 
 def _placed(rank: Rank[Runtime], block: Block, wanted: Wanted) -> partition.Placed:

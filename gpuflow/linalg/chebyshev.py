@@ -1,0 +1,100 @@
+"""Chebyshev's semi-iteration (Golub and Varga, 1961), as a preconditioner and as a smoother."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from gpuflow_workers.errors import InputError
+
+from ..graph.matrix import Matrix, is_traced
+from ..graph.sync import persist, sync_in
+from ..graph.tracing import outside_loops
+from ..split import Like
+from .jacobi import nonzero_diagonal, scaled_rows
+from .operators import Operator, matrix_of
+from .setup_checks import constant_matrix, inexact, require_whole
+from .spectrum import Bounds, estimate_in_graph
+
+
+@dataclass(frozen=True)
+class Chebyshev:
+    """Steps of Jacobi's method, combined to damp the error most on an interval of D^-1 A."""
+
+    A: Matrix
+    weights: Any
+    """The inverse diagonal, divided by the interval's centre."""
+    bounds: Bounds
+    steps: int
+
+    def __matmul__(self, b: Any) -> Any:
+        """From a guess of zero, which saves a product."""
+        return self._continued(b, None, scaled_rows(self.weights, b))
+
+    def improved(self, b: Any, guess: Any) -> Any:
+        return self._continued(b, guess, self._jacobi(b, guess))
+
+    def _jacobi(self, b: Any, x: Any) -> Any:
+        return x + scaled_rows(self.weights, b - self.A @ x)
+
+    def _continued(self, b: Any, previous: Any, x: Any) -> Any:
+        lower, upper = self.bounds
+        radius, omega = (upper - lower) / (upper + lower), 2.0
+        for _ in range(self.steps - 1):
+            omega = 1 / (1 - omega * radius**2 / 4)
+            new = omega * self._jacobi(b, x)
+            previous, x = x, new if previous is None else new + (1 - omega) * previous
+        return x
+
+    @property
+    def H(self) -> "Chebyshev":
+        return replace(self, A=self.A.H, weights=self.weights.conj())
+
+
+def chebyshev(A: Any, degree: int = 4, bounds: Bounds | None = None) -> Operator:
+    """`p(D^-1 A) D^-1`, for a solver's `M`, where D is A's diagonal and p(t) is near 1 / t.
+
+    It takes `degree` products and no reduction. `bounds` is the interval `(lower, upper)` on which
+    p fits, and by default is estimated now. For a definite A it is definite if the degree is even,
+    and otherwise if no eigenvalue of D^-1 A reaches `lower + upper`.
+    """
+    require_whole(0, degree=degree)
+    A = matrix_of(A, "Chebyshev") if bounds is not None else constant_matrix(A, _ESTIMATING)
+    dtype, diagonal = inexact(A.dtype), nonzero_diagonal(A, "Chebyshev")
+    diagonal = diagonal.astype(inexact(diagonal.dtype))
+    bounds = _estimated(A, diagonal, degree) if bounds is None else _checked(bounds)
+    weights = 2 / sum(bounds) / diagonal
+    if not is_traced(A):
+        with outside_loops():
+            persist(weights := sync_in(weights, split=Like(A)))
+    polynomial = Chebyshev(A, weights, bounds, int(degree) + 1)
+    return Operator(
+        A.shape,
+        lambda r: polynomial @ r,
+        lambda r: polynomial.H @ r,
+        blocks=True,
+        dtype=dtype,
+        name="chebyshev",
+    )
+
+
+_ESTIMATING = "Chebyshev without bounds"
+
+
+def _estimated(A: Matrix, diagonal: Any, degree: int) -> Bounds:
+    if not len(diagonal):
+        return 1.0, 1.0
+    with outside_loops():
+        lower, upper = estimate_in_graph(A, diagonal)
+    # A polynomial that reached for the smallest eigenvalues would nearly vanish at some large ones.
+    return max(lower, upper / (2 * (int(degree) + 1) ** 2)), upper
+
+
+def _checked(bounds: Any) -> Bounds:
+    try:
+        lower, upper = map(float, bounds)
+        if 0 < lower <= upper < np.inf:
+            return lower, upper
+    except (TypeError, ValueError):
+        pass
+    raise InputError(f"bounds must be two numbers with 0 < lower <= upper, not {bounds!r}")

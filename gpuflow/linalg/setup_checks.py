@@ -1,0 +1,32 @@
+"""What the preconditioners that are built from a matrix's entries ask of their arguments."""
+
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from gpuflow_workers.errors import InputError
+
+from ..graph.matrix import Matrix, is_traced
+from .operators import matrix_of
+
+
+def constant_matrix(A: Any, purpose: str) -> Matrix:
+    """The square matrix behind A, for a set-up that runs now."""
+    matrix = matrix_of(A, purpose)
+    if is_traced(matrix):
+        raise InputError(
+            f"{purpose} is set up once, and A depends on a loop's state: "
+            'build M before the loop from a matrix like A, or use M="jacobi"'
+        )
+    return matrix
+
+
+def inexact(dtype: np.dtype) -> np.dtype:
+    return dtype if dtype.kind in "fc" else np.dtype(np.float64)
+
+
+def require_whole(least: int, **named: Any) -> None:
+    for name, value in named.items():
+        if not isinstance(value, Integral) or int(value) < least:
+            raise InputError(f"{name} must be a whole number of {least} or more, not {value!r}")
