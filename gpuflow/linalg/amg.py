@@ -8,6 +8,7 @@ from gpuflow_workers.errors import InputError
 
 from ..engine.engine import current_engine
 from ..graph.array import Array
+from ..graph.hosts import snapshot
 from ..graph.tracing import outside_loops
 from .amg_cycle import Composed
 from .amg_hierarchy import Grid, chosen_method, coarsened, is_hermitian
@@ -124,9 +125,9 @@ def _cycle(
 
 
 def _candidates(B: Any, A: Any) -> np.ndarray:
-    B = np.array(B.get() if hasattr(B, "get") and not isinstance(B, Array | dict) else B)
+    B = np.asarray(B) if isinstance(B, Array) else snapshot(B)
     if B.ndim not in (1, 2) or len(B) != A.shape[0] or not B.size:
         raise InputError(f"B needs {A.shape[0]} rows and a column or more, but has shape {B.shape}")
     if not np.can_cast(B.dtype, A.dtype, "same_kind") or not (np.isfinite(B).all() and B.any()):
         raise InputError("B must be finite and not all zero, and real if A is")
-    return B.astype(A.dtype)
+    return B.astype(A.dtype).reshape(len(B), -1)

@@ -27,8 +27,10 @@ _OPTIONS = {
         "max_levels",
     ),
 }
-_LONGEST_CLASSICAL_ROW = 10
-"""On average. With longer rows the classical method's coarse levels fill in."""
+_LONGEST_CLASSICAL_ROW = 6
+"""On average. With longer rows, aggregation takes fewer iterations and has smaller levels."""
+_SKEWED = 4
+"""The mean square of the rows' lengths against their mean squared, in a graph with hubs."""
 _LIKE_SIGNED_SHARE = 0.05
 _seeding = threading.Lock()
 
@@ -39,7 +41,7 @@ class Grid:
 
     A: csr_array
     scale: np.ndarray
-    """What the diagonal's magnitudes would be if nothing had cancelled; rounding is relative to it."""
+    """The diagonal's magnitudes had nothing cancelled, against which rounding is judged."""
     P: Any = None
     R: Any = None
 
@@ -64,11 +66,16 @@ def chosen_method(A: csr_array, method: str, options: dict[str, Any]) -> str:
 
 def _suits_classical(A: csr_array) -> bool:
     """Whether it is like an M-matrix or the negative of one, with short rows."""
-    if A.dtype.kind == "c" or A.nnz > _LONGEST_CLASSICAL_ROW * A.shape[0]:
+    if A.dtype.kind == "c" or A.nnz > _LONGEST_CLASSICAL_ROW * A.shape[0] or _has_hubs(A):
         return False
     relative = A.data / A.diagonal()[row_of_entries(A)]
     like_signed = relative.sum(where=relative > 0) - A.shape[0]
     return like_signed <= -_LIKE_SIGNED_SHARE * relative.sum(where=relative < 0)
+
+
+def _has_hubs(A: csr_array) -> bool:
+    lengths = np.diff(A.indptr).astype(float)
+    return bool(len(lengths) * (lengths @ lengths) > _SKEWED * float(A.nnz) ** 2)
 
 
 def is_hermitian(A: csr_array, eps: float) -> bool:
@@ -79,19 +86,32 @@ def is_hermitian(A: csr_array, eps: float) -> bool:
     return bool(np.linalg.norm(right - left) <= max(1e-11, 10 * eps) * np.linalg.norm(right))
 
 
+def sign_of(A: csr_array) -> float:
+    """That of its eigenvalues, if it is definite."""
+    return -1.0 if A.diagonal().real.sum() < 0 else 1.0
+
+
 def coarsened(
     A: csr_array, method: str, hermitian: bool, max_coarse: int, options: dict[str, Any]
 ) -> list[Grid]:
     """Finest first. It ends before a level that is no smaller, or that is not finite."""
     grids = [Grid(A, abs(A.diagonal()))]
-    levels = _pyamg_levels(A, method, hermitian, max_coarse, options) if A.shape[0] else []
-    for level, next_level in pairwise(levels):
+    if A.shape[0] <= max_coarse:
+        return grids
+    # PyAMG has absolute thresholds, and expects a positive diagonal. This division is exact.
+    unit = np.ldexp(sign_of(A), np.frexp(grids[0].scale.max())[1] - 1)
+    scaled = assembled(A.data / unit, A.indices.copy(), A.indptr, A.shape[1])
+    for level, next_level in pairwise(
+        _pyamg_levels(scaled, method, hermitian, max_coarse, options)
+    ):
         fine, (P, R, coarse) = grids[-1], map(csr_array, (level.P, level.R, next_level.A))
         shrinks = coarse.shape[0] < P.shape[0] and P.data.any()
         if not shrinks or not all(np.isfinite(each.data).all() for each in (P, R, coarse)):
             break
         fine.P, fine.R = P, R
-        grids.append(Grid(coarse, fine.scale @ abs(P).power(2)))
+        grids.append(Grid(coarse * unit, fine.scale @ abs(P).power(2)))
+        if coarse.shape[0] <= max_coarse:
+            break
     return grids
 
 
@@ -112,14 +132,27 @@ def _pyamg_levels(
         build = pyamg.ruge_stuben_solver
     else:
         build = pyamg.smoothed_aggregation_solver
-        settings["symmetry"] = "hermitian" if hermitian else "nonsymmetric"
-    own = assembled(A.data.copy(), A.indices.copy(), A.indptr, A.shape[1])  # PyAMG reorders it
+        settings |= _aggregation_settings(A, hermitian)
+        if "B" in options:  # PyAMG counts aggregates, which have a row for each of its columns
+            settings["max_coarse"] = max(max_coarse // options["B"].shape[1], 1)
     try:
         with _seeded(), warnings.catch_warnings(action="ignore"):
-            return build(own, **settings | options).levels
+            return build(A, **settings | options).levels
     except (TypeError, ValueError, NotImplementedError) as error:
         given = f" with these {', '.join(options)}" if options else ""
         raise InputError(f"PyAMG cannot coarsen A{given}: {error}") from error
+
+
+def _aggregation_settings(A: csr_array, hermitian: bool) -> dict[str, Any]:
+    settings: dict[str, Any] = {
+        "symmetry": "hermitian" if hermitian else "nonsymmetric",
+        "strength": ("classical", {"theta": 0.1}),
+    }
+    if _has_hubs(A):  # smoothing P would join all the aggregates around each hub
+        settings["smooth"] = None
+    elif hermitian:  # row sums do as well as a spectral radius, which would double the set-up
+        settings["smooth"] = ("jacobi", {"weighting": "local"})
+    return settings
 
 
 @contextmanager

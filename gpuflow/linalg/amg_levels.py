@@ -1,6 +1,7 @@
 """Turns one level of a hierarchy on the host into its part of the cycle on the workers."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from gpuflow_workers.blocks.block import row_of_entries
 
 from ..graph.matrix import Matrix
 from .amg_cycle import FoldedLevel, Level
-from .amg_hierarchy import Grid
+from .amg_hierarchy import Grid, sign_of
 from .amg_layout import Space
 from .chebyshev import Chebyshev
 from .spectrum import Bounds, estimate_on_host
@@ -66,9 +67,9 @@ class LevelMaker:
         """Against a grid's scale, what cannot be told from zero."""
         return max(1e-14, float(np.finfo(self.dtype).eps))
 
-    @property
+    @cached_property
     def _sign(self) -> float:
-        return -1.0 if self.finest.A.diagonal().real.sum() < 0 else 1.0
+        return sign_of(self.finest.A)
 
     def _smoother(self, grid: Grid, space: Space, weights: np.ndarray, bounds: Bounds) -> Chebyshev:
         A = self.A if grid is self.finest else space.matrix(grid.A, space, self.dtype)

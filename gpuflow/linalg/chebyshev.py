@@ -59,7 +59,7 @@ def chebyshev(A: Any, degree: int = 4, bounds: Bounds | None = None) -> Operator
     and otherwise if no eigenvalue of D^-1 A reaches `lower + upper`.
     """
     require_whole(0, degree=degree)
-    A = matrix_of(A, "Chebyshev") if bounds is not None else constant_matrix(A, _ESTIMATING)
+    A = matrix_of(A, "Chebyshev")
     dtype, diagonal = inexact(A.dtype), nonzero_diagonal(A, "Chebyshev")
     diagonal = diagonal.astype(inexact(diagonal.dtype))
     bounds = _estimated(A, diagonal, degree) if bounds is None else _checked(bounds)
@@ -78,10 +78,8 @@ def chebyshev(A: Any, degree: int = 4, bounds: Bounds | None = None) -> Operator
     )
 
 
-_ESTIMATING = "Chebyshev without bounds"
-
-
 def _estimated(A: Matrix, diagonal: Any, degree: int) -> Bounds:
+    A = constant_matrix(A, "Chebyshev without bounds")
     if not len(diagonal):
         return 1.0, 1.0
     with outside_loops():

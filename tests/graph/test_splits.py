@@ -1,16 +1,18 @@
 """Explicit splits, moving rows between them, and `gf.shift`."""
 
+import gc
 import re
 from itertools import pairwise
 
+import dask.config
 import numpy as np
 import pytest
 
 import gpuflow as gf
-from gpuflow.split import Block, Cyclic, GBlock
+from gpuflow.split import Block, Cyclic, GBlock, Like
 from gpuflow_workers.routes import Route
 from tests.conftest import DISTRIBUTED, on
-from tests.helpers import T, assert_same, explained, random_matrix, sample
+from tests.helpers import T, assert_same, explained, partition_of, random_matrix, sample
 
 
 @pytest.mark.parametrize(
@@ -67,6 +69,45 @@ def test_a_matrix_can_be_split_cyclically(engine, shape):
     for pair in zip(gf.sync_out(A @ x, A.T @ y), (host @ x, host.T @ y), strict=True):
         assert_same(*pair)
     assert (A.to_scipy() != host).nnz == 0
+
+
+def relabelled(host):
+    with dask.config.set({"gpuflow.relabel": "rcm"}):
+        return gf.csr(host)
+
+
+def test_a_matrix_between_two_others_takes_their_splits(engine, capsys):
+    host = random_matrix(np.random.default_rng(1), 60, 45)
+    A, B = relabelled(T(60)), gf.csr(T(45), split=Cyclic(4))
+    between = gf.csr(host, split=(Like(A), Like(B)))
+    y = A @ (between @ (B @ gf.arange(45.0, split=Like(B))))
+    own = partition_of(between)
+    assert (own.rows, own.columns) == (partition_of(A).rows, partition_of(B).rows)
+    assert not re.search("move|shuffle", explained(capsys, y))
+    assert_same(y.compute(), T(60) @ host @ T(45) @ np.arange(45.0))
+
+
+@on("cpu-2")
+def test_a_relabelling_outlives_the_matrix_that_it_was_taken_from(engine):
+    x = gf.sync_in(np.arange(60.0), split=Like(relabelled(T(60))))
+    A = gf.csr(T(60), split=(Like(relabelled(T(60))), Like(relabelled(T(60)))))
+    gc.collect()
+    assert_same((A @ x).compute(), T(60) @ np.arange(60.0))
+
+
+@on("reference")
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: Like(T(4)), "needs a gf.Matrix"),
+        (lambda: Like(gf.csr(T(5))), "does not split 4 rows"),
+        (lambda: (Block(), None), "a pair"),
+        (lambda: (Block(), GBlock([5])), "does not split 4 rows"),
+    ],
+)
+def test_bad_splits_of_a_matrix_are_refused(engine, make, message):
+    with pytest.raises(gf.InputError, match=message):
+        gf.csr(T(4), split=make())
 
 
 def shifted(x, k, fill):
