@@ -110,7 +110,7 @@ def _cycle(
         spaces.append(Space.replicated(rows, ranks) if small else spaces[-1].coarser(grid.P))
 
     inverted = grids[-1].A.shape[0] <= max_coarse
-    cycle = (maker.inverse if inverted else maker.smoother)(grids[-1], spaces[-1])
+    cycle: Any = (maker.inverse if inverted else maker.smoother)(grids[-1], spaces[-1])
     for grid, fine, coarse in reversed(list(zip(grids, spaces, spaces[1:], strict=False))):
         entry = coarse
         if coarse.is_replicated and not fine.is_replicated:

@@ -36,14 +36,12 @@ class LevelMaker:
     def level(self, grid: Grid, space: Space, coarser: Any, into: Space, out_of: Space) -> Any:
         """`coarser` takes vectors of `into`, and gives those of `out_of`."""
         weights, bounds = self._smoothing(grid)
-        if self.sweeps == 1 and (folded := self._folded(grid, weights)):
-            smooth, R, P = folded
-            kind, smoother = FoldedLevel, space.matrix(smooth, space, self.dtype)
-        else:
-            R, P = grid.R, grid.P
-            kind, smoother = Level, self._smoother(grid, space, weights, bounds)
+        folded = self._folded(grid, weights) if self.sweeps == 1 else None
+        smooth, R, P = folded or (None, grid.R, grid.P)
         restrict, prolong = into.matrix(R, space, self.dtype), space.matrix(P, out_of, self.dtype)
-        return kind(smoother, restrict, coarser, prolong)
+        if folded:
+            return FoldedLevel(space.matrix(smooth, space, self.dtype), restrict, coarser, prolong)
+        return Level(self._smoother(grid, space, weights, bounds), restrict, coarser, prolong)
 
     def smoother(self, grid: Grid, space: Space) -> Chebyshev:
         return self._smoother(grid, space, *self._smoothing(grid))
