@@ -2,10 +2,24 @@
 
 from .bicgstab import bicgstab
 from .cg import cg
+from .expm import expm_multiply
 from .gmres import gmres
 from .info import Info
 from .jacobi import jacobi
+from .lobpcg import lobpcg
+from .lsqr import lsqr
 from .minres import minres
 from .operators import Operator
 
-__all__ = ["Info", "Operator", "bicgstab", "cg", "gmres", "jacobi", "minres"]
+__all__ = [
+    "Info",
+    "Operator",
+    "bicgstab",
+    "cg",
+    "expm_multiply",
+    "gmres",
+    "jacobi",
+    "lobpcg",
+    "lsqr",
+    "minres",
+]

@@ -4,13 +4,14 @@ import importlib.util
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 import scipy.sparse.linalg
 
 import gpuflow as gf
 from tests.conftest import on
 
-OURS = ("bicgstab", "cg", "gmres", "minres")
+OURS = ("bicgstab", "cg", "gmres", "lsqr", "minres")
 FOLDER = Path(scipy.sparse.linalg._isolve.__file__).parent / "tests"
 # Each small size compiles kernels of its own, so the usual run takes one matrix to the CPU.
 COMPILED_CASE = "poisson1d"
@@ -28,10 +29,20 @@ def _loaded(name):
     return module
 
 
+def _loaded_with_a_seed(name):
+    """For a module that draws its problem from NumPy's global generator."""
+    state = np.random.get_state()
+    np.random.seed(0)
+    try:
+        return _loaded(name)
+    finally:
+        np.random.set_state(state)
+
+
 iterative = _loaded("test_iterative")
 iterative._SOLVERS[:] = [getattr(gf.linalg, name) for name in OURS if name != "lsqr"]
 OF_OTHER_SOLVERS = ("test_show", "TestQMR")
-for _module in (iterative, _loaded("test_minres")):
+for _module in (iterative, _loaded("test_minres"), _loaded_with_a_seed("test_lsqr")):
     for _name, _test in vars(_module).items():
         if _name.lower().startswith("test") and _name not in OF_OTHER_SOLVERS:
             globals()[_name] = _test

@@ -1,0 +1,119 @@
+"""The action of the matrix exponential, at one time or on a grid. `taylor` has the method."""
+
+from collections.abc import Callable
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from scipy.sparse import issparse
+
+from gpuflow_workers.errors import InputError
+
+from ..graph.array import Array
+from ..graph.loops import loop
+from ..graph.sync import sync_in
+from ..graph.tracing import current_trace, deferred
+from .arguments import delivered, finite, refuse, require_callable, whole
+from .operators import as_square
+from .taylor import Exponential
+
+Callback = Callable[[Any, Any], Any]
+
+
+def expm_multiply(
+    A: Any,
+    B: Any,
+    start: Any = None,
+    stop: Any = None,
+    num: int | None = None,
+    endpoint: bool | None = None,
+    traceA: Any = None,
+    *,
+    callback: Callback | None = None,
+) -> Any:
+    """`exp(A) B` for a vector or an `(n, k)` array B, in B's kind, as SciPy's `expm_multiply`.
+
+    With `start` and `stop`, it is `exp(t A) B` for each t of `np.linspace(start, stop, num,
+    endpoint)`, stacked along a first axis. `A` is a matrix, a function or an operator, and its
+    transpose is not needed. `traceA` only saves work. After each of the method's own steps,
+    `callback` gets the time and the state.
+
+    The work grows with the norm of `t A`. An absurd norm, an overflow or a NaN raises
+    `gf.InputError`.
+    """
+    require_callable(callback)
+    gridded = any(given is not None for given in (start, stop, num, endpoint))
+    times = _grid(start, stop, num, endpoint) if gridded else None
+    with deferred():
+        results = [_action(A, B, times, traceA, callback)]
+    (result,), _ = delivered(results, [], like=B)
+    if times is None:
+        return type(B)(result) if issparse(B) and not current_trace() else result
+    if np.ndim(B) == 1:
+        return result
+    rows, columns = np.shape(B)
+    return result.reshape(len(times), columns, rows).transpose(0, 2, 1)
+
+
+def _grid(start: Any, stop: Any, num: Any, endpoint: Any) -> np.ndarray:
+    for name, value in (("start", start), ("stop", stop)):
+        if isinstance(value, Array):
+            raise refuse(f"a gf.Array as {name}", "give a number, or pass t * A and no grid")
+        if not isinstance(np.asarray(value)[()], Real) or not np.isfinite(value):
+            raise InputError(f"a time grid needs a finite real number as {name}, not {value!r}")
+    num = whole(50 if num is None else num, "num", least=1)
+    return np.linspace(float(start), float(stop), num, endpoint is None or bool(endpoint))
+
+
+def _action(A: Any, given: Any, times: Any, trace: Any, callback: Callback | None) -> Any:
+    """On a grid, it has a row for each time and each of B's columns."""
+    B = finite(given.toarray() if issparse(given) else given, "B")
+    if not B.ndim:
+        raise InputError("B must be a vector or an (n, k) array, not a scalar")
+    if times is not None and B.ndim == 2 and (isinstance(given, Array) or current_trace()):
+        raise refuse(
+            "a time grid (start, stop) for a gf.Array B with columns",
+            "the result would have three dimensions; pass one column, or a NumPy B outside loops",
+        )
+    if trace is not None and (trace := finite(trace, "traceA")).shape:
+        raise InputError(f"traceA must be one number, but has shape {trace.shape}")
+    A = as_square(A, "A", len(B))
+    B = B.astype(A.result_dtype(B.dtype))
+    if not B.size:
+        rows = int(np.prod(B.shape[1:]))
+        return B if times is None else np.zeros_like(B, shape=(len(times) * rows, len(B)))
+    exponential = Exponential(A, B.dtype, trace)
+    if times is None:
+        one = sync_in(np.float64(1))
+        return exponential.advanced(B, one, one, callback)
+    return _on_a_grid(exponential, B, times, callback)
+
+
+def _on_a_grid(exponential: Exponential, B: Any, times: Any, callback: Callback | None) -> Any:
+    """Goes outwards from 0 on each side, since a step back magnifies whatever has decayed."""
+    order = np.lexsort((abs(times), times < 0))
+    visited = times[order]
+    before = np.concatenate([[0], visited[:-1]])
+    before[(visited < 0) & (before > 0)] = 0
+    places, arrivals, departures = map(sync_in, (order, visited, before))
+    width = B.shape[1] if B.ndim == 2 else 1
+
+    def visit(state: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
+        i, F, stack = state
+        F = np.where(departures[i] == 0, B, F)
+        F = exponential.advanced(F, arrivals[i] - departures[i], arrivals[i], callback)
+        return i + 1, F, _stored(stack, places[i] * width, F)
+
+    first = np.int64(0), B, np.zeros_like(B, shape=(len(B), len(times) * width))
+    return loop(visit, first, steps=len(times))[2].T
+
+
+def _stored(stack: Any, first: Any, F: Any) -> Any:
+    if F.ndim == 1:
+        return stack.at[:, first].set(F)
+
+    def store(state: tuple[Any, Any]) -> tuple[Any, Any]:
+        j, stack = state
+        return j + 1, stack.at[:, first + j].set(F[:, j])
+
+    return loop(store, (np.int64(0), stack), steps=F.shape[1])[1]

@@ -1,0 +1,169 @@
+"""The eigenproblem `A x = lambda B x` with constraints, and LOBPCG's operations on its blocks."""
+
+import operator
+from collections.abc import Sequence
+from functools import partial, reduce
+from itertools import combinations_with_replacement
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuflow_workers.errors import InputError
+
+from ..graph.creation import arange
+from ..graph.matrix import share_splits
+from ..graph.sync import check, on_host
+from . import lobpcg_dense
+from .arguments import finite, unit_scale
+from .operators import as_square
+from .preconditioners import as_preconditioner
+from .system import norm
+
+_DENSE_BELOW = 5
+"""With fewer rows than this many for each vector, the whole space is searched at once."""
+
+
+class Block(NamedTuple):
+    """Columns with their products, which are updated alongside. `B` is None for the identity."""
+
+    V: Any
+    A: Any
+    B: Any
+
+    @property
+    def weighted(self) -> Any:
+        return self.V if self.B is None else self.B
+
+
+class Pencil:
+    def __init__(self, A: Any, X: Any, B: Any, M: Any, Y: Any, largest: bool) -> None:
+        X, Y = _columns(X, "X"), None if Y is None else _columns(Y, "Y")
+        self.n, self.k, self.largest = len(X), min(X.shape), bool(largest)
+        if not self.k:
+            raise InputError(f"X needs a row and a column, but has shape {X.shape}")
+        if Y is not None and (len(Y) != self.n or Y.shape[1] + self.k > self.n):
+            raise InputError(f"Y of shape {Y.shape} does not fit beside X of shape {X.shape}")
+        self.A = as_square(A, "A", self.n, blocks=True)
+        self.B = None if B is None else as_square(B, "B", self.n, blocks=True)
+        if self.B and self.A.matrix and self.B.matrix:
+            share_splits(self.A.matrix, self.B.matrix)
+        self.M = as_preconditioner(M, self.A, blocks=True)
+
+        blank = np.zeros_like(X, X.dtype if Y is None else np.result_type(X.dtype, Y.dtype))
+        self.dtype = np.result_type(
+            *((F @ blank).dtype for F in (self.A, self.B) if F), blank.dtype
+        )
+        if self.M and (self.M @ blank).dtype.kind == "c":
+            self.dtype = np.result_type(self.dtype, np.complex64)
+        self.eps = np.finfo(self.dtype).eps
+        self.default_tolerance = self.n * float(np.finfo(X.dtype).eps) ** 0.5
+        self.guess = X.astype(self.dtype)
+
+        self.constraints: list[Block] = []
+        if Y is not None and Y.shape[1]:
+            Y = Y.astype(self.dtype)
+            for _ in range(2):  # once leaves the square of Y's condition in the error
+                Y = self._orthonormal(Y, "the columns of Y are linearly dependent")
+            self.constraints = [Block(Y, None, self._times_B(Y))]
+
+    def start(self) -> Any:
+        if self.n >= _DENSE_BELOW * self.k:
+            X = _new_part(self.guess / unit_scale(self.guess), self.constraints)
+            others = ", or depend on Y's" if self.constraints else ""
+            return self._orthonormal(X, f"the columns of X are linearly dependent{others}")
+        space = self.block((arange(self.n)[:, None] == arange(self.n)).astype(self.dtype))
+        X, definite = on_host(
+            partial(lobpcg_dense.whole_space, self.k, self.largest),
+            *(space.A, space.weighted, *(Y.weighted for Y in self.constraints)),
+            like=(np.zeros_like(space.V, shape=(self.n, self.k)), True),
+        )
+        return self._if_definite(definite, X)
+
+    def block(self, V: Any) -> Block:
+        return Block(V, (self.A @ V).astype(self.dtype), self._times_B(V))
+
+    def refreshed(self, X: Any) -> tuple[Any, Block]:
+        """The Ritz pairs in X's span, with products that owe nothing to earlier ones."""
+        block = self.block(_projected(X, self.constraints))
+        values, to_x, _ = self._rayleigh_ritz([block])
+        return values, self.block(block.V @ to_x[0])
+
+    def residual(self, values: Any, X: Block) -> Any:
+        """Less the forces that hold the constraints, which vanish if Y holds eigenvectors."""
+        R = X.A - X.weighted * values
+        for Y in self.constraints:
+            R = R - Y.weighted @ _inner(Y.V, R)
+        return R
+
+    def search_block(self, R: Any, X: Block, P: Block) -> Block:
+        """What the preconditioned residuals add to X and P."""
+        W = (self.M @ R).astype(self.dtype) if self.M else R
+        scale = 1 / unit_scale(W)
+        if self.constraints:
+            return self.block(_new_part(W * scale, [X, P, *self.constraints]))
+        # Once is enough, since the Rayleigh-Ritz step sees and removes what is left.
+        return self.block(_projected(W, [X, P]) * scale)
+
+    def improved(self, blocks: Sequence[Block]) -> tuple[Any, Block, Block]:
+        """The Ritz values in the blocks' span, their vectors, and the next P."""
+        values, to_x, to_p = self._rayleigh_ritz(blocks)
+        return values, _combined(blocks, to_x), _combined(blocks, to_p)
+
+    def _rayleigh_ritz(self, blocks: Sequence[Block]) -> tuple[Any, Any, Any]:
+        pairs = list(combinations_with_replacement(blocks, 2))
+        grams = [_inner(S.V, T.A) for S, T in pairs] + [_inner(S.V, T.weighted) for S, T in pairs]
+        like = (True, np.zeros(self.k, self.eps.dtype), *[grams[0]] * (2 * len(blocks)))
+        solve = partial(lobpcg_dense.rayleigh_ritz, self.largest)
+        definite, values, *shares = on_host(solve, *grams, like=like)
+        return self._if_definite(definite, values), shares[: len(blocks)], shares[len(blocks) :]
+
+    def _orthonormal(self, V: Any, if_dependent: str) -> Any:
+        V = V / unit_scale(V)
+        gram = _inner(V, self._times_B(V) if self.B else V)
+        mix, full, definite = on_host(lobpcg_dense.orthonormaliser, gram, like=(gram, True, True))
+        return V @ check(full, self._if_definite(definite, mix), InputError(if_dependent))
+
+    def _if_definite(self, definite: Any, value: Any) -> Any:
+        return check(definite, value, InputError("B is not positive definite")) if self.B else value
+
+    def _times_B(self, V: Any) -> Any:
+        return (self.B @ V).astype(self.dtype) if self.B else None
+
+
+def lengths(V: Any) -> Any:
+    """Of the columns, in double precision, where the squares of single precision fit."""
+    return norm(V.astype(np.result_type(V.dtype, float)))
+
+
+def _columns(given: Any, name: str) -> Any:
+    array = None if given is None else finite(given, name)
+    if array is None or array.ndim != 2:
+        raise InputError(f"{name} must be an array of two dimensions, with a vector in each column")
+    return array
+
+
+def _inner(V: Any, W: Any) -> Any:
+    return V.conj().T @ W
+
+
+def _projected(W: Any, blocks: Sequence[Block]) -> Any:
+    """Less its parts along blocks that are orthonormal in B's inner product."""
+    return reduce(operator.sub, (block.V @ _inner(block.weighted, W) for block in blocks), W)
+
+
+def _new_part(W: Any, blocks: Sequence[Block]) -> Any:
+    """A column that a second projection still shortens is only rounding, and becomes zero."""
+    if not blocks:
+        return W
+    once = _projected(W, blocks)
+    twice = _projected(once, blocks)
+    return np.where(lengths(twice) < lengths(once) / 2, 0, twice)
+
+
+def _combined(blocks: Sequence[Block], shares: Sequence[Any]) -> Block:
+    def total(parts: Sequence[Any]) -> Any:
+        if parts[0] is None:
+            return None
+        return reduce(operator.add, map(operator.matmul, parts, shares))
+
+    return Block(*map(total, zip(*blocks, strict=True)))
