@@ -36,7 +36,7 @@ class LeastSquares:
     def __init__(self, A: Any, b: Any, damp: Any, x0: Any) -> None:
         b = sync_in(b)
         b = vector(b if b.shape else b[None], "b")
-        self.A = as_operator(A, "A")
+        self.A = as_operator(A, "A", len(b))
         rows, columns = self.A.shape
         if len(b) != rows:
             raise InputError(f"A has shape {self.A.shape}, but b has {b.shape}")
@@ -52,7 +52,7 @@ class LeastSquares:
         self.scale, self.gain = unit_scale(b).astype(real), unit_scale(self.A @ probe).astype(real)
         self.damp = None
         if isinstance(damp, Array) or damp:
-            damp = sync_in(damp).astype(real)
+            damp = setting(damp, real)
             self.gain = np.maximum(self.gain, unit_scale(damp[None]))
             self.damp = damp / self.gain
         self.unit = self.scale / self.gain
@@ -73,6 +73,11 @@ class LeastSquares:
             r += (self.damp * (self.x0 - x),)
         gradient = self.adjoint_times(r)
         return Fit(x, r, gradient, norm(r[0]), stacked_norm(r), norm(gradient), norm(x))
+
+
+def setting(value: Any, dtype: Any) -> Any:
+    """Converted on the host, so that 0 and 0.0 make the same plan."""
+    return sync_in(value if isinstance(value, Array) else float(value)).astype(dtype)
 
 
 def stacked_norm(u: Stacked) -> Any:

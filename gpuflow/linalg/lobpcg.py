@@ -12,9 +12,9 @@ from gpuflow_workers.errors import InputError
 from ..graph.array import Array
 from ..graph.loops import loop
 from ..graph.ports import tap
-from ..graph.sync import sync_in
 from ..graph.tracing import current_trace, deferred
 from .arguments import delivered, refuse, require_at_least_zero, require_callable, step_limit
+from .least_squares import setting
 from .pencil import Block, Pencil, lengths
 
 _PROGRESS = 0.9
@@ -22,6 +22,8 @@ _PATIENCE = 10
 """So many restarts in a row that leave `_PROGRESS` of the best residual are stagnation."""
 _DRIFT = 4
 """The carried `A X` is wrong by about this many roundings of the `A X` that it started from."""
+_ROUNDING = 100
+"""Residuals that stop falling within this many roundings of `|A|` are as small as they will be."""
 
 
 def lobpcg(
@@ -63,11 +65,11 @@ def lobpcg(
     history: list[Any] = []
     with deferred():
         pencil = Pencil(A, X, B, M, Y, largest)
-        tol = sync_in(0.0 if tol is None else tol).astype(float)
+        tol = setting(0 if tol is None else tol, float)
         settings = _Settings(
             tolerance=np.where(tol > 0, tol, pencil.default_tolerance),
             limit=step_limit(20 if maxiter is None else maxiter) + 1,
-            most_growth=np.exp2(sync_in(restartControl).astype(float)),
+            most_growth=np.exp2(setting(restartControl, float)),
             callback=callback,
             record=history.append if any(wanted) else None,
         )
@@ -136,6 +138,7 @@ class _State(NamedTuple):
     residuals: Any
     iterations: Any
     best: _Iterate
+    stalled: Any
 
 
 def _solved(pencil: Pencil, settings: _Settings) -> _Restart:
@@ -150,15 +153,15 @@ def _solved(pencil: Pencil, settings: _Settings) -> _Restart:
         target = np.maximum(np.minimum(settings.tolerance, last.residuals.max() / 2), drift)
         end = _iterate(pencil, settings, last, target)
         met = (end.residuals <= target).all()
-        usable = met | ((end.iterations < settings.limit) & np.isfinite(end.residuals).all())
+        going = (end.iterations < settings.limit) & np.isfinite(end.residuals).all()
         reached = _Iterate(end.values, end.X.V, end.residuals, end.iterations)
-        chosen = _either(usable, reached, end.best)
+        chosen = _either(met | (going & ~end.stalled), reached, end.best)
         X, new = refreshed(chosen.X, chosen.number)
 
         size, least = new.residuals.sum(), last.best.residuals.sum()
         better = (size < least) | (new.residuals <= settings.tolerance).all()
-        fruitless = np.where(size < _PROGRESS * least, 0, last.fruitless + met)
-        fruitless = np.where(usable, fruitless, _PATIENCE)
+        fruitless = np.where(size < _PROGRESS * least, 0, last.fruitless + (met | end.stalled))
+        fruitless = np.where(going, fruitless, _PATIENCE)
         best = _either(better, new, last.best)
         return _Restart(new.values, X, new.residuals, end.iterations, best, fruitless)
 
@@ -183,20 +186,26 @@ def _iterate(pencil: Pencil, settings: _Settings, start: _Restart, target: Any) 
         if settings.record:
             tap(settings.record, (old.values, old.residuals))
         W = pencil.search_block(pencil.residual(old.values, old.X), old.X, old.P)
-        values, X, P = pencil.improved([old.X, old.P, W])
+        radius, values, X, P = pencil.improved([old.X, old.P, W])
         if settings.callback:
             tap(settings.callback, values, X.V)
         new = _Iterate(values, X.V, lengths(pencil.residual(values, X)), old.iterations + 1)
         best = _either(new.residuals.sum() < old.best.residuals.sum(), new, old.best)
-        return _State(values, X, P, new.residuals, new.number, best)
+        waited = new.number - best.number >= np.maximum(
+            _PATIENCE, (new.number - start.iterations) // 4
+        )
+        stalled = waited & (best.residuals.max() <= rounding * radius)
+        return _State(values, X, P, new.residuals, new.number, best, stalled)
 
     def has_ended(state: _State) -> Any:
         astray = ~(state.residuals.sum() <= settings.most_growth * state.best.residuals.sum())
-        return (state.iterations > start.iterations) & (astray | (state.residuals <= target).all())
+        met = (state.residuals <= target).all()
+        return (state.iterations > start.iterations) & (met | astray | state.stalled)
 
+    rounding = _ROUNDING * pencil.eps * lengths(start.X.weighted).max()
     P = Block(*(None if part is None else np.zeros_like(part) for part in start.X))
     best = _Iterate(start.values, start.X.V, start.residuals, start.iterations)
-    first = _State(start.values, start.X, P, start.residuals, start.iterations, best)
+    first = _State(start.values, start.X, P, start.residuals, start.iterations, best, np.False_)
     return loop(step, first, steps=settings.limit - start.iterations, until=has_ended)
 
 

@@ -28,24 +28,26 @@ def rayleigh_ritz(largest: bool, *grams: np.ndarray) -> tuple[Any, ...]:
     """The best k vectors in the span of blocks that are k wide, of which X is the first.
 
     `grams` are the upper blocks of `S^H A S`, row by row, and then those of `S^H B S`. Returns
-    whether B may be definite, the Ritz values, each block's share of the new X, and then of P.
+    whether B may be definite, the largest magnitude of any Ritz value, the k wanted ones, each
+    block's share of the new X, and then of P.
     """
     k, dtype, half = len(grams[0]), grams[0].dtype, len(grams) // 2
     stiffness, mass = _hermitian(grams[:half]), _hermitian(grams[half:])
-    values, definite = np.full(k, np.nan), True
+    values, radius, definite = np.full(k, np.nan), np.nan, True
     to_x = to_p = np.full((len(mass), k), np.nan)
     if np.isfinite(stiffness).all() and np.isfinite(mass).all():
         # A weaker direction would magnify the rounding in the products that are carried along.
         basis, definite = _orthonormal_basis(mass, k, np.finfo(dtype).eps ** 0.5)
         if basis.shape[1] >= k:
             values, vectors = np.linalg.eigh(basis.conj().T @ stiffness @ basis)
+            radius = abs(values).max()
             if largest:
                 values, vectors = values[::-1], vectors[:, ::-1]
             values, to_x, rest = values[:k], basis @ vectors[:, :k], vectors[:, k:]
             left_behind = np.linalg.qr(rest[:k].conj().T)[0]  # of the old X
             to_p = _padded(basis @ rest @ left_behind, k)
     shares = np.vstack([to_x, to_p]).astype(dtype).reshape(-1, k, k)
-    return definite, values.astype(np.finfo(dtype).dtype), *shares
+    return definite, radius, values.astype(np.finfo(dtype).dtype), *shares
 
 
 def whole_space(

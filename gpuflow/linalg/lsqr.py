@@ -14,7 +14,7 @@ from ..graph.sync import sync_in
 from ..graph.tracing import current_trace, deferred
 from .arguments import delivered, refuse, require_at_least_zero, require_callable, step_limit
 from .info import CONVERGED, MAXITER, NAN, RUNNING, STAGNATION, Info, TracedInfo
-from .least_squares import Fit, LeastSquares, Stacked, stacked_norm
+from .least_squares import Fit, LeastSquares, Stacked, setting, stacked_norm
 from .system import dot, norm
 
 # SciPy's values of istop.
@@ -133,7 +133,7 @@ class _Solver:
     ) -> None:
         self.problem, self.limit, self.calc_var = problem, limit, calc_var
         self.callback, self.residuals = callback, residuals
-        self.atol, self.btol, self.conlim = (sync_in(x).astype(problem.real) for x in tolerances)
+        self.atol, self.btol, self.conlim = (setting(x, problem.real) for x in tolerances)
         self.start = problem.fit(problem.x0)
         size = norm(problem.b)
         self.bnorm = np.where(size > 0, size, self.start.r2norm)

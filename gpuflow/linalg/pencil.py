@@ -85,7 +85,7 @@ class Pencil:
     def refreshed(self, X: Any) -> tuple[Any, Block]:
         """The Ritz pairs in X's span, with products that owe nothing to earlier ones."""
         block = self.block(_projected(X, self.constraints))
-        values, to_x, _ = self._rayleigh_ritz([block])
+        _, values, to_x, _ = self._rayleigh_ritz([block])
         return values, self.block(block.V @ to_x[0])
 
     def residual(self, values: Any, X: Block) -> Any:
@@ -104,18 +104,19 @@ class Pencil:
         # Once is enough, since the Rayleigh-Ritz step sees and removes what is left.
         return self.block(_projected(W, [X, P]) * scale)
 
-    def improved(self, blocks: Sequence[Block]) -> tuple[Any, Block, Block]:
-        """The Ritz values in the blocks' span, their vectors, and the next P."""
-        values, to_x, to_p = self._rayleigh_ritz(blocks)
-        return values, _combined(blocks, to_x), _combined(blocks, to_p)
+    def improved(self, blocks: Sequence[Block]) -> tuple[Any, Any, Block, Block]:
+        """In the blocks' span: the spectral radius, the Ritz pairs, and the next P."""
+        radius, values, to_x, to_p = self._rayleigh_ritz(blocks)
+        return radius, values, _combined(blocks, to_x), _combined(blocks, to_p)
 
-    def _rayleigh_ritz(self, blocks: Sequence[Block]) -> tuple[Any, Any, Any]:
+    def _rayleigh_ritz(self, blocks: Sequence[Block]) -> tuple[Any, Any, Any, Any]:
         pairs = list(combinations_with_replacement(blocks, 2))
         grams = [_inner(S.V, T.A) for S, T in pairs] + [_inner(S.V, T.weighted) for S, T in pairs]
-        like = (True, np.zeros(self.k, self.eps.dtype), *[grams[0]] * (2 * len(blocks)))
+        like = (True, 0.0, np.zeros(self.k, self.eps.dtype), *[grams[0]] * (2 * len(blocks)))
         solve = partial(lobpcg_dense.rayleigh_ritz, self.largest)
-        definite, values, *shares = on_host(solve, *grams, like=like)
-        return self._if_definite(definite, values), shares[: len(blocks)], shares[len(blocks) :]
+        definite, radius, values, *shares = on_host(solve, *grams, like=like)
+        values = self._if_definite(definite, values)
+        return radius, values, shares[: len(blocks)], shares[len(blocks) :]
 
     def _orthonormal(self, V: Any, if_dependent: str) -> Any:
         V = V / unit_scale(V)
