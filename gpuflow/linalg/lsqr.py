@@ -206,7 +206,8 @@ class _Solver:
         met = self.verdict(fit.r2norm, fit.arnorm, fit.xnorm, anorm)
         broken = ~np.isfinite(fit.arnorm + fit.r2norm + terms)
 
-        istop, reason = _GAVE_UP, RUNNING
+        istop: Any = _GAVE_UP
+        reason: Any = RUNNING
         for holds, code, why in (  # a later line overrules an earlier one
             (end.iterations >= self.limit, _GAVE_UP, MAXITER),
             (stalled & (end.istop != 0), floor, STAGNATION),

@@ -66,7 +66,7 @@ class Exponential:
         uniform = random(n, 1, self.eps.dtype)
         probe = np.where(uniform < 0.5, uniform - 1, uniform).astype(dtype)  # none is near zero
         if trace is not None:
-            mean = sync_in(trace) / n
+            mean: Any = sync_in(trace) / n
         elif A.matrix:
             mean = (A.matrix.diagonal().astype(dtype) / n).sum()
         else:

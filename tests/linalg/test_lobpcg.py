@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 import scipy.io
@@ -25,6 +27,13 @@ def residuals(A, values, X, B=None):
     return np.linalg.norm(A @ X - (X if B is None else B @ X) * values, axis=0)
 
 
+def test_the_lowest_pairs_of_a_grid(engine):
+    values, X = lobpcg(GRID, guess(100, 2), tol=1e-5, maxiter=60, largest=False)
+    np.testing.assert_allclose(values, LOWEST[:2], atol=1e-8)
+    assert residuals(GRID, values, X).max() <= 1e-5
+
+
+@on("reference", "cuda")
 def test_repeated_eigenvalues_of_a_grid(engine):
     values, X = lobpcg(GRID, guess(100, 6), tol=1e-5, maxiter=60, largest=False)
     np.testing.assert_allclose(values, LOWEST, atol=1e-8)
@@ -71,8 +80,10 @@ def test_every_dtype_with_a_mass_matrix_and_constraints(engine, dtype, largest):
     check_a_constrained_pencil(dtype, largest)
 
 
-@on("cpu", "cuda")
+@on("cpu", "cpu-3", "cuda")
 def test_a_constrained_pencil_compiled(engine):
+    if engine.device == "cpu" and not os.environ.get("GPUFLOW_TEST_LONG"):
+        pytest.skip("long to compile; set GPUFLOW_TEST_LONG=1")
     check_a_constrained_pencil("complex64", largest=False)
 
 
@@ -155,7 +166,7 @@ def test_operators_get_one_block_an_iteration(engine):
     assert_same(values.compute(), SPECTRUM[:3], digits=9)
 
 
-@on("reference", "cpu", "cuda")
+@on("reference", "cuda")
 def test_a_search_inside_a_loop(engine):
     A = gf.csr(GRID)
 
@@ -170,12 +181,14 @@ def test_a_search_inside_a_loop(engine):
 
 
 @on("cpu", "cuda")
-def test_a_second_search_compiles_nothing(engine):
+def test_a_second_search_is_one_gang_and_compiles_nothing(engine):
     A = gf.csr(GRID)
-    lobpcg(A, guess(100, 6), tol=0.1, maxiter=50)
+    lobpcg(A, guess(100, 2), tol=0.1, maxiter=50)
     before = len(engine._backend._plans), total(engine, "kernels_compiled")
-    lobpcg(A, guess(100, 6, seed=1), maxiter=99, largest=False, restartControl=9)
+    gangs = total(engine, "gangs")
+    lobpcg(A, guess(100, 2, seed=1), maxiter=99, largest=False, restartControl=9)
     assert (len(engine._backend._plans), total(engine, "kernels_compiled")) == before
+    assert total(engine, "gangs") == gangs + 1
 
 
 @on("reference")

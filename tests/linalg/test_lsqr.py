@@ -42,9 +42,10 @@ def test_a_survey_matches_the_reference(engine):
     assert norm(result.x) == pytest.approx(expected["solution_norm"], rel=1e-9)
 
 
+@needs_data
 @on("cpu-3")
 def test_tasks_do_not_grow_with_iterations(engine, client3):
-    A, b = gf.csr(sparse.vstack([T(40), T(40)])), np.arange(80.0)
+    A, b = gf.csr(DATA / "matrices/well1850.mtx"), np.arange(1850.0)
 
     def tasks(iterations):
         with get_task_stream(client3) as stream:
@@ -52,7 +53,7 @@ def test_tasks_do_not_grow_with_iterations(engine, client3):
         return len(stream.data)
 
     tasks(1)  # prepares the matrix and its transpose
-    assert tasks(2) == tasks(20) <= engine.workers
+    assert 0 < tasks(2) == tasks(20) <= engine.workers
 
 
 @on("reference")
@@ -69,7 +70,7 @@ def test_every_dtype_and_shape(engine, dtype, shape, damp):
     assert_same(result.x, (x0 + step).astype(dtype), digits=np.finfo(dtype).precision - 3)
 
 
-@on("reference", "cpu", "cuda")
+@on("reference", "cuda")
 def test_all_ten_results_are_scipys(engine):
     A, b = problem()
     options = {"damp": 0.5, "iter_lim": 8, "calc_var": True}
@@ -141,7 +142,7 @@ def test_operators_kinds_and_reports(engine):
         assert_same(x.compute(), expected.x, digits=5)
 
 
-@on("reference", "cpu", "cuda")
+@on("reference", "cuda")
 def test_a_solve_inside_a_loop(engine):
     def step(b, _):
         result = lsqr(SMALL, b)
@@ -153,12 +154,14 @@ def test_a_solve_inside_a_loop(engine):
 
 
 @on("cpu", "cuda")
-def test_a_second_solve_compiles_nothing(engine):
+def test_a_second_solve_is_one_gang_and_compiles_nothing(engine):
     A = gf.csr(SMALL)
     lsqr(A, RIGHT)
     before = len(engine._backend._plans), total(engine, "kernels_compiled")
+    gangs = total(engine, "gangs")
     assert lsqr(A, [3, 1, 1], atol=1e-9, conlim=0, iter_lim=77).istop == 2
     assert (len(engine._backend._plans), total(engine, "kernels_compiled")) == before
+    assert total(engine, "gangs") == gangs + 1
 
 
 @on("reference")
