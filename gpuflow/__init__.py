@@ -23,6 +23,7 @@ from .graph.sync import check, explain, on_host, sync_in, sync_out
 from .graph.tracing import deferred
 from .kernels.kernel import kernel
 from .kernels.unit import Unit
+from .linalg.solve import solve
 from .ranking import pagerank
 from .regions import region
 
@@ -63,6 +64,7 @@ __all__ = [
     "run_units",
     "scan",
     "shift",
+    "solve",
     "split",
     "sync_in",
     "sync_out",

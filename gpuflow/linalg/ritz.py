@@ -16,7 +16,12 @@ from .filters import Filter, best_filter
 
 GO_ON, FROM_FIRST, FROM_RANDOM, FINISHED = map(np.int32, range(4))
 """Where the next cycle starts: from the residual, the first column or a random vector."""
-SCORES: dict[str, Callable[[Any], Any]] = {"LA": np.positive, "SA": np.negative, "LM": np.abs, "SM": lambda x: -abs(x)}
+SCORES: dict[str, Callable[[Any], Any]] = {
+    "LA": np.positive,
+    "SA": np.negative,
+    "LM": np.abs,
+    "SM": lambda x: -abs(x),
+}
 _MISS = 1e-5
 """About the chance that a random vector has too little of an eigenvector for it to be found."""
 _TOO_STEEP = 1e3

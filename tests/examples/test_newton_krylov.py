@@ -21,7 +21,6 @@ def test_it_is_right_and_shortens_only_its_first_steps(engine, capsys):
     assert lengths[0] < 0.5 and lengths[-3:] == [1, 1, 1] and len(lengths) <= 10
 
 
-@pytest.mark.xfail(strict=True, reason="Finish misses the partial sums of a kernel's second launch")
 @on("cpu-2")
 def test_it_is_right_with_enough_rows_to_work_while_halos_travel(engine):
     assert example.main(side=48)

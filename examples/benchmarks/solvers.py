@@ -1,0 +1,149 @@
+"""Times whole solves on one GPU beside CuPy's, to one tolerance, and checks every answer.
+
+OMP_NUM_THREADS=1 python examples/benchmarks/solvers.py [nonsymmetric eigen columns multigrid]
+"""
+
+import statistics
+import sys
+import time
+
+import cupy
+import cupyx.scipy.sparse
+import cupyx.scipy.sparse.linalg as peer
+import numpy as np
+from measure import print_rows, require_close, right_hand_side
+from scipy import sparse
+
+import gpuflow as gf
+
+RTOL = 1e-8
+RESTART = 30
+PAIRS = 6
+
+
+def race(*contenders, repeats=3):
+    """Each one's median milliseconds and its answer. They take turns, after a first call each."""
+    answers, times = [run() for run in contenders], [[] for _ in contenders]
+    for _ in range(repeats):
+        for run, own in zip(contenders, times, strict=True):
+            cupy.cuda.Device().synchronize()
+            start = time.perf_counter()
+            run()
+            cupy.cuda.Device().synchronize()
+            own.append(1e3 * (time.perf_counter() - start))
+    return list(map(statistics.median, times)), answers
+
+
+def row(work, problem, steps, times):
+    theirs, ours = times
+    cells = {"Work": work, "Problem": f"`{problem}`", "Our iterations": f"{steps:,}"}
+    return cells | {
+        "Peer, ms": f"{theirs:,.1f}",
+        "gpuflow, ms": f"{ours:,.1f}",
+        "Peer / gpuflow": f"{theirs / ours:.2f}",
+    }
+
+
+def require_solved(who, matrix, x, b):
+    """CuPy stops by its running residual, which can be a little below the true one."""
+    require_close(who, matrix @ (x.get() if hasattr(x, "get") else np.asarray(x)), b, 2 * RTOL)
+
+
+def with_flow(matrix):
+    """Adds upwind transport along the rows, and decay."""
+    return (
+        matrix + sparse.diags_array([0.021, -0.02], offsets=[0, -1], shape=matrix.shape)
+    ).tocsr()
+
+
+def nonsymmetric():
+    for name in ("poisson2d:1024", "diffusion3d:128", "poisson2d:2048"):
+        matrix = with_flow(gf.gallery.by_name(name).to_scipy())
+        b = right_hand_side(matrix)
+        theirs = cupyx.scipy.sparse.csr_matrix(matrix), cupy.asarray(b)
+        ours = gf.csr(matrix), gf.sync_in(b).persist()
+        for method, options in (("gmres", {"restart": RESTART}), ("bicgstab", {})):
+            times, ((x, _), (y, info)) = race(
+                calling(getattr(peer, method), *theirs, rtol=RTOL, **options),
+                calling(getattr(gf.linalg, method), *ours, rtol=RTOL, **options),
+            )
+            require_solved("CuPy", matrix, x, b)
+            require_solved("gpuflow", matrix, y, b)
+            yield row(method, name, info.iterations, times)
+
+
+def calling(function, *args, **options):
+    return lambda: function(*args, **options)
+
+
+def eigen():
+    """CuPy's tolerance is absolute, so it is given what ours comes to for the largest value."""
+    for name, which in (
+        ("mesh2d:1000000", "LA"),
+        ("diffusion3d:128", "LA"),
+        ("diffusion3d:100", "SA"),
+    ):
+        A = gf.gallery.by_name(name)
+        matrix = A.to_scipy()
+        on_gpu, options = cupyx.scipy.sparse.csr_matrix(matrix), {"k": PAIRS, "which": which}
+        allowed = RTOL * abs(np.asarray(gf.linalg.eigsh(A, tol=RTOL, **options)[0])).max()
+        times, ((w, v), (values, vectors, info)) = race(
+            calling(peer.eigsh, on_gpu, tol=allowed, **options),
+            calling(gf.linalg.eigsh, A, tol=RTOL, return_info=True, **options),
+        )
+        values, vectors = gf.sync_out(values, vectors)
+        require_close("gpuflow", values, w.get(), RTOL)
+        require_close("CuPy", matrix @ v.get(), (v * w).get(), 3 * RTOL)
+        require_close("gpuflow", matrix @ vectors, vectors * values, RTOL)
+        yield row(f"eigsh, {which}", name, info.iterations, times)
+
+
+def columns(name="diffusion27:128", count=8):
+    """The peer is our own CG, once for each column."""
+    A = gf.gallery.by_name(name)
+    B = np.random.default_rng(0).standard_normal((A.shape[0], count))
+    together, apart = gf.sync_in(B).persist(), [gf.sync_in(b.copy()).persist() for b in B.T]
+    times, (xs, (X, info)) = race(
+        lambda: [gf.linalg.cg(A, b, rtol=RTOL)[0] for b in apart],
+        calling(gf.linalg.cg, A, together, rtol=RTOL),
+    )
+    matrix = A.to_scipy()
+    for x, y, b in zip(xs, X.compute().T, B.T, strict=True):
+        require_solved("a single solve", matrix, x, b)
+        require_solved("a column", matrix, y, b)
+    yield row(f"cg, {count} columns", name, info.iterations, times)
+
+
+def multigrid(name="poisson2d:2048"):
+    A = gf.gallery.by_name(name)
+    matrix = A.to_scipy()
+    b = right_hand_side(matrix)
+    on_gpu, ours = cupyx.scipy.sparse.csr_matrix(matrix), gf.sync_in(b).persist()
+    start = time.perf_counter()
+    M = gf.linalg.amg(A)
+    built = time.perf_counter()
+    gf.linalg.cg(A, ours, rtol=RTOL, M=M)
+    first = time.perf_counter() - built
+    print(
+        f"{M}\nset-up {built - start:.1f} s; first solve, which prepares the levels, {first:.1f} s"
+    )
+    times, ((x, _), (y, info)) = race(
+        calling(peer.cg, on_gpu, cupy.asarray(b), rtol=RTOL),
+        calling(gf.linalg.cg, A, ours, rtol=RTOL, M=M),
+    )
+    require_solved("CuPy", matrix, x, b)
+    require_solved("gpuflow", matrix, y, b)
+    yield row("cg with multigrid", name, info.iterations, times)
+
+
+def main(names):
+    name = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
+    print(f"{name}, CuPy {cupy.__version__}, float64")
+    races = {race.__name__: race for race in (nonsymmetric, eigen, columns, multigrid)}
+    for name in names or races:
+        with gf.Engine(device="cuda"):
+            print_rows(list(races[name]()))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
