@@ -82,7 +82,7 @@ def _action(A: Any, given: Any, times: Any, trace: Any, callback: Callback | Non
     if not B.size:
         rows = int(np.prod(B.shape[1:]))
         return B if times is None else np.zeros_like(B, shape=(len(times) * rows, len(B)))
-    exponential = Exponential(A, B.dtype, trace)
+    exponential = Exponential(A, B.dtype, trace, 1.0 if times is None else float(abs(times).max()))
     if times is None:
         one = sync_in(np.float64(1))
         return exponential.advanced(B, one, one, callback)

@@ -141,7 +141,8 @@ class _Solver:
     def verdict(self, rnorm: Any, arnorm: Any, xnorm: Any, anorm: Any, aim: Any = 1) -> Any:
         """The paper's rules S1 and S2, at the user's tolerances and at rounding's. 0 is neither."""
         eps, terms = aim * self.problem.eps / 2, anorm * xnorm
-        istop = np.where(arnorm <= eps * anorm * rnorm, _FITTED_TO_ROUNDING, np.int32(0))
+        # If A is singular, rounding may keep arnorm above eps, and further steps only swell x.
+        istop = np.where(arnorm <= 4 * eps * anorm * rnorm, _FITTED_TO_ROUNDING, np.int32(0))
         istop = np.where(rnorm <= eps * (self.bnorm + terms), _SOLVED_TO_ROUNDING, istop)
         istop = np.where(arnorm <= aim * self.atol * anorm * rnorm, _FITTED, istop)
         allowed = self.btol * self.bnorm + self.atol * terms

@@ -59,7 +59,8 @@ class _Walk(NamedTuple):
 class Exponential:
     """`exp(t A)`, as `exp(t shift) exp(t (A - shift I))`. Any shift gives the same answer."""
 
-    def __init__(self, A: Operator, dtype: np.dtype, trace: Any) -> None:
+    def __init__(self, A: Operator, dtype: np.dtype, trace: Any, horizon: float) -> None:
+        """`horizon` is the largest `|t|` that will be asked for."""
         self.A, self.dtype, self.eps = A, dtype, np.finfo(dtype).eps
         self.precision = _PRECISIONS[np.finfo(dtype).bits]
         n = A.shape[0]
@@ -67,16 +68,16 @@ class Exponential:
         probe = np.where(uniform < 0.5, uniform - 1, uniform).astype(dtype)  # none is near zero
         if trace is not None:
             mean: Any = sync_in(trace) / n
-        elif A.matrix:
-            mean = (A.matrix.diagonal().astype(dtype) / n).sum()
-        else:
+        else:  # Hutchinson's estimate is one product, where the diagonal would be a gang of its own
             mean = np.vdot(probe, A @ probe) / np.vdot(probe, probe)
         self.shift = (mean if dtype.kind == "c" else mean.real).astype(dtype)
-        self.norm = self._power_norm(probe, self.shift)
-        if trace is None and not A.matrix:  # far from normal, the estimate is worse than none
-            plain = self._power_norm(probe, np.zeros_like(self.shift))
-            self.shift = np.where(self.norm < plain, self.shift, 0)
-            self.norm = np.minimum(self.norm, plain)
+        self.norm = self._power_norm(probe, self.shift, True)
+        if trace is None:  # far from normal, the estimated shift is worse than none
+            matters = ~(self.norm * horizon <= self.precision.reach)
+            plain = self._power_norm(probe, np.zeros_like(self.shift), matters)
+            worse = matters & ~(self.norm < plain)
+            self.shift = np.where(worse, 0, self.shift)
+            self.norm = np.where(worse, plain, self.norm)
 
     def advanced(self, B: Any, t: Any, now: Any, callback: Callable[..., Any] | None) -> Any:
         """`exp(t A) B`, which is the state at the time `now`."""
@@ -132,7 +133,7 @@ class Exponential:
         first = _Series(B, B, size, size, size, self.eps.dtype.type(0), np.False_)
         return loop(add_term, first, steps=_MOST_TERMS, until=lambda series: series.converged)
 
-    def _power_norm(self, probe: Any, shift: Any) -> Any:
+    def _power_norm(self, probe: Any, shift: Any, wanted: Any) -> Any:
         """The paper's `alpha_p`, the larger of `|A^p|^(1/p)` and the same for p + 1, from below.
 
         It needs no transpose, and is far less than `|A|` for a matrix that is far from normal.
@@ -145,7 +146,7 @@ class Exponential:
             return y, size, logarithm, logarithm + np.log(size.astype(float))
 
         first = probe, _largest(probe), np.float64(0), np.float64(0)
-        *_, lower, higher = loop(multiply, first, steps=_POWER + 1)
+        *_, lower, higher = loop(multiply, first, steps=np.where(wanted, _POWER + 1, 0))
         return np.exp(np.maximum(lower / _POWER, higher / (_POWER + 1)))
 
     def _shifted(self, x: Any, shift: Any) -> Any:

@@ -105,6 +105,16 @@ def test_a_false_ending_is_mended_from_the_true_residual(engine):
 
 
 @on("reference")
+def test_a_tolerance_below_rounding_stays_out_of_the_null_space(engine):
+    random = np.random.default_rng(3)
+    A = random.integers(-3, 4, (60, 12)) @ random.integers(-3, 4, (12, 30))
+    b = A @ random.normal(size=30) / 9 + 0.01 * random.normal(size=60)
+    result = lsqr(A.astype("f4"), b.astype("f4"), atol=0, btol=0, iter_lim=300)
+    assert result.istop == 5
+    assert_same(result.x, np.linalg.lstsq(A, b, 1e-10)[0].astype("f4"))
+
+
+@on("reference")
 def test_each_ending_has_its_code(engine):
     A, b = problem()
     assert lsqr(A, 0 * b)[1:3] == lsqr(0 * A, b)[1:3] == (0, 0)
