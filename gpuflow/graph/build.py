@@ -38,19 +38,25 @@ def resplit(value: Value, split: Split) -> Value:
     return node(Resplit(split), [value], value.shape, value.dtype)
 
 
-def _look_through(function: str, value: Value, axes: Axes) -> tuple[Value, Axes] | None:
-    """If `value` is `function` of one operand of its dtype, that operand and its labels."""
+def _look_through(
+    function: str, value: Value, axes: Axes, widened: bool = False
+) -> tuple[Value, Axes] | None:
+    """If `value` is `function` of one operand of its dtype, that operand and its labels.
+
+    With `widened`, an inexact operand may be of a narrower dtype.
+    """
     made = value.node
     if made and isinstance(made.op, Map) and made.op.function == function:
         (operand,), (inner,) = made.args, made.op.axes
-        if operand.dtype == value.dtype:
+        narrower = operand.dtype.kind in "fc" and np.can_cast(operand.dtype, value.dtype)
+        if operand.dtype == value.dtype or (widened and narrower):
             return operand, tuple(None if label is None else axes[label] for label in inner)
     return None
 
 
-def _unview(value: Value, axes: Axes) -> tuple[Value, Axes]:
+def _unview(value: Value, axes: Axes, widened: bool = False) -> tuple[Value, Axes]:
     """Readers index through a transpose or a broadcast, which so is never stored."""
-    return _look_through("copy", value, axes) or (value, axes)
+    return _look_through("copy", value, axes, widened) or (value, axes)
 
 
 def _map(
@@ -123,9 +129,9 @@ def contract(
     over: Shape,
     limits: dict[int, Value] | None = None,
 ) -> Value:
-    """A sum of products of two operands. A conjugated one is conjugated as it is read."""
+    """A sum of products of two operands. Each is widened, and conjugated, as it is read."""
     dtype, limits = np.result_type(*(value.dtype for value, _ in operands)), limits or {}
-    first, second = (_unview(cast(value, dtype), axes) for value, axes in operands)
+    first, second = (_unview(cast(value, dtype), axes, True) for value, axes in operands)
     function = "multiply"
     if plain := _look_through("conjugate", *first):
         function, first = "vdot", plain

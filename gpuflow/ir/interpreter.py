@@ -91,6 +91,6 @@ def _reduce(equation: Equation, args: list[Any]) -> np.ndarray:
         folded = fold.reduce(terms[0], axis=tuple(range(kept, len(extents))))
     else:
         labels = list(range(len(extents)))
-        folded = np.einsum(terms[0], labels, terms[1], labels, labels[:kept])
+        folded = np.einsum(terms[0], labels, terms[1], labels, labels[:kept], dtype=result.dtype)
     result[tuple(window[:kept])] = folded
     return result

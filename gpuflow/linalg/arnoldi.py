@@ -30,27 +30,25 @@ class Basis(NamedTuple):
 
 
 def started(V: Any, u: Any) -> Basis:
-    """V only gives the room."""
-    H = np.zeros_like(V, shape=V.shape[1:] * 2)
+    """V only gives the room, and may be of a narrower dtype."""
+    H = np.zeros_like(u, shape=V.shape[1:] * 2)
     return Basis(np.int64(0), V, H, u, norm(u), np.False_)
 
 
 def extended(basis: Basis, apply: Callable[[Any], Any]) -> tuple[Basis, Any]:
     """With one more column, and that column of H."""
     j, V, H, u, size, _ = basis
-    done, eps = V[:, :j], np.finfo(V.dtype).eps
-    w = apply(u) / size
-    along = dot(u, w) / size
-    stray, shares = done.conj().T @ u / size, done.conj().T @ w
+    done, eps = V[:, :j], np.finfo(u.dtype).eps
+    w = apply(u) * (1 / size)
+    stray, shares = done.conj().T @ u, done.conj().T @ w
 
-    length = np.sqrt(np.maximum(1 - dot(stray, stray).real, eps))
-    own = (along - dot(stray, shares)) / length
-    v = (u / size - done @ stray) / length
-    u = (w - done @ shares - own * v) / length
+    length = np.sqrt(np.maximum(size * size - dot(stray, stray).real, eps * size * size))
+    own = (dot(u, w) - dot(stray, shares)) / length
+    v = (u - done @ stray) * (1 / length)
+    u = (w - done @ shares - own * v) * (size / length)
+    column = shares.at[j].set(own) * (size / length) - H[:, :j] @ stray / length
+
     size = norm(u)
-
-    rows = arange(len(H))
-    column = (np.where(rows == j, own, shares) - H[:, :j] @ stray) / length
-    exhausted = ~(size > 8 * eps * norm(column))
-    column = np.where(rows == j + 1, size, column)
+    column = np.where(arange(len(H)) == j + 1, size, column)
+    exhausted = ~(size > 8 * eps * norm(w))
     return Basis(j + 1, V.at[:, j].set(v), H.at[:, j].set(column), u, size, exhausted), column

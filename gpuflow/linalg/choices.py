@@ -29,8 +29,10 @@ class Choice(NamedTuple):
     def precond(self) -> str:
         return self.M if isinstance(self.M, str) else "none" if self.M is None else "given"
 
-    def follows(self, info: Info) -> bool:
-        return info.reason in self.after
+    def follows(self, info: Info, rtol: float) -> bool:
+        """Multigrid is not worth its set-up once half of the digits are there."""
+        is_late = self.precond == "amg" and info.residual**2 <= rtol
+        return info.reason in self.after and not is_late
 
     def __str__(self) -> str:
         return f"{self.method} with preconditioner {self.precond}"
@@ -60,7 +62,8 @@ def choices(A: Operator, method: str, M: Any) -> list[Choice]:
     if free and hermitian and one_signed and _suits_multigrid(A):
         engine = current_engine()
         patience = _MULTIGRID_COST[engine.device] * engine.workers
-        plan = [Choice("cg", M, patience=patience), Choice("cg", "amg", ("maxiter",))]
+        later = [Choice("cg", name, ("maxiter",)) for name in ("amg", M)]
+        plan = [Choice("cg", M, patience=patience), *later]
     if method == "auto":
         plan += [Choice("minres", M, ("indefinite",)), *_if_not_definite(M, free)]
     return plan

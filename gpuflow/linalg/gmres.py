@@ -2,9 +2,11 @@
 
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.linalg import lstsq
 
 from gpuflow_workers.errors import InputError
 
@@ -20,6 +22,9 @@ from .system import Attempt, System, dot, has_ended, no_worse, norm
 
 _LEAST_PROGRESS = 1e-9
 """A cycle that takes a smaller share off the residual has stagnated."""
+_LONG = 1 << 15
+"""From this many rows on, reading the basis takes most of an iteration's time."""
+_HARMLESS = 1e-3
 
 
 def gmres(
@@ -35,6 +40,7 @@ def gmres(
     callback: Callable[[Any], Any] | None = None,
     callback_type: str | None = None,
     residuals: list[Any] | None = None,
+    compress: bool = True,
 ) -> tuple[Any, Any]:
     """Solves `A x = b` for any square A, with the arguments and the ending of `cg`.
 
@@ -44,17 +50,19 @@ def gmres(
     With `callback_type` "x", `callback` gets x after each cycle. With "pr_norm" it gets the
     preconditioned residual over `|b|` after each iteration. "legacy" is "pr_norm", and makes
     `maxiter` count iterations.
+
+    With `compress`, a long basis is stored in single precision during cycles that gain too little
+    to be hurt by it (Aliaga and others, 2022). All arithmetic, x and the residuals stay double.
     """
     kind = _callback_kind(callback, callback_type)
     with deferred():
         system = System(A, b, x0, M, rtol, atol, callback if kind == "x" else None, residuals)
-        restart = whole(20 if restart is None else restart, "restart", least=1)
-        limit = system.step_limit(maxiter)
+        restart, limit = 20 if restart is None else restart, system.step_limit(maxiter)
         cycles, iterations = (MOST_STEPS, limit) if kind == "legacy" else (limit, MOST_STEPS)
         watch = callback if kind != "x" else None
-        end = _cycles(system, max(1, min(restart, len(system.b))), cycles, iterations, watch)
-        ending = (*system.ending(end.attempt), *([] if kind == "legacy" else [end.cycles]))
-        del system, end
+        ending = Cycles(system, restart, cycles, iterations, watch, compress).solved()
+        ending = ending[:-1] if kind == "legacy" else ending
+        del system
     return with_info(*ending, like=b)
 
 
@@ -75,39 +83,74 @@ class _Restart(NamedTuple):
     aim: Any
     """Falls below 1 while a small z has not meant a small residual."""
     cycles: Any
-    V: Any
+    compressible: Any
+    """Whether the last cycle would have done as well with its basis in single precision."""
 
 
-def _cycles(
-    system: System, restart: int, most_cycles: Any, most_iterations: Any, watch: Any
-) -> _Restart:
-    def cycle(old: _Restart) -> _Restart:
-        last, first = old.attempt, arnoldi.started(old.V, old.z)
+@dataclass(frozen=True)
+class Cycles:
+    system: System
+    restart: int
+    most_cycles: Any
+    most_iterations: Any
+    watch: Callable[[Any], Any] | None = None
+    compress: bool = True
+
+    def solved(self) -> tuple[Any, ...]:
+        """The system's ending, and the cycles taken."""
+        system, wide = self.system, self.system.dtype
+        start = system.start(np.minimum(self.most_cycles, self.most_iterations))
+        aim = system.eps.dtype.type(1)
+        first = _Restart(start, system.precondition(start.r), aim, np.int64(0), np.False_)
+        narrow = np.dtype(np.complex64 if wide.kind == "c" else np.float32)
+        if self.compress and narrow != wide and len(system.b) >= _LONG:
+            end = loop(
+                lambda state: self._run(self._run(state, wide, False), narrow, True),
+                first,
+                steps=self.most_cycles,
+                until=lambda state: has_ended(state.attempt),
+            )
+        else:
+            end = self._run(first, wide, None)
+        return *system.ending(end.attempt), end.cycles
+
+    def _run(self, start: _Restart, dtype: np.dtype, compressible: bool | None) -> _Restart:
+        """Cycles with a basis of one dtype, for as long as that suits them."""
+        rows = len(self.system.b)
+        columns = max(1, min(whole(self.restart, "restart", least=1), rows))
+
+        def until(state: tuple[_Restart, Any]) -> Any:
+            unsuited = compressible is not None and state[0].compressible != compressible
+            return has_ended(state[0].attempt) | unsuited
+
+        room = np.zeros_like(start.z, dtype, shape=(rows, columns))
+        return loop(self._cycle, (start, room), steps=self.most_cycles, until=until)[0]
+
+    def _cycle(self, state: tuple[_Restart, Any]) -> tuple[_Restart, Any]:
+        system, (old, V) = self.system, state
+        last, first = old.attempt, arnoldi.started(V, old.z)
         share = old.aim * system.tolerance / last.residual
 
         def report(left: Any) -> None:
             system.report(None, left * last.residual)
-            if watch:
-                tap(watch, left * first.size / system.size)
+            if self.watch:
+                tap(self.watch, left * first.size / system.size)
 
-        steps = np.minimum(restart, most_iterations - last.iterations)
+        steps = np.minimum(V.shape[1], self.most_iterations - last.iterations)
         (j, V, H, _, size, _), _, left = _minimised(system, first, steps, share, report)
-        x = last.x + V[:, :j] @ on_host(_least_squares, H, j, size, first.size, like=H[0])
+        y, compressible = on_host(_least_squares, H, j, size, left, like=(H[0], np.False_))
+        x = last.x + V[:, :j] @ y * first.size
         r = system.b - system.A @ x
         z = system.precondition(r)
         system.report(x, None)
 
         iterations, cycles = last.iterations + j, old.cycles + 1
-        stalled = ~(norm(z).astype(float) < (1 - _LEAST_PROGRESS) * first.size.astype(float))
-        fault = np.where(stalled | (norm(z) == 0), STAGNATION, RUNNING)
-        spent = (cycles >= most_cycles) | (iterations >= most_iterations)
-        attempt = no_worse(system.judge(x, r, iterations, fault, spent), last)
-        return _Restart(attempt, z, np.where(left <= share, old.aim / 4, old.aim), cycles, V)
-
-    start = system.start(np.minimum(most_cycles, most_iterations))
-    V = np.zeros_like(start.r, shape=(len(start.r), restart))
-    first = _Restart(start, system.precondition(start.r), system.eps.dtype.type(1), np.int64(0), V)
-    return loop(cycle, first, steps=most_cycles, until=lambda state: has_ended(state.attempt))
+        falls = norm(z).astype(float) < (1 - _LEAST_PROGRESS) * first.size.astype(float)
+        stalled = (norm(z) == 0) | (~falls & (V.dtype == x.dtype))
+        spent = (cycles >= self.most_cycles) | (iterations >= self.most_iterations)
+        attempt = system.judge(x, r, iterations, np.where(stalled, STAGNATION, RUNNING), spent)
+        aim = np.where(left <= share, old.aim / 4, old.aim)
+        return _Restart(no_worse(attempt, last), z, aim, cycles, compressible & falls), V
 
 
 def _minimised(
@@ -136,12 +179,17 @@ def _minimised(
     )
 
 
-def _least_squares(H: np.ndarray, j: int, size: float, first: float) -> np.ndarray:
-    """The y that minimises `|first e_0 - H y|`, where H has j columns and ends with `size`."""
+def _least_squares(H: np.ndarray, j: int, size: float, left: float) -> tuple[np.ndarray, bool]:
+    """The y that minimises `|e_0 - H y|`, where H has j columns and ends with `size`.
+
+    Also whether a basis rounded to single precision would have spoilt little of what y gains.
+    """
     y = np.zeros(len(H), H.dtype)
+    tall, side = np.zeros((j + 1, j), np.result_type(H, float)), np.eye(1, j + 1)[0]
+    tall[:j], tall[j, -1:] = H[:j, :j], size
+    if not np.isfinite(tall).all():
+        return y + np.nan, False
     if j:
-        tall = np.vstack([H[:j, :j], size * np.eye(1, j, j - 1)])
-        if not np.isfinite(tall).all():
-            return y + np.nan
-        y[:j] = np.linalg.lstsq(tall, first * np.eye(j + 1)[0], np.finfo(H.dtype).eps)[0]
-    return y
+        y[:j] = lstsq(tall, side, np.finfo(H.dtype).eps, lapack_driver="gelsy")[0]
+    noise = np.finfo(np.float32).eps * abs(tall).max(initial=0) * np.linalg.norm(y)
+    return y, bool(noise < _HARMLESS * left * np.sqrt(max(0, 1 - left * left)))

@@ -10,16 +10,17 @@ import numpy as np
 from gpuflow_workers.errors import InputError, NotConverged
 
 from ..graph.sync import check, persist
-from ..graph.tracing import current_trace
-from .arguments import delivered, vector, whole
+from ..graph.tracing import current_trace, deferred
+from .arguments import delivered, vector, whole, with_info
 from .bicgstab import bicgstab
 from .cg import cg
 from .choices import Choice, choices
-from .gmres import gmres
+from .gmres import Cycles
 from .info import Info
 from .lsqr import lsqr
 from .minres import minres
 from .operators import Operator, as_operator
+from .system import System
 
 RESTART = 30
 _log = logging.getLogger("gpuflow")
@@ -27,9 +28,9 @@ _log = logging.getLogger("gpuflow")
 
 def _gmres(A: Operator, b: Any, x0: Any, maxiter: int, **options: Any) -> tuple[Any, Any]:
     """With `maxiter` in iterations, as the others have it."""
-    restart = max(1, min(RESTART, maxiter))
-    cycles = maxiter // max(1, min(restart, len(b)))
-    return gmres(A, b, x0, restart=restart, maxiter=cycles, callback_type="x", **options)
+    with deferred():
+        *ending, _ = Cycles(System(A, b, x0, **options), RESTART, maxiter, maxiter).solved()
+    return with_info(*ending, like=b)
 
 
 def _lsqr(
@@ -37,7 +38,8 @@ def _lsqr(
 ) -> tuple[Any, Any]:
     if M is not None or atol:
         raise InputError(f"least squares takes no {'atol' if atol else 'preconditioner'}")
-    result = lsqr(A, b, atol=rtol, btol=rtol, conlim=0, iter_lim=maxiter, x0=x0, **options)
+    slack = 0 if A.shape[0] == A.shape[1] else rtol  # a square system is held to its residual
+    result = lsqr(A, b, atol=slack, btol=rtol, conlim=0, iter_lim=maxiter, x0=x0, **options)
     return result.x, result.info
 
 
@@ -108,13 +110,15 @@ def _attempts(
     tried: list[Info] = []
     best: Any = None
     for choice in plan:
-        if tried and not choice.follows(tried[-1]):
+        if tried and not choice.follows(tried[-1], options["rtol"]):
             continue
         left = None if limit is None else limit - sum(info.iterations for info in tried)
         if tried and left == 0:
             break
         x, info = _attempt(choice, A, b, x0, left, options)
         info.method, info.precond = choice.method, choice.precond
+        if info.reason == "maxiter" and info.iterations == choice.patience:
+            info.advice = "the next choice goes on from here"
         _log.info("%s", told(info))
         tried.append(info)
         if not best or info.converged or _distance(info) <= _distance(best[1]):
@@ -122,8 +126,11 @@ def _attempts(
         if info.converged:
             break
         x0 = best[0] if best[1].residual < 1 else x0
-    best[1].attempts = tuple(map(copy, tried))
-    return best
+    x, info = best[0], copy(best[1])
+    if not info.converged and not info.columns and info.residual > 1:  # zero is the better answer
+        x, info.residual = np.zeros_like(x), 1.0
+    info.attempts = tuple(tried)
+    return x, info
 
 
 def _distance(info: Info) -> float:

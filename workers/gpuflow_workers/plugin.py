@@ -11,7 +11,7 @@ import numpy as np
 from distributed import WorkerPlugin, get_worker
 from distributed.comm import Comm, CommClosedError, connect
 from distributed.core import error_message
-from distributed.protocol import nested_deserialize, to_serialize
+from distributed.protocol import Serialize, to_serialize
 
 from .errors import Aborted, WorkerLost
 from .gang import Gang, Inbox
@@ -59,7 +59,7 @@ class Parcel:
 
 def opened(parcel: Any) -> Any:
     """Within one process, Dask hands a parcel over still marked for pickling."""
-    return nested_deserialize(parcel).contents
+    return (parcel.data if isinstance(parcel, Serialize) else parcel).contents
 
 
 @dataclass(frozen=True)

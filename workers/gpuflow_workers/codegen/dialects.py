@@ -51,6 +51,7 @@ _C = f"""\
 {_TYPES}
 #define FUNCTION static inline
 #define UNROLL _Pragma("GCC unroll 16")
+#define SELDOM_REPEATED
 #define INF __builtin_inff()
 #define THREAD 0
 #define THREADS 1
@@ -68,6 +69,7 @@ _C = f"""\
        row##_stop = LESSER((block + 1) * CHUNK(rows), rows); row < row##_stop; row += step)
 #define EACH_ROW(type, row, rows) EACH(type, row, rows, 1)
 #define EACH_GROUP(first, rows) EACH(int, first, rows, GROUP)
+#define EACH_GROUP_BACKWARDS EACH_GROUP
 #define MOVE_GROUP(first, from, by) \\
   const int first = from + (by), first##_stop = from##_stop + (by);
 #define GROUP_STOP(first) LESSER(first + GROUP, first##_stop)
@@ -106,6 +108,7 @@ _CUDA = f"""\
 {_TYPES}
 #define FUNCTION static __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define SELDOM_REPEATED _Pragma("unroll 1")
 #define INF __longlong_as_double(0x7ff0000000000000LL)
 #define THREAD ((int)threadIdx.x)
 #define LANES {WARP}
@@ -117,6 +120,10 @@ _CUDA = f"""\
   for (type row = block * THREADS + THREAD; row < (type)(rows); row += blocks * THREADS)
 #define GROUP 1
 #define EACH_GROUP(first, rows) EACH_ROW(int, first, rows)
+#define EACH_GROUP_BACKWARDS(first, rows) \\
+  _Pragma("unroll 1") \\
+  for (int first = ((int)(rows) + LANES - 1) / LANES * LANES - 1 - block * THREADS - THREAD; \\
+       first >= 0; first -= blocks * THREADS) if (first < (int)(rows))
 #define MOVE_GROUP(first, from, by) const int first = from + (by);
 #define EACH_MEMBER(first) const int member = 0;
 #define EACH_CELL(a, width, wanted) UNROLL for (int a = 0; a < width; a++)

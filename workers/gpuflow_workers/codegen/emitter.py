@@ -1,7 +1,6 @@
 """Writes one launch of a plan's kernel for one rank, over some or all of its rows."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import NamedTuple
@@ -18,6 +17,9 @@ from .reductions import RowReduction, finish_scalar
 from .source import ENDED, Buffer, Grid, Routine, Source
 from .statements import ROW, Statements
 from .tall import Tiles, each_member, sum_along_rows
+
+_WIDE_BYTES = 64
+"""A few rows this wide fill the registers that a thread usually has."""
 
 
 @dataclass(frozen=True)
@@ -58,15 +60,10 @@ def emit(kernel: Kernel, sweep: Sweep | None, surroundings: Surroundings) -> Rou
 
 
 def _needs_registers(kernel: Kernel) -> bool:
-    import os
-
-    mode = os.environ.get("ROOMY", "a")
-    wide = any(
-        e.in_registers and e.result.width * e.result.dtype.itemsize >= 64 for e in kernel.sweep
+    return any(
+        e.is_tiled or (e.in_registers and e.result.width * e.result.dtype.itemsize >= _WIDE_BYTES)
+        for e in kernel.sweep
     )
-    if mode == "n" or (mode == "a" and any(e.gathers for e in kernel.sweep)):
-        wide = False
-    return wide or any(equation.is_tiled for equation in kernel.sweep)
 
 
 class _Emitter:
@@ -133,32 +130,27 @@ class _Emitter:
         with source.scope(f"EACH_BLOCK {tiles.loops}" if tiles else "EACH_BLOCK"):
             for reduction in reductions:
                 reduction.start()
-            with self._each_group(sweep):
-                if tiles:
-                    tiles.add_group(reductions)
-                else:
-                    self._group(sweep)
+            if tiles:
+                tiles.add_rows(reductions, source.integer(sweep.rows, kernel.split))
+            else:
+                self._groups(sweep)
             for reduction in reductions:
                 reduction.end_block(tiles.positions("a") if tiles else None)
                 if not (sweep.is_last and kernel.tail_waits):
                     reduction.pad(sweep.blocks)
 
-    @contextmanager
-    def _each_group(self, sweep: Sweep) -> Iterator[None]:
+    def _groups(self, sweep: Sweep) -> None:
         source, whole = self._source, sweep.is_last and not sweep.taken
         count = source.integer(sweep.rows, self._kernel.split if whole else None)
         with source.scope(f"EACH_GROUP({'first' if whole else 'counted'}, {count})"):
             if not whole:
                 start, length = map(source.integer, (sweep.skipped.start, len(sweep.skipped)))
                 source.write(f"MOVE_GROUP(first, counted, counted < {start} ? 0 : {length})")
-            yield
-
-    def _group(self, sweep: Sweep) -> None:
-        for product, factors in sweep.factors.items():
-            self._statements.products[product] = self._start_product(factors)
-        sum_along_rows(self._statements, self._kernel.sweep)
-        with each_member(self._statements):
-            self._row()
+            for product, factors in sweep.factors.items():
+                self._statements.products[product] = self._start_product(factors)
+            sum_along_rows(self._statements, self._kernel.sweep)
+            with each_member(self._statements):
+                self._row()
 
     def _row(self) -> None:
         """Loads come first, to be in flight together, and stores last, so they can be in place."""

@@ -71,7 +71,7 @@ class RowReduction:
                 for (int a = 0; GROUP > 1 && a < {self._cells}; a++) for (int m = 1; m < GROUP; m++)
                   {totals}[a][0] = {self._combine}({totals}[a][0], {totals}[a][m]);
                 BLOCK_TOTALS({self._type}, {totals}, {self._combine}, {self._neutral});
-                for (int a = THREAD; a < {self._cells}; a += THREADS) if ({wanted})
+                SELDOM_REPEATED for (int a = THREAD; a < {self._cells}; a += THREADS) if ({wanted})
                   {self._slot(element, f"{self._taken} + block")} = BLOCK_TOTAL({totals}, a);
             """)
 
@@ -99,13 +99,17 @@ class RowReduction:
             return
         value, size = scalars.cast(source, "total", self._dtype, result.dtype), result.size
         each = f"for (int e = THREAD / LANES; e < {source.extent(size)}; e += THREADS / LANES)"
-        with source.scope(each):
+        with source.scope(f"SELDOM_REPEATED {each}"):
             source.write(f"""
                 {self._type} total = {self._neutral};
                 const {self._type} *partials = {self._partials} + e * {self._slots};
                 if ({self._within_limits(self._statements.unravel("e", self._shape))})
-                  for (int b = THREAD % LANES; b < {count}; b += LANES)
-                    total = {self._combine}(total, READ_FRESH(partials + b));
+                  SELDOM_REPEATED for (int b = THREAD % LANES; b < {count}; b += 8 * LANES) {{
+                    {self._type} some[8];
+                    UNROLL for (int u = 0; u < 8; u++) some[u] = b + u * LANES < {count}
+                      ? READ_FRESH(partials + b + u * LANES) : {self._neutral};
+                    UNROLL for (int u = 0; u < 8; u++) total = {self._combine}(total, some[u]);
+                  }}
                 WARP_REDUCE(total, {self._combine});
                 if (THREAD % LANES == 0) {self._statements.pointer(result)}[e] = {value};
             """)

@@ -121,7 +121,7 @@ class Statements:
         """As `loops`, with the work spread over the threads of one block."""
         free = [label for label in range(len(shape)) if label not in index]
         size = self.source.extent(prod(shape[label] for label in free))
-        with self.source.scope(f"for (int64 e = THREAD; e < {size}; e += THREADS)"):
+        with self.source.scope(f"SELDOM_REPEATED for (int64 e = THREAD; e < {size}; e += THREADS)"):
             index.update(zip(free, self.unravel("e", [shape[a] for a in free]), strict=True))
             yield
 
@@ -173,16 +173,16 @@ class Statements:
         at = [index[axis] for axis in range(len(var.shape))]
         self.source.write(f"{self.element(var, at)} = {value};")
 
-    def _operand(self, var: Var, axes: Axes, index: Index, unlabelled: str = "0") -> str:
+    def operand(self, var: Var, axes: Axes, index: Index, unlabelled: str = "0") -> str:
         return self.element(var, [unlabelled if a is None else index[a] for a in axes])
 
     def _operands(self, equation: Equation, index: Index) -> list[str]:
         pairs = zip(equation.args, equation.operand_axes(), strict=True)
-        return [self._operand(var, axes, index) for var, axes in pairs]
+        return [self.operand(var, axes, index) for var, axes in pairs]
 
     def _position(self, equation: Equation, index: Index) -> str:
         """The index of a `Take` or `Put`. A bad one is reported by a check, but must not crash."""
-        position = self._operand(equation.args[1], equation.operand_axes()[1], index)
+        position = self.operand(equation.args[1], equation.operand_axes()[1], index)
         return f"CLAMP({position}, {self.length(equation.args[0], equation.op.axis)} - 1)"
 
     def _value(self, equation: Equation, index: Index) -> str:
@@ -193,7 +193,7 @@ class Statements:
             case Iota():
                 return self.id_of(index[0])
             case Map("copy") | Put():
-                value = self._operand(args[0], equation.operand_axes()[0], index)
+                value = self.operand(args[0], equation.operand_axes()[0], index)
                 return scalars.cast(source, value, args[0].dtype, dtype)
             case Map("where"):
                 return "{} ? {} : {}".format(*self._operands(equation, index))
@@ -201,7 +201,7 @@ class Statements:
                 return scalars.call(source, name, args[0].dtype, *self._operands(equation, index))
             case Take():
                 axes = equation.operand_axes()[0]
-                return self._operand(args[0], axes, index, self._position(equation, index))
+                return self.operand(args[0], axes, index, self._position(equation, index))
             case Shift(by):
                 return self._shifted(equation, by, [index[a] for a in range(len(args[0].shape))])
             case Pick(split) as pick:
@@ -250,12 +250,15 @@ class Statements:
             with self.source.scope(f"if ({' && '.join(within)})") if within else nullcontext():
                 self.add_term(equation, index, total)
 
-    def add_term(self, equation: Equation, index: Index, total: str) -> None:
+    def add_term(
+        self, equation: Equation, index: Index, total: str, loaded: Mapping[str, str] = {}
+    ) -> None:
+        """`loaded` has the names of elements that are in registers already."""
         source, op, wide = self.source, equation.op, equation.accumulator
-        terms = [
-            scalars.cast(source, self._operand(var, axes, index), var.dtype, wide)
-            for var, axes in zip(equation.args, op.axes, strict=False)
-        ]
+        terms = []
+        for var, axes in zip(equation.args, op.axes, strict=False):
+            element = self.operand(var, axes, index)
+            terms.append(scalars.cast(source, loaded.get(element, element), var.dtype, wide))
         if op.function == "vdot":
             terms[0] = scalars.call(source, "conjugate", wide, terms[0])
         name = op.combine if op.function == "copy" else "fma"

@@ -37,12 +37,31 @@ def sum_along_rows(statements: Statements, sweep: Sequence[Equation]) -> None:
         for equation in equations:
             statements.sums[equation.result.id] = _started(statements, equation)
         with source.scope(f"for (int term = 0; term < {stop}; term++)"), each_member(statements):
+            streamed: dict[str, str] = {}
             for equation in equations:
                 assert equation.rows
                 result = equation.result
                 index = {equation.rows.label: ROW, len(result.shape): "term"}
+                _stream(statements, equation, index, streamed)
                 with statements.loops(result.shape, index):
-                    statements.add_term(equation, index, statements.sum_at(result, index))
+                    total = statements.sum_at(result, index)
+                    statements.add_term(equation, index, total, streamed)
+
+
+def _stream(
+    statements: Statements, equation: Equation, index: Index, names: dict[str, str]
+) -> None:
+    """Loads the tall array of a product with a vector, past the cache, which keeps the vectors."""
+    if len(equation.extents) != 2:
+        return
+    for var, axes in zip(equation.args, equation.op.axes, strict=False):
+        if var.split and var.width > REGISTER_WIDTH:
+            element = statements.operand(var, axes, index)
+            if element not in names:
+                name = names[element] = statements.source.name("tall")
+                statements.source.write(
+                    f"const {c_type(var.dtype)} {name} = READ_ONCE(&{element});"
+                )
 
 
 def _is_long_sum(equation: Equation) -> bool:
@@ -88,21 +107,27 @@ class Tiles:
             for axis, (width, stop) in enumerate(zip(self._widths, self._stops, strict=True))
         )
 
-    def add_group(self, reductions: Sequence[RowReduction]) -> None:
-        """Past the end a GPU repeats the last column, so that no branch holds its loads back."""
+    def add_rows(self, reductions: Sequence[RowReduction], rows: str) -> None:
+        """Past the end a GPU repeats the last column, so that no branch holds its loads back.
+
+        It starts from the last row, so that its cache serves it and then the next kernel.
+        """
         source, index, cell = self._source, Index(), "0"
         with ExitStack() as stack:
+            stack.enter_context(source.scope(f"EACH_GROUP_BACKWARDS(first, {rows})"))
             for axis, width in reversed(list(enumerate(self._widths))):
                 stop, at = self._stops[axis], f"a{axis}"
                 stack.enter_context(source.scope(f"EACH_CELL({at}, {width}, {stop} - tile{axis})"))
                 index[axis] = f"LESSER(tile{axis} + {at}, {stop} - 1)"
                 cell = f"({cell}) * {width} + {at}"
             stack.enter_context(each_member(self._statements))
+            streamed: dict[str, str] = {}
             for equation, reduction in zip(self._equations, reductions, strict=True):
                 assert equation.rows
                 own = {**index, equation.rows.label: ROW}
+                _stream(self._statements, equation, own, streamed)
                 with self._statements.loops(equation.extents, own):
-                    self._statements.add_term(equation, own, reduction.total(cell))
+                    self._statements.add_term(equation, own, reduction.total(cell), streamed)
 
     def positions(self, cell: str) -> list[str]:
         """Where a cell of the current tile lies in the result."""
