@@ -4,6 +4,7 @@ import csv
 import io
 import os
 import uuid
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -57,12 +58,12 @@ def _parse_text(data: bytes) -> np.ndarray:
     return tables.numbers(cells, "value", kind)
 
 
-def check_output(path: Location) -> None:
-    """Raise now if `write_vector` could not write there, before a long run is spent."""
+def check_output(path: Location, endings: tuple[str, ...] = (".npy", ".mtx", ".csv")) -> None:
+    """Raise now if the file could not be written, before a long run is spent."""
     with naming(path):
         file = Path(path).expanduser()
-        if file.suffix.lower() not in (".npy", ".mtx", ".csv"):
-            raise ValueError("the name must end in .npy, .mtx or .csv")
+        if file.suffix.lower() not in endings:
+            raise ValueError(f"the name must end in {', '.join(endings[:-1])} or {endings[-1]}")
         if not file.parent.is_dir():
             raise ValueError(f"the folder {file.parent} does not exist")
         if file.is_dir():
@@ -72,41 +73,47 @@ def check_output(path: Location) -> None:
 
 
 def write_vector(path: Location, values: ArrayLike, ids: ArrayLike | None = None) -> None:
-    """Write the whole file or nothing, in the format of its ending. Only CSV holds the ids."""
+    """Write a vector, or several as columns, in the format of the ending. Only CSV holds ids."""
     check_output(path)
     with naming(path):
         values = np.asarray(values)
-        if values.ndim != 1:
-            raise ValueError(f"values of shape {values.shape} are not a vector")
+        if values.ndim not in (1, 2):
+            raise ValueError(f"values of shape {values.shape} are not a vector or columns")
         if ids is not None and np.shape(ids) != values.shape:
             raise ValueError(f"got {np.size(ids)} ids for {values.size} values")
-        data = _encode(Path(path).suffix.lower(), values, ids)
-        file = Path(path).expanduser().resolve()
-        temporary = file.with_name(f".{uuid.uuid4().hex}.tmp")
-        try:
-            temporary.write_bytes(data)
-            temporary.replace(file)
-        finally:
-            temporary.unlink(missing_ok=True)
+        write_whole(path, _encode(Path(path).suffix.lower(), values, ids))
+
+
+def write_whole(path: Location, data: bytes) -> None:
+    """Write the whole file or nothing."""
+    file = Path(path).expanduser().resolve()
+    temporary = file.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        temporary.write_bytes(data)
+        temporary.replace(file)
+    finally:
+        temporary.unlink(missing_ok=True)
 
 
 def _encode(ending: str, values: np.ndarray, ids: ArrayLike | None) -> bytes:
     # Text is read back as doubles, so singles need the digits of the double that they equal.
-    doubles = values.astype(np.result_type(values, np.float64))
+    columns = values if values.ndim == 2 else values[:, None]
+    doubles = columns.astype(np.result_type(values, np.float64))
     if ending == ".csv":
         return _csv(doubles, ids).encode()
     buffer = io.BytesIO()
     if ending == ".npy":
         np.save(buffer, values, allow_pickle=False)
     else:
-        scipy.io.mmwrite(buffer, doubles[:, None], symmetry="general")
+        scipy.io.mmwrite(buffer, doubles, symmetry="general")
     return buffer.getvalue()
 
 
-def _csv(values: np.ndarray, ids: ArrayLike | None) -> str:
-    cells = (repr(value).strip("()") for value in values.tolist())
+def _csv(columns: np.ndarray, ids: ArrayLike | None) -> str:
+    cells = (repr(value).strip("()") for value in columns.ravel().tolist())
     if ids is None:
-        return "".join(f"{cell}\n" for cell in cells)
+        ends = cycle("," * (columns.shape[1] - 1) + "\n")
+        return "".join(cell + next(ends) for cell in cells)
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(["id", "score"])

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.io
 
 from gpuflow.io.vectors import check_output, read_vector, write_vector
 from tests.data import DATA, needs_data
@@ -81,6 +82,19 @@ def test_refused_text(save, refusal, content, message):
 def test_refused_npy(tmp_path, refusal, array, message):
     np.save(tmp_path / "b.npy", array)
     assert message in refusal(read_vector, tmp_path / "b.npy")
+
+
+@pytest.mark.parametrize("shape", [(5, 3), (2, 2), (4, 1), (1, 3)])
+@pytest.mark.parametrize("values", [RANDOM, RANDOM + 1j * RANDOM[::-1], np.ones(20)])
+def test_columns_are_written_exactly(tmp_path, shape, values):
+    columns = np.asfortranarray(np.resize(values, shape))
+    for ending, read in {
+        "npy": np.load,
+        "mtx": scipy.io.mmread,
+        "csv": lambda path: np.loadtxt(path, columns.dtype, delimiter=",", ndmin=2),
+    }.items():
+        write_vector(tmp_path / f"v.{ending}", columns)
+        assert read(tmp_path / f"v.{ending}").tolist() == columns.tolist()
 
 
 def test_scores_with_ids(tmp_path):
