@@ -8,7 +8,7 @@ from typing import NoReturn
 from gpuflow_workers import __version__
 from gpuflow_workers.errors import Error, WorkerLost
 
-from . import info, pagerank, solve
+from . import eigs, info, pagerank, solve
 
 BAD_INPUT, FAILED, INTERRUPTED = 2, 3, 130
 
@@ -21,12 +21,12 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(
         prog="gpuflow",
-        description="Sparse solves and PageRank on GPUs and Dask clusters.",
+        description="Sparse solves, eigenvalues and PageRank on GPUs and Dask clusters.",
         epilog="Exit status: 0 converged, 1 not converged, 2 bad input, 3 lost a worker or memory.",
     )
     parser.add_argument("--version", action="version", version=f"gpuflow {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in (("solve", solve), ("pagerank", pagerank), ("info", info)):
+    for name, module in (("solve", solve), ("eigs", eigs), ("pagerank", pagerank), ("info", info)):
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

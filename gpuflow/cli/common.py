@@ -1,4 +1,4 @@
-"""What `solve` and `pagerank` share: their options, their engine, progress and the report."""
+"""What `solve`, `eigs` and `pagerank` share: options, the engine, progress and the report."""
 
 import argparse
 import json
@@ -75,13 +75,19 @@ def report(
     if not arguments.json:
         print(f"{info.summary}\n{seconds:.3g} s on {engine.device}, {engine.workers} worker(s)")
         return
-    record = {
+    run = {"seconds": seconds, "device": engine.device, "workers": engine.workers}
+    print(json.dumps(ending(info) | {"advice": info.advice} | run | details))
+
+
+def ending(info: Info) -> dict[str, Any]:
+    return {
         "converged": info.converged,
         "reason": info.reason,
         "iterations": info.iterations,
-        "residual": info.residual if math.isfinite(info.residual) else None,
-        "seconds": seconds,
-        "device": engine.device,
-        "workers": engine.workers,
+        "residual": finite_or_none(info.residual),
     }
-    print(json.dumps(record | details))
+
+
+def finite_or_none(number: float) -> float | None:
+    """JSON has neither NaN nor infinity."""
+    return number if math.isfinite(number) else None

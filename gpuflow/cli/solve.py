@@ -1,83 +1,135 @@
-"""Solve A x = b for a symmetric or Hermitian positive definite A."""
+"""Solve A x = b, or least squares if A is not square."""
 
 import argparse
 import sys
 import time
+from itertools import islice
 
 import numpy as np
 
-from gpuflow_workers.errors import InputError
+from gpuflow_workers.errors import InputError, NotConverged
 
-from .. import gallery
 from ..graph.array import Array
-from ..graph.constructors import csr
-from ..graph.creation import random
 from ..graph.matrix import Matrix
 from ..graph.sync import sync_in
-from ..io.matrices import read_matrix
 from ..io.vectors import check_output, read_vector, write_vector
-from ..linalg import cg
-from .common import add_shared_arguments, open_engine, positive, progress, report
+from ..linalg import Info
+from ..linalg.arguments import require_at_least_zero
+from ..linalg.preconditioners import BY_NAME
+from ..linalg.solve import METHODS, solve
+from .common import add_shared_arguments, ending, positive, progress, report
+from .matrix import add_matrix_argument, is_symmetric, open_matrix, size_of
+from .plot import History, add_plot_argument, check_plot, write_plot
 
-_GALLERY = "gallery:"
+_NEED_SYMMETRY = ("cg", "minres")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("matrix", metavar="MATRIX", help="a file, or gallery:poisson2d:1024")
+    add_matrix_argument(parser)
     parser.add_argument("--rhs", metavar="FILE", help="b (default: A times a vector of ones)")
-    parser.add_argument("--method", choices=("auto", "cg"), default="auto", type=str.lower)
-    parser.add_argument(
-        "--precond",
-        choices=("auto", "none", "jacobi"),
-        default="auto",
-        type=str.lower,
-        help="auto is Jacobi unless the diagonal has a zero",
-    )
+    for name, choices in (("method", METHODS), ("precond", ("none", *BY_NAME))):
+        parser.add_argument(
+            f"--{name}",
+            choices=("auto", *choices),
+            default="auto",
+            type=str.lower,
+            help="default: auto, which chooses from the matrix, and again after a failure",
+        )
     parser.add_argument("--rtol", type=float, default=1e-8, metavar="R", help="default: 1e-8")
-    parser.add_argument("--maxiter", type=positive, metavar="N", help="default: 10 times the rows")
+    parser.add_argument(
+        "--maxiter",
+        type=positive,
+        metavar="N",
+        help="iterations of all attempts together (default: 10 times the rows for each)",
+    )
+    add_plot_argument(parser)
     add_shared_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    # Files are read before a cluster starts, so that a bad one is refused at once.
+    require_at_least_zero(rtol=arguments.rtol)
     if arguments.out:
         check_output(arguments.out)
+    if arguments.plot:
+        check_plot(arguments.plot)
     b = read_vector(arguments.rhs) if arguments.rhs else None
-    name = arguments.matrix
-    stored = None if name.startswith(_GALLERY) else read_matrix(name)
-    with open_engine(arguments) as engine:
-        A = gallery.by_name(name.removeprefix(_GALLERY)) if stored is None else csr(stored)
+    residuals: list[float] = []
+    with open_matrix(arguments) as (engine, A):
         rhs = _right_hand_side(A, b, arguments)
-        precond = arguments.precond
-        if precond == "auto":
-            precond = "jacobi" if A.diagonal().all() else "none"
         start = time.perf_counter()
-        with progress(engine, "cg"):
-            M = None if precond == "none" else precond
-            x, info = cg(A, rhs, rtol=arguments.rtol, maxiter=arguments.maxiter, M=M)
+        with progress(engine, "solve"):
+            x, info = _best_answer(A, rhs, arguments, residuals)
         seconds = time.perf_counter() - start
-        asymmetric = not info.converged and not _is_hermitian(A)
+        asymmetric = arguments.method in _NEED_SYMMETRY and not (info.converged or is_symmetric(A))
         x = x.compute() if arguments.out else x
     if not arguments.json:
-        print(f"cg, preconditioner {precond}, {A.shape[0]:,} rows, {A.nnz:,} entries")
-    report(arguments, engine, info, seconds, method="cg", precond=precond)
+        print(f"{_account(info)}, {size_of(A)}")
+    attempts = [_choice(attempt) | ending(attempt) for attempt in info.attempts]
+    report(arguments, engine, info, seconds, **_choice(info), attempts=attempts)
     if asymmetric:
-        print("gpuflow: the matrix is not symmetric, which cg needs", file=sys.stderr)
+        cause = f"the matrix is not symmetric or Hermitian, which {arguments.method} needs"
+        print(f"gpuflow: {cause}; leave out --method", file=sys.stderr)
     if arguments.out:
         write_vector(arguments.out, x)
+    if arguments.plot:
+        write_plot(arguments.plot, arguments.matrix, _history(info, residuals, arguments.rtol))
     return 0 if info.converged else 1
 
 
 def _right_hand_side(A: Matrix, b: np.ndarray | None, arguments: argparse.Namespace) -> Array:
-    rows, columns = A.shape
-    if rows != columns:
-        raise InputError(f"{arguments.matrix} is {rows} x {columns}, but cg needs a square matrix")
-    if b is not None and len(b) != rows:
+    """In double precision, without which the default tolerance is out of reach."""
+    if b is None:
+        return A.sum(axis=1, dtype=np.result_type(A.dtype, float))
+    if len(b) != (rows := A.shape[0]):
         raise InputError(f"{arguments.rhs} has {len(b)} values, but the matrix has {rows} rows")
-    return A.sum(axis=1, dtype=np.result_type(A.dtype, float)) if b is None else sync_in(b)
+    return sync_in(b.astype(complex if b.dtype.kind == "c" else float))
 
 
-def _is_hermitian(A: Matrix) -> bool:
-    """Judged on one random vector, so that the matrix stays on the workers."""
-    x, eps = random(A.shape[0]) - 0.5, np.finfo(np.result_type(A.dtype, np.float32)).eps
-    return bool(np.linalg.norm(A @ x - A.H @ x) <= 100 * eps * np.linalg.norm(A @ x))
+def _best_answer(
+    A: Matrix, b: Array, arguments: argparse.Namespace, residuals: list[float]
+) -> tuple[Array, Info]:
+    try:
+        return solve(
+            A,
+            b,
+            method=arguments.method,
+            M=None if arguments.precond == "none" else arguments.precond,
+            rtol=arguments.rtol,
+            maxiter=arguments.maxiter,
+            residuals=residuals if arguments.plot else None,
+            return_info=True,
+        )
+    except NotConverged as failure:
+        return failure.x, failure.info
+
+
+def _choice(info: Info) -> dict[str, str]:
+    return {"method": info.method, "precond": info.precond}
+
+
+def _named(info: Info) -> str:
+    return f"{info.method}, preconditioner {info.precond}"
+
+
+def _account(info: Info) -> str:
+    """A line for each attempt that failed, and then the one whose x is the answer."""
+    several = len(info.attempts) > 1
+    failures = [
+        f"tried {_named(tried)}: {tried.reason} after {tried.iterations} iterations, "
+        f"residual {tried.residual:.2e}\n"
+        for tried in info.attempts
+        if several and not tried.converged
+    ]
+    best = "the best was " if several and not info.converged else ""
+    return "".join(failures) + best + _named(info)
+
+
+def _history(info: Info, residuals: list[float], rtol: float) -> History:
+    remaining = iter(residuals)
+    stretches = [
+        (f"{_named(tried)}: {tried.reason}", list(islice(remaining, tried.iterations)))
+        for tried in info.attempts
+    ]
+    caveat = " (a least-squares residual may stay above it)" if info.method == "lsqr" else ""
+    label = f"tolerance {rtol:g}{caveat}"
+    return History(stretches, "iteration", "relative residual", rtol, label)

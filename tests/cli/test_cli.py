@@ -59,15 +59,15 @@ def test_solve_writes_the_answer(files, capsys, out):
 def test_not_converging_exits_with_1_and_says_why(files, capsys):
     status, text, _ = run(capsys, "solve gallery:poisson2d:30 --maxiter 3 --precond none")
     assert status == 1 and "not converged (maxiter) after 3 iterations" in text
-    status, _, errors = run(capsys, "solve skew.mtx")
-    assert status == 1 and "not symmetric" in errors
+    assert "raise maxiter" in text
 
 
 @pytest.mark.parametrize(
     ("command", "cause"),
     [
         ("solve missing.mtx", "missing.mtx"),
-        ("solve wide.mtx", "3 x 4"),
+        ("solve wide.mtx --method cg", "needs a square matrix"),
+        ("solve wide.mtx --precond amg", "no preconditioner"),
         ("solve T.mtx --rhs short.csv", "has 2 values"),
         ("solve T.mtx --out x.txt", "x.txt"),
         ("solve T.mtx --rtol nan", "rtol"),
@@ -75,6 +75,16 @@ def test_not_converging_exits_with_1_and_says_why(files, capsys):
         ("solve T.mtx --method lu", "lu"),
         ("solve skew.mtx --precond jacobi", "row 0"),
         ("solve gallery:nothing:3", "poisson2d"),
+        ("eigs missing.mtx", "missing.mtx"),
+        ("eigs wide.mtx", "wide.mtx is 3 x 4"),
+        ("eigs skew.mtx --device reference", "skew.mtx is not symmetric"),
+        ("eigs T.mtx -k 5 --device reference", "only 4 eigenvalues"),
+        ("eigs T.mtx -k 2 --ncv 2 --device reference", "ncv"),
+        ("eigs T.mtx --which middle", "largest"),
+        ("eigs missing.mtx --tol -1", "tol"),
+        ("eigs missing.mtx --out v.txt", "v.txt"),
+        ("solve missing.mtx --plot p.jpg", ".png, .svg or .pdf"),
+        ("eigs missing.mtx --plot none/p.png", "does not exist"),
         ("pagerank edges.csv --weight cost", "cost"),
         ("", "COMMAND"),
     ],
@@ -120,7 +130,7 @@ def test_progress_is_shown_on_a_terminal():
         ).returncode
         == 0
     )
-    assert b"cg: 0 iterations" in os.read(screen, 4096)
+    assert b"solve: 0 iterations" in os.read(screen, 4096)
     os.close(screen)
     os.close(terminal)
 

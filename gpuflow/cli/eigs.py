@@ -1,0 +1,120 @@
+"""Find a few eigenvalues and eigenvectors of a symmetric or Hermitian matrix."""
+
+import argparse
+import time
+
+import numpy as np
+
+from gpuflow_workers.errors import InputError, NotConverged
+
+from ..graph.array import Array
+from ..graph.matrix import Matrix
+from ..io.vectors import check_output, write_vector
+from ..linalg import Info, eigsh
+from ..linalg.arguments import require_at_least_zero
+from .common import add_shared_arguments, finite_or_none, positive, progress, report
+from .matrix import add_matrix_argument, is_symmetric, open_matrix, size_of
+from .plot import History, add_plot_argument, check_plot, write_plot
+
+_K = 6
+_CODES = {
+    "largest": "LA",
+    "smallest": "SA",
+    "magnitude": "LM",
+    "nearest-zero": "SM",
+    "both-ends": "BE",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_matrix_argument(parser)
+    parser.add_argument("-k", type=positive, metavar="K", help=f"how many (default: {_K})")
+    parser.add_argument(
+        "--which",
+        choices=_CODES,
+        default="magnitude",
+        type=_in_words,
+        help=f"or SciPy's {', '.join(_CODES.values())} (default: magnitude, farthest from zero)",
+    )
+    parser.add_argument(
+        "--tol",
+        type=float,
+        default=1e-8,
+        metavar="T",
+        help="each residual over its value; 0 is as small as rounding allows (default: 1e-8)",
+    )
+    for name, meaning in (
+        ("maxiter", "the limit on restarts (default: 10 times the rows)"),
+        ("ncv", "the vectors in the basis (default: 2 K + 1, and at least 20)"),
+    ):
+        parser.add_argument(f"--{name}", type=positive, metavar="N", help=meaning)
+    add_plot_argument(parser)
+    add_shared_arguments(parser)
+
+
+def _in_words(which: str) -> str:
+    return {code: word for word, code in _CODES.items()}.get(which.upper(), which.lower())
+
+
+def run(arguments: argparse.Namespace) -> int:
+    require_at_least_zero(tol=arguments.tol)
+    if arguments.out:
+        check_output(arguments.out)
+    if arguments.plot:
+        check_plot(arguments.plot)
+    residuals: list[float] = []
+    with open_matrix(arguments) as (engine, A):
+        start = time.perf_counter()
+        _require_symmetric(A, arguments.matrix)
+        with progress(engine, "eigs"):
+            w, v, info = _best_pairs(A, arguments, residuals)
+        seconds = time.perf_counter() - start
+        values = w.compute().tolist()
+        vectors = v.compute() if arguments.out else v
+    if not arguments.json:
+        print(f"{len(values)} eigenvalue(s), {arguments.which}, {size_of(A)}")
+    numbers = list(map(finite_or_none, values))
+    report(arguments, engine, info, seconds, which=arguments.which, values=numbers)
+    if not arguments.json:
+        print(*(f"{value: .12g}" for value in values), sep="\n")
+    if arguments.out:
+        write_vector(arguments.out, vectors)
+    if arguments.plot:
+        write_plot(arguments.plot, arguments.matrix, _history(info, residuals, values, arguments))
+    return 0 if info.converged else 1
+
+
+def _require_symmetric(A: Matrix, name: str) -> None:
+    rows, columns = A.shape
+    if rows != columns:
+        raise InputError(f"{name} is {rows} x {columns}, but eigs needs a square matrix")
+    if not is_symmetric(A):
+        raise InputError(f"{name} is not symmetric or Hermitian, which eigs needs")
+
+
+def _best_pairs(
+    A: Matrix, arguments: argparse.Namespace, residuals: list[float]
+) -> tuple[Array, Array, Info]:
+    try:
+        return eigsh(
+            A,
+            arguments.k or min(_K, A.shape[0]),
+            which=_CODES[arguments.which],
+            ncv=arguments.ncv,
+            maxiter=arguments.maxiter,
+            tol=arguments.tol,
+            residuals=residuals if arguments.plot else None,
+            return_info=True,
+        )
+    except NotConverged as failure:
+        return *failure.x, failure.info
+
+
+def _history(
+    info: Info, residuals: list[float], values: list[float], arguments: argparse.Namespace
+) -> History:
+    """Each pair has its own tolerance, so the largest residual is held against the largest."""
+    stretch = f"{len(values)} eigenvalue(s), {arguments.which}: {info.reason}", residuals
+    tolerance = arguments.tol * float(np.abs(values).max())
+    label = f"tolerance {arguments.tol:g} times the largest |value|"
+    return History([stretch], "restart", "largest residual", tolerance, label)

@@ -1,0 +1,100 @@
+"""`gpuflow solve` passes its options to `gf.solve`, and tells what that did."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+import scipy.io
+from scipy import sparse
+
+from gpuflow.io.vectors import read_vector
+from tests.cli.test_cli import run
+from tests.data import DATA, needs_data
+from tests.helpers import T
+
+INDEFINITE = T(20) - 0.5 * sparse.eye_array(20)
+"""Its diagonal is positive, so CG is tried first."""
+LOPSIDED = T(20) + 0.8 * sparse.eye_array(20, k=1)
+
+
+@pytest.fixture(autouse=True)
+def matrices(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, A in {"T": T(20), "indefinite": INDEFINITE, "lopsided": LOPSIDED}.items():
+        scipy.io.mmwrite(f"{name}.mtx", A)
+
+
+def solve(capsys, options):
+    return run(capsys, f"solve {options} --device reference")
+
+
+def solved(capsys, options):
+    status, text, _ = solve(capsys, f"{options} --json --out x.npy")
+    return status, json.loads(text), read_vector("x.npy")
+
+
+@pytest.mark.parametrize(
+    ("options", "method", "precond"),
+    [
+        ("T.mtx", "cg", "jacobi"),
+        ("lopsided.mtx", "bicgstab", "jacobi"),
+        ("T.mtx --method MINRES --precond none", "minres", "none"),
+        ("lopsided.mtx --method gmres --precond block-jacobi", "gmres", "block-jacobi"),
+        ("lopsided.mtx --method lsqr", "lsqr", "none"),
+        ("T.mtx --precond chebyshev", "cg", "chebyshev"),
+        ("T.mtx --precond amg", "cg", "amg"),
+    ],
+)
+def test_it_says_what_solved_the_system(capsys, options, method, precond):
+    status, record, x = solved(capsys, options)
+    assert (status, record["method"], record["precond"]) == (0, method, precond)
+    assert len(record["attempts"]) == 1 and record["attempts"][0].items() <= record.items()
+    np.testing.assert_allclose(x, 1, atol=1e-6)
+
+
+def test_failed_attempts_are_listed_in_order(capsys):
+    status, record, x = solved(capsys, "indefinite.mtx")
+    endings = [(tried["method"], tried["reason"]) for tried in record["attempts"]]
+    assert (status, endings) == (0, [("cg", "indefinite"), ("minres", "converged")])
+    np.testing.assert_allclose(x, 1, atol=1e-6)
+    lines = solve(capsys, "indefinite.mtx")[1].splitlines()
+    assert lines[0].startswith("tried cg, preconditioner jacobi: indefinite after ")
+    assert lines[1] == "minres, preconditioner jacobi, 20 rows, 58 entries"
+
+
+def test_maxiter_is_for_all_attempts_and_the_best_x_is_written(capsys):
+    status, record, x = solved(capsys, "indefinite.mtx --maxiter 7")
+    attempts, b = record["attempts"], INDEFINITE @ np.ones(20)
+    assert (status, len(attempts), sum(tried["iterations"] for tried in attempts)) == (1, 2, 7)
+    assert record["residual"] == min(tried["residual"] for tried in attempts)
+    residual = np.linalg.norm(b - INDEFINITE @ x) / np.linalg.norm(b)
+    assert record["residual"] == pytest.approx(residual) and "raise maxiter" in record["advice"]
+    text = solve(capsys, "indefinite.mtx --maxiter 7")[1]
+    assert re.match("tried cg.*\ntried minres.*\nthe best was minres.*\nnot converged", text)
+
+
+@pytest.mark.parametrize("method", ["cg", "minres", "gmres"])
+@pytest.mark.parametrize("matrix", ["lopsided", "T"])
+def test_asymmetry_is_blamed_only_where_it_matters(capsys, matrix, method):
+    status, _, errors = solve(capsys, f"{matrix}.mtx --method {method} --maxiter 3")
+    assert status == 1
+    assert ("not symmetric" in errors) == (matrix == "lopsided" and method != "gmres")
+
+
+def test_single_precision_files_reach_the_default_tolerance(capsys):
+    b = np.random.default_rng(0).normal(size=20).astype(np.float32)
+    np.save("b.npy", b)
+    sparse.save_npz("single.npz", sparse.csr_array(T(20), dtype=np.float32))
+    status, _, x = solved(capsys, "single.npz --rhs b.npy")
+    assert status == 0 and abs(T(20) @ x - b).max() < 1e-7
+
+
+@needs_data
+def test_a_tall_matrix_is_least_squares(capsys):
+    matrix, rhs = DATA / "matrices/well1850.mtx", DATA / "matrices/well1850_b.mtx"
+    status, record, x = solved(capsys, f"{matrix} --rhs {rhs}")
+    A, b = scipy.io.mmread(matrix), read_vector(rhs)
+    exact = np.linalg.solve((A.T @ A).toarray(), A.T @ b)
+    assert (status, record["method"]) == (0, "lsqr")
+    assert np.linalg.norm(x - exact) < 1e-7 * np.linalg.norm(exact)
