@@ -19,6 +19,7 @@ from .linalg.arguments import require_at_least_zero, step_limit, with_info
 from .linalg.info import Reason, TracedInfo
 
 ALPHA, TOL, MAXITER = 0.85, 1e-10, 1000
+_ADVICE = {"maxiter": "raise maxiter, lower alpha or loosen tol"}
 _USABLE = "must be finite, not negative, and not all zero"
 
 _spreads: WeakKeyDictionary[Matrix, Array] = WeakKeyDictionary()
@@ -59,7 +60,8 @@ def rank_nodes(
     require_settings(alpha, tol)
     with deferred():
         ending = _walk(csr(A), alpha, tol, step_limit(maxiter), personalization)
-    return with_info(*ending, like=A)
+    scores, info = with_info(*ending, like=A)
+    return scores, info if isinstance(info, TracedInfo) else info.advised(_ADVICE)
 
 
 def require_settings(alpha: float, tol: float) -> None:

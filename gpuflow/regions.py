@@ -9,6 +9,7 @@ import numpy as np
 from gpuflow_workers.dtypes import supported
 from gpuflow_workers.errors import Error, InputError
 from gpuflow_workers.jobs.run import locate
+from gpuflow_workers.splits import Relabelled
 
 from .engine.data import Resident
 from .engine.engine import backend_of, current_engine
@@ -126,6 +127,8 @@ class Region:
         """Where a mirror lies. A value that is still pending is computed, in the mirror's split."""
         mirror, backend = self._mirror(name), backend_of(self._engine)
         split, buffers = resolved(mirror.split, len(mirror.host), backend.ranks), None
+        if isinstance(split.order, Relabelled):
+            raise InputError(f"{name} is split like a relabelled matrix, so it has no runs of rows")
         if mirror.value is not None:
             mirror.value = sync_in(mirror.value, split=mirror.split).persist()
             data = as_value(mirror.value).data

@@ -15,7 +15,7 @@ from ..graph.sync import sync_in
 from ..io.vectors import check_output, read_vector, write_vector
 from ..linalg import Info
 from ..linalg.arguments import require_at_least_zero
-from ..linalg.preconditioners import BY_NAME
+from ..linalg.preconditioners.names import BY_NAME
 from ..linalg.solve import METHODS, solve
 from .common import add_shared_arguments, ending, positive, progress, report
 from .matrix import add_matrix_argument, is_symmetric, open_matrix, size_of

@@ -1,19 +1,19 @@
 """Solvers with SciPy's arguments, written over the public graph. They hold no kernels."""
 
-from .amg import amg
 from .bicgstab import bicgstab
-from .block_jacobi import block_jacobi
 from .cg import cg
-from .chebyshev import chebyshev
-from .eigsh import eigsh
+from .eigen.eigsh import eigsh
+from .eigen.lobpcg import lobpcg
 from .expm import expm_multiply
 from .gmres import gmres
 from .info import Info
-from .jacobi import jacobi
-from .lobpcg import lobpcg
 from .lsqr import lsqr
 from .minres import minres
 from .operators import Operator
+from .preconditioners.block_jacobi import block_jacobi
+from .preconditioners.chebyshev import chebyshev
+from .preconditioners.jacobi import jacobi
+from .preconditioners.multigrid.amg import amg
 
 __all__ = [
     "Info",

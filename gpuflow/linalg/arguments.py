@@ -52,6 +52,11 @@ def require_at_least_zero(**settings: Any) -> None:
             raise InputError(f"{name} must be 0 or more, not {value!r}")
 
 
+def setting(value: Any, dtype: Any) -> Any:
+    """Converted on the host, so that 0 and 0.0 make the same plan."""
+    return sync_in(value if isinstance(value, Array) else float(value)).astype(dtype)
+
+
 def whole(value: Any, name: str, least: int = 0) -> int:
     if not isinstance(value, Integral) or value < least:
         raise InputError(f"{name} must be a whole number of {least} or more, not {value!r}")

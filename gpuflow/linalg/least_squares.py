@@ -10,7 +10,7 @@ from gpuflow_workers.errors import InputError
 from ..graph.array import Array
 from ..graph.creation import random
 from ..graph.sync import sync_in
-from .arguments import unit_scale, vector
+from .arguments import setting, unit_scale, vector
 from .operators import as_operator
 from .system import norm
 
@@ -73,11 +73,6 @@ class LeastSquares:
             r += (self.damp * (self.x0 - x),)
         gradient = self.adjoint_times(r)
         return Fit(x, r, gradient, norm(r[0]), stacked_norm(r), norm(gradient), norm(x))
-
-
-def setting(value: Any, dtype: Any) -> Any:
-    """Converted on the host, so that 0 and 0.0 make the same plan."""
-    return sync_in(value if isinstance(value, Array) else float(value)).astype(dtype)
 
 
 def stacked_norm(u: Stacked) -> Any:

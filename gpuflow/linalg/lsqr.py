@@ -6,15 +6,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuflow_workers.errors import InputError
-
 from ..graph.loops import loop
 from ..graph.ports import tap
 from ..graph.sync import sync_in
 from ..graph.tracing import current_trace, deferred
-from .arguments import delivered, refuse, require_at_least_zero, require_callable, step_limit
+from .arguments import (
+    delivered,
+    refuse,
+    require_at_least_zero,
+    require_watchers,
+    setting,
+    step_limit,
+)
 from .info import CONVERGED, MAXITER, NAN, RUNNING, STAGNATION, Info, TracedInfo
-from .least_squares import Fit, LeastSquares, Stacked, setting, stacked_norm
+from .least_squares import Fit, LeastSquares, Stacked, stacked_norm
 from .system import dot, norm
 
 # SciPy's values of istop.
@@ -25,6 +30,10 @@ _PROGRESS = 0.9
 """A restart that leaves more than this share of the backward error has stagnated."""
 _ROUNDING = 100
 """A residual within this many roundings of its terms is as small as the dtype allows."""
+_ADVICE = {
+    "maxiter": "allow more iterations, or scale the columns to like norms",
+    "stagnation": "the problem is too ill-conditioned for this tolerance; loosen it, or add damp",
+}
 
 
 class _Ten(NamedTuple):
@@ -75,9 +84,7 @@ def lsqr(
         raise refuse("show", "print the result's info.summary, or pass callback or residuals")
     atol, btol = (1e-6 if tolerance is None else tolerance for tolerance in (atol, btol))
     require_at_least_zero(damp=damp, atol=atol, btol=btol, conlim=conlim)
-    require_callable(callback)
-    if not isinstance(residuals, list | None):
-        raise InputError(f"residuals must be a list to append to, not {residuals!r}")
+    require_watchers(callback, residuals)
     with deferred():
         problem = LeastSquares(A, b, damp, x0)
         limit = step_limit(2 * len(problem.x0) if iter_lim is None else iter_lim, "iter_lim")
@@ -88,7 +95,8 @@ def lsqr(
     if not current_trace():
         istop, itn, norms = int(istop), int(itn), list(map(float, norms))
     result = LsqrResult._make([x, istop, itn, *norms, var])
-    result.info = (TracedInfo if current_trace() else Info)(reason, itn, residual)
+    ending = reason, itn, residual
+    result.info = TracedInfo(*ending) if current_trace() else Info(*ending).advised(_ADVICE)
     return result
 
 

@@ -14,8 +14,8 @@ from ..graph.matrix import diags
 from ..graph.tracing import deferred
 from .arguments import refuse, with_info
 from .info import INDEFINITE, NAN, RUNNING
-from .jacobi import jacobi
 from .operators import Operator, as_square, is_hermitian
+from .preconditioners.jacobi import jacobi
 from .system import Attempt, System, dot, norm, solved
 
 _LEAST_SQUARES = 1e-7

@@ -139,12 +139,16 @@ def matrix_of(given: Any, purpose: str) -> Matrix:
     return matrix
 
 
+def inexact(dtype: np.dtype) -> np.dtype:
+    return dtype if dtype.kind in "fc" else np.dtype(np.float64)
+
+
 def is_hermitian(A: Operator, dtype: DTypeLike = float) -> Array:
     """Whether `A - A^H` is no larger than rounding makes it, in the Frobenius norm.
 
     Two products with random vectors estimate that, so A need not be transposed or gathered.
     """
-    own = A.dtype if A.dtype.kind in "fc" else float
+    own = inexact(A.dtype)
     real = np.finfo(A.result_dtype(dtype)).dtype
     x, y = (2 * random(A.shape[0], seed, real) - 1 for seed in (1, 2))
     Ax, Ay = A @ x, A @ y

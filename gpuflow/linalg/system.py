@@ -9,10 +9,17 @@ from gpuflow_workers.errors import InputError
 
 from ..graph.loops import loop
 from ..graph.ports import tap
-from .arguments import require_at_least_zero, require_watchers, step_limit, unit_scale, vector
+from .arguments import (
+    require_at_least_zero,
+    require_watchers,
+    setting,
+    step_limit,
+    unit_scale,
+    vector,
+)
 from .info import BREAKDOWN, CONVERGED, MAXITER, NAN, RUNNING, STAGNATION
 from .operators import as_square
-from .preconditioners import as_preconditioner
+from .preconditioners.names import as_preconditioner
 
 _PROGRESS = 0.9
 """A restart that leaves more than this share of the residual has stagnated."""
@@ -67,7 +74,9 @@ class System:
         self.scale = unit_scale(b).astype(self.eps.dtype)
         self.b = b.astype(dtype) / self.scale
         self.size = norm(self.b)
-        self.tolerance = np.where(self.size > 0, np.maximum(rtol * self.size, atol / self.scale), 0)
+        rtol, atol = setting(rtol, float), setting(atol, float)
+        tolerance = np.maximum(rtol * self.size, atol / self.scale).astype(self.eps.dtype)
+        self.tolerance = np.where(self.size > 0, tolerance, 0)
         self._x0 = None if isinstance(x0, np.ndarray) and not x0.any() else guess
 
     def step_limit(self, maxiter: Any, sweeps: int = 10) -> Any:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..graph.loops import loop
-from .operators import Operator
+from ...graph.loops import loop
+from ..operators import Operator
 
 _HIGHEST_DEGREE = 127
 _GROWTH = 3.0

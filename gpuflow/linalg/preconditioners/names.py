@@ -5,12 +5,12 @@ from typing import Any
 
 from gpuflow_workers.errors import InputError
 
-from ..graph.matrix import share_splits
-from .amg import amg
+from ...graph.matrix import share_splits
+from ..operators import Operator, as_square
 from .block_jacobi import block_jacobi
 from .chebyshev import chebyshev
 from .jacobi import jacobi
-from .operators import Operator, as_square
+from .multigrid.amg import amg
 
 BY_NAME: dict[str, Callable[[Any], Operator]] = {
     "jacobi": jacobi,

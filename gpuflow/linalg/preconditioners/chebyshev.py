@@ -7,13 +7,13 @@ import numpy as np
 
 from gpuflow_workers.errors import InputError
 
-from ..graph.matrix import Matrix, is_traced
-from ..graph.sync import persist, sync_in
-from ..graph.tracing import outside_loops
-from ..split import Like
+from ...graph.matrix import Matrix, is_traced
+from ...graph.sync import persist, sync_in
+from ...graph.tracing import outside_loops
+from ...split import Like
+from ..operators import Operator, inexact, matrix_of
 from .jacobi import nonzero_diagonal, scaled_rows
-from .operators import Operator, matrix_of
-from .setup_checks import constant_matrix, inexact, require_whole
+from .setup_checks import constant_matrix, require_whole
 from .spectrum import Bounds, estimate_in_graph
 
 

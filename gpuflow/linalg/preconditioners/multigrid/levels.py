@@ -10,12 +10,12 @@ from scipy.sparse import csr_array
 
 from gpuflow_workers.blocks.block import row_of_entries
 
-from ..graph.matrix import Matrix
-from .amg_cycle import FoldedLevel, Level
-from .amg_hierarchy import Grid, sign_of
-from .amg_layout import Space
-from .chebyshev import Chebyshev
-from .spectrum import Bounds, estimate_on_host
+from ....graph.matrix import Matrix
+from ..chebyshev import Chebyshev
+from ..spectrum import Bounds, estimate_on_host
+from .cycle import FoldedLevel, Level
+from .hierarchy import Grid, sign_of
+from .layout import Space
 
 _SMOOTHED_RANGE = 4
 """For each sweep, the ratio of the ends of the part of the spectrum that the smoother damps."""

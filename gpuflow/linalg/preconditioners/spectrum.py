@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from ..graph.creation import random
-from ..graph.loops import scan
-from ..graph.matrix import Matrix
-from ..graph.sync import sync_out
+from ...graph.creation import random
+from ...graph.loops import scan
+from ...graph.matrix import Matrix
+from ...graph.sync import sync_out
 
 Bounds = tuple[float, float]
 

@@ -10,14 +10,14 @@ import numpy as np
 
 from gpuflow_workers.errors import InputError
 
-from ..graph.creation import arange
-from ..graph.matrix import share_splits
-from ..graph.sync import check, on_host
+from ...graph.creation import arange
+from ...graph.matrix import share_splits
+from ...graph.sync import check, on_host
+from ..arguments import finite, unit_scale
+from ..operators import as_square
+from ..preconditioners.names import as_preconditioner
+from ..system import norm
 from . import lobpcg_dense
-from .arguments import finite, unit_scale
-from .operators import as_square
-from .preconditioners import as_preconditioner
-from .system import norm
 
 _DENSE_BELOW = 5
 """With fewer rows than this many for each vector, the whole space is searched at once."""

@@ -10,11 +10,11 @@ from scipy.sparse import csr_array
 from gpuflow_workers.blocks.block import assembled, row_of_entries
 from gpuflow_workers.splits import Split
 
-from ..graph.constructors import csr
-from ..graph.matrix import Matrix
-from ..graph.sparse import row_positions
-from ..graph.sync import sync_in
-from ..split import Explicit, GBlock, Like
+from ....graph.constructors import csr
+from ....graph.matrix import Matrix
+from ....graph.sparse import row_positions
+from ....graph.sync import sync_in
+from ....split import Explicit, GBlock, Like
 
 
 @dataclass(frozen=True)

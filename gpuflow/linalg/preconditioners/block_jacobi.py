@@ -4,11 +4,11 @@ from typing import Any
 
 from gpuflow_workers.errors import InputError
 
-from ..graph.constructors import csr
-from ..graph.matrix import as_sparse, of_sparse
-from ..split import Like
-from .operators import Operator
-from .setup_checks import constant_matrix, inexact, require_whole
+from ...graph.constructors import csr
+from ...graph.matrix import as_sparse, of_sparse
+from ...split import Like
+from ..operators import Operator, inexact
+from .setup_checks import constant_matrix, require_whole
 
 _LARGEST_BLOCK = 2048
 

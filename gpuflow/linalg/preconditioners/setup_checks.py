@@ -1,14 +1,12 @@
 """What the preconditioners that are built from a matrix's entries ask of their arguments."""
 
-from numbers import Integral
 from typing import Any
-
-import numpy as np
 
 from gpuflow_workers.errors import InputError
 
-from ..graph.matrix import Matrix, is_traced
-from .operators import matrix_of
+from ...graph.matrix import Matrix, is_traced
+from ..arguments import whole
+from ..operators import matrix_of
 
 
 def constant_matrix(A: Any, purpose: str) -> Matrix:
@@ -22,11 +20,6 @@ def constant_matrix(A: Any, purpose: str) -> Matrix:
     return matrix
 
 
-def inexact(dtype: np.dtype) -> np.dtype:
-    return dtype if dtype.kind in "fc" else np.dtype(np.float64)
-
-
 def require_whole(least: int, **named: Any) -> None:
     for name, value in named.items():
-        if not isinstance(value, Integral) or int(value) < least:
-            raise InputError(f"{name} must be a whole number of {least} or more, not {value!r}")
+        whole(value, name, least)

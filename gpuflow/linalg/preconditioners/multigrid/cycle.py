@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..graph.matrix import Matrix
-from .chebyshev import Chebyshev
+from ....graph.matrix import Matrix
+from ..chebyshev import Chebyshev
 
 
 @dataclass(frozen=True)

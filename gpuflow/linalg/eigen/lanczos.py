@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..graph import trees
-from ..graph.loops import loop
-from ..graph.sync import on_host
-from . import arnoldi
-from .operators import Operator
+from ...graph import trees
+from ...graph.loops import loop
+from ...graph.sync import on_host
+from .. import arnoldi
+from ..operators import Operator
+from ..system import norm
 from .ritz import FINISHED, FROM_FIRST, FROM_RANDOM, Restart, Rules, Search
-from .system import norm
 
 
 class Progress(NamedTuple):

@@ -9,12 +9,18 @@ import numpy as np
 
 from gpuflow_workers.errors import InputError
 
-from ..graph.array import Array
-from ..graph.loops import loop
-from ..graph.ports import tap
-from ..graph.tracing import current_trace, deferred
-from .arguments import delivered, refuse, require_at_least_zero, require_callable, step_limit
-from .least_squares import setting
+from ...graph.array import Array
+from ...graph.loops import loop
+from ...graph.ports import tap
+from ...graph.tracing import current_trace, deferred
+from ..arguments import (
+    delivered,
+    refuse,
+    require_at_least_zero,
+    require_callable,
+    setting,
+    step_limit,
+)
 from .pencil import Block, Pencil, lengths
 
 _PROGRESS = 0.9

@@ -6,17 +6,17 @@ import numpy as np
 
 from gpuflow_workers.errors import InputError
 
-from ..engine.engine import current_engine
-from ..graph.array import Array
-from ..graph.hosts import snapshot
-from ..graph.tracing import outside_loops
-from .amg_cycle import Composed
-from .amg_hierarchy import Grid, chosen_method, coarsened, is_hermitian
-from .amg_layout import Space
-from .amg_levels import LevelMaker
-from .jacobi import zero_diagonal
-from .operators import Operator
-from .setup_checks import constant_matrix, inexact, require_whole
+from ....engine.engine import current_engine
+from ....graph.array import Array
+from ....graph.hosts import snapshot
+from ....graph.tracing import outside_loops
+from ...operators import Operator, inexact
+from ..jacobi import zero_diagonal
+from ..setup_checks import constant_matrix, require_whole
+from .cycle import Composed
+from .hierarchy import Grid, chosen_method, coarsened, is_hermitian
+from .layout import Space
+from .levels import LevelMaker
 
 _MOST_INVERTED = 4096
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from gpuflow_workers.errors import InputError
 
-from ..graph.creation import arange
-from ..graph.sync import check, known, sync_in
-from .operators import Operator, matrix_of
+from ...graph.creation import arange
+from ...graph.sync import check, known, sync_in
+from ..operators import Operator, matrix_of
 
 
 def jacobi(A: Any, *, absolute: bool = False) -> Operator:

@@ -1,0 +1,1 @@
+"""Eigen-solvers for Hermitian operators: Lanczos and LOBPCG."""

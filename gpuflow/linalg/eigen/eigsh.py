@@ -1,0 +1,122 @@
+"""A few eigenpairs of a Hermitian operator."""
+
+from collections.abc import Callable
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from scipy.sparse.linalg import ArpackNoConvergence
+
+from gpuflow_workers.errors import InputError, NotConverged
+
+from ...graph.ports import tap
+from ...graph.sync import check
+from ...graph.tracing import current_trace, deferred
+from .. import arguments
+from ..arguments import refuse
+from ..info import Info, TracedInfo
+from ..operators import Operator, as_square
+from .pairs import Eigenproblem
+from .ritz import SCORES, Search, best_first
+
+WHICH = (*SCORES, "BE")
+_ADVICE = {
+    "maxiter": "raise maxiter or ncv; for the smallest values, try lobpcg with a preconditioner",
+    "stagnation": "the operator is not Hermitian, or too inexact for this tol",
+}
+
+
+class NoEigenpairs(NotConverged, ArpackNoConvergence):
+    """Whoever catches SciPy's error catches this. It has all k pairs, converged or not."""
+
+    def __init__(self, message: str, x: Any = (None, None), info: Any = None) -> None:
+        Exception.__init__(self, message)
+        self.x, self.info, (self.eigenvalues, self.eigenvectors) = x, info, x
+
+
+def eigsh(
+    A: Any,
+    k: int = 6,
+    M: Any = None,
+    sigma: float | None = None,
+    which: str = "LM",
+    v0: Any = None,
+    ncv: int | None = None,
+    maxiter: Any = None,
+    tol: float = 0,
+    return_eigenvectors: bool = True,
+    Minv: Any = None,
+    OPinv: Any = None,
+    mode: str = "normal",
+    rng: Any = None,
+    *,
+    callback: Callable[[Any], Any] | None = None,
+    residuals: list[Any] | None = None,
+    return_info: bool = False,
+) -> Any:
+    """The k eigenvalues that `which` names, rising, and their vectors, as SciPy gives them.
+
+    Repeated values are all found. Converged means that each recomputed `|A v - w v|` is at most
+    `tol |w|`, or at the level of rounding. After `maxiter` restarts it raises `gf.NotConverged`,
+    whose `x` is the best `(w, v)` and whose `info` has the products and the largest residual.
+
+    After each restart `callback` gets the values, and the list `residuals` their running residual.
+    """
+    _refuse_unsupported(M, sigma, Minv, OPinv, mode)
+    arguments.require_at_least_zero(tol=tol)
+    arguments.require_watchers(callback, residuals)
+    if not isinstance(which, str) or which not in WHICH:
+        raise InputError(f"which must be one of {', '.join(WHICH)}, not {which!r}")
+
+    def of_A(values: Any) -> Any:
+        return values if sigma is None else float(sigma) + 1 / values
+
+    def report(search: Search) -> None:
+        if callback:
+            tap(lambda values: callback(np.sort(of_A(values))), search.values)
+        if residuals is not None:
+            tap(residuals.append, search.estimate)
+
+    def arranged(values: np.ndarray) -> np.ndarray:
+        rising = return_eigenvectors or which == "BE" or sigma is not None
+        return np.argsort(of_A(values)) if rising else best_first(values, which)[::-1]
+
+    with deferred():
+        start = None if v0 is None else arguments.vector(v0, "v0")
+        rows = getattr(A, "shape", [None if start is None else len(start)])[0]
+        operator = as_square(A, "A", rows) if sigma is None else as_square(OPinv, "OPinv", rows)
+        problem = Eigenproblem(operator, k, which, float(tol), start, ncv, _seed(rng), arranged)
+        end = problem.solved(maxiter, report)
+        results = [of_A(end.values), *[end.vectors] * bool(return_eigenvectors)]
+        ending = [end.reason, end.products, end.residual]
+        del start, problem, end
+    like = v0 if v0 is not None and isinstance(A, Operator) else A
+    return _answer(*arguments.delivered(results, ending, like), return_info)
+
+
+def _refuse_unsupported(M: Any, sigma: Any, Minv: Any, OPinv: Any, mode: str) -> None:
+    if M is not None or Minv is not None:
+        name = "M" if M is not None else "Minv"
+        raise refuse(f"{name} in eigsh", "lobpcg solves generalised problems, with B=")
+    if mode != "normal":
+        raise refuse(f"mode={mode!r}", 'only "normal" is there')
+    if sigma is not None and OPinv is None:
+        remedy = 'give the inverse of A - sigma I as OPinv, or use which="SA" or lobpcg'
+        raise refuse("sigma without OPinv, since it factorises nothing", remedy)
+    if OPinv is not None and not isinstance(sigma, Real):
+        raise InputError(f"OPinv needs a real number as sigma, not {sigma!r}")
+
+
+def _seed(rng: Any) -> int:
+    return 0 if rng is None else int(np.random.default_rng(rng).integers(1 << 62))
+
+
+def _answer(results: list[Any], ending: list[Any], return_info: bool) -> Any:
+    info: Any
+    if current_trace():
+        info = TracedInfo(*ending)
+        results = check(info.converged, results, NoEigenpairs("eigsh has not converged"))
+    elif not (info := Info(*ending).advised(_ADVICE)).converged:
+        raise NoEigenpairs(f"eigsh: {info.summary}", (*results, None)[:2], info)
+    answer = (*results, *[info] * return_info)
+    return answer if len(answer) > 1 else answer[0]

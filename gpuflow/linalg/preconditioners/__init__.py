@@ -1,0 +1,1 @@
+"""Approximate inverses, as operators that are built once."""

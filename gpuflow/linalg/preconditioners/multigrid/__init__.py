@@ -1,0 +1,1 @@
+"""Algebraic multigrid: the hierarchy, where it lies, and its cycle."""
