@@ -11,7 +11,7 @@ from ..graph.array import Array
 from ..graph.creation import random
 from ..graph.sync import sync_in
 from .arguments import setting, unit_scale, vector
-from .operators import as_operator
+from .operators import as_operator, require_two_axes
 from .system import norm
 
 Stacked = tuple[Any, ...]
@@ -34,6 +34,7 @@ class LeastSquares:
     """In one inexact dtype, with b over `scale` and the matrix over `gain`, so both are near 1."""
 
     def __init__(self, A: Any, b: Any, damp: Any, x0: Any) -> None:
+        require_two_axes(A, "A")
         b = sync_in(b)
         b = vector(b if b.shape else b[None], "b")
         self.A = as_operator(A, "A", len(b))

@@ -94,6 +94,7 @@ class Operator:
 
 def as_operator(given: Any, name: str, rows: int | None = None, blocks: bool = False) -> Operator:
     """A plain function is square, with `rows` rows, and is given `blocks` if that is set."""
+    require_two_axes(given, name)
     if isinstance(given, Operator):
         return given
     if hasattr(given, "matvec") and hasattr(given, "shape"):
@@ -105,8 +106,6 @@ def as_operator(given: Any, name: str, rows: int | None = None, blocks: bool = F
                 "give it as gf.linalg.Operator(shape, matvec)"
             )
         return Operator((rows, rows), given, blocks=blocks, name=name)
-    if isinstance(given, Array) and given.ndim != 2:
-        raise InputError(f"{name} must have two dimensions, but has shape {given.shape}")
     # A dense array of ours may be traced, so it is multiplied where it lies.
     A = given if isinstance(given, Array) else csr(given)
 
@@ -116,6 +115,11 @@ def as_operator(given: Any, name: str, rows: int | None = None, blocks: bool = F
     operator = Operator(A.shape, A.__matmul__, adjoint, blocks=True, dtype=A.dtype, name=name)
     operator.matrix = A if isinstance(A, Matrix) else None
     return operator
+
+
+def require_two_axes(given: Any, name: str) -> None:
+    if len(shape := getattr(given, "shape", (0, 0))) != 2:
+        raise InputError(f"expected 2-D {name}, but it has shape {shape}")
 
 
 def as_square(given: Any, name: str, rows: int | None = None, blocks: bool = False) -> Operator:

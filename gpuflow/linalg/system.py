@@ -18,7 +18,7 @@ from .arguments import (
     vector,
 )
 from .info import BREAKDOWN, CONVERGED, MAXITER, NAN, RUNNING, STAGNATION
-from .operators import as_square
+from .operators import as_square, require_two_axes
 from .preconditioners.names import as_preconditioner
 
 _PROGRESS = 0.9
@@ -61,6 +61,7 @@ class System:
     ) -> None:
         require_at_least_zero(rtol=rtol, atol=atol)
         require_watchers(callback, residuals)
+        require_two_axes(A, "A")
         b = vector(b, "b", columns)
         self.A = as_square(A, "A", len(b))
         self.M = as_preconditioner(M, self.A)

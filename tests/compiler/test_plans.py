@@ -50,6 +50,25 @@ def test_on_two_workers_it_adds_a_halo_and_two_gathers(engine, capsys):
     assert "driven by the host" not in plan
 
 
+@on("cpu-2", "cuda-nccl")
+def test_a_sum_beside_a_halo_is_whole_when_its_gather_waits(engine):
+    random = np.random.default_rng(0)
+    u, V = random.random(N), random.random((N, 20))
+    x = gf.sync_in(u)
+    w = gf.csr(T(N)) @ x
+    own, shares = gf.sync_out(x @ w, V.T @ w)
+    assert_same(own, u @ (T(N) @ u))
+    assert_same(shares, V.T @ (T(N) @ u))
+
+
+@on("cpu", "cpu-2")
+def test_a_step_of_gmres_reads_its_basis_twice(engine, capsys):
+    x = gf.loop(lambda b: gf.linalg.gmres(T(N), b)[0], np.ones(N), steps=1)
+    innermost = re.search(r"( +)loop, \d+ iterations a run.*\n((?:\1 .*\n)+)", explained(capsys, x))
+    assert passes_in_loop(innermost[2]) == [2, 3, 5]
+    assert innermost[2].count("exchange") == (0 if engine.workers == 1 else 3)
+
+
 @on("cpu")
 def test_our_own_cg_is_no_different(engine, capsys):
     A = gf.csr(T(N))

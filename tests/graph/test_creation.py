@@ -68,3 +68,12 @@ def test_rows_and_columns_past_two_to_the_31(engine):
 def test_one_worker_refuses_so_many_rows(engine):
     with pytest.raises(gf.InputError, match=r"past the limit .* more workers"):
         gf.arange(2**31).sum().compute()
+
+
+@on("reference", "cpu")
+def test_each_draw_goes_on_where_the_last_ended(engine):
+    stream = gf.random(30, seed=4).compute()
+    _, draws = gf.scan(lambda n, _: (n + 1, gf.random(10, 4, draw=n)), 0, steps=3)
+    assert draws.compute().ravel().tolist() == stream.tolist()
+    with pytest.raises(gf.InputError, match="draw must be one whole number"):
+        gf.random(10, draw=0.5)

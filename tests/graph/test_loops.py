@@ -226,3 +226,13 @@ def test_python_scalars_in_the_state_behave_as_pythons(engine):
         gf.loop(lambda s: (2 * s[0], s[1] + s[0]), (2**30, k), steps=2)[1].compute()
     with pytest.raises(gf.InputError, match="use a float"):
         gf.loop(lambda s: (s[0] + 1, s[1] + 2 ** -s[0]), (0, 0.0), steps=4)[1].compute()
+
+
+@on("reference")
+def test_a_deferred_array_stays_pending_however_deep(engine):
+    seen = []
+    with gf.deferred():
+        x = gf.on_host(lambda: seen.append(1) or 0.0, like=0.0)
+        for _ in range(100):
+            x = x + 1
+    assert not seen and float(x) == 100

@@ -10,7 +10,7 @@ from scipy.sparse.linalg import aslinearoperator
 
 import gpuflow as gf
 from gpuflow.linalg import cg
-from tests.conftest import on
+from tests.conftest import EVERY, on
 from tests.data import DATA, REFERENCE, needs_data
 from tests.helpers import INEXACT, T, assert_same, sample, total
 
@@ -129,6 +129,37 @@ def test_a_solve_inside_a_loop(engine):
     u, converged = gf.scan(step, np.ones(30), steps=2)
     assert_same(host @ host @ u.compute(), np.ones(30), digits=10)
     assert converged.compute().tolist() == [True, True]
+
+
+@on(*EVERY)
+def test_each_column_has_its_own_ending(engine):
+    B = np.column_stack([np.ones(4), np.eye(4)[0], np.zeros(4)])
+    X, info = cg(T(4), B, rtol=1e-12)
+    assert_same(X.T, [[2, 3, 3, 2], [0.8, 0.6, 0.4, 0.2], [0, 0, 0, 0]])
+    assert info == 0 and [column.iterations for column in info.columns] == [2, 4, 0]
+    X, info = cg(T(4), B, rtol=1e-12, maxiter=3)
+    assert [column.reason for column in info.columns] == ["converged", "maxiter", "converged"]
+    assert info == 3 and "1 of 3 columns not converged" in info.summary
+    assert pickle.loads(pickle.dumps(info)).columns == info.columns == (0, 3, 0)
+
+
+@on("reference", "cuda")
+@pytest.mark.parametrize("count", [8, 19])
+def test_columns_are_solved_as_they_would_be_alone(engine, count):
+    A, random = gf.gallery.diffusion3d(11), np.random.default_rng(0)
+    B = sample(random, (1331, count), complex) * np.logspace(-200, 200, count)
+    X, info = cg(A, B, rtol=1e-9, M="jacobi")
+    for j in (0, count - 1):
+        x, alone = cg(A, B[:, j], rtol=1e-9, M="jacobi")
+        np.testing.assert_allclose(X[:, j], x, rtol=1e-7)
+        assert info.columns[j].iterations == pytest.approx(alone.iterations, abs=1)
+
+
+@on("reference")
+def test_a_column_that_fails_leaves_the_others_alone(engine):
+    X, info = cg(np.diag([1.0, -1, 2]), np.array([[1, 1], [1, 0], [0, 1]]), rtol=1e-12)
+    assert [column.reason for column in info.columns] == ["indefinite", "converged"] and info < 0
+    assert_same(X[:, 1], [1, 0, 0.5])
 
 
 @on("cpu", "cpu-2", "cuda")

@@ -19,12 +19,16 @@ COMPILED_CASE = "poisson1d"
 
 def _loaded(name):
     """A copy of the module of our own, whose imports find our solvers."""
-    spec = importlib.util.spec_from_file_location(f"scipys_{name}", FOLDER / f"{name}.py")
+    spec = importlib.util.spec_from_file_location(name.removeprefix("test_"), FOLDER / f"{name}.py")
     module = importlib.util.module_from_spec(spec)
     with pytest.MonkeyPatch.context() as patch:
         for solver in OURS:
             for package in (scipy.sparse.linalg, scipy.sparse.linalg._isolve):
                 patch.setattr(package, solver, getattr(gf.linalg, solver))
+        # From SciPy 1.18 on, these look a function up in its table of array back ends.
+        array_api = importlib.import_module("scipy._lib._array_api")
+        patch.setattr(array_api, "make_xp_pytest_param", pytest.param, raising=False)
+        patch.setattr(array_api, "make_xp_pytest_marks", lambda *_: [], raising=False)
         spec.loader.exec_module(module)
     return module
 
@@ -45,7 +49,12 @@ OF_OTHER_SOLVERS = ("test_show", "TestQMR")
 for _module in (iterative, _loaded("test_minres"), _loaded_with_a_seed("test_lsqr")):
     for _name, _test in vars(_module).items():
         if _name.lower().startswith("test") and _name not in OF_OTHER_SOLVERS:
-            globals()[_name] = _test
+            globals()[f"{_name}_of_{_module.__name__}"] = _test
+
+
+@pytest.fixture
+def xp():
+    return importlib.import_module("scipy._lib._array_api").array_namespace(np.ones(1))
 
 
 @pytest.fixture(params=iterative._SOLVERS)

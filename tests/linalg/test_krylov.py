@@ -1,0 +1,195 @@
+"""MINRES, BiCGSTAB and GMRES, and what they share with CG."""
+
+import numpy as np
+import pytest
+from scipy import sparse
+from scipy.sparse import linalg as scipys
+
+import gpuflow as gf
+from gpuflow.linalg import bicgstab, cg, gmres, minres
+from tests.conftest import EVERY, on, threaded_cluster
+from tests.helpers import INEXACT, T, assert_same, sample, total
+
+SOLVERS = pytest.mark.parametrize("solver", [cg, minres, bicgstab, gmres])
+SHIFT = np.roll(np.eye(8), 1, axis=0)
+
+
+def residual(A, x, b):
+    return np.linalg.norm(b - A @ x) / np.linalg.norm(b)
+
+
+def suited(solver, n, dtype="float64"):
+    """Indefinite for MINRES, and not Hermitian for those that allow it."""
+    random = np.random.default_rng(0)
+    upper, lower = (sample(random, n - 1, dtype) / 2 for _ in range(2))
+    diagonal = random.uniform(4, 6, n) * (random.choice([-1, 1], n) if solver is minres else 1)
+    lower = upper.conj() if solver in (cg, minres) else lower
+    return sparse.diags_array([lower, diagonal, upper], offsets=[-1, 0, 1]).tocsr().astype(dtype)
+
+
+@pytest.mark.parametrize("solver", [minres, bicgstab, gmres])
+def test_a_solve_with_halos_that_travel_meanwhile(engine, solver):
+    A, expected = suited(solver, 5000), np.cos(np.arange(5000))
+    x, info = solver(A, A @ expected, rtol=1e-11, M="jacobi")
+    assert info == 0 and info.residual == pytest.approx(residual(A, x, A @ expected), rel=1e-2)
+    assert_same(x, expected, digits=9)
+
+
+@on("reference", "cuda")
+@SOLVERS
+@pytest.mark.parametrize("dtype", INEXACT)
+def test_every_dtype(engine, solver, dtype):
+    A, expected = suited(solver, 1301, dtype), sample(np.random.default_rng(1), 1301, dtype)
+    x, info = solver(A, A @ expected, rtol=30 * np.finfo(dtype).eps)
+    assert info.converged
+    assert_same(x, expected)
+
+
+@on("reference", "cuda")
+@SOLVERS
+def test_success_means_the_true_residual(engine, solver):
+    A, b = T(100, "f4"), np.full(100, 0.1, "f4")
+    x, info = solver(A, b, rtol=1e-7, **{"restart": 100} if solver is gmres else {})
+    assert info > 0 and info.reason == "stagnation" and "float64" in info.summary
+    assert info.residual == pytest.approx(residual(A.astype(float), x, b), rel=0.5)
+
+
+@on("reference", "cpu", "cuda")
+@SOLVERS
+def test_an_exact_answer_gives_no_nan(engine, solver):
+    A, b = sparse.eye_array(50), np.arange(1.0, 51)
+    x, info = solver(A, b, rtol=1e-15, M="jacobi")
+    assert info == 0
+    assert_same(x, b)
+    x, info = solver(A, 0 * b, M="jacobi")
+    assert not x.any() and (info, info.iterations) == (0, 0)
+
+
+@on("reference")
+@SOLVERS
+def test_nan_and_the_step_limit_are_told_apart(engine, solver):
+    x, info = solver(lambda v: v * np.nan, np.ones(3))
+    assert info < 0 and info.reason == "nan" and np.isfinite(x).all()
+    x, info = solver(T(100), np.arange(100.0), maxiter=2)
+    assert (info, info.reason) == (2, "maxiter")
+    assert info.residual == pytest.approx(residual(T(100), x, np.arange(100)))
+    assert solver(np.zeros((0, 0)), np.zeros(0))[1] == 0
+
+
+@on(*EVERY)
+def test_gmres_says_when_it_stalls(engine):
+    b = np.eye(8)[0]
+    x, info = gmres(SHIFT, b, restart=4, maxiter=7)
+    assert info > 0 and (info.reason, info.residual) == ("stagnation", 1) and not x.any()
+
+
+@on("reference", "cpu-3", "cuda")
+def test_gmres_with_the_whole_space(engine):
+    x, info = gmres(SHIFT, np.eye(8)[0], restart=8)
+    assert (info, info.iterations) == (0, 8)
+    assert_same(x, np.eye(8)[7])
+
+
+@on("reference")
+def test_gmres_counts_maxiter_in_cycles(engine):
+    x, info = gmres(np.array([[4, 1], [2, 3]]), [6, 8], rtol=1e-12)
+    assert_same(x, [1.0, 2])
+    _, info = gmres(T(100), np.ones(100), restart=4, maxiter=7)
+    assert (info, info.iterations) == (7, 28)
+    seen = []
+    options = {"restart": 4, "maxiter": 7, "callback": seen.append, "callback_type": "legacy"}
+    assert gmres(T(100), np.ones(100), **options)[1].iterations == len(seen) == 7
+
+
+@on("reference", "cuda")
+def test_gmres_keeps_its_basis_orthogonal(engine):
+    """One round of classical Gram-Schmidt stalls on this near 1e-5."""
+    A, b = sparse.diags_array(np.logspace(0, 10, 150)) + sparse.eye_array(150, k=1), np.ones(150)
+    assert gmres(A, b, restart=150, maxiter=1, rtol=1e-6)[1].residual < 1e-6
+
+
+@on("cpu", "cuda")
+@pytest.mark.parametrize("decay", [0.05, 3])
+def test_a_basis_in_single_precision_changes_no_count(engine, decay):
+    A = sparse.kronsum(T(200), T(200)) + decay * sparse.eye_array(40_000)
+    A, b = (A + sparse.eye_array(40_000, k=1) / 20).tocsr(), np.cos(np.arange(40_000) ** 2)
+    x, info = gmres(A, b, rtol=1e-12)
+    steps = []
+    scipys.gmres(A, b, rtol=1e-12, callback=steps.append, callback_type="pr_norm")
+    assert residual(A, x, b) <= 1e-12 and info.iterations == pytest.approx(len(steps), abs=1)
+
+
+@on("reference", "cpu", "cuda")
+def test_bicgstab_names_a_breakdown(engine):
+    x, info = bicgstab(np.array([[0, 1], [1, 0]]), [1, 0])
+    assert info < 0 and info.reason == "breakdown" and "gmres" in info.summary and not x.any()
+
+
+@on("reference")
+def test_bicgstab_starts_again_after_a_breakdown_with_progress(engine):
+    A, b = sparse.diags_array([2.0, -1], offsets=[0, -1], shape=(10, 10)), np.eye(10)[0]
+    assert scipys.bicgstab(A, b)[1] < 0
+    assert residual(A, bicgstab(A, b, rtol=1e-10)[0], b) <= 1e-10
+
+
+@on("reference")
+def test_minres_with_a_shift_a_singular_matrix_or_a_bad_preconditioner(engine):
+    b = np.cos(np.arange(60))
+    for A in (T(60), scipys.aslinearoperator(T(60))):
+        x, _ = minres(A, b, shift=1.3, rtol=1e-10, check=True)
+        assert residual(T(60) - 1.3 * sparse.eye_array(60), x, b) <= 1e-10
+    free = T(60) - sparse.diags_array(np.isin(np.arange(60), [0, 59]) * 1.0)
+    x, info = minres(free, b + 1)
+    assert info.reason == "stagnation" and abs(x).max() < 1e6
+    assert info.residual == pytest.approx(abs((b + 1).sum()) / 60**0.5 / np.linalg.norm(b + 1))
+    assert minres(T(60), b, M=np.diag(np.sin(np.arange(1, 61))))[1].reason == "indefinite"
+
+
+@on("reference")
+@SOLVERS
+def test_callbacks_see_every_iteration_at_the_users_scale(engine, solver):
+    A, b, seen, residuals = suited(solver, 40), np.full(40, 1e9), [], []
+    options = {"callback_type": "x"} if solver is gmres else {}
+    x, info = solver(A, b, M="jacobi", callback=seen.append, residuals=residuals, **options)
+    assert len(residuals) == info.iterations and len(seen) == (1 if options else info.iterations)
+    assert residuals[-1] == pytest.approx(info.residual, rel=0.5)
+    assert_same(seen[-1], x)
+
+
+def test_a_callback_on_workers_that_are_threads():
+    with threaded_cluster(2) as client, gf.Engine(client, device="cpu"):
+        seen = []
+        x, _ = cg(T(4), np.ones(4), callback=seen.append)
+    assert len(seen) == 2 and seen[-1].tolist() == x.tolist()
+
+
+@on("cpu")
+@SOLVERS
+def test_a_second_solve_is_one_gang_and_compiles_nothing(engine, solver):
+    A = gf.csr(suited(solver, 50))
+    M = gf.linalg.jacobi(A, absolute=True)
+    for rtol in (1e-3, 1e-4):
+        solver(A, np.ones(50), M=M, rtol=rtol)
+    before = len(engine._backend._plans), total(engine, "gangs")
+    assert solver(A, np.arange(50.0), M=M, rtol=0, atol=1e-7, maxiter=77)[1] == 0
+    assert (len(engine._backend._plans), total(engine, "gangs") - 1) == before
+
+
+@on("reference")
+@pytest.mark.parametrize(
+    ("solver", "options", "message"),
+    [
+        (minres, {"show": True}, "does not support show"),
+        (minres, {"A": np.triu(np.ones((4, 4))), "check": True}, "Hermitian A"),
+        (minres, {"shift": 1j}, "shift must be a real"),
+        (gmres, {"restart": 0}, "restart must be a whole number of 1"),
+        (gmres, {"callback_type": "y"}, "callback_type must be"),
+        (gmres, {"b": np.ones((4, 2))}, "b must be a vector"),
+        (bicgstab, {"x0": "zero"}, 'only "Mb"'),
+        (bicgstab, {"callback": 3}, "callback must be a function"),
+        (bicgstab, {"A": lambda v: v[:2]}, r"turns shape \(4,\) into \(2,\)"),
+    ],
+)
+def test_bad_input_names_the_cause(engine, solver, options, message):
+    with pytest.raises(gf.InputError, match=message):
+        solver(**{"A": T(4), "b": np.ones(4)} | options)
