@@ -62,14 +62,18 @@ def nonsymmetric():
         b = right_hand_side(matrix)
         theirs = cupyx.scipy.sparse.csr_matrix(matrix), cupy.asarray(b)
         ours = gf.csr(matrix), gf.sync_in(b).persist()
-        for method, options in (("gmres", {"restart": RESTART}), ("bicgstab", {})):
+        for work, method, options, own in (
+            ("gmres", "gmres", {"restart": RESTART}, {}),
+            ("gmres, `compress=False`", "gmres", {"restart": RESTART}, {"compress": False}),
+            ("bicgstab", "bicgstab", {}, {}),
+        ):
             times, ((x, _), (y, info)) = race(
                 calling(getattr(peer, method), *theirs, rtol=RTOL, **options),
-                calling(getattr(gf.linalg, method), *ours, rtol=RTOL, **options),
+                calling(getattr(gf.linalg, method), *ours, rtol=RTOL, **options, **own),
             )
             require_solved("CuPy", matrix, x, b)
             require_solved("gpuflow", matrix, y, b)
-            yield row(method, name, info.iterations, times)
+            yield row(work, name, info.iterations, times)
 
 
 def calling(function, *args, **options):
@@ -78,24 +82,25 @@ def calling(function, *args, **options):
 
 def eigen():
     """CuPy's tolerance is absolute, so it is given what ours comes to for the largest value."""
-    for name, which in (
-        ("mesh2d:1000000", "LA"),
-        ("diffusion3d:128", "LA"),
-        ("diffusion3d:100", "SA"),
+    for name, which, tol in (
+        ("mesh2d:1000000", "LA", RTOL),
+        ("diffusion3d:128", "LA", RTOL),
+        ("diffusion27:128", "LA", RTOL),
+        ("diffusion3d:100", "SA", 1e-2),  # CuPy is slow to find more digits
     ):
         A = gf.gallery.by_name(name)
         matrix = A.to_scipy()
         on_gpu, options = cupyx.scipy.sparse.csr_matrix(matrix), {"k": PAIRS, "which": which}
-        allowed = RTOL * abs(np.asarray(gf.linalg.eigsh(A, tol=RTOL, **options)[0])).max()
+        allowed = tol * abs(np.asarray(gf.linalg.eigsh(A, tol=tol, **options)[0])).max()
         times, ((w, v), (values, vectors, info)) = race(
             calling(peer.eigsh, on_gpu, tol=allowed, **options),
-            calling(gf.linalg.eigsh, A, tol=RTOL, return_info=True, **options),
+            calling(gf.linalg.eigsh, A, tol=tol, return_info=True, **options),
         )
         values, vectors = gf.sync_out(values, vectors)
-        require_close("gpuflow", values, w.get(), RTOL)
-        require_close("CuPy", matrix @ v.get(), (v * w).get(), 3 * RTOL)
-        require_close("gpuflow", matrix @ vectors, vectors * values, RTOL)
-        yield row(f"eigsh, {which}", name, info.iterations, times)
+        require_close("gpuflow", values, w.get(), tol)
+        require_close("CuPy", matrix @ v.get(), (v * w).get(), 3 * tol)
+        require_close("gpuflow", matrix @ vectors, vectors * values, tol)
+        yield row(f"eigsh, {which}, to {tol:.0e}", name, info.iterations, times)
 
 
 def columns(name="diffusion27:128", count=8):

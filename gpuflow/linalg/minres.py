@@ -18,9 +18,6 @@ from .operators import Operator, as_square, is_hermitian
 from .preconditioners.jacobi import jacobi
 from .system import Attempt, System, dot, norm, solved
 
-_LEAST_SQUARES = 1e-7
-"""If `|A r|` is this small against `|A| |r|`, A is singular and further steps only swell x."""
-
 
 def minres(
     A: Any,
@@ -68,18 +65,50 @@ def _shifted(A: Operator, shift: Any) -> Any:
     return Operator(A.shape, lambda x: A @ x - shift * x, name="A")
 
 
+class _Lanczos(NamedTuple):
+    """The three-term recurrence, in the inner product of M. Its vectors are `beta` long."""
+
+    v: Any
+    z: Any
+    """M times v, if there is an M."""
+    beta: Any
+    earlier: Any
+    fading: Any
+    """What takes `earlier` out of the next vector."""
+
+    def next(self, system: System) -> tuple["_Lanczos", Any, Any]:
+        """With alpha, and the square of beta, which is negative if M is not definite."""
+        z = self.z if system.M else self.v
+        w = system.A @ z / self.beta - self.fading * self.earlier
+        alpha = dot(z, w).real / self.beta
+        v = w - alpha / self.beta * self.v
+        z = system.precondition(v)
+        square = dot(v, z).real
+        beta = np.sqrt(np.maximum(square, 0))
+        return _Lanczos(v, z if system.M else None, beta, self.v, beta / self.beta), alpha, square
+
+
+class _Directions(NamedTuple):
+    """The last two, with their Gram matrix, which follows from the recurrence alone."""
+
+    older: Any
+    last: Any
+    gram: tuple[Any, Any, Any]
+
+    def next(self, unit: Any, epsilon: Any, delta: Any, gamma: Any) -> "_Directions":
+        older, both, last = self.gram
+        square = 1 + epsilon * epsilon * older + 2 * epsilon * delta * both + delta * delta * last
+        gram = last, -(epsilon * both + delta * last) / gamma, square / gamma / gamma
+        new = (unit - epsilon * self.older - delta * self.last) * _over(gamma)
+        return _Directions(self.last, new, gram)
+
+
 class _State(NamedTuple):
     x: Any
     r: Any
     """Carried only with M, where `phi` is the residual in another norm."""
-    v: Any
-    """The Lanczos vector, times `beta`. `z` is M times it, and `earlier` the one before."""
-    z: Any
-    earlier: Any
-    beta: Any
-    fading: Any
-    """What takes `earlier` out of the next vector."""
-    directions: tuple[Any, Any]
+    lanczos: _Lanczos
+    directions: _Directions
     rotation: tuple[Any, Any]
     upper: tuple[Any, Any]
     """The next column of the tridiagonal matrix, above its diagonal, as rotated so far."""
@@ -92,46 +121,50 @@ class _State(NamedTuple):
 
 def _iterate(system: System, start: Attempt, target: Any, maxiter: Any) -> _State:
     def step(old: _State) -> _State:
-        z = old.v if old.z is None else old.z
-        w = system.A @ z / old.beta - old.fading * old.earlier
-        alpha = dot(z, w).real / old.beta
-        v = w - alpha / old.beta * old.v
-        new_z = system.precondition(v)
-        square = dot(v, new_z).real
-        beta = np.sqrt(np.maximum(square, 0))
-        largest = np.maximum(old.largest, np.hypot(alpha, beta))
-
-        (c, s), (epsilon, rotated) = old.rotation, old.upper
+        unit = (old.lanczos.z if system.M else old.lanczos.v) * (1 / old.lanczos.beta)
+        lanczos, alpha, square = old.lanczos.next(system)
+        beta, (c, s), (epsilon, rotated) = lanczos.beta, old.rotation, old.upper
         delta, diagonal = c * rotated + s * alpha, s * rotated - c * alpha
         upper, gamma = (s * beta, -c * beta), np.hypot(diagonal, beta)
-        slope = np.hypot(diagonal, upper[1])  # |A r| / |r| before this step
-        moves = gamma > 4 * system.eps * largest
-        gamma = np.where(moves, gamma, 1)
+        directions = old.directions.next(unit, epsilon, delta, gamma)
+
+        # If A is singular, a step comes whose rounding costs more than it gains, and swells x.
+        largest = np.maximum(old.largest, np.hypot(alpha, beta))
+        rounding = system.eps * largest * np.sqrt(directions.gram[2])
+        moves = np.maximum(abs(diagonal / gamma), abs(c)) > 2 * rounding
         c, s = np.where(moves, diagonal / gamma, 0), np.where(moves, beta / gamma, 1)
 
-        older, last = old.directions
-        direction = (z / old.beta - epsilon * older - delta * last) / gamma
-        x, phi = old.x + c * old.phi * direction, s * old.phi
-        r = None if old.r is None else s * s * old.r - c * old.phi / gamma * v
+        x, phi = old.x + c * old.phi * directions.last, s * old.phi
+        r = s * s * old.r - c * old.phi * _over(gamma) * lanczos.v if system.M else None
         residual = phi if r is None else norm(r)
         system.report(x, residual)
 
         fault = np.where(square < -system.eps * largest * largest, INDEFINITE, RUNNING)
-        fault = np.where(np.isfinite(gamma + largest), fault, NAN)
-        done = (residual <= target) | (beta == 0) | (slope <= _LEAST_SQUARES * largest)
+        fault = np.where(np.isfinite(largest), fault, NAN)
+        done = (residual <= target) | (beta == 0) | ~moves | (fault != RUNNING)
+        iterations = old.iterations + 1
         return _State(
-            *(x, r, v, None if old.z is None else new_z, old.v, beta, beta / old.beta),
-            *((last, direction), (c, s), upper, phi, largest),
-            *(old.iterations + 1, fault, done | (fault != RUNNING)),
+            x, r, lanczos, directions, (c, s), upper, phi, largest, iterations, fault, done
         )
 
     z = system.precondition(start.r)
     square = dot(start.r, z).real
     beta, zero, nothing = np.sqrt(square), np.zeros_like(square), np.zeros_like(z)
-    r, z = (start.r, z) if system.M else (None, None)
     first = _State(
-        *(start.x, r, start.r, z, nothing, beta, zero),
-        *((nothing, nothing), (zero - 1, zero), (zero, zero), beta, zero),
-        *(start.iterations, np.where(square <= 0, INDEFINITE, RUNNING), square <= 0),
+        x=start.x,
+        r=start.r if system.M else None,
+        lanczos=_Lanczos(start.r, z if system.M else None, beta, nothing, zero),
+        directions=_Directions(nothing, nothing, (zero, zero, zero)),
+        rotation=(zero - 1, zero),
+        upper=(zero, zero),
+        phi=beta,
+        largest=zero,
+        iterations=start.iterations,
+        fault=np.where(square <= 0, INDEFINITE, RUNNING),
+        done=square <= 0,
     )
     return loop(step, first, steps=maxiter - start.iterations, until=lambda state: state.done)
+
+
+def _over(gamma: Any) -> Any:
+    return np.where(gamma == 0, 0, 1 / gamma)

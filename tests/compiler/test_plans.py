@@ -65,7 +65,7 @@ def test_a_sum_beside_a_halo_is_whole_when_its_gather_waits(engine):
 def test_a_step_of_gmres_reads_its_basis_twice(engine, capsys):
     x = gf.loop(lambda b: gf.linalg.gmres(T(N), b)[0], np.ones(N), steps=1)
     innermost = re.search(r"( +)loop, \d+ iterations a run.*\n((?:\1 .*\n)+)", explained(capsys, x))
-    assert passes_in_loop(innermost[2]) == [2, 3, 5]
+    assert passes_in_loop(innermost[2]) == [1 + engine.workers, 3, 5]
     assert innermost[2].count("exchange") == (0 if engine.workers == 1 else 3)
 
 

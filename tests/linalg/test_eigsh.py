@@ -133,7 +133,7 @@ def test_a_second_search_is_one_gang_and_compiles_nothing(engine):
     eigsh(A, which="SA")
     before = len(engine._backend._plans), total(engine, "gangs")
     eigsh(A, which="LA", tol=1e-5, rng=3)
-    assert (len(engine._backend._plans), total(engine, "gangs") - 2) == before  # and one to report
+    assert (len(engine._backend._plans), total(engine, "gangs") - 1) == before
 
 
 @on("reference")

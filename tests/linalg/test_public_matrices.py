@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy.sparse.linalg import LinearOperator, splu
 
 import gpuflow as gf
 from tests.conftest import on
@@ -12,6 +13,7 @@ from tests.data import DATA, REFERENCE, needs_data
 
 pytestmark = needs_data
 LONG = os.environ.get("GPUFLOW_TEST_LONG")
+HERMITIAN = [entry for entry in REFERENCE["matrices"] if "eigenvalue_max" in entry]
 SOLVERS = {
     "bicgstab": lambda *args, M: gf.linalg.bicgstab(*args, rtol=1e-8, maxiter=10_000, M=M),
     "gmres30": lambda *args, M: gf.linalg.gmres(*args, rtol=1e-8, restart=30, maxiter=300, M=M),
@@ -70,13 +72,31 @@ def test_each_method_converges_where_scipys_does(engine, entry):
             assert info.iterations <= 1.5 * run["iterations"], (name, M)
 
 
+def spread(entry):
+    return entry["eigenvalue_max"] / abs(entry["eigenvalue_min"])
+
+
+def one_value(entry, **options):
+    return gf.linalg.eigsh(DATA / entry["file"], 1, return_eigenvectors=False, **options)[0]
+
+
 @on("cpu", "cpu-3", "cuda")
-@pytest.mark.parametrize(("which", "key"), [("LA", "eigenvalue_max"), ("SA", "eigenvalue_min")])
-@each([entry for entry in REFERENCE["matrices"] if "eigenvalue_max" in entry])
-def test_the_extreme_eigenvalues(engine, entry, which, key):
-    spread = entry["eigenvalue_max"] / abs(entry[key])
-    if spread > 1e8:
-        pytest.skip("beyond Lanczos without a preconditioner; see the tests of LOBPCG")
-    skip_if_slow(engine, 30 * spread**0.5)
-    w = gf.linalg.eigsh(DATA / entry["file"], 1, which=which, tol=1e-8, return_eigenvectors=False)
-    assert w[0] == pytest.approx(entry[key], rel=1e-7)
+@each(HERMITIAN)
+def test_the_largest_eigenvalue(engine, entry):
+    assert one_value(entry, which="LA") == pytest.approx(entry["eigenvalue_max"], rel=1e-12)
+
+
+@on("cpu", "cpu-3", "cuda")
+@each([entry for entry in HERMITIAN if spread(entry) < 1e8])
+def test_the_smallest_eigenvalue(engine, entry):
+    skip_if_slow(engine, 30 * spread(entry) ** 0.5)
+    assert one_value(entry, which="SA") == pytest.approx(entry["eigenvalue_min"], rel=1e-8)
+
+
+@on("reference")
+@each([entry for entry in HERMITIAN if spread(entry) >= 1e8])
+def test_the_smallest_eigenvalue_of_an_ill_conditioned_matrix_through_its_inverse(engine, entry):
+    A = gf.csr(DATA / entry["file"]).to_scipy().tocsc()
+    inverse = LinearOperator(A.shape, splu(A).solve, dtype=A.dtype)
+    smallest = pytest.approx(entry["eigenvalue_min"], rel=1e-15 * spread(entry), abs=0)
+    assert one_value(entry, sigma=0, OPinv=inverse) == smallest
