@@ -10,7 +10,8 @@ from scipy import sparse
 from scipy.sparse.csgraph import laplacian
 
 import gpuflow as gf
-from gpuflow.linalg import amg, amg_levels, bicgstab, cg, gmres
+from gpuflow.linalg import amg, bicgstab, cg, gmres
+from gpuflow.linalg.preconditioners.multigrid import levels as amg_levels
 from gpuflow.split import Like
 from tests.conftest import on
 from tests.data import DATA, needs_data
