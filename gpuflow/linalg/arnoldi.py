@@ -35,20 +35,30 @@ def started(V: Any, u: Any) -> Basis:
     return Basis(np.int64(0), V, H, u, norm(u), np.False_)
 
 
+def cleaned(basis: Basis) -> Basis:
+    """With one more round of Gram-Schmidt on u."""
+    done = basis.V[:, : basis.j]
+    u = basis.u - done @ (done.conj().T @ basis.u)
+    return basis._replace(u=u, size=norm(u))
+
+
 def extended(basis: Basis, apply: Callable[[Any], Any]) -> tuple[Basis, Any]:
-    """With one more column, and that column of H."""
+    """With one more column, unless u proves to be rounding, and that column of H."""
     j, V, H, u, size, _ = basis
     done, eps = V[:, :j], np.finfo(u.dtype).eps
     w = apply(u) * (1 / size)
     stray, shares = done.conj().T @ u, done.conj().T @ w
 
-    length = np.sqrt(np.maximum(size * size - dot(stray, stray).real, eps * size * size))
+    square = size * size - dot(stray, stray).real
+    is_new = ~(square < size * size / 4)  # what a second round shrinks so much was only rounding
+    length = np.where(is_new, np.sqrt(square), size)
     own = (dot(u, w) - dot(stray, shares)) / length
     v = (u - done @ stray) * (1 / length)
     u = (w - done @ shares - own * v) * (size / length)
     column = shares.at[j].set(own) * (size / length) - H[:, :j] @ stray / length
 
-    size = norm(u)
+    size = np.where(is_new, norm(u), size)
     column = np.where(arange(len(H)) == j + 1, size, column)
-    exhausted = ~(size > 8 * eps * norm(w))
-    return Basis(j + 1, V.at[:, j].set(v), H.at[:, j].set(column), u, size, exhausted), column
+    exhausted = ~(is_new & (size > 8 * eps * norm(w)))
+    V, H = V.at[:, j].set(v), H.at[:, j].set(column)
+    return Basis(j + is_new, V, H, u, size, exhausted), column

@@ -73,8 +73,10 @@ def _iterate(system: System, start: Attempt, target: Any, maxiter: Any) -> _Stat
         rz, residual = dot(r, z).real, np.sqrt(dot(r, r).real)
         p = z + np.where(moves, rz / old.rz, 0) * old.p
         system.report(x, residual)
+        # Only a singular matrix lets the residual grow until it has lost every digit of b.
+        fault = np.where(moves & (system.eps * residual > start.residual), INDEFINITE, fault)
         iterations = old.iterations + old.live
-        live = moves & ~(residual <= target) & (iterations < maxiter)
+        live = old.live & (fault == RUNNING) & ~(residual <= target) & (iterations < maxiter)
         return _State(x, r, p, rz, curvature, iterations, fault, live)
 
     z = system.precondition(start.r)

@@ -2,14 +2,20 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gpuflow_workers.errors import InputError
 
 from ..engine.engine import current_engine
+from ..graph.matrix import diags
 from ..graph.sync import known
 from ..graph.tracing import deferred
 from .info import Info
-from .operators import Operator, is_hermitian
+from .operators import Operator, as_operator, inexact, is_hermitian
 
+RESTART = 30
+_UNRESTARTED_ROWS = 1024
+"""GMRES with no restart cannot stall, and holds a square of this many rows."""
 _MULTIGRID_ROWS = 10_000
 _MULTIGRID_ENTRIES = 100_000_000
 """PyAMG needs the whole matrix, several times over, in this process."""
@@ -24,6 +30,7 @@ class Choice(NamedTuple):
     """The endings of the attempt before that it may cure."""
     patience: int | None = None
     """The iterations after which the next choice is the better."""
+    restart: int = RESTART
 
     @property
     def precond(self) -> str:
@@ -52,7 +59,10 @@ def choices(A: Operator, method: str, M: Any) -> list[Choice]:
     M = ("jacobi" if full else None) if free else M
     if method == "auto" and not hermitian:
         plain = [Choice("bicgstab", None), Choice("gmres", None)] if free and full else []
-        return [Choice("bicgstab", M), Choice("gmres", M), *plain]
+        rows = A.shape[0]
+        last = Choice("gmres", None if free else M, restart=rows)
+        plan = [Choice("bicgstab", M), Choice("gmres", M), *plain]
+        return [*plan, last] if RESTART < rows <= _UNRESTARTED_ROWS else plan
     if method == "auto" and not one_signed:
         return [Choice("minres", M), *_if_not_definite(M, free)]
     if method not in ("auto", "cg"):
@@ -65,7 +75,7 @@ def choices(A: Operator, method: str, M: Any) -> list[Choice]:
         later = [Choice("cg", name, ("maxiter",)) for name in ("amg", M)]
         plan = [Choice("cg", M, patience=patience), *later]
     if method == "auto":
-        plan += [Choice("minres", M, ("indefinite",)), *_if_not_definite(M, free)]
+        plan += [Choice("minres", M, ("indefinite", "maxiter")), *_if_not_definite(M, free)]
     return plan
 
 
@@ -77,10 +87,14 @@ def _if_not_definite(M: Any, free: bool) -> list[Choice]:
 def _survey(A: Operator) -> list[Any]:
     """Whether A is Hermitian, has no zero on its diagonal, and has only one sign there."""
     with deferred():
-        facts = [is_hermitian(A)]
+        facts = []
         if A.matrix:
-            diagonal = A.matrix.diagonal()
-            facts += [diagonal.all(), (diagonal.real > 0).all() | (diagonal.real < 0).all()]
+            diagonal = A.matrix.diagonal().astype(inexact(A.dtype))
+            facts = [diagonal.all(), (diagonal.real > 0).all() | (diagonal.real < 0).all()]
+            # With a unit diagonal, one huge entry cannot hide the other rows.
+            scales = diags(np.where(diagonal == 0, 1, 1 / np.sqrt(abs(diagonal))))
+            A = as_operator(scales @ A.matrix @ scales, "A")
+        facts.insert(0, is_hermitian(A))
     if (found := known(*facts)) is None:
         raise InputError("A depends on a loop's state, so gf.solve needs both method= and M=")
     return found if A.matrix else [*found, False, True]

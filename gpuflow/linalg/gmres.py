@@ -131,10 +131,10 @@ class Cycles:
         last, first = old.attempt, arnoldi.started(V, old.z)
         share = old.aim * system.tolerance / last.residual
 
-        def report(left: Any) -> None:
-            system.report(None, left * last.residual)
+        def report(left: Any, when: Any) -> None:
+            system.report(None, left * last.residual, when)
             if self.watch:
-                tap(self.watch, left * first.size / system.size)
+                tap(self.watch, left * first.size / system.size, when=when)
 
         steps = np.minimum(V.shape[1], self.most_iterations - last.iterations)
         (j, V, H, _, size, _), _, left = _minimised(system, first, steps, share, report)
@@ -154,7 +154,7 @@ class Cycles:
 
 
 def _minimised(
-    system: System, basis: arnoldi.Basis, steps: Any, share: Any, report: Callable[[Any], None]
+    system: System, basis: arnoldi.Basis, steps: Any, share: Any, report: Callable[..., None]
 ) -> tuple[arnoldi.Basis, Any, Any]:
     """Extends the basis until only a `share` of the residual is left.
 
@@ -162,12 +162,12 @@ def _minimised(
     """
 
     def step(state: tuple[arnoldi.Basis, Any, Any]) -> tuple[arnoldi.Basis, Any, Any]:
-        basis, row, left = state
-        basis, column = arnoldi.extended(basis, lambda v: system.precondition(system.A @ v))
-        diagonal = dot(row, column)
+        old, row, left = state
+        basis, column = arnoldi.extended(old, lambda v: system.precondition(system.A @ v))
+        diagonal, grown = dot(row, column), basis.j > old.j
         length = np.hypot(abs(diagonal), basis.size)
-        c, s = diagonal / length, np.where(length > 0, basis.size / length, 1)
-        report(s * left)
+        c, s = diagonal / length, np.where(grown & (length > 0), basis.size / length, 1)
+        report(s * left, grown)
         return basis, np.where(rows == basis.j, c.conj(), -s * row), s * left
 
     rows = arange(len(basis.H))

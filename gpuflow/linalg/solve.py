@@ -22,14 +22,13 @@ from .minres import minres
 from .operators import Operator, as_operator
 from .system import System
 
-RESTART = 30
 _log = logging.getLogger("gpuflow")
 
 
-def _gmres(A: Operator, b: Any, x0: Any, maxiter: int, **options: Any) -> tuple[Any, Any]:
+def _gmres(A: Operator, b: Any, x0: Any, maxiter: int, restart: int, **options: Any) -> Any:
     """With `maxiter` in iterations, as the others have it."""
     with deferred():
-        *ending, _ = Cycles(System(A, b, x0, **options), RESTART, maxiter, maxiter).solved()
+        *ending, _ = Cycles(System(A, b, x0, **options), restart, maxiter, maxiter).solved()
     return with_info(*ending, like=b)
 
 
@@ -143,6 +142,8 @@ def _attempt(
     limit = max(1000, 10 * max(A.shape)) if limit is None else limit
     options = options | {"M": choice.M, "maxiter": min(limit, choice.patience or limit)}
     method = METHODS[choice.method]
+    if method is _gmres:
+        options["restart"] = choice.restart
     if b.ndim == 1 or method is cg:
         return method(A, b, x0, **options)
     if current_trace():

@@ -25,6 +25,17 @@ def test_two_products_with_the_first_columns(engine, stored, dtype):
             assert_same(*pair)
 
 
+@on("cpu", "cuda")
+def test_the_first_of_few_columns(engine):
+    random = np.random.default_rng(0)
+    V, C, Y = (sample(random, shape, "f8") for shape in ((ROWS, 12), (12, 3), (12, 12)))
+    tall, short = (gf.sync_in(X)[:, : gf.sync_in(5)] for X in (V, Y))
+    results = gf.sync_out(tall.T @ V[:, 0], tall @ C, short.T @ V.T, short @ C[:, 0])
+    V_, Y = V * (np.arange(12) < 5), Y * (np.arange(12) < 5)
+    for pair in zip(results, (V_.T @ V[:, 0], V_ @ C, Y.T @ V.T, Y @ C[:, 0]), strict=True):
+        assert_same(*pair)
+
+
 @on("reference", "cpu", "cuda")
 @pytest.mark.parametrize(("left", "right"), [(3, 6), (21, 2), (19, 23)])
 def test_a_gram_matrix(engine, left, right):

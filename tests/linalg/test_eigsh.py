@@ -120,6 +120,48 @@ def test_the_values_near_sigma(engine):
     assert_pairs(T(300), w, v, wanted(np.linalg.eigvalsh(T(300).toarray()) - 0.5, 4, "SM") + 0.5)
 
 
+@on("reference")
+@pytest.mark.parametrize(("dtype", "sigma"), [("f4", 0), ("f4", -1e-6), ("f8", -1e-12), ("f8", 0)])
+def test_a_sigma_next_to_a_value(engine, dtype, sigma):
+    path = T(15) - sparse.diags_array(np.isin(np.arange(15), [0, 14]) * 1.0)
+    A = (sparse.kronsum(path, path) / 10).astype(dtype)
+    solve = scipys.splu((A - sparse.eye_array(225, dtype=dtype) * sigma).tocsc()).solve
+    w, v = eigsh(A, sigma=sigma, OPinv=scipys.LinearOperator(A.shape, solve, dtype=dtype))
+    assert_pairs(A, w, v, np.linalg.eigvalsh(A.toarray())[:6])
+
+
+@on("reference")
+def test_an_inverse_of_another_matrix_or_an_asymmetric_operator_is_found_out(engine):
+    with pytest.raises(gf.NotConverged, match="stagnation"):
+        eigsh(T(50), 2, sigma=0, OPinv=sparse.diags_array(1 / np.arange(1, 51)))
+    for n in (15, 50):
+        with pytest.raises(gf.NotConverged):
+            eigsh(scipys.aslinearoperator(T(n) + sparse.eye_array(n, k=1) / 3), 2, maxiter=20)
+
+
+@on("reference")
+@pytest.mark.parametrize(("dtype", "scale"), [("f4", 1e-23), ("f4", 1e20), ("f8", 1e-170)])
+def test_the_scale_does_not_matter(engine, dtype, scale):
+    spectrum = np.r_[np.linspace(0, 1, 97), 1.5, 2, 3] * scale
+    assert_same(
+        eigsh(sparse.diags_array(spectrum.astype(dtype)), 2)[0] / scale, np.r_[2, 3].astype(dtype)
+    )
+
+
+@on("reference")
+def test_the_largest_magnitude_may_be_at_the_slower_end(engine):
+    A = sparse.diags_array(np.r_[1, np.linspace(-1.002, 0, 600)])
+    for v0 in (None, np.eye(1, 601)[0]):
+        assert eigsh(A, 1, tol=1e-4, v0=v0)[0] == pytest.approx(-1.002)
+
+
+@on("reference")
+def test_a_search_that_enters_the_null_space(engine):
+    for values in np.sort(np.random.default_rng(0).random((12, 2))):
+        A = sparse.diags_array(np.r_[values, np.zeros(78)])
+        assert_pairs(A, *eigsh(A, 2, which="LA", v0=np.ones(80)), values)
+
+
 @on("reference", "cuda")
 def test_inside_a_loop(engine):
     A = gf.csr(GRID)

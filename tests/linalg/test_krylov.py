@@ -90,6 +90,12 @@ def test_gmres_with_the_whole_space(engine):
     assert_same(x, np.eye(8)[7])
 
 
+@on("cpu", "cuda")
+def test_gmres_with_a_basis_that_fits_in_registers(engine):
+    A, b = suited(gmres, 150), np.ones(150)
+    assert residual(A, gmres(A, b, restart=10, rtol=1e-12)[0], b) <= 1e-12
+
+
 @on("reference")
 def test_gmres_counts_maxiter_in_cycles(engine):
     x, info = gmres(np.array([[4, 1], [2, 3]]), [6, 8], rtol=1e-12)
@@ -101,9 +107,8 @@ def test_gmres_counts_maxiter_in_cycles(engine):
     assert gmres(T(100), np.ones(100), **options)[1].iterations == len(seen) == 7
 
 
-@on("reference", "cuda")
-def test_gmres_keeps_its_basis_orthogonal(engine):
-    """One round of classical Gram-Schmidt stalls on this near 1e-5."""
+@on("reference", "cpu-2", "cuda")
+def test_gmres_keeps_a_long_basis_orthogonal(engine):
     A, b = sparse.diags_array(np.logspace(0, 10, 150)) + sparse.eye_array(150, k=1), np.ones(150)
     assert gmres(A, b, restart=150, maxiter=1, rtol=1e-6)[1].residual < 1e-6
 
@@ -143,6 +148,15 @@ def test_minres_with_a_shift_a_singular_matrix_or_a_bad_preconditioner(engine):
     assert info.reason == "stagnation" and abs(x).max() < 1e6
     assert info.residual == pytest.approx(abs((b + 1).sum()) / 60**0.5 / np.linalg.norm(b + 1))
     assert minres(T(60), b, M=np.diag(np.sin(np.arange(1, 61))))[1].reason == "indefinite"
+
+
+@on("reference")
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_minres_ends_at_the_least_residual_of_a_singular_system(engine, dtype):
+    A = sparse.diags_array(np.r_[0, np.linspace(1, 2, 59)].astype(dtype))
+    x, info = minres(A, np.ones(60, dtype))
+    assert (info.reason, info.residual) == ("stagnation", pytest.approx(60**-0.5, rel=1e-3))
+    assert abs(x).max() < 100
 
 
 @on("reference")

@@ -32,6 +32,10 @@ def path(info):
         ),
         (T(N) + sparse.eye_array(N, k=2) / 9, [("bicgstab", "jacobi", "converged")]),
         (SWAP, [("bicgstab", "none", "breakdown"), ("gmres", "none", "converged")]),
+        (
+            T(N) + sparse.eye_array(N, k=2) / 9 + sparse.diags_array(1e15 * np.eye(N)[0]),
+            [("bicgstab", "jacobi", "converged")],
+        ),
         (sparse.eye_array(N, 30) + sparse.eye_array(N, 30, k=-3), [("lsqr", "none", "converged")]),
     ],
 )
@@ -40,7 +44,23 @@ def test_it_chooses_falls_back_and_says_so(engine, caplog, A, attempts):
         x, info = gf.solve(A, B, rtol=1e-12, return_info=True)
     assert path(info) == attempts and (info.method, info.precond, info.reason) == attempts[-1]
     assert [message.split(",")[0] for message in caplog.messages] == [a[0] for a in attempts]
-    assert_same(x, np.linalg.lstsq(A.toarray(), B)[0], digits=8)
+    square = A.shape == (N, N)
+    expected = np.linalg.solve(A.toarray(), B) if square else np.linalg.lstsq(A.toarray(), B)[0]
+    assert_same(x, expected, digits=8)
+
+
+def test_a_small_system_on_which_restarts_stall(engine):
+    A, b = np.roll(np.eye(60), 1, axis=0), np.eye(60)[0]
+    x, info = gf.solve(A, b, return_info=True)
+    assert [a.reason for a in info.attempts] == ["breakdown", "stagnation", "converged"]
+    assert_same(x, np.eye(60)[59])
+
+
+def test_a_singular_system_is_called_so(engine):
+    A = T(N) - sparse.diags_array(np.isin(np.arange(N), [0, N - 1]) * 1.0)
+    with pytest.raises(gf.NotConverged, match="not singular") as raised:
+        gf.solve(A, B + 1)
+    assert raised.value.info.residual < 1
 
 
 def test_multigrid_takes_over_only_from_a_slow_start(engine):

@@ -262,8 +262,8 @@ class Equation:
 
     @property
     def is_tiled(self) -> bool:
-        """Whether it has too many accumulators for one pass over the rows."""
-        return self.crosses_rows and self.result.size > REGISTER_WIDTH
+        """Whether it has too many accumulators for one pass over the rows, or a varying number."""
+        return self.crosses_rows and (self.result.size > REGISTER_WIDTH or bool(self.op.limits))
 
     @property
     def in_registers(self) -> bool:

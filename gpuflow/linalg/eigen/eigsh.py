@@ -13,16 +13,17 @@ from ...graph.ports import tap
 from ...graph.sync import check
 from ...graph.tracing import current_trace, deferred
 from .. import arguments
-from ..arguments import refuse
+from ..arguments import refuse, whole
 from ..info import Info, TracedInfo
 from ..operators import Operator, as_square
-from .pairs import Eigenproblem
-from .ritz import SCORES, Search, best_first
+from .pairs import Eigenproblem, Wanted
+from .ritz import SCORES
 
 WHICH = (*SCORES, "BE")
 _ADVICE = {
-    "maxiter": "raise maxiter or ncv; for the smallest values, try lobpcg with a preconditioner",
-    "stagnation": "the operator is not Hermitian, or too inexact for this tol",
+    "maxiter": "raise maxiter or ncv, which the search for repeated values uses too; "
+    "for the smallest values, try lobpcg with a preconditioner",
+    "stagnation": "the operator is not Hermitian, or it or OPinv is too inexact for this tol",
 }
 
 
@@ -68,26 +69,22 @@ def eigsh(
     if not isinstance(which, str) or which not in WHICH:
         raise InputError(f"which must be one of {', '.join(WHICH)}, not {which!r}")
 
-    def of_A(values: Any) -> Any:
-        return values if sigma is None else float(sigma) + 1 / values
-
-    def report(search: Search) -> None:
+    def report(values: Any, estimate: Any) -> None:
         if callback:
-            tap(lambda values: callback(np.sort(of_A(values))), search.values)
+            of_A = values if sigma is None else sigma + 1 / values
+            tap(lambda values: callback(np.sort(values)), of_A)
         if residuals is not None:
-            tap(residuals.append, search.estimate)
+            tap(residuals.append, estimate)
 
-    def arranged(values: np.ndarray) -> np.ndarray:
-        rising = return_eigenvectors or which == "BE" or sigma is not None
-        return np.argsort(of_A(values)) if rising else best_first(values, which)[::-1]
-
+    rising = return_eigenvectors or which == "BE" or sigma is not None
+    wanted = Wanted(whole(k, "k", least=1), which, sigma, rising)
     with deferred():
         start = None if v0 is None else arguments.vector(v0, "v0")
-        rows = getattr(A, "shape", [None if start is None else len(start)])[0]
-        operator = as_square(A, "A", rows) if sigma is None else as_square(OPinv, "OPinv", rows)
-        problem = Eigenproblem(operator, k, which, float(tol), start, ncv, _seed(rng), arranged)
-        end = problem.solved(maxiter, report)
-        results = [of_A(end.values), *[end.vectors] * bool(return_eigenvectors)]
+        operator = as_square(A, "A", None if start is None or hasattr(A, "shape") else len(start))
+        inverse = None if OPinv is None else as_square(OPinv, "OPinv", operator.shape[0])
+        problem = Eigenproblem(operator, inverse, wanted, float(tol), start, _seed(rng))
+        end = problem.solved(ncv, maxiter, report)
+        results = [end.values, *[end.vectors] * bool(return_eigenvectors)]
         ending = [end.reason, end.products, end.residual]
         del start, problem, end
     like = v0 if v0 is not None and isinstance(A, Operator) else A

@@ -4,12 +4,12 @@ Lanczos on a filter takes about as many products as on A itself, but orthogonali
 `degree` of them, and it is the orthogonalisation that costs most.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...graph.loops import loop
-from ..operators import Operator
 
 _HIGHEST_DEGREE = 127
 _GROWTH = 3.0
@@ -26,18 +26,25 @@ class Filter(NamedTuple):
     radius: Any = np.float64(1)
     degree: Any = np.int64(1)
 
-    def apply(self, A: Operator, v: Any) -> Any:
+    def apply(self, A: Callable[[Any], Any], v: Any) -> Any:
         real = np.finfo(v.dtype).dtype
         centre, twice = self.centre.astype(real), (2 / self.radius).astype(real)
 
         def two_degrees(pair: tuple[Any, Any]) -> tuple[Any, Any]:
-            even = twice * (A @ pair[1] - centre * pair[1]) - pair[0]
-            return even, twice * (A @ even - centre * even) - pair[1]
+            even = twice * (A(pair[1]) - centre * pair[1]) - pair[0]
+            return even, twice * (A(even) - centre * even) - pair[1]
 
-        return loop(two_degrees, (v, twice / 2 * (A @ v - centre * v)), steps=self.degree // 2)[1]
+        return loop(two_degrees, (v, twice / 2 * (A(v) - centre * v)), steps=self.degree // 2)[1]
 
     def damps(self, filtered: np.ndarray) -> np.ndarray:
         return (abs(filtered) <= 1) & (self.degree > 1)
+
+    def of(self, values: np.ndarray) -> np.ndarray:
+        """For values that it does not damp."""
+        x = (values - self.centre) / self.radius
+        if self.degree == 1:
+            return x
+        return np.sign(x) * np.cosh(self.degree * np.arccosh(np.maximum(abs(x), 1)))
 
     def undone(self, filtered: np.ndarray) -> np.ndarray:
         """The values of A. Those that it damps cannot be told, and only keep their order."""

@@ -10,8 +10,6 @@ from ...graph import trees
 from ...graph.loops import loop
 from ...graph.sync import on_host
 from .. import arnoldi
-from ..operators import Operator
-from ..system import norm
 from .ritz import FINISHED, FROM_FIRST, FROM_RANDOM, Restart, Rules, Search
 
 
@@ -24,7 +22,7 @@ class Progress(NamedTuple):
 
 
 def lanczos(
-    A: Operator,
+    A: Callable[[Any], Any],
     start: Any,
     columns: int,
     rules: Rules,
@@ -37,8 +35,13 @@ def lanczos(
     def cycle(old: Progress) -> Progress:
         filter_ = old.search.filter
         apply = partial(filter_.apply, A) if rules.may_filter else A
+
+        def step(basis: arnoldi.Basis) -> arnoldi.Basis:
+            # An inverse may magnify what one round leaves until it swamps the rest.
+            return arnoldi.extended(arnoldi.cleaned(basis) if rules.is_inverse else basis, apply)[0]
+
         j, V, H, u, size, exhausted = loop(
-            lambda basis: arnoldi.extended(basis, apply)[0],
+            step,
             old.basis,
             steps=columns - old.basis.j,
             until=lambda basis: basis.exhausted,
@@ -55,9 +58,11 @@ def lanczos(
         V = V[:, :j] @ mix
         u = np.where(search.source == FROM_RANDOM, draw(products), u)
         u = np.where(search.source == FROM_FIRST, V[:, 0], u)
-        basis = arnoldi.Basis(search.kept, V, H, u, norm(u), np.False_)
+        basis = arnoldi.cleaned(arnoldi.Basis(search.kept, V, H, u, size, np.False_))
         return Progress(basis, search, products, restarts)
 
+    if rules.is_inverse:  # a value that dwarfs the others then has the first vector to itself
+        start = A(start)
     basis = arnoldi.started(np.zeros_like(start, shape=(len(start), columns)), start)
     return loop(
         cycle,
@@ -71,6 +76,6 @@ def _restart(
     rules: Rules, H: np.ndarray, j: Any, size: Any, exhausted: Any, is_last: Any, *rest: Any
 ) -> tuple[Any, ...]:
     search = trees.rebuild(Search.begun(rules.k, len(H)), (x[()] for x in rest))
-    if not (np.isfinite(H).all() and np.isfinite(size)):
-        return H * np.nan, H, *trees.leaves(search._replace(source=FINISHED))
+    if not (np.isfinite(H[:j, :j]).all() and np.isfinite(size)):
+        return H + np.nan, H, *trees.leaves(search._replace(source=FINISHED))
     return tuple(trees.leaves(Restart(rules, search, H, int(j), size, exhausted).planned(is_last)))

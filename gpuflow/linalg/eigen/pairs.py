@@ -1,6 +1,7 @@
 """Takes the vectors of Lanczos to eigenpairs, and judges those by their true residuals."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,10 +18,26 @@ from ..info import CONVERGED, MAXITER, NAN, RUNNING, STAGNATION
 from ..operators import Operator, inexact, is_hermitian
 from ..system import norm
 from .lanczos import lanczos
-from .ritz import FINISHED, Rules, Search, best_first
+from .ritz import FINISHED, Rules, best_first
 
 _ROUNDING = 500
 """The residual that rounding may leave, in units of `eps |A|`."""
+
+
+@dataclass(frozen=True)
+class Wanted:
+    k: int
+    which: str
+    sigma: float | None
+    """If it is given, `which` is about `1 / (w - sigma)`."""
+    rising: bool
+    """Or else the best comes last."""
+
+    def among(self, values: np.ndarray) -> np.ndarray:
+        with np.errstate(divide="ignore"):
+            judged = values if self.sigma is None else 1 / (values - self.sigma)
+        best = best_first(judged, self.which)[: self.k]
+        return best[np.argsort(values[best])] if self.rising else best[::-1]
 
 
 class Pairs(NamedTuple):
@@ -34,70 +51,89 @@ class Pairs(NamedTuple):
 
 
 class Eigenproblem:
+    """Lanczos runs on A, or on the `inverse` of `A - sigma I`. A judges what it finds."""
+
     def __init__(
-        self,
-        A: Operator,
-        k: int,
-        which: str,
-        tol: float,
-        v0: Any,
-        ncv: int | None,
-        seed: int,
-        arranged: Callable[[np.ndarray], np.ndarray],
+        self, A: Operator, inverse: Operator | None, wanted: Wanted, tol: float, v0: Any, seed: int
     ) -> None:
-        n, k = A.shape[0], whole(k, "k", least=1)
-        if k > n:
-            raise InputError(f"k is {k}, but a matrix of {n} rows has only {n} eigenvalues")
+        n = A.shape[0]
+        if wanted.k > n:
+            raise InputError(f"k is {wanted.k}, but a matrix of {n} rows has only {n} eigenvalues")
         if v0 is not None and len(v0) != n:
             raise InputError(f"v0 has {len(v0)} rows, but A has {n}")
-        # Beside the wanted vectors, the search for their copies needs some room.
-        ncv = max(2 * k + 1, 20) if ncv is None else whole(ncv, "ncv", least=min(k + 1, n))
-        self._columns = max(ncv, k + 4)
         self._dtype: Any = inexact(A.dtype)
         if v0 is not None and v0.dtype.kind == "c":
             self._dtype = np.result_type(self._dtype, np.complex64)
-        eps, may_filter = float(np.finfo(self._dtype).eps), which in ("LA", "SA", "LM")
-        self._rules = Rules(n, k, which, tol, eps, may_filter and bool(A.matrix), v0 is None)
-        self._A, self._v0, self._seed, self._arranged = A, v0, seed, arranged
+        self._A, self._wanted, self._v0, self._seed = A, wanted, v0, seed
+        self._rules = Rules(
+            rows=n,
+            k=wanted.k,
+            which=wanted.which,
+            tol=tol,
+            eps=float(np.finfo(self._dtype).eps),
+            may_filter=wanted.which in ("LA", "SA", "LM") and bool(A.matrix) and not inverse,
+            is_inverse=bool(inverse),
+            start_is_random=v0 is None,
+        )
+        # Both are scaled to about 1, so that squares stay in range.
+        probe, self._searched = self._draw(-1), inverse or A
+        product = A @ probe
+        self._scale = unit_scale(product)
+        self._typical = norm(product / self._scale) / norm(probe) * self._scale
+        self._gain = unit_scale(inverse @ probe) if inverse else self._scale
 
-    def solved(self, maxiter: Any, report: Callable[[Search], None]) -> Pairs:
-        """If the true residuals are too large, it goes on from the vectors while they fall."""
-        A, rules = self._A, self._rules
+    def solved(self, ncv: Any, maxiter: Any, report: Callable[[Any, Any], None]) -> Pairs:
+        """If the true residuals are too large, it goes on from the vectors while they fall.
+
+        `report` is given Lanczos's values and its estimate of their residual.
+        """
+        rules, start = self._rules, self._start()
         n, k = rules.rows, rules.k
         maxiter = whole(10 * n if maxiter is None else maxiter, "maxiter", least=1)
-        start = self._start()
-        if self._columns >= n:  # the basis would span the whole space
+        ncv = max(2 * k + 1, 20) if ncv is None else whole(ncv, "ncv", least=min(k + 1, n))
+        columns = max(ncv, k + 4)  # the search for copies needs some room
+        if columns >= n:  # the basis would span the whole space
             unit = (arange(n)[:, None] == arange(n)) + 0 * start[:, None]
             values, vectors, residuals = self._rayleigh_ritz(unit)
-            reason = np.where(np.isfinite(residuals).all(), CONVERGED, NAN)
+            reason = self._verdict(values, residuals, self._typical * n, STAGNATION)
             return Pairs(values, vectors, residuals.max(), np.int64(n), 0, reason)
 
         def attempt(last: Pairs) -> Pairs:
-            u = np.where(last.products > 0, last.vectors.sum(axis=1), start)
-            left, draw = maxiter - last.restarts, lambda count: self._draw(last.products + count)
+            left = maxiter - last.restarts
             basis, search, products, restarts = lanczos(
-                A, u, self._columns, rules, left, draw, report
+                lambda v: ((self._searched @ v) * (1 / self._gain)).astype(self._dtype),
+                np.where(last.products > 0, last.vectors.sum(axis=1), start),
+                columns,
+                rules,
+                left,
+                lambda count: self._draw(last.products + count),
+                lambda search: report(search.values * self._gain, search.estimate * self._gain),
             )
             values, vectors, residuals = self._rayleigh_ritz(basis.V[:, :k])
-            size, residual = np.maximum(search.top, -search.bottom), residuals.max()
-
-            def within(rounding: float) -> Any:
-                return (residuals <= np.maximum(rules.tol * abs(values), rounding * size)).all()
-
-            # A tol of 0 asks for what the operator allows, which for an inverse may be less.
-            at_best = np.where(within(np.sqrt(rules.eps) * (not rules.tol)), CONVERGED, STAGNATION)
+            size = np.maximum(search.top, -search.bottom) * self._gain
+            if rules.is_inverse:
+                size = self._typical + abs(values).max() + abs(self._wanted.sigma or 0)
             reason = np.where(restarts < left, RUNNING, MAXITER)
-            reason = np.where(residual > last.residual / 2, at_best, reason)
-            reason = np.where(within(_ROUNDING * rules.eps), CONVERGED, reason)
-            reason = np.where(search.source == FINISHED, reason, MAXITER)
-            reason = np.where(np.isfinite(residual), reason, NAN)
+            reason = np.where(residuals.max() > last.residual / 2, STAGNATION, reason)
+            reason = self._verdict(values, residuals, size, reason)
+            reason = np.where((search.source == FINISHED) | (reason == NAN), reason, MAXITER)
             counts = last.products + products + k, last.restarts + restarts
-            return Pairs(values, vectors, residual, *counts, reason)
+            return Pairs(values, vectors, residuals.max(), *counts, reason)
 
         real = np.finfo(self._dtype).dtype
         nothing = np.zeros(k, real), np.zeros_like(start, shape=(n, k)), real.type(np.inf)
         first = Pairs(*nothing, np.int64(0), np.int64(0), RUNNING)
         return loop(attempt, first, steps=maxiter, until=lambda pairs: pairs.reason != RUNNING)
+
+    def _verdict(self, values: Any, residuals: Any, size: Any, otherwise: Any) -> Any:
+        """`size` is about |A|."""
+        rules = self._rules
+        # A tol of 0 asks for what the operator allows, which for an inexact one may be less.
+        at_best = (otherwise == STAGNATION) & (rules.tol == 0)
+        rounding = np.where(at_best, np.sqrt(rules.eps), _ROUNDING * rules.eps) * size
+        asked = rules.tol * (size if rules.is_inverse else abs(values))
+        reason = np.where((residuals <= np.maximum(asked, rounding)).all(), CONVERGED, otherwise)
+        return np.where(np.isfinite(residuals).all(), reason, NAN)
 
     def _draw(self, count: Any) -> Any:
         real = np.finfo(self._dtype).dtype
@@ -115,21 +151,19 @@ class Eigenproblem:
 
     def _rayleigh_ritz(self, X: Any) -> tuple[Any, Any, Any]:
         """The best pairs that X spans, and their true residuals."""
-        AX, rules = self._A @ X, self._rules
-        like = np.zeros(rules.k, np.finfo(X.dtype).dtype), np.zeros((X.shape[1], rules.k), X.dtype)
-        solve = partial(_small_pairs, rules.k, rules.which, self._arranged)
+        AX, k = self._A @ X, self._rules.k
+        like = np.zeros(k, np.finfo(X.dtype).dtype), np.zeros((X.shape[1], k), X.dtype)
+        solve = partial(_small_pairs, self._wanted)
         values, mix = on_host(solve, X.conj().T @ AX, X.conj().T @ X, like=like)
         vectors = X @ mix
-        return values, vectors, norm(AX @ mix - vectors * values)
+        return values, vectors, norm((AX @ mix - vectors * values) / self._scale) * self._scale
 
 
-def _small_pairs(
-    k: int, which: str, arranged: Callable[[np.ndarray], np.ndarray], T: np.ndarray, G: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    if not (np.isfinite(T).all() and np.isfinite(G).all()):
-        return np.full(k, np.nan), np.full((len(T), k), np.nan)
+def _small_pairs(wanted: Wanted, T: np.ndarray, G: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     wide = np.result_type(T, float)
-    values, mix = scipy.linalg.eigh(T.astype(wide), G.astype(wide))
-    wanted = best_first(values, which)[:k]
-    wanted = wanted[arranged(values[wanted])]
-    return values[wanted], mix[:, wanted]
+    try:
+        values, mix = scipy.linalg.eigh(T.astype(wide), G.astype(wide))
+    except ValueError:  # a NaN, or vectors that one has spoilt
+        return np.full(wanted.k, np.nan), np.full((len(T), wanted.k), np.nan)
+    chosen = wanted.among(values)
+    return values[chosen], mix[:, chosen]

@@ -48,15 +48,15 @@ class Search(NamedTuple):
     locked: Any
     """NaN until there are some."""
     suspects: Any
-    """For each ghost its filtered value, or NaN."""
+    """For each ghost its value, or NaN."""
     ghosts: Any
     filter: Filter
 
     @classmethod
     def begun(cls, k: int, columns: int) -> "Search":
-        unknown, ghosts, infinity = np.full(k, np.nan), np.zeros((columns, k)), np.float64(np.inf)
-        bounds = infinity, infinity, -infinity
-        return cls(GO_ON, np.int64(0), unknown, *bounds, unknown, unknown, ghosts, Filter())
+        unknown, suspects, inf = np.full(k, np.nan), np.full(k + 1, np.nan), np.float64(np.inf)
+        ghosts = np.zeros((columns, k + 1))
+        return cls(GO_ON, np.int64(0), unknown, inf, inf, -inf, unknown, suspects, ghosts, Filter())
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,8 @@ class Rules:
     tol: float
     eps: float
     may_filter: bool
+    is_inverse: bool
+    """Its values are each wanted to their own precision, and not to that of the largest."""
     start_is_random: bool
 
 
@@ -96,7 +98,7 @@ class Restart:
             heights = np.maximum(abs(self._filtered) - 1, rules.eps)
             self._estimates *= (top - bottom) / heights
             self._estimates[search.filter.damps(self._filtered)] = top - bottom
-        self._allowed = np.maximum(rules.tol * abs(self._values) / 4, rules.eps * self._norm)
+        self._allowed = np.maximum(rules.tol * abs(self._values) / 4, self._rounding(self._values))
         self._converged = self._estimates <= self._allowed
         values, estimate = np.resize(self._values, rules.k), self._estimates[: rules.k].max()
         self._search = search._replace(values=values, estimate=estimate, bottom=bottom, top=top)
@@ -110,7 +112,9 @@ class Restart:
         if search.source == FROM_FIRST:
             mix[:, 0] = mix[:, : self._rules.k].sum(axis=1)
         H[:kept, :kept] = np.diag(self._filtered[:kept])
-        H[kept, :kept] = self._couplings[:kept] * (search.source == GO_ON)
+        # A coupling below rounding is cut, which keeps a huge value's errors from the others.
+        matters = abs(self._couplings) > self._rules.eps / 8 * abs(self._filtered)
+        H[kept, :kept] = (self._couplings * matters)[:kept] * (search.source == GO_ON)
         return mix, H, search
 
     def _decided(self, is_last: bool) -> Search:
@@ -150,10 +154,16 @@ class Restart:
         return bool((abs(np.sort(values) - np.sort(others)) <= self._slack(np.sort(values))).all())
 
     def _slack(self, values: np.ndarray) -> np.ndarray:
-        return np.maximum(self._rules.tol * abs(values), 32 * self._rules.eps * self._norm)
+        return np.maximum(self._rules.tol * abs(values), 32 * self._rounding(values))
+
+    def _rounding(self, values: np.ndarray) -> Any:
+        return self._rules.eps * (abs(values) if self._rules.is_inverse else self._norm)
 
     def _locked(self) -> Search:
-        """A value is suspect if one more copy of it would change the answer."""
+        """A value is suspect if one more copy of it would change the answer.
+
+        Among the largest magnitudes, so is the last one's opposite, if the spectrum may reach it.
+        """
         rules, k = self._rules, self._rules.k
         values = self._values[:k]
 
@@ -162,28 +172,33 @@ class Restart:
             return not self._same(more[best_first(more, rules.which)[:k]], values)
 
         suspect = [not rules.start_is_random or is_suspect(value) for value in values]
+        other_end = -self._search.bottom if values[-1] > 0 else self._search.top
+        may_reach = not rules.start_is_random or other_end > abs(values[-1]) / 2
+        suspect.append(rules.which == "LM" and may_reach)
         ghosts = np.zeros_like(self._search.ghosts)
         ghosts[k] = 1
         return self._search._replace(
             source=FROM_RANDOM if any(suspect) else FINISHED,
             kept=k,
             locked=values,
-            suspects=np.where(suspect, self._filtered[:k], np.nan),
+            suspects=np.where(suspect, [*values, -values[-1]], np.nan),
             ghosts=ghosts,
         )
 
     def _with_ghosts_moved(self, kept: int) -> Search:
         """Ghosts obey the recurrence of the basis vectors, with their value in the place of A."""
         search, j = self._search, len(self._T)
-        shares = np.vstack([search.ghosts[:j], np.zeros(self._rules.k)])
+        shares = np.vstack([search.ghosts[:j], np.zeros_like(search.suspects)])
         with np.errstate(all="ignore"):
+            filtered = search.filter.of(search.suspects)
             for i in range(self._before.kept, j):
-                rest = search.suspects * shares[i] - self._T[i, : i + 1] @ shares[: i + 1]
+                rest = filtered * shares[i] - self._T[i, : i + 1] @ shares[: i + 1]
                 shares[i + 1] = rest / (self._T[i + 1, i] if i + 1 < j else self._size)
             alive = np.linalg.norm(shares, axis=0) < np.sqrt(self._rules.rows) / _MISS
         # A copy of the last wanted value is no ghost, and changes nothing.
+        suspects = search.suspects
         spare = self._values[self._rules.k :][self._converged[self._rules.k :]]
-        alive &= ~(abs(spare[:, None] - search.locked) <= self._slack(search.locked)).any(axis=0)
+        alive &= ~(abs(spare[:, None] - suspects) <= self._slack(suspects)).any(axis=0)
         shares = np.where(alive, shares, 0)
         ghosts = np.zeros_like(search.ghosts)
         ghosts[:kept], ghosts[kept] = self._vectors[:, :kept].T @ shares[:j], shares[j]

@@ -1,7 +1,7 @@
 """Writes one equation as C, given where its operands live."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from math import prod
 
 import numpy as np
@@ -245,9 +245,16 @@ class Statements:
 
     def accumulate(self, equation: Equation, index: Index, total: str) -> None:
         """Folds into `total` the terms of a reduction over the labels that `index` lacks."""
-        with self.loops(equation.extents, index):
-            within = [f"{index[at]} < {self.stop(equation, at)}" for at in equation.op.limits]
-            with self.source.scope(f"if ({' && '.join(within)})") if within else nullcontext():
+        with ExitStack() as stack:
+            # Not unrolled under a test: GCC takes minutes to vectorise a chain of those.
+            for label in equation.op.limits:
+                stop, i = self.stop(equation, label), index.get(label)
+                opening = f"if ({i} < {stop})"
+                if i is None:
+                    i = index[label] = self.source.name("i")
+                    opening = f"for (int {i} = 0; {i} < {stop}; {i}++)"
+                stack.enter_context(self.source.scope(opening))
+            with self.loops(equation.extents, index):
                 self.add_term(equation, index, total)
 
     def add_term(
