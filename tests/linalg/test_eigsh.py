@@ -68,6 +68,15 @@ def test_repeated_and_clustered_values_are_all_found(engine, which, seed):
     assert_pairs(A, *eigsh(A, k, which=which, ncv=30), wanted(spectrum, k, which))
 
 
+@on("reference")
+@pytest.mark.parametrize(("which", "distinct"), [("BE", [-1, -0.6, 0.3, 0.6]), ("LM", [-1, 1])])
+def test_values_that_repeat_more_often_than_the_basis_is_long(engine, which, distinct):
+    Q = np.linalg.qr(np.random.default_rng(0).standard_normal((200, 200)))[0]
+    A = Q * np.r_[np.repeat(distinct, 30), np.linspace(0, 0.2, 200)][:200] @ Q.T
+    w, v = eigsh((A + A.T) / 2, 8, which=which, v0=np.ones(200), maxiter=60)
+    assert_pairs(A, w, v, np.sign(w) if which == "LM" else [-1] * 4 + [0.6] * 4)
+
+
 @on("reference", "cuda")
 @pytest.mark.parametrize("dtype", INEXACT)
 def test_every_dtype(engine, dtype):
@@ -153,6 +162,12 @@ def test_the_largest_magnitude_may_be_at_the_slower_end(engine):
     A = sparse.diags_array(np.r_[1, np.linspace(-1.002, 0, 600)])
     for v0 in (None, np.eye(1, 601)[0]):
         assert eigsh(A, 1, tol=1e-4, v0=v0)[0] == pytest.approx(-1.002)
+
+
+@on("reference")
+def test_the_smallest_magnitude_may_be_on_the_slower_side(engine):
+    A = sparse.diags_array(np.r_[0.1, np.linspace(0.7, 1, 20), np.linspace(-1, -0.099, 400)])
+    assert eigsh(A, 1, which="SM", tol=1e-3)[0] == pytest.approx(-0.099, rel=1e-3)
 
 
 @on("reference")

@@ -25,6 +25,8 @@ SCORES: dict[str, Callable[[Any], Any]] = {
 _MISS = 1e-5
 """About the chance that a random vector has too little of an eigenvector for it to be found."""
 _TOO_STEEP = 1e3
+_BLUR = 64
+"""Values within this many roundings of each other count as one."""
 
 
 def best_first(values: np.ndarray, which: str) -> np.ndarray:
@@ -86,6 +88,8 @@ class Restart:
         order = best_first(search.filter.undone(filtered), rules.which)
         self._filtered, self._vectors = filtered[order], vectors[:, order]
         self._values = search.filter.undone(self._filtered)
+        self._norm = max(abs(self._values).max(), -search.bottom, search.top)
+        self._deflate_copies()
         self._couplings = self._size * self._vectors[-1]
 
         ends = self._filtered + np.outer([-1, 1], abs(self._couplings))
@@ -102,6 +106,20 @@ class Restart:
         self._converged = self._estimates <= self._allowed
         values, estimate = np.resize(self._values, rules.k), self._estimates[: rules.k].max()
         self._search = search._replace(values=values, estimate=estimate, bottom=bottom, top=top)
+
+    def _deflate_copies(self) -> None:
+        """Turns the vectors of a repeated value so that only the last has a residual.
+
+        Otherwise each new copy, which rounding keeps bringing, would mix its own into them all.
+        """
+        values, left = self._values, np.arange(len(self._values))
+        while len(left):
+            near = abs(values[left] - values[left[0]]) <= _BLUR * self._rounding(values[left[0]])
+            copies, left = left[near], left[~near]
+            if len(copies) > 1:
+                turn = np.linalg.qr(self._vectors[-1, copies[::-1], None], "complete")[0]
+                self._vectors[:, copies] = self._vectors[:, copies] @ turn[::-1, ::-1]
+                self._vectors[-1, copies[:-1]] = 0
 
     def planned(self, is_last: bool) -> tuple[np.ndarray, np.ndarray, Search]:
         """What mixes the basis into the next one, that one's H, and the search."""
@@ -151,10 +169,13 @@ class Restart:
         return best if best.degree > 2 * search.filter.degree else None
 
     def _same(self, values: np.ndarray, others: np.ndarray) -> bool:
-        return bool((abs(np.sort(values) - np.sort(others)) <= self._slack(np.sort(values))).all())
+        """As answers: where magnitudes decide, a value is as good as its opposite."""
+        score = SCORES.get(self._rules.which, np.positive)
+        values, others = np.sort(score(values)), np.sort(score(others))
+        return bool((abs(values - others) <= self._slack(values)).all())
 
     def _slack(self, values: np.ndarray) -> np.ndarray:
-        return np.maximum(self._rules.tol * abs(values), 32 * self._rounding(values))
+        return np.maximum(self._rules.tol * abs(values), _BLUR * self._rounding(values))
 
     def _rounding(self, values: np.ndarray) -> Any:
         return self._rules.eps * (abs(values) if self._rules.is_inverse else self._norm)
@@ -162,7 +183,7 @@ class Restart:
     def _locked(self) -> Search:
         """A value is suspect if one more copy of it would change the answer.
 
-        Among the largest magnitudes, so is the last one's opposite, if the spectrum may reach it.
+        Where magnitudes decide, so is the last one's opposite, if the spectrum may reach it.
         """
         rules, k = self._rules, self._rules.k
         values = self._values[:k]
@@ -174,7 +195,7 @@ class Restart:
         suspect = [not rules.start_is_random or is_suspect(value) for value in values]
         other_end = -self._search.bottom if values[-1] > 0 else self._search.top
         may_reach = not rules.start_is_random or other_end > abs(values[-1]) / 2
-        suspect.append(rules.which == "LM" and may_reach)
+        suspect.append(rules.which == "SM" or (rules.which == "LM" and may_reach))
         ghosts = np.zeros_like(self._search.ghosts)
         ghosts[k] = 1
         return self._search._replace(
