@@ -17,6 +17,7 @@ from gpuflow_workers.devices.probe import why_no_cuda
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": logging.ERROR}
 # With this setting the CPU runs the GPU's formats.
 GPU_FORMATS = {"gpuflow.cpu.slice-height": 32}
+_STARTING_WORKERS = ("test_dask", "test_partition", "test_streams", "test_transports")
 
 
 def on(*names):
@@ -26,6 +27,20 @@ def on(*names):
 
 def _marked(name):
     return pytest.param(name, marks=[pytest.mark.gpu] if name.startswith("cuda") else [])
+
+
+def pytest_itemcollected(item):
+    """Workers spin while they wait, and deadlines are short, so their tests get every core."""
+    engine = getattr(item, "callspec", None) and item.callspec.params.get("engine")
+    has_workers = (engine and _ENGINES[engine][0]) or any("client" in f for f in item.fixturenames)
+    starts_workers = item.path.parent.name == "engine" or item.path.stem in _STARTING_WORKERS
+    if has_workers or starts_workers or (item.get_closest_marker("gpu") and not why_no_cuda()):
+        item.add_marker("alone")
+
+
+def long_only(reason):
+    if not os.environ.get("GPUFLOW_TEST_LONG"):
+        pytest.skip(f"{reason}; set GPUFLOW_TEST_LONG=1")
 
 
 def pytest_runtest_setup(item):

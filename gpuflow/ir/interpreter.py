@@ -6,7 +6,19 @@ from typing import Any
 import numpy as np
 
 from gpuflow_workers.calls import Call, Launch
-from gpuflow_workers.ir import Axes, Const, Equation, Iota, Map, Product, Put, Reduce, Shift, Take
+from gpuflow_workers.ir import (
+    Axes,
+    Const,
+    Equation,
+    Iota,
+    Map,
+    Product,
+    Put,
+    Reduce,
+    Shape,
+    Shift,
+    Take,
+)
 
 from .calls import interpret_call
 from .program import Check, CheckFailed, Loop, Program, Resplit
@@ -29,7 +41,7 @@ def interpret(program: Program, inputs: Sequence[Any]) -> list[np.ndarray]:
             case _:
                 with np.errstate(all="ignore"):
                     value = np.asarray(_evaluate(equation, args), equation.result.dtype)
-                results = [np.broadcast_to(value, equation.result.shape)]
+                results = [_broadcast(value, equation.result.shape)]
         values.update(zip((var.id for var in equation.results), results, strict=True))
     return [values[var.id] for var in program.outputs]
 
@@ -65,8 +77,18 @@ def _evaluate(equation: Equation, args: list[Any]) -> Any:
     raise AssertionError(f"{equation.op} is not part of a traced program")
 
 
+def _broadcast(array: np.ndarray, shape: Shape) -> np.ndarray:
+    """Most of a solver's equations are scalar, and NumPy's function would take most of the time."""
+    return array if array.shape == shape else np.broadcast_to(array, shape)
+
+
 def _align(array: np.ndarray, axes: Axes, labels: int) -> np.ndarray:
-    """The array with one axis for each label, in order, of length 1 where it has no such axis."""
+    """The array with one axis for each label, in order, of length 1 where it has no such axis.
+
+    A scalar needs none.
+    """
+    if not axes or axes == tuple(range(labels)):
+        return array
     own = [label for label in axes if label is not None]
     array = array[tuple(0 if label is None else slice(None) for label in axes)]
     array = np.transpose(array, np.argsort(own))
@@ -83,7 +105,7 @@ def _reduce(equation: Equation, args: list[Any]) -> np.ndarray:
     ]
     if op.function == "vdot":
         aligned[0] = aligned[0].conj()
-    terms = [np.broadcast_to(array, extents)[tuple(window)] for array in aligned]
+    terms = [_broadcast(array, extents)[tuple(window)] for array in aligned]
 
     result = np.zeros(equation.result.shape, equation.result.dtype)
     if op.function == "copy":

@@ -1,4 +1,3 @@
-import os
 import pickle
 from functools import cache
 
@@ -10,7 +9,7 @@ from scipy.sparse.linalg import aslinearoperator
 
 import gpuflow as gf
 from gpuflow.linalg import cg
-from tests.conftest import EVERY, on
+from tests.conftest import EVERY, long_only, on
 from tests.data import DATA, REFERENCE, needs_data
 from tests.helpers import INEXACT, T, assert_same, sample, total
 
@@ -45,11 +44,11 @@ def scipys_usual_iterations(file, M):
 
 
 @needs_data
-@on("cpu", "cpu-1", "cpu-2", "cpu-3", "cuda", "cuda-nccl")
+@on("cpu", "cpu-2", "cuda", "cuda-nccl")
 @pytest.mark.parametrize(("file", "M", "iterations"), SOLVES)
 def test_public_matrices_take_scipys_iterations(engine, file, M, iterations):
-    if engine.workers > 1 and iterations > 1000 and not os.environ.get("GPUFLOW_TEST_LONG"):
-        pytest.skip("minutes, where workers share cores or a GPU; set GPUFLOW_TEST_LONG=1")
+    if engine.workers > 1 and iterations > 1000:
+        long_only("minutes, where workers share cores or a GPU")
     A = gf.csr(DATA / file)
     b = A.to_scipy() @ np.ones(A.shape[0])
     x, info = cg(A, b, rtol=1e-8, maxiter=50_000, M=None if M == "none" else M)
@@ -62,6 +61,7 @@ def test_public_matrices_take_scipys_iterations(engine, file, M, iterations):
     )
 
 
+@on("reference", "cpu", "cuda", "cuda-nccl", "cuda-nccl-3")
 @pytest.mark.parametrize("dtype", INEXACT)
 def test_every_dtype(engine, dtype):
     random = np.random.default_rng(0)

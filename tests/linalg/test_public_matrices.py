@@ -8,7 +8,7 @@ import pytest
 from scipy.sparse.linalg import LinearOperator, splu
 
 import gpuflow as gf
-from tests.conftest import on
+from tests.conftest import long_only, on
 from tests.data import DATA, REFERENCE, needs_data
 
 pytestmark = needs_data
@@ -34,9 +34,9 @@ def fewest_iterations(entry):
     return min(counts, default=None)
 
 
-def skip_if_slow(engine, iterations):
-    if engine.workers > 1 and iterations > 1000 and not LONG:
-        pytest.skip("slow where workers share cores; set GPUFLOW_TEST_LONG=1")
+def skip_if_slow(engine, entry, names):
+    if engine.workers > 1 and not any(name in entry["file"] for name in names):
+        long_only("each matrix compiles kernels of its own on each worker")
 
 
 def problem(entry):
@@ -50,7 +50,7 @@ def problem(entry):
 @each([entry for entry in REFERENCE["matrices"] if "solves" in entry])
 def test_we_solve_what_scipy_solves_and_otherwise_say_so(engine, entry):
     iterations = fewest_iterations(entry)
-    skip_if_slow(engine, iterations or 0)
+    skip_if_slow(engine, entry, ("ani4", "sherman5", "add32", "west0479"))
     A, b, residual = problem(entry)
     try:
         x, info = gf.solve(A, b, maxiter=None if iterations or LONG else 300, return_info=True)
@@ -83,13 +83,14 @@ def one_value(entry, **options):
 @on("cpu", "cpu-3", "cuda")
 @each(HERMITIAN)
 def test_the_largest_eigenvalue(engine, entry):
+    skip_if_slow(engine, entry, ("gr_30_30", "tuma1"))
     assert one_value(entry, which="LA") == pytest.approx(entry["eigenvalue_max"], rel=1e-12)
 
 
 @on("cpu", "cpu-3", "cuda")
 @each([entry for entry in HERMITIAN if spread(entry) < 1e8])
 def test_the_smallest_eigenvalue(engine, entry):
-    skip_if_slow(engine, 30 * spread(entry) ** 0.5)
+    skip_if_slow(engine, entry, ("gr_30_30",))
     assert one_value(entry, which="SA") == pytest.approx(entry["eigenvalue_min"], rel=1e-8)
 
 

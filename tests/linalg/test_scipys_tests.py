@@ -1,7 +1,6 @@
 """SciPy's own tests of its solvers, from its wheel, with ours in their place."""
 
 import importlib.util
-import os
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +8,7 @@ import pytest
 import scipy.sparse.linalg
 
 import gpuflow as gf
-from tests.conftest import on
+from tests.conftest import long_only, on
 
 OURS = ("bicgstab", "cg", "gmres", "lsqr", "minres")
 FOLDER = Path(scipy.sparse.linalg._isolve.__file__).parent / "tests"
@@ -74,5 +73,5 @@ pytestmark = on("reference", "cpu", "cuda")
 def _on_an_engine(request, engine):
     case = request.node.callspec.params.get("case")
     usual = engine.device != "cpu" or (case and case.name.startswith(COMPILED_CASE))
-    if not usual and not os.environ.get("GPUFLOW_TEST_LONG"):
-        pytest.skip("minutes of compiling; set GPUFLOW_TEST_LONG=1")
+    if not usual:
+        long_only("minutes of compiling")

@@ -121,6 +121,7 @@ def test_the_cuda_of_queues_launches_and_merged_kernels_compiles(engine, tmp_pat
     done = gf.run_units(wander, units, WEIGHTS, 0.3, **WANDERING)
     x = gf.random(3000)
     gf.sync_out(done["left"], gf.launch(relax, x, 0.5, out=x), gf.random(2000).sum(), x.max())
+    (gf.random((3000, 20)).T @ x).compute()
     runtime = engine._backend._runtime
     assert {code.grid for code in runtime.device._functions} == set(Grid)
     assert compile_as_cuda(runtime, tmp_path) > 4
