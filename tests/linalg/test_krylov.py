@@ -207,3 +207,17 @@ def test_a_second_solve_is_one_gang_and_compiles_nothing(engine, solver):
 def test_bad_input_names_the_cause(engine, solver, options, message):
     with pytest.raises(gf.InputError, match=message):
         solver(**{"A": T(4), "b": np.ones(4)} | options)
+
+
+@on("cuda")
+def test_cupys_matrices_operators_and_arrays(engine):
+    import cupy
+    from cupyx.scipy.sparse import csr_matrix
+    from cupyx.scipy.sparse import linalg as cupys
+
+    host = suited(cg, 300)
+    A, b = cupys.aslinearoperator(csr_matrix(host)), cupy.ones(300)
+    for x in (gmres(A, b, rtol=1e-10)[0], gf.solve(A.A, b, rtol=1e-10), gf.linalg.lsqr(A, b).x):
+        assert isinstance(x, cupy.ndarray) and residual(host, x.get(), b.get()) < 1e-4
+    w, v = gf.linalg.eigsh(A.A, 2)
+    assert_same(host @ v.get(), (v * w).get())
