@@ -9,7 +9,7 @@ from ..graph.loops import loop
 from ..graph.tracing import deferred
 from .arguments import with_info
 from .info import BREAKDOWN, NAN, RUNNING
-from .system import Attempt, System, dot, norm, solved
+from .system import Attempt, System, dot, norm, ratio, solved
 
 
 def bicgstab(
@@ -52,11 +52,11 @@ def _iterate(system: System, start: Attempt, target: Any, maxiter: Any) -> _Stat
         y = system.precondition(old.p)
         v = system.A @ y
         pivot = dot(shadow, v)
-        alpha = _ratio(old.rho, pivot)
+        alpha = ratio(old.rho, pivot)
         s = old.r - alpha * v
         z = system.precondition(s)
         t = system.A @ z
-        omega = _ratio(dot(t, s), dot(t, t).real)
+        omega = ratio(dot(t, s), dot(t, t).real)
         x = old.x + alpha * y + omega * z
         r = s - omega * t
         rho, residual = dot(shadow, r), norm(r)
@@ -77,7 +77,3 @@ def _iterate(system: System, start: Attempt, target: Any, maxiter: Any) -> _Stat
         steps=maxiter - start.iterations,
         until=lambda state: (state.residual <= target) | (state.fault != RUNNING),
     )
-
-
-def _ratio(numerator: Any, denominator: Any) -> Any:
-    return np.where(denominator == 0, 0, numerator / denominator)

@@ -20,7 +20,7 @@ from .arguments import (
 )
 from .info import CONVERGED, MAXITER, NAN, RUNNING, STAGNATION, Info, TracedInfo
 from .least_squares import Fit, LeastSquares, Stacked, stacked_norm
-from .system import dot, norm
+from .system import dot, norm, ratio
 
 # SciPy's values of istop.
 _EXACT, _SOLVED, _FITTED, _CONLIM, _SOLVED_TO_ROUNDING, _FITTED_TO_ROUNDING, _SINGULAR, _GAVE_UP = (
@@ -165,7 +165,7 @@ class _Solver:
             pairs = zip(problem.times(old.v), old.u, strict=True)
             u = tuple(Av * (1 / old.alpha) - old.alpha / old.beta * u for Av, u in pairs)
             beta = stacked_norm(u)
-            v = problem.adjoint_times(u) * _over(1, beta) - beta / old.alpha * old.v
+            v = problem.adjoint_times(u) * ratio(1, beta) - beta / old.alpha * old.v
             alpha = norm(v)
 
             rho = np.hypot(old.rhobar, beta)
@@ -206,7 +206,7 @@ class _Solver:
         terms, again = self.bnorm + anorm * fit.xnorm, last.iterations > 0
 
         def backward_error(of: Fit) -> Any:
-            return np.minimum(of.r2norm / terms, _over(of.arnorm, anorm * of.r2norm))
+            return np.minimum(of.r2norm / terms, ratio(of.arnorm, anorm * of.r2norm))
 
         stalled = again & ~(backward_error(fit) <= _PROGRESS * backward_error(last.fit))
         noise = _ROUNDING * self.problem.eps * terms
@@ -254,9 +254,5 @@ class _Solver:
             *(fit.r1norm * scale, fit.r2norm * scale, end.anorm * gain, end.acond),
             *(fit.arnorm * scale * gain, fit.xnorm * scale / gain),
             np.where(intact, end.reason, NAN),
-            np.where(intact, _over(fit.r1norm, self.bnorm), np.nan),
+            np.where(intact, ratio(fit.r1norm, self.bnorm), np.nan),
         ]
-
-
-def _over(numerator: Any, denominator: Any) -> Any:
-    return np.where(denominator == 0, 0, numerator / denominator)

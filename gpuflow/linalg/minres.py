@@ -16,7 +16,7 @@ from .arguments import refuse, with_info
 from .info import INDEFINITE, NAN, RUNNING
 from .operators import Operator, as_square, is_hermitian
 from .preconditioners.jacobi import jacobi
-from .system import Attempt, System, dot, norm, solved
+from .system import Attempt, System, dot, norm, ratio, solved
 
 
 def minres(
@@ -99,7 +99,7 @@ class _Directions(NamedTuple):
         older, both, last = self.gram
         square = 1 + epsilon * epsilon * older + 2 * epsilon * delta * both + delta * delta * last
         gram = last, -(epsilon * both + delta * last) / gamma, square / gamma / gamma
-        new = (unit - epsilon * self.older - delta * self.last) * _over(gamma)
+        new = (unit - epsilon * self.older - delta * self.last) * ratio(1, gamma)
         return _Directions(self.last, new, gram)
 
 
@@ -135,7 +135,7 @@ def _iterate(system: System, start: Attempt, target: Any, maxiter: Any) -> _Stat
         c, s = np.where(moves, diagonal / gamma, 0), np.where(moves, beta / gamma, 1)
 
         x, phi = old.x + c * old.phi * directions.last, s * old.phi
-        r = s * s * old.r - c * old.phi * _over(gamma) * lanczos.v if system.M else None
+        r = s * s * old.r - c * old.phi * ratio(1, gamma) * lanczos.v if system.M else None
         residual = phi if r is None else norm(r)
         system.report(x, residual)
 
@@ -164,7 +164,3 @@ def _iterate(system: System, start: Attempt, target: Any, maxiter: Any) -> _Stat
         done=square <= 0,
     )
     return loop(step, first, steps=maxiter - start.iterations, until=lambda state: state.done)
-
-
-def _over(gamma: Any) -> Any:
-    return np.where(gamma == 0, 0, 1 / gamma)

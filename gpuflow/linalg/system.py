@@ -34,6 +34,11 @@ def norm(x: Any) -> Any:
     return np.sqrt(dot(x, x).real)
 
 
+def ratio(numerator: Any, denominator: Any) -> Any:
+    """Zero where the denominator is."""
+    return np.where(denominator == 0, 0, numerator / denominator)
+
+
 class Attempt(NamedTuple):
     """An answer with its true residual. With several columns, each scalar is a vector."""
 
