@@ -16,7 +16,7 @@ from ..io.vectors import check_output, read_vector, write_vector
 from ..linalg import Info
 from ..linalg.arguments import require_at_least_zero
 from ..linalg.preconditioners.names import BY_NAME
-from ..linalg.solve import METHODS, solve
+from ..linalg.solve import METHODS, named, solve
 from .common import add_shared_arguments, ending, positive, progress, report
 from .matrix import add_matrix_argument, is_symmetric, open_matrix, size_of
 from .plot import History, add_plot_argument, check_plot, write_plot
@@ -107,27 +107,23 @@ def _choice(info: Info) -> dict[str, str]:
     return {"method": info.method, "precond": info.precond}
 
 
-def _named(info: Info) -> str:
-    return f"{info.method}, preconditioner {info.precond}"
-
-
 def _account(info: Info) -> str:
     """A line for each attempt that failed, and then the one whose x is the answer."""
     several = len(info.attempts) > 1
     failures = [
-        f"tried {_named(tried)}: {tried.reason} after {tried.iterations} iterations, "
+        f"tried {named(tried)}: {tried.reason} after {tried.iterations} iterations, "
         f"residual {tried.residual:.2e}\n"
         for tried in info.attempts
         if several and not tried.converged
     ]
     best = "the best was " if several and not info.converged else ""
-    return "".join(failures) + best + _named(info)
+    return "".join(failures) + best + named(info)
 
 
 def _history(info: Info, residuals: list[float], rtol: float) -> History:
     remaining = iter(residuals)
     stretches = [
-        (f"{_named(tried)}: {tried.reason}", list(islice(remaining, tried.iterations)))
+        (f"{named(tried)}: {tried.reason}", list(islice(remaining, tried.iterations)))
         for tried in info.attempts
     ]
     caveat = " (a least-squares residual may stay above it)" if info.method == "lsqr" else ""

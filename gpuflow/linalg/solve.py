@@ -95,12 +95,16 @@ def solve(
         x, info = _attempts(choices(operator, method, M), operator, rhs, guess, limit, options)
     (x,), _ = delivered([x[:, None] if np.shape(b)[1:] == (1,) else x], [], like=b)
     if not current_trace() and not info.converged:
-        raise NotConverged("; ".join(map(told, info.attempts)), x, info)
+        raise NotConverged("; ".join(map(_told, info.attempts)), x, info)
     return (x, info) if return_info else x
 
 
-def told(info: Info) -> str:
-    return f"{info.method}, preconditioner {info.precond}: {info.summary}"
+def named(info: Info) -> str:
+    return f"{info.method}, preconditioner {info.precond}"
+
+
+def _told(info: Info) -> str:
+    return f"{named(info)}: {info.summary}"
 
 
 def _attempts(
@@ -118,7 +122,7 @@ def _attempts(
         info.method, info.precond = choice.method, choice.precond
         if info.reason == "maxiter" and info.iterations == choice.patience:
             info.advice = "the next choice goes on from here"
-        _log.info("%s", told(info))
+        _log.info("%s", _told(info))
         tried.append(info)
         if not best or info.converged or _distance(info) <= _distance(best[1]):
             best = x, info
