@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from .engine.data import Stored
 from .engine.engine import Engine, backend_of, current_engine
-from .graph.constructors import of_stored
+from .graph.constructors import new_matrix
 from .graph.matrix import Matrix
 
 
@@ -39,12 +40,20 @@ def read_edges(
     or have their weights summed.
     """
     from .graph.dask_sources import store_triples
-    from .io.edge_parts import read_edge_parts  # these import pandas, Arrow and Dask's arrays
+    from .io.edge_parts import EdgeParts, read_edge_parts  # these import pandas, Arrow and Dask's arrays
 
     engine = current_engine()
-    scheduler = backend_of(engine).scheduler
-    read = read_edge_parts(
-        path, source=source, target=target, weight=weight, directed=directed, scheduler=scheduler
-    )
-    matrix = of_stored(store_triples(read.chunks, (read.count, read.count), dtype=np.float64))
-    return Edges(matrix, engine, read.nodes)
+    backend = backend_of(engine)
+
+    def read() -> EdgeParts:
+        return read_edge_parts(
+            path, source=source, target=target, weight=weight, directed=directed, scheduler=scheduler
+        )
+
+    def store(parts: EdgeParts | None = None) -> Stored:
+        parts = parts or read()
+        return store_triples(parts.chunks, (parts.count, parts.count), dtype=np.float64)
+
+    scheduler = backend if backend.client else backend.scheduler
+    parts = read()
+    return Edges(new_matrix(store, parts=parts), engine, parts.nodes)

@@ -20,7 +20,7 @@ from gpuflow_workers.errors import InputError
 
 from .engine.engine import current_backend
 from .graph import counters
-from .graph.constructors import adopt, generated, of_stored
+from .graph.constructors import adopt, generated, new_matrix
 from .graph.matrix import Matrix
 
 __all__ = ["by_name", "diffusion3d", "diffusion27", "mesh2d", "poisson2d", "rmat"]
@@ -78,7 +78,7 @@ def rmat(scale: int, seed: int = 0) -> Matrix:
     n, seed = 1 << scale, counters.checked_seed(seed)
     count = min(16 * n, max(_EDGES_AT_ONCE, n // 64))
     parts = [dask.delayed(_rmat_edges)(scale, seed, part, count) for part in range(16 * n // count)]
-    return of_stored(store_triples(parts, (n, n), dtype=np.float64))
+    return new_matrix(store_triples, parts, (n, n), None, np.float64)
 
 
 _PROBLEMS: dict[str, Callable[[int], Matrix]] = {

@@ -126,7 +126,7 @@ class Region:
     def describe(self, name: str) -> Description:
         """Where a mirror lies. A value that is still pending is computed, in the mirror's split."""
         mirror, backend = self._mirror(name), backend_of(self._engine)
-        split, buffers = resolved(mirror.split, len(mirror.host), backend.ranks), None
+        split, buffers = backend.resolved(mirror.split, len(mirror.host)), None
         if isinstance(split.order, Relabelled):
             raise InputError(f"{name} is split like a relabelled matrix, so it has no runs of rows")
         if mirror.value is not None:
@@ -134,10 +134,10 @@ class Region:
             data = as_value(mirror.value).data
             on_device = isinstance(data, Resident)
             found = (
-                backend.ask(locate, data.key) if on_device else [(data.ctypes.data, data.nbytes)]
+                backend.ask_about(data, locate) if on_device else [(data.ctypes.data, data.nbytes)]
             )
             buffers = tuple(map(DeviceBuffer._make, found))
-        ranges = tuple(map(split.ids, range(backend.ranks)))
+        ranges = tuple(map(split.ids, range(len(split.sizes))))
         return Description(name, mirror.host, mirror.split, ranges, buffers, mirror.newer)
 
 

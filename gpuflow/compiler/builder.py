@@ -59,6 +59,7 @@ def rewrite(program: Program, rule: Callable[[Builder, Equation], None]) -> Prog
     builder = Builder()
     for equation in program.equations:
         if isinstance(equation.op, Loop):
-            equation = replace(equation, op=Loop(rewrite(equation.op.body, rule)))
+            body = rewrite(equation.op.body, rule)
+            equation = replace(equation, op=replace(equation.op, body=body))
         rule(builder, equation)
     return builder.program(program.inputs, program.outputs)

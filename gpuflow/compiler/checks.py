@@ -37,7 +37,7 @@ def _thread(builder: Builder, program: Program, status: Var) -> tuple[list[Var],
             args[0] = _go_on(builder, args[0], status)
             args.insert(op.carried, status)
             status = fresh(status)
-            op, results = Loop(_carry_status(op, status)), (*results, status)
+            op, results = replace(op, body=_carry_status(op, status)), (*results, status)
         builder.keep(Equation(op, tuple(args), results))
     return [checked.get(var, var) for var in program.outputs], status
 

@@ -184,9 +184,10 @@ class _Placer:
 
     def _loop(self, equation: Equation) -> Equation:
         body, carried = equation.op.body, equation.op.carried
+        used = {*body.outputs, *(arg for inner in body.equations for arg in inner.args)}
         inputs = []
         for position, (inside, outside) in enumerate(zip(body.inputs, equation.args, strict=True)):
-            as_it_is = position >= carried and not outside.split
+            as_it_is = position >= carried and not (outside.split and inside in used)
             inputs.append(
                 _laid_out(inside, outside.layout if as_it_is else self._wishes.layout(inside))
             )
@@ -195,7 +196,7 @@ class _Placer:
             inner.coerce(new, old.layout) for new, old in zip(inner.outputs(), inputs, strict=False)
         ]
         return Equation(
-            Loop(inner.builder.program(inputs, outputs)),
+            replace(equation.op, body=inner.builder.program(inputs, outputs)),
             tuple(self.coerce(a, var.layout) for a, var in zip(equation.args, inputs, strict=True)),
             tuple(
                 _laid_out(r, var.layout) for r, var in zip(equation.results, inputs, strict=False)

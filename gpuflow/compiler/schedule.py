@@ -81,11 +81,12 @@ def _brings_halo(step: DeviceStep, reader: DeviceStep | None = None) -> bool:
 
 def _repeat(loop: FusedLoop, buffers: Buffers, ranks: int) -> Repeat:
     body = schedule(loop.steps, buffers, ranks)
-    inputs = loop.equation.op.body.inputs
+    op = loop.equation.op
+    inputs = op.body.inputs
     swaps = tuple(buffers.swaps[var.id] for var in inputs if var.id in buffers.swaps)
     seconds = sum(_seconds(step, ranks) for step in steps_of(body))
     pairs = max(1, min(int(_RUN_SECONDS / max(seconds, _KERNEL_SECONDS)), _LONGEST_RUN) // 2)
-    return Repeat(body, inputs[0], swaps, 2 * pairs)
+    return Repeat(body, inputs[0], swaps, 2 * pairs, op.path, inputs[: op.carried], inputs[op.carried :])
 
 
 def _seconds(step: DeviceStep, ranks: int) -> float:

@@ -4,6 +4,8 @@ Tracing has already left out dead code, folded views into their readers, and kep
 not depend on a loop's state outside the loop.
 """
 
+from dataclasses import replace
+
 from gpuflow_workers.ir import Equation, Map, Var
 
 from ..ir.program import Loop, Program
@@ -21,7 +23,7 @@ def simplify(program: Program) -> Program:
             seen[key] = args
         if key not in seen:
             seen[key] = tuple(map(fresh, equation.results))
-            op = Loop(simplify(op.body)) if isinstance(op, Loop) else op
+            op = replace(op, body=simplify(op.body)) if isinstance(op, Loop) else op
             builder.keep(Equation(op, args, seen[key]))
         renamed.update(zip(equation.results, seen[key], strict=True))
     inputs, outputs = ([renamed[var] for var in ends] for ends in (program.inputs, program.outputs))

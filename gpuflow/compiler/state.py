@@ -20,7 +20,7 @@ def _isolate(builder: Builder, equation: Equation) -> None:
     if isinstance(equation.op, Loop):
         carried = equation.op.carried
         state = [builder.copy(var, var.layout) for var in equation.args[:carried]]
-        loop = Loop(_with_own_outputs(equation.op.body))
+        loop = replace(equation.op, body=_with_own_outputs(equation.op.body))
         equation = replace(equation, op=loop, args=(*state, *equation.args[carried:]))
     builder.keep(equation)
 

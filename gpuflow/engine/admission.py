@@ -10,6 +10,8 @@ from typing import Any
 
 from distributed import SchedulerPlugin
 
+from .roster import Roster
+
 
 @dataclass(eq=False)
 class _Gang:
@@ -36,30 +38,42 @@ class Admission(SchedulerPlugin):
         self._gangs: dict[str, _Gang] = {}
         self._by_key: dict[Any, _Gang] = {}
         self._owners: set[str] = set()
+        self._withdrawn: set[str] = set()
+        """Gangs whose dismissal overtook their request."""
+        self._holding: set[str] = set()
+        self._roster = Roster(scheduler, self._lose)
         self._attempts = 0
         self._epoch = 0
         scheduler.handlers.update(
-            gpuflow_admit=self.admit, gpuflow_watch=self.watch, gpuflow_dismiss=self.dismiss
+            gpuflow_admit=self.admit,
+            gpuflow_watch=self.watch,
+            gpuflow_dismiss=self.dismiss,
+            gpuflow_release=self.release,
+            gpuflow_roster=self._roster.call,
         )
         scheduler.stream_handlers["gpuflow-failed"] = self._rank_failed
+        scheduler.stream_handlers["gpuflow-holding"] = self._note_holding
 
     async def admit(
-        self, name: str, client: str, members: list[str], keys: list[str]
+        self, name: str, client: str, members: dict[str, str], keys: list[str]
     ) -> dict[str, Any]:
-        if client not in self._scheduler.clients:  # it left while asking, and will never dismiss
+        """`members` has the id of the worker at each address."""
+        if client not in self._scheduler.clients or name in self._withdrawn:  # none will dismiss it
+            self._withdrawn.discard(name)
             return {"cancelled": True}
         gang = self._gangs[name] = _Gang(client, tuple(members), tuple(keys))
         self._by_key.update(dict.fromkeys(keys, gang))
         self._owners.add(client)
-        for address in members:
-            if address not in self._scheduler.workers:
+        for address, identity in members.items():
+            if not self._roster.has(address, identity):
                 self._end(gang, lost=address)
         self._admit_waiting()
         await gang.started.wait()
         return gang.outcome or {"attempt": gang.attempt, "epoch": gang.epoch}
 
     async def watch(self, name: str) -> dict[str, Any]:
-        gang = self._gangs[name]
+        if not (gang := self._gangs.get(name)):
+            return {"cancelled": True}
         await gang.ended.wait()
         return gang.outcome
 
@@ -68,6 +82,18 @@ class Admission(SchedulerPlugin):
             self._end(gang, cancelled=True)
             for key in gang.keys:
                 del self._by_key[key]
+        else:
+            self._withdrawn.add(name)
+
+    def release(self, members: list[str], keys: list[str]) -> None:
+        self._tell(members, op="gpuflow-release", keys=keys)
+
+    def valid_workers_downscaling(self, scheduler: Any, workers: list[Any]) -> list[Any]:
+        busy = {address for gang in self._gangs.values() for address in gang.members}
+        return [worker for worker in workers if worker.address not in busy | self._holding]
+
+    def _note_holding(self, is_holding: bool, worker: str) -> None:
+        (self._holding.add if is_holding else self._holding.discard)(worker)
 
     def _admit_waiting(self) -> None:
         """In order of arrival, so that a large gang is not starved by small ones."""
@@ -113,6 +139,10 @@ class Admission(SchedulerPlugin):
                 self._end(gang)
 
     def remove_worker(self, scheduler: Any, worker: str, **kwargs: Any) -> None:
+        self._holding.discard(worker)
+        self._lose(worker)
+
+    def _lose(self, worker: str) -> None:
         self._epoch += 1
         for gang in list(self._gangs.values()):
             if worker in gang.members:

@@ -6,22 +6,25 @@ import uuid
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
 from itertools import count
-from typing import Any
+from typing import Any, TypeVar
 
 import dask
 import numpy as np
 import psutil
 
 from gpuflow_workers.errors import Error
-from gpuflow_workers.ir import Layout, Partition
+from gpuflow_workers.ir import Equation, Layout, Partition, Shape, Var
 from gpuflow_workers.splits import Relabelled, Split
 from gpuflow_workers.store import Job
 
-from ..ir.program import Program
-from .data import MatrixData, Resident, Stored
+from ..ir.program import Program, Resplit
+from ..split import resolved
+from .background import Background
+from .data import Held, MatrixData, Resident, Stored, Token
 
+T = TypeVar("T")
+H = TypeVar("H", bound=Held)
 OWN_CLIENT = "gpuflow"
 """The name of a Dask client that an engine opens, and closes with itself."""
 Output = tuple[np.ndarray | Resident, np.ndarray | None]
@@ -32,9 +35,18 @@ class _Flag(threading.local):
     is_set = False
 
 
+class _Acting(threading.local):
+    backend: "Backend | None" = None
+
+
+acting = _Acting()
+"""Recipes are for the engine that runs them, whichever is current by then."""
+
+
 class Backend(ABC):
     device: str
-    ranks: int = 1
+    holders: tuple[str, ...] = ("local",)
+    """The id of each rank's worker."""
     client: Any = None
     """The Dask client, on a cluster."""
 
@@ -45,10 +57,9 @@ class Backend(ABC):
         """Starts the key of everything that this engine leaves on the workers."""
         self.serving = _Flag()
         """Whether this thread serves a feed or a tap, which the running gang may be waiting for."""
-        self._latest: threading.Thread | None = None
-        self._queueing = threading.Lock()
+        self.background = Background()
         self._numbers = count()
-        self._tokens: weakref.WeakValueDictionary[str, Resident] = weakref.WeakValueDictionary()
+        self._tokens: weakref.WeakValueDictionary[str, Token] = weakref.WeakValueDictionary()
 
     @abstractmethod
     def launch(self, jobs: Sequence[Job]) -> list[Any]:
@@ -75,6 +86,10 @@ class Backend(ABC):
     def close(self) -> None: ...
 
     @property
+    def ranks(self) -> int:
+        return len(self.holders)
+
+    @property
     def host_memory(self) -> int:
         """Over all the hosts of the workers."""
         return psutil.virtual_memory().total
@@ -95,29 +110,6 @@ class Backend(ABC):
                 "for them; work on the NumPy arrays, or keep them for afterwards"
             )
 
-    def later(self, work: Callable[[], Any]) -> Future[Any]:
-        """Does work on a thread, after whatever else was put off."""
-        future: Future[Any] = Future()
-
-        def run(earlier: threading.Thread | None) -> None:
-            if earlier:
-                earlier.join()
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(work())
-                except BaseException as error:
-                    future.set_exception(error)
-
-        with self._queueing:
-            # A thread for each, because OpenMP's waits are slower while a second team exists.
-            self._latest = threading.Thread(target=run, args=[self._latest], name="gpuflow-sync")
-            self._latest.start()
-        return future
-
-    def catch_up(self) -> None:
-        if self._latest not in (None, threading.current_thread()):
-            self._latest.join()
-
     def ready(self, future: Any) -> Any:
         """Waits for one of Dask's futures, and returns what stands for it in a graph of ours."""
         return future.result()
@@ -133,21 +125,27 @@ class Backend(ABC):
         """Has Dask call a function on each rank's arguments, which may be lazy, for a job's use."""
         return self.compute(*(dask.delayed(function)(*own) for own in args))
 
-    def token(self, layout: Layout | None = None) -> Resident:
-        order = self.order_token(layout.split) if layout and layout.split else None
-        token = Resident(f"{self.prefix}{next(self._numbers)}", layout, order)
+    def token(self) -> Token:
+        token = Token(f"{self.prefix}{next(self._numbers)}", self.holders)
         weakref.finalize(token, self.release, token.key).atexit = False
         self._tokens[token.key] = token
         return token
 
-    def order_token(self, split: Split) -> Resident | None:
-        return self._tokens[split.order.key] if isinstance(split.order, Relabelled) else None
+    def resident(self, shape: Shape, dtype: np.dtype, layout: Layout | None = None) -> Resident:
+        order = self.order_token(layout.split) if layout and layout.split else None
+        return Resident(self.token(), shape, dtype, layout, order)
+
+    def order_token(self, split: Split) -> Token | None:
+        return self._tokens.get(split.order.key) if isinstance(split.order, Relabelled) else None
 
     def ask(self, function: Callable[..., Any], *args: Any, each: Iterable[Any] = ()) -> list[Any]:
         """Runs a gang. If there is `each`, it has one more argument for each rank."""
         self.forbid_in_pump()
         own = [(last,) for last in each] or [()] * self.ranks
         return self.launch([Job(function, (*args, *last)) for last in own])
+
+    def ask_about(self, held: Held, function: Callable[..., Any]) -> list[Any]:
+        return self.persevere(lambda: self.ask(function, held.key), lambda: [held])
 
     def store(
         self,
@@ -159,9 +157,55 @@ class Backend(ABC):
     ) -> Stored:
         """Runs one of the jobs that leave a matrix's rows on the workers."""
         token = self.token()
-        summaries = self.ask(function, token.key, home, *args, each=each)
-        entries = Split(tuple(summary.entries for summary in summaries))
-        return Stored(token, (home.total, columns), summaries[0].dtype, home, entries)
+        dtypes, entries, prints = zip(
+            *self.ask(function, token.key, home, *args, each=each), strict=True
+        )
+        shape, fingerprint = (home.total, columns), sum(prints) % 2**64
+        return Stored(token, shape, dtypes[0], home, Split(entries), fingerprint=fingerprint)
+
+    def laid_out(self, given: Any, split: Split) -> Any:
+        """A resident array in this split, or anything else as it is. Hold it while it is used."""
+        if not isinstance(given, Resident) or given.layout == Layout(0, split):
+            return given
+        before, after = Var(0, given.shape, given.dtype, given.layout), Var(1, given.shape, given.dtype)
+        program = Program((before,), (Equation(Resplit(split), (before,), (after,)),), (after,))
+        return self.run(program, [given], set())[0][0]
+
+    # Only a cluster's workers change, so only it has more to do in the methods below.
+
+    def persevere(self, work: Callable[[], T], needs: Callable[[], Sequence[Any]] = tuple) -> T:
+        """Does work whose gangs must all have the same workers, again if one is lost.
+
+        First it brings the values that the work `needs` to those workers.
+        """
+        return work()
+
+    def require(self, needs: Sequence[Any]) -> None:  # noqa: B027
+        """Raises `WorkerLost` if one of these values is known to be lost for good."""
+
+    def make(self, recipe: Callable[..., H], *parents: Any, **once: Any) -> H:
+        """`recipe(*parents, **once)`. If the result is lost, `recipe(*parents)` replaces it."""
+        return recipe(*parents, **once)
+
+    def remember(self, array: Resident, host: np.ndarray) -> None:  # noqa: B027
+        """Keeps a host copy from which to replace an array."""
+
+    def welcome(self) -> None:  # noqa: B027
+        """Takes on the workers that have joined the cluster."""
+
+    def fitted(self, split: Split) -> Split:
+        """The nearest to a split that may have been made for other workers."""
+        return split
+
+    def resolved(self, split: Any, rows: int) -> Split:
+        return resolved(split, rows, self.ranks)
+
+
+def shares(given: Any, split: Split) -> list[Any]:
+    """What each rank's job is given for a vector in this split, a scalar, or None."""
+    if given is None or isinstance(given, Resident):
+        return [given and given.key] * len(split.sizes)
+    return [np.array(given[run] if given.shape else given) for run in split.runs()]
 
 
 def _own_scheduler(lazy: Sequence[Any]) -> Any:

@@ -3,36 +3,40 @@
 import asyncio
 import pickle
 import uuid
-from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import CancelledError, wait
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
 import dask
 import numpy as np
-from dask.utils import parse_timedelta
 from distributed import Client, Future, futures_of
 from distributed.protocol import to_serialize
 from scipy.sparse import issparse
 
 from gpuflow_workers import plugin
 from gpuflow_workers.blocks.block import nbytes
-from gpuflow_workers.errors import Error, WorkerLost
+from gpuflow_workers.errors import Error, Unreachable, WorkerLost
 from gpuflow_workers.host_calls import PickledFunction
 from gpuflow_workers.ir import Var
 from gpuflow_workers.store import Job
 
 from .admission import Admission
+from .crew import GLANCE_SECONDS, Crew
 from .data import Resident
+from .durations import configured_seconds
 from .gangs import GangBackend
 from .pumps import Pumps
 from .releases import Releases
-from .survey import choose_device, choose_transport, memory_sharers, survey_workers
 
-_LOOK_SECONDS = 1
 _INLINE_BYTES = 1 << 20
 """A larger job is scattered, which keeps it out of the scheduler's graph."""
+_RANK_PRIORITY = 1 << 20
+"""The other ranks idle while one waits behind ordinary tasks."""
+
+
+class GangCancelled(Error):
+    """Dask cancels every task when it restarts a cluster, before the workers go."""
 
 
 class ClusterBackend(GangBackend):
@@ -41,56 +45,63 @@ class ClusterBackend(GangBackend):
         self.client = client
         self.owned = ExitStack()
         """Closes whatever was started for this engine."""
-        abilities = survey_workers(client)
-        self.device = choose_device(device, abilities)
-        if len(abilities) > 1:
-            self.transport = choose_transport(self.device, abilities)
-        self._members = tuple(abilities)
-        self.ranks = len(self._members)
-        self._timeout = parse_timedelta(dask.config.get("gpuflow.timeout", "10 minutes"))
-        self._sharers = memory_sharers(self.device, abilities)
-        self._memories = {worker.host: worker.memory for worker in abilities.values()}
-        self._released = Releases(client, self._members)
+        self._timeout = configured_seconds("gpuflow.timeout", "1 hour")
+        self._interval = configured_seconds("gpuflow.checkpoint-interval", "30 s")
         client.register_plugin(Admission())
+        self.crew = Crew(client, device, self.background.raise_if_cancelled)
+        self.device = self.crew.device
+        self._follow_crew()
+        self._released = Releases(client, self.crew)
         client.register_plugin(plugin.RankPlugin())
+
+    def _follow_crew(self) -> None:
+        self.holders, self.transport = tuple(self.crew.members), self.crew.transport
+        self._members = tuple(member.address for member in self.crew.members.values())
 
     @property
     def host_memory(self) -> int:
-        return sum(self._memories.values())
+        hosts = (member.abilities for member in self.crew.members.values())
+        return sum({worker.host: worker.memory for worker in hosts}.values())
 
     def release(self, key: str) -> None:
         self._released.add(key)
 
     def ready(self, future: Future) -> Future:
-        self._await_all([future])
+        self.persevere(partial(self._await_all, [future]))
         return future
 
     def persist(self, *lazy: Any) -> list[Any]:
-        self._await_all(futures_of(lazy))  # another client's may not have reached the scheduler
-        persisted = list(dask.persist(*lazy, scheduler=self.client))
-        self._await_all(futures_of(persisted))
-        return persisted
+        def attempt() -> list[Any]:
+            self._await_all(futures_of(lazy))  # another client's may not have reached the scheduler
+            persisted = list(dask.persist(*lazy, scheduler=self.client))
+            self._await_all(futures_of(persisted))
+            return persisted
+
+        return self.persevere(attempt)
 
     def compute(self, *lazy: Any) -> list[Any]:
         futures = self.client.compute(list(lazy))
-        self._await_all(futures)
-        return self.client.gather(futures)
+
+        def attempt() -> list[Any]:
+            self._await_all(futures)
+            return self.crew.wait(partial(self.client.gather, futures, asynchronous=True))
+
+        return self.persevere(attempt)
 
     def for_ranks(self, function: Callable[..., Any], args: Sequence[Sequence[Any]]) -> list[Any]:
         """Loosely pinned, since a strictly pinned task would wait for ever for a lost worker."""
-        self._raise_if_lost()
         calls = []
         for own, address in zip(args, self._members, strict=False):
             with dask.annotate(workers=[address], allow_other_workers=True):
                 calls.append(dask.delayed(function)(*own))
         return self.client.compute(calls)
 
-    def chunks(self, resident: Resident, var: Var) -> list[Future]:
+    def chunks(self, array: Resident) -> list[Future]:
         """Each rank's rows of an array, as Dask's own data."""
-        self._raise_if_lost()
+        var = Var(0, array.shape, array.dtype, array.layout)
         futures = [
             self.client.submit(
-                plugin.read_rows, self.device, address, resident.key, var, rank, workers=[address]
+                plugin.read_rows, self.device, address, array.key, var, rank, workers=[address]
             )
             for rank, address in enumerate(self._members)
         ]
@@ -104,28 +115,34 @@ class ClusterBackend(GangBackend):
         name = f"gpuflow-{jobs[0].function.__name__}-{uuid.uuid4().hex}"
         # A gang is admitted only once its inputs are ready, and their errors are their own.
         self._await_all([arg for job in jobs for arg in job.args if isinstance(arg, Future)])
-        try:
-            return self._attempt(name, jobs, pumps)
-        except (OSError, CancelledError, KeyError) as error:
-            self._raise_if_lost(error)
-            raise
-        finally:
-            self._dismiss(name)
+        sent = [self._send(job, address) for job, address in zip(jobs, self._members, strict=True)]
+        with ExitStack() as ending:
+            ending.callback(self._dismiss, name)
+            attempt, futures, released = self._submit(name, sent)
+            if pumps:
+                pumps.start(partial(self._ask_ports, attempt), partial(self._dismiss, name))
+            if pumps and pumps.on_checkpoint:
+                collect = partial(self._collect, attempt, self._members, pumps.on_checkpoint)
+                ending.callback(self.crew.start(collect).cancel)
+            self._raise_for(self._ask("watch", futures, name=name), futures)
+            self._released.confirm(released)
+            return self._gather(futures)
 
     def _dismiss(self, name: str) -> None:
-        with suppress(OSError):
-            self._ask("dismiss", name=name)
+        if self.client.status == "running":
+            with suppress(OSError):
+                self.client.sync(self.client.scheduler.gpuflow_dismiss, name=name)
 
-    def _attempt(self, name: str, jobs: Sequence[Job], pumps: Pumps | None) -> list[Any]:
+    def _submit(self, name: str, sent: Sequence[Any]) -> tuple[int, list[Future], tuple[str, ...]]:
+        """The attempt's number, each rank's task, and the keys that they will free."""
         keys = [f"{name}-{rank}" for rank in range(self.ranks)]
-        sent = [self._send(job, address) for job, address in zip(jobs, self._members, strict=True)]
-        admitted = self._ask(
-            "admit", name=name, client=self.client.id, members=self._members, keys=keys
-        )
+        members = dict(zip(self._members, self.holders, strict=True))
+        admitted = self._ask("admit", name=name, client=self.client.id, members=members, keys=keys)
         self._raise_for(admitted, [])
         futures, released = [], tuple(self._released.pending())
         for rank, (key, job, address) in enumerate(zip(keys, sent, self._members, strict=True)):
             ticket = plugin.Ticket(
+                name,
                 admitted["attempt"],
                 admitted["epoch"],
                 rank,
@@ -135,18 +152,12 @@ class ClusterBackend(GangBackend):
                 self._timeout,
                 self.budget,
                 self.stripes,
-                self._sharers[rank],
+                self.crew.sharers[rank],
                 released,
             )
-            futures.append(
-                self.client.submit(plugin.run_rank, ticket, *job, key=key, workers=[address])
-            )
-        if pumps:
-            pumps.start(partial(self._ask_ports, admitted["attempt"]), partial(self._dismiss, name))
-        outcome = self._await(lambda: self.client.scheduler.gpuflow_watch(name=name), futures)
-        self._raise_for(outcome, futures)
-        self._released.confirm(released)
-        return self._gather(futures)
+            where = {"key": key, "workers": [address], "priority": _RANK_PRIORITY}
+            futures.append(self.client.submit(plugin.run_rank, ticket, *job, **where))
+        return admitted["attempt"], futures, released
 
     def _ask_ports(self, attempt: int, requests: list[tuple[Any, ...]]) -> list[Any]:
         """Straight to the workers: the scheduler sees none of it."""
@@ -158,12 +169,24 @@ class ClusterBackend(GangBackend):
                     attempt=attempt, request=parcel
                 )
             except OSError as error:
-                raise WorkerLost(
+                raise Unreachable(
                     f"a feed or a tap cannot reach worker {address}: {error}"
                 ) from error
             return plugin.opened(answer)
 
-        return self._await(lambda: asyncio.gather(*map(ask, self._members, requests)), [])
+        return self.crew.wait(lambda: asyncio.gather(*map(ask, self._members, requests)))
+
+    async def _collect(
+        self, attempt: int, members: Sequence[str], keep: Callable[[list[Any]], None]
+    ) -> None:
+        """Ranks save only while this waits, and a checkpoint counts only with all its parts."""
+        await asyncio.sleep(self._interval / 2)
+        with suppress(OSError):
+            while True:
+                asked = (self.client.rpc(a).gpuflow_checkpoint(attempt=attempt) for a in members)
+                if not all(parts := list(map(plugin.opened, await asyncio.gather(*asked)))):
+                    return
+                keep(parts)
 
     def _send(self, job: Job, address: str) -> tuple[Job | Future, dict[int, Future]]:
         """The job, and apart from it the arguments that Dask has to fill in."""
@@ -171,75 +194,52 @@ class ClusterBackend(GangBackend):
         job = Job(job.function, tuple(map(_sendable, job.args)))
         if sum(map(_nbytes, job.args)) <= _INLINE_BYTES:
             return job, awaited
-        self._raise_if_lost()  # or the scatter would wait for that worker
-        return self.client.scatter([job], workers=[address], hash=False, direct=True)[0], awaited
+        options = {"workers": [address], "hash": False, "direct": True, "asynchronous": True}
+        return self.crew.wait(partial(self.client.scatter, [job], **options))[0], awaited
 
     def _await_all(self, futures: list[Future]) -> None:
         for future in futures:
             while future.status != "finished":
-                try:
-                    future.exception(timeout=_LOOK_SECONDS)
-                except TimeoutError:
-                    self._raise_if_lost()
+                self.crew.raise_if_stopped(self.holders)
+                with suppress(TimeoutError):
+                    future.exception(timeout=2 * GLANCE_SECONDS)
                 if future.status in ("error", "cancelled"):
-                    self._raise_if_lost()
                     future.result()
 
     def _gather(self, futures: list[Future]) -> list[Any]:
-        return self._await(lambda: self.client.gather(futures, asynchronous=True), [])
+        return self.crew.wait(partial(self.client.gather, futures, asynchronous=True))
 
-    def _await(self, start: Callable[[], Awaitable[Any]], futures: list[Future]) -> Any:
-        """Dask would wait for ever for a pinned task whose worker has died, or that it refused."""
-
-        async def run() -> Any:
-            return await start()
-
-        running = asyncio.run_coroutine_threadsafe(run(), self.client.loop.asyncio_loop)
-        try:
-            while not wait([running], timeout=_LOOK_SECONDS).done:
-                self._raise_if_lost()
-                for future in futures:
-                    if future.status in ("error", "cancelled"):
-                        future.result()
-            return running.result()
-        finally:
-            running.cancel()
-
-    def _ask(self, question: str, **details: Any) -> Any:
-        if self.client.status != "running":
-            raise OSError("the Dask client is closed")
-        return self.client.sync(getattr(self.client.scheduler, f"gpuflow_{question}"), **details)
+    def _ask(self, question: str, futures: Sequence[Future] = (), **details: Any) -> Any:
+        name = f"gpuflow_{question}"
+        return self.crew.wait(lambda: getattr(self.client.scheduler, name)(**details), futures)
 
     def _raise_for(self, outcome: dict[str, Any], futures: list[Future]) -> None:
         if "lost" in outcome:
-            raise _lost(outcome["lost"])
+            raise Unreachable(f"worker {outcome['lost']} was lost")
         if "cancelled" in outcome:
-            self._raise_if_lost()
-            raise Error("the gang's tasks were cancelled")
+            raise GangCancelled("the gang's tasks were cancelled")
         if "failed" in outcome:
             (failure,) = self._gather([futures[outcome["failed"]]])
             raise pickle.loads(failure.pickled_error)
 
-    def _raise_if_lost(self, cause: BaseException | None = None) -> None:
-        if self.client.status != "running":
-            raise WorkerLost("the Dask client is closed, or has lost its scheduler") from cause
-        present = self.client.nthreads()
-        for address in self._members:
-            if address not in present:
-                raise _lost(address) from cause
-
     def stats(self) -> dict[str, dict[str, int]]:
-        self._raise_if_lost()
-        return self.client.run(
-            plugin.worker_stats, self.device, self._released.pending(), workers=list(self._members)
-        )
+        released = [*self._released.pending(), *self._released.on_their_way]
+        return self._run_on_present(plugin.worker_stats, self.device, released)
+
+    def _run_on_present(self, *call: Any) -> dict[str, Any]:
+        """It needs no turn, so another thread can call it while a gang runs."""
+        crew = self.crew
+        with crew.watched():
+            while True:
+                crew.call_roll()
+                with suppress(Unreachable):
+                    answers = crew.run_on(crew.present, *call, on_error="return")
+                    return {a: x for a, x in answers.items() if not isinstance(x, BaseException)}
 
     def close(self) -> None:
         self._released.close()
-        with self.owned, suppress(OSError):
-            if self.client.status == "running":
-                present = [a for a in self.client.nthreads() if a in self._members]
-                self.client.run(plugin.release_all, self.prefix, workers=present, on_error="ignore")
+        with self.owned, suppress(OSError, WorkerLost):
+            self._run_on_present(plugin.release_all, self.prefix)
 
 
 def _sendable(arg: Any) -> Any:
@@ -250,7 +250,3 @@ def _nbytes(arg: Any) -> int:
     if isinstance(arg, tuple):
         return sum(map(_nbytes, arg))
     return nbytes(arg) if issparse(arg) else arg.nbytes if isinstance(arg, np.ndarray) else 0
-
-
-def _lost(address: str) -> WorkerLost:
-    return WorkerLost(f"worker {address} is gone, with its rows; open a new engine and start again")

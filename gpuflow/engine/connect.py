@@ -14,7 +14,7 @@ from gpuflow_workers.devices.probe import gpu_count
 from gpuflow_workers.errors import Error
 
 from .backend import OWN_CLIENT
-from .cluster import ClusterBackend
+from .recovery import RecoveringBackend
 
 _LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 _connecting = threading.Lock()
@@ -22,7 +22,7 @@ _connecting = threading.Lock()
 
 def connect(
     client: Any, workers: int | None, device: str, current: Client | None
-) -> ClusterBackend:
+) -> RecoveringBackend:
     with ExitStack() as owned:
         if workers:
             client = owned.enter_context(_start(workers, device))
@@ -38,7 +38,7 @@ def connect(
             except OSError as error:
                 raise Error(f"no Dask scheduler answers at {client}: {error}") from error
             owned.callback(client.close)
-        backend = ClusterBackend(client, device)
+        backend = RecoveringBackend(client, device)
         backend.owned = owned.pop_all()
         return backend
 

@@ -1,7 +1,7 @@
 """What a program's inputs can be, besides host arrays and functions."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -9,16 +9,54 @@ from gpuflow_workers.errors import InputError
 from gpuflow_workers.ir import Layout, Partition, Shape
 from gpuflow_workers.splits import Split
 
+if TYPE_CHECKING:
+    from .lineage import Lineage
+
 
 @dataclass(frozen=True, eq=False)
-class Resident:
-    """A token for a value on the workers. The value is freed when the token is."""
+class Token:
+    """Stands for something on the workers, which is freed when the token is."""
 
     key: str
+    holders: tuple[str, ...]
+    """The id of the worker of each rank, when it was made."""
+
+
+@dataclass(eq=False)
+class Held:
+    """A value on the workers. When they change, it is moved or made again, under a new token."""
+
+    token: Token
+    shape: Shape
+    dtype: np.dtype
+    _: KW_ONLY
+    fingerprint: int = 0
+    lineage: "Lineage | None" = None
+    origin: str = ""
+    """The user's line that made it."""
+
+    @property
+    def key(self) -> str:
+        return self.token.key
+
+    def become(self, other: "Held") -> None:
+        """Takes the place of an equal value."""
+        own = {"fingerprint": self.fingerprint, "lineage": self.lineage, "origin": self.origin}
+        vars(self).update(vars(other) | own)
+
+
+@dataclass(eq=False)
+class Resident(Held):
+    """An array on the devices."""
+
     layout: Layout | None = None
     """An array without one is a snapshot, which no plan has placed yet."""
-    order: "Resident | None" = None
+    order: Token | None = None
     """Keeps the relabelling that its rows are in."""
+
+    @property
+    def split(self) -> Split | None:
+        return self.layout and self.layout.split
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,13 +73,10 @@ def as_declared(values: np.ndarray, shape: Shape) -> np.ndarray:
     return values
 
 
-@dataclass(frozen=True)
-class Stored:
+@dataclass(eq=False)
+class Stored(Held):
     """A matrix's rows, in the workers' host memory and the user's numbering."""
 
-    token: Resident
-    shape: Shape
-    dtype: np.dtype
     home: Split
     entries: Split
 
@@ -52,12 +87,14 @@ class Placement:
 
     relabel: str
     splits: tuple[Split, Split] | None = None
-    order: Resident | None = None
+    order: Token | None = None
+    chosen_for: tuple[str, ...] | None = None
+    """The workers, unless the splits are the user's."""
 
 
 @dataclass(frozen=True)
 class Prepared:
-    token: Resident
+    token: Token
     partition: Partition
     halo: str
     formats: tuple[dict[str, str], ...]

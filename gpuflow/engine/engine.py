@@ -11,7 +11,7 @@ import dask.config
 from gpuflow_workers.devices.probe import why_no_compiler, why_no_cuda
 from gpuflow_workers.errors import Error, InputError
 
-from .backend import OWN_CLIENT, Backend
+from .backend import OWN_CLIENT, Backend, acting
 from .local import LocalBackend
 from .reference import ReferenceBackend
 
@@ -51,7 +51,7 @@ class Engine:
 
     @property
     def workers(self) -> int:
-        """The number of ranks that rows are split over."""
+        """The number of ranks that rows are split over. On a cluster it can change."""
         return self._backend.ranks
 
     @property
@@ -67,8 +67,9 @@ class Engine:
         if not self.closed:
             self._backend.forbid_in_pump()
             try:
-                self._backend.catch_up()
+                self._backend.background.catch_up()
             finally:
+                self._backend.background.cancel_all()  # after Ctrl-C
                 _open.remove(self)
                 self._backend.close()
 
@@ -79,7 +80,9 @@ class Engine:
         _open.remove(self)
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if kind:
+            self._backend.background.cancel_all()
         self.close()
 
     def __repr__(self) -> str:
@@ -108,7 +111,7 @@ def current_engine() -> Engine:
 
 
 def current_backend() -> Backend:
-    return backend_of(current_engine())
+    return acting.backend or backend_of(current_engine())
 
 
 def _open_backend(client: Any, workers: int | None, device: str) -> Backend:

@@ -8,6 +8,7 @@ from typing import Any
 import dask.config
 from dask.utils import parse_bytes
 
+from gpuflow_workers.checkpoints import Schedule
 from gpuflow_workers.errors import InputError
 from gpuflow_workers.frame import Piece
 from gpuflow_workers.ir import Partition, Var
@@ -23,12 +24,12 @@ from ..compiler import compile_program
 from ..compiler.report import Report
 from ..ir.program import CheckFailed, Program
 from .backend import Backend, Output
-from .data import Chunked, MatrixData, Placement, Prepared, Resident, as_declared
+from .data import Chunked, MatrixData, Placement, Prepared, Resident, Token, as_declared
 from .pieces import divided, joined
 from .ports import Sink, Source, open_ports
 from .pumps import Pumps
 
-_KEPT_PLANS = 128
+KEPT_PLANS = 128
 
 
 class GangBackend(Backend):
@@ -41,7 +42,7 @@ class GangBackend(Backend):
         self.stripes = (
             None if stripes is None else whole_number("gpuflow.transfer-streams", stripes, most=64)
         )
-        self._plans: Recent[Plan] = Recent(_KEPT_PLANS)
+        self._plans: Recent[Any] = Recent(KEPT_PLANS)
         self._lock = threading.RLock()
 
     @abstractmethod
@@ -49,48 +50,68 @@ class GangBackend(Backend):
 
     def partition(self, matrix: MatrixData) -> Partition:
         with self._lock:
-            if matrix.prepared is None:
-                matrix.prepared = self._prepare(matrix)
-        return matrix.prepared.partition
+            return self._prepared(matrix).partition
+
+    def _prepared(self, matrix: MatrixData) -> Prepared:
+        if not (matrix.prepared and matrix.prepared.token.holders == self.holders):
+            matrix.prepared = None  # its room is needed
+            matrix.prepared = self._prepare(matrix)
+        return matrix.prepared
 
     def _prepare(self, matrix: MatrixData) -> Prepared:
         token, order, shared = self.token(), self.token(), matrix.placement
-        splits = shared.splits and _flip(shared.splits, matrix.flipped)
+        if shared.chosen_for not in (None, self.holders):
+            shared.splits = shared.order = shared.chosen_for = None
+        splits = shared.splits and (self.fitted(shared.splits[0]), self.fitted(shared.splits[1]))
+        splits = splits and _flip(splits, matrix.flipped)
         wanted = Wanted(splits, matrix.binding, shared.relabel, order.key, matrix.format)
-        summaries = self.ask(prepare, token.key, matrix.stored.token.key, wanted)
+        summaries = self.ask(prepare, token.key, matrix.stored.key, wanted)
         rows, columns, how, *_ = summaries[0]
         if (rows, columns) != splits:
             own = matrix.placement = Placement(shared.relabel) if splits else shared
             own.splits, own.order = _flip((rows, columns), matrix.flipped), self.order_token(rows)
+            own.chosen_for = self.holders
         packed = Split(tuple(summary.sent for summary in summaries)) if how == "packed" else None
         halo = Split(tuple(summary.received for summary in summaries))
         partition = Partition(rows, columns, packed, halo, matrix.stored.entries.total)
         return Prepared(token, partition, how, tuple(summary.formats for summary in summaries))
 
-    def _plan(self, program: Program) -> Plan:
+    def _plan(self, program: Program, inputs: Sequence[Any]) -> Plan:
         with self._lock:
             return self._plans.get(program, lambda: compile_program(program, self.ranks))
 
     def run(self, program: Program, inputs: Sequence[Any], fetch: set[int]) -> list[Output]:
-        plan = self._plan(program)
+        plan = self._plan(program, inputs)
+        pumps = Pumps(self, plan, open_ports(inputs))
+        return self._execute(plan, len(program.outputs), inputs, fetch, pumps)
+
+    def _execute(
+        self,
+        plan: Plan,
+        outputs: int,
+        inputs: Sequence[Any],
+        fetch: set[int],
+        pumps: Pumps,
+        schedule: Schedule | None = None,
+    ) -> list[Output]:
+        """The plan may have one more output, the status of its checks."""
         # Scalars are kept on the host: they go in with the next run's arguments for nothing.
-        tokens = [self.token(var.layout) if var.shape else None for var in plan.outputs]
-        keys = tuple(token.key if token else None for token in tokens)
-        wanted = [p for p, token in enumerate(tokens) if p in fetch or token is None]
+        kept = [self.resident(v.shape, v.dtype, v.layout) if v.shape else None for v in plan.outputs]
+        keys = tuple(array.key if array else None for array in kept)
+        wanted = [p for p, array in enumerate(kept) if p in fetch or array is None]
         fetches = [wanted, *[[p for p in wanted if plan.outputs[p].split]] * (self.ranks - 1)]
         shares = [self._shares(*pair) for pair in zip(plan.inputs, inputs, strict=True)]
-        jobs = [Job(run, (plan, keys, *own)) for own in zip(fetches, *shares, strict=True)]
+        jobs = [Job(run, (plan, keys, schedule, *own)) for own in zip(fetches, *shares, strict=True)]
         pieces: dict[int, list[Piece]] = {position: [] for position in wanted}
-        for positions, outcome in zip(fetches, self._served(jobs, plan, inputs), strict=True):
+        for positions, outcome in zip(fetches, self._served(jobs, pumps), strict=True):
             for position, piece in zip(positions, outcome.pieces, strict=True):
                 pieces[position].append(piece)
         values = {p: joined(parts, plan.outputs[p]) for p, parts in pieces.items()}
-        if code := values.get(len(program.outputs)):
+        if code := values.get(outputs):
             raise CheckFailed(int(code))
-        return [(tokens[p] or values[p].copy(), values.get(p)) for p in range(len(program.outputs))]
+        return [(kept[p] or values[p].copy(), values.get(p)) for p in range(outputs)]
 
-    def _served(self, jobs: Sequence[Job], plan: Plan, inputs: Sequence[Any]) -> list[Outcome]:
-        pumps = Pumps(self, plan, open_ports(inputs))
+    def _served(self, jobs: Sequence[Job], pumps: Pumps) -> list[Outcome]:
         try:
             outcomes = self.launch(jobs, pumps)
         except BaseException as error:
@@ -104,7 +125,7 @@ class GangBackend(Backend):
         if isinstance(given, MatrixData):
             assert given.prepared
             given = given.prepared.token
-        if isinstance(given, Resident):
+        if isinstance(given, Resident | Token):
             return [given.key] * self.ranks
         if not var.is_array:
             return [None if isinstance(given, Source | Sink) else given] * self.ranks
@@ -118,7 +139,7 @@ class GangBackend(Backend):
         prepared = {p: x.prepared for p, x in enumerate(inputs) if isinstance(x, MatrixData)}
         matrices = {p: (matrix.halo, matrix.formats) for p, matrix in prepared.items() if matrix}
         hosts = {p for p, var in enumerate(program.inputs) if var.is_array and not var.layout}
-        report = Report(self._plan(program), self.ranks, self.transport != "comms")
+        report = Report(self._plan(program, inputs), self.ranks, self.transport != "comms")
         return "\n".join(report.lines(matrices, hosts))
 
 

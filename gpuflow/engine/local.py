@@ -28,6 +28,7 @@ class LocalBackend(GangBackend):
     def launch(self, jobs: Sequence[Job], pumps: Pumps | None = None) -> list[Any]:
         gang = Gang()
         inbox = gang.inbox
+        self.background.on_cancel(partial(inbox.abort, Aborted("the sync point was cancelled")))
         try:
             if pumps:
                 stop = partial(inbox.abort, Aborted("a feed or a tap failed"))
@@ -37,8 +38,8 @@ class LocalBackend(GangBackend):
             inbox.publish(None)
 
     def take_in(self, given: Any) -> Resident | None:
-        token = self.token()
-        return token if self._runtime.take_in(token.key, given) else None
+        array = self.resident(given.shape, given.dtype)
+        return array if self._runtime.take_in(array.key, given) else None
 
     def release(self, key: str) -> None:
         self._runtime.release(key)

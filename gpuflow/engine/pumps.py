@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from gpuflow_workers.checkpoints import Saved
 from gpuflow_workers.devices.local import is_cupy
 from gpuflow_workers.errors import WorkerLost
 from gpuflow_workers.plan import Plan
@@ -27,8 +28,15 @@ class Pumps:
         """Why a feed gave no more. It matters only if the loop asks for more."""
         self._failures: list[BaseException] = []
         self._is_over = False
+        self._ending = threading.Lock()
+        self.has_had_effects = False
+        """Whether a feed may have been read or a tap has fired, so that the run cannot repeat."""
+        self.on_checkpoint: Callable[[list[Saved]], None] | None = None
+        """Takes each rank's part of a checkpoint, on a cluster."""
 
     def start(self, ask: Ask, abort: Callable[[], None]) -> None:
+        self.has_had_effects = bool(self._feeds)
+
         def serve(pump: Callable[..., None], *args: Any) -> None:
             self._backend.serving.is_set = True
             try:
@@ -63,7 +71,11 @@ class Pumps:
                 return
 
     def _tap(self, ask: Ask) -> None:
-        while all(parts := ask([("take",)] * self._backend.ranks)) and not self._is_over:
+        while all(parts := ask([("take",)] * self._backend.ranks)):
+            with self._ending:
+                if self._is_over:
+                    return
+                self.has_had_effects = True
             port = parts[0].port
             by_variable = zip(*(part.pieces for part in parts), strict=True)
             pairs = zip(by_variable, self._variables[port], strict=True)
@@ -76,7 +88,8 @@ class Pumps:
 
     def raise_cause_of(self, error: BaseException) -> None:
         """Ends the pumps of a gang that has failed. If it was because of them, raises why."""
-        self._is_over = True
+        with self._ending:
+            self._is_over = True
         if isinstance(error, FeedEnded):
             raise self._endings.pop(error.port) from None
         if self._failures and isinstance(error, Exception) and not isinstance(error, WorkerLost):

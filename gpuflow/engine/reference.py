@@ -45,7 +45,7 @@ class ReferenceBackend(Backend):
 
     def _on_host(self, given: Any) -> Any:
         if isinstance(given, MatrixData):
-            return self._store.blocks[given.stored.token.key].rows()
+            return self._store.blocks[given.stored.key].rows()
         return self._store.arrays[given.key] if isinstance(given, Resident) else given
 
     def explain(self, program: Program, inputs: Sequence[Any]) -> str:

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from distributed import Client
 
-from gpuflow_workers import plugin
+from .crew import Crew
 
 _BATCH_SECONDS = 0.1
 
@@ -14,13 +14,15 @@ _BATCH_SECONDS = 0.1
 class Releases:
     """Keys go with the next gang, or by themselves if none comes soon. A repeat is harmless."""
 
-    def __init__(self, client: Client, members: tuple[str, ...]) -> None:
+    def __init__(self, client: Client, crew: Crew) -> None:
         self._client = client
         self._loop = client.loop
-        self._members = list(members)
+        self._crew = crew
         self._keys: set[str] = set()
         self._sending = False
         self._closed = False
+        self.on_their_way: list[str] = []
+        """The scheduler passes them on before any later task, but perhaps after a direct call."""
 
     def add(self, key: str) -> None:
         """Called by the garbage collector, in any thread."""
@@ -45,10 +47,9 @@ class Releases:
             while self._keys and self._is_open():
                 await asyncio.sleep(_BATCH_SECONDS)
                 if (keys := self.pending()) and self._is_open():
-                    with suppress(OSError):  # a lost worker is reported by the next gang
-                        await self._client.run(
-                            plugin.release, keys, workers=self._members, on_error="ignore"
-                        )
+                    members, self.on_their_way = list(self._crew.present.values()), keys
+                    with suppress(OSError):  # a lost scheduler is reported by the next gang
+                        await self._client.scheduler.gpuflow_release(members=members, keys=keys)
                     self.confirm(keys)
         finally:
             self._sending = False

@@ -1,29 +1,17 @@
-"""Asks a cluster's workers what they can run, and chooses the device and the transport."""
-
-import dask.config
-from distributed import Client
+"""From what a cluster's workers can run, chooses the device and the transport."""
 
 from gpuflow_workers import __version__
-from gpuflow_workers.devices.probe import Abilities, abilities
+from gpuflow_workers.devices.probe import Abilities
 from gpuflow_workers.errors import Error, InputError
 
-_PATIENCE_SECONDS = 30
 _INSECURE = ("tcp", "ucx", "ucxx", "inproc", "ws")
 
 
-def survey_workers(client: Client) -> dict[str, Abilities]:
-    """By address, in the order of the ranks: those of one host are neighbours."""
-    try:
-        client.wait_for_workers(1, timeout=_PATIENCE_SECONDS)
-    except TimeoutError:
-        raise Error(f"no worker has joined the cluster in {_PATIENCE_SECONDS} s") from None
-    found = dict(sorted(client.run(abilities, on_error="return").items()))
-    for address, answer in found.items():
-        if isinstance(answer, BaseException):
-            raise Error(f"worker {address} cannot run gpuflow ({answer!r}); install it there")
-        if answer.version != __version__:
-            raise Error(f"worker {address} has gpuflow {answer.version}, but this is {__version__}")
-    return found
+def require_same_version(address: str, answer: Abilities | BaseException) -> None:
+    if isinstance(answer, BaseException):
+        raise Error(f"worker {address} cannot run gpuflow ({answer!r}); install it there")
+    if answer.version != __version__:
+        raise Error(f"worker {address} has gpuflow {answer.version}, but this is {__version__}")
 
 
 def choose_device(asked: str, workers: dict[str, Abilities]) -> str:
@@ -35,8 +23,9 @@ def choose_device(asked: str, workers: dict[str, Abilities]) -> str:
     return asked
 
 
-def choose_transport(device: str, workers: dict[str, Abilities]) -> str:
-    asked = dask.config.get("gpuflow.transport", "auto")
+def choose_transport(asked: str, device: str, workers: dict[str, Abilities]) -> str:
+    if len(workers) == 1:
+        return "solo"
     if asked not in ("auto", "nccl", "shared", "comms"):
         raise InputError(f"gpuflow.transport must be auto, nccl, shared or comms, not {asked!r}")
     direct = "nccl" if device == "cuda" else "shared"

@@ -14,7 +14,7 @@ from gpuflow_workers.ir import Shape
 
 from ..engine.engine import current_backend
 from . import build, indexing
-from .evaluate import evaluate
+from .evaluate import checkpoint, evaluate
 from .hosts import is_lazy, is_worth_a_direct_copy, snapshot
 from .promotion import (
     PYTHON_TYPES,
@@ -100,6 +100,11 @@ class Array:
     def persist(self) -> Self:
         """Computes the array, and leaves it on the devices."""
         evaluate([self._value], fetch=False)
+        return self
+
+    def checkpoint(self) -> Self:
+        """As `persist`. On a cluster, this process also keeps a copy, which outlives the workers."""
+        checkpoint(self._value)
         return self
 
     def to_dask(self) -> Any:

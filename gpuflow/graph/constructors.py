@@ -15,10 +15,11 @@ from gpuflow_workers.jobs import matrices
 from ..engine.data import Stored
 from ..engine.engine import current_backend
 from ..split import MatrixSplit, of_rows
+from . import recipes
 from .hosts import is_lazy
 from .matrix import Matrix, as_sparse, of_sparse, reformatted
 from .sources import canonical_csr
-from .sparse import Sparse, home_split, placed, store_whole
+from .sparse import Sparse, placed
 
 
 def csr(
@@ -53,7 +54,7 @@ def _from_source(source: Any, shape: Shape | None, split: MatrixSplit | None) ->
         return adopt(canonical_csr(source, shape), split)
     from .dask_sources import store_lazy
 
-    return of_stored(store_lazy(source, shape, of_rows(split)), split)
+    return new_matrix(store_lazy, source, shape, split=split)
 
 
 def csr_from_rows(
@@ -81,16 +82,24 @@ def generated(
     rows: Callable[[int, int], csr_array], shape: Shape, split: MatrixSplit | None = None
 ) -> Matrix:
     """For a function that makes new, canonical rows."""
-    home = home_split(shape, split)
-    return of_stored(current_backend().store(matrices.generate, home, shape[1], rows), split)
+    return new_matrix(recipes.generated, rows, shape, split=split)
 
 
 def adopt(matrix: csr_array, split: MatrixSplit | None = None) -> Matrix:
     """For a canonical matrix that nothing else will change."""
-    return of_stored(store_whole(matrix, split), split)
+    return new_matrix(recipes.whole, matrix, split=split)
 
 
-def of_stored(stored: Stored, split: MatrixSplit | None = None) -> Matrix:
+def new_matrix(
+    recipe: Callable[..., Stored], *source: Any, split: MatrixSplit | None = None, **once: Any
+) -> Matrix:
+    """An explicit split was written for the present workers, so only the default takes on more."""
+    backend = current_backend()
+    if split is None:
+        backend.welcome()
+    else:
+        once["split"] = of_rows(split)
+    stored = backend.make(recipe, *source, **once)
     return of_sparse(Sparse(placed(stored, split)))
 
 

@@ -78,10 +78,14 @@ def to_dask(value: Value) -> da.Array:
     backend: Any = backend_of(engine_of([value]))
     if not (backend.client and value.shape and value.shape[0]):
         return da.from_array(evaluate([value], fetch=True)[0], name=False)
-    split = Split.even(value.shape[0], backend.ranks)
-    value = build.resplit(value, split)
+    value = build.resplit(value, Split.even(value.shape[0], backend.ranks))
     evaluate([value], fetch=False)
-    futures = backend.chunks(value.data, Var(0, value.shape, value.dtype, value.layout))
+
+    def read() -> tuple[Split, list[Any]]:
+        split = Split.even(value.shape[0], backend.ranks)
+        return split, backend.chunks(backend.laid_out(value.data, split))
+
+    split, futures = backend.persevere(read, lambda: [value.data])
     meta = np.empty((0,) * len(value.shape), value.dtype)
     pairs = zip(futures, split.sizes, strict=True)
     return da.concatenate(

@@ -26,12 +26,12 @@ from ..split import Explicit
 from .dask_arrays import dask_arrays
 from .hosts import is_future, snapshot
 from .sources import canonical_csr, index_array
-from .sparse import home_split
+from .recipes import home_split
 
 Triples = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
-def store_lazy(source: Any, shape: Shape | None, split: Explicit | None) -> Stored:
+def store_lazy(source: Any, shape: Shape | None, split: Explicit | None = None) -> Stored:
     match source:
         case tuple((data, (row, column))):
             return _store_columns(data, row, column, shape, split)
@@ -70,7 +70,7 @@ def _store_blocks(blocks: Sequence[Any], shape: Shape | None, split: Explicit | 
         cuts = zip(checked, (overlap(rows, run) for rows in given.runs()), strict=True)
         pieces = [block[cut] for block, cut in cuts if cut.start < cut.stop]
         own.append((widths[0], dtype, *pieces))
-    return backend.store(matrices.store, home, widths[0], each=backend.for_ranks(_stacked, own))
+    return backend.store(matrices.take, home, widths[0], each=backend.for_ranks(_stacked, own))
 
 
 def _checked_block(block: Any, number: int) -> sparse.csr_array:
@@ -122,7 +122,7 @@ def store_triples(
         (run.start, (run.stop - run.start, shape[1]), dtype, *(pieces[rank] for pieces in dealt))
         for rank, run in enumerate(home.runs())
     ]
-    return backend.store(matrices.store, home, shape[1], each=backend.for_ranks(_summed, own))
+    return backend.store(matrices.take, home, shape[1], each=backend.for_ranks(_summed, own))
 
 
 def _dealt(triples: Triples, sizes: tuple[int, ...], shape: Shape) -> list[Triples]:

@@ -28,6 +28,15 @@ def evaluate(wanted: Sequence[Value], fetch: bool) -> list[Any]:
     return evaluate_on(ready_backend(wanted), wanted, fetch)
 
 
+def checkpoint(value: Value) -> None:
+    backend = ready_backend([value])
+    with backend.sync_lock:
+        evaluate_on(backend, [value], fetch=False)
+        if backend.client and isinstance(value.data, Resident):
+            (host,) = evaluate_on(backend, [value], fetch=True)
+            backend.remember(value.data, host)
+
+
 def ready_backend(wanted: Sequence[Value]) -> Backend:
     """The current one, once it is sure that a sync point can be here."""
     forbid_in_trace()
@@ -63,7 +72,7 @@ def _pending_results(node: Node) -> list[Value]:
 
 
 def _run(backend: Backend, wanted: Sequence[Value], fetch: bool) -> dict[Value, Any]:
-    program, inputs, outputs = _program(wanted)
+    program, inputs, outputs = _program(backend, wanted)
     positions = set(range(len(set(wanted)))) if fetch else set()
     try:
         results = backend.run(program, _as_data(inputs), positions)
@@ -72,21 +81,21 @@ def _run(backend: Backend, wanted: Sequence[Value], fetch: bool) -> dict[Value, 
     fetched = {}
     for value, (kept, fetched[value]) in zip(outputs, results, strict=True):
         value.data, value.node, value.depth = kept, None, 0
-        value.layout = kept.layout if isinstance(kept, Resident) else None
     return fetched
 
 
 def describe(wanted: Sequence[Value]) -> str:
     backend = ready_backend(wanted)
     with backend.sync_lock:
-        program, inputs, _ = _program(wanted)
+        program, inputs, _ = _program(backend, wanted)
         return backend.explain(program, _as_data(inputs))
 
 
-def _program(wanted: Sequence[Value]) -> tuple[Program, list[Value], list[Value]]:
+def _program(backend: Backend, wanted: Sequence[Value]) -> tuple[Program, list[Value], list[Value]]:
     """With its inputs and its outputs, of which the first are those wanted."""
     ancestors = ancestry(wanted, lambda value: True)
     inputs = [value for value in ancestors if value.node is None]
+    backend.require([value.data for value in inputs])
     nodes = dict.fromkeys(value.node for value in ancestors if value.node)
     computed = [value for node in nodes for value in _pending_results(node)]
     unplaced = [v for v in inputs if isinstance(v.data, _ARRAYS) and v.shape and not v.layout]

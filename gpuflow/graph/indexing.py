@@ -16,9 +16,9 @@ from ..compiler.wishes import LONG_AXIS
 from ..engine.data import MatrixData
 from ..engine.engine import Engine, current_backend
 from ..split import Block
-from . import build
-from .sparse import home_split, placed, store_whole
-from .tracing import user_line
+from . import build, recipes
+from .sparse import placed
+from ..lines import user_line
 from .values import Value, engine_of, leaf
 
 _ALL = slice(None)
@@ -147,10 +147,11 @@ def _host_positions(item: Any, length: int) -> np.ndarray:
 def _selection(item: Any, length: int) -> MatrixData:
     """As a sparse product, picking rows moves only the rows picked."""
     if isinstance(item, range):
-        home, rows = home_split((len(item), length)), partial(_selecting_rows, item, length)
-        return placed(current_backend().store(matrices.generate, home, length, rows), Block())
+        rows = partial(_selecting_rows, item, length)
+        return placed(current_backend().make(recipes.generated, rows, (len(item), length)), Block())
     indices = _host_positions(item, length)
-    return placed(store_whole(_selecting_rows(indices, length, 0, len(indices))), Block())
+    selecting = _selecting_rows(indices, length, 0, len(indices))
+    return placed(current_backend().make(recipes.whole, selecting), Block())
 
 
 def _selecting_rows(item: Any, length: int, start: int, stop: int) -> csr_array:

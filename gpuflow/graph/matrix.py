@@ -17,7 +17,7 @@ from gpuflow_workers.splits import Split
 from .array import Array, as_array, as_operand, as_value
 from .promotion import Operand, result_type
 from .sparse import Sparse
-from .sync import shares, sync_in
+from .sync import computed, sync_in
 from .terms import Term, merged
 from .tracing import forbid_traced
 
@@ -180,8 +180,7 @@ class Matrix:
         forbid_traced([as_value(values)])
         if values.shape != (self.nnz,):
             raise InputError(f"the matrix has {self.nnz:,} entries, but values has {values.shape}")
-        _held, parts = shares(values, self._sparse.stored.entries)
-        return of_sparse(self._sparse.with_values(parts))
+        return of_sparse(self._sparse.with_values(computed(values, self._sparse.stored.entries)))
 
     def to_scipy(self) -> csr_array:
         """The whole matrix, in this process."""

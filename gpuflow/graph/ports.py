@@ -14,7 +14,8 @@ from . import trees
 from .array import Array, as_array, as_value, hold
 from .evaluate import evaluate
 from .likes import Likes
-from .tracing import current_condition, current_trace, user_line
+from .tracing import current_condition, current_trace
+from ..lines import user_line
 from .values import Type, Value, apply, leaf
 
 

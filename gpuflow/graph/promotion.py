@@ -10,7 +10,7 @@ from gpuflow_workers.dtypes import supported
 from gpuflow_workers.errors import InputError
 
 from . import build
-from .tracing import user_line
+from ..lines import user_line
 from .values import Value
 
 PYTHON_TYPES = {"b": bool, "i": int, "f": float, "c": complex}

@@ -17,10 +17,11 @@ from gpuflow_workers.ir import Layout, Shape
 from gpuflow_workers.jobs import matrices, prepare
 from gpuflow_workers.splits import Split, overlap
 
-from ..engine.backend import Backend
-from ..engine.data import MatrixData, Placement, Stored
+from ..engine.backend import Backend, H
+from ..engine.data import MatrixData, Placement, Resident, Stored
 from ..engine.engine import backend_of, current_backend
-from ..split import MatrixSplit, of_rows, resolved
+from ..split import MatrixSplit, of_rows
+from . import recipes
 from .values import Value, engine_of, leaf
 
 
@@ -33,30 +34,13 @@ def placed(
         raise InputError(f"gpuflow.relabel must be one of {', '.join(METHODS)}, not {relabel!r}")
     if split is None:
         return MatrixData(stored, Placement(relabel), format)
-    (rows, columns), ranks = stored.shape, len(stored.home.sizes)
-    by_rows = resolved(of_rows(split), rows, ranks)
+    (rows, columns), backend = stored.shape, current_backend()
+    by_rows = backend.resolved(of_rows(split), rows)
     if isinstance(split, tuple):
-        splits = by_rows, resolved(split[1], columns, ranks)
+        splits = by_rows, backend.resolved(split[1], columns)
     else:
-        splits = by_rows, by_rows if rows == columns else Split.even(columns, ranks)
+        splits = by_rows, by_rows if rows == columns else Split.even(columns, backend.ranks)
     return MatrixData(stored, Placement(relabel, splits), format, binding=True)
-
-
-def home_split(shape: Shape, split: MatrixSplit | None = None) -> Split:
-    """Where a new matrix's rows are stored. Preparing it may move them."""
-    ranks = current_backend().ranks
-    for length in shape:
-        Split.even(length, ranks).require_within_limit()
-    if split is None:
-        return Split.even(shape[0], ranks)
-    return resolved(of_rows(split), shape[0], ranks).natural
-
-
-def store_whole(matrix: csr_array, split: MatrixSplit | None = None) -> Stored:
-    """For a canonical matrix that nothing else will change."""
-    home = home_split(matrix.shape, split)
-    blocks = [matrix[run] for run in home.runs()] if len(home.sizes) > 1 else [matrix]
-    return current_backend().store(matrices.store, home, matrix.shape[1], each=blocks)
 
 
 def row_positions(split: Split) -> np.ndarray:
@@ -70,7 +54,6 @@ class Sparse:
     def __init__(self, data: MatrixData) -> None:
         self.data = data
         self.stored = data.stored
-        self.key = data.stored.token.key
         self.value = leaf(data, data.stored.shape, data.stored.dtype)
         self._transpose: Callable[[], Sparse | None] = lambda: None
 
@@ -109,10 +92,7 @@ class Sparse:
     def transposed(self) -> "Sparse":
         transpose = self._transpose()
         if transpose is None:
-            rows, columns = self.stored.shape
-            home = self.stored.home if rows == columns else home_split((columns, rows))
-            stored = self._backend.store(matrices.transpose, home, rows, self.key)
-            transpose = self._relative(stored, flip=True)
+            transpose = self._relative(self._made(recipes.transposed), flip=True)
             self._transpose, transpose._transpose = lambda: transpose, weakref.ref(self)
         return transpose
 
@@ -121,44 +101,36 @@ class Sparse:
 
     @cached_property
     def _conjugate(self) -> "Sparse":
-        return self._revalued(matrices.conjugate, ())
+        return self._relative(self._made(recipes.conjugated))
 
-    def with_values(self, each: Iterable[Any]) -> "Sparse":
-        return self._revalued(matrices.with_values, each)
-
-    def _revalued(self, job: Callable[..., Any], each: Iterable[Any]) -> "Sparse":
-        home, columns = self.stored.home, self.stored.shape[1]
-        return self._relative(self._backend.store(job, home, columns, self.key, each=each))
+    def with_values(self, values: Any) -> "Sparse":
+        return self._relative(self._made(recipes.revalued, values))
 
     def inverse_blocks(self, size: int, dtype: np.dtype) -> "Sparse":
-        """The inverses of the diagonal blocks of `size` rows. Each is stored on one rank."""
-        rows = self.stored.shape[0]
-        cuts = [min(-(-bound // size) * size, rows) for bound in self.stored.home.bounds]
-        home = Split(tuple(np.diff(cuts).tolist()))
-        job = matrices.inverse_blocks
-        return self._relative(self._backend.store(job, home, rows, self.key, size, dtype))
+        """The inverses of the diagonal blocks of `size` rows."""
+        return self._relative(self._made(recipes.inverse_blocks, size, dtype))
 
     def diagonal(self) -> Value:
-        on_it = (overlap(run, slice(0, self.stored.shape[1])) for run in self.stored.home.runs())
-        split = Split(tuple(run.stop - run.start for run in on_it))
-        return self._vector(matrices.diagonal, split, self.stored.dtype)
+        return self._vector(recipes.diagonal)
 
     def row_sums(self, dtype: np.dtype) -> Value:
-        return self._vector(matrices.row_sums, self.stored.home, dtype, dtype)
+        return self._vector(recipes.row_sums, dtype)
 
     def column_sums(self, dtype: np.dtype) -> Value:
-        split = home_split(self.stored.shape[::-1])
-        return self._vector(matrices.column_sums, split, dtype, dtype, split)
+        return self._vector(recipes.column_sums, dtype)
 
-    def _vector(self, job: Callable[..., Any], split: Split, dtype: np.dtype, *args: Any) -> Value:
-        token = self._backend.token(Layout(0, split))
-        self._backend.ask(job, token.key, self.key, *args)
-        return leaf(token, (split.total,), dtype, token.layout)
+    def _vector(self, recipe: Callable[..., Resident], *args: Any) -> Value:
+        vector = self._made(recipe, *args)
+        return leaf(vector, vector.shape, vector.dtype)
+
+    def _made(self, recipe: Callable[..., H], *args: Any) -> H:
+        return self._backend.make(recipe, self.stored, *args)
 
     def smallest(self) -> tuple[Any, int] | None:
         """The least entry, and its row."""
-        return min(filter(None, self._backend.ask(matrices.smallest, self.key)), default=None)
+        by_rank = self._backend.ask_about(self.stored, matrices.smallest)
+        return min(filter(None, by_rank), default=None)
 
     def to_scipy(self) -> csr_array:
-        blocks = backend_of(self.value.engine).ask(matrices.fetch, self.key)
+        blocks = backend_of(self.value.engine).ask_about(self.stored, matrices.fetch)
         return vstack(blocks, "csr") if len(blocks) > 1 else blocks[0].copy()

@@ -9,9 +9,8 @@ from gpuflow_workers.calls import Host
 from gpuflow_workers.errors import Error, InputError
 from gpuflow_workers.splits import Split
 
-from ..engine.data import Resident
-from ..engine.engine import current_engine
-from ..split import Explicit, resolved
+from ..engine.engine import current_backend
+from ..split import Explicit
 from . import build, trees
 from .array import Array, as_array, as_value
 from .evaluate import describe, evaluate, evaluate_on, ready_backend
@@ -33,7 +32,7 @@ def sync_in(host: Any, *, split: Explicit | None = None) -> Array:
     if not array.shape:
         raise InputError("a scalar has no rows to split")
     return Array(
-        build.resplit(as_value(array), resolved(split, len(array), current_engine().workers))
+        build.resplit(as_value(array), current_backend().resolved(split, len(array)))
     )
 
 
@@ -46,22 +45,21 @@ def known(*arrays: Array) -> list[Any] | None:
         return [host[()] for host in evaluate(values, fetch=True)]
 
 
-def shares(x: Array, split: Split) -> tuple[Value, list[Any]]:
-    """What each rank's job is given for a scalar or a vector, and what keeps that valid."""
+def computed(x: Array, split: Split) -> Any:
+    """A scalar or a vector as a recipe's parent: on the host, or on the devices in this split."""
     value = as_value(x)
     if not isinstance(value.data, np.ndarray):
         value = build.resplit(value, split) if x.shape else value
         with outside_loops():
             evaluate([value], fetch=False)
-    if isinstance(value.data, Resident):
-        return value, [value.data.key] * len(split.sizes)
-    return value, [np.array(value.data[run] if x.shape else value.data) for run in split.runs()]
+    return value.data
 
 
 def sync_out(*arrays: Any, wait: bool = True) -> Any:
     """Runs what the arrays need, together. Returns one NumPy array for one, and else a tuple.
 
-    With `wait=False` it returns a `concurrent.futures.Future` of that at once.
+    With `wait=False` it returns a `concurrent.futures.Future` of that at once. Cancelling that
+    stops the work, even after it has begun.
     """
     held = list(map(as_array, arrays))
     wanted = list(map(as_value, held))
@@ -71,7 +69,7 @@ def sync_out(*arrays: Any, wait: bool = True) -> Any:
         values = [host[()] for host in evaluate_on(backend, wanted, fetch=True)]
         return values[0] if len(held) == 1 else tuple(values)
 
-    return fetch() if wait else backend.later(fetch)
+    return fetch() if wait else backend.background.submit(fetch)
 
 
 def persist(*arrays: Array) -> None:

@@ -1,19 +1,20 @@
 """A matrix is a sum of terms, and stays one when scaled, added or multiplied by a diagonal."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpuflow_workers.ir import Shape
-from gpuflow_workers.jobs import matrices
 from gpuflow_workers.splits import Split
 
 from ..engine.engine import current_backend
-from . import build
+from . import build, recipes
 from .array import Array, as_value
-from .sparse import Sparse, home_split, placed
-from .sync import shares
+from .recipes import home_split
+from .sparse import Sparse, placed
+from .sync import computed
 from .tracing import forbid_traced
 from .values import engine_of
 
@@ -97,24 +98,17 @@ def merged(terms: Sequence[Term], shape: Shape, dtype: np.dtype) -> Sparse:
     """The sum as one stored matrix. The workers compute it now."""
     engine_of(term.sparse.value for term in terms if term.sparse)
     forbid_traced(as_value(x) for term in terms for x in term[1:] if x is not None)
-    backend, first = current_backend(), terms[0].sparse
+    first = terms[0].sparse
     home, columns = first.stored.home if first else home_split(shape), home_split(shape[::-1])
-    held = []  # the factors stay on the devices until the gang has read them
 
-    def factor(x: Any, split: Split) -> list[Any]:
-        if x is None:
-            return [None] * backend.ranks
-        kept, parts = shares(x.astype(dtype), split)
-        held.append(kept)
-        return parts
+    def factor(x: Any, split: Split) -> Any:
+        return None if x is None else computed(x.astype(dtype), split)
 
-    by_term = []
+    parents = []
     for sparse, scale, left, right in terms:
-        lefts = factor(product(scale, None if left is None else left.astype(dtype)), home)
-        keys = [sparse and sparse.key] * backend.ranks
-        by_term.append(zip(lefts, keys, factor(right, columns), strict=True))
-    each = zip(*by_term, strict=True)
-    stored = backend.store(matrices.combine, home, shape[1], columns, dtype, each=each)
+        left = product(scale, None if left is None else left.astype(dtype))
+        parents += [factor(left, home), sparse and sparse.stored, factor(right, columns)]
+    stored = current_backend().make(partial(recipes.combined, shape, dtype), *parents)
     result = Sparse(placed(stored, format=first.data.format if first else None))
     if first:
         result.follow(first)

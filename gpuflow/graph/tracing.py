@@ -10,6 +10,8 @@ from typing import Any
 
 from gpuflow_workers.errors import Error
 
+from ..lines import user_line
+
 
 @dataclass(eq=False)
 class Trace:
@@ -68,16 +70,6 @@ def is_deferred() -> bool:
 
 def current_condition() -> Any:
     return _condition.get()
-
-
-def user_line() -> str:
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals.get("__name__", "").split(".")[0] in _NOT_THE_USERS:
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "an unknown line"
-
-
-_NOT_THE_USERS = ("gpuflow", "numpy", "contextlib", "functools")
 
 
 def forbid_in_trace() -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from gpuflow_workers.errors import Error
 from gpuflow_workers.ir import Equation, Layout, Op, Shape, Var
 
-from ..engine.data import MatrixData
+from ..engine.data import MatrixData, Resident
 from ..engine.engine import Engine, backend_of, current_engine
 from ..ir.program import Program
 from .tracing import Trace, forbid_escaped
@@ -35,11 +35,14 @@ class Value:
     index: int = 0
     """Which of the node's results it is."""
     data: Any = None
-    layout: Layout | None = None
     trace: Trace | None = None
     """The innermost loop on whose state it depends."""
     depth: int = 0
     holder: "weakref.ref[Any] | None" = None
+
+    @property
+    def layout(self) -> Layout | None:
+        return self.data.layout if isinstance(self.data, Resident) else None
 
     @property
     def is_held(self) -> bool:
@@ -56,8 +59,8 @@ class Node:
     results: list[weakref.ref[Value]] = field(default_factory=list)
 
 
-def leaf(data: Any, shape: Shape, dtype: np.dtype, layout: Layout | None = None) -> Value:
-    return Value(shape, dtype, current_engine(), data=data, layout=layout)
+def leaf(data: Any, shape: Shape, dtype: np.dtype) -> Value:
+    return Value(shape, dtype, current_engine(), data=data)
 
 
 def engine_of(values: Iterable[Value]) -> Engine:

@@ -9,9 +9,11 @@ import dask
 from dask.delayed import Delayed
 from distributed import Client
 
+from gpuflow.engine.backend import Backend
 from gpuflow.io.files import LineError, cause
 
-Scheduler: TypeAlias = Client | str
+Scheduler: TypeAlias = Backend | Client | str
+"""An engine's back end waits for its Dask client's tasks, and ends the wait if the workers go."""
 
 
 def attempt(function: Callable[..., Any], *arguments: Any) -> Delayed:
@@ -34,8 +36,10 @@ def _caught(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def compute(tasks: Sequence[Delayed], scheduler: Scheduler) -> list[Any]:
+    if isinstance(scheduler, Backend):
+        return scheduler.compute(*tasks)
     return list(dask.compute(*tasks, scheduler=scheduler))
 
 
 def persist(tasks: Sequence[Delayed], scheduler: Scheduler) -> list[Delayed]:
-    return list(dask.persist(*tasks, scheduler=scheduler))
+    return list(dask.persist(*tasks, scheduler=getattr(scheduler, "client", scheduler)))

@@ -30,6 +30,8 @@ class Loop(Op):
     """`while state[0]: state = body(*state, *captured)`. The arguments are the body's inputs."""
 
     body: Program
+    path: tuple[int, ...] = ()
+    """In a resumable program, the position of each loop around it, and then its own."""
 
     @property
     def carried(self) -> int:

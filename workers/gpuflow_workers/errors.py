@@ -15,6 +15,10 @@ class WorkerLost(Error):
     """A worker died, left or stopped answering."""
 
 
+class Unreachable(WorkerLost):
+    """A connection failed. If a worker has died, the scheduler may not know it yet."""
+
+
 class OutOfMemory(MemoryError, Error):
     """Work that does not fit a worker's budget. It was refused before its first launch."""
 

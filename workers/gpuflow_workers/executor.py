@@ -5,7 +5,9 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from .checkpoints import Checkpoints, Schedule
 from .codegen.source import LibraryCall, Routine
 from .devices.base import Device, Event, Recording
 from .errors import WorkerLost
@@ -33,6 +35,7 @@ class Executor:
         streams: StreamPool,
         gang: Gang,
         transport: Transport,
+        schedule: Schedule | None,
     ) -> None:
         self._executable = executable = frame.executable
         self._ports = ports
@@ -50,6 +53,9 @@ class Executor:
             Recent(KEPT_GRAPHS) if gang.size > 1 else executable.graphs
         )
         self._capturing = False
+        self._checkpoints = schedule and Checkpoints(schedule, frame, device, gang, transport)
+        self._loops: list[Repeat] = []
+        """Those that are running, from the outermost."""
 
     def run(self) -> None:
         try:
@@ -164,6 +170,7 @@ class Executor:
     def _replay_loop(self, loop: Repeat, segment: Segment) -> None:
         """Every rank sees the same limits, and so launches the same number of runs."""
         device, executable, length = self._device, self._executable, loop.run_length
+        checkpoints = self._checkpoints
 
         def one_run() -> None:
             for position in range(length):
@@ -175,25 +182,43 @@ class Executor:
             executable.enter, [self._limit, 0, self._frame.address(loop.go)], device.stream
         )
         run = partial(self._replay, segment, length, one_run)
-        for (limit,) in self._limits.after_each(run, self._limit):
+
+        def counted(limit: int) -> int:
             self._metrics.iterations += length + min(int(limit), 0)
             self._raise_fault()
-            if limit <= 0:
+            return limit
+
+        while True:
+            for (limit,) in self._limits.after_each(run, self._limit):
+                if counted(limit) <= 0 or (checkpoints and checkpoints.count_turn()):
+                    break
+            # One more run is queued, and the loop may end within it.
+            if limit <= 0 or (limit := counted(self._word(self._limit, np.int64))) <= 0:
                 break
+            assert checkpoints
+            checkpoints.vote([*self._loops, loop], self._drain)
         if limit % 2:
             self._frame.swap(loop.swaps)
 
     def _drive_loop(self, loop: Repeat) -> None:
         innermost = not any(isinstance(item, Repeat) for item in loop.body)
+        self._loops.append(loop)
         while self._scalar(loop.go):
+            if self._checkpoints and self._checkpoints.count_turn():
+                self._checkpoints.vote(self._loops, self._drain)
             self._block(loop.body, repeated=True)
             self._frame.swap(loop.swaps)
             self._metrics.iterations += innermost
+        self._loops.pop()
 
     def _scalar(self, var: Var) -> Any:
-        self._device.copy(self._cell.ctypes.data, self._frame.address(var), var.dtype.itemsize)
+        return self._word(self._frame.address(var), var.dtype)
+
+    def _word(self, address: int, dtype: DTypeLike) -> Any:
+        cell = self._cell.view(dtype)
+        self._device.copy(cell.ctypes.data, address, cell.itemsize)
         self._drain()
-        return self._cell.view(var.dtype)[0]
+        return cell[0]
 
     def _drain(self) -> None:
         self._transport.wait(self._streams.record(0))

@@ -1,13 +1,36 @@
 """One rank's view of a gang: who the others are, messages between hosts, and the abort."""
 
+import math
 import pickle
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
 from .errors import WorkerLost
+
+
+class Outbox:
+    """Hands checkpoints to the client, which asks for the next as soon as it has one."""
+
+    def __init__(self) -> None:
+        self._items: SimpleQueue[Any] = SimpleQueue()
+        self.collected_at = math.inf
+        """Since when the client has been waiting."""
+
+    def put(self, item: Any) -> None:
+        """None says that there will be no more."""
+        self.collected_at = math.inf
+        self._items.put(item)
+
+    def take(self) -> Any:
+        self.collected_at = time.monotonic()
+        if (item := self._items.get()) is None:
+            self._items.put(None)
+        return item
 
 
 class Inbox:
@@ -20,12 +43,15 @@ class Inbox:
         self._error: BaseException | None = None
         self._ports: Any = None
         self._settled = threading.Event()
-        self._on_abort.append(self._settled.set)
+        self.outbox = Outbox()
+        self._on_abort += [self._settled.set, partial(self.outbox.put, None)]
 
     def publish(self, ports: Any) -> None:
         """Offers the rank's `Ports` to the client, or with None, withdraws them."""
         self._ports = ports
         self._settled.set()
+        if ports is None:
+            self.outbox.put(None)
 
     def serve(self, method: str, *args: Any) -> Any:
         """Calls a method of the ports once there are any. Returns None if the run is over."""
@@ -54,6 +80,10 @@ class Inbox:
                 return
         callback()
 
+    @property
+    def is_aborted(self) -> bool:
+        return self._error is not None
+
     def raise_if_aborted(self) -> None:
         if self._error:
             raise self._error
@@ -69,6 +99,8 @@ class Gang:
     inbox: Inbox = field(default_factory=Inbox)
     post: Callable[[str, Any], None] | None = None
     """Queues bytes for the member at an address. They arrive in order."""
+    name: str = ""
+    """No other gang has it."""
 
     @property
     def size(self) -> int:

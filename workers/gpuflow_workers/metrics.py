@@ -26,6 +26,8 @@ class Metrics:
     bytes_out: int = 0
     bytes_staged: int = 0
     """Bytes of exchanges that went through host memory."""
+    checkpoints: int = 0
+    bytes_saved: int = 0
     bytes_prepared: int = 0
     """Bytes of matrices sent to the device for their first build; then `bytes_rebuilt`."""
     bytes_rebuilt: int = 0

@@ -148,6 +148,10 @@ class Repeat:
     swaps: tuple[tuple[int, int], ...]
     run_length: int
     """Iterations in a replayed run. It is even, so a run leaves every pair as it found it."""
+    path: tuple[int, ...]
+    """Where the loop is in its program, if that can be resumed from a checkpoint."""
+    state: tuple[Var, ...]
+    captured: tuple[Var, ...]
 
     def is_replayable(self, with_transfers: bool) -> bool:
         first, *rest = self.body
@@ -167,6 +171,13 @@ class Plan:
     """For each buffer, a variable of the type that it holds. The inputs come first."""
     buffer_of: Mapping[int, int]
     """The buffer of each variable that reaches memory, by the variable's id."""
+
+
+def loops_of(block: Block) -> Iterator[Repeat]:
+    for item in block:
+        if isinstance(item, Repeat):
+            yield item
+            yield from loops_of(item.body)
 
 
 def _items_of(block: Block) -> Iterator[Segment | HostCall]:

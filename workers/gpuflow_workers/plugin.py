@@ -2,28 +2,30 @@
 
 import asyncio
 import threading
+import traceback
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
-from distributed import WorkerPlugin, get_worker
-from distributed.comm import Comm, CommClosedError, connect
+from distributed import WorkerPlugin, get_worker, secede
 from distributed.core import error_message
 from distributed.protocol import Serialize, to_serialize
 
-from .errors import Aborted, WorkerLost
+from .caller import Caller
+from .errors import Aborted, Unreachable, WorkerLost
 from .gang import Gang, Inbox
 from .ir import Var
 from .jobs.run import read
 from .metrics import Metrics
+from .post import Post
 from .runtime import Runtime
 from .store import Job
 from .transports.links import Links
 
 NAME = "gpuflow"
-_INLINE_BYTES = 1 << 16
 _MOST_PORTS = 1024
 """Each waits in a thread of its own, which starts when it is first needed."""
 _OF_DASKS_LIMIT = 0.6
@@ -34,6 +36,7 @@ _OF_DASKS_LIMIT = 0.6
 class Ticket:
     """One rank's place in an admitted gang."""
 
+    name: str
     attempt: int
     epoch: int
     """How many gangs have failed on the cluster."""
@@ -79,25 +82,37 @@ class RankPlugin(WorkerPlugin):
         self._lock = threading.Lock()
         self._latest = 0
         self._inboxes: dict[int, Inbox] = {}
-        self._outboxes: dict[str, asyncio.Queue[dict[str, Any]]] = {}
-        self._senders: set[asyncio.Task[None]] = set()
+        self._post = Post(worker, self._inbox)
         self._links = Links()
+        self._caller = Caller()
+        self._is_holding = False
         self._port_threads = ThreadPoolExecutor(_MOST_PORTS, "gpuflow-port")
-        worker.handlers.update(gpuflow_listen=self._listen, gpuflow_port=self._port)
+        worker.handlers.update(gpuflow_port=self._port, gpuflow_checkpoint=self._checkpoint)
         worker.stream_handlers["gpuflow-abort"] = self._abort
-        worker.stream_handlers["gpuflow-release"] = self.release_all
+        worker.stream_handlers["gpuflow-release"] = self.release
 
     def teardown(self, worker: Any) -> None:
         for inbox in list(self._inboxes.values()):
-            inbox.abort(WorkerLost(f"worker {worker.address} was closed"))
+            inbox.abort(Unreachable(f"worker {worker.address} was closed"))
         self._links.abort()
         self._port_threads.shutdown(wait=False)
-        for sender in self._senders:
-            sender.cancel()
+        self._post.close()
+        self._caller.close()
 
-    def release_all(self, prefix: str) -> None:
+    def release(self, keys: Sequence[str] = (), prefix: str | None = None) -> None:
         for runtime in list(self.runtimes.values()):
-            runtime.release_all(prefix)
+            for key in keys:
+                runtime.release(key)
+            if prefix:
+                runtime.release_all(prefix)
+        self.report_holding()
+
+    def report_holding(self) -> None:
+        """The scheduler shields a worker that holds values. Only the event loop may call it."""
+        is_holding = any(runtime.held() for runtime in list(self.runtimes.values()))
+        if is_holding != self._is_holding:
+            self._is_holding = is_holding
+            self._worker.batched_send({"op": "gpuflow-holding", "is_holding": is_holding})
 
     def perform(self, ticket: Ticket, job: Job) -> Any:
         with self._lock:
@@ -116,10 +131,14 @@ class RankPlugin(WorkerPlugin):
                 ticket.budget or int(_OF_DASKS_LIMIT * (dask_limit or 0)), ticket.sharers
             )
             runtime.transfers.stripes = ticket.stripes
-            post = partial(self._post, ticket)
-            gang = Gang(ticket.rank, ticket.members, ticket.timeout, inbox, post)
+            post = partial(self._post.send, ticket.epoch, ticket.attempt, ticket.rank)
+            gang = Gang(ticket.rank, ticket.members, ticket.timeout, inbox, post, ticket.name)
             transport = self._links.open(ticket.transport, ticket.epoch, runtime.device, gang)
-            return runtime.perform(job, gang, transport)
+            args = [
+                self._caller.bound(arg, inbox, runtime.device.active) if callable(arg) else arg
+                for arg in job.args
+            ]
+            return runtime.perform(Job(job.function, tuple(args)), gang, transport)
 
     def _inbox(self, attempt: int) -> Inbox:
         if attempt >= self._latest:
@@ -136,54 +155,26 @@ class RankPlugin(WorkerPlugin):
         served = self._port_threads.submit(self._inbox(attempt).serve, *opened(request))
         return to_serialize(Parcel(await asyncio.wrap_future(served)))
 
-    async def _listen(self, comm: Comm) -> None:
-        """Serves one peer's kept-open connection."""
-        try:
-            while True:
-                message = await comm.read()
-                self._inbox(message["attempt"]).queue(message["rank"]).put(message["data"])
-        except CommClosedError:
-            pass  # if a gang needs that peer, the scheduler aborts it
-
-    def _post(self, ticket: Ticket, address: str, data: Any) -> None:
-        data = bytes(data) if len(data) < _INLINE_BYTES else to_serialize(data)
-        message = {"attempt": ticket.attempt, "rank": ticket.rank, "data": data}
-        self._worker.loop.add_callback(self._enqueue, address, message)
-
-    def _enqueue(self, address: str, message: dict[str, Any]) -> None:
-        if address not in self._outboxes:
-            self._outboxes[address] = asyncio.Queue()
-            sender = asyncio.create_task(self._send_all(address))
-            self._senders.add(sender)
-            sender.add_done_callback(self._senders.discard)
-        self._outboxes[address].put_nowait(message)
-
-    async def _send_all(self, address: str) -> None:
-        comm = None
-        try:
-            comm = await connect(address, **self._worker.connection_args)
-            await comm.write({"op": "gpuflow_listen", "reply": False})
-            while True:
-                await comm.write(await self._outboxes[address].get())
-        except OSError as error:
-            lost = WorkerLost(f"worker {address} cannot be reached: {error}")
-            self._inbox(self._latest).abort(lost)
-        finally:
-            del self._outboxes[address]
-            if comm:
-                comm.abort()
+    async def _checkpoint(self, attempt: int) -> Any:
+        taken = self._port_threads.submit(self._inbox(attempt).outbox.take)
+        return to_serialize(Parcel(await asyncio.wrap_future(taken)))
 
 
 def run_rank(ticket: Ticket, job: Job, awaited: dict[int, Any]) -> Any:
     """The Dask task. `awaited` has, by position, the arguments that were Dask's futures."""
     worker = get_worker()
+    secede()  # ordinary tasks run meanwhile, also those that a feed or a tap waits for
     job = Job(job.function, tuple(awaited.get(at, arg) for at, arg in enumerate(job.args)))
     try:
         return worker.plugins[NAME].perform(ticket, job)
     except Exception as error:
         failed = {"op": "gpuflow-failed", "attempt": ticket.attempt, "rank": ticket.rank}
         worker.loop.add_callback(worker.batched_send, failed)
-        return Failure(error_message(error)["exception"].data)
+        failure = Failure(error_message(error)["exception"].data)
+        traceback.clear_frames(error.__traceback__)  # they hold the run's memory
+        return failure
+    finally:
+        worker.loop.add_callback(worker.plugins[NAME].report_holding)
 
 
 def read_rows(device: str, address: str, key: str, var: Var, rank: int) -> np.ndarray:
@@ -195,16 +186,10 @@ def read_rows(device: str, address: str, key: str, var: Var, rank: int) -> np.nd
 
 
 def worker_stats(device: str, released: list[str], dask_worker: Any) -> dict[str, int]:
-    release(released, dask_worker)
+    dask_worker.plugins[NAME].release(released)
     runtime = dask_worker.plugins[NAME].runtimes.get(device)
     return runtime.stats() if runtime else asdict(Metrics())
 
 
-def release(keys: list[str], dask_worker: Any) -> None:
-    for runtime in list(dask_worker.plugins[NAME].runtimes.values()):
-        for key in keys:
-            runtime.release(key)
-
-
 def release_all(prefix: str, dask_worker: Any) -> None:
-    dask_worker.plugins[NAME].release_all(prefix)
+    dask_worker.plugins[NAME].release(prefix=prefix)

@@ -51,7 +51,13 @@ class Runtime(Store):
         with self.exclusive():
             self.metrics.gangs += 1
             self._name = f"worker {gang.members[gang.rank]}" if gang.post else "this process"
-            return job.perform(Rank(self, gang, transport))
+            before = self.held()
+            try:
+                return job.perform(Rank(self, gang, transport))
+            finally:
+                if gang.inbox.is_aborted:  # the client may have released these keys already
+                    for key in self.held() - before:
+                        self.release(key)
 
     def keep(self, key: str, vector: np.ndarray) -> None:
         upload = self.transfers.to_device

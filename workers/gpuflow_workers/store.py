@@ -51,9 +51,12 @@ class Store:
             kind.pop(key, None)
 
     def release_all(self, prefix: str) -> None:
-        for key in [key for kind in self._kinds for key in list(kind)]:
+        for key in self.held():
             if key.startswith(prefix):
                 self.release(key)
+
+    def held(self) -> set[str]:
+        return {key for kind in self._kinds for key in list(kind)}
 
 
 S = TypeVar("S", bound=Store, covariant=True)

@@ -1,8 +1,8 @@
 """One rank's rows of a matrix, in the user's numbering."""
 
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 
 import numpy as np
 from scipy.sparse import csr_array, get_index_dtype
@@ -11,6 +11,8 @@ from ..errors import InputError
 from ..splits import Split
 
 _WORTH_DROPPING = 1 << 28
+_HASHED_AT_ONCE = 1 << 16
+_ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Block:
@@ -29,14 +31,14 @@ class Block:
         """The same for matrices that differ only in their values."""
         self._rows: csr_array | None = rows
         self._remake = remake
-        self._checksum = 0
+        self._fingerprint = 0
 
     def rows(self) -> csr_array:
         if self._rows is not None:
             return self._rows
         assert self._remake
         rows = self._remake()
-        if _checksum(rows) != self._checksum:
+        if fingerprint(rows) != self._fingerprint:
             raise InputError(
                 "the function of gf.csr_from_rows gave other rows when it was called again; "
                 "make it pure, and seed any random numbers"
@@ -55,7 +57,7 @@ class Block:
     def drop(self) -> None:
         """Frees rows that are large and can be made again."""
         if self._remake and self._rows is not None and nbytes(self._rows) > _WORTH_DROPPING:
-            self._checksum, self._rows = _checksum(self._rows), None
+            self._fingerprint, self._rows = fingerprint(self._rows), None
 
 
 def nbytes(rows: csr_array) -> int:
@@ -77,5 +79,18 @@ def row_of_entries(rows: csr_array) -> np.ndarray:
     return np.repeat(np.arange(rows.shape[0], dtype=np.int32), np.diff(rows.indptr))
 
 
-def _checksum(rows: csr_array) -> int:
-    return zlib.crc32(rows.data, zlib.crc32(rows.indices, zlib.crc32(rows.indptr)))
+def fingerprint(rows: csr_array, first: int = 0) -> int:
+    """A sum over the entries, so that those of a matrix's blocks add up alike on any split."""
+    total, words = 0, f"u{min(rows.dtype.itemsize, 8)}"
+    cuts = np.searchsorted(rows.indptr, np.arange(0, rows.nnz, _HASHED_AT_ONCE), side="right") - 1
+    for start, stop in pairwise([*np.unique(cuts), rows.shape[0]]):
+        bounds = rows.indptr[start : stop + 1]
+        own = slice(bounds[0], bounds[-1])
+        ids = np.arange(first + start, first + stop, dtype=np.uint64)
+        hashes = np.repeat(ids * _ODD, np.diff(bounds)) + rows.indices[own].astype(np.uint64)
+        for bits in np.ascontiguousarray(rows.data[own]).view(words).reshape(len(hashes), -1).T:
+            hashes *= _ODD
+            hashes ^= bits
+            hashes ^= hashes >> np.uint64(29)
+        total += int((hashes * _ODD).sum())
+    return total % 2**64

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from ..blocks import algebra, inverses
-from ..blocks.block import Block, assembled, row_of
+from ..blocks.block import Block, assembled, fingerprint, row_of
 from ..blocks.canonical import require_finite
 from ..splits import Split
 from ..store import Rank, Store
@@ -17,6 +17,8 @@ from ..store import Rank, Store
 class Summary(NamedTuple):
     dtype: np.dtype
     entries: int
+    fingerprint: int = 0
+    """Of rows that came from outside, and might be different the next time."""
 
 
 def _keep(
@@ -32,6 +34,16 @@ def store(rank: Rank[Store], key: str, home: Split, rows: csr_array) -> Summary:
     return Summary(rows.dtype, int(rows.nnz))
 
 
+def take(rank: Rank[Store], key: str, home: Split, rows: csr_array) -> Summary:
+    """For rows that Dask has brought."""
+    return store(rank, key, home, rows)._replace(fingerprint=_fingerprint(rank, rows, home))
+
+
+def _fingerprint(rank: Rank[Store], rows: csr_array, home: Split) -> int:
+    """An engine in one process loses no worker."""
+    return fingerprint(rows, home.bounds[rank.gang.rank]) if rank.gang.post else 0
+
+
 def generate(
     rank: Rank[Store], key: str, home: Split, make: Callable[[int, int], csr_array]
 ) -> Summary:
@@ -39,8 +51,9 @@ def generate(
     rows = make(own.start, own.stop)
     dtype = np.result_type(*rank.gang.all_gather(rows.dtype))
     remake = partial(_cast_rows, make, own, dtype)
-    rank.store.blocks[key] = Block(rows.astype(dtype, copy=False), home, key, remake)
-    return Summary(dtype, int(rows.nnz))
+    rows = rows.astype(dtype, copy=False)
+    rank.store.blocks[key] = Block(rows, home, key, remake)
+    return Summary(dtype, int(rows.nnz), _fingerprint(rank, rows, home))
 
 
 def _cast_rows(make: Callable[[int, int], csr_array], own: slice, dtype: np.dtype) -> csr_array:

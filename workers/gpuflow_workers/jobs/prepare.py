@@ -37,7 +37,6 @@ class Summary(NamedTuple):
 
 def prepare(rank: Rank[Runtime], key: str, of: str, wanted: Wanted) -> Summary:
     matrix = _build(rank, rank.store.blocks[of], wanted, None, ())
-    rank.gang.inbox.raise_if_aborted()  # or it would be kept after its token was dropped
     rank.store.cache.matrices[key], plan = matrix, matrix.halo
     sent = sum(run.stop - run.start for run in plan.sends)
     chosen = {name: part.descriptor.description for name, part in matrix.parts.items()}

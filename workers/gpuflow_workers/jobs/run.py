@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..calls import Consume
+from ..checkpoints import Schedule
 from ..errors import OutOfMemory
 from ..executable import Executable
 from ..executor import Executor
@@ -28,7 +29,12 @@ class Outcome(NamedTuple):
 
 
 def run(
-    rank: Rank[Runtime], plan: Plan, keys: Sequence[str | None], fetch: Sequence[int], *given: Any
+    rank: Rank[Runtime],
+    plan: Plan,
+    keys: Sequence[str | None],
+    schedule: Schedule | None,
+    fetch: Sequence[int],
+    *given: Any,
 ) -> Outcome:
     """Keeps the outputs that have a key, and returns those to `fetch`.
 
@@ -41,7 +47,7 @@ def run(
     loose = [isinstance(x, np.ndarray | runtime.device.xp.ndarray) for x in given]
     frame, ports = _agreed_memory(rank, plan, inputs, loose)
     with ports.open():
-        Executor(frame, ports, runtime.device, runtime.streams, gang, transport).run()
+        Executor(frame, ports, runtime.device, runtime.streams, gang, transport, schedule).run()
 
     for var, key in zip(plan.outputs, keys, strict=True):
         if key:

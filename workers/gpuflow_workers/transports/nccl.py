@@ -9,6 +9,7 @@ from typing import Any
 from cupy.cuda import nccl
 
 from ..devices.base import Device, Event
+from ..errors import Unreachable
 from ..gang import Gang
 from .base import Message, Transport
 
@@ -38,6 +39,8 @@ class Communicator:
                     handle = nccl.NcclCommunicator(gang.size, identity, gang.rank)
                     self._warm_up(handle, gang.size)
                 connected.set_result(handle)
+            except nccl.NcclError as error:
+                connected.set_exception(Unreachable(f"NCCL cannot join the workers: {error}"))
             except Exception as error:
                 connected.set_exception(error)
 
@@ -89,7 +92,10 @@ class NCCLTransport(Transport):
         gang.inbox.on_abort(communicator.abort)
 
     def start(self, sends: Sequence[Message], receives: Sequence[Message], stream: Any) -> None:
-        self._communicator.exchange(sends, receives, stream)
+        try:
+            self._communicator.exchange(sends, receives, stream)
+        except nccl.NcclError as error:
+            raise Unreachable(f"NCCL cannot reach a worker: {error}") from error
         self._gang.inbox.raise_if_aborted()
 
     def wait(self, event: Event) -> None:

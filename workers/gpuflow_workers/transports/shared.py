@@ -6,9 +6,9 @@ exchange is a kernel in C, so a loop replays it with no Python in between.
 
 import mmap
 import os
-import tempfile
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -107,27 +107,34 @@ class Segment:
         self.capacity = max(fewest, min(most, _ALL_RINGS // gang.size**2 // fewest * fewest))
         self._ranks = gang.size
         nbytes = gang.size**2 * (_HEADER + self.capacity)
-        if gang.rank:
-            with open(gang.broadcast(None), "r+b") as file:
+        # It has a name only until all ranks have mapped it. If one is killed, the others unlink it.
+        path = Path(FOLDER, gang.name)
+        try:
+            gang.gather(None)
+            if not gang.rank:
+                _create(path, nbytes)
+            gang.broadcast(None)
+            with path.open("r+b") as file:
                 self._memory = np.frombuffer(mmap.mmap(file.fileno(), nbytes), np.uint8)
-            gang.gather(None)
-            return
-        # Only its user can open it, and it has a name only until all ranks have mapped it.
-        with tempfile.NamedTemporaryFile(prefix="gpuflow-", dir=FOLDER) as file:
-            try:
-                os.posix_fallocate(file.fileno(), 0, nbytes)  # or a full folder means SIGBUS later
-            except OSError as error:
-                raise Error(
-                    f"{FOLDER} has no room for {nbytes:,} bytes; enlarge it, or set "
-                    "gpuflow.transport to comms"
-                ) from error
-            self._memory = np.frombuffer(mmap.mmap(file.fileno(), nbytes), np.uint8)
-            gang.broadcast(file.name)
-            gang.gather(None)
+            gang.all_gather(None)
+        finally:
+            path.unlink(missing_ok=True)
 
     def ring(self, sender: int, receiver: int) -> int:
         index = sender * self._ranks + receiver
         return self._memory.ctypes.data + index * (_HEADER + self.capacity)
+
+
+def _create(path: Path, nbytes: int) -> None:
+    path.touch(0o600, exist_ok=False)
+    try:
+        with path.open("r+b") as file:
+            os.posix_fallocate(file.fileno(), 0, nbytes)  # or a full folder means SIGBUS later
+    except OSError as error:
+        raise Error(
+            f"{FOLDER} has no room for {nbytes:,} bytes; enlarge it, or set "
+            "gpuflow.transport to comms"
+        ) from error
 
 
 class SharedTransport(Transport):

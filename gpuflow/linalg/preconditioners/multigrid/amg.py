@@ -102,8 +102,8 @@ def _cycle(
     grids: list[Grid], maker: LevelMaker, max_coarse: int, max_replicated: int
 ) -> tuple[Any, list[str]]:
     """With a note on each level."""
-    ranks = current_engine().workers
-    spaces = [Space.of_matrix(maker.A, ranks)]
+    spaces = [Space.of_matrix(maker.A)]
+    ranks = len(spaces[0].runs.sizes)
     for grid in grids[:-1]:
         rows = grid.P.shape[1]
         small = ranks > 1 and rows <= max_replicated

@@ -10,6 +10,7 @@ from scipy.sparse import csr_array
 from gpuflow_workers.blocks.block import assembled, row_of_entries
 from gpuflow_workers.splits import Split
 
+from ....engine.engine import current_backend
 from ....graph.constructors import csr
 from ....graph.matrix import Matrix
 from ....graph.sparse import row_positions
@@ -30,9 +31,14 @@ class Space:
     is_replicated: bool = False
 
     @classmethod
-    def of_matrix(cls, A: Matrix, ranks: int) -> "Space":
-        split = Like(A).resolve(A.shape[0], ranks)
-        return cls(Like(A), split, row_positions(split))
+    def of_matrix(cls, A: Matrix) -> "Space":
+        backend = current_backend()
+
+        def locate() -> Space:
+            split = backend.resolved(Like(A), A.shape[0])
+            return cls(Like(A), split, row_positions(split))
+
+        return backend.persevere(locate)
 
     @classmethod
     def replicated(cls, unknowns: int, ranks: int) -> "Space":

@@ -1,0 +1,212 @@
+"""The workers that an engine's rows are split over, and the waits that losing one must end."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from concurrent.futures import wait
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import dask.config
+from distributed import Client, Future
+
+from gpuflow_workers.devices.probe import Abilities, abilities
+from gpuflow_workers.errors import Error, Unreachable, WorkerLost
+
+from .durations import configured_seconds
+from .survey import choose_device, choose_transport, memory_sharers, require_same_version
+
+GLANCE_SECONDS = 0.05
+_ROLL_CALL_SECONDS = 0.5
+_FIRST_WORKER_SECONDS = 30
+_REPLACEMENT_SECONDS = 3
+"""How long to wait when no worker is left, unless a nanny is starting one."""
+_RESTART_SECONDS = 120
+
+
+class Member(NamedTuple):
+    address: str
+    nanny: str | None
+    abilities: Abilities
+
+
+class Crew:
+    """Workers go by id, since one that is restarted may have the same address and none of our data."""
+
+    def __init__(self, client: Client, device: str, raise_if_cancelled: Callable[[], None]) -> None:
+        self._client = client
+        self._raise_if_cancelled = raise_if_cancelled
+        self._patience = configured_seconds("gpuflow.frozen-after", "1 minute")
+        self.addresses: dict[str, str] = {}
+        """Of every worker that was ever seen."""
+        self.departed: set[str] = set()
+        self.members: dict[str, Member] = {}
+        """In the order of the ranks. It is replaced, and never changed."""
+        self._refused: set[str] = set()
+        self._asked_transport = dask.config.get("gpuflow.transport", "auto")
+        found = self._await_workers(lambda waited: waited < _FIRST_WORKER_SECONDS, self._survey)
+        if not found:
+            raise Error(f"no worker has joined the cluster in {_FIRST_WORKER_SECONDS} s")
+        for member in found.values():
+            require_same_version(member.address, member.abilities)
+        self.device = choose_device(device, _by_address(found))
+        self._install(found)
+
+    def _install(self, members: dict[str, Member]) -> None:
+        members = dict(sorted(members.items(), key=lambda pair: pair[1].address))  # by host
+        by_address = _by_address(members)
+        self.transport = choose_transport(self._asked_transport, self.device, by_address)
+        self.sharers = memory_sharers(self.device, by_address)
+        self.members = members
+
+    @property
+    def lost(self) -> list[str]:
+        """The addresses of the members that are known to have gone."""
+        return [member.address for who, member in self.members.items() if who in self.departed]
+
+    @property
+    def present(self) -> dict[str, str]:
+        return {who: m.address for who, m in self.members.items() if who not in self.departed}
+
+    def regroup(self) -> None:
+        """Drops the members that have gone, and takes on the workers that have come."""
+        nannies = [member.nanny for member in self.members.values() if member.nanny]
+
+        def has_hope(waited: float) -> bool:
+            return waited < _REPLACEMENT_SECONDS or (
+                waited < _RESTART_SECONDS and any(self._client.sync(self._answer, nannies))
+            )
+
+        if not (members := self._await_workers(has_hope, self._with_newcomers)):
+            raise WorkerLost(f"{named(self.lost)} lost, and no other is there; add one and go on")
+        self._install(members)
+
+    def _with_newcomers(self) -> dict[str, Member]:
+        """One that cannot run what the others do is left to ordinary Dask work."""
+        newcomers = self._survey()
+        members = {who: self.members[who] for who in self.present}
+        for who, member in newcomers.items():
+            try:
+                require_same_version(member.address, member.abilities)
+                together = _by_address(members | {who: member})
+                choose_transport(self._asked_transport, choose_device(self.device, together), together)
+                members[who] = member
+            except Error:
+                self._refused.add(who)
+        return members
+
+    def _survey(self) -> dict[str, Member]:
+        """The workers that are new to us. Their abilities may be an error."""
+        while True:
+            roster = self.call_roll()
+            new = {
+                who: address
+                for who, (address, _, is_running) in roster.items()
+                if is_running and who not in self.members and who not in self._refused
+            }
+            with suppress(Unreachable), self.watched():
+                found = self.run_on(new, abilities, on_error="return")
+                self.call_roll()
+                return {
+                    who: Member(address, roster[who][1], found[address])
+                    for who, address in new.items()
+                    if who not in self.departed
+                }
+
+    def _await_workers(
+        self, has_hope: Callable[[float], bool], find: Callable[[], dict[str, Member]]
+    ) -> dict[str, Member]:
+        start, demand = time.monotonic(), None
+        while not (found := find()) and has_hope(time.monotonic() - start):
+            demand = demand or self._client.submit(int, pure=False)  # for an adaptive cluster
+            self.raise_if_stopped()
+            time.sleep(2 * GLANCE_SECONDS)
+        return found
+
+    async def _answer(self, nannies: list[str]) -> list[bool]:
+        asked = (asyncio.wait_for(self._client.rpc(nanny).identity(), 1) for nanny in nannies)
+        return [isinstance(x, dict) for x in await asyncio.gather(*asked, return_exceptions=True)]
+
+    def call_roll(self) -> dict[str, Any]:
+        self.raise_if_stopped()
+        try:
+            return self.wait(self._call_roll, needed=())
+        except OSError as error:
+            raise WorkerLost(f"the Dask scheduler cannot be reached: {error}") from error
+
+    async def _call_roll(self) -> dict[str, Any]:
+        earlier = set(self.addresses)
+        roster = await self._client.scheduler.gpuflow_roster(patience=self._patience)
+        self.departed |= earlier - set(roster)
+        self.addresses.update({who: address for who, (address, *_) in roster.items()})
+        return roster
+
+    def has_lost(self, within: float) -> bool:
+        deadline = time.monotonic() + within
+        while self.call_roll() is not None and not self.lost and time.monotonic() < deadline:
+            time.sleep(GLANCE_SECONDS)
+        return bool(self.lost)
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """Calls the roll meanwhile, which is what ends the waits for a lost or frozen worker."""
+
+        async def watch() -> None:
+            while True:
+                await asyncio.sleep(_ROLL_CALL_SECONDS)
+                with suppress(OSError):
+                    await self._call_roll()
+
+        watching = self.start(watch)
+        try:
+            yield
+        finally:
+            watching.cancel()
+
+    def start(self, begin: Callable[[], Awaitable[Any]]) -> Any:
+        """On the client's event loop."""
+
+        async def run() -> Any:
+            return await begin()
+
+        self.raise_if_stopped()
+        return asyncio.run_coroutine_threadsafe(run(), self._client.loop.asyncio_loop)
+
+    def wait(
+        self,
+        begin: Callable[[], Awaitable[Any]],
+        futures: Sequence[Future] = (),
+        needed: Collection[str] | None = None,
+    ) -> Any:
+        """Dask would wait for ever for a pinned task whose worker has died, or that it refused."""
+        running, needed = self.start(begin), self.members if needed is None else needed
+        try:
+            while not wait([running], timeout=GLANCE_SECONDS).done:
+                self.raise_if_stopped(needed)
+                for future in futures:
+                    if future.status in ("error", "cancelled"):
+                        future.result()
+            return running.result()
+        finally:
+            running.cancel()
+
+    def run_on(self, workers: dict[str, str], *call: Any, **options: Any) -> dict[str, Any]:
+        """Outside any gang. `workers` has the address of each id."""
+        run = partial(self._client.run, *call, workers=list(workers.values()), **options)
+        return self.wait(run, needed=workers) if workers else {}
+
+    def raise_if_stopped(self, needed: Collection[str] = ()) -> None:
+        self._raise_if_cancelled()
+        if self._client.status != "running":
+            raise WorkerLost("the Dask client is closed, or has lost its scheduler")
+        if gone := [self.addresses[who] for who in needed if who in self.departed]:
+            raise Unreachable(f"{named(gone)} lost")
+
+
+def named(addresses: Sequence[str]) -> str:
+    return f"worker {addresses[0]} was" if len(addresses) == 1 else f"workers {', '.join(addresses)} were"
+
+
+def _by_address(members: dict[str, Member]) -> dict[str, Abilities]:
+    return {member.address: member.abilities for member in members.values()}

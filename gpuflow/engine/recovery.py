@@ -1,0 +1,251 @@
+"""A cluster's engine that goes on when its workers change."""
+
+import time
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import dask.config
+import numpy as np
+from distributed import Client
+from distributed.comm import CommClosedError
+
+from gpuflow_workers.errors import Unreachable, WorkerLost
+from gpuflow_workers.ir import Partition, Var
+from gpuflow_workers.lru import Recent
+from gpuflow_workers.plan import Plan
+from gpuflow_workers.settings import whole_number
+from gpuflow_workers.splits import Dealt, Relabelled, Split
+from gpuflow_workers.store import Job
+
+from ..compiler import compile_program
+from ..compiler.resume import resumable, retyped
+from ..ir.program import Loop, Program, Resplit, has_effect
+from ..lines import user_line
+from ..split import GBlock, resolved
+from .backend import H, Output, T, acting
+from .cluster import ClusterBackend, GangCancelled
+from .crew import named
+from .data import Held, MatrixData, Placement, Resident
+from .gangs import KEPT_PLANS
+from .lineage import lineage_of, repeatable_parts
+from .ports import open_ports
+from .progress import Compiled, Progress
+from .pumps import Pumps
+from .restore import Restorer
+
+_NEWS_SECONDS = 1.5
+"""How long after its peers the scheduler may notice that a worker has died."""
+_SYMPTOMS = Unreachable, GangCancelled, CancelledError, ConnectionError, TimeoutError, CommClosedError
+
+
+class RecoveringBackend(ClusterBackend):
+    def __init__(self, client: Client, device: str) -> None:
+        self._retries = whole_number("gpuflow.retries", dask.config.get("gpuflow.retries", 3), 0)
+        super().__init__(client, device)
+        self._former_sizes: set[int] = set()
+        self._repeatable: Recent[list[Any]] = Recent(KEPT_PLANS)
+        self._restorer: Restorer | None = None
+        """That of the running attempt."""
+        self._progress: Progress | None = None
+        self._unreported: list[str] = []
+        """Lost workers that the user has not been told of."""
+        self._reported: list[str] = []
+
+    def persevere(self, work: Callable[[], T], needs: Callable[[], Sequence[Any]] = tuple) -> T:
+        self.forbid_in_pump()
+        with self.sync_lock:
+            if self._restorer:  # the outermost work is the one to repeat
+                self._restorer.restore(needs())
+                return work()
+            acting.backend = self
+            try:
+                with self.crew.watched():
+                    result = self._until_done(work, needs)
+                self._report()
+                return result
+            except WorkerLost:
+                self._unreported = []
+                raise
+            finally:
+                acting.backend = self._restorer = self._progress = None
+
+    def _until_done(self, work: Callable[[], T], needs: Callable[[], Sequence[Any]]) -> T:
+        losses, saved_at = 0, None
+        while True:
+            self._restorer = restorer = Restorer(self)
+            restorer.require(needed := needs())
+            if self.crew.lost:
+                self._regroup()
+            try:
+                restorer.restore(needed)
+                return work()
+            except Exception as error:
+                self._require_a_loss(error)
+            if self._progress and self._progress.saved_at != saved_at:
+                losses, saved_at = 0, self._progress.saved_at
+            if (losses := losses + 1) > self._retries:
+                raise WorkerLost(
+                    f"{named(self.crew.lost)} lost, and gpuflow.retries allows no more than "
+                    f"{self._retries} in a row; the work itself may be killing its workers"
+                )
+
+    def _require_a_loss(self, error: Exception) -> None:
+        """Raises the error, unless a lost worker may be its cause."""
+        if self.crew.has_lost(within=_NEWS_SECONDS * isinstance(error, _SYMPTOMS)):
+            return
+        if isinstance(error, CancelledError) and self._unreported + self._reported:
+            lost = named(self._unreported or self._reported)
+            raise WorkerLost(f"{lost} lost, with data that Dask cannot compute again: {error}")
+        raise error
+
+    def _regroup(self) -> None:
+        lost, ranks = self.crew.lost, self.ranks
+        self.crew.regroup()
+        self._unreported += lost
+        if tuple(self.crew.members) != self.holders:
+            self._former_sizes.add(ranks)
+            self._plans = Recent(KEPT_PLANS)
+            self._follow_crew()
+
+    def _report(self) -> None:
+        if self._unreported:
+            self._reported, self._unreported = self._unreported, []
+            message = f"{named(self._reported)} lost; gpuflow goes on with {self.ranks} worker(s)"
+            if self._progress and self._progress.saved_at:
+                message += f", from a checkpoint of {time.monotonic() - self._progress.saved_at:.1f} s ago"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+    def launch(self, jobs: Sequence[Job], pumps: Pumps | None = None) -> list[Any]:
+        self._report()
+        return super().launch(jobs, pumps)
+
+    def require(self, needs: Sequence[Any]) -> None:
+        if self.crew.departed:
+            Restorer(self).require(needs)
+
+    def welcome(self) -> None:
+        self.forbid_in_pump()
+        with self.sync_lock:
+            if not self._restorer:
+                self._regroup()
+                if not self._tokens:  # those that left had nothing of ours
+                    self._unreported = []
+
+    def fitted(self, split: Split) -> Split:
+        order = self.order_token(split)
+        is_known = not isinstance(split.order, Relabelled) or (order and order.holders == self.holders)
+        if len(split.sizes) == self.ranks and is_known:
+            return split
+        if isinstance(split.order, Dealt):
+            return Split.cyclic(split.total, self.ranks, split.order.width)
+        return Split.even(split.total, self.ranks)
+
+    def resolved(self, split: Any, rows: int) -> Split:
+        is_former = isinstance(split, GBlock) and len(split.sizes) in self._former_sizes
+        return self.fitted(resolved(split, rows, len(split.sizes) if is_former else self.ranks))
+
+    def make(self, recipe: Callable[..., H], *parents: Any, **once: Any) -> H:
+        made = self.persevere(partial(recipe, *parents, **once), lambda: parents)
+        made.origin = user_line()
+        self._record(made, recipe, parents)
+        return made
+
+    def _record(self, made: Held, recipe: Callable[..., Held], parents: Sequence[Any]) -> None:
+        made.lineage = lineage_of(made, recipe, parents) if self._retries else None
+
+    def remember(self, array: Resident, host: np.ndarray) -> None:
+        var = Var(0, array.shape, array.dtype)
+        self._record(array, partial(self._computed, Program((var,), (), (var,)), {}), [host])
+
+    def partition(self, matrix: MatrixData) -> Partition:
+        if (prepared := matrix.prepared) and prepared.token.holders == self.holders:
+            return prepared.partition
+        return self.persevere(lambda: self._prepared(matrix).partition, lambda: [matrix])
+
+    def explain(self, program: Program, inputs: Sequence[Any]) -> str:
+        return self.persevere(partial(super().explain, program, inputs), lambda: inputs)
+
+    def _plan(self, program: Program, inputs: Sequence[Any]) -> Plan:
+        return self._compiled(program, inputs).plan
+
+    def _compiled(self, program: Program, inputs: Sequence[Any]) -> Compiled:
+        """A program may have been traced before its workers changed."""
+        variables = tuple(map(self._as_it_lies, program.inputs, inputs))
+
+        def refit(op: Any) -> Any:
+            return Resplit(self.fitted(op.split)) if isinstance(op, Resplit) else op
+
+        def build() -> Compiled:
+            current = retyped(program, variables, refit)
+            loops = [equation.op for equation in current.equations if isinstance(equation.op, Loop)]
+            if not (self._retries and loops) or any(map(has_effect, loops)):
+                return Compiled(compile_program(current, self.ranks), None)
+            current = resumable(current)
+            return Compiled(compile_program(current, self.ranks), current)
+
+        return self._plans.get((program, variables), build)
+
+    def _as_it_lies(self, var: Var, given: Any) -> Var:
+        if isinstance(given, MatrixData):
+            return replace(var, partition=self._prepared(given).partition)
+        layout = given.layout if isinstance(given, Resident) else None
+        return var if var.layout is layout else replace(var, layout=layout)
+
+    def run(self, program: Program, inputs: Sequence[Any], fetch: set[int]) -> list[Output]:
+        progress, ports = Progress(program, inputs, self.remember), open_ports(inputs)
+        pumps: Pumps | None = None
+
+        def needs() -> list[Any]:
+            if pumps and pumps.has_had_effects:
+                raise WorkerLost(
+                    f"{named(self.crew.lost)} lost during a loop that has read a feed or fired a "
+                    "tap, which cannot be repeated"
+                )
+            return progress.advance()
+
+        def attempt() -> list[Output]:
+            nonlocal pumps
+            compiled = self._compiled(progress.program, progress.inputs)
+            schedule = progress.schedule(compiled, self._interval)
+            pumps = Pumps(self, compiled.plan, ports)
+            pumps.on_checkpoint = progress.keeper(compiled) if schedule else None
+            count = len(program.outputs)
+            return self._execute(compiled.plan, count, progress.inputs, fetch, pumps, schedule)
+
+        with self.sync_lock:
+            self._progress = self._progress if self._restorer else progress
+            outputs = self.persevere(attempt, needs)
+            self._record_outputs(program, inputs, [kept for kept, _ in outputs])
+        return outputs
+
+    def _record_outputs(self, program: Program, inputs: Sequence[Any], kept: list[Any]) -> None:
+        parts, origin = self._repeatable.get(program, partial(repeatable_parts, program)), user_line()
+        for array, part in zip(kept, parts, strict=True):
+            if not isinstance(array, Resident):
+                continue
+            array.origin = origin
+            if not part:
+                continue
+            parents = [inputs[position] for position in part[1]]
+            if not part[0].equations and isinstance(same := parents[0], Resident):
+                array.origin, array.lineage = same.origin, same.lineage
+                continue
+            matrices = {
+                position: (weakref.ref(x), x.format)
+                for position, x in enumerate(parents)
+                if isinstance(x, MatrixData)
+            }
+            parents = [x.stored if isinstance(x, MatrixData) else x for x in parents]
+            self._record(array, partial(self._computed, part[0], matrices), parents)
+
+    def _computed(self, program: Program, matrices: dict[int, Any], *parents: Any) -> Any:
+        """A matrix that is still held need not be prepared a second time."""
+        inputs = list(parents)
+        for position, (living, format) in matrices.items():
+            inputs[position] = living() or MatrixData(parents[position], Placement("none"), format)
+        return self.run(program, inputs, set())[0][0]
