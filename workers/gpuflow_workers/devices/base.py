@@ -1,10 +1,8 @@
 """What the executor and the formats need of a device."""
 
-import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
@@ -13,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from ..codegen.source import Code, Routine, Source
 from ..metrics import Metrics
-from .kernel_cache import Compiler, compiled
+from .kernel_cache import Compiler, binaries
 
 
 class Event(Protocol):
@@ -81,12 +79,10 @@ class Device(ABC):
         missing = [code for code in dict.fromkeys(codes) if code not in self._functions]
         if not missing:
             return
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            built = list(pool.map(lambda code: compiled(self._compiler, code), missing))
-        for code, (path, fresh) in zip(missing, built, strict=True):
-            self._functions[code] = self._load(str(path))
-            self.metrics.kernels_compiled += fresh
-            self.metrics.kernels_from_disk += not fresh
+        for code, binary in zip(missing, binaries(self._compiler, missing), strict=True):
+            self._functions[code] = self._load(binary.contents)
+            self.metrics.kernels_compiled += not binary.from_disk
+            self.metrics.kernels_from_disk += binary.from_disk
 
     def run(self, source: Source, rows: int) -> None:
         """Launches a kernel whose arguments are all known."""
@@ -158,4 +154,4 @@ class Device(ABC):
         """Captures what `launches` queues, without running it."""
 
     @abstractmethod
-    def _load(self, path: str) -> Any: ...
+    def _load(self, binary: bytes) -> Any: ...

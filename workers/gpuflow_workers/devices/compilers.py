@@ -1,19 +1,29 @@
 """The system's C compiler and NVRTC. Neither needs a device."""
 
+import math
 import os
 import re
 import shlex
+import signal
 import subprocess
+import tempfile
+from concurrent.futures import CancelledError
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from threading import Event
+
+import dask.config
+from dask.utils import parse_timedelta
 
 from ..codegen.dialects import render_c, render_cuda
 from ..codegen.source import Code
-from ..errors import Error
+from ..errors import Error, InputError
 
 # No implicit contraction, so fusing kernels never changes an elementwise result.
 _C_FLAGS = ["-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-fPIC", "-w"]
 _CUDA_FLAGS = ["--fmad=false", "--std=c++17", "-w"]
+_POLL_SECONDS = 0.1
 
 
 class CCompiler:
@@ -38,17 +48,59 @@ class CCompiler:
             return None
         return None if probe.returncode else probe.stdout
 
-    def _run(self, arguments: list[str], text: str) -> subprocess.CompletedProcess[str]:
+    def _run(
+        self, arguments: list[str], text: str, cancelled: Event | None = None
+    ) -> subprocess.CompletedProcess[str]:
         command = [*self.command, "-x", "c", "-", *arguments]
-        return subprocess.run(command, input=text, capture_output=True, text=True, check=False)
+        with tempfile.TemporaryDirectory(prefix="gpuflow-") as scratch:
+            source = Path(scratch, "kernel.c")
+            source.write_text(text)
+            with (
+                source.open() as stdin,
+                subprocess.Popen(
+                    command,
+                    stdin=stdin,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.PIPE,
+                    text=True,
+                    env=os.environ | {"TMPDIR": scratch},  # a killed compiler leaves its files
+                    start_new_session=True,
+                ) as process,
+            ):
+                try:
+                    output = self._wait(process, cancelled)
+                except BaseException:
+                    with suppress(ProcessLookupError):
+                        os.killpg(process.pid, signal.SIGKILL)
+                    raise
+        return subprocess.CompletedProcess(command, process.returncode, *output)
+
+    def _wait(self, process: subprocess.Popen[str], cancelled: Event | None) -> tuple[str, str]:
+        """Counts polls, so that the time for which this process is suspended does not count."""
+        seconds = _deadline_seconds()
+        for _ in range(math.ceil(seconds / _POLL_SECONDS)):
+            with suppress(subprocess.TimeoutExpired):
+                return process.communicate(timeout=_POLL_SECONDS)
+            if cancelled and cancelled.is_set():
+                raise CancelledError
+        remedy = "set CC to another compiler, or raise gpuflow.compile-timeout in Dask's config"
+        raise Error(f"{self.command[0]} was stopped after {seconds:g} seconds; {remedy}")
 
     def render(self, code: Code) -> str:
         return render_c(code)
 
-    def compile(self, text: str, target: Path) -> None:
-        result = self._run([*self.flags, "-shared", "-o", str(target), "-lm"], text)
+    def compile(self, text: str, target: Path, cancelled: Event | None = None) -> None:
+        result = self._run([*self.flags, "-shared", "-o", str(target), "-lm"], text, cancelled)
         if result.returncode:
             raise Error(f"{self.command[0]} could not compile a kernel:\n{result.stderr}")
+
+
+def _deadline_seconds() -> float:
+    setting = dask.config.get("gpuflow.compile-timeout", "5 minutes")
+    with suppress(ValueError, TypeError, LookupError):
+        if 0 < (seconds := parse_timedelta(setting)) < math.inf:
+            return seconds
+    raise InputError(f'gpuflow.compile-timeout must be a time such as "5 minutes", not {setting!r}')
 
 
 _probed = cache(CCompiler)
@@ -69,7 +121,7 @@ class CUDACompiler:
     def render(self, code: Code) -> str:
         return render_cuda(code)
 
-    def compile(self, text: str, target: Path) -> None:
+    def compile(self, text: str, target: Path, cancelled: Event | None = None) -> None:
         nvrtc = self._nvrtc
         program = nvrtc.createProgram(text, "kernel.cu", [], [])
         try:

@@ -1,9 +1,14 @@
 """The CPU: generated C with OpenMP. Its own stream is the calling thread."""
 
 import ctypes
+import hashlib
+import os
+import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import dask.config
@@ -121,10 +126,22 @@ class CPUDevice(Device):
         finally:
             self._capture.launches = None
 
-    def _load(self, path: str) -> Any:
-        function = ctypes.CDLL(path).kernel
-        function.restype = None
-        return function
+    def _load(self, binary: bytes) -> Any:
+        return _linked(binary)
+
+
+@cache  # libraries are never unloaded
+def _linked(binary: bytes) -> Any:
+    """From memory, since a process dies when a file that it has mapped is cut short."""
+    with open(os.memfd_create("kernel"), "wb") as memory, tempfile.TemporaryDirectory() as folder:
+        memory.write(binary)
+        memory.flush()
+        # The loader takes a name that it has seen for the same library, and descriptors recur.
+        name = Path(folder, hashlib.sha256(binary).hexdigest())
+        name.symlink_to(f"/proc/self/fd/{memory.fileno()}")
+        function = ctypes.CDLL(str(name)).kernel
+    function.restype = None
+    return function
 
 
 def _words(values: list[int]) -> ctypes.Array[ctypes.c_int64]:

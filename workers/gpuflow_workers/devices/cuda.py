@@ -117,10 +117,10 @@ class CUDADevice(Device):
             raise
         return self.stream.end_capture()
 
-    def _load(self, path: str) -> tuple[Any, int]:
+    def _load(self, binary: bytes) -> tuple[Any, int]:
         """A kernel, and how many of its blocks a multiprocessor holds."""
         module = cupy.cuda.function.Module()
-        module.load_file(path)
+        module.load(binary)
         function = module.get_function("kernel")
         each = driver.occupancyMaxActiveBlocksPerMultiprocessor(function.ptr, CUDA_THREADS, 0)
         return function, each

@@ -1,17 +1,37 @@
-"""Compiled kernels on disk, by source, flags and target. The folder can be deleted at any time."""
+"""Compiled kernels on disk, by source, flags and target. The folder can be deleted at any time.
+
+An entry is a digest and a binary. Devices load the bytes that were checked, never the file. So an
+entry is written in place and is its own lock: one that is half written is merely a damaged one.
+"""
 
 import fcntl
 import hashlib
+import os
+import re
+import stat
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Protocol
+from threading import Event
+from typing import BinaryIO, NamedTuple, Protocol
 
 import dask.config
 import platformdirs
+from dask.utils import parse_bytes
 
 from ..codegen.source import Code
-from ..errors import Error
+from ..errors import Error, InputError
+
+_ENTRY_NAME = re.compile("[0-9a-f]{64}")
+_DIGEST_BYTES = 32
+_BLOCK_BYTES = 4096
+_TALLY = "tally"
+"""Has a byte for each block of entries. Appending needs no lock, and spares writers a scan."""
+_PATIENCE_SECONDS = 10.0
+_POLL_SECONDS = 0.005
+_CREATION_ATTEMPTS = 100
 
 
 class Compiler(Protocol):
@@ -19,7 +39,12 @@ class Compiler(Protocol):
     """Differs whenever the same source would compile to something else."""
 
     def render(self, code: Code) -> str: ...
-    def compile(self, text: str, target: Path) -> None: ...
+    def compile(self, text: str, target: Path, cancelled: Event | None = None) -> None: ...
+
+
+class Binary(NamedTuple):
+    contents: bytes
+    from_disk: bool
 
 
 def cache_directory() -> Path:
@@ -27,29 +52,142 @@ def cache_directory() -> Path:
     return Path(configured).expanduser() if configured else platformdirs.user_cache_path("gpuflow")
 
 
-def compiled(compiler: Compiler, code: Code) -> tuple[Path, bool]:
-    """The binary's path, and whether it had to be compiled."""
-    text = compiler.render(code)
-    directory = cache_directory().absolute()
-    path = directory / hashlib.sha256(f"{compiler.identity}\n{text}".encode()).hexdigest()
-    if path.exists():
-        return path, False
+def binaries(compiler: Compiler, codes: Sequence[Code]) -> list[Binary]:
+    """Compiles side by side those that are not on disk."""
+    folder, texts = _Folder(), [compiler.render(code) for code in codes]
+    found = {text: folder.read(_name(compiler, text)) for text in texts}
+    missing = [text for text, binary in found.items() if not binary]
+    pool, cancelled = ThreadPoolExecutor(os.cpu_count()), Event()
     try:
-        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        turn = path.with_suffix(".lock").open("a")
-        drafts = tempfile.TemporaryDirectory(dir=directory)
-    except OSError as error:
+        builds = {text: pool.submit(_build, folder, compiler, text, cancelled) for text in missing}
+        return [found[text] or builds[text].result() for text in texts]
+    finally:
+        cancelled.set()
+        pool.shutdown(wait=False, cancel_futures=True)  # NVRTC cannot be interrupted
+
+
+class _Folder:
+    """This user's folder in the cache directory, whose other contents are never touched."""
+
+    def __init__(self) -> None:
+        self._path = cache_directory() / f"kernels-{os.geteuid()}"
+        self._most_blocks = _size_limit() // _BLOCK_BYTES
+
+    def read(self, name: str) -> Binary | None:
+        with suppress(OSError), self._opened() as folder, _file(folder, name, os.O_RDONLY) as entry:
+            digest, contents = entry.read(_DIGEST_BYTES), entry.read()
+            if digest == _digest(name, contents):
+                with suppress(OSError):  # a read-only cache still serves
+                    os.utime(entry.fileno())
+                return Binary(contents, from_disk=True)
+        return None
+
+    def create(self, name: str, flags: int = 0) -> BinaryIO:
+        for _ in range(_CREATION_ATTEMPTS):
+            try:
+                self._path.parent.mkdir(stat.S_IRWXU, parents=True, exist_ok=True)
+                self._path.mkdir(stat.S_IRWXU, exist_ok=True)
+                with self._opened() as folder:
+                    return _file(folder, name, os.O_RDWR | os.O_CREAT | flags)
+            except OSError as error:  # a folder may have been deleted between two of these steps
+                failure = error
         remedy = "set gpuflow.cache-directory in Dask's config"
-        raise Error(f"cannot keep kernels in {directory}: {error.strerror}; {remedy}") from error
-    with turn, drafts as scratch:
-        # The ranks of one host want the same kernels at the same time. One compiles each.
-        with suppress(OSError):  # not every network file system has locks
-            fcntl.flock(turn, fcntl.LOCK_EX)
-        if path.exists():
-            return path, False
-        # Renamed into place, so that another worker never loads half a file.
-        draft = Path(scratch, "kernel")
-        compiler.compile(text, draft)
-        draft.replace(path)
-        path.with_suffix(".lock").unlink(missing_ok=True)
-    return path, True
+        raise Error(f"cannot keep kernels in {self._path}: {failure.strerror}; {remedy}")
+
+    def write(self, entry: BinaryIO, name: str, contents: bytes) -> None:
+        with suppress(OSError):  # a full disk or a deleted folder only costs another compile
+            entry.write(_digest(name, contents) + contents)
+            size = entry.truncate()
+            with self.create(_TALLY, os.O_APPEND) as tally:
+                added = tally.write(bytes(_blocks(size)))
+                counted = tally.tell()
+                if counted == added or counted > self._most_blocks:  # new, or full
+                    kept = self._evict()
+                    added_meanwhile = max(0, os.fstat(tally.fileno()).st_size - counted)
+                    tally.truncate(kept + added_meanwhile)
+
+    def _evict(self) -> int:
+        """Leaves a tenth of the room free, so that scans are rare. Returns the blocks in use."""
+        entries, kept = [], 0
+        with self._opened() as folder:
+            for name in filter(_ENTRY_NAME.fullmatch, os.listdir(folder)):
+                with suppress(FileNotFoundError):
+                    status = os.lstat(name, dir_fd=folder)
+                    entries.append((status.st_mtime_ns, name, _blocks(status.st_size)))
+            kept = sum(blocks for *_, blocks in entries)
+            for _, name, blocks in sorted(entries):
+                if kept <= 0.9 * self._most_blocks:
+                    break
+                with suppress(FileNotFoundError):
+                    os.unlink(name, dir_fd=folder)
+                kept -= blocks
+        return kept
+
+    @contextmanager
+    def _opened(self) -> Iterator[int]:
+        """As a descriptor, so that no one can swap the folder once it is checked."""
+        folder = os.open(self._path, os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            status = os.fstat(folder)
+            if status.st_uid != os.geteuid():
+                raise PermissionError(0, "it belongs to another user")
+            if status.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
+                os.fchmod(folder, stat.S_IRWXU)
+            yield folder
+        finally:
+            os.close(folder)
+
+
+def _build(folder: _Folder, compiler: Compiler, text: str, cancelled: Event) -> Binary:
+    name = _name(compiler, text)
+    with folder.create(name) as entry:
+        _await_turn(entry, cancelled)
+        if binary := folder.read(name):
+            return binary
+        with tempfile.TemporaryDirectory(prefix="gpuflow-") as scratch:
+            target = Path(scratch, "kernel")
+            compiler.compile(text, target, cancelled)
+            contents = target.read_bytes()
+        folder.write(entry, name, contents)
+    return Binary(contents, from_disk=False)
+
+
+def _await_turn(entry: BinaryIO, cancelled: Event) -> None:
+    """The ranks of one host want the same kernels at once. One compiles each, unless it stalls."""
+    with suppress(OSError):  # not every network file system has locks
+        for _ in range(round(_PATIENCE_SECONDS / _POLL_SECONDS)):
+            with suppress(BlockingIOError):
+                return fcntl.flock(entry, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if cancelled.wait(_POLL_SECONDS):
+                raise CancelledError
+
+
+def _file(folder: int, name: str, flags: int) -> BinaryIO:
+    """First removes what another user could have written, had the folder been left open."""
+    with suppress(FileNotFoundError):
+        status = os.lstat(name, dir_fd=folder)
+        is_private = status.st_uid == os.geteuid() and not status.st_mode & 0o022
+        if not (is_private and stat.S_ISREG(status.st_mode)):
+            os.unlink(name, dir_fd=folder)
+    return open(os.open(name, flags, 0o600, dir_fd=folder), "r+b", buffering=0)
+
+
+def _name(compiler: Compiler, text: str) -> str:
+    return hashlib.sha256(f"{compiler.identity}\n{text}".encode()).hexdigest()
+
+
+def _digest(name: str, contents: bytes) -> bytes:
+    """With the name, so that a sound entry cannot pass for another kernel's."""
+    return hashlib.sha256(name.encode() + contents).digest()
+
+
+def _blocks(nbytes: int) -> int:
+    return nbytes // _BLOCK_BYTES + 1
+
+
+def _size_limit() -> int:
+    setting = dask.config.get("gpuflow.cache-size", "1 GiB")
+    with suppress(ValueError, TypeError, AttributeError, OverflowError):
+        if (limit := parse_bytes(setting)) >= 0:
+            return limit
+    raise InputError(f'gpuflow.cache-size must be a size such as "1 GiB", not {setting!r}')
