@@ -25,8 +25,15 @@ def on(*names):
     return pytest.mark.parametrize("engine", list(map(_marked, names)), indirect=True)
 
 
-def _marked(name):
-    return pytest.param(name, marks=[pytest.mark.gpu] if name.startswith("cuda") else [])
+def on_partitions(*always):
+    """Runs a test on 1, 2 and 3 partitions. Engines that are not named are `long_only`."""
+    engines = [_marked(name, long=name not in always) for name in PARTITIONS]
+    return pytest.mark.parametrize("engine", engines, indirect=True)
+
+
+def _marked(name, long=False):
+    marks = [pytest.mark.gpu] if name.startswith("cuda") else []
+    return pytest.param(name, marks=[*marks, pytest.mark.long] if long else marks)
 
 
 def pytest_itemcollected(item):
@@ -46,6 +53,8 @@ def long_only(reason):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and why_no_cuda():
         pytest.skip(why_no_cuda())
+    if item.get_closest_marker("long"):
+        long_only("it compiles its kernels anew for each number of partitions")
 
 
 @contextmanager
@@ -143,11 +152,12 @@ _ENGINES = {
 }
 DISTRIBUTED = ("cpu-2", "cpu-3", "cuda-nccl", "cuda-nccl-3")
 EVERY = ("reference", "cpu", "cpu-1", *DISTRIBUTED, "cuda")
+PARTITIONS = ("reference", "cpu", *DISTRIBUTED, "cuda")
 COMPILED = ("cpu", "cpu-sliced", "cuda", *DISTRIBUTED)
-_USUAL = ("reference", "cpu", "cpu-3", "cuda", "cuda-nccl", "cuda-nccl-3")
+USUAL = ("reference", "cpu", "cpu-3", "cuda", "cuda-nccl", "cuda-nccl-3")
 
 
-@pytest.fixture(params=list(map(_marked, _USUAL)))
+@pytest.fixture(params=list(map(_marked, USUAL)))
 def engine(request):
     cluster, device, config = _ENGINES[request.param]
     client = cluster and request.getfixturevalue(cluster)

@@ -13,7 +13,7 @@ from scipy import sparse
 import gpuflow as gf
 from gpuflow.engine.cluster import ClusterBackend
 from gpuflow_workers.blocks import block
-from tests.conftest import DISTRIBUTED, cpu_cluster, on
+from tests.conftest import DISTRIBUTED, PARTITIONS, cpu_cluster, on
 from tests.helpers import T, assert_same, random_matrix, sample
 
 HOST = random_matrix(np.random.default_rng(0), 70, 50)
@@ -45,6 +45,12 @@ def test_row_blocks_of_any_height_and_kind(engine):
     assert_is_host(gf.csr([dask.delayed(rows) for rows in blocks]))
     assert_is_host(gf.csr(blocks))
     assert_is_host(gf.csr(da.from_array(HOST.toarray(), chunks=(16, 30))))
+
+
+@on(*PARTITIONS)
+def test_a_dask_array_of_sparse_chunks_times_a_vector(engine):
+    chunks = da.from_array(T(4).toarray(), chunks=(2, 4)).map_blocks(sparse.csr_matrix)
+    assert (gf.csr(chunks) @ da.ones(4)).compute().tolist() == [1, 0, 0, 1]
 
 
 @on("cpu", "cpu-2")

@@ -3,10 +3,12 @@ import pytest
 from scipy import sparse
 
 import gpuflow as gf
-from tests.conftest import on
+from gpuflow_workers.jobs import matrices
+from tests.conftest import PARTITIONS, on, threaded_cluster
 from tests.helpers import T, assert_same, partition_of, total
 
 
+@on(*PARTITIONS)
 def test_products_from_both_sides_and_no_second_preparation(engine):
     A = gf.csr([[1, 0, 2], [0, 3, 0]])
     for _ in range(2):
@@ -20,6 +22,7 @@ def test_products_from_both_sides_and_no_second_preparation(engine):
     assert total(engine, "matrix_builds") == builds
 
 
+@on(*PARTITIONS)
 def test_duplicates_are_summed_and_the_input_is_unchanged(engine):
     source = sparse.csr_array(([1, 2, 3, 4], [1, 0, 1, 0], [0, 3, 4]), shape=(2, 2))
     A = gf.csr(source)
@@ -30,13 +33,20 @@ def test_duplicates_are_summed_and_the_input_is_unchanged(engine):
     assert [r.tolist() for r in results] == [[42, 4], [True, False]]
 
 
+@on(*PARTITIONS)
 def test_an_empty_matrix_gives_zeros(engine):
     x = np.array([1.0, 2.0, 3.0])
-    assert (x + gf.csr(sparse.csr_array((3, 3))) @ np.full(3, np.nan)).compute().tolist() == [
-        1,
-        2,
-        3,
-    ]
+    product = gf.csr(sparse.csr_array((3, 3))) @ np.full(3, np.nan)
+    assert (x + product).compute().tolist() == [1, 2, 3]
+    assert product.compute().tolist() == [0, 0, 0]
+
+
+@on("cpu", "cpu-2", "cpu-3", "cuda")
+def test_a_thousand_products_share_one_preparation(engine):
+    before, A, ones = total(engine, "matrix_builds"), gf.csr(T(100)), np.ones(100)
+    y = gf.loop(lambda y: y + A @ (ones + 0 * y), 0 * ones, steps=1000).compute()
+    assert y.tolist() == [1000, *[0] * 98, 1000]
+    assert total(engine, "matrix_builds") - before == engine.workers
 
 
 def test_a_real_matrix_stays_real_and_a_complex_one_has_an_adjoint(engine):
@@ -62,7 +72,7 @@ def _raw(indices, indptr):
     return matrix
 
 
-@on("cpu")
+@on("cpu", "cpu-2", "cpu-3")
 @pytest.mark.parametrize(
     ("source", "message"),
     [
@@ -74,14 +84,31 @@ def _raw(indices, indptr):
         (([1.0], ([0.5], [0])), "not integers"),
         ([[1, 2], [3, np.nan]], "nan at row 1, column 1"),
         (np.ones(3), "two-dimensional"),
-        (sparse.coo_array(([1.0], ([0], [2**31 + 5])), shape=(1, 2**31 + 10)), "past the limit"),
     ],
 )
 def test_bad_matrices_are_refused_before_any_launch(engine, source, message):
+    gangs = total(engine, "gangs")
     with pytest.raises(gf.InputError, match=message):
         gf.csr(source)
-    assert total(engine, "gangs") == 0
+    assert total(engine, "gangs") == gangs
     assert (gf.csr(T(4)) @ np.ones(4)).compute().tolist() == [1, 0, 0, 1]
+
+
+@on("cpu", "cpu-2", "cpu-3")
+def test_a_column_past_two_to_the_31_survives_or_is_refused(engine):
+    source = sparse.coo_array(([1.0], ([0], [2**31 + 5])), shape=(1, 2**31 + 10))
+    if engine.workers > 1:
+        assert gf.csr(source).to_scipy().indices.tolist() == [2**31 + 5]
+    else:
+        with pytest.raises(gf.InputError, match="past the limit"):
+            gf.csr(source)
+
+
+def test_the_entries_of_four_parts_add_up_past_32_bits(monkeypatch):
+    summary = matrices.Summary
+    monkeypatch.setattr(matrices, "Summary", lambda dtype, _: summary(dtype, 2**30))
+    with threaded_cluster(4) as client, gf.Engine(client, device="cpu"):
+        assert gf.csr(T(4)).nnz == 2**32
 
 
 @on("cpu-3")

@@ -13,7 +13,7 @@ import gpuflow as gf
 from gpuflow.linalg import amg, bicgstab, cg, gmres
 from gpuflow.linalg.preconditioners.multigrid import levels as amg_levels
 from gpuflow.split import Like
-from tests.conftest import on
+from tests.conftest import on, on_partitions
 from tests.data import DATA, needs_data
 from tests.helpers import T, assert_same, explained, partition_of
 
@@ -37,7 +37,7 @@ def levels(request, monkeypatch):
     return request.param
 
 
-@on("reference")
+@on_partitions("reference")
 @pytest.mark.parametrize(("method", "most"), [("auto", 11), ("aggregation", 16)])
 def test_iterations_stay_level(engine, method, most):
     for n in (32, 64, 128):

@@ -9,7 +9,7 @@ from scipy.sparse.linalg import aslinearoperator
 
 import gpuflow as gf
 from gpuflow.linalg import cg
-from tests.conftest import EVERY, long_only, on
+from tests.conftest import EVERY, USUAL, long_only, on, on_partitions
 from tests.data import DATA, REFERENCE, needs_data
 from tests.helpers import INEXACT, T, assert_same, sample, total
 
@@ -73,7 +73,7 @@ def test_every_dtype(engine, dtype):
     assert_same(x, expected)
 
 
-@on("cpu", "cuda")
+@on_partitions("cpu", "cuda")
 def test_success_means_the_true_residual(engine):
     A, b = T(1000, "f4"), np.full(1000, 0.1, "f4")
     x, info = cg(A, b, rtol=1e-6)
@@ -81,6 +81,7 @@ def test_success_means_the_true_residual(engine):
     assert info.residual == pytest.approx(residual(A.astype(float), x, b), rel=0.3)
 
 
+@on_partitions(*USUAL)
 def test_exact_and_empty_cases(engine):
     b = np.arange(1, 6)
     x, info = cg(sparse.eye_array(5), b, rtol=0)

@@ -7,7 +7,7 @@ from scipy.sparse import linalg as scipys
 
 import gpuflow as gf
 from gpuflow.linalg import eigsh
-from tests.conftest import on
+from tests.conftest import long_only, on, on_partitions
 from tests.helpers import INEXACT, T, assert_same, sample, total
 
 GRID = sparse.kronsum(T(10), T(10)).tocsr()
@@ -39,12 +39,15 @@ def test_the_repeated_values_of_a_grid(engine):
 
 
 @on("reference", "cpu", "cpu-2", "cpu-3", "cuda", "cuda-nccl")
-def test_the_identity(engine):
-    for seed in range(20 if engine.workers == 1 else 1):
+@pytest.mark.parametrize("seeds", [range(1), range(1, 20)], ids=["first", "others"])
+def test_the_identity(engine, seeds):
+    if engine.workers > 1 and len(seeds) > 1:
+        long_only("a gang for each seed")
+    for seed in seeds:
         assert_pairs(sparse.eye_array(100), *eigsh(sparse.eye_array(100), rng=seed), np.ones(6))
 
 
-@on("reference", "cpu", "cuda")
+@on_partitions("reference", "cpu", "cuda")
 def test_the_lowest_value_and_an_unconverged_one(engine):
     assert eigsh(T(100), 1, which="SA")[0] == pytest.approx(9.67435416e-4)
     with pytest.raises(gf.NotConverged, match=r"maxiter.*raise maxiter or ncv") as raised:

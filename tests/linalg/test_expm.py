@@ -6,7 +6,7 @@ from scipy.sparse.linalg import LinearOperator
 
 import gpuflow as gf
 from gpuflow.linalg import expm_multiply, taylor
-from tests.conftest import on
+from tests.conftest import on, on_partitions
 from tests.helpers import INEXACT, T, assert_same, sample, total
 
 MIXING = np.array([[-1, 1], [1, -1]])
@@ -30,7 +30,7 @@ def assert_close(actual, expected, tolerance=1e-11):
     assert abs(actual - expected).max() <= tolerance * abs(expected).max()
 
 
-@on("reference", "cpu", "cuda")
+@on_partitions("reference", "cpu", "cuda")
 def test_two_states_that_mix(engine):
     assert_same(expm_multiply(MIXING, [1, 0]), [0.56766764, 0.43233236], digits=8)
 

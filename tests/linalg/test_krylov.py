@@ -1,5 +1,6 @@
 """MINRES, BiCGSTAB and GMRES, and what they share with CG."""
 
+import dask.array as da
 import numpy as np
 import pytest
 from scipy import sparse
@@ -7,7 +8,7 @@ from scipy.sparse import linalg as scipys
 
 import gpuflow as gf
 from gpuflow.linalg import bicgstab, cg, gmres, minres
-from tests.conftest import EVERY, on, threaded_cluster
+from tests.conftest import EVERY, on, on_partitions, threaded_cluster
 from tests.helpers import INEXACT, T, assert_same, sample, total
 
 SOLVERS = pytest.mark.parametrize("solver", [cg, minres, bicgstab, gmres])
@@ -65,6 +66,15 @@ def test_an_exact_answer_gives_no_nan(engine, solver):
     assert not x.any() and (info, info.iterations) == (0, 0)
 
 
+@on_partitions("reference", "cuda")
+@pytest.mark.parametrize("solver", [minres, bicgstab, gmres])
+def test_iterations_after_an_exact_answer_change_nothing(engine, solver):
+    A, b = gf.csr(sparse.eye_array(5)), np.arange(1.0, 6)
+    assert_same(solver(A, b, rtol=0, maxiter=20)[0], b)
+    x, info = solver(A, 0 * b, rtol=0, maxiter=20)
+    assert info == 0 and not x.any()
+
+
 @on("reference")
 @SOLVERS
 def test_nan_and_the_step_limit_are_told_apart(engine, solver):
@@ -83,7 +93,7 @@ def test_gmres_says_when_it_stalls(engine):
     assert info > 0 and (info.reason, info.residual) == ("stagnation", 1) and not x.any()
 
 
-@on("reference", "cpu-3", "cuda")
+@on_partitions("reference", "cpu-3", "cuda")
 def test_gmres_with_the_whole_space(engine):
     x, info = gmres(SHIFT, np.eye(8)[0], restart=8)
     assert (info, info.iterations) == (0, 8)
@@ -96,10 +106,35 @@ def test_gmres_with_a_basis_that_fits_in_registers(engine):
     assert residual(A, gmres(A, b, restart=10, rtol=1e-12)[0], b) <= 1e-12
 
 
-@on("reference")
-def test_gmres_counts_maxiter_in_cycles(engine):
-    x, info = gmres(np.array([[4, 1], [2, 3]]), [6, 8], rtol=1e-12)
+@on_partitions("reference", "cuda")
+def test_gmres_reports_the_residual_of_its_answer(engine):
+    A, b = np.array([[4, 1], [2, 3]]), np.array([6, 8])
+    x, info = gmres(A, b, rtol=1e-12)
     assert_same(x, [1.0, 2])
+    assert info == 0 and info.residual == pytest.approx(residual(A, x, b), abs=1e-15)
+    x, info = gmres(A, b, restart=1, maxiter=1)
+    assert info == 1 and info.residual == pytest.approx(residual(A, x, b))
+
+
+def check_gmres_on_a_dask_array(scheduler):
+    x, info = gmres(da.from_array(T(40).toarray(), chunks=10), da.ones(40, chunks=10), rtol=1e-12)
+    assert info == 0
+    expected = np.arange(1, 41) * np.arange(40, 0, -1) / 2
+    assert_same(x.compute(scheduler=scheduler), expected, digits=10)
+
+
+@on_partitions("reference", "cuda")
+def test_gmres_on_a_dask_array(engine):
+    check_gmres_on_a_dask_array(engine._backend.scheduler)
+
+
+def test_gmres_on_a_dask_array_and_four_workers():
+    with threaded_cluster(4) as client, gf.Engine(client, device="cpu"):
+        check_gmres_on_a_dask_array(client)
+
+
+@on_partitions("reference")
+def test_gmres_counts_maxiter_in_cycles(engine):
     _, info = gmres(T(100), np.ones(100), restart=4, maxiter=7)
     assert (info, info.iterations) == (7, 28)
     seen = []
@@ -124,7 +159,7 @@ def test_a_basis_in_single_precision_changes_no_count(engine, decay):
     assert residual(A, x, b) <= 1e-12 and info.iterations == pytest.approx(len(steps), abs=1)
 
 
-@on("reference", "cpu", "cuda")
+@on_partitions("reference", "cpu", "cuda")
 def test_bicgstab_names_a_breakdown(engine):
     x, info = bicgstab(np.array([[0, 1], [1, 0]]), [1, 0])
     assert info < 0 and info.reason == "breakdown" and "gmres" in info.summary and not x.any()

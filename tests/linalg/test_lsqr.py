@@ -10,7 +10,7 @@ from scipy.sparse.linalg import aslinearoperator
 
 import gpuflow as gf
 from gpuflow.linalg import lsqr
-from tests.conftest import on
+from tests.conftest import USUAL, long_only, on, on_partitions
 from tests.data import DATA, REFERENCE, needs_data
 from tests.helpers import INEXACT, T, assert_same, sample, total
 
@@ -23,6 +23,7 @@ def problem(shape=(60, 25), dtype="float64"):
     return sample(random, shape, dtype), sample(random, shape[0], dtype)
 
 
+@on_partitions(*USUAL)
 def test_three_equations_in_two_unknowns(engine):
     result = lsqr(SMALL, RIGHT)
     assert_same(result.x, [1.0, 2.0])
@@ -43,12 +44,14 @@ def test_a_survey_matches_the_reference(engine):
 
 
 @needs_data
-@on("cpu-3")
-def test_tasks_do_not_grow_with_iterations(engine, client3):
+@on("cpu-1", "cpu-2", "cpu-3")
+def test_tasks_do_not_grow_with_iterations(engine):
+    if engine.workers < 3:
+        long_only("it compiles its kernels anew for each number of partitions")
     A, b = gf.csr(DATA / "matrices/well1850.mtx"), np.arange(1850.0)
 
     def tasks(iterations):
-        with get_task_stream(client3) as stream:
+        with get_task_stream(engine._backend.client) as stream:
             assert lsqr(A, b, iter_lim=iterations).itn == iterations
         return len(stream.data)
 

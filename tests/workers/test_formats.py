@@ -5,7 +5,7 @@ import pytest
 from scipy import sparse
 
 import gpuflow as gf
-from tests.conftest import on
+from tests.conftest import long_only, on
 from tests.helpers import INEXACT, T, assert_same, random_matrix, sample
 
 
@@ -57,12 +57,16 @@ def test_padding_does_not_spread_an_infinity(engine, skewed, capsys):
     multiply(abs(random_matrix(random, 701, 700, skewed=skewed)), x, capsys)
 
 
-@on("cpu", "cpu-2", "cuda", "cuda-nccl")
-def test_the_same_bits_on_every_run(engine):
+@on("cpu", "cpu-2", "cpu-3", "cuda", "cuda-nccl")
+@pytest.mark.parametrize("count", [20, 50])
+def test_the_same_bits_on_every_run(engine, count):
+    if engine.workers > 2 or count > 20:
+        long_only("a gang for each run")
     random = np.random.default_rng(5)
     A = gf.csr(sparse.random_array((1000, 1000), density=0.25, dtype="f4", rng=random))
     x, long = sample(random, 1000, "f4"), gf.sync_in(sample(random, 400_001, "f4"))
     runs = {
-        b"".join(y.tobytes() for y in gf.sync_out(A @ x, A.T @ x, long @ long)) for _ in range(20)
+        b"".join(y.tobytes() for y in gf.sync_out(A @ x, A.T @ x, long @ long))
+        for _ in range(count)
     }
     assert len(runs) == 1

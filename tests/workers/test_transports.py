@@ -2,6 +2,7 @@
 
 import os
 import stat
+import time
 from pathlib import Path
 
 import dask.config
@@ -89,6 +90,32 @@ def test_messages_arrive_whole_and_in_order(engine, request, replayed):
     assert engine._backend.transport == TRANSPORTS[request.node.callspec.params["engine"]]
     verdicts = engine._backend.ask(exchange_with_all, replayed)
     assert len(verdicts) == engine.workers and all(own and all(own) for own in verdicts)
+
+
+def pass_on_late_sevens(rank):
+    runtime, gang, transport = rank
+    device, streams = runtime.device, runtime.streams
+    streams.grow(3)
+    sent, received = (device.to_device(np.zeros(1000, "u1")) for _ in range(2))
+    streams.follow(2, streams.record(0))
+    if device.is_host:
+        streams.submit(2, time.sleep, 0.05)
+    else:
+        streams[2].launch_host_func(time.sleep, 0.05)
+    streams.submit(2, sent.fill, 7)
+    streams.follow(1, streams.record(2))
+    sends = [Message((gang.rank + 1) % gang.size, device.address(sent), 1000)]
+    receives = [Message((gang.rank - 1) % gang.size, device.address(received), 1000)]
+    transport.start(sends, receives, streams[1])
+    transport.finish(streams[1])
+    streams.follow(0, streams.record(1))
+    transport.wait(streams.record(0))
+    return set(device.to_host(received).tolist())
+
+
+@on(*TRANSPORTS)
+def test_a_message_follows_the_work_of_a_private_stream(engine):
+    assert engine._backend.ask(pass_on_late_sevens) == [{7}] * engine.workers
 
 
 def wait_for_a_peer_that_fails(rank):
