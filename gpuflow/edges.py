@@ -40,14 +40,22 @@ def read_edges(
     or have their weights summed.
     """
     from .graph.dask_sources import store_triples
-    from .io.edge_parts import EdgeParts, read_edge_parts  # these import pandas, Arrow and Dask's arrays
+    from .io.edge_parts import (
+        EdgeParts,
+        read_edge_parts,
+    )  # these import pandas, Arrow and Dask's arrays
 
     engine = current_engine()
     backend = backend_of(engine)
 
     def read() -> EdgeParts:
         return read_edge_parts(
-            path, source=source, target=target, weight=weight, directed=directed, scheduler=scheduler
+            path,
+            source=source,
+            target=target,
+            weight=weight,
+            directed=directed,
+            scheduler=scheduler,
         )
 
     def store(parts: EdgeParts | None = None) -> Stored:

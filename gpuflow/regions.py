@@ -17,7 +17,7 @@ from .graph.array import Array, as_array, as_value
 from .graph.hosts import require_two_dimensions
 from .graph.sync import check, sync_in, sync_out
 from .graph.tracing import forbid_in_trace
-from .split import Block, Explicit, resolved
+from .split import Block, Explicit
 
 Side = Literal["host", "device", "neither"]
 

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 import dask.config
 import pytest
 from distributed import Client, LocalCluster
+from distributed.utils import get_mp_context
 
 import gpuflow as gf
 from gpuflow_workers.devices.probe import why_no_cuda
@@ -18,6 +19,10 @@ LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_lo
 # With this setting the CPU runs the GPU's formats.
 GPU_FORMATS = {"gpuflow.cpu.slice-height": 32}
 _STARTING_WORKERS = ("test_dask", "test_partition", "test_streams", "test_transports")
+
+if why_no_cuda():  # a forked worker starts in a tenth of the time, but not in its own environment
+    dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"})
+    get_mp_context().set_forkserver_preload(["gpuflow.engine.connect", "gpuflow.io.edge_parts"])
 
 
 def on(*names):

@@ -167,7 +167,10 @@ class Backend(ABC):
         """A resident array in this split, or anything else as it is. Hold it while it is used."""
         if not isinstance(given, Resident) or given.layout == Layout(0, split):
             return given
-        before, after = Var(0, given.shape, given.dtype, given.layout), Var(1, given.shape, given.dtype)
+        before, after = (
+            Var(0, given.shape, given.dtype, given.layout),
+            Var(1, given.shape, given.dtype),
+        )
         program = Program((before,), (Equation(Resplit(split), (before,), (after,)),), (after,))
         return self.run(program, [given], set())[0][0]
 

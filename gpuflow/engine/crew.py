@@ -32,7 +32,7 @@ class Member(NamedTuple):
 
 
 class Crew:
-    """Workers go by id, since one that is restarted may have the same address and none of our data."""
+    """Workers go by id, since a restarted one may have the same address and none of our data."""
 
     def __init__(self, client: Client, device: str, raise_if_cancelled: Callable[[], None]) -> None:
         self._client = client
@@ -90,7 +90,9 @@ class Crew:
             try:
                 require_same_version(member.address, member.abilities)
                 together = _by_address(members | {who: member})
-                choose_transport(self._asked_transport, choose_device(self.device, together), together)
+                choose_transport(
+                    self._asked_transport, choose_device(self.device, together), together
+                )
                 members[who] = member
             except Error:
                 self._refused.add(who)
@@ -205,7 +207,11 @@ class Crew:
 
 
 def named(addresses: Sequence[str]) -> str:
-    return f"worker {addresses[0]} was" if len(addresses) == 1 else f"workers {', '.join(addresses)} were"
+    return (
+        f"worker {addresses[0]} was"
+        if len(addresses) == 1
+        else f"workers {', '.join(addresses)} were"
+    )
 
 
 def _by_address(members: dict[str, Member]) -> dict[str, Abilities]:

@@ -56,7 +56,7 @@ class Resident(Held):
 
     @property
     def split(self) -> Split | None:
-        return self.layout and self.layout.split
+        return self.layout.split if self.layout else None
 
 
 @dataclass(frozen=True, eq=False)

@@ -96,12 +96,16 @@ class GangBackend(Backend):
     ) -> list[Output]:
         """The plan may have one more output, the status of its checks."""
         # Scalars are kept on the host: they go in with the next run's arguments for nothing.
-        kept = [self.resident(v.shape, v.dtype, v.layout) if v.shape else None for v in plan.outputs]
+        kept = [
+            self.resident(v.shape, v.dtype, v.layout) if v.shape else None for v in plan.outputs
+        ]
         keys = tuple(array.key if array else None for array in kept)
         wanted = [p for p, array in enumerate(kept) if p in fetch or array is None]
         fetches = [wanted, *[[p for p in wanted if plan.outputs[p].split]] * (self.ranks - 1)]
         shares = [self._shares(*pair) for pair in zip(plan.inputs, inputs, strict=True)]
-        jobs = [Job(run, (plan, keys, schedule, *own)) for own in zip(fetches, *shares, strict=True)]
+        jobs = [
+            Job(run, (plan, keys, schedule, *own)) for own in zip(fetches, *shares, strict=True)
+        ]
         pieces: dict[int, list[Piece]] = {position: [] for position in wanted}
         for positions, outcome in zip(fetches, self._served(jobs, pumps), strict=True):
             for position, piece in zip(positions, outcome.pieces, strict=True):

@@ -54,4 +54,4 @@ def repeatable_parts(program: Program) -> list[tuple[Program, list[int]] | None]
         sliced(program, [var]) if var.shape and var not in unrepeatable else None
         for var in program.outputs
     )
-    return [part and (part, [positions[var] for var in part.inputs]) for part in parts]
+    return [(part, [positions[var] for var in part.inputs]) if part else None for part in parts]

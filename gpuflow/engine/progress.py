@@ -4,7 +4,6 @@ import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,7 +51,9 @@ class Progress:
         )
         live = (var for loop in loops_of(plan.body) for var in (*loop.state, *loop.captured))
         own = {b for var in live if (b := plan.buffer_of[var.id]) >= len(plan.inputs)}
-        nbytes = sum(plan.buffers[b].size * plan.buffers[b].dtype.itemsize for b in (*own, *unsourced))
+        nbytes = sum(
+            plan.buffers[b].size * plan.buffers[b].dtype.itemsize for b in (*own, *unsourced)
+        )
         if nbytes < 2**20 or _COPIES * nbytes < psutil.virtual_memory().total:
             return Schedule(interval, unsourced)
         message = f"gpuflow takes no checkpoints of {nbytes:,} bytes, too many for this machine"
@@ -84,7 +85,11 @@ class Progress:
             def saved(path: Path, position: int) -> Any:
                 var = (loops[path].captured if position < 0 else loops[path].state)[position]
                 buffer = plan.buffer_of[var.id]
-                return self.inputs[buffer] if buffer < len(plan.inputs) else joined(pieces[buffer], var)
+                return (
+                    self.inputs[buffer]
+                    if buffer < len(plan.inputs)
+                    else joined(pieces[buffer], var)
+                )
 
             self.program, self.inputs = remainder(program, self.inputs, parts[0].path, saved)
         return self.inputs

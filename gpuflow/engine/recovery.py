@@ -40,7 +40,14 @@ from .restore import Restorer
 
 _NEWS_SECONDS = 1.5
 """How long after its peers the scheduler may notice that a worker has died."""
-_SYMPTOMS = Unreachable, GangCancelled, CancelledError, ConnectionError, TimeoutError, CommClosedError
+_SYMPTOMS = (
+    Unreachable,
+    GangCancelled,
+    CancelledError,
+    ConnectionError,
+    TimeoutError,
+    CommClosedError,
+)
 
 
 class RecoveringBackend(ClusterBackend):
@@ -85,7 +92,9 @@ class RecoveringBackend(ClusterBackend):
                 restorer.restore(needed)
                 return work()
             except Exception as error:
-                self._require_a_loss(error)
+                if not self.crew.has_lost(within=_NEWS_SECONDS * isinstance(error, _SYMPTOMS)):
+                    self._blame_lost_data(error)
+                    raise
             if self._progress and self._progress.saved_at != saved_at:
                 losses, saved_at = 0, self._progress.saved_at
             if (losses := losses + 1) > self._retries:
@@ -94,14 +103,10 @@ class RecoveringBackend(ClusterBackend):
                     f"{self._retries} in a row; the work itself may be killing its workers"
                 )
 
-    def _require_a_loss(self, error: Exception) -> None:
-        """Raises the error, unless a lost worker may be its cause."""
-        if self.crew.has_lost(within=_NEWS_SECONDS * isinstance(error, _SYMPTOMS)):
-            return
-        if isinstance(error, CancelledError) and self._unreported + self._reported:
-            lost = named(self._unreported or self._reported)
-            raise WorkerLost(f"{lost} lost, with data that Dask cannot compute again: {error}")
-        raise error
+    def _blame_lost_data(self, error: Exception) -> None:
+        """Dask cancels what needs scattered data that is gone."""
+        if isinstance(error, CancelledError) and (lost := self._unreported or self._reported):
+            raise WorkerLost(f"{named(lost)} lost, with data that Dask cannot compute: {error}")
 
     def _regroup(self) -> None:
         lost, ranks = self.crew.lost, self.ranks
@@ -117,7 +122,9 @@ class RecoveringBackend(ClusterBackend):
             self._reported, self._unreported = self._unreported, []
             message = f"{named(self._reported)} lost; gpuflow goes on with {self.ranks} worker(s)"
             if self._progress and self._progress.saved_at:
-                message += f", from a checkpoint of {time.monotonic() - self._progress.saved_at:.1f} s ago"
+                message += (
+                    f", from a checkpoint of {time.monotonic() - self._progress.saved_at:.1f} s ago"
+                )
             warnings.warn(message, RuntimeWarning, stacklevel=1)
 
     def launch(self, jobs: Sequence[Job], pumps: Pumps | None = None) -> list[Any]:
@@ -138,7 +145,9 @@ class RecoveringBackend(ClusterBackend):
 
     def fitted(self, split: Split) -> Split:
         order = self.order_token(split)
-        is_known = not isinstance(split.order, Relabelled) or (order and order.holders == self.holders)
+        is_known = not isinstance(split.order, Relabelled) or (
+            order and order.holders == self.holders
+        )
         if len(split.sizes) == self.ranks and is_known:
             return split
         if isinstance(split.order, Dealt):
@@ -224,7 +233,10 @@ class RecoveringBackend(ClusterBackend):
         return outputs
 
     def _record_outputs(self, program: Program, inputs: Sequence[Any], kept: list[Any]) -> None:
-        parts, origin = self._repeatable.get(program, partial(repeatable_parts, program)), user_line()
+        parts, origin = (
+            self._repeatable.get(program, partial(repeatable_parts, program)),
+            user_line(),
+        )
         for array, part in zip(kept, parts, strict=True):
             if not isinstance(array, Resident):
                 continue

@@ -1,4 +1,4 @@
-"""Brings values to an engine's present workers: from those that have them, or from their sources."""
+"""Brings values to an engine's present workers, from those that have them or from sources."""
 
 import weakref
 from collections.abc import Iterable
@@ -58,7 +58,9 @@ class Restorer:
         holders, departed = held.token.holders, self._crew.departed
         split = held.home if isinstance(held, Stored) else getattr(held, "split", None)
         if split:
-            return [who for who, n in zip(holders, split.sizes, strict=True) if n and who in departed]
+            return [
+                who for who, n in zip(holders, split.sizes, strict=True) if n and who in departed
+            ]
         return list(holders) if departed.issuperset(holders) else []
 
     def _blame(self, lost: list[Held]) -> str:

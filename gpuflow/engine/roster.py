@@ -70,7 +70,9 @@ class Roster:
     async def _processor_time(self, worker: Any) -> float:
         if worker.nanny:
             with suppress(OSError, KeyError):
-                asked = self._scheduler.rpc(worker.nanny).run(function=pickle.dumps(_used_by_worker))
+                asked = self._scheduler.rpc(worker.nanny).run(
+                    function=pickle.dumps(_used_by_worker)
+                )
                 return (await asyncio.wait_for(asked, _PROBE_SECONDS))["result"]
         return 0
 

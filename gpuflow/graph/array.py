@@ -103,7 +103,7 @@ class Array:
         return self
 
     def checkpoint(self) -> Self:
-        """As `persist`. On a cluster, this process also keeps a copy, which outlives the workers."""
+        """As `persist`. On a cluster, this process also keeps a copy that outlives the workers."""
         checkpoint(self._value)
         return self
 

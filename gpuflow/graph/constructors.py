@@ -10,7 +10,6 @@ from scipy.sparse import csr_array, issparse
 from gpuflow_workers import formats
 from gpuflow_workers.errors import InputError
 from gpuflow_workers.ir import Shape
-from gpuflow_workers.jobs import matrices
 
 from ..engine.data import Stored
 from ..engine.engine import current_backend

@@ -9,7 +9,6 @@ import numpy as np
 
 from gpuflow_workers.dtypes import supported
 from gpuflow_workers.errors import InputError
-from gpuflow_workers.ir import Var
 from gpuflow_workers.splits import Split
 
 from ..engine.data import Chunked, as_declared

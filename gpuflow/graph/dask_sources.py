@@ -25,8 +25,8 @@ from ..engine.engine import current_backend
 from ..split import Explicit
 from .dask_arrays import dask_arrays
 from .hosts import is_future, snapshot
-from .sources import canonical_csr, index_array
 from .recipes import home_split
+from .sources import canonical_csr, index_array
 
 Triples = tuple[np.ndarray, np.ndarray, np.ndarray]
 

@@ -9,16 +9,15 @@ from scipy.sparse import csr_array
 
 from gpuflow_workers.blocks.block import assembled
 from gpuflow_workers.ir import Put, Take
-from gpuflow_workers.jobs import matrices
 from gpuflow_workers.lru import Recent
 
 from ..compiler.wishes import LONG_AXIS
 from ..engine.data import MatrixData
 from ..engine.engine import Engine, current_backend
+from ..lines import user_line
 from ..split import Block
 from . import build, recipes
 from .sparse import placed
-from ..lines import user_line
 from .values import Value, engine_of, leaf
 
 _ALL = slice(None)

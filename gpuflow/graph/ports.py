@@ -10,12 +10,12 @@ from gpuflow_workers.errors import Error, InputError
 from gpuflow_workers.ir import Op
 
 from ..engine.ports import Sink, Source
+from ..lines import user_line
 from . import trees
 from .array import Array, as_array, as_value, hold
 from .evaluate import evaluate
 from .likes import Likes
 from .tracing import current_condition, current_trace
-from ..lines import user_line
 from .values import Type, Value, apply, leaf
 
 

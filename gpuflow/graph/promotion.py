@@ -9,8 +9,8 @@ from gpuflow_workers.codegen.ufuncs import PREDICATES, UFUNCS
 from gpuflow_workers.dtypes import supported
 from gpuflow_workers.errors import InputError
 
-from . import build
 from ..lines import user_line
+from . import build
 from .values import Value
 
 PYTHON_TYPES = {"b": bool, "i": int, "f": float, "c": complex}

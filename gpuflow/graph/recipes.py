@@ -1,7 +1,7 @@
 """How matrices are stored, and what is made from stored ones.
 
-Each is a recipe for `Backend.make`, which calls it again if a worker is lost. So it takes its splits
-from the workers of the moment.
+Each is a recipe for `Backend.make`, which calls it again if a worker is lost. So it takes its
+splits from the workers of the moment.
 """
 
 from collections.abc import Callable
@@ -67,7 +67,9 @@ def combined(shape: Shape, dtype: np.dtype, *factors: Any) -> Stored:
     lefts = [backend.laid_out(x, home) for x in factors[0::3]]
     rights = [backend.laid_out(x, columns) for x in factors[2::3]]
     by_term = [
-        zip(shares(left, home), [of and of.key] * backend.ranks, shares(right, columns), strict=True)
+        zip(
+            shares(left, home), [of and of.key] * backend.ranks, shares(right, columns), strict=True
+        )
         for left, of, right in zip(lefts, factors[1::3], rights, strict=True)
     ]
     each = zip(*by_term, strict=True)

@@ -1,7 +1,7 @@
 """A stored sparse matrix as a leaf of the graph, and what the workers make from its rows."""
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -13,9 +13,8 @@ from scipy.sparse import csr_array, vstack
 from gpuflow_workers import formats
 from gpuflow_workers.blocks.relabel import METHODS
 from gpuflow_workers.errors import InputError
-from gpuflow_workers.ir import Layout, Shape
 from gpuflow_workers.jobs import matrices, prepare
-from gpuflow_workers.splits import Split, overlap
+from gpuflow_workers.splits import Split
 
 from ..engine.backend import Backend, H
 from ..engine.data import MatrixData, Placement, Resident, Stored

@@ -17,7 +17,7 @@ from .evaluate import describe, evaluate, evaluate_on, ready_backend
 from .likes import Likes
 from .loops import call_node
 from .tracing import outside_loops
-from .values import Value, leaf
+from .values import leaf
 
 
 def sync_in(host: Any, *, split: Explicit | None = None) -> Array:
@@ -31,9 +31,7 @@ def sync_in(host: Any, *, split: Explicit | None = None) -> Array:
         return array
     if not array.shape:
         raise InputError("a scalar has no rows to split")
-    return Array(
-        build.resplit(as_value(array), current_backend().resolved(split, len(array)))
-    )
+    return Array(build.resplit(as_value(array), current_backend().resolved(split, len(array))))
 
 
 def known(*arrays: Array) -> list[Any] | None:

@@ -1,11 +1,9 @@
 """The loops whose steps are being traced, and the errors for crossing their edge."""
 
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any
 
 from gpuflow_workers.errors import Error

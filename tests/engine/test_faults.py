@@ -1,19 +1,26 @@
-"""A rank that fails or dies ends its gang with an error. A hang trips pytest's timeout."""
+"""A rank that fails, or a client that stops, ends its gang. A hang trips pytest's timeout."""
 
 import os
 import signal
+import sys
 import threading
 import time
-from contextlib import contextmanager
+from concurrent.futures import CancelledError, wait
 
-import dask.config
+import dask.array as da
 import numpy as np
 import pytest
-from distributed import Client
+from distributed import Client, get_worker
+from distributed.utils import get_mp_context
 
 import gpuflow as gf
-from tests.conftest import cpu_cluster, nccl_cluster, on
+from tests.conftest import on
+from tests.engine.harm import assert_nothing_left, eventually, once_iterating, open_engine
 from tests.helpers import T, total
+
+
+def endless():
+    return gf.loop(lambda u: u + 1e-9 * u.sum(), np.zeros(2000), steps=10**15)
 
 
 def run_for_ever():
@@ -23,21 +30,6 @@ def run_for_ever():
 
 def assert_usable():
     assert (gf.csr(T(4)) @ np.ones(4)).compute().tolist() == [1, 0, 0, 1]
-
-
-@contextmanager
-def once_iterating(engine, action):
-    before = total(engine, "iterations")
-
-    def wait_then_act():
-        while total(engine, "iterations") == before:
-            time.sleep(0.05)
-        action()
-
-    thread = threading.Thread(target=wait_then_act, daemon=True)
-    thread.start()
-    yield
-    thread.join()
 
 
 @on("cpu", "cpu-3", "cuda", "cuda-nccl")
@@ -96,38 +88,87 @@ def test_a_closed_client_frees_the_workers(engine, client2):
     assert total(engine, "matrix_bytes") == 0
 
 
-@pytest.mark.parametrize(
-    ("device", "cluster"),
-    [
-        ("cpu", lambda: cpu_cluster(2)),
-        ("cpu", lambda: cpu_cluster(1)),
-        pytest.param("cuda", nccl_cluster, marks=pytest.mark.gpu),
-    ],
-)
-def test_a_killed_worker_is_named(device, cluster):
-    with cluster() as client:
-        with gf.Engine(client, device=device) as engine:
-            address, pid = max(client.run(os.getpid).items())
-            kill = once_iterating(engine, lambda: os.kill(pid, signal.SIGKILL))
-            with kill, pytest.raises(gf.WorkerLost, match=address):
-                run_for_ever()
-            with pytest.raises(gf.WorkerLost, match=address):
-                assert_usable()
-        client.wait_for_workers(engine.workers)  # the nanny starts another
-        with gf.Engine(client, device=device):
-            assert_usable()
-
-
 @pytest.mark.parametrize("transport", ["shared", "comms"])
-def test_a_frozen_worker_trips_the_deadline(client2, transport):
-    address, pid = max(client2.run(os.getpid).items())
-    settings = {"gpuflow.timeout": "3 s", "gpuflow.transport": transport}
-    with dask.config.set(settings), gf.Engine(client2, device="cpu") as engine:
-        try:
-            freeze = once_iterating(engine, lambda: os.kill(pid, signal.SIGSTOP))
-            with freeze, pytest.raises(gf.WorkerLost, match=f"nothing from worker {address}"):
-                run_for_ever()
-        finally:
-            os.kill(pid, signal.SIGCONT)
+def test_a_wait_for_a_living_peer_has_a_deadline_too(client2, transport):
+    def late(x):
+        time.sleep(10 * (x[0] > 0))
+        return x
+
+    with open_engine(client2, timeout="0.5 s", transport=transport):
+        x = gf.map_blocks(late, gf.arange(2000), like=np.arange(2000))
+        with pytest.raises(gf.WorkerLost, match=r"heard nothing from worker.*gpuflow.timeout"):
+            float(x.sum())
     with gf.Engine(client2, device="cpu"):
         assert_usable()
+
+
+@on("cpu", "cpu-2", "cuda", "cuda-nccl")
+def test_cancel_stops_the_gang_and_what_is_queued(engine):
+    with once_iterating(engine, lambda: None):
+        running, queued = (gf.sync_out(endless(), wait=False) for _ in range(2))
+    assert running.running() and not queued.running()
+    assert queued.cancel() and running.cancel()
+    assert wait([running, queued], timeout=60).done == {running, queued}
+    with pytest.raises(CancelledError):
+        running.result()
+    assert_usable()
+
+
+@on("cpu-2", "cuda-nccl")
+def test_cancel_ends_a_users_function_and_frees_its_worker(engine):
+    client = engine._backend.client
+
+    def for_ever(x):
+        get_worker().has_begun = True
+        while True:
+            time.sleep(0.01)
+
+    future = gf.sync_out(gf.map_blocks(for_ever, gf.zeros(2000), like=np.zeros(2000)), wait=False)
+    eventually(
+        lambda: all(client.run(lambda dask_worker: hasattr(dask_worker, "has_begun")).values()),
+        "no call",
+    )
+    future.cancel()
+    assert_usable()
+    assert_nothing_left(client)
+
+
+def test_leaving_an_engine_by_an_error_cancels_its_futures():
+    with pytest.raises(ZeroDivisionError), gf.Engine(device="cpu"):
+        future = gf.sync_out(endless(), wait=False)
+        raise ZeroDivisionError
+    assert future.cancelled()
+
+
+@on("cpu-2")
+def test_an_exit_in_a_users_function_costs_no_worker(engine):
+    with pytest.raises(gf.Error, match=r"exit raised SystemExit"):
+        gf.on_host(sys.exit, 3, like=0).compute()
+    assert_usable()
+    assert engine.workers == 2
+
+
+@on("cpu-2", "cuda-nccl")
+def test_ordinary_tasks_run_while_a_gang_does(engine):
+    """Each worker has one thread."""
+    with once_iterating(engine, lambda: None):
+        future = gf.sync_out(endless(), wait=False)
+    try:
+        assert da.arange(100, chunks=10).sum().compute(scheduler=engine._backend.client) == 4950
+    finally:
+        assert future.cancel()
+
+
+@on("cpu-2")
+def test_a_killed_client_frees_the_workers(engine, client2):
+    victim = get_mp_context().Process(target=run_as_client, args=[client2.scheduler.address])
+    with once_iterating(engine, lambda: victim.kill()):
+        victim.start()
+    victim.join()
+    assert_usable()
+    assert_nothing_left(client2)
+
+
+def run_as_client(address):
+    with gf.Engine(address, device="cpu"):
+        run_for_ever()

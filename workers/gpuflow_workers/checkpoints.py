@@ -56,11 +56,11 @@ class Checkpoints:
         now, collected = time.monotonic(), self._gang.inbox.outbox.collected_at
         cost = self._pause and self._pause + collected - self._saved_at
         wait = max(self._interval, cost / _SHARE_OF_TIME)
-        is_due = now - self._saved_at >= wait
+        is_due = now - self._saved_at >= wait and collected < math.inf
         turn = (now - self._voted_at) / self._turns
         turns = min(self._interval / _VOTES_AN_INTERVAL / turn, _GROWTH * self._turns, _MOST_TURNS)
-        is_due, self._turns = self._least([is_due and collected < math.inf, max(turns, 1)], drain)
-        if is_due:
+        agreed, self._turns = self._least([is_due, max(turns, 1)], drain)
+        if agreed:
             self._save(loops)
         self._turns_left, self._voted_at = self._turns, time.monotonic()
 

@@ -37,7 +37,13 @@ def copy_array(rank: Rank[Store], key: str, of: str, sender: int) -> None:
 
 
 def move_rows(
-    rank: Rank[Store], key: str, home: Split, of: str, columns: int, dtype: np.dtype, was: int | None
+    rank: Rank[Store],
+    key: str,
+    home: Split,
+    of: str,
+    columns: int,
+    dtype: np.dtype,
+    was: int | None,
 ) -> Summary:
     store, gang, _ = rank
     rows, ids = csr_array((0, columns), dtype=dtype), np.empty(0, np.int64)

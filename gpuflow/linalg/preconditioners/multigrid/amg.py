@@ -6,7 +6,6 @@ import numpy as np
 
 from gpuflow_workers.errors import InputError
 
-from ....engine.engine import current_engine
 from ....graph.array import Array
 from ....graph.hosts import snapshot
 from ....graph.tracing import outside_loops

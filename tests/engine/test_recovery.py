@@ -1,0 +1,244 @@
+"""A job outlives its workers, or says at once what was lost. A hang trips pytest's timeout."""
+
+import os
+import signal
+import time
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+from scipy import sparse
+
+import gpuflow as gf
+from tests.conftest import nccl_cluster
+from tests.engine.harm import (
+    assert_nothing_left,
+    doom,
+    doom_after_a_checkpoint,
+    kill,
+    last_worker,
+    once_iterating,
+    one_warning,
+    open_engine,
+    settle,
+)
+from tests.helpers import T, assert_same, total
+
+N = 3000
+SOLUTION = np.arange(1, N + 1) * np.arange(N, 0, -1) / 2
+RAMP = np.arange(float(N))
+
+
+def assert_solves(A, **options):
+    x, info = gf.linalg.cg(A, np.ones(N), rtol=1e-9, **options)
+    assert info == 0
+    assert_same(x, SOLUTION, digits=7)
+    return info
+
+
+def count_up(steps):
+    """Each step shifts and adds 1, so a step that is lost or repeated shows."""
+    shift = gf.csr(sparse.eye_array(N, k=1) + sparse.eye_array(N, k=1 - N))
+    end = gf.loop(lambda u: shift @ u + 1, RAMP, steps=steps).compute()
+    np.testing.assert_array_equal(end, np.roll(RAMP, -steps) + steps)
+
+
+PHASES = {
+    "joining": ("gpuflow_workers.transports.shared.mmap.mmap", 1, min),
+    "loading": ("gpuflow_workers.jobs.matrices.store", 1),
+    "preparing": ("gpuflow_workers.blocks.halo.cut", 1),
+    "iterating": ("gpuflow_workers.executor.Executor._replay", 20),
+    "gathering": ("gpuflow_workers.jobs.run.Frame.read", 1),
+    "delivering": ("distributed.worker.to_serialize", 3),
+}
+
+
+@pytest.mark.parametrize("phase", PHASES)
+def test_a_solve_outlives_a_kill_in_each_phase(client, phase):
+    with open_engine(client, checkpoint_interval="1 hour"):
+        address = doom(client, *PHASES[phase])
+        with one_warning(f"worker {address} was lost; gpuflow goes on"):
+            assert_solves(T(N))
+        assert_nothing_left(client)
+
+
+@pytest.mark.parametrize(("transport", "steps"), [("shared", 200_001), ("comms", 301)])
+def test_a_loop_goes_on_from_its_checkpoint(client, transport, steps):
+    with open_engine(client, transport=transport) as engine:
+        doom_after_a_checkpoint(client)
+        with one_warning("from a checkpoint"):
+            count_up(steps)
+        assert total(engine, "checkpoints") > 0
+        assert_nothing_left(client)
+
+
+def test_nested_loops_go_on_from_the_innermost(client):
+    def nested(xp_loop, u, kept):
+        def outer(state):
+            u, total = state
+            before = u.sum() + kept
+            v = xp_loop(lambda v: (3 * v + kept + u) % 1009, u + 1, steps=20_000)
+            return (v + before) % 1009, total + v.max()
+
+        first = xp_loop(lambda u: u + 2, u, steps=3)
+        end, total = xp_loop(outer, (first, np.int64(0)), steps=4)
+        return end + first, total
+
+    def plain(step, state, steps):
+        for _ in range(steps):
+            state = step(state)
+        return state
+
+    start = np.arange(1100)
+    with open_engine(client) as engine:
+        kept = gf.loop(lambda x: x + 1, start, steps=2).persist()  # it has no source
+        doom_after_a_checkpoint(client)
+        with one_warning("from a checkpoint"):
+            ends = gf.sync_out(*nested(gf.loop, gf.sync_in(start), kept))
+        for end, expected in zip(ends, nested(plain, start, start + 2), strict=True):
+            assert_same(end, expected)
+        newest = min(worker["iterations"] for worker in engine.stats().values())
+        assert_same(kept.compute(), start + 2)
+        assert newest
+
+
+@pytest.mark.parametrize("how", ["restart_workers", "retire_workers", "restart"])
+def test_a_loop_outlives_dasks_own_commands(client, how):
+    args = [] if how == "restart" else [[last_worker(client)[0]]]
+    with open_engine(client) as engine:
+        act = once_iterating(engine, lambda: getattr(client, how)(*args), "checkpoints")
+        with pytest.warns(RuntimeWarning, match="lost; gpuflow goes on"), act:
+            count_up(400_001)
+    if how == "retire_workers":
+        settle(client, 2)
+
+
+def test_what_has_a_source_is_made_again(client, tmp_path):
+    host = sparse.csr_array(sparse.diags_array(RAMP + 1) @ T(N))
+    (tmp_path / "edges.txt").write_text("a b\nb c\nc a\nc b\n")
+    with open_engine(client):
+        A, i = gf.csr(host), da.arange(N, chunks=700)
+        matrices = [
+            (gf.csr_from_rows(lambda start, stop: host[start:stop], (N, N)), host),
+            (gf.csr([client.submit(lambda: host[:9]), dask.delayed(host[9:])]), host),
+            (gf.csr((i + 1.0, (i, i))), sparse.diags_array(RAMP + 1)),
+            (gf.csr(host).T, host.T),
+            (A.with_values(2 * gf.sync_in(host.data)), 2 * host),
+            (
+                gf.csr(A - gf.diags(A.diagonal()), split=gf.split.Cyclic(7)),
+                host - sparse.diags_array(host.diagonal()),
+            ),
+            (
+                gf.read_edges(tmp_path / "edges.txt").matrix,
+                sparse.csr_array([[0, 1, 0], [0, 0, 1], [1, 1, 0]]),
+            ),
+        ]
+        arrays = [
+            (gf.sync_in(RAMP, split=gf.split.GBlock([1, 0, N - 1])).persist(), RAMP),
+            (gf.sync_in(i).persist(), np.arange(N)),
+            ((gf.csr(host) @ A.diagonal()).persist(), host @ host.diagonal()),
+            (gf.loop(lambda x: x + 1, RAMP, steps=2).checkpoint(), RAMP + 2),
+            (gf.loop(lambda x: x + 1, RAMP[:5], steps=2).persist(), RAMP[:5] + 2),
+        ]
+        kill(client, *last_worker(client))
+        with one_warning("goes on"):
+            for array, expected in arrays:
+                assert_same(array.compute(), expected)
+            for matrix, expected in matrices:
+                assert (matrix.to_scipy() != expected).nnz == 0
+        del A, matrix, matrices, array, arrays
+        assert_nothing_left(client)
+
+
+def test_what_is_lost_is_named_and_the_engine_goes_on(client, tmp_path):
+    (path := tmp_path / "edges.txt").write_text("1 2\n2 3\n3 1\n")
+    with open_engine(client):
+        address, pid = last_worker(client)
+        x = gf.loop(lambda x: x + 1, RAMP, steps=2).persist()
+        scattered = gf.csr(client.scatter([T(N)], workers=[address]))
+        changed = gf.read_edges(path).matrix
+        path.write_text("1 3\n2 3\n3 1\n")
+        kill(client, address, pid)
+        line = f"the array float64\\[{N}\\] of .*test_recovery.py:\\d+"
+        with pytest.raises(gf.WorkerLost, match=f"{address} was lost.*{line}.*checkpoint"):
+            (x + 1).compute()
+        with pytest.raises(gf.WorkerLost, match=f"{address} was lost.*matrix.*cannot be made"):
+            scattered.to_scipy()
+        with pytest.raises(gf.WorkerLost, match="now gives other entries"):
+            changed.to_scipy()
+        assert_solves(T(N))
+
+
+def test_a_loop_that_has_fired_a_tap_is_not_repeated(client):
+    seen = []
+    with open_engine(client):
+        A = gf.csr(T(N))
+        address = doom(client, "gpuflow_workers.ports.Ports.send", 10)
+        with pytest.raises(gf.WorkerLost, match=f"{address} was lost during a loop that has"):
+            assert_solves(A, residuals=seen)
+        assert 0 < len(seen) < 10
+        with one_warning("goes on"):
+            assert_solves(A)
+
+
+def test_work_that_kills_its_workers_is_given_up(client):
+    def fatal(x):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    with open_engine(client, retries=1), one_warning("goes on"):
+        with pytest.raises(gf.WorkerLost, match=r"gpuflow\.retries allows no more than 1"):
+            gf.on_host(fatal, RAMP, like=RAMP).compute()
+
+
+def test_a_frozen_worker_is_replaced_and_a_slow_one_is_not(client):
+    def slow(x):
+        """The call holds Python's lock, which stops the worker's heartbeat."""
+        start = time.monotonic()
+        sum(range(10**6))
+        return x + (sum(range(int(4 * 10**6 / (time.monotonic() - start)))) > 0)
+
+    address, pid = last_worker(client)
+    with open_engine(client, frozen_after="0.7 s") as engine:
+        workers = set(engine.stats())
+        assert_same(gf.on_host(slow, RAMP, like=RAMP).compute(), RAMP + 1)
+        assert set(engine.stats()) == workers
+        freeze = once_iterating(engine, lambda: os.kill(pid, signal.SIGSTOP))
+        with one_warning(f"worker {address} was lost"), freeze:
+            count_up(200_001)
+    os.kill(pid, signal.SIGKILL)
+
+
+def test_new_matrices_use_new_workers_and_holders_are_not_scaled_down(client):
+    def closable():
+        return set(client.sync(client.scheduler.workers_to_close, n=9))
+
+    settle(client, 2)
+    with open_engine(client) as engine:
+        first = set(engine.stats())
+        assert closable() == first
+        tall = np.column_stack([RAMP, -RAMP])
+        X = gf.loop(lambda x: x + 1, gf.sync_in(tall, split=gf.split.Cyclic(3)), steps=2).persist()
+        old = gf.csr(T(N)).with_values(gf.loop(lambda v: -v, T(N).data, steps=2))
+        assert_solves(old)
+        settle(client, 3)
+        assert engine.workers == 2 and len(closable() - first) == len(closable()) == 1
+        assert_solves(gf.csr(T(N)))
+        assert engine.workers == 3
+        assert_solves(old)
+        assert_same(X.compute(), tall + 2)
+        assert not closable()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("workers", [2, 3])
+def test_a_kill_in_the_middle_of_an_nccl_graph_is_survived(workers):
+    with nccl_cluster(workers) as client, open_engine(client, "cuda", transport="nccl") as engine:
+        address, pid = last_worker(client)
+        act = once_iterating(
+            engine, lambda: time.sleep(0.5) or os.kill(pid, signal.SIGKILL), "checkpoints"
+        )
+        with one_warning(f"{address} was lost.*from a checkpoint"), act:
+            count_up(1001)
+        assert total(engine, "graphs_replayed") and not total(engine, "bytes_staged")
+        assert_nothing_left(client)
