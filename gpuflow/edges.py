@@ -32,11 +32,14 @@ def read_edges(
     target: int | str | None = None,
     weight: int | str | None = None,
     directed: bool = True,
+    separator: str | None = None,
+    skip_rows: int | None = None,
 ) -> Edges:
     """Reads an edge list in text, Parquet or Matrix Market: a file, a glob, a folder or a list.
 
     Columns go by name or by position; the default is the first two. Repeated edges count once,
-    or have their weights summed.
+    or have their weights summed. In text, the `separator` and any titles are found from the
+    contents unless given; `skip_rows` counts the lines above the table.
     """
     from .graph.dask_sources import store_triples
     from .io.edge_parts import read_edge_parts  # these import pandas, Arrow and Dask's arrays
@@ -44,7 +47,14 @@ def read_edges(
     engine = current_engine()
     scheduler = backend_of(engine).scheduler
     read = read_edge_parts(
-        path, source=source, target=target, weight=weight, directed=directed, scheduler=scheduler
+        path,
+        source=source,
+        target=target,
+        weight=weight,
+        directed=directed,
+        separator=separator,
+        skip_rows=skip_rows,
+        scheduler=scheduler,
     )
     matrix = of_stored(store_triples(read.chunks, (read.count, read.count), dtype=np.float64))
     return Edges(matrix, engine, read.nodes)

@@ -1,6 +1,7 @@
 """The `gpuflow` command."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -10,7 +11,7 @@ from gpuflow_workers.errors import Error, WorkerLost
 
 from . import eigs, info, pagerank, solve
 
-BAD_INPUT, FAILED, INTERRUPTED = 2, 3, 130
+BAD_INPUT, FAILED, INTERRUPTED, CLOSED_PIPE = 2, 3, 130, 141
 
 
 class _Parser(argparse.ArgumentParser):
@@ -32,10 +33,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.set_defaults(run=module.run)
     arguments = parser.parse_args(argv)
     try:
-        return arguments.run(arguments)
+        status = arguments.run(arguments)
+        sys.stdout.flush()
+        return status
     except (Error, MemoryError) as error:
         cause = f"out of memory: {error}" if isinstance(error, MemoryError) else str(error)
         print("gpuflow:", *cause.splitlines(), file=sys.stderr)
         return FAILED if isinstance(error, WorkerLost | MemoryError) else BAD_INPUT
     except KeyboardInterrupt:
         return INTERRUPTED
+    except BrokenPipeError:  # As after `| head`. Python would flush once more at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return CLOSED_PIPE

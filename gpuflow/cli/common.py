@@ -26,8 +26,31 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def file_name(text: str) -> str:
+    """An unset shell variable must not pass for an option that was left out."""
+    if not text:
+        raise argparse.ArgumentTypeError("the name is empty")
+    return text
+
+
+def add_layout_arguments(parser: argparse.ArgumentParser, table: str) -> None:
+    parser.add_argument(
+        "--separator",
+        metavar="S",
+        help=f"in {table}: tab, space or a mark such as ';' (default: found from the contents)",
+    )
+    parser.add_argument(
+        "--skip-rows",
+        type=int,
+        metavar="N",
+        help=f"the lines above the table in {table} (default: those that are clearly titles)",
+    )
+
+
 def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--out", metavar="FILE", help="write the result as .npy, .mtx or .csv")
+    parser.add_argument(
+        "--out", type=file_name, metavar="FILE", help="write the result as .npy, .mtx or .csv"
+    )
     parser.add_argument("--device", choices=DEVICES, default="auto")
     where = parser.add_mutually_exclusive_group()
     where.add_argument(

@@ -9,7 +9,7 @@ from gpuflow_workers.errors import InputError, NotConverged
 
 from ..graph.array import Array
 from ..graph.matrix import Matrix
-from ..io.vectors import check_output, write_vector
+from ..io.output import check_output, write_vector
 from ..linalg import Info, eigsh
 from ..linalg.arguments import require_at_least_zero
 from .common import add_shared_arguments, finite_or_none, positive, progress, report
@@ -71,16 +71,16 @@ def run(arguments: argparse.Namespace) -> int:
         seconds = time.perf_counter() - start
         values = w.compute().tolist()
         vectors = v.compute() if arguments.out else v
+    if arguments.out:
+        write_vector(arguments.out, vectors)
+    if arguments.plot:
+        write_plot(arguments.plot, arguments.matrix, _history(info, residuals, values, arguments))
     if not arguments.json:
         print(f"{len(values)} eigenvalue(s), {arguments.which}, {size_of(A)}")
     numbers = list(map(finite_or_none, values))
     report(arguments, engine, info, seconds, which=arguments.which, values=numbers)
     if not arguments.json:
         print(*(f"{value: .12g}" for value in values), sep="\n")
-    if arguments.out:
-        write_vector(arguments.out, vectors)
-    if arguments.plot:
-        write_plot(arguments.plot, arguments.matrix, _history(info, residuals, values, arguments))
     return 0 if info.converged else 1
 
 

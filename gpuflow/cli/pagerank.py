@@ -11,9 +11,17 @@ import numpy as np
 from gpuflow_workers.errors import InputError
 
 from ..edges import read_edges
-from ..io.vectors import check_output, write_vector
+from ..io.output import check_output, write_vector
+from ..io.spelling import as_id
 from ..ranking import ALPHA, MAXITER, TOL, rank_nodes, require_settings
-from .common import add_shared_arguments, open_engine, positive, progress, report
+from .common import (
+    add_layout_arguments,
+    add_shared_arguments,
+    open_engine,
+    positive,
+    progress,
+    report,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, default in (("source", "the first"), ("target", "the second"), ("weight", "none")):
         help_ = f"a column's name, or its position from 0 (default: {default})"
         parser.add_argument(f"--{name}", metavar="COLUMN", help=help_)
+    add_layout_arguments(parser, "a text file")
     parser.add_argument("--undirected", action="store_true", help="each edge goes both ways")
     parser.add_argument(
         "--seed", action="append", metavar="ID", help="jump only to this node; may be repeated"
@@ -49,9 +58,12 @@ def run(arguments: argparse.Namespace) -> int:
             target=arguments.target,
             weight=arguments.weight,
             directed=not arguments.undirected,
+            separator=arguments.separator,
+            skip_rows=arguments.skip_rows,
         )
         nodes = edges.nodes
         seeds = arguments.seed and {_row_of(seed, nodes): 1 for seed in arguments.seed}
+        _note_lookalikes(nodes)
         start = time.perf_counter()
         with progress(engine, "pagerank"):
             ranked, info = rank_nodes(
@@ -59,6 +71,8 @@ def run(arguments: argparse.Namespace) -> int:
             )
             scores = np.asarray(ranked)
         seconds = time.perf_counter() - start
+    if arguments.out:
+        write_vector(arguments.out, scores, ids=nodes)
     best = np.argsort(-scores, kind="stable")[: arguments.top]
     top = list(zip(nodes[best].tolist(), scores[best].tolist(), strict=True))
     report(arguments, engine, info, seconds, top=top)
@@ -66,15 +80,30 @@ def run(arguments: argparse.Namespace) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
         for node, score in top:
             print(f"{score:.8f}  {node if str(node).isprintable() else repr(node)}")
-    if arguments.out:
-        write_vector(arguments.out, scores, ids=nodes)
     return 0 if info.converged else 1
+
+
+def _note_lookalikes(nodes: np.ndarray) -> None:
+    """They may be one node that was typed in two ways, which only the user can tell."""
+    if nodes.dtype.kind == "i":
+        return
+    import pandas as pd
+
+    ids = pd.Series(nodes, dtype="string[pyarrow]")
+    plain = ids.str.normalize("NFKC").str.lower().str.rstrip(".")
+    if (repeats := plain[plain.duplicated()]).size:
+        one, other = ids[plain == repeats.iloc[0]].iloc[:2]
+        print(
+            f"gpuflow: note: {len(repeats):,} id(s) differ from another only in letter case, width "
+            f"or a final point, and are separate nodes, such as {one!r:.40} and {other!r:.40}",
+            file=sys.stderr,
+        )
 
 
 def _row_of(seed: str, nodes: np.ndarray) -> int:
     numbered = nodes.dtype.kind == "i"
     if not numbered or re.fullmatch(r"0|-?[1-9][0-9]{0,18}", seed):
-        node = int(seed) if numbered else seed
+        node = int(seed) if numbered else as_id(seed)
         row = bisect_left(nodes, node)
         if row < len(nodes) and nodes[row] == node:
             return row

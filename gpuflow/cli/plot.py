@@ -13,7 +13,8 @@ import numpy as np
 from gpuflow_workers.errors import InputError
 
 from ..io.files import naming
-from ..io.vectors import check_output, write_whole
+from ..io.output import check_output, write_whole
+from .common import file_name
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -35,7 +36,9 @@ class History(NamedTuple):
 
 
 def add_plot_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--plot", metavar="FILE", help="draw the residuals as .png, .svg or .pdf")
+    parser.add_argument(
+        "--plot", type=file_name, metavar="FILE", help="draw the residuals as .png, .svg or .pdf"
+    )
 
 
 def check_plot(path: str) -> None:

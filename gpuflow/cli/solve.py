@@ -12,12 +12,21 @@ from gpuflow_workers.errors import InputError, NotConverged
 from ..graph.array import Array
 from ..graph.matrix import Matrix
 from ..graph.sync import sync_in
-from ..io.vectors import check_output, read_vector, write_vector
+from ..io.output import check_output, write_vector
+from ..io.vectors import read_vector
 from ..linalg import Info
 from ..linalg.arguments import require_at_least_zero
 from ..linalg.preconditioners.names import BY_NAME
 from ..linalg.solve import METHODS, named, solve
-from .common import add_shared_arguments, ending, positive, progress, report
+from .common import (
+    add_layout_arguments,
+    add_shared_arguments,
+    ending,
+    file_name,
+    positive,
+    progress,
+    report,
+)
 from .matrix import add_matrix_argument, is_symmetric, open_matrix, size_of
 from .plot import History, add_plot_argument, check_plot, write_plot
 
@@ -26,7 +35,13 @@ _NEED_SYMMETRY = ("cg", "minres")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_matrix_argument(parser)
-    parser.add_argument("--rhs", metavar="FILE", help="b (default: A times a vector of ones)")
+    parser.add_argument(
+        "--rhs", type=file_name, metavar="FILE", help="b (default: A times a vector of ones)"
+    )
+    parser.add_argument(
+        "--column", help="b's column in the --rhs file: a name, or a position from 0"
+    )
+    add_layout_arguments(parser, "the --rhs file")
     for name, choices in (("method", METHODS), ("precond", ("none", *BY_NAME))):
         parser.add_argument(
             f"--{name}",
@@ -52,7 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
         check_output(arguments.out)
     if arguments.plot:
         check_plot(arguments.plot)
-    b = read_vector(arguments.rhs) if arguments.rhs else None
+    b = _read_rhs(arguments)
     residuals: list[float] = []
     with open_matrix(arguments) as (engine, A):
         rhs = _right_hand_side(A, b, arguments)
@@ -62,6 +77,10 @@ def run(arguments: argparse.Namespace) -> int:
         seconds = time.perf_counter() - start
         asymmetric = arguments.method in _NEED_SYMMETRY and not (info.converged or is_symmetric(A))
         x = x.compute() if arguments.out else x
+    if arguments.out:
+        write_vector(arguments.out, x)
+    if arguments.plot:
+        write_plot(arguments.plot, arguments.matrix, _history(info, residuals, arguments.rtol))
     if not arguments.json:
         print(f"{_account(info)}, {size_of(A)}")
     attempts = [_choice(attempt) | ending(attempt) for attempt in info.attempts]
@@ -69,11 +88,16 @@ def run(arguments: argparse.Namespace) -> int:
     if asymmetric:
         cause = f"the matrix is not symmetric or Hermitian, which {arguments.method} needs"
         print(f"gpuflow: {cause}; leave out --method", file=sys.stderr)
-    if arguments.out:
-        write_vector(arguments.out, x)
-    if arguments.plot:
-        write_plot(arguments.plot, arguments.matrix, _history(info, residuals, arguments.rtol))
     return 0 if info.converged else 1
+
+
+def _read_rhs(arguments: argparse.Namespace) -> np.ndarray | None:
+    options = {name: getattr(arguments, name) for name in ("column", "separator", "skip_rows")}
+    if arguments.rhs:
+        return read_vector(arguments.rhs, **options)
+    if any(value is not None for value in options.values()):
+        raise InputError("--column, --separator and --skip-rows describe the --rhs file; give one")
+    return None
 
 
 def _right_hand_side(A: Matrix, b: np.ndarray | None, arguments: argparse.Namespace) -> Array:

@@ -1,18 +1,23 @@
 """Finds the header of an edge list, if it has one, and the columns that hold the edges."""
 
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import pandas as pd
 
-from gpuflow.io.files import LineError
-from gpuflow.io.tables import is_label, is_number
+from gpuflow.io.files import LineError, flags
+from gpuflow.io.layout import MOST_TITLES
+from gpuflow.io.spelling import is_label, is_number
 
 Column = str | int | None
 Chosen = dict[str, str | int]
 """The columns that the caller gave, by role."""
 
 HEADER_SAMPLE = 100
+_ENOUGH_NUMBERS = 3
+"""Rows of numbers, to doubt the words above them."""
+_CHOOSE = f"choose the columns with {flags(source=..., target=...)}"
 
 ROLE_NAMES = {
     "source": re.compile(r"(source|src|from|origin)[ _]?(node)?[ _]?(id)?", re.IGNORECASE),
@@ -32,28 +37,69 @@ class Choice(NamedTuple):
         return [self.first[k].strip() for k in self.positions.values()]
 
 
-def choose(table: pd.DataFrame, chosen: Chosen) -> Choice:
-    """Judges by the first row of a table and the `HEADER_SAMPLE` rows below it."""
-    first = [cell.strip() for cell in table.iloc[0]]
+def choose(table: pd.DataFrame, chosen: Chosen, starts_here: bool) -> Choice:
+    """Judges by the first row of a table and the `HEADER_SAMPLE` rows below it.
+
+    `starts_here` is the caller's word that no titles are left above the table.
+    """
+    first, line = [cell.strip() for cell in table.iloc[0]], int(table.index[0])
     if len(first) < 2:
         raise ValueError(
-            f"line {table.index[0]} ({first[0][:40]!r}) has one column; an edge "
-            "needs two, separated by a comma, semicolon, tab or space"
+            f"line {line} ({first[0][:40]!r}) has one column, but an edge needs two; "
+            f"give {flags(separator=...)}, or skip a title with {flags(skip_rows=...)}"
         )
-    named = any(_is_name(column, first) for column in chosen.values())
+    named = any(is_name(column, first) for column in chosen.values())
     header = named or _has_header(table, first, chosen)
     positions = by_name(first, chosen) if header else _positions(chosen, first, header=False)
+    edges = table.iloc[1 if header else 0 : 1 + HEADER_SAMPLE, list(positions.values())[:2]]
+    if not header and len(list(filter(None, first))) == 1:
+        role = "target" if first[positions["source"]] else "source"
+        raise LineError(line, f": the {role} is missing; skip a title with {flags(skip_rows=line)}")
+    if not starts_here:
+        _check_no_words_above_numbers(edges, bool(header))
+    if len(first) > 2 and not chosen.keys() & ROLE_NAMES and not _has_usual_names(first):
+        _check_not_weights(edges)
     return Choice(tuple(table.iloc[0]), positions, header)
 
 
 def by_name(names: list[str], chosen: Chosen) -> dict[str, int]:
     """The positions of the roles among columns that are known to have names."""
+    usual = {role: _usual(role, names) for role in ROLE_NAMES}
+    # Behind two other columns, as in u,v,from,to, the usual names may mean something else.
+    clear = all(len(found) == 1 for found in usual.values()) and min(usual.values())[0] < 2
+    if clear and not chosen.keys() & ROLE_NAMES:
+        chosen = {role: found[0] for role, found in usual.items()} | chosen
     positions = _positions(chosen, names, header=True)
     _check_defaults(names, {role: k for role, k in positions.items() if role not in chosen})
     return positions
 
 
-def _is_name(column: str | int, first: list[str]) -> bool:
+def is_header(chosen: Chosen, cells: list[str]) -> bool:
+    """Whether the names alone show it."""
+    if _names(chosen):
+        return holds_names(chosen, cells) and len(list(filter(None, cells))) > 1
+    return _has_usual_names(cells)
+
+
+def holds_names(chosen: Mapping[str, str | int], cells: list[str]) -> bool:
+    """Whether columns are chosen by name, and the cells have all those names."""
+    return bool(names := _names(chosen)) and all(_matches(name, cells) for name in names)
+
+
+def _names(chosen: Mapping[str, str | int]) -> list[str]:
+    """Less those of digits, which any row of data may hold."""
+    return [each for each in chosen.values() if isinstance(each, str) and not each.isdecimal()]
+
+
+def _usual(role: str, names: list[str]) -> list[int]:
+    return [k for k, name in enumerate(names) if ROLE_NAMES[role].fullmatch(name)]
+
+
+def _has_usual_names(names: list[str]) -> bool:
+    return all(_usual(role, names) for role in ROLE_NAMES)
+
+
+def is_name(column: str | int, first: list[str]) -> bool:
     """Whether the argument can only be a name. Digits may be: a year, say."""
     if not isinstance(column, str):
         return False
@@ -62,18 +108,22 @@ def _is_name(column: str | int, first: list[str]) -> bool:
 
 def _positions(chosen: Chosen, first: list[str], header: bool) -> dict[str, int]:
     positions = {"source": 0, "target": 1}
-    for role, column in chosen.items():
-        matches = _matches(str(column), first if header and isinstance(column, str) else [])
-        matches = matches or [k for k in range(len(first)) if str(k) == str(column)]
-        if len(matches) != 1:
-            raise ValueError(
-                f"{role}={column!r} matches {len(matches) or 'no'} columns; give a "
-                f"name from {first} or a position from 0 to {len(first) - 1}"
-            )
-        positions[role] = matches[0]
+    positions |= {role: position(role, column, first, header) for role, column in chosen.items()}
     if len(set(positions.values())) < len(positions):
-        raise ValueError(f"one column has two roles in {positions}; give both source and target")
+        raise ValueError(f"one column has two roles in {positions}; {_CHOOSE}")
     return positions
+
+
+def position(role: str, column: str | int, first: list[str], header: bool) -> int:
+    matches = _matches(str(column), first if header and isinstance(column, str) else [])
+    matches = matches or [k for k in range(len(first)) if str(k) == str(column)]
+    if len(matches) != 1:
+        title = f"; skip a title with {flags(skip_rows=...)}" * ("" in first)
+        raise ValueError(
+            f"{flags(**{role: column})} matches {len(matches) or 'no'} columns; give a "
+            f"name from {first} or a position from 0 to {len(first) - 1}{title}"
+        )
+    return matches[0]
 
 
 def _matches(wanted: str, names: list[str]) -> list[int]:
@@ -82,7 +132,7 @@ def _matches(wanted: str, names: list[str]) -> list[int]:
 
 
 def _has_header(table: pd.DataFrame, first: list[str], chosen: Chosen) -> bool | None:
-    if all(any(map(pattern.fullmatch, first)) for pattern in ROLE_NAMES.values()):
+    if _has_usual_names(first):
         return True
     ends = list(_positions(chosen, first, header=False).values())[:2]
     ids, rest = [first[k] for k in ends], table.iloc[1 : 1 + HEADER_SAMPLE]
@@ -106,8 +156,8 @@ def undecided(choice: Choice, line: int) -> LineError:
     return LineError(
         line,
         f" ({source}, {target}) may be a header or an edge; "
-        f"for a header give source={source!r} and target={target!r}, "
-        "for an edge give source=0 and target=1",
+        f"for a header give {flags(source=source, target=target)}, "
+        f"for an edge {flags(source=0, target=1)}, and for a title {flags(skip_rows=line)}",
     )
 
 
@@ -118,8 +168,36 @@ def _check_defaults(names: list[str], defaults: dict[str, int]) -> None:
         if not names[k] or (fitting and names[k] not in fitting):
             raise ValueError(
                 f"the {role} would be column {k} ({names[k]!r}) of {names}; "
-                "give source and target to choose the columns, or start a title with '# '"
+                f"{_CHOOSE}, or skip a title with {flags(skip_rows=...)}"
             )
+
+
+def _check_no_words_above_numbers(edges: pd.DataFrame, header: bool) -> None:
+    """A row of units, or a title such as `Year 2024`, would pass for an edge."""
+    rows = [[cell.strip() for cell in row] for row in edges.to_numpy()]
+    count = max((k + 1 for k, row in enumerate(rows) if not all(map(is_number, row))), default=0)
+    if not 0 < count <= min(MOST_TITLES, len(rows) - _ENOUGH_NUMBERS):
+        return
+    last, line = rows[count - 1], int(edges.index[count - 1])
+    lone_word = not header and count == 1 and is_label(last[0]) and last[0].rstrip(":").isalpha()
+    if all(last) and (lone_word or not any(map(is_number, last))):
+        raise LineError(
+            line,
+            f" ({', '.join(last):.80}) may be an edge or a heading, as only numbers follow; give "
+            f"{flags(skip_rows=line)} to start below it, or {flags(skip_rows=0)} to keep it",
+        )
+
+
+def _check_not_weights(edges: pd.DataFrame) -> None:
+    """Fractions beside a column of whole ids suggest that the weights come first."""
+    whole = [edges[k].str.fullmatch(r"\s*-?\d+\s*").all() for k in edges]
+    for role, k, other_is_whole in zip(ROLE_NAMES, edges, reversed(whole), strict=True):
+        fractions = edges[k][edges[k].str.fullmatch(r"\s*-?\d*\.\d*[1-9]\d*\s*").to_numpy(bool)]
+        if other_is_whole and len(fractions) and all(map(is_number, edges[k])):
+            problem = (
+                f"the {role} would be {fractions.iloc[0].strip()!r}, which looks like a weight"
+            )
+            raise LineError(fractions.index[0], f": {problem}; {_CHOOSE}")
 
 
 def check_not_repeated(choice: Choice, rows: pd.DataFrame) -> None:

@@ -9,9 +9,9 @@ from scipy import sparse
 
 from gpuflow.io import market
 from gpuflow.io.columns import Chosen
-from gpuflow.io.files import decode, line_at
+from gpuflow.io.contents import read_whole
+from gpuflow.io.files import decode, flags, line_at
 from gpuflow.io.listing import File
-from gpuflow.io.matrices import MOST_ROWS
 from gpuflow.io.parts import Notes, Part, Span
 
 
@@ -24,16 +24,15 @@ class MarketReader:
     lines_above: int = 0
 
     def read(self, span: Span) -> Part:
-        with self.file.open() as file:
-            data = file.read()
+        data = read_whole(self.file, market.most_bytes)
         header, matrix = market.parse(data)
         rows, width = header.shape
         if rows != width:
             raise ValueError(f"an adjacency matrix must be square, not {rows} x {width}")
-        if rows > MOST_ROWS:  # The ids take memory that the size of the file does not bound.
-            raise ValueError(f"declares {rows:,} rows; the limit is {MOST_ROWS:,}")
         if self.weighted and header.field in ("pattern", "complex"):
-            raise ValueError(f"a {header.field} matrix has no real weights; omit weight")
+            raise ValueError(
+                f"a {header.field} matrix has no real weights; omit {flags(weight=...)}"
+            )
         edges = sparse.coo_array(matrix)
         weights = _weights(edges, data) if self.weighted else None
         ids, mirrored = pd.RangeIndex(1, rows + 1), header.symmetry != "general"
@@ -55,5 +54,6 @@ def _weights(edges: sparse.coo_array, data: bytes) -> np.ndarray:
 
 def survey(file: File, chosen: Chosen) -> MarketReader:
     if chosen.keys() & {"source", "target"}:
-        raise ValueError("Matrix Market has no columns to choose; omit source and target")
+        omit = flags(source=..., target=...)
+        raise ValueError(f"Matrix Market has no columns to choose; omit {omit}")
     return MarketReader(file, "weight" in chosen)

@@ -10,14 +10,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from gpuflow.io import columns, parts, tables
+from gpuflow.io import columns, parts, spelling
 from gpuflow.io.columns import Choice, Chosen
-from gpuflow.io.files import LineError
+from gpuflow.io.files import LineError, flags
+from gpuflow.io.limits import require_fits
 from gpuflow.io.listing import File
 from gpuflow.io.parts import ROLES, Notes, Part, Span
 
 BYTES_PER_ROW = 16
 """Two ids. The size in the file says little, since runs and dictionaries shrink it."""
+WORKING_BYTES_PER_ROW = 64
+"""While the ids are numbered."""
 STRINGS = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary())
 
 
@@ -32,9 +35,15 @@ class ParquetReader:
     def read(self, span: Span) -> Part:
         names = [self.choice.first[k] for k in self.choice.positions.values()]
         with self.file.open() as file:
-            parquet = pq.ParquetFile(file)
+            # As dictionaries, a long id that many rows share takes its memory once.
+            parquet = pq.ParquetFile(file, read_dictionary=names[:2])
             groups = range(parquet.num_row_groups)[slice(*span)]
             table = parquet.read_row_groups(groups, names, use_threads=False)
+        declared = sum(parquet.metadata.row_group(k).num_rows for k in groups)
+        if len(table) != declared:
+            raise ValueError(
+                f"damaged: {declared:,} rows are declared where it holds {len(table):,}"
+            )
         source, target, *weight = map(_values, self.choice.positions, map(table.column, names))
         ids, ends = _number(_ids("source", source), _ids("target", target))
         weights = _weights(weight[0]) if weight else None
@@ -45,8 +54,6 @@ class ParquetReader:
 
 
 def _values(role: str, column: pa.ChunkedArray) -> pa.ChunkedArray:
-    if pa.types.is_dictionary(column.type):
-        column = column.cast(column.type.value_type)
     if column.null_count:
         row = pc.index(column.is_null(), True).as_py() + 1
         raise LineError(row, f": the {role} is missing", "row")
@@ -55,7 +62,7 @@ def _values(role: str, column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 def _ids(role: str, column: pa.ChunkedArray) -> pa.ChunkedArray:
     """As int64 where they fit, and otherwise as strings, like the same ids in a text file."""
-    kind = column.type
+    kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
     if pa.types.is_integer(kind) or (pa.types.is_decimal(kind) and kind.scale == 0):
         try:
             return column.cast(pa.int64())
@@ -63,15 +70,20 @@ def _ids(role: str, column: pa.ChunkedArray) -> pa.ChunkedArray:
             return column.cast(pa.large_string())
     if kind not in STRINGS:
         raise _wrong_type(role, column, "an integer or a string")
-    return column.cast(pa.large_string())
+    return column
 
 
 def _number(sources: pa.ChunkedArray, targets: pa.ChunkedArray) -> tuple[pd.Index, np.ndarray]:
     if sources.type == targets.type == pa.int64():
         return parts.number_integers(np.append(sources.to_numpy(), targets.to_numpy()))
-    chunks = [chunk.cast(pa.large_string()) for chunk in sources.chunks + targets.chunks]
-    encoded = pa.concat_arrays(chunks).dictionary_encode()
-    return parts.number_spellings(encoded.indices.to_numpy(), encoded.dictionary.to_pylist())
+    chunks = [chunk.dictionary_encode() for chunk in sources.chunks + targets.chunks]
+    words = pa.concat_arrays([chunk.dictionary.cast(pa.large_string()) for chunk in chunks])
+    starts = np.cumsum([0, *(len(chunk.dictionary) for chunk in chunks)])
+    indices = [chunk.indices.to_numpy() + starts[k] for k, chunk in enumerate(chunks)]
+    encoded = words.dictionary_encode()
+    # A categorical may list values that no row has.
+    places, used = pd.factorize(encoded.indices.to_numpy()[np.concatenate(indices)])
+    return parts.number_spellings(places, encoded.dictionary.take(used).to_pylist())
 
 
 def _weights(column: pa.ChunkedArray) -> np.ndarray:
@@ -80,8 +92,8 @@ def _weights(column: pa.ChunkedArray) -> np.ndarray:
         raise _wrong_type("weight", column, "a number")
     weights = column.cast(pa.float64(), safe=False).to_numpy()
     cells = pd.Series(weights, index=pd.RangeIndex(1, len(weights) + 1), copy=False)
-    tables.refuse(cells, ~np.isfinite(weights), "weight", "is not a finite number", "row")
-    tables.refuse(cells, weights < 0, "weight", "is negative", "row")
+    spelling.refuse(cells, ~np.isfinite(weights), "weight", "is not a finite number", "row")
+    spelling.refuse(cells, weights < 0, "weight", "is negative", "row")
     return weights
 
 
@@ -103,10 +115,22 @@ def survey(file: File, chosen: Chosen, block_size: int) -> ParquetReader:
         raise ValueError(f"has the columns {names}; an edge needs two")
     choice = Choice(tuple(names), columns.by_name(names, chosen), header=True)
     _check_not_displaced(file, choice, chosen)
-    sizes = [parquet.metadata.row_group(k).num_rows for k in range(parquet.num_row_groups)]
+    groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
+    sizes = [_declared_rows(group, choice.names()) for group in groups]
     blocks = (np.cumsum(sizes) - sizes) * BYTES_PER_ROW // block_size
     cuts = [*np.unique(blocks, return_index=True)[1].tolist(), len(sizes)]
+    if not file.on_cluster:  # Then one machine holds all the parts.
+        require_fits(sum(sizes) * BYTES_PER_ROW, f"declares {sum(sizes):,} rows")
     return ParquetReader(file, choice, [(a, b) for a, b in pairwise(cuts) if any(sizes[a:b])])
+
+
+def _declared_rows(group: pq.RowGroupMetaData, names: list[str]) -> int:
+    """Raises if the group, which is read whole, would not fit."""
+    chunks = map(group.column, range(group.num_columns))
+    size = sum(each.total_uncompressed_size for each in chunks if each.path_in_schema in names)
+    claim = f"declares a row group of {group.num_rows:,} rows and {size:,} bytes"
+    require_fits(group.num_rows * WORKING_BYTES_PER_ROW + size, claim)
+    return group.num_rows
 
 
 def _check_not_displaced(file: File, choice: Choice, chosen: Chosen) -> None:
@@ -119,5 +143,5 @@ def _check_not_displaced(file: File, choice: Choice, chosen: Chosen) -> None:
     if not sure and (folder := re.search(r"([^/=]+)=[^/]*/[^/]+$", file.path or "")):
         raise ValueError(
             f"the column {folder[1]!r} is in the folders' names, which are not read; "
-            f"give source and target by name, from {list(choice.first)}"
+            f"give {flags(source=..., target=...)} by name, from {list(choice.first)}"
         )

@@ -11,10 +11,11 @@ from dask import delayed
 from dask.delayed import Delayed
 from dask.utils import parse_bytes
 
-from gpuflow.io import edge_market, edge_parquet, edge_text, listing, market, parts
+from gpuflow.io import archives, edge_market, edge_parquet, edge_text, listing, market, parts
 from gpuflow.io.columns import Chosen, Column
 from gpuflow.io.edge_text import TextReader
 from gpuflow.io.files import LineError, Location, naming
+from gpuflow.io.layout import Layout, checked_layout
 from gpuflow.io.listing import File
 from gpuflow.io.numbering import Numbering
 from gpuflow.io.parts import Part, Reader, Span, Summary
@@ -48,6 +49,8 @@ def read_edge_parts(
     target: Column = None,
     weight: Column = None,
     directed: bool = True,
+    separator: str | None = None,
+    skip_rows: int | None = None,
     scheduler: Scheduler,
 ) -> EdgeParts:
     """The edges at a path, URL, glob or folder, or at a list of them. Repeated edges are kept.
@@ -57,7 +60,8 @@ def read_edge_parts(
     """
     given = {"source": source, "target": target, "weight": weight}
     chosen = {role: column for role, column in given.items() if column is not None}
-    readers = _readers(_files(path, scheduler), chosen, scheduler)
+    layout = checked_layout(separator, skip_rows)
+    readers = _readers(_files(path, scheduler), chosen, layout, scheduler)
     held = _read(readers, scheduler)
     if not any(each.summary.ids for each in held):
         others = ", nor do the other files" * (len(readers) > 1)
@@ -99,19 +103,24 @@ def _block_size() -> int:
     return size
 
 
-def _survey(file: File, chosen: Chosen, block_size: int) -> Reader:
+def _survey(file: File, chosen: Chosen, layout: Layout, block_size: int) -> Reader:
+    file = file.within(archives.main_matrix)
     if not (start := file.head(64)):
         raise ValueError("the file is empty")
     if edge_parquet.is_parquet(file.name, start):
+        layout.require_unused("Parquet")
         return edge_parquet.survey(file, chosen, block_size)
     if market.is_market(file.name, start):
+        layout.require_unused("Matrix Market")
         return edge_market.survey(file, chosen)
-    return edge_text.survey(file, chosen, block_size)
+    return edge_text.survey(file, chosen, layout, block_size)
 
 
-def _readers(files: list[File], chosen: Chosen, scheduler: Scheduler) -> list[Reader]:
+def _readers(
+    files: list[File], chosen: Chosen, layout: Layout, scheduler: Scheduler
+) -> list[Reader]:
     size = _block_size()
-    surveys = compute([attempt(_survey, file, chosen, size) for file in files], scheduler)
+    surveys = compute([attempt(_survey, file, chosen, layout, size) for file in files], scheduler)
     readers = list(map(_checked, surveys, files))
     for each in readers:
         if type(each) is not type(readers[0]):

@@ -4,13 +4,17 @@ import codecs
 import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
 from fsspec.utils import read_block
 
-from gpuflow.io import columns, parts, tables
+from gpuflow.io import columns, parts, spelling, tables
 from gpuflow.io.columns import Choice, Chosen
+from gpuflow.io.contents import read_whole
+from gpuflow.io.files import whole_lines
+from gpuflow.io.layout import Layout
 from gpuflow.io.listing import File
 from gpuflow.io.parts import Notes, Part, Span, Summary
 from gpuflow.io.tables import Dialect, OnlyComments, OpenQuote, Table
@@ -45,11 +49,10 @@ class TextReader:
 
     def _bytes(self, span: Span) -> bytes:
         start, stop = span
-        with self.file.open() as file:
-            if span == (0, None):
-                data = file.read()
-            else:
-                assert stop is not None
+        if stop is None:
+            data = read_whole(self.file)
+        else:
+            with self.file.open() as file:
                 data = read_block(file, start, stop - start, self.newline)
         return data if start else data[self.top_rows[bool(self.choice.header)][0] :]
 
@@ -76,7 +79,7 @@ class TextReader:
         elif self.choice.header is None:
             below_first = rows if span[0] else rows.iloc[1:]
             notes = notes._replace(first_row_recurs=columns.recurs(self.choice, below_first))
-            labelled = any(tables.is_label(self.choice.first[k]) for k in weight)
+            labelled = any(spelling.is_label(self.choice.first[k]) for k in weight)
             if labelled and not (span[0] or notes.first_row_recurs):  # It would fail as an edge.
                 raise columns.undecided(self.choice, rows.index[0])
         ids, ends = parts.number_spellings(*pd.factorize(np.append(rows[source], rows[target])))
@@ -94,18 +97,18 @@ def _weights(
     if not weight:
         return None, notes
     cells = rows[weight[0]]
-    weights = tables.numbers(cells, "weight", commas=True)
-    tables.refuse(cells, weights < 0, "weight", "is negative")
+    weights = spelling.numbers(cells, "weight", commas=True)
+    spelling.refuse(cells, weights < 0, "weight", "is negative")
     if "," in "".join(cells.to_numpy()):
         first = next(k for k, cell in enumerate(cells) if "," in cell)
-        error = tables.cell_error(cells, first, "weight", tables.NOT_A_NUMBER)
-        notes = notes._replace(first_comma=error, decimal_comma=tables.has_decimal_comma(cells))
-    return weights, notes._replace(decimal_point=tables.has_point(cells))
+        error = spelling.cell_error(cells, first, "weight", spelling.NOT_A_NUMBER)
+        notes = notes._replace(first_comma=error, decimal_comma=spelling.has_decimal_comma(cells))
+    return weights, notes._replace(decimal_point=spelling.has_point(cells))
 
 
-def survey(file: File, chosen: Chosen, block_size: int) -> TextReader:
-    data, table, cells = _head(file)
-    choice = columns.choose(cells, chosen)
+def survey(file: File, chosen: Chosen, layout: Layout, block_size: int) -> TextReader:
+    data, table, cells = _head(file, chosen, layout)
+    choice = columns.choose(cells, chosen, starts_here=layout.skip_rows is not None)
     lines = data.splitlines(keepends=True)
     mark = len(codecs.BOM_UTF8) * data.startswith(codecs.BOM_UTF8)
     above = [int(line) - 1 for line in [*cells.index[:2], len(lines) + 1][:2]]
@@ -113,29 +116,30 @@ def survey(file: File, chosen: Chosen, block_size: int) -> TextReader:
     size = file.seekable_size()
     cuts = range(top_rows[1][0] + block_size, size, block_size)
     spans: list[Span] = list(zip([0, *cuts], [*cuts, size], strict=True)) if cuts else [(0, None)]
-    first, *rest = (all(map(tables.is_number, row)) for row in cells.to_numpy()[:100])
+    first, *rest = (all(map(spelling.is_number, row)) for row in cells.to_numpy()[:100])
     dialect = Dialect(table.separator, cells.shape[1], table.first_line)
     newline = b"\n" if b"\n" in data else b"\r"
     numeric = all(rest) and not (first and choice.header)
     return TextReader(file, choice, dialect, spans, newline, top_rows, numeric)
 
 
-def _head(file: File) -> tuple[bytes, Table, pd.DataFrame]:
+def _head(file: File, chosen: Chosen, layout: Layout) -> tuple[bytes, Table, pd.DataFrame]:
     """Enough whole lines to settle the separator and the header as the whole file would."""
+    is_header = partial(columns.is_header, chosen)
     for size in HEAD_SIZES:
         data = file.head(size)
         whole = len(data) < size
         if not whole:
-            data = data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1] or data
+            data = whole_lines(data)
         if whole or size == HEAD_SIZES[-1]:
             break
         with suppress(OnlyComments, OpenQuote):
             if data.endswith((b"\n", b"\r")):
-                table = Table(data)
+                table = Table(data, layout, is_header)
                 settled = len(table.sample) == tables.SEPARATOR_SAMPLE
                 if settled and len(cells := table.cells()) > columns.HEADER_SAMPLE:
                     return data, table, cells
-    table = Table(data)
+    table = Table(data, layout, is_header)
     return data, table, table.cells()
 
 

@@ -1,11 +1,10 @@
-"""Fetches a file's contents, and puts its name on whatever goes wrong with them."""
+"""Turns a file's bytes into text, and words whatever goes wrong with them."""
 
 import io
 import os
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
-
-import fsspec
 
 from gpuflow_workers.errors import InputError
 
@@ -36,32 +35,38 @@ def naming(path: Location) -> Iterator[None]:
 
 
 def cause(error: BaseException) -> str:
-    return getattr(error, "strerror", None) or str(error) or type(error).__name__
+    words = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    return f"truncated: {words}" if isinstance(error, EOFError) else words
 
 
-def read_bytes(path: Location) -> bytes:
-    """The decompressed contents of a path or URL."""
-    try:
-        with fsspec.open(os.fspath(path), compression="infer") as file:
-            data = file.read()
-    except FileNotFoundError as error:
-        # For a URL, the cause tells a missing file from a refused connection.
-        raise ValueError(f"cannot be opened: {error.__cause__ or 'no such file'}") from error
-    if not data:
-        raise ValueError("the file is empty")
-    return data
+def flags(**options: object) -> str:
+    """Options for a message, as the command line and as Python spell them. `...` is any value."""
+    shell, python = [], []
+    for name, value in options.items():
+        shown = value is not ...
+        shell.append(f"--{name.replace('_', '-')}" + f" {shlex.quote(str(value))}" * shown)
+        python.append(f"{name}=" + repr(value) * shown)
+    return f"{(' and ' if ... in options.values() else ' ').join(shell)} ({', '.join(python)})"
 
 
 def decode(data: bytes, errors: str = "strict") -> str:
     """UTF-8 text in which every line, the last included, ends in a line feed."""
     if b"\0" in data:
-        raise ValueError("holds zero bytes, so it is binary, damaged or UTF-16; save it as UTF-8")
+        raise ValueError(
+            "holds zero bytes, so it is binary, damaged or UTF-16; save it as UTF-8, "
+            "and end the name of a compressed file in .gz, .bz2 or .xz"
+        )
     try:
         text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", errors).read()
     except UnicodeDecodeError as error:
         line = len(error.object[: error.start + 1].splitlines())
         raise LineError(line, " is not UTF-8 text; save the file as UTF-8") from error
     return text if text.endswith("\n") else text + "\n"
+
+
+def whole_lines(start: bytes) -> bytes:
+    """The start of a file, less a last line that may be cut, unless that is the only one."""
+    return start[: max(start.rfind(b"\n"), start.rfind(b"\r")) + 1] or start
 
 
 def line_at(text: str, offset: int) -> str:

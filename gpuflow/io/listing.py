@@ -2,15 +2,17 @@
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import BinaryIO
+from typing import IO
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem, make_path_posix
 from fsspec.utils import infer_compression
 
+from gpuflow.io import archives
+from gpuflow.io.archives import Member
 from gpuflow.io.files import Location, cause
 
 
@@ -23,32 +25,53 @@ class File:
     on_cluster: bool
     path: str | None = None
     """Within the file system, if the URL is a glob or a folder."""
+    member: Member | None = None
+    """Within the file, if that is an archive."""
 
     @contextmanager
-    def open(self) -> Iterator[BinaryIO]:
+    def open(self) -> Iterator[IO[bytes]]:
         """Decompresses, if the name asks for it."""
         system, path = self._located()
         try:
-            opened = system.open(path, compression="infer")
+            opened = system.open(path, compression=_compression(path))
         except (FileNotFoundError, PermissionError) as error:
             # For a URL, the cause tells a missing file from a refused connection.
             usual = "no such file" if isinstance(error, FileNotFoundError) else cause(error)
             raise self.unreachable(f"cannot be opened: {error.__cause__ or usual}") from error
         with opened:
-            yield opened
+            if self.member:
+                with archives.open_member(opened, path, self.member.name) as member:
+                    yield member
+            else:
+                yield opened
+
+    def within(self, choose: Callable[[list[Member]], Member]) -> "File":
+        """The chosen member if this is an archive, and otherwise the file itself."""
+        path = self._located()[1]
+        if not archives.is_archive(path):
+            return self
+        with self.open() as stream:
+            found = archives.members(stream, path)
+        member = found[0] if archives.is_zip(path) and len(found) == 1 else choose(found)
+        return replace(self, name=f"{self.name}: {member.name}", member=member)
 
     def head(self, size: int) -> bytes:
-        """The first `size` bytes, which a stream may hand out a few at a time."""
-        data = bytearray()
-        with self.open() as file:
-            while len(data) < size and (more := file.read(size - len(data))):
-                data += more
-        return bytes(data)
+        with self.open() as stream:
+            return read_up_to(stream, size)
+
+    def is_packed(self) -> bool:
+        return bool(self.member or _compression(self._located()[1]))
+
+    def stored_size(self) -> int:
+        """0 if it is not known."""
+        system, path = self._located()
+        with suppress(OSError):  # Opening the file says what is wrong.
+            return system.size(path) or 0
+        return 0
 
     def seekable_size(self) -> int:
         """0 if the file can only be read from its start."""
-        system, path = self._located()
-        return 0 if infer_compression(path) else system.size(path) or 0
+        return 0 if self.is_packed() else self.stored_size()
 
     def unreachable(self, problem: str) -> ValueError:
         advice = f"; the workers must be able to read it at {self.path or self.url}"
@@ -57,6 +80,20 @@ class File:
     def _located(self) -> tuple[fsspec.AbstractFileSystem, str]:
         system, path = fsspec.url_to_fs(self.url)
         return system, self.path or path
+
+
+def _compression(path: str) -> str | None:
+    if archives.is_zip(path):
+        return None  # fsspec would take its first member, whichever that is.
+    return "gzip" if path.lower().endswith(".tgz") else infer_compression(path)
+
+
+def read_up_to(stream: IO[bytes], size: int) -> bytes:
+    """A stream may hand out its bytes a few at a time."""
+    data = bytearray()
+    while len(data) < size and (more := stream.read(min(size - len(data), 2**20))):
+        data += more
+    return bytes(data)
 
 
 def absolute(location: Location, on_cluster: bool) -> File:

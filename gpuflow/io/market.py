@@ -5,6 +5,7 @@ crashes the process on some damaged files.
 """
 
 import io
+import math
 import os
 import re
 from typing import NamedTuple
@@ -13,7 +14,8 @@ import numpy as np
 import scipy.io
 from scipy import sparse
 
-from gpuflow.io.files import Location, decode, line_at
+from gpuflow.io.files import Location, decode, line_at, whole_lines
+from gpuflow.io.limits import require_fits, require_rows
 
 INDEX = r"\+?[0-9]+"
 INTEGER = r"[-+]?[0-9]+"
@@ -28,9 +30,19 @@ FIELDS = {
 }
 BANNER = re.compile(
     rf"\s*%+MatrixMarket\s+matrix\s+(coordinate|array(?!\s+pattern))\s+({'|'.join(FIELDS)})"
-    r"\s+(general|symmetric|skew-symmetric|hermitian)[ \t]*(?:\n[ \t]*(?:%.*)?)+",
+    r"\s+(general|symmetric|skew-symmetric|hermitian)[ \t]*(?=\n)",
     re.IGNORECASE,
 )
+SIZE_LINE = re.compile(r"\n[ \t]*([^%\s].*)")
+BYTES_PER_ENTRY = 24
+"""Two indices and a value, parsed and then as CSR."""
+LONGEST_LINE = 1024
+"""By the format's definition."""
+ROOM_FOR_COMMENTS = 2**24
+
+
+class NoSizeLine(ValueError):
+    """The text ends within the header."""
 
 
 class Header(NamedTuple):
@@ -48,11 +60,23 @@ def is_market(path: Location, data: bytes) -> bool:
     return bool(named) or b"%matrixmarket" in data[:64].lower()
 
 
+def most_bytes(start: bytes) -> float:
+    """How long a file with this start may be. Raises if what it declares would not fit."""
+    try:
+        header = _header(decode(whole_lines(start), errors="replace"))
+    except NoSizeLine:
+        return math.inf
+    require_rows(header.shape[0])
+    require_fits(header.entries * BYTES_PER_ENTRY, f"declares {header.entries:,} entries")
+    return header.entries * LONGEST_LINE + ROOM_FOR_COMMENTS
+
+
 def parse(data: bytes) -> tuple[Header, np.ndarray | sparse.coo_array]:
     """The header and the whole matrix, which is dense for the array layout."""
     text = decode(data, errors="replace")  # Only comments may hold more than ASCII.
     header = _header(text)
     body = _checked_body(text, header)
+    require_rows(header.shape[0])
     if not header.entries:
         return header, sparse.coo_array(header.shape)
     sizes = [*header.shape, header.entries] if header.layout == "coordinate" else header.shape
@@ -71,9 +95,9 @@ def _header(text: str) -> Header:
         example = "%%MatrixMarket matrix coordinate real general"
         raise ValueError(f"{line_at(text, 0)} is not a Matrix Market banner such as {example!r}")
     layout, field, symmetry = (word.lower() for word in banner.groups())
-    start, end = banner.end(), text.find("\n", banner.end())
-    if end < 0:
-        raise ValueError("truncated: the file ends before its size line")
+    if not (size_line := SIZE_LINE.search(text, banner.end())):
+        raise NoSizeLine("truncated: the file ends before its size line")
+    start, end = size_line.span(1)
     names = "rows columns entries" if layout == "coordinate" else "rows columns"
     words = text[start:end].split()
     if len(words) != len(names.split()) or not all(word.isdecimal() for word in words):
@@ -99,9 +123,10 @@ def _checked_body(text: str, header: Header) -> str:
     found = body.count("\n") - 1 - skipped
     if found != header.entries:
         fault = "truncated" if found < header.entries else "too long"
+        last = text.rstrip().count("\n") + 1
         raise ValueError(
             f"the header declares {header.entries:,} entries, but the file is "
-            f"{fault}: it holds {found:,}"
+            f"{fault}: it holds {found:,}, and ends at line {last}"
         )
     return body.replace("+", "").replace("D", "e").replace("d", "e")  # As Fortran prints them.
 

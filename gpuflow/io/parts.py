@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from gpuflow.io import tables
+from gpuflow.io import spelling
 from gpuflow.io.columns import Choice
 from gpuflow.io.files import LineError
 from gpuflow.io.listing import File
@@ -85,8 +85,8 @@ def number_integers(ids: np.ndarray) -> tuple[pd.Index, np.ndarray]:
 
 
 def number_spellings(places: np.ndarray, spellings: Sequence[str]) -> tuple[pd.Index, np.ndarray]:
-    """The same, from places among distinct strings that may differ only in surrounding spaces."""
-    stripped = np.array([cell.strip() for cell in spellings], dtype=object)
+    """The same, from places among distinct strings, of which some may spell one id."""
+    stripped = np.array([spelling.as_id(cell) for cell in spellings], dtype=object)
     ids = _integers_if_plain(stripped)
     if not np.array_equal(stripped, np.asarray(spellings, dtype=object)):
         merged, ids = ids.factorize()
@@ -114,14 +114,14 @@ def refuse_ids(part: Part, bad: np.ndarray, fault: str) -> None:
         edge, end = np.argwhere(bad[part.ends.T])[0]
         assert part.lines is not None
         cell = pd.Series([part.ids[part.ends[end, edge]]], index=[part.lines[edge]])
-        raise tables.cell_error(cell, 0, ROLES[end], fault, part.unit)
+        raise spelling.cell_error(cell, 0, ROLES[end], fault, part.unit)
 
 
 def summarize(part: Part | ValueError) -> Summary | ValueError:
     if isinstance(part, ValueError):
         return part
     integers = part.ids.dtype == np.int64
-    numbers = integers or all(map(tables.is_number, part.ids))
+    numbers = integers or all(map(spelling.is_number, part.ids))
     return Summary(len(part.ids), integers, numbers, part.notes)
 
 
@@ -130,11 +130,13 @@ def ids_of(part: Part, integers: bool) -> pd.Index:
 
 
 def whole_numbers(part: Part) -> pd.Index:
-    """For each id, its plain spelling if it is written like 30.0 or 3e1, and otherwise ''."""
+    """For each id, its plain spelling if it is like 30.0, 3e1 or 3,000, and otherwise ''."""
     return pd.Index([_whole_number(cell) for cell in part.ids], dtype=TEXT)
 
 
 def _whole_number(cell: str) -> str:
+    if re.fullmatch(spelling.THOUSANDS, cell) or (cell.isdecimal() and not cell.isascii()):
+        return str(int(cell.replace(",", "")))
     if re.fullmatch(r"-?\d+(\.\d*|(\.\d*)?[eE][-+]?\d+)", cell) and float(cell).is_integer():
         return str(int(float(cell)))
     return ""

@@ -1,127 +1,95 @@
-"""Reads and writes vectors as .npy, Matrix Market or text."""
+"""Reads a vector from .npy, Matrix Market, a SuiteSparse archive or text."""
 
-import csv
 import io
-import os
-import uuid
-from itertools import cycle
-from pathlib import Path
+import math
+from functools import partial
 
 import numpy as np
-import scipy.io
-from numpy.typing import ArrayLike
+from scipy import sparse
 
-from gpuflow.io import market
-from gpuflow.io.files import Location, naming, read_bytes
+from gpuflow.io import archives, arrays, listing, market
+from gpuflow.io.contents import read_whole
+from gpuflow.io.files import Location, decode, flags, naming, whole_lines
+from gpuflow.io.layout import Layout, checked_layout
 from gpuflow.io.matrices import to_csr
 
 
-def read_vector(path: Location) -> np.ndarray:
-    """The finite real or complex values in the single column or row at a path or URL."""
+def read_vector(
+    path: Location,
+    *,
+    column: int | str | None = None,
+    separator: str | None = None,
+    skip_rows: int | None = None,
+) -> np.ndarray:
+    """The finite real or complex values in a file's only column or row, or in `column`."""
+    layout = checked_layout(separator, skip_rows)
     with naming(path):
-        data = read_bytes(path)
-        if data.startswith(np.lib.format.MAGIC_PREFIX):
-            values = np.load(io.BytesIO(data), allow_pickle=False)
-        elif market.is_market(path, data):
-            values = market.parse(data)[1]
+        file = listing.absolute(path, on_cluster=False).within(archives.right_hand_side)
+    with naming(file.name):
+        data = read_whole(file, partial(_most_bytes, file.name))
+        if arrays.is_npy(data):
+            layout.require_unused("a NumPy array")
+            values = _vector_in(arrays.load_npy(data), column)
+        elif market.is_market(file.name, data):
+            layout.require_unused("Matrix Market")
+            values = _vector_in(market.parse(data)[1], column)
         else:
-            values = _parse_text(data)
-        _check_shape(values.shape)
-        if values.dtype.kind not in "biufc":
-            raise ValueError(f"holds values of type {values.dtype}, not numbers")
-        if not isinstance(values, np.ndarray):
-            values = to_csr(values.reshape(-1, 1)).toarray()
-        values = values.ravel()
+            values = _parse_text(data, column, layout)
         for k in np.flatnonzero(~np.isfinite(values))[:1]:
             raise ValueError(f"value {k + 1} (counted from 1) is {values[k]}")
         return values.astype(values.dtype.newbyteorder("="), copy=False)
+
+
+def _most_bytes(name: str, start: bytes) -> float:
+    if arrays.is_npy(start):
+        return arrays.check_npy(io.BytesIO(start))
+    if market.is_market(name, start):
+        return market.most_bytes(start)
+    decode(whole_lines(start), errors="replace")  # Which refuses what is not text.
+    return math.inf
+
+
+def _vector_in(values: np.ndarray | sparse.coo_array, column: int | str | None) -> np.ndarray:
+    if values.dtype.kind not in "biufc":
+        raise ValueError(f"holds values of type {values.dtype}, not numbers")
+    if column is not None and values.ndim in (1, 2):
+        values = values.reshape(-1, 1) if values.ndim == 1 else values
+        if not (str(column).isdecimal() and int(column) < values.shape[1]):
+            raise ValueError(f"{flags(column=column)} must be from 0 to {values.shape[1] - 1}")
+        values = (to_csr(values) if sparse.issparse(values) else values)[:, [int(column)]]
+    _check_shape(values.shape)
+    if not isinstance(values, np.ndarray):
+        values = to_csr(values.reshape(-1, 1)).toarray()
+    return values.ravel()
 
 
 def _check_shape(shape: tuple[int, ...], advice: str = "") -> None:
     if 0 in shape:
         raise ValueError("holds no values")
     if len(shape) != 1 and (len(shape) != 2 or 1 not in shape):
+        advice = f"; choose one with {flags(column=...)}{advice}" * (len(shape) == 2)
         raise ValueError(f"holds values of shape {shape}, not one column or one row{advice}")
 
 
-def _parse_text(data: bytes) -> np.ndarray:
-    from gpuflow.io import tables  # Loads pandas, which the other formats do without.
+def _parse_text(data: bytes, column: int | str | None, layout: Layout) -> np.ndarray:
+    from gpuflow.io import columns, spelling, tables  # They load pandas, unlike the other formats.
 
-    table = tables.Table(data).cells()
-    filled = np.flatnonzero((table.to_numpy() != "").any(axis=0))
-    table = table.iloc[:, filled[0] : filled[-1] + 1]
-    if all(map(tables.is_label, table.iloc[0])):
-        table = table.iloc[1:]
-    _check_shape(table.shape, "; leave out any index column, and write decimals with a point")
-    cells = table.stack().droplevel(1)
-    kind = complex if "j" in "".join(cells).lower() else float
-    return tables.numbers(cells, "value", kind)
-
-
-def check_output(path: Location, endings: tuple[str, ...] = (".npy", ".mtx", ".csv")) -> None:
-    """Raise now if the file could not be written, before a long run is spent."""
-    with naming(path):
-        file = Path(path).expanduser()
-        if file.suffix.lower() not in endings:
-            raise ValueError(f"the name must end in {', '.join(endings[:-1])} or {endings[-1]}")
-        if not file.parent.is_dir():
-            raise ValueError(f"the folder {file.parent} does not exist")
-        if file.is_dir():
-            raise ValueError("is a folder, not a file")
-        if not os.access(file.parent, os.W_OK):
-            raise ValueError(f"the folder {file.parent} is not writable")
-
-
-def write_vector(path: Location, values: ArrayLike, ids: ArrayLike | None = None) -> None:
-    """Write a vector, or several as columns, in the format of the ending. Only CSV holds ids."""
-    check_output(path)
-    with naming(path):
-        values = np.asarray(values)
-        if values.ndim not in (1, 2):
-            raise ValueError(f"values of shape {values.shape} are not a vector or columns")
-        if ids is not None and np.shape(ids) != values.shape:
-            raise ValueError(f"got {np.size(ids)} ids for {values.size} values")
-        write_whole(path, _encode(Path(path).suffix.lower(), values, ids))
-
-
-def write_whole(path: Location, data: bytes) -> None:
-    """Write the whole file or nothing."""
-    file = Path(path).expanduser().resolve()
-    temporary = file.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        temporary.write_bytes(data)
-        temporary.replace(file)
-    finally:
-        temporary.unlink(missing_ok=True)
-
-
-def _encode(ending: str, values: np.ndarray, ids: ArrayLike | None) -> bytes:
-    # Text is read back as doubles, so singles need the digits of the double that they equal.
-    columns = values if values.ndim == 2 else values[:, None]
-    doubles = columns.astype(np.result_type(values, np.float64))
-    if ending == ".csv":
-        return _csv(doubles, ids).encode()
-    buffer = io.BytesIO()
-    if ending == ".npy":
-        np.save(buffer, values, allow_pickle=False)
+    chosen = {} if column is None else {"column": column}
+    table = tables.Table(data, layout, partial(columns.holds_names, chosen)).cells()
+    first = [cell.strip() for cell in table.iloc[0]]
+    named = column is not None and columns.is_name(column, first)
+    if column is None:
+        filled = np.flatnonzero((table.to_numpy() != "").any(axis=0))
+        table = table.iloc[:, filled[0] : filled[-1] + 1]
     else:
-        scipy.io.mmwrite(buffer, doubles, symmetry="general")
-    return buffer.getvalue()
-
-
-def _csv(columns: np.ndarray, ids: ArrayLike | None) -> str:
-    cells = (repr(value).strip("()") for value in columns.ravel().tolist())
-    if ids is None:
-        ends = cycle("," * (columns.shape[1] - 1) + "\n")
-        return "".join(cell + next(ends) for cell in cells)
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["id", "score"])
-    writer.writerows(zip(map(_not_a_formula, np.asarray(ids).tolist()), cells, strict=True))
-    return text.getvalue()
-
-
-def _not_a_formula(node: object) -> object:
-    """Spreadsheets take a cell that starts with an apostrophe as text."""
-    risky = isinstance(node, str) and node.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{node}" if risky else node
+        table = table[[columns.position("column", column, first, named)]]
+    top = [cell for cell in table.iloc[0] if cell]  # pandas leaves its index without a name.
+    if named or (top and all(map(spelling.is_label, top))):
+        table = table.iloc[1:]
+    _check_shape(table.shape, f", or if commas are decimal give {flags(separator=';')}")
+    cells = table.stack().droplevel(1)
+    if len(cells) and not spelling.is_number(cells.iloc[0]):
+        advice = f"; skip a title with {flags(skip_rows=int(cells.index[0]))}"
+        raise spelling.cell_error(cells, 0, "value", spelling.NOT_A_NUMBER + advice)
+    kind = complex if "j" in "".join(cells).lower() else float
+    return spelling.numbers(cells, "value", kind)

@@ -70,6 +70,10 @@ def test_not_converging_exits_with_1_and_says_why(files, capsys):
         ("solve wide.mtx --precond amg", "no preconditioner"),
         ("solve T.mtx --rhs short.csv", "has 2 values"),
         ("solve T.mtx --out x.txt", "x.txt"),
+        ("solve T.mtx --rhs=", "the name is empty"),
+        ("solve T.mtx --out=", "the name is empty"),
+        ("solve T.mtx --skip-rows 1", "--rhs"),
+        ("solve T.mtx --rhs ones.csv --separator ab", "--separator"),
         ("solve T.mtx --rtol nan", "rtol"),
         ("solve T.mtx --workers 0", "--workers"),
         ("solve T.mtx --method lu", "lu"),
@@ -92,6 +96,21 @@ def test_not_converging_exits_with_1_and_says_why(files, capsys):
 def test_bad_input_exits_with_2_and_one_line(files, capsys, command, cause):
     status, text, errors = run(capsys, command)
     assert (status, text) == (2, "") and cause in errors and errors.count("\n") == 1
+
+
+def test_layout_options_reach_the_readers(files, capsys):
+    Path("b.txt").write_text("2024\n" + "7:1\n" * 4)
+    layout = "--separator : --skip-rows 1 --out x.csv --device reference"
+    assert run(capsys, f"solve T.mtx --rhs b.txt --column 1 {layout}")[0] == 0
+    np.testing.assert_allclose(read_vector("x.csv"), [2, 3, 3, 2])
+    assert run(capsys, f"pagerank b.txt {layout}")[0] == 0
+    assert read_vector("x.csv", column="id").tolist() == [1, 7]
+
+
+def test_ids_that_look_alike_stay_apart_with_a_note(files, capsys):
+    Path("twins.csv").write_text("from,to\nann,bob\nbob,ANN\n")
+    status, text, errors = run(capsys, "pagerank twins.csv --json --device reference")
+    assert (status, len(json.loads(text)["top"])) == (0, 3) and "'ANN' and 'ann'" in errors
 
 
 def test_pagerank_with_weights_on_a_running_cluster(files, capsys, client2):

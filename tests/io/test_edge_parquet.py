@@ -41,6 +41,7 @@ def test_same_graph_as_the_table_in_text(tmp_path, kind):
         (pa.array([1, 2, 2**63 - 1], pa.uint64()), [1, 2, 10, 2**63 - 1]),
         (pa.array([1, 2, 2**64 - 1], pa.uint64()), ["1", "10", str(2**64 - 1), "2"]),
         ([Decimal(1), Decimal(2), Decimal(10**30)], ["1", "10", str(10**30), "2"]),
+        (pa.DictionaryArray.from_arrays([2, 2, 0], ["a", "unused", "b"]), ["10", "a", "b"]),
         (["1", "2", "10"], [1, 2, 10]),
         (["1", "10", "007"], ["007", "1", "10"]),
         ([b"a", b"b", b"NA"], ["10", "NA", "a", "b"]),
@@ -73,7 +74,7 @@ def test_refused(parquet, refusal, column, message):
 def test_unusable_files(parquet, save, refusal):
     assert "needs two" in refusal(read_graph, parquet(u=[1]))
     assert "no edges" in refusal(read_graph, parquet(u=[], v=[]))
-    assert "give source and target" in refusal(read_graph, parquet(id=[0], src=[1], dst=[2]))
+    assert "choose the columns" in refusal(read_graph, parquet(a=[0], b=[0], src=[1], dst=[2]))
     whole = parquet(u=[1], v=[2]).read_bytes()
     assert "Parquet" in refusal(read_graph, save(whole[:-9]))
 

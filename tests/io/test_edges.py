@@ -49,6 +49,7 @@ def test_forms_of_one_graph(save, content):
         ("# links\n%C3%81\tb\nb\t%C3%89\n", ["%C3%81", "%C3%89", "b"]),
         ("007,7\n", ["007", "7"]),
         ("NA,nan\nnan,null\n", ["NA", "nan", "null"]),
+        ("e\u0301,1\n1,\xe9\n", ["1", "\xe9"]),
         (f"1,{2**63}\n", ["1", str(2**63)]),
         ('source,target\n"#ai",C#\n"Paris, TX",New York\n', ["#ai", "C#", "New York", "Paris, TX"]),
     ],
@@ -77,7 +78,9 @@ def test_repeats_and_reverses(save):
 
 def test_ambiguous_first_row_is_settled_by_the_columns(save, refusal):
     path = save("boss,worker\nann,bob\n")
-    assert "source='boss' and target='worker'" in refusal(read_graph, path)
+    assert "--source boss --target worker (source='boss', target='worker')" in refusal(
+        read_graph, path
+    )
     assert edges(path, source="boss", target="worker") == {("ann", "bob"): 1}
     assert edges(path, source="0", target=1) == {("boss", "worker"): 1, ("ann", "bob"): 1}
 
@@ -116,25 +119,27 @@ def test_matrix_market_without_its_banner(save, refusal):
         ("home,away,2020\nx,y,3\n", {}, "may be a header or an edge"),
         ("a,b,w\nx,y,\n", {"weight": 2}, "line 1 (a, b) may be a header or an edge"),
         ("1,2.0\n2,1.0\n", {}, "line 1: the target '2.0' is also spelled as a plain integer"),
+        ("1;3,000\n3000;1\n", {}, "line 1: the target '3,000' is also spelled"),
+        ("1,\uff12\n2,1\n", {}, "is also spelled"),
         ("#REF!,2\n1,2\n", {}, "line 1"),
-        ("1|2\n", {}, "one column"),
+        ("1\n2\n", {}, "one column"),
         ("# note\n1,2\n\n3,\n", {}, "line 4: the target is missing"),
         ("# note\n1,2\n\n3,4,5\n", {}, "line 4 has 3 field(s) but line 2 has 2"),
         ("New York Boston\nBoston Austin\n", {}, "line 2 has 2 field(s)"),
         ("from,to\n#ai,#ml\n", {}, "line 2 ('#ai,#ml') may be a comment or data"),
         ('from,to\n"a,b\n"c,d\n', {}, "line 2: the source"),
         ("from,to\nZürich,Bern\n".encode("cp1252"), {}, "line 2 is not UTF-8"),
-        ("id,source,target\n0,1,2\n", {}, "give source and target"),
-        (",a,b\n0,1,2\n", {}, "give source and target"),
+        ("u,v,from,to\n0,1,2,3\n", {}, "--source and --target (source=, target=)"),
+        (",a,b\n0,1,2\n", {}, "choose the columns"),
         ("1,2,1\n\n2,3,-1\n", {"weight": 2}, "line 3: the weight '-1' is negative"),
         ("1,2,nan\n2,3,1\n", {"weight": 2}, "line 1: the weight 'nan'"),
         ("1,2,1\n2,3\n", {"weight": 2}, "line 2: the weight is missing"),
         ("1;2;1,234\n", {"weight": 2}, "line 1: the weight '1,234'"),
-        ("a,b\n1,2\n", {"weight": "w"}, "weight='w' matches no columns"),
+        ("a,b\n1,2\n", {"weight": "w"}, "--weight w (weight='w') matches no columns"),
         ("1,2\n", {"weight": 2}, "a position from 0 to 1"),
         ("1,2\n", {"source": 1}, "two roles"),
         (MARKET.format("general", -3), {"weight": 2}, "line 3 ('2 1 -3')"),
-        (MARKET.format("general", 3), {"source": 1}, "omit source and target"),
+        (MARKET.format("general", 3), {"source": 1}, "omit --source and --target"),
     ],
 )
 def test_refused(save, refusal, content, options, message):

@@ -1,10 +1,13 @@
-from pathlib import Path
+import os
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import scipy.io
 
-from gpuflow.io.vectors import check_output, read_vector, write_vector
+from gpuflow.io.output import check_output, write_vector
+from gpuflow.io.vectors import read_vector
+from gpuflow_workers.errors import InputError
 from tests.data import DATA, needs_data
 
 RANDOM = np.random.default_rng(0).normal(size=200) * np.logspace(-30, 30, 200)
@@ -113,14 +116,36 @@ def test_output_is_checked(tmp_path, refusal):
     assert "1 ids for 2 values" in refusal(write_vector, tmp_path / "x.csv", [1, 2], ids=["a"])
 
 
-def test_failed_write_keeps_the_old_file(save, refusal, monkeypatch):
+def test_targets_that_cannot_be_replaced(tmp_path, refusal):
+    os.mkfifo(tmp_path / "pipe.csv")
+    (tmp_path / "folder.csv").mkdir()
+    (tmp_path / "link.csv").symlink_to(tmp_path / "none" / "x.csv")
+    for name, message in [
+        ("pipe.csv", "not a file"),
+        ("folder.csv", "not a file"),
+        ("link.csv", "does not exist"),
+        ("x" * 300 + ".csv", "too long"),
+    ]:
+        assert message in refusal(check_output, tmp_path / name)
+    assert "local files" in refusal(check_output, "memory://x.csv")
+    assert "not writable" in refusal(check_output, "/proc/x.csv")
+
+
+def test_existing_target_keeps_its_mode_and_its_link(save, tmp_path):
     path = save("1\n", "x.csv")
+    path.chmod(0o600)
+    (tmp_path / "link.csv").symlink_to(path)
+    write_vector(tmp_path / "link.csv", [2])
+    assert (path.read_text(), path.stat().st_mode & 0o777) == ("2.0\n", 0o600)
 
-    def fill_the_disk(file, data):
-        file.write_text("2")
-        raise OSError("no space left")
 
-    monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
-    assert "no space left" in refusal(write_vector, path, [2, 3])
+@pytest.mark.parametrize(
+    ("fault", "raised"), [(OSError(28, "no space left"), InputError), (KeyboardInterrupt,) * 2]
+)
+def test_failed_write_keeps_the_old_file(save, monkeypatch, fault, raised):
+    path = save("1\n", "x.csv")
+    monkeypatch.setattr(os, "fsync", Mock(side_effect=fault))
+    with pytest.raises(raised):
+        write_vector(path, [2, 3])
     assert path.read_text() == "1\n"
     assert list(path.parent.iterdir()) == [path]
