@@ -15,8 +15,8 @@ Chosen = dict[str, str | int]
 """The columns that the caller gave, by role."""
 
 HEADER_SAMPLE = 100
-_ENOUGH_NUMBERS = 3
-"""Rows of numbers, to doubt the words above them."""
+_ENOUGH_ROWS = 2
+"""To doubt a row above them that is unlike them."""
 _CHOOSE = f"choose the columns with {flags(source=..., target=...)}"
 
 ROLE_NAMES = {
@@ -52,11 +52,11 @@ def choose(table: pd.DataFrame, chosen: Chosen, starts_here: bool) -> Choice:
     header = named or _has_header(table, first, chosen)
     positions = by_name(first, chosen) if header else _positions(chosen, first, header=False)
     edges = table.iloc[1 if header else 0 : 1 + HEADER_SAMPLE, list(positions.values())[:2]]
-    if not header and len(list(filter(None, first))) == 1:
-        role = "target" if first[positions["source"]] else "source"
-        raise LineError(line, f": the {role} is missing; skip a title with {flags(skip_rows=line)}")
+    labelled = named or _has_usual_names(first)
+    if not labelled:
+        _check_no_lone_cell(table.iloc[:MOST_TITLES], positions)
     if not starts_here:
-        _check_no_words_above_numbers(edges, bool(header))
+        _check_no_heading(edges, labelled)
     if len(first) > 2 and not chosen.keys() & ROLE_NAMES and not _has_usual_names(first):
         _check_not_weights(edges)
     return Choice(tuple(table.iloc[0]), positions, header)
@@ -172,20 +172,43 @@ def _check_defaults(names: list[str], defaults: dict[str, int]) -> None:
             )
 
 
-def _check_no_words_above_numbers(edges: pd.DataFrame, header: bool) -> None:
+def _check_no_lone_cell(top: pd.DataFrame, positions: dict[str, int]) -> None:
+    """Near the top it may be a title, or a sign of the wrong separator."""
+    for line, row in top[(top != "").sum(axis=1) == 1].head(1).iterrows():
+        raise LineError(
+            line,
+            f": the {'target' if row[positions['source']] else 'source'} is missing; skip a "
+            f"title with {flags(skip_rows=int(line))}, or give {flags(separator=...)}",
+        )
+
+
+def _check_no_heading(edges: pd.DataFrame, labelled: bool) -> None:
     """A row of units, or a title such as `Year 2024`, would pass for an edge."""
     rows = [[cell.strip() for cell in row] for row in edges.to_numpy()]
     count = max((k + 1 for k, row in enumerate(rows) if not all(map(is_number, row))), default=0)
-    if not 0 < count <= min(MOST_TITLES, len(rows) - _ENOUGH_NUMBERS):
+    enough = len(rows) - _ENOUGH_ROWS - labelled
+    k = count - 1 if 0 < count <= min(MOST_TITLES, enough) else 0
+    if k >= enough:
         return
-    last, line = rows[count - 1], int(edges.index[count - 1])
-    lone_word = not header and count == 1 and is_label(last[0]) and last[0].rstrip(":").isalpha()
-    if all(last) and (lone_word or not any(map(is_number, last))):
-        raise LineError(
-            line,
-            f" ({', '.join(last):.80}) may be an edge or a heading, as only numbers follow; give "
-            f"{flags(skip_rows=line)} to start below it, or {flags(skip_rows=0)} to keep it",
-        )
+    words = k == count - 1 and all(rows[k]) and not any(map(is_number, rows[k]))
+    if not (words or (not labelled and _is_odd_pair(rows[k], rows[k + 1 :]))):
+        return
+    line = int(edges.index[k])
+    raise LineError(
+        line,
+        f" ({', '.join(rows[k]):.80}) is unlike the edges below it; give "
+        f"{flags(skip_rows=line)} to start below it, or {flags(skip_rows=0)} to keep it",
+    )
+
+
+def _is_odd_pair(first: list[str], below: list[list[str]]) -> bool:
+    """A word that does not recur and a number, one of them above a column of the other kind."""
+    word, number = (1, 0) if is_number(first[0]) else (0, 1)
+    is_word = is_label(first[word]) and first[word].rstrip(":,").isalpha()
+    if not (is_word and is_number(first[number])) or any(first[word] in row for row in below):
+        return False
+    above_numbers = all(is_number(row[word]) for row in below)
+    return above_numbers or not any(is_number(row[number]) for row in below)
 
 
 def _check_not_weights(edges: pd.DataFrame) -> None:

@@ -54,7 +54,8 @@ def find_separator(sample: str) -> str:
 
 
 def _lines(sample: str) -> list[str]:
-    lines = re.sub(r'"[^"]*"', "x", sample).split("\n")
+    """Those that are not blank, with a stand-in for each quoted value."""
+    lines = re.sub(r'"[^"]*"', '"', sample).split("\n")
     return [line.strip() for line in lines if line.strip()] or [""]
 
 
@@ -66,9 +67,14 @@ def _likeliest(lines: list[str]) -> str:
         # Under the header `u,v,tags`, the semicolons of `1,2,red;blue` are part of a value.
         outer = all("," in line and ";" not in line.partition(",")[0] for line in lines)
         return "," if usual[0] == ";" and outer and counts[";"] < len(lines) else usual[0]
-    if "|" in lines[0] and not re.search(r"\s", re.sub(r"\s*\|\s*", "", lines[0])):
+    if 2 * sum("|" in line and " " not in re.sub(r" ?\| ?", "", line) for line in lines) > len(
+        lines
+    ):
         return "|"
-    one_column = lines[1:] and all(map(is_number, lines[1:]))  # Its header may hold spaces.
+    # The header of a single column may hold spaces.
+    one_column = lines[1:] and all(line == '"' or is_number(line) for line in lines[1:])
+    if not one_column and lines[1:] and all(" " in line for line in lines[1:]):
+        return SPACES  # Whatever marks a title holds.
     return next((mark for mark in counts if mark in lines[0]), "," if one_column else SPACES)
 
 
@@ -128,7 +134,8 @@ def _require_titles(above: list[_Row], header: _Row, below: list[_Row]) -> None:
     for row in above:
         unlike = len(row.filled) != len(header.filled)
         one_word = len(row.filled) == 1 and not re.search(r"[\s,;|]", row.filled[0])
-        if not (one_word or (_has_words(row) and (set_apart or unlike))):
+        words = any(map(is_label, " ".join(row.filled).split()[:2])) or _has_words(row)
+        if not (one_word or (words and (set_apart or unlike))):
             raise LateHeader(header.line)
 
 

@@ -21,6 +21,7 @@ NAMED = {"source": "boss", "target": "worker"}
         "\ufeffLinks\t\r\n\t\r\n1\t2\r\n2\t3\r\n3\t1\r\n",
         "Flights from A to B\n1 2\n2 3\n3 1\n",
         "My graph\n\n#u v w\n1 2 5\n2 3 5\n3 1 5\n",
+        "Links | all, 2024\n\n1 2\n2 3\n3 1\n",
         "1|2\n2|3\n|\n3|1\n",
         "u,v,tags\n1,2,a;b\n2,3,a;c\n3,1,b;c\n",
         "w,target,source\n5,2,1\n5,3,2\n5,1,3\n",
@@ -42,6 +43,7 @@ def test_title_above_strings(save):
     [
         ("Staff,\na,b\nb,c\n", "--skip-rows 1", {"skip_rows": 1}, ["a", "b", "c"]),
         ("Year 2024\n1 2\n2 3\n3 1\n", "--skip-rows 1", {"skip_rows": 1}, [1, 2, 3]),
+        ("2024 report\na b\nb a\n", "--skip-rows 1", {"skip_rows": 1}, ["a", "b"]),
         ("root 1\n1 2\n2 1\n2 2\n", "--skip-rows 0", {"skip_rows": 0}, ["1", "2", "root"]),
         ("from,to\n-,-\n1,2\n2,3\n3,1\n", "--skip-rows 2", {"skip_rows": 2}, [1, 2, 3]),
         ("# x\n7,8\nfrom,to\n1,2\n", "--skip-rows 2", {"skip_rows": 2}, [1, 2]),
