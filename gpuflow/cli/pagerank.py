@@ -22,6 +22,7 @@ from .common import (
     progress,
     report,
 )
+from .ids import notes_on
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,7 +64,8 @@ def run(arguments: argparse.Namespace) -> int:
         )
         nodes = edges.nodes
         seeds = arguments.seed and {_row_of(seed, nodes): 1 for seed in arguments.seed}
-        _note_lookalikes(nodes)
+        for note in notes_on(nodes):
+            print(f"gpuflow: note: {note}", file=sys.stderr)
         start = time.perf_counter()
         with progress(engine, "pagerank"):
             ranked, info = rank_nodes(
@@ -81,23 +83,6 @@ def run(arguments: argparse.Namespace) -> int:
         for node, score in top:
             print(f"{score:.8f}  {node if str(node).isprintable() else repr(node)}")
     return 0 if info.converged else 1
-
-
-def _note_lookalikes(nodes: np.ndarray) -> None:
-    """They may be one node that was typed in two ways, which only the user can tell."""
-    if nodes.dtype.kind == "i":
-        return
-    import pandas as pd
-
-    ids = pd.Series(nodes, dtype="string[pyarrow]")
-    plain = ids.str.normalize("NFKC").str.lower().str.rstrip(".")
-    if (repeats := plain[plain.duplicated()]).size:
-        one, other = ids[plain == repeats.iloc[0]].iloc[:2]
-        print(
-            f"gpuflow: note: {len(repeats):,} id(s) differ from another only in letter case, width "
-            f"or a final point, and are separate nodes, such as {one!r:.40} and {other!r:.40}",
-            file=sys.stderr,
-        )
 
 
 def _row_of(seed: str, nodes: np.ndarray) -> int:

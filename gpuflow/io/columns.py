@@ -174,7 +174,9 @@ def _check_defaults(names: list[str], defaults: dict[str, int]) -> None:
 
 def _check_no_lone_cell(top: pd.DataFrame, positions: dict[str, int]) -> None:
     """Near the top it may be a title, or a sign of the wrong separator."""
-    for line, row in top[(top != "").sum(axis=1) == 1].head(1).iterrows():
+    for line, row in top[(top != "").sum(axis=1) == 1].iterrows():
+        if is_number("".join(row)) and line > top.index[0]:
+            return  # A damaged edge, which its block reports.
         raise LineError(
             line,
             f": the {'target' if row[positions['source']] else 'source'} is missing; skip a "

@@ -2,8 +2,8 @@
 
 from gpuflow_workers.splits import MOST_ROWS
 
-BYTES_PER_ROW = 64
-"""A row's pointer in the copies that are made of it, and the vectors of the smallest solve."""
+BYTES_PER_ROW = 96
+"""Or per column: the pointers of a matrix and its transpose, and the vectors of a solve."""
 
 
 def machine_memory() -> int:
@@ -16,13 +16,14 @@ def machine_memory() -> int:
 def require_fits(size: int, claim: str) -> None:
     if size > (memory := machine_memory()):
         raise ValueError(
-            f"{claim}, which would take {size / 2**30:,.1f} GiB; "
+            f"{claim}, which would take at least {size / 2**30:,.1f} GiB; "
             f"this machine has {memory / 2**30:,.1f} GiB of memory"
         )
 
 
-def require_rows(rows: int) -> None:
-    """Empty rows take memory too, so the size of a file does not bound it."""
+def require_shape(shape: tuple[int, ...]) -> None:
+    """Empty rows and columns take memory too, so the size of a file does not bound it."""
+    rows, columns = shape
     if rows > MOST_ROWS:
         raise ValueError(f"declares {rows:,} rows; the limit is {MOST_ROWS:,}")
-    require_fits(rows * BYTES_PER_ROW, f"declares {rows:,} rows")
+    require_fits(max(shape) * BYTES_PER_ROW, f"declares {rows:,} rows and {columns:,} columns")

@@ -15,7 +15,7 @@ import scipy.io
 from scipy import sparse
 
 from gpuflow.io.files import Location, decode, line_at, whole_lines
-from gpuflow.io.limits import require_fits, require_rows
+from gpuflow.io.limits import require_fits, require_shape
 
 INDEX = r"\+?[0-9]+"
 INTEGER = r"[-+]?[0-9]+"
@@ -66,7 +66,7 @@ def most_bytes(start: bytes) -> float:
         header = _header(decode(whole_lines(start), errors="replace"))
     except NoSizeLine:
         return math.inf
-    require_rows(header.shape[0])
+    require_shape(header.shape)
     require_fits(header.entries * BYTES_PER_ENTRY, f"declares {header.entries:,} entries")
     return header.entries * LONGEST_LINE + ROOM_FOR_COMMENTS
 
@@ -76,7 +76,7 @@ def parse(data: bytes) -> tuple[Header, np.ndarray | sparse.coo_array]:
     text = decode(data, errors="replace")  # Only comments may hold more than ASCII.
     header = _header(text)
     body = _checked_body(text, header)
-    require_rows(header.shape[0])
+    require_shape(header.shape)
     if not header.entries:
         return header, sparse.coo_array(header.shape)
     sizes = [*header.shape, header.entries] if header.layout == "coordinate" else header.shape

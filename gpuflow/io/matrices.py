@@ -10,7 +10,7 @@ from scipy import sparse
 from gpuflow.io import archives, arrays, listing, market
 from gpuflow.io.contents import read_whole
 from gpuflow.io.files import Location, cause, naming
-from gpuflow.io.limits import require_rows
+from gpuflow.io.limits import require_shape
 from gpuflow_workers.blocks.canonical import check_indices
 
 
@@ -25,7 +25,7 @@ def read_matrix(path: Location) -> sparse.csr_array:
 
 def to_csr(matrix: np.ndarray | sparse.sparray) -> sparse.csr_array:
     """Canonical CSR with finite values."""
-    require_rows(matrix.shape[0])
+    require_shape(matrix.shape)
     result = sparse.csr_array(matrix)
     result.sum_duplicates()
     for k in np.flatnonzero(~np.isfinite(result.data))[:1]:

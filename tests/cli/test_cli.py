@@ -107,10 +107,14 @@ def test_layout_options_reach_the_readers(files, capsys):
     assert read_vector("x.csv", column="id").tolist() == [1, 7]
 
 
-def test_ids_that_look_alike_stay_apart_with_a_note(files, capsys):
-    Path("twins.csv").write_text("from,to\nann,bob\nbob,ANN\n")
-    status, text, errors = run(capsys, "pagerank twins.csv --json --device reference")
-    assert (status, len(json.loads(text)["top"])) == (0, 3) and "'ANN' and 'ann'" in errors
+@pytest.mark.parametrize(
+    ("content", "note"),
+    [("from,to\nann,bob\nbob,ANN\n", "'ANN' and 'ann'"), ("1.0,2.0\n2.0,10.0\n", "sorted as text")],
+)
+def test_doubtful_ids_stay_as_they_are_with_a_note(files, capsys, content, note):
+    Path("odd.csv").write_text(content)
+    status, text, errors = run(capsys, "pagerank odd.csv --json --device reference")
+    assert (status, len(json.loads(text)["top"])) == (0, 3) and note in errors
 
 
 def test_pagerank_with_weights_on_a_running_cluster(files, capsys, client2):

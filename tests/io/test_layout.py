@@ -44,6 +44,7 @@ def test_title_above_strings(save):
         ("Staff,\na,b\nb,c\n", "--skip-rows 1", {"skip_rows": 1}, ["a", "b", "c"]),
         ("Year 2024\n1 2\n2 3\n3 1\n", "--skip-rows 1", {"skip_rows": 1}, [1, 2, 3]),
         ("2024 report\na b\nb a\n", "--skip-rows 1", {"skip_rows": 1}, ["a", "b"]),
+        ("My graph\nYear 2024\n1 2\n2 1\n", "--skip-rows 2", {"skip_rows": 2}, [1, 2]),
         ("root 1\n1 2\n2 1\n2 2\n", "--skip-rows 0", {"skip_rows": 0}, ["1", "2", "root"]),
         ("from,to\n-,-\n1,2\n2,3\n3,1\n", "--skip-rows 2", {"skip_rows": 2}, [1, 2, 3]),
         ("# x\n7,8\nfrom,to\n1,2\n", "--skip-rows 2", {"skip_rows": 2}, [1, 2]),
@@ -91,6 +92,7 @@ def test_unusable_options(save, refusal):
     ("content", "options"),
     [
         ('Loads of 2024\n""\nb\n1.5\n0\n-2\n', {}),
+        ('Loads of 2024\n""\n1.5\n0\n-2\n', {}),
         ("Loads, in kN\n\n1.5\n0\n-2\n", {}),
         ("Loads\n1.5, 0, -2\n", {}),
         ("2024\n1.5\n0\n-2\n", {"skip_rows": 1}),

@@ -37,9 +37,10 @@ def npy_header(count):
 
 
 @pytest.mark.parametrize("read", [read_matrix, read_vector, edges])
-def test_empty_rows(save, refusal, read):
+def test_empty_rows_and_columns(save, refusal, read):
     path = save(BANNER + b"2000000000 2000000000 1\n1 1 1\n")
-    assert "declares 2,000,000,000 rows, which would take 119.2 GiB" in refusal(read, path)
+    assert "would take at least 178.8 GiB" in refusal(read, path)
+    assert "2,000,000,000 columns" in refusal(read, save(BANNER + b"1 2000000000 0\n"))
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import pytest
 import scipy.io
 from scipy import sparse
 
+from gpuflow.io import limits
 from gpuflow.io.matrices import read_matrix
 from gpuflow_workers.errors import InputError
 from tests.data import DATA, REFERENCE, needs_data
@@ -84,7 +85,8 @@ def test_url():
     assert read_matrix("memory://matrices/a.mtx.gz").diagonal().tolist() == [1.5, -2]
 
 
-def test_large_column_index_survives(save):
+def test_large_column_index_survives(save, monkeypatch):
+    monkeypatch.setattr(limits, "machine_memory", lambda: 2**40)
     matrix = read_matrix(save(mtx(f"1 {2**31 + 10} 1\n1 {2**31 + 6} 7\n")))
     assert matrix.indices.tolist() == [2**31 + 5]
 
