@@ -4,6 +4,8 @@ from gpuflow_workers.splits import MOST_ROWS
 
 BYTES_PER_ROW = 96
 """Or per column: the pointers of a matrix and its transpose, and the vectors of a solve."""
+_ALWAYS_FITS = 2**26
+"""Spares small files the import of distributed."""
 
 
 def machine_memory() -> int:
@@ -14,7 +16,7 @@ def machine_memory() -> int:
 
 
 def require_fits(size: int, claim: str) -> None:
-    if size > (memory := machine_memory()):
+    if size > _ALWAYS_FITS and size > (memory := machine_memory()):
         raise ValueError(
             f"{claim}, which would take at least {size / 2**30:,.1f} GiB; "
             f"this machine has {memory / 2**30:,.1f} GiB of memory"
