@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -33,35 +33,36 @@ def read_edges(
     target: int | str | None = None,
     weight: int | str | None = None,
     directed: bool = True,
+    separator: str | None = None,
+    skip_rows: int | None = None,
 ) -> Edges:
     """Reads an edge list in text, Parquet or Matrix Market: a file, a glob, a folder or a list.
 
     Columns go by name or by position; the default is the first two. Repeated edges count once,
-    or have their weights summed.
+    or have their weights summed. In text, the `separator` and any titles are found from the
+    contents unless given; `skip_rows` counts the lines above the table.
     """
+    # These import pandas, Arrow and Dask's arrays.
     from .graph.dask_sources import store_triples
-    from .io.edge_parts import (
-        EdgeParts,
-        read_edge_parts,
-    )  # these import pandas, Arrow and Dask's arrays
+    from .io.edge_parts import EdgeParts, read_edge_parts
 
     engine = current_engine()
     backend = backend_of(engine)
-
-    def read() -> EdgeParts:
-        return read_edge_parts(
-            path,
-            source=source,
-            target=target,
-            weight=weight,
-            directed=directed,
-            scheduler=scheduler,
-        )
+    read = partial(
+        read_edge_parts,
+        path,
+        source=source,
+        target=target,
+        weight=weight,
+        directed=directed,
+        separator=separator,
+        skip_rows=skip_rows,
+        scheduler=backend if backend.client else backend.scheduler,
+    )
 
     def store(parts: EdgeParts | None = None) -> Stored:
         parts = parts or read()
         return store_triples(parts.chunks, (parts.count, parts.count), dtype=np.float64)
 
-    scheduler = backend if backend.client else backend.scheduler
     parts = read()
     return Edges(new_matrix(store, parts=parts), engine, parts.nodes)

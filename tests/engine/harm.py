@@ -21,7 +21,7 @@ from gpuflow_workers import plugin
 
 
 def eventually(holds, what):
-    deadline = time.monotonic() + 60
+    deadline = time.monotonic() + 30
     while not holds():
         assert time.monotonic() < deadline, what() if callable(what) else what
         time.sleep(0.02)

@@ -186,9 +186,9 @@ def test_work_that_kills_its_workers_is_given_up(client):
     def fatal(x):
         os.kill(os.getpid(), signal.SIGKILL)
 
-    with open_engine(client, retries=1), one_warning("goes on"):
-        with pytest.raises(gf.WorkerLost, match=r"gpuflow\.retries allows no more than 1"):
-            gf.on_host(fatal, RAMP, like=RAMP).compute()
+    given_up = pytest.raises(gf.WorkerLost, match=r"gpuflow\.retries allows no more than 1")
+    with open_engine(client, retries=1), one_warning("goes on"), given_up:
+        gf.on_host(fatal, RAMP, like=RAMP).compute()
 
 
 def test_a_frozen_worker_is_replaced_and_a_slow_one_is_not(client):

@@ -1,0 +1,31 @@
+"""Refuses what a file claims before the memory for it is taken."""
+
+from gpuflow_workers.splits import MOST_ROWS
+
+BYTES_PER_ROW = 96
+"""Or per column: the pointers of a matrix and its transpose, and the vectors of a solve."""
+_ALWAYS_FITS = 2**26
+"""Spares small files the import of distributed."""
+
+
+def machine_memory() -> int:
+    """Or the container's, if that is less."""
+    from distributed.system import MEMORY_LIMIT
+
+    return MEMORY_LIMIT
+
+
+def require_fits(size: int, claim: str) -> None:
+    if size > _ALWAYS_FITS and size > (memory := machine_memory()):
+        raise ValueError(
+            f"{claim}, which would take at least {size / 2**30:,.1f} GiB; "
+            f"this machine has {memory / 2**30:,.1f} GiB of memory"
+        )
+
+
+def require_shape(shape: tuple[int, ...]) -> None:
+    """Empty rows and columns take memory too, so the size of a file does not bound it."""
+    rows, columns = shape
+    if rows > MOST_ROWS:
+        raise ValueError(f"declares {rows:,} rows; the limit is {MOST_ROWS:,}")
+    require_fits(max(shape) * BYTES_PER_ROW, f"declares {rows:,} rows and {columns:,} columns")
