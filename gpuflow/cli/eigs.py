@@ -8,6 +8,7 @@ import numpy as np
 from gpuflow_workers.errors import InputError, NotConverged
 
 from ..graph.array import Array
+from ..graph.evaluate import checkpointed
 from ..graph.matrix import Matrix
 from ..io.output import check_output, write_vector
 from ..linalg import Info, eigsh
@@ -66,7 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
     with open_matrix(arguments) as (engine, A):
         start = time.perf_counter()
         _require_symmetric(A, arguments.matrix)
-        with progress(engine, "eigs"):
+        with progress(engine, "eigs"), checkpointed(bool(arguments.out)):
             w, v, info = _best_pairs(A, arguments, residuals)
         seconds = time.perf_counter() - start
         values = w.compute().tolist()

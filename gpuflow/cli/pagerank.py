@@ -11,6 +11,7 @@ import numpy as np
 from gpuflow_workers.errors import InputError
 
 from ..edges import read_edges
+from ..graph.evaluate import checkpointed
 from ..io.output import check_output, write_vector
 from ..io.spelling import as_id
 from ..ranking import ALPHA, MAXITER, TOL, rank_nodes, require_settings
@@ -67,7 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
         for note in notes_on(nodes):
             print(f"gpuflow: note: {note}", file=sys.stderr)
         start = time.perf_counter()
-        with progress(engine, "pagerank"):
+        with progress(engine, "pagerank"), checkpointed():
             ranked, info = rank_nodes(
                 edges.matrix, arguments.alpha, arguments.tol, arguments.maxiter, seeds
             )

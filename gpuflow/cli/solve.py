@@ -10,6 +10,7 @@ import numpy as np
 from gpuflow_workers.errors import InputError, NotConverged
 
 from ..graph.array import Array
+from ..graph.evaluate import checkpointed
 from ..graph.matrix import Matrix
 from ..graph.sync import sync_in
 from ..io.output import check_output, write_vector
@@ -72,7 +73,7 @@ def run(arguments: argparse.Namespace) -> int:
     with open_matrix(arguments) as (engine, A):
         rhs = _right_hand_side(A, b, arguments)
         start = time.perf_counter()
-        with progress(engine, "solve"):
+        with progress(engine, "solve"), checkpointed(bool(arguments.out)):
             x, info = _best_answer(A, rhs, arguments, residuals)
         seconds = time.perf_counter() - start
         asymmetric = arguments.method in _NEED_SYMMETRY and not (info.converged or is_symmetric(A))

@@ -84,7 +84,7 @@ class ClusterBackend(GangBackend):
 
         def attempt() -> list[Any]:
             self._await_all(futures)
-            return self.crew.wait(partial(self.client.gather, futures, asynchronous=True))
+            return self._gather(futures)
 
         return self.persevere(attempt)
 
@@ -207,7 +207,10 @@ class ClusterBackend(GangBackend):
                     future.result()
 
     def _gather(self, futures: list[Future]) -> list[Any]:
-        return self.crew.wait(partial(self.client.gather, futures, asynchronous=True))
+        """A gather that may raise would log a traceback after it was abandoned."""
+        gather = partial(self.client.gather, futures, errors="skip", asynchronous=True)
+        results = self.crew.wait(gather)
+        return results if len(results) == len(futures) else [future.result() for future in futures]
 
     def _ask(self, question: str, futures: Sequence[Future] = (), **details: Any) -> Any:
         name = f"gpuflow_{question}"

@@ -1,7 +1,6 @@
 """How far a sync point has come: its program, or what a checkpoint has left of that."""
 
 import time
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from gpuflow_workers.plan import Plan, loops_of
 
 from ..compiler.resume import Path, remainder
 from ..ir.program import Program
+from ..lines import warn
 from .data import Resident
 from .pieces import joined
 
@@ -56,8 +56,7 @@ class Progress:
         )
         if nbytes < 2**20 or _COPIES * nbytes < psutil.virtual_memory().total:
             return Schedule(interval, unsourced)
-        message = f"gpuflow takes no checkpoints of {nbytes:,} bytes, too many for this machine"
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        warn(f"gpuflow takes no checkpoints of this loop: the client cannot keep {nbytes:,} bytes")
         return None
 
     def keeper(self, compiled: Compiled) -> Callable[[list[Saved]], None]:

@@ -1,7 +1,6 @@
 """A cluster's engine that goes on when its workers change."""
 
 import time
-import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
@@ -25,7 +24,7 @@ from gpuflow_workers.store import Job
 from ..compiler import compile_program
 from ..compiler.resume import resumable, retyped
 from ..ir.program import Loop, Program, Resplit, has_effect
-from ..lines import user_line
+from ..lines import user_line, warn
 from ..split import GBlock, resolved
 from .backend import H, Output, T, acting
 from .cluster import ClusterBackend, GangCancelled
@@ -125,7 +124,7 @@ class RecoveringBackend(ClusterBackend):
                 message += (
                     f", from a checkpoint of {time.monotonic() - self._progress.saved_at:.1f} s ago"
                 )
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
+            warn(message)
 
     def launch(self, jobs: Sequence[Job], pumps: Pumps | None = None) -> list[Any]:
         self._report()

@@ -13,6 +13,7 @@ from typing import Any
 import psutil
 from distributed.core import Status
 from distributed.metrics import time
+from distributed.protocol import Serialized, deserialize
 
 _PROBE_SECONDS = 1
 _BUSY_SECONDS = 0.02
@@ -73,8 +74,15 @@ class Roster:
                 asked = self._scheduler.rpc(worker.nanny).run(
                     function=pickle.dumps(_used_by_worker)
                 )
-                return (await asyncio.wait_for(asked, _PROBE_SECONDS))["result"]
+                return _opened((await asyncio.wait_for(asked, _PROBE_SECONDS))["result"])
         return 0
+
+
+def _opened(result: Any) -> Any:
+    """The scheduler leaves results packed. Within one process they were never packed."""
+    return (
+        deserialize(result.header, result.frames) if isinstance(result, Serialized) else result.data
+    )
 
 
 def _used_by_worker(dask_worker: Any) -> float:

@@ -14,7 +14,7 @@ from gpuflow_workers.ir import Shape
 
 from ..engine.engine import current_backend
 from . import build, indexing
-from .evaluate import checkpoint, evaluate
+from .evaluate import checkpointed, evaluate
 from .hosts import is_lazy, is_worth_a_direct_copy, snapshot
 from .promotion import (
     PYTHON_TYPES,
@@ -104,8 +104,8 @@ class Array:
 
     def checkpoint(self) -> Self:
         """As `persist`. On a cluster, this process also keeps a copy that outlives the workers."""
-        checkpoint(self._value)
-        return self
+        with checkpointed():
+            return self.persist()
 
     def to_dask(self) -> Any:
         """Computes the array, and returns a Dask array of NumPy row chunks, one on each worker."""

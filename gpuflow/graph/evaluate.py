@@ -1,6 +1,8 @@
 """A sync point: runs the ancestors of some values, and turns those still held into leaves."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +16,7 @@ from .tracing import forbid_in_trace
 from .values import Node, Value, ancestry, engine_of, flatten, input_var
 
 _ARRAYS = np.ndarray, Chunked, Resident
+_checkpointed: ContextVar[bool] = ContextVar("checkpointed", default=False)
 
 
 @dataclass(frozen=True)
@@ -28,13 +31,14 @@ def evaluate(wanted: Sequence[Value], fetch: bool) -> list[Any]:
     return evaluate_on(ready_backend(wanted), wanted, fetch)
 
 
-def checkpoint(value: Value) -> None:
-    backend = ready_backend([value])
-    with backend.sync_lock:
-        evaluate_on(backend, [value], fetch=False)
-        if backend.client and isinstance(value.data, Resident):
-            (host,) = evaluate_on(backend, [value], fetch=True)
-            backend.remember(value.data, host)
+@contextmanager
+def checkpointed(is_wanted: bool = True) -> Iterator[None]:
+    """Inside, a cluster's client keeps a copy of each array that a sync point is asked for."""
+    token = _checkpointed.set(is_wanted or _checkpointed.get())
+    try:
+        yield
+    finally:
+        _checkpointed.reset(token)
 
 
 def ready_backend(wanted: Sequence[Value]) -> Backend:
@@ -49,11 +53,21 @@ def evaluate_on(backend: Backend, wanted: Sequence[Value], fetch: bool) -> list[
     with backend.sync_lock:
         for results in _effects(wanted):
             _run(backend, results, fetch=False)
-        missing = [v for v in wanted if not (isinstance(v.data, np.ndarray) if fetch else v.layout)]
+        copied = bool(backend.client) and _checkpointed.get()
+        missing = [v for v in wanted if not _is_ready(v, fetch, copied)]
         hosts = {v: v.data.copy() for v in wanted if fetch and isinstance(v.data, np.ndarray)}
         if missing:
-            hosts = _run(backend, missing, fetch) | hosts
+            hosts = _run(backend, missing, fetch or copied) | hosts
+        for value in missing if copied else ():
+            if isinstance(value.data, Resident):
+                backend.remember(value.data, hosts[value].copy() if fetch else hosts[value])
     return [hosts[value] for value in wanted] if fetch else []
+
+
+def _is_ready(value: Value, fetch: bool, copied: bool) -> bool:
+    if fetch:
+        return isinstance(value.data, np.ndarray)
+    return bool(value.layout) and not copied
 
 
 def _effects(wanted: Sequence[Value]) -> list[list[Value]]:

@@ -9,6 +9,9 @@ import numpy as np
 
 from gpuflow_workers.errors import InputError, NotConverged
 
+from ..graph.array import Array
+from ..graph.evaluate import checkpointed
+from ..graph.hosts import is_lazy
 from ..graph.sync import check, persist
 from ..graph.tracing import current_trace, deferred
 from .arguments import delivered, vector, whole, with_info
@@ -92,7 +95,10 @@ def solve(
         x = check(info.converged, x, NotConverged(f"gf.solve: {choice} has not converged"))
     else:
         persist(rhs)
-        x, info = _attempts(choices(operator, method, M), operator, rhs, guess, limit, options)
+        plan = choices(operator, method, M)
+        # An answer that is bound for this process must outlive a worker on its way.
+        with checkpointed(not (isinstance(b, Array) or is_lazy(b))):
+            x, info = _attempts(plan, operator, rhs, guess, limit, options)
     (x,), _ = delivered([x[:, None] if np.shape(b)[1:] == (1,) else x], [], like=b)
     if not current_trace() and not info.converged:
         raise NotConverged("; ".join(map(_told, info.attempts)), x, info)

@@ -18,6 +18,7 @@ import pytest
 
 import gpuflow as gf
 from gpuflow_workers import plugin
+from tests.helpers import total
 
 
 def eventually(holds, what):
@@ -76,8 +77,8 @@ def doom(client, name, calls=1, choose=max):
 
 
 def doom_after_a_checkpoint(client):
-    """A second is taken only once the client has the first."""
-    return doom(client, "gpuflow_workers.checkpoints.Checkpoints._save", 2)
+    """The client asks for a second once it has the first."""
+    return doom(client, "gpuflow_workers.gang.Outbox.take", 2)
 
 
 @contextmanager
@@ -89,10 +90,10 @@ def one_warning(match):
 
 @contextmanager
 def once_iterating(engine, action, counter="iterations"):
-    before = engine.stats()
+    before = total(engine, counter)
 
     def wait_then_act():
-        while all(now[counter] == before[a][counter] for a, now in engine.stats().items()):
+        while total(engine, counter) == before:
             time.sleep(0.02)
         action()
 

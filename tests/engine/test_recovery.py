@@ -115,7 +115,7 @@ def test_a_loop_outlives_dasks_own_commands(client, how):
 
 
 def test_what_has_a_source_is_made_again(client, tmp_path):
-    host = sparse.csr_array(sparse.diags_array(RAMP + 1) @ T(N))
+    host = (sparse.diags_array(RAMP + 1) @ T(N)).tocsr().sorted_indices()
     (tmp_path / "edges.txt").write_text("a b\nb c\nc a\nc b\n")
     with open_engine(client):
         A, i = gf.csr(host), da.arange(N, chunks=700)

@@ -1,5 +1,6 @@
 """Calls users' functions on a thread of their own, so that an abort need not wait for them."""
 
+import contextvars
 import ctypes
 import threading
 from collections.abc import Callable
@@ -7,8 +8,6 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import AbstractContextManager, suppress
 from queue import SimpleQueue
 from typing import Any
-
-from distributed.utils import thread_state
 
 from .errors import Aborted, Error
 from .gang import Inbox
@@ -30,10 +29,10 @@ class Caller:
         """The function, for the thread that runs a gang. Any other calls it directly."""
         aborted: Future[None] = Future()
         inbox.on_abort(lambda: aborted.set_result(None))
-        task, owner = dict(vars(thread_state)), threading.current_thread()
+        # Dask's `get_worker` needs the task's context.
+        task, owner = contextvars.copy_context(), threading.current_thread()
 
         def run(result: Future[Any], args: tuple[Any, ...]) -> None:
-            vars(thread_state).update(task)  # for Dask's `get_worker`
             try:
                 with context():
                     result.set_result(function(*args))
@@ -46,7 +45,7 @@ class Caller:
             if threading.current_thread() is not owner:
                 return function(*args)
             result: Future[Any] = Future()
-            self._submit(lambda: run(result, args))
+            self._submit(lambda: task.run(run, result, args))
             wait([result, aborted], return_when=FIRST_COMPLETED)
             if not result.done():
                 self.close(interrupt=True)

@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-import traceback
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
@@ -171,7 +170,7 @@ def run_rank(ticket: Ticket, job: Job, awaited: dict[int, Any]) -> Any:
         failed = {"op": "gpuflow-failed", "attempt": ticket.attempt, "rank": ticket.rank}
         worker.loop.add_callback(worker.batched_send, failed)
         failure = Failure(error_message(error)["exception"].data)
-        traceback.clear_frames(error.__traceback__)  # they hold the run's memory
+        error.__traceback__ = error.__context__ = None  # the inbox would keep the run's memory
         return failure
     finally:
         worker.loop.add_callback(worker.plugins[NAME].report_holding)

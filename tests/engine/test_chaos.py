@@ -1,0 +1,106 @@
+"""Solves with a kill at a random moment. The long form has 100, of every kind."""
+
+import os
+import signal
+import threading
+import time
+import warnings
+
+import numpy as np
+import pytest
+from scipy import sparse
+from scipy.sparse.linalg import expm_multiply, spsolve
+
+import gpuflow as gf
+from tests.conftest import long_only
+from tests.engine.harm import assert_nothing_left, eventually, open_engine, settle
+from tests.helpers import T, assert_same
+
+N = 3000
+LINE = T(N)
+GRID = sparse.csr_array(sparse.kronsum(T(60), T(50)))
+WINDY = sparse.csr_array(GRID + 0.3 * sparse.eye_array(N, k=1) + 0.3 * sparse.eye_array(N))
+
+
+def linear(name, A, **options):
+    def case(b):
+        x = getattr(gf.linalg, name)(A, b, rtol=1e-9, **options)[0]
+        return x, spsolve(A.tocsc(), b)
+
+    return case
+
+
+def automatic(b):
+    return gf.solve(LINE, b), spsolve(LINE.tocsc(), b)
+
+
+def least_squares(b):
+    return gf.linalg.lsqr(WINDY, b, atol=1e-12, btol=1e-12, iter_lim=10**5)[0], spsolve(
+        WINDY.tocsc(), b
+    )
+
+
+def ranks(b):
+    """The graph is random, so its rows are relabelled."""
+    targets = np.argsort(b)[np.minimum(np.arange(3 * N) ** 2 // (9 * N), N - 1)]
+    graph = sparse.csr_array((np.ones(3 * N), (np.arange(3 * N) % N, targets)), shape=(N, N))
+    exact = spsolve((sparse.eye_array(N) - 0.999 / 3 * graph.T).tocsc(), np.full(N, 0.001 / N))
+    return gf.pagerank(graph, alpha=0.999, tol=1e-12, maxiter=10**5) * N, exact * N
+
+
+def eigenvalues(b):
+    sums = np.add.outer(*(2 - 2 * np.cos(np.pi * np.arange(1, n + 1) / (n + 1)) for n in (60, 50)))
+    return gf.linalg.eigsh(GRID, 3, which="SA", v0=b, tol=1e-10)[0], np.sort(sums.ravel())[:3]
+
+
+def exponential(b):
+    return gf.linalg.expm_multiply(-300 * GRID, b), expm_multiply(-300 * GRID, b)
+
+
+CASES = [
+    linear("cg", LINE),
+    automatic,
+    linear("cg", GRID, M="amg"),
+    linear("cg", LINE, M="chebyshev"),
+    linear("minres", GRID),
+    linear("gmres", GRID, M="jacobi"),
+    linear("bicgstab", WINDY, M="block_jacobi"),
+    least_squares,
+    ranks,
+    eigenvalues,
+    exponential,
+]
+
+
+@pytest.mark.timeout(3000)
+@pytest.mark.parametrize(("solves", "kinds"), [(5, 1), (100, len(CASES))])
+def test_every_solve_is_right_whenever_a_worker_dies(client, solves, kinds):
+    if solves > 10:
+        long_only("it kills a hundred workers")
+    random, seconds, recovered = np.random.default_rng(0), {}, []
+    with open_engine(client):
+        for number in range(-2 * kinds, solves):
+            case, b = CASES[number % kinds], random.uniform(0.5, 1.5, N)
+            settle(client, 3)
+            address, pid = sorted(client.run(os.getpid).items())[random.integers(3)]
+            delay = random.random() * seconds.get(case, 0)
+            killer = threading.Timer(delay, os.kill, [pid, signal.SIGKILL if number >= 0 else 0])
+            start = time.monotonic()
+            killer.start()
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                assert_same(*case(b), digits=5)
+            killer.join()
+            if number < 0:  # the second round has its kernels, and shows how long a solve takes
+                seconds[case] = time.monotonic() - start
+                continue
+            assert len(caught) <= 1
+            recovered += [str(warning.message) for warning in caught]
+            eventually(
+                lambda address=address: address not in client.nthreads(), "it is still there"
+            )
+        assert_nothing_left(client)
+    resumed = sum("checkpoint" in message for message in recovered)
+    print(
+        f"{solves} right; {len(recovered)} lost a worker, and {resumed} went on from a checkpoint"
+    )
+    assert recovered
