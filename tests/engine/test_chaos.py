@@ -64,7 +64,7 @@ CASES = [
     linear("cg", LINE, M="chebyshev"),
     linear("minres", GRID),
     linear("gmres", GRID, M="jacobi"),
-    linear("bicgstab", WINDY, M="block_jacobi"),
+    linear("bicgstab", WINDY, M="block-jacobi"),
     least_squares,
     ranks,
     eigenvalues,

@@ -91,7 +91,8 @@ def test_a_closed_client_frees_the_workers(engine, client2):
 @pytest.mark.parametrize("transport", ["shared", "comms"])
 def test_a_wait_for_a_living_peer_has_a_deadline_too(client2, transport):
     def late(x):
-        time.sleep(10 * (x[0] > 0))
+        while x[0]:
+            time.sleep(0.01)
         return x
 
     with open_engine(client2, timeout="0.5 s", transport=transport):
