@@ -35,9 +35,8 @@ class ReferenceBackend(Backend):
 
     def run(self, program: Program, inputs: Sequence[Any], fetch: set[int]) -> list[Output]:
         ports = open_ports(inputs)
-        values = interpret(
-            program, [ports.get(at, self._on_host(x)) for at, x in enumerate(inputs)]
-        )
+        given = [ports.get(at, self._on_host(x)) for at, x in enumerate(inputs)]
+        values = interpret(program, given, self.background.raise_if_cancelled)
         for feeding in ports.values():
             if isinstance(feeding, Feeding):
                 feeding.finish(feeding.taken)

@@ -1,6 +1,6 @@
 """Runs a program with NumPy and SciPy: the `reference` device, and the oracle of the tests."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,8 +26,13 @@ from .program import Check, CheckFailed, Loop, Program, Resplit
 _OF_BOOLS = {"minimum": "logical_and", "maximum": "logical_or"}
 
 
-def interpret(program: Program, inputs: Sequence[Any]) -> list[np.ndarray]:
-    """Matrices come as SciPy arrays. Like a device, it does not warn of overflow or of NaN."""
+def interpret(
+    program: Program, inputs: Sequence[Any], poll: Callable[[], object] = tuple
+) -> list[np.ndarray]:
+    """Matrices come as SciPy arrays. Like a device, it does not warn of overflow or of NaN.
+
+    `poll` is called before each iteration, and can end the run by raising.
+    """
     values = {var.id: value for var, value in zip(program.inputs, inputs, strict=True)}
     for equation in program.equations:
         args = [values[arg.id] for arg in equation.args]
@@ -35,7 +40,8 @@ def interpret(program: Program, inputs: Sequence[Any]) -> list[np.ndarray]:
             case Loop(body, carried=carried):
                 results = args[:carried]
                 while results[0]:
-                    results = interpret(body, [*results, *args[carried:]])
+                    poll()
+                    results = interpret(body, [*results, *args[carried:]], poll)
             case Call() | Launch():
                 results = interpret_call(equation, args)
             case _:

@@ -2,16 +2,19 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import scipy.io
 from scipy import sparse
 
+from gpuflow.cli import solve as command
+from gpuflow.engine.engine import current_engine
 from gpuflow.io.vectors import read_vector
 from tests.cli.test_cli import run
 from tests.data import DATA, needs_data
-from tests.helpers import T
+from tests.helpers import T, total
 
 INDEFINITE = T(20) - 0.5 * sparse.eye_array(20)
 """Its diagonal is positive, so CG is tried first."""
@@ -98,3 +101,11 @@ def test_a_tall_matrix_is_least_squares(capsys):
     exact = np.linalg.solve((A.T @ A).toarray(), A.T @ b)
     assert (status, record["method"]) == (0, "lsqr")
     assert np.linalg.norm(x - exact) < 1e-7 * np.linalg.norm(exact)
+
+
+def test_the_reported_time_covers_the_finished_work(capsys, monkeypatch):
+    """This clock counts the iterations that the device has run."""
+    clock = SimpleNamespace(perf_counter=lambda: total(current_engine(), "iterations"))
+    monkeypatch.setattr(command, "time", clock)
+    told = json.loads(run(capsys, "solve T.mtx --device cpu --json")[1])
+    assert told["seconds"] == told["iterations"] > 0

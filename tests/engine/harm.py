@@ -54,6 +54,10 @@ def last_worker(client):
 
 def kill(client, address, pid):
     os.kill(pid, signal.SIGKILL)
+    await_loss(client, address)
+
+
+def await_loss(client, address):
     eventually(lambda: address not in client.nthreads(), "the scheduler has not noticed")
 
 

@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 import warnings
+from itertools import count
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from scipy.sparse.linalg import expm_multiply, spsolve
 
 import gpuflow as gf
 from tests.conftest import long_only
-from tests.engine.harm import assert_nothing_left, eventually, open_engine, settle
+from tests.engine.harm import assert_nothing_left, await_loss, open_engine, settle
 from tests.helpers import T, assert_same
 
 N = 3000
@@ -77,30 +78,28 @@ CASES = [
 def test_every_solve_is_right_whenever_a_worker_dies(client, solves, kinds):
     if solves > 10:
         long_only("it kills a hundred workers")
-    random, seconds, recovered = np.random.default_rng(0), {}, []
+    random, seconds, messages = np.random.default_rng(0), {}, []
     with open_engine(client):
-        for number in range(-2 * kinds, solves):
-            case, b = CASES[number % kinds], random.uniform(0.5, 1.5, N)
+        for number in count():
+            if len(messages) == solves:
+                break
+            # Two rounds with no kill compile the kernels, and show how long a solve takes.
+            is_trial, b = number < 2 * kinds, random.uniform(0.5, 1.5, N)
+            case = CASES[(number if is_trial else len(messages)) % kinds]
             settle(client, 3)
             address, pid = sorted(client.run(os.getpid).items())[random.integers(3)]
-            delay = random.random() * seconds.get(case, 0)
-            killer = threading.Timer(delay, os.kill, [pid, signal.SIGKILL if number >= 0 else 0])
+            harm = [pid, 0 if is_trial else signal.SIGKILL]
+            killer = threading.Timer(random.random() * seconds.get(case, 0), os.kill, harm)
             start = time.monotonic()
             killer.start()
             with warnings.catch_warnings(record=True, action="always") as caught:
                 assert_same(*case(b), digits=5)
             killer.join()
-            if number < 0:  # the second round has its kernels, and shows how long a solve takes
-                seconds[case] = time.monotonic() - start
-                continue
+            seconds[case] = min(seconds.get(case, np.inf), time.monotonic() - start)
             assert len(caught) <= 1
-            recovered += [str(warning.message) for warning in caught]
-            eventually(
-                lambda address=address: address not in client.nthreads(), "it is still there"
-            )
+            messages += [str(warning.message) for warning in caught]  # a kill can come too late
+            if not is_trial:
+                await_loss(client, address)
         assert_nothing_left(client)
-    resumed = sum("checkpoint" in message for message in recovered)
-    print(
-        f"{solves} right; {len(recovered)} lost a worker, and {resumed} went on from a checkpoint"
-    )
-    assert recovered
+    resumed = sum("checkpoint" in message for message in messages)
+    print(f"{solves} solves lost a worker and were right; {resumed} went on from a checkpoint")

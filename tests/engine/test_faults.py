@@ -134,9 +134,11 @@ def test_cancel_ends_a_users_function_and_frees_its_worker(engine):
     assert_nothing_left(client)
 
 
-def test_leaving_an_engine_by_an_error_cancels_its_futures():
-    with pytest.raises(ZeroDivisionError), gf.Engine(device="cpu"):
+@pytest.mark.parametrize("device", ["reference", "cpu"])
+def test_leaving_an_engine_by_an_error_cancels_its_futures(device):
+    with pytest.raises(ZeroDivisionError), gf.Engine(device=device):
         future = gf.sync_out(endless(), wait=False)
+        eventually(future.running, "it has not begun")
         raise ZeroDivisionError
     assert future.cancelled()
 

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from unittest.mock import Mock
 
 import dask
 import dask.array as da
@@ -11,6 +12,7 @@ import pytest
 from scipy import sparse
 
 import gpuflow as gf
+from gpuflow.engine import progress
 from tests.conftest import nccl_cluster
 from tests.engine.harm import (
     assert_nothing_left,
@@ -73,16 +75,16 @@ def test_a_loop_goes_on_from_its_checkpoint(client, transport, steps):
         assert_nothing_left(client)
 
 
-def test_nested_loops_go_on_from_the_innermost(client):
+def test_nested_loops_go_on_from_the_innermost(client, monkeypatch):
     def nested(xp_loop, u, kept):
         def outer(state):
             u, total = state
             before = u.sum() + kept
-            v = xp_loop(lambda v: (3 * v + kept + u) % 1009, u + 1, steps=20_000)
+            v = xp_loop(lambda v: (3 * v + kept + u) % 1009, u + 1, steps=30_000)
             return (v + before) % 1009, total + v.max()
 
         first = xp_loop(lambda u: u + 2, u, steps=3)
-        end, total = xp_loop(outer, (first, np.int64(0)), steps=4)
+        end, total = xp_loop(outer, (first, np.int64(0)), steps=3)
         return end + first, total
 
     def plain(step, state, steps):
@@ -91,16 +93,16 @@ def test_nested_loops_go_on_from_the_innermost(client):
         return state
 
     start = np.arange(1100)
-    with open_engine(client) as engine:
+    monkeypatch.setattr(progress, "remainder", resumed := Mock(wraps=progress.remainder))
+    with open_engine(client):
         kept = gf.loop(lambda x: x + 1, start, steps=2).persist()  # it has no source
         doom_after_a_checkpoint(client)
         with one_warning("from a checkpoint"):
             ends = gf.sync_out(*nested(gf.loop, gf.sync_in(start), kept))
         for end, expected in zip(ends, nested(plain, start, start + 2), strict=True):
             assert_same(end, expected)
-        newest = min(worker["iterations"] for worker in engine.stats().values())
         assert_same(kept.compute(), start + 2)
-        assert newest
+    assert [len(call.args[2]) for call in resumed.call_args_list] == [2]
 
 
 @pytest.mark.parametrize("how", ["restart_workers", "retire_workers", "restart"])

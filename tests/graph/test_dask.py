@@ -53,6 +53,15 @@ def test_a_dask_array_of_sparse_chunks_times_a_vector(engine):
     assert (gf.csr(chunks) @ da.ones(4)).compute().tolist() == [1, 0, 0, 1]
 
 
+@on("cuda", "cuda-nccl")
+def test_a_dask_array_of_cupys_sparse_chunks_times_a_vector(engine):
+    from cupyx.scipy.sparse import csr_matrix
+
+    chunks = da.from_array(T(4).toarray(), chunks=(2, 4)).map_blocks(sparse.csr_matrix)
+    A = gf.csr(chunks.map_blocks(csr_matrix, meta=np.empty((0, 0))))
+    assert (A @ da.ones(4)).compute().tolist() == [1, 0, 0, 1]
+
+
 @on("cpu", "cpu-2")
 def test_row_blocks_as_futures(engine, client2):
     futures = [client2.submit(HOST.__getitem__, slice(a, a + 10)) for a in range(0, 70, 10)]

@@ -45,6 +45,13 @@ def test_iterations_stay_level(engine, method, most):
         assert iterations(A, amg(A, method=method)) <= most
 
 
+@on("cuda")
+def test_iterations_stay_level_on_cupys_matrices(engine):
+    from cupyx.scipy.sparse import csr_matrix
+
+    assert all(iterations(csr_matrix(sparse.csr_matrix(grid(n)))) <= 11 for n in (32, 64, 128))
+
+
 @on("reference")
 def test_it_is_the_textbook_cycle(engine, levels):
     A, identity = grid(6), np.eye(36)

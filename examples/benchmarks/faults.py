@@ -1,0 +1,222 @@
+"""What outliving a worker costs, how soon a fault ends a wait, and whether anything grows.
+
+python examples/benchmarks/faults.py [checkpoints] [delays] [rounds] [steps] --workers 4
+"""
+
+import argparse
+import multiprocessing
+import os
+import signal
+import statistics
+import threading
+import time
+import warnings
+from contextlib import suppress
+
+import dask.config
+import numpy as np
+import psutil
+from distributed import Client
+from measure import print_rows, require_close, right_hand_side
+
+import gpuflow as gf
+
+
+def total(engine, counter):
+    return sum(worker[counter] for worker in engine.stats().values())
+
+
+def heat(A, steps):
+    return gf.loop(lambda u: u - 0.1 * (A @ u), gf.random(A.shape[0]), steps=steps)
+
+
+def timed(A, steps):
+    start = time.perf_counter()
+    x = heat(A, steps).persist()
+    return time.perf_counter() - start, x
+
+
+def checkpoints(client, options):
+    """The settings take turns, each with an engine of its own."""
+    settings = {
+        "none": {"gpuflow.retries": 0},
+        "every 30 s": {},
+        "as often as allowed": {"gpuflow.checkpoint-interval": "10 ms"},
+    }
+    times, counts, steps, expected = {name: [] for name in settings}, {}, 0, None
+    for name in [*settings] * 3:
+        with dask.config.set(settings[name]), gf.Engine(client, device=options.device) as engine:
+            A = gf.gallery.poisson2d(options.size)
+            timed(A, 10)
+            steps = steps or int(options.seconds / (timed(A, 2010)[0] - timed(A, 10)[0]) * 2000)
+            before = total(engine, "checkpoints")
+            seconds, x = timed(A, steps)
+            times[name].append(seconds)
+            counts[name] = (total(engine, "checkpoints") - before) // engine.workers
+            expected = x.compute() if expected is None else expected
+            require_close(name, x.compute(), expected, 0)
+    medians = {name: statistics.median(each) for name, each in times.items()}
+    print_rows(
+        [
+            {
+                "Checkpoints": name,
+                "Taken": counts[name],
+                "Seconds": f"{seconds:.2f}",
+                "Against none": f"{seconds / medians['none']:.3f}",
+            }
+            for name, seconds in medians.items()
+        ]
+    )
+
+
+def run_as_client(address, device):
+    with gf.Engine(address, device=device):
+        heat(gf.gallery.poisson2d(256), 10**15).compute()
+
+
+def delays(client, options):
+    """From a fault in an endless loop. Each figure is the longest of five."""
+
+    def once_iterating(engine, act):
+        before, acted = total(engine, "iterations"), []
+
+        def wait():
+            while total(engine, "iterations") < before + 10:
+                time.sleep(0.05)
+            acted.append(time.perf_counter())
+            act()
+
+        threading.Thread(target=wait).start()
+        return acted
+
+    def until_free(acted):
+        while not acted:
+            time.sleep(0.001)
+        assert float(gf.arange(2000).sum()) == 1999000
+        return time.perf_counter() - acted[0]
+
+    def kill():
+        os.kill(pid, signal.SIGKILL)
+
+    def interrupt(engine, A):
+        acted = once_iterating(engine, lambda: os.kill(os.getpid(), signal.SIGINT))
+        with suppress(KeyboardInterrupt):
+            heat(A, 10**15).compute()
+        return until_free(acted)
+
+    def cancel(engine, A):
+        acted = once_iterating(engine, lambda: future.cancel())
+        future = gf.sync_out(heat(A, 10**15), wait=False)
+        return until_free(acted)
+
+    def dead_client(engine, A):
+        args = client.scheduler.address, options.device
+        other = multiprocessing.get_context("spawn").Process(target=run_as_client, args=args)
+        acted = once_iterating(engine, other.kill)
+        other.start()
+        return until_free(acted)
+
+    def unrecoverable(engine, A):
+        u = heat(A, 1).persist()
+        acted = once_iterating(engine, kill)
+        with suppress(gf.WorkerLost):
+            gf.loop(lambda u: u - 0.1 * (A @ u), u, steps=10**15).compute()
+        return time.perf_counter() - acted[0]
+
+    def recovery(engine, A):
+        acted = once_iterating(engine, kill)
+        future = gf.sync_out(heat(A, 10**15), wait=False)
+        while not (
+            acted and address not in engine.stats() and total(engine, "matrix_builds") > builds
+        ):
+            time.sleep(0.01)
+        resumed = once_iterating(engine, future.cancel)
+        until_free(resumed)
+        return resumed[0] - acted[0]
+
+    rows = []
+    for event, measure in {
+        "Ctrl-C, until the next gang has run": interrupt,
+        "`cancel()`, the same": cancel,
+        "A killed client, the same": dead_client,
+        "A killed worker, until `WorkerLost`": unrecoverable,
+        "A killed worker, until the loop runs again": recovery,
+    }.items():
+        taken = []
+        for _ in range(5):
+            client.wait_for_workers(options.workers)
+            with gf.Engine(client, device=options.device) as engine:
+                address, pid = max(client.run(os.getpid).items())
+                heat(A := gf.gallery.poisson2d(256), 1).persist()
+                float(gf.arange(2000).sum())
+                builds = total(engine, "matrix_builds") - engine.stats()[address]["matrix_builds"]
+                with warnings.catch_warnings(action="ignore"):
+                    taken.append(measure(engine, A))
+        rows.append({"Event": event, "Seconds": f"{max(taken):.2f}"})
+    print_rows(rows)
+
+
+def used_bytes(device):
+    """This process's, on the host and the device."""
+    if device != "cuda":
+        return psutil.Process().memory_info().rss, 0
+    import cupy
+
+    return psutil.Process().memory_info().rss, cupy.get_default_memory_pool().total_bytes()
+
+
+def rounds(client, options):
+    """Each builds a matrix of 65,536 rows from the host, solves with it, and drops it."""
+    rows = []
+    with gf.Engine(client, device=options.device):
+        host = gf.gallery.poisson2d(256).to_scipy()
+        b = right_hand_side(host)
+        for number in range(1, 201):
+            scaled = host * number
+            x, _ = gf.linalg.cg(gf.csr(scaled), b, rtol=1e-8, M="jacobi")
+            require_close("gpuflow", scaled @ x, b, 2e-8)
+            if number in (20, 100, 200):
+                hosts, devices = zip(*client.run(used_bytes, options.device).values(), strict=True)
+                used = {
+                    "Client": used_bytes("cpu")[0],
+                    "Workers": sum(hosts),
+                    "Devices": sum(devices),
+                }
+                rows.append({"MiB at round": number} | {k: n >> 20 for k, n in used.items()})
+    print_rows(rows)
+
+
+def steps(client, options):
+    """A Python loop with a sync point in each step."""
+
+    def per_step(A, count):
+        u, start = gf.sync_in(np.ones(A.shape[0])), time.perf_counter()
+        for _ in range(count):
+            u = u - 1e-4 * (A @ u)
+            size = float(u @ u)
+        seconds = time.perf_counter() - start
+        expected = gf.loop(lambda u: u - 1e-4 * (A @ u), np.ones(A.shape[0]), steps=count)
+        require_close("the plain loop", size, float(expected @ expected))
+        return 1e3 * seconds / count
+
+    with gf.Engine(client, device=options.device):
+        A = gf.gallery.poisson2d(64)
+        short = [per_step(A, 100) for _ in range(3)][1:]
+        long = per_step(A, 10_000)
+        short = statistics.median([*short, *(per_step(A, 100) for _ in range(3))])
+    cells = {"100 steps": short, "10,000 steps": long, "Ratio": long / short}
+    print_rows([{"ms a step": "plain loop"} | {k: f"{x:.2f}" for k, x in cells.items()}])
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (checkpoints, delays, rounds, steps)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--workers", type=int, default=2, help="0 is this process, for steps")
+    parser.add_argument("--size", type=int, default=2048, help="of the grid, for checkpoints")
+    parser.add_argument("--seconds", type=float, default=35, help="of a run, for checkpoints")
+    options = parser.parse_args()
+    with gf.Engine(workers=options.workers or None, device=options.device):
+        for name in options.parts:
+            parts[name](Client.current() if options.workers else None, options)
