@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from gpuflow_workers.errors import Error, WorkerLost
+
 from .engine.data import Stored
 from .engine.engine import Engine, backend_of, current_engine
 from .graph.constructors import new_matrix
@@ -23,7 +25,14 @@ class Edges:
     @cached_property
     def nodes(self) -> np.ndarray:
         """The ids that occur, sorted. They come from the workers when first asked for."""
-        return backend_of(self._engine).compute(self._lazy_nodes)[0]
+        try:
+            return backend_of(self._engine).compute(self._lazy_nodes)[0]
+        except (Error, MemoryError):
+            raise
+        except Exception as error:
+            raise WorkerLost(
+                "an edge list's ids were lost with a worker, and its files have changed or gone"
+            ) from error
 
 
 def read_edges(

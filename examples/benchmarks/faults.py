@@ -217,6 +217,7 @@ if __name__ == "__main__":
     parser.add_argument("--size", type=int, default=2048, help="of the grid, for checkpoints")
     parser.add_argument("--seconds", type=float, default=35, help="of a run, for checkpoints")
     options = parser.parse_args()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     with gf.Engine(workers=options.workers or None, device=options.device):
         for name in options.parts:
             parts[name](Client.current() if options.workers else None, options)

@@ -6,9 +6,13 @@ the other waits for, and the peers of a dead rank wait for ever.
 
 import asyncio
 from dataclasses import dataclass, field
+from time import monotonic
 from typing import Any
 
 from distributed import SchedulerPlugin
+from distributed.core import Status
+
+from gpuflow_workers.errors import Unreachable
 
 from .roster import Roster
 
@@ -21,10 +25,23 @@ class _Gang:
     attempt: int = 0
     """0 until it is admitted."""
     epoch: int = 0
+    since: float = 0
     finished: set[str] = field(default_factory=set)
     outcome: dict[str, Any] = field(default_factory=dict)
     started: asyncio.Event = field(default_factory=asyncio.Event)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+async def deliver(rpc: Any, attempt: int, jobs: dict[str, Any]) -> None:
+    """Sends the workers their jobs, by address."""
+
+    async def send(address: str) -> None:
+        try:
+            await rpc(address).gpuflow_job(attempt=attempt, job=jobs[address])
+        except OSError as error:
+            raise Unreachable(f"worker {address} cannot be sent its work: {error}") from error
+
+    await asyncio.gather(*map(send, jobs))
 
 
 class Admission(SchedulerPlugin):
@@ -49,13 +66,13 @@ class Admission(SchedulerPlugin):
             gpuflow_watch=self.watch,
             gpuflow_dismiss=self.dismiss,
             gpuflow_release=self.release,
-            gpuflow_roster=self._roster.call,
+            gpuflow_roster=self.call_roll,
         )
         scheduler.stream_handlers["gpuflow-failed"] = self._rank_failed
         scheduler.stream_handlers["gpuflow-holding"] = self._note_holding
 
     async def admit(
-        self, name: str, client: str, members: dict[str, str], keys: list[str]
+        self, name: str, client: str, members: dict[str, str], keys: list[str], jobs: dict[str, Any]
     ) -> dict[str, Any]:
         """`members` has the id of the worker at each address."""
         if client not in self._scheduler.clients or name in self._withdrawn:  # none will dismiss it
@@ -69,6 +86,11 @@ class Admission(SchedulerPlugin):
                 self._end(gang, lost=address)
         self._admit_waiting()
         await gang.started.wait()
+        if not gang.outcome:
+            try:
+                await deliver(self._scheduler.rpc, gang.attempt, jobs)
+            except Unreachable as error:
+                self._end(gang, unreachable=str(error))
         return gang.outcome or {"attempt": gang.attempt, "epoch": gang.epoch}
 
     async def watch(self, name: str) -> dict[str, Any]:
@@ -84,6 +106,17 @@ class Admission(SchedulerPlugin):
                 del self._by_key[key]
         else:
             self._withdrawn.add(name)
+
+    def call_roll(self, patience: float) -> dict[str, Any]:
+        """It also ends the gangs that wait for a rank which a paused worker will not start."""
+        workers, tasks = self._scheduler.workers, self._scheduler.tasks
+        for gang in list(self._gangs.values()):
+            if gang.attempt and not gang.ended.is_set() and monotonic() - gang.since > patience:
+                for address, key in zip(gang.members, gang.keys, strict=True):
+                    begun = key in gang.finished or tasks.get(key) in workers[address].long_running
+                    if workers[address].status == Status.paused and not begun:
+                        self._end(gang, paused=address)
+        return self._roster.call(patience)
 
     def release(self, members: list[str], keys: list[str]) -> None:
         self._tell(members, op="gpuflow-release", keys=keys)
@@ -103,6 +136,7 @@ class Admission(SchedulerPlugin):
             if not gang.attempt and taken.isdisjoint(gang.members):
                 self._attempts += 1
                 gang.attempt, gang.epoch = self._attempts, self._epoch
+                gang.since = monotonic()
                 gang.started.set()
             taken.update(gang.members)
 

@@ -16,12 +16,12 @@ from scipy.sparse import issparse
 
 from gpuflow_workers import plugin
 from gpuflow_workers.blocks.block import nbytes
-from gpuflow_workers.errors import Error, Unreachable, WorkerLost
+from gpuflow_workers.errors import Error, OutOfMemory, Unreachable, WorkerLost
 from gpuflow_workers.host_calls import PickledFunction
 from gpuflow_workers.ir import Var
 from gpuflow_workers.store import Job
 
-from .admission import Admission
+from .admission import Admission, deliver
 from .crew import GLANCE_SECONDS, Crew
 from .data import Resident
 from .durations import configured_seconds
@@ -29,8 +29,8 @@ from .gangs import GangBackend
 from .pumps import Pumps
 from .releases import Releases
 
-_INLINE_BYTES = 1 << 20
-"""A larger job is scattered, which keeps it out of the scheduler's graph."""
+_RELAYED_BYTES = 1 << 20
+"""A larger job goes straight to its worker, and not by the scheduler."""
 _RANK_PRIORITY = 1 << 20
 """The other ranks idle while one waits behind ordinary tasks."""
 
@@ -115,10 +115,9 @@ class ClusterBackend(GangBackend):
         name = f"gpuflow-{jobs[0].function.__name__}-{uuid.uuid4().hex}"
         # A gang is admitted only once its inputs are ready, and their errors are their own.
         self._await_all([arg for job in jobs for arg in job.args if isinstance(arg, Future)])
-        sent = [self._send(job, address) for job, address in zip(jobs, self._members, strict=True)]
         with ExitStack() as ending:
             ending.callback(self._dismiss, name)
-            attempt, futures, released = self._submit(name, sent)
+            attempt, futures, released = self._submit(name, jobs)
             if pumps:
                 pumps.start(partial(self._ask_ports, attempt), partial(self._dismiss, name))
             if pumps and pumps.on_checkpoint:
@@ -133,14 +132,28 @@ class ClusterBackend(GangBackend):
             with suppress(OSError):
                 self.client.sync(self.client.scheduler.gpuflow_dismiss, name=name)
 
-    def _submit(self, name: str, sent: Sequence[Any]) -> tuple[int, list[Future], tuple[str, ...]]:
+    def _admit(self, name: str, keys: list[str], jobs: Sequence[Job]) -> dict[str, Any]:
+        """Jobs stay out of Dask's graph, whose logs would keep the last thousand of them."""
+        sendable = (Job(job.function, tuple(map(_sendable, job.args))) for job in jobs)
+        relayed: dict[str, Any] = {}
+        direct: dict[str, Any] = {}
+        for address, job in zip(self._members, sendable, strict=True):
+            way = relayed if _nbytes(job.args) <= _RELAYED_BYTES else direct
+            way[address] = to_serialize(plugin.Parcel(job))
+        members = dict(zip(self._members, self.holders, strict=True))
+        details = {"client": self.client.id, "members": members, "keys": keys, "jobs": relayed}
+        admitted = self._ask("admit", name=name, **details)
+        self._raise_for(admitted, [])
+        if direct:
+            self.crew.wait(partial(deliver, self.client.rpc, admitted["attempt"], direct))
+        return admitted
+
+    def _submit(self, name: str, jobs: Sequence[Job]) -> tuple[int, list[Future], tuple[str, ...]]:
         """The attempt's number, each rank's task, and the keys that they will free."""
         keys = [f"{name}-{rank}" for rank in range(self.ranks)]
-        members = dict(zip(self._members, self.holders, strict=True))
-        admitted = self._ask("admit", name=name, client=self.client.id, members=members, keys=keys)
-        self._raise_for(admitted, [])
+        admitted = self._admit(name, keys, jobs)
         futures, released = [], tuple(self._released.pending())
-        for rank, (key, job, address) in enumerate(zip(keys, sent, self._members, strict=True)):
+        for rank, (key, job, address) in enumerate(zip(keys, jobs, self._members, strict=True)):
             ticket = plugin.Ticket(
                 name,
                 admitted["attempt"],
@@ -155,8 +168,9 @@ class ClusterBackend(GangBackend):
                 self.crew.sharers[rank],
                 released,
             )
+            awaited = {at: arg for at, arg in enumerate(job.args) if isinstance(arg, Future)}
             where = {"key": key, "workers": [address], "priority": _RANK_PRIORITY}
-            futures.append(self.client.submit(plugin.run_rank, ticket, *job, **where))
+            futures.append(self.client.submit(plugin.run_rank, ticket, awaited, **where))
         return admitted["attempt"], futures, released
 
     def _ask_ports(self, attempt: int, requests: list[tuple[Any, ...]]) -> list[Any]:
@@ -188,15 +202,6 @@ class ClusterBackend(GangBackend):
                     return
                 keep(parts)
 
-    def _send(self, job: Job, address: str) -> tuple[Job | Future, dict[int, Future]]:
-        """The job, and apart from it the arguments that Dask has to fill in."""
-        awaited = {at: arg for at, arg in enumerate(job.args) if isinstance(arg, Future)}
-        job = Job(job.function, tuple(map(_sendable, job.args)))
-        if sum(map(_nbytes, job.args)) <= _INLINE_BYTES:
-            return job, awaited
-        options = {"workers": [address], "hash": False, "direct": True, "asynchronous": True}
-        return self.crew.wait(partial(self.client.scatter, [job], **options))[0], awaited
-
     def _await_all(self, futures: list[Future]) -> None:
         for future in futures:
             while future.status != "finished":
@@ -219,6 +224,13 @@ class ClusterBackend(GangBackend):
     def _raise_for(self, outcome: dict[str, Any], futures: list[Future]) -> None:
         if "lost" in outcome:
             raise Unreachable(f"worker {outcome['lost']} was lost")
+        if "unreachable" in outcome:
+            raise Unreachable(outcome["unreachable"])
+        if "paused" in outcome:
+            raise OutOfMemory(
+                f"Dask has paused worker {outcome['paused']}, whose memory is nearly full; free "
+                "some of its data, or raise its memory limit"
+            )
         if "cancelled" in outcome:
             raise GangCancelled("the gang's tasks were cancelled")
         if "failed" in outcome:

@@ -54,7 +54,13 @@ def _current_client(cluster: Any) -> Client:
 
 def _start(workers: int, device: str) -> Any:
     # Dask's memory limit would pause or kill a rank in the middle of a gang.
-    options = {"n_workers": workers, "memory_limit": 0, "silence_logs": logging.ERROR, **_LOOPBACK}
+    options: dict[str, Any] = {
+        "n_workers": workers,
+        "memory_limit": 0,
+        "silence_logs": logging.ERROR,
+        **_LOOPBACK,
+    }
+    options["preload"] = _preloads()
     if device == "cpu":
         return LocalCluster(threads_per_worker=max(1, CPU_COUNT // workers), **options)
     if workers > gpu_count():
@@ -66,11 +72,15 @@ def _start(workers: int, device: str) -> Any:
     return LocalCUDACluster(**options)
 
 
+def _preloads() -> list[str]:
+    return [*dask.config.get("distributed.worker.preload"), "gpuflow_workers.preload"]
+
+
 def _sharing_gpus(workers: int) -> SpecCluster:
     """dask-cuda refuses more workers than GPUs. Those that share one take turns on it."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = visible.split(",") if visible else list(map(str, range(gpu_count())))
-    options = {"host": _LOOPBACK["host"], "nthreads": 1, "memory_limit": 0}
+    options = {"host": _LOOPBACK["host"], "nthreads": 1, "memory_limit": 0, "preload": _preloads()}
     specs = {
         rank: {
             "cls": Nanny,

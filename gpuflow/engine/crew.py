@@ -45,9 +45,12 @@ class Crew:
         """In the order of the ranks. It is replaced, and never changed."""
         self._refused: set[str] = set()
         self._asked_transport = dask.config.get("gpuflow.transport", "auto")
-        found = self._await_workers(lambda waited: waited < _FIRST_WORKER_SECONDS, self._survey)
-        if not found:
-            raise Error(f"no worker has joined the cluster in {_FIRST_WORKER_SECONDS} s")
+        self.last_lost: list[Member] = []
+        for waited in self._waiting():
+            if found := self._survey():
+                break
+            if waited > _FIRST_WORKER_SECONDS:
+                raise Error(f"no worker has joined the cluster in {_FIRST_WORKER_SECONDS} s")
         for member in found.values():
             require_same_version(member.address, member.abilities)
         self.device = choose_device(device, _by_address(found))
@@ -69,18 +72,44 @@ class Crew:
     def present(self) -> dict[str, str]:
         return {who: m.address for who, m in self.members.items() if who not in self.departed}
 
-    def regroup(self) -> None:
-        """Drops the members that have gone, and takes on the workers that have come."""
-        nannies = [member.nanny for member in self.members.values() if member.nanny]
+    def regroup(self, needs_more: bool, is_idle: bool) -> list[str]:
+        """Drops the members that have gone, whose addresses it returns, and takes on newcomers.
 
-        def has_hope(waited: float) -> bool:
-            return waited < _REPLACEMENT_SECONDS or (
-                waited < _RESTART_SECONDS and any(self._client.sync(self._answer, nannies))
-            )
-
-        if not (members := self._await_workers(has_hope, self._with_newcomers)):
+        It waits for a nanny's replacement only if no worker is left, or the work `needs_more`.
+        """
+        patience = _FIRST_WORKER_SECONDS if is_idle else _REPLACEMENT_SECONDS
+        enough = len(self.members) + 1 if needs_more else 1
+        for waited in self._waiting():
+            if len(members := self._with_newcomers()) >= enough:
+                break
+            is_early = not members and waited < patience
+            if not (is_early or (waited < _RESTART_SECONDS and self._is_restarting(members))):
+                break
+        if not members:
             raise WorkerLost(f"{named(self.lost)} lost, and no other is there; add one and go on")
+        gone = [member for who, member in self.members.items() if who not in members]
+        self.last_lost = gone or self.last_lost
         self._install(members)
+        return [member.address for member in gone]
+
+    def _is_restarting(self, members: dict[str, Member]) -> bool:
+        """Whether a nanny of ours lives and has no worker yet."""
+        nannies = {member.nanny for member in (*self.members.values(), *self.last_lost)}
+        serving = {
+            nanny
+            for who, (_, nanny, _) in self.call_roll().items()
+            if who in members or who in self._refused
+        }
+        return any(self.wait(partial(self._answer, nannies - serving - {None}), needed=()))
+
+    def _waiting(self) -> Iterator[float]:
+        """The seconds so far, before each look for workers."""
+        start = time.monotonic()
+        yield 0
+        _demand = self._client.submit(int, pure=False)  # an adaptive cluster grows for a task
+        while True:
+            time.sleep(2 * GLANCE_SECONDS)
+            yield time.monotonic() - start
 
     def _with_newcomers(self) -> dict[str, Member]:
         """One that cannot run what the others do is left to ordinary Dask work."""
@@ -116,17 +145,7 @@ class Crew:
                     if who not in self.departed
                 }
 
-    def _await_workers(
-        self, has_hope: Callable[[float], bool], find: Callable[[], dict[str, Member]]
-    ) -> dict[str, Member]:
-        start, demand = time.monotonic(), None
-        while not (found := find()) and has_hope(time.monotonic() - start):
-            demand = demand or self._client.submit(int, pure=False)  # for an adaptive cluster
-            self.raise_if_stopped()
-            time.sleep(2 * GLANCE_SECONDS)
-        return found
-
-    async def _answer(self, nannies: list[str]) -> list[bool]:
+    async def _answer(self, nannies: Collection[Any]) -> list[bool]:
         asked = (asyncio.wait_for(self._client.rpc(nanny).identity(), 1) for nanny in nannies)
         return [isinstance(x, dict) for x in await asyncio.gather(*asked, return_exceptions=True)]
 

@@ -3,27 +3,52 @@
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from math import prod
 from typing import Any
+
+import numpy as np
+from scipy.sparse import issparse
 
 from gpuflow_workers.calls import Call
 from gpuflow_workers.ir import Var
 
 from ..compiler.resume import sliced
 from ..ir.program import Loop, Program
-from .data import Held
+from .data import Chunked, Held, MatrixData, Placement, Resident
 
 MOST_STEPS = 8
-"""From a source. It bounds the work of a recovery, and the host arrays kept for one."""
+"""From a source. It bounds the work of a recovery."""
+_KEPT_FOR_A_BYTE, _ALWAYS_KEPT = 16, 1 << 16
+"""Bound the bytes of sources that an array keeps: a small result must not hold a large input."""
 
 
 @dataclass(eq=False)
 class Lineage:
     recipe: Callable[..., Held]
     parents: tuple[Any, ...]
-    """The recipe's arguments, with a lineage for each that is on the workers."""
+    """The recipe's arguments. For one on the workers, its lineage, perhaps by weak reference."""
     steps: int
+    nbytes: int
     living: Callable[[], Held | None]
     likeness: tuple[Any, ...]
+
+    def resolved(self) -> list[Any]:
+        """The parents, with lineages for the references, or with `_GONE`."""
+        return [(p() or _GONE) if isinstance(p, weakref.ref) else p for p in self.parents]
+
+    @property
+    def is_whole(self) -> bool:
+        return all(
+            p.is_whole if isinstance(p, Lineage) else p is not _GONE for p in self.resolved()
+        )
+
+
+_GONE = object()
+
+
+def has_source(held: Held) -> bool:
+    return bool(held.lineage and held.lineage.is_whole)
 
 
 def likeness(held: Held) -> tuple[Any, ...]:
@@ -36,8 +61,28 @@ def lineage_of(made: Held, recipe: Callable[..., Held], parents: Sequence[Any]) 
     steps = 1 + max((each.steps if each else MOST_STEPS for each in ancestors), default=0)
     if steps > MOST_STEPS:
         return None
-    kept = tuple(parent.lineage if isinstance(parent, Held) else parent for parent in parents)
-    return Lineage(recipe, kept, steps, weakref.ref(made), likeness(made))
+    kept = [parent.lineage if isinstance(parent, Held) else parent for parent in parents]
+    most = _ALWAYS_KEPT + _KEPT_FOR_A_BYTE * prod(made.shape) * made.dtype.itemsize
+    if isinstance(made, Resident) and _nbytes(kept) > most:  # it lasts as long as its large parents
+        kept = [
+            weakref.ref(each)
+            if isinstance(each, Lineage) and each.nbytes > most / len(kept)
+            else each
+            for each in kept
+        ]
+        if _nbytes(kept) > most:
+            return None
+    return Lineage(recipe, tuple(kept), steps, _nbytes(kept), weakref.ref(made), likeness(made))
+
+
+def _nbytes(source: Any) -> int:
+    if isinstance(source, list | tuple):
+        return sum(map(_nbytes, source))
+    if issparse(source):
+        return source.nnz * (source.dtype.itemsize + 4)
+    if isinstance(source, Chunked):
+        return source.array.nbytes
+    return source.nbytes if isinstance(source, Lineage | np.ndarray) else 0
 
 
 def repeatable_parts(program: Program) -> list[tuple[Program, list[int]] | None]:
@@ -55,3 +100,29 @@ def repeatable_parts(program: Program) -> list[tuple[Program, list[int]] | None]
         for var in program.outputs
     )
     return [(part, [positions[var] for var in part.inputs]) if part else None for part in parts]
+
+
+def descend(
+    array: Resident, program: Program, inputs: Sequence[Any], run: Callable[..., Any]
+) -> None:
+    """Gives an array the lineage of a program's one output. `run` is its engine's."""
+    if not program.equations and isinstance(same := inputs[0], Resident):
+        array.origin, array.lineage = same.origin, same.lineage
+        return
+    matrices = {
+        position: (weakref.ref(given), given.format)
+        for position, given in enumerate(inputs)
+        if isinstance(given, MatrixData)
+    }
+    parents = [given.stored if isinstance(given, MatrixData) else given for given in inputs]
+    array.lineage = lineage_of(array, partial(_computed, run, program, matrices), parents)
+
+
+def _computed(
+    run: Callable[..., Any], program: Program, matrices: dict[int, Any], *parents: Any
+) -> Any:
+    """A matrix that is still held need not be prepared a second time."""
+    inputs = list(parents)
+    for position, (living, format) in matrices.items():
+        inputs[position] = living() or MatrixData(parents[position], Placement("none"), format)
+    return run(program, inputs, set())[0][0]

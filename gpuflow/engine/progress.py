@@ -16,7 +16,9 @@ from ..compiler.resume import Path, remainder
 from ..ir.program import Program
 from ..lines import warn
 from .data import Resident
+from .lineage import has_source
 from .pieces import joined
+from .pumps import Pumps
 
 _COPIES = 4
 """Two checkpoints while one replaces the other, and what a recovery joins and sends."""
@@ -36,6 +38,8 @@ class Progress:
     ) -> None:
         self.program, self.inputs = program, list(inputs)
         self.saved_at: float | None = None
+        self.pumps: Pumps | None = None
+        """Those of the latest attempt."""
         self._remember = remember
         self._latest: tuple[Compiled, list[Saved]] | None = None
 
@@ -47,7 +51,7 @@ class Progress:
         unsourced = tuple(
             position
             for position, given in enumerate(self.inputs)
-            if isinstance(given, Resident) and not given.lineage
+            if isinstance(given, Resident) and not has_source(given)
         )
         live = (var for loop in loops_of(plan.body) for var in (*loop.state, *loop.captured))
         own = {b for var in live if (b := plan.buffer_of[var.id]) >= len(plan.inputs)}

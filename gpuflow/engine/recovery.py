@@ -1,7 +1,6 @@
 """A cluster's engine that goes on when its workers change."""
 
 import time
-import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import replace
@@ -13,7 +12,7 @@ import numpy as np
 from distributed import Client
 from distributed.comm import CommClosedError
 
-from gpuflow_workers.errors import Unreachable, WorkerLost
+from gpuflow_workers.errors import OutOfMemory, Unreachable, WorkerLost
 from gpuflow_workers.ir import Partition, Var
 from gpuflow_workers.lru import Recent
 from gpuflow_workers.plan import Plan
@@ -29,9 +28,9 @@ from ..split import GBlock, resolved
 from .backend import H, Output, T, acting
 from .cluster import ClusterBackend, GangCancelled
 from .crew import named
-from .data import Held, MatrixData, Placement, Resident
+from .data import MatrixData, Resident
 from .gangs import KEPT_PLANS
-from .lineage import lineage_of, repeatable_parts
+from .lineage import descend, lineage_of, repeatable_parts
 from .ports import open_ports
 from .progress import Compiled, Progress
 from .pumps import Pumps
@@ -60,7 +59,6 @@ class RecoveringBackend(ClusterBackend):
         self._progress: Progress | None = None
         self._unreported: list[str] = []
         """Lost workers that the user has not been told of."""
-        self._reported: list[str] = []
 
     def persevere(self, work: Callable[[], T], needs: Callable[[], Sequence[Any]] = tuple) -> T:
         self.forbid_in_pump()
@@ -81,7 +79,9 @@ class RecoveringBackend(ClusterBackend):
                 acting.backend = self._restorer = self._progress = None
 
     def _until_done(self, work: Callable[[], T], needs: Callable[[], Sequence[Any]]) -> T:
-        losses, saved_at = 0, None
+        if not self._tokens and self.crew.has_lost(within=0):
+            self.welcome()
+        losses, saved_at, progress = 0, None, self._progress
         while True:
             self._restorer = restorer = Restorer(self)
             restorer.require(needed := needs())
@@ -91,35 +91,52 @@ class RecoveringBackend(ClusterBackend):
                 restorer.restore(needed)
                 return work()
             except Exception as error:
+                had_effects = progress and progress.pumps and progress.pumps.has_had_effects
                 if not self.crew.has_lost(within=_NEWS_SECONDS * isinstance(error, _SYMPTOMS)):
+                    if (
+                        isinstance(error, OutOfMemory)
+                        and not had_effects
+                        and self._regroup(needs_more=True)
+                    ):
+                        continue
                     self._blame_lost_data(error)
                     raise
-            if self._progress and self._progress.saved_at != saved_at:
-                losses, saved_at = 0, self._progress.saved_at
+            lost = f"{named(self.crew.lost)} lost"
+            if had_effects:
+                raise WorkerLost(
+                    f"{lost} during a loop that has read a feed or fired a tap, which cannot be "
+                    "repeated"
+                )
+            if progress and progress.saved_at != saved_at:
+                losses, saved_at = 0, progress.saved_at
             if (losses := losses + 1) > self._retries:
                 raise WorkerLost(
-                    f"{named(self.crew.lost)} lost, and gpuflow.retries allows no more than "
-                    f"{self._retries} in a row; the work itself may be killing its workers"
+                    f"{lost}, and gpuflow.retries allows no more than {self._retries} in a row; "
+                    "the work itself may be killing its workers"
                 )
 
     def _blame_lost_data(self, error: Exception) -> None:
         """Dask cancels what needs scattered data that is gone."""
-        if isinstance(error, CancelledError) and (lost := self._unreported or self._reported):
-            raise WorkerLost(f"{named(lost)} lost, with data that Dask cannot compute: {error}")
+        if isinstance(error, CancelledError) and self.crew.last_lost:
+            lost = named([member.address for member in self.crew.last_lost])
+            raise WorkerLost(f"{lost} lost, with data that Dask cannot compute: {error}")
 
-    def _regroup(self) -> None:
-        lost, ranks = self.crew.lost, self.ranks
-        self.crew.regroup()
-        self._unreported += lost
-        if tuple(self.crew.members) != self.holders:
-            self._former_sizes.add(ranks)
-            self._plans = Recent(KEPT_PLANS)
-            self._follow_crew()
+    def _regroup(self, needs_more: bool = False, is_idle: bool = False) -> bool:
+        """Whether the workers have changed. An idle engine has lost nothing with them."""
+        ranks = self.ranks
+        lost = self.crew.regroup(needs_more, is_idle)
+        self._unreported += [] if is_idle else lost
+        if tuple(self.crew.members) == self.holders:
+            return False
+        self._former_sizes.add(ranks)
+        self._plans = Recent(KEPT_PLANS)
+        self._follow_crew()
+        return True
 
     def _report(self) -> None:
         if self._unreported:
-            self._reported, self._unreported = self._unreported, []
-            message = f"{named(self._reported)} lost; gpuflow goes on with {self.ranks} worker(s)"
+            lost, self._unreported = self._unreported, []
+            message = f"{named(lost)} lost; gpuflow goes on with {self.ranks} worker(s)"
             if self._progress and self._progress.saved_at:
                 message += (
                     f", from a checkpoint of {time.monotonic() - self._progress.saved_at:.1f} s ago"
@@ -138,9 +155,7 @@ class RecoveringBackend(ClusterBackend):
         self.forbid_in_pump()
         with self.sync_lock:
             if not self._restorer:
-                self._regroup()
-                if not self._tokens:  # those that left had nothing of ours
-                    self._unreported = []
+                self._regroup(is_idle=not self._tokens)
 
     def fitted(self, split: Split) -> Split:
         order = self.order_token(split)
@@ -160,15 +175,13 @@ class RecoveringBackend(ClusterBackend):
     def make(self, recipe: Callable[..., H], *parents: Any, **once: Any) -> H:
         made = self.persevere(partial(recipe, *parents, **once), lambda: parents)
         made.origin = user_line()
-        self._record(made, recipe, parents)
+        made.lineage = lineage_of(made, recipe, parents) if self._retries else None
         return made
 
-    def _record(self, made: Held, recipe: Callable[..., Held], parents: Sequence[Any]) -> None:
-        made.lineage = lineage_of(made, recipe, parents) if self._retries else None
-
     def remember(self, array: Resident, host: np.ndarray) -> None:
-        var = Var(0, array.shape, array.dtype)
-        self._record(array, partial(self._computed, Program((var,), (), (var,)), {}), [host])
+        if self._retries:
+            var = Var(0, array.shape, array.dtype)
+            descend(array, Program((var,), (), (var,)), [host], self.run)
 
     def partition(self, matrix: MatrixData) -> Partition:
         if (prepared := matrix.prepared) and prepared.token.holders == self.holders:
@@ -206,57 +219,26 @@ class RecoveringBackend(ClusterBackend):
 
     def run(self, program: Program, inputs: Sequence[Any], fetch: set[int]) -> list[Output]:
         progress, ports = Progress(program, inputs, self.remember), open_ports(inputs)
-        pumps: Pumps | None = None
-
-        def needs() -> list[Any]:
-            if pumps and pumps.has_had_effects:
-                raise WorkerLost(
-                    f"{named(self.crew.lost)} lost during a loop that has read a feed or fired a "
-                    "tap, which cannot be repeated"
-                )
-            return progress.advance()
 
         def attempt() -> list[Output]:
-            nonlocal pumps
             compiled = self._compiled(progress.program, progress.inputs)
             schedule = progress.schedule(compiled, self._interval)
-            pumps = Pumps(self, compiled.plan, ports)
+            pumps = progress.pumps = Pumps(self, compiled.plan, ports)
             pumps.on_checkpoint = progress.keeper(compiled) if schedule else None
             count = len(program.outputs)
             return self._execute(compiled.plan, count, progress.inputs, fetch, pumps, schedule)
 
         with self.sync_lock:
             self._progress = self._progress if self._restorer else progress
-            outputs = self.persevere(attempt, needs)
+            outputs = self.persevere(attempt, progress.advance)
             self._record_outputs(program, inputs, [kept for kept, _ in outputs])
         return outputs
 
     def _record_outputs(self, program: Program, inputs: Sequence[Any], kept: list[Any]) -> None:
-        parts, origin = (
-            self._repeatable.get(program, partial(repeatable_parts, program)),
-            user_line(),
-        )
+        parts = self._repeatable.get(program, partial(repeatable_parts, program))
+        origin = user_line()
         for array, part in zip(kept, parts, strict=True):
-            if not isinstance(array, Resident):
-                continue
-            array.origin = origin
-            if not part:
-                continue
-            parents = [inputs[position] for position in part[1]]
-            if not part[0].equations and isinstance(same := parents[0], Resident):
-                array.origin, array.lineage = same.origin, same.lineage
-                continue
-            matrices = {
-                position: (weakref.ref(x), x.format)
-                for position, x in enumerate(parents)
-                if isinstance(x, MatrixData)
-            }
-            parents = [x.stored if isinstance(x, MatrixData) else x for x in parents]
-            self._record(array, partial(self._computed, part[0], matrices), parents)
-
-    def _computed(self, program: Program, matrices: dict[int, Any], *parents: Any) -> Any:
-        """A matrix that is still held need not be prepared a second time."""
-        inputs = list(parents)
-        for position, (living, format) in matrices.items():
-            inputs[position] = living() or MatrixData(parents[position], Placement("none"), format)
-        return self.run(program, inputs, set())[0][0]
+            if isinstance(array, Resident):
+                array.origin = origin
+                if part and self._retries:
+                    descend(array, part[0], [inputs[position] for position in part[1]], self.run)

@@ -12,7 +12,7 @@ from gpuflow_workers.splits import Split
 from .cluster import ClusterBackend, GangCancelled
 from .crew import named
 from .data import Held, MatrixData, Resident, Stored
-from .lineage import Lineage, likeness
+from .lineage import Lineage, has_source, likeness
 
 _MOST_NAMED = 5
 
@@ -27,12 +27,12 @@ class Restorer:
 
     def require(self, needs: Iterable[Any]) -> None:
         """Raises before any work if something has no copy left."""
-        lost = [held for held in _held(needs) if not held.lineage and self._missing(held)]
+        lost = [held for held in _held(needs) if self._missing(held) and not has_source(held)]
         if lost:
             names = [*map(_name, lost[:_MOST_NAMED]), *["more"] * (len(lost) > _MOST_NAMED)]
             raise WorkerLost(
-                f"{self._blame(lost)}, and with that {', '.join(names)}; a computed array outlives "
-                "a worker only after its checkpoint()"
+                f"{self._blame(lost)}, and with that {', '.join(names)}; call checkpoint() on "
+                "a computed array that must outlive a worker, or that a matrix is made of"
             )
 
     def restore(self, needs: Iterable[Any]) -> None:
@@ -86,7 +86,7 @@ class Restorer:
         return moved
 
     def _remade(self, lineage: Lineage) -> Held:
-        parents = [self._living(p) if isinstance(p, Lineage) else p for p in lineage.parents]
+        parents = [self._living(p) if isinstance(p, Lineage) else p for p in lineage.resolved()]
         made = lineage.recipe(*parents)
         if likeness(made) != lineage.likeness:
             raise ValueError("its file, function or Dask collection now gives other entries")

@@ -1,7 +1,8 @@
 """The scheduler's list of the workers that can serve, from which frozen ones are struck.
 
 A worker's heartbeat has a thread of its own, so slow work does not stop it. A long call that holds
-Python's lock does, so a silent worker is spared while its nanny sees it use the processor.
+Python's lock does, so a silent worker is spared while its nanny, or a scheduler on its host,
+sees it use the processor.
 """
 
 import asyncio
@@ -18,7 +19,8 @@ from distributed.protocol import Serialized, deserialize
 _PROBE_SECONDS = 1
 _BUSY_SECONDS = 0.02
 """The processor time, in one probe, of a process that is at work."""
-_LEAVING = Status.closing, Status.closing_gracefully, Status.closed
+_LEAVING = Status.closing, Status.closed
+"""Not one that is retiring, since Dask may call that off."""
 
 
 class Roster:
@@ -69,6 +71,8 @@ class Roster:
             del self._probes[worker.server_id]
 
     async def _processor_time(self, worker: Any) -> float:
+        if not worker.nanny and worker.host == self._scheduler.ip:
+            return _used_by(worker.pid)
         if worker.nanny:
             with suppress(OSError, KeyError):
                 asked = self._scheduler.rpc(worker.nanny).run(
@@ -87,6 +91,10 @@ def _opened(result: Any) -> Any:
 
 def _used_by_worker(dask_worker: Any) -> float:
     """Runs on a nanny."""
+    return _used_by(dask_worker.pid)
+
+
+def _used_by(pid: int | None) -> float:
     with suppress(psutil.Error):
-        return sum(psutil.Process(dask_worker.pid).cpu_times()[:2]) if dask_worker.pid else 0
+        return sum(psutil.Process(pid).cpu_times()[:2]) if pid else 0
     return 0

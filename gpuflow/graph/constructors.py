@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 from scipy.sparse import csr_array, issparse
 
 from gpuflow_workers import formats
@@ -53,7 +54,9 @@ def _from_source(source: Any, shape: Shape | None, split: MatrixSplit | None) ->
         return adopt(canonical_csr(source, shape), split)
     from .dask_sources import store_lazy
 
-    return new_matrix(store_lazy, source, shape, split=split)
+    return new_matrix(
+        store_lazy, _unshared(source) if current_backend().client else source, shape, split=split
+    )
 
 
 def csr_from_rows(
@@ -126,6 +129,13 @@ def _comes_in_parts(source: Any) -> bool:
         case list() | tuple():
             return any(is_lazy(block) or issparse(block) for block in source)
     return is_lazy(source)
+
+
+def _unshared(source: Any) -> Any:
+    """A cluster's engine keeps it, to make the matrix again."""
+    if isinstance(source, list | tuple):
+        return (tuple if isinstance(source, tuple) else list)(map(_unshared, source))
+    return source.copy() if issparse(source) or isinstance(source, np.ndarray) else source
 
 
 def _checked_rows(fn: Callable[[int, int], Any], shape: Shape, start: int, stop: int) -> csr_array:

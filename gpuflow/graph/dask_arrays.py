@@ -1,6 +1,7 @@
 """Arrays from Dask and to Dask. On a cluster, no chunk passes through the client."""
 
 import uuid
+import zlib
 from typing import Any
 
 import dask
@@ -8,7 +9,7 @@ import dask.array as da
 import numpy as np
 
 from gpuflow_workers.dtypes import supported
-from gpuflow_workers.errors import InputError
+from gpuflow_workers.errors import InputError, WorkerLost
 from gpuflow_workers.splits import Split
 
 from ..engine.data import Chunked, as_declared
@@ -60,9 +61,26 @@ def from_dask(given: Any) -> Value:
     dtype = supported(array.dtype)
     chunks = array.map_blocks(_chunk, dtype, meta=np.empty((0,) * array.ndim, dtype))
     if backend.client and array.ndim:
-        return leaf(Chunked(*backend.persist(chunks)), tuple(map(int, array.shape)), dtype)
+        return leaf(Chunked(_sealed(*backend.persist(chunks))), tuple(map(int, array.shape)), dtype)
     host = as_declared(np.asarray(*backend.compute(chunks)), array.shape)
     return leaf(host, host.shape, host.dtype)
+
+
+def _sealed(array: da.Array) -> da.Array:
+    """Dask computes a lost chunk again, from a source that may have changed by then."""
+    sums = current_backend().compute(*map(dask.delayed(_checksum), array.to_delayed().flat))
+    expected = np.reshape(sums, array.numblocks)
+    return array.map_blocks(_unchanged, expected=expected, meta=array)
+
+
+def _checksum(chunk: np.ndarray) -> int:
+    return zlib.crc32(np.ascontiguousarray(chunk).data)
+
+
+def _unchanged(chunk: np.ndarray, expected: np.ndarray, block_id: tuple[int, ...] = ()) -> Any:
+    if _checksum(chunk) != expected[block_id]:
+        raise WorkerLost("a Dask array lost a chunk, and its source now gives other values")
+    return chunk
 
 
 def _chunk(values: Any, dtype: np.dtype) -> np.ndarray:

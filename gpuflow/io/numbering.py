@@ -39,8 +39,9 @@ class Numbering:
         self._ranges = kept[: len(ranges)]
         self.positions = kept[len(ranges) :]
         """For each part, the numbers of its ids."""
-        self.count = int(compute([sizes], scheduler)[0].sum())
-        self.nodes = delayed(_joined)(*self._ranges)
+        counts, *digests = compute([sizes, *map(delayed(_digest), self._ranges)], scheduler)
+        self.count = int(counts.sum())
+        self.nodes = delayed(_joined)(sum(digests), *self._ranges)
 
     def contains(self, parts: list[Delayed]) -> list[Delayed]:
         """For each of these parts, which of its ids have a number."""
@@ -118,5 +119,12 @@ def _spread(group: Merged, *answers: np.ndarray) -> list[np.ndarray]:
     return [joined[places] for places in group[1]]
 
 
-def _joined(*ranges: pd.Index) -> np.ndarray:
+def _digest(ids: pd.Index) -> int:
+    return int(pd.util.hash_array(ids.to_numpy(), categorize=False).sum())
+
+
+def _joined(digest: int, *ranges: pd.Index) -> np.ndarray:
+    """Dask reads the files again for a range that was lost."""
+    if sum(map(_digest, ranges)) != digest:
+        raise ValueError("they now hold other ids")
     return np.concatenate([ids.to_numpy() for ids in ranges])

@@ -172,6 +172,14 @@ def test_a_killed_client_frees_the_workers(engine, client2):
     assert_nothing_left(client2)
 
 
+def test_a_terminals_interrupt_spares_the_engines_workers():
+    with gf.Engine(workers=1, device="cpu") as engine:
+        x = gf.loop(lambda x: x + 1, np.zeros(2000), steps=2).persist()
+        (pid,) = engine._backend.client.run(os.getpid).values()
+        os.kill(pid, signal.SIGINT)
+        assert float(x.sum()) == 4000
+
+
 def run_as_client(address):
     with gf.Engine(address, device="cpu"):
         run_for_ever()

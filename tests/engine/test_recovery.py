@@ -3,12 +3,14 @@
 import os
 import signal
 import time
+import weakref
 from unittest.mock import Mock
 
 import dask
 import dask.array as da
 import numpy as np
 import pytest
+from distributed.core import Status
 from scipy import sparse
 
 import gpuflow as gf
@@ -172,6 +174,60 @@ def test_what_is_lost_is_named_and_the_engine_goes_on(client, tmp_path):
         assert_solves(T(N))
 
 
+def test_a_source_that_has_changed_is_not_read_in_silence(client, tmp_path):
+    (edges := tmp_path / "edges.txt").write_text("1 2\n2 3\n")
+    np.save(path := tmp_path / "x.npy", RAMP)
+    with open_engine(client):
+        x = gf.sync_in(da.from_delayed(dask.delayed(np.load)(path), (N,), float)).persist()
+        graph, block = gf.read_edges(edges), T(N)
+        A = gf.csr([block])
+        edges.write_text("1 2\n2 4\n")
+        np.save(path, -RAMP)
+        block *= 2
+        for address, pid in client.run(os.getpid).items():
+            kill(client, address, pid)
+        with pytest.warns(RuntimeWarning, match="goes on"):
+            assert (A.to_scipy() != T(N)).nnz == 0
+        with pytest.raises(gf.WorkerLost, match="its source now gives other values"):
+            x.compute()
+        with pytest.raises(gf.WorkerLost, match="its files have changed"):
+            graph.nodes.tolist()
+
+
+def test_a_small_result_keeps_no_large_source(client):
+    with open_engine(client):
+        large = gf.sync_in(np.ones((100_000, 2)))
+        source = weakref.ref(large._value.data)
+        sums = large.sum(axis=0).persist()
+        del large
+        assert source() is None
+        assert sums.compute().tolist() == [100_000] * 2
+
+
+def test_work_that_the_survivors_cannot_hold_waits_for_the_replacement(client):
+    with open_engine(client, memory_limit=3_000_000) as engine:
+        doom(client, "gpuflow_workers.jobs.run.Frame.read")
+        with pytest.warns(RuntimeWarning, match="goes on"):
+            assert not gf.zeros(1_000_000).compute().any()
+        assert engine.workers == 3
+
+
+def test_a_worker_that_dask_has_paused_is_named(client):
+    def set_status(name, dask_worker):
+        dask_worker.status = Status[name]
+
+    address, _ = last_worker(client)
+    with open_engine(client, frozen_after="0.7 s"):
+        x = gf.sync_in(RAMP).persist()
+        client.run(set_status, "paused", workers=[address])
+        try:
+            with pytest.raises(gf.OutOfMemory, match=f"Dask has paused worker {address}"):
+                x.compute()
+        finally:
+            client.run(set_status, "running", workers=[address])
+        assert_same(x.compute(), RAMP)
+
+
 def test_a_loop_that_has_fired_a_tap_is_not_repeated(client):
     seen = []
     with open_engine(client):
@@ -198,7 +254,7 @@ def test_a_frozen_worker_is_replaced_and_a_slow_one_is_not(client):
         """The call holds Python's lock, which stops the worker's heartbeat."""
         start = time.monotonic()
         sum(range(10**6))
-        return x + (sum(range(int(4 * 10**6 / (time.monotonic() - start)))) > 0)
+        return x + (sum(range(int(3.5 * 10**6 / (time.monotonic() - start)))) > 0)
 
     address, pid = last_worker(client)
     with open_engine(client, frozen_after="0.7 s") as engine:

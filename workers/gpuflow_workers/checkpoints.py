@@ -19,6 +19,8 @@ from .transports.base import Message, Transport
 _SHARE_OF_TIME = 0.02
 """The most that goes to copying and sending. The interval stretches to keep to it."""
 _VOTES_AN_INTERVAL = 8
+_LEAST_VOTE_SECONDS = 0.05
+"""A vote lets the device idle for a tenth of a millisecond."""
 _FIRST_VOTE, _GROWTH, _MOST_TURNS = 4, 4, 256
 """Turns between votes. The most bounds the delay when turns become slower."""
 
@@ -58,7 +60,8 @@ class Checkpoints:
         wait = max(self._interval, cost / _SHARE_OF_TIME)
         is_due = now - self._saved_at >= wait and collected < math.inf
         turn = (now - self._voted_at) / self._turns
-        turns = min(self._interval / _VOTES_AN_INTERVAL / turn, _GROWTH * self._turns, _MOST_TURNS)
+        spacing = max(self._interval / _VOTES_AN_INTERVAL, _LEAST_VOTE_SECONDS)
+        turns = min(spacing / turn, _GROWTH * self._turns, _MOST_TURNS)
         agreed, self._turns = self._least([is_due, max(turns, 1)], drain)
         if agreed:
             self._save(loops)

@@ -43,6 +43,7 @@ class Inbox:
         self._error: BaseException | None = None
         self._ports: Any = None
         self._settled = threading.Event()
+        self.job: Any = None
         self.outbox = Outbox()
         self._on_abort += [self._settled.set, partial(self.outbox.put, None)]
 
@@ -67,7 +68,7 @@ class Inbox:
         with self._lock:
             if self._error:
                 return
-            self._error = error
+            self._error, self.job = error, None
         for queue in list(self._queues.values()):
             queue.put(None)
         for callback in self._on_abort:

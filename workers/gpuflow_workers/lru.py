@@ -1,7 +1,7 @@
 """A bounded cache whose values are built by the caller."""
 
 from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from zict import LRU
 
@@ -17,6 +17,10 @@ class Recent(Generic[T]):
         if value is None:
             value = self._values[key] = build()
         return value
+
+    def discard(self, is_stale: Callable[[Any], bool]) -> None:
+        for key in list(filter(is_stale, self._values)):
+            del self._values[key]
 
     def __len__(self) -> int:
         return len(self._values)

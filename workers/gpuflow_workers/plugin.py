@@ -86,7 +86,9 @@ class RankPlugin(WorkerPlugin):
         self._caller = Caller()
         self._is_holding = False
         self._port_threads = ThreadPoolExecutor(_MOST_PORTS, "gpuflow-port")
-        worker.handlers.update(gpuflow_port=self._port, gpuflow_checkpoint=self._checkpoint)
+        worker.handlers.update(
+            gpuflow_job=self._job, gpuflow_port=self._port, gpuflow_checkpoint=self._checkpoint
+        )
         worker.stream_handlers["gpuflow-abort"] = self._abort
         worker.stream_handlers["gpuflow-release"] = self.release
 
@@ -113,10 +115,13 @@ class RankPlugin(WorkerPlugin):
             self._is_holding = is_holding
             self._worker.batched_send({"op": "gpuflow-holding", "is_holding": is_holding})
 
-    def perform(self, ticket: Ticket, job: Job) -> Any:
+    def perform(self, ticket: Ticket, awaited: dict[int, Any]) -> Any:
         with self._lock:
             inbox = self._inbox(ticket.attempt)
+            job, inbox.job = inbox.job, None
             inbox.raise_if_aborted()
+            if job is None:  # Dask runs a task again if its result is lost
+                raise Aborted("this rank has run already")
             self._latest = ticket.attempt
             for stale in [attempt for attempt in list(self._inboxes) if attempt < self._latest]:
                 self._inboxes.pop(stale).publish(None)
@@ -134,8 +139,10 @@ class RankPlugin(WorkerPlugin):
             gang = Gang(ticket.rank, ticket.members, ticket.timeout, inbox, post, ticket.name)
             transport = self._links.open(ticket.transport, ticket.epoch, runtime.device, gang)
             args = [
-                self._caller.bound(arg, inbox, runtime.device.active) if callable(arg) else arg
-                for arg in job.args
+                self._caller.bound(arg, inbox, runtime.device.active)
+                if callable(arg)
+                else awaited.get(at, arg)
+                for at, arg in enumerate(job.args)
             ]
             return runtime.perform(Job(job.function, tuple(args)), gang, transport)
 
@@ -149,6 +156,10 @@ class RankPlugin(WorkerPlugin):
     def _abort(self, attempt: int, reason: str) -> None:
         self._inbox(attempt).abort(Aborted(reason))
 
+    def _job(self, attempt: int, job: Parcel) -> None:
+        inbox = self._inbox(attempt)
+        inbox.job = None if inbox.is_aborted else opened(job)
+
     async def _port(self, attempt: int, request: Parcel) -> Any:
         """Serves the client's end of a feed or a tap."""
         served = self._port_threads.submit(self._inbox(attempt).serve, *opened(request))
@@ -159,13 +170,12 @@ class RankPlugin(WorkerPlugin):
         return to_serialize(Parcel(await asyncio.wrap_future(taken)))
 
 
-def run_rank(ticket: Ticket, job: Job, awaited: dict[int, Any]) -> Any:
+def run_rank(ticket: Ticket, awaited: dict[int, Any]) -> Any:
     """The Dask task. `awaited` has, by position, the arguments that were Dask's futures."""
     worker = get_worker()
     secede()  # ordinary tasks run meanwhile, also those that a feed or a tap waits for
-    job = Job(job.function, tuple(awaited.get(at, arg) for at, arg in enumerate(job.args)))
     try:
-        return worker.plugins[NAME].perform(ticket, job)
+        return worker.plugins[NAME].perform(ticket, awaited)
     except Exception as error:
         failed = {"op": "gpuflow-failed", "attempt": ticket.attempt, "rank": ticket.rank}
         worker.loop.add_callback(worker.batched_send, failed)

@@ -51,6 +51,9 @@ class PreparedMatrices:
         self._metrics.matrix_misses += not matrix.parts
         return matrix
 
+    def builds(self) -> set[int]:
+        return {matrix.built for matrix in list(self.matrices.values())}
+
     def twin(self, of: PreparedMatrix) -> PreparedMatrix | None:
         """A built matrix that differs only in its values."""
         built = (matrix for matrix in list(self.matrices.values()) if matrix.parts)

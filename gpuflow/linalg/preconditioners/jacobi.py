@@ -7,7 +7,9 @@ import numpy as np
 from gpuflow_workers.errors import InputError
 
 from ...graph.creation import arange
+from ...graph.matrix import Matrix
 from ...graph.sync import check, known, sync_in
+from ...graph.tracing import current_trace
 from ..operators import Operator, matrix_of
 
 
@@ -39,6 +41,8 @@ def zero_diagonal(purpose: str, row: int | None = None) -> InputError:
 
 def nonzero_diagonal(A: Any, purpose: str = "Jacobi") -> Any:
     diagonal = matrix_of(A, purpose).diagonal()
+    if not (isinstance(A, Matrix | Operator) or current_trace()):
+        diagonal.checkpoint()  # it outlives its matrix
     n = len(diagonal)
     first_zero: Any = np.where(diagonal == 0, arange(n), n).min() if n else sync_in(n)
     facts = known(first_zero, diagonal.imag.any())

@@ -107,10 +107,14 @@ def _memory(
     matrices: dict[int, PreparedMatrix],
 ) -> tuple[Frame, Ports]:
     runtime, number = rank.store, rank.gang.rank
-    executable = runtime.executables.get(
-        (plan.key, number, *(matrix.built for matrix in matrices.values())),
-        lambda: Executable(plan, runtime.device, number, matrices),
-    )
+
+    def build() -> Executable:
+        living = runtime.cache.builds()
+        runtime.executables.discard(lambda key: not living.issuperset(key[2:]))
+        return Executable(plan, runtime.device, number, matrices)
+
+    builds = (matrix.built for matrix in matrices.values())
+    executable = runtime.executables.get((plan.key, number, *builds), build)
     device, transfers, routes = runtime.device, runtime.transfers, partial(runtime.route, number)
 
     def make() -> tuple[Frame, Ports]:

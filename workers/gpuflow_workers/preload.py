@@ -1,0 +1,9 @@
+"""Loaded by the workers that an engine starts."""
+
+import signal
+from typing import Any
+
+
+def dask_setup(worker: Any) -> None:
+    """A terminal sends Ctrl-C to every process of the job. It is for the client to act on."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
