@@ -20,6 +20,8 @@ LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_lo
 GPU_FORMATS = {"gpuflow.cpu.slice-height": 32}
 _STARTING_WORKERS = ("test_dask", "test_partition", "test_streams", "test_transports")
 
+# Or a cluster closes a nanny whose worker is away at that time after an earlier loss.
+dask.config.set({"distributed.deploy.lost-worker-timeout": "1 day"})
 if why_no_cuda():  # a forked worker starts in a tenth of the time, but not in its own environment
     dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"})
     get_mp_context().set_forkserver_preload(["gpuflow.engine.connect", "gpuflow.io.edge_parts"])

@@ -230,7 +230,10 @@ class RecoveringBackend(ClusterBackend):
 
         with self.sync_lock:
             self._progress = self._progress if self._restorer else progress
-            outputs = self.persevere(attempt, progress.advance)
+            try:
+                outputs = self.persevere(attempt, progress.advance)
+            finally:
+                progress.pumps = None  # a cycle, which would keep the inputs
             self._record_outputs(program, inputs, [kept for kept, _ in outputs])
         return outputs
 

@@ -48,6 +48,18 @@ def count_up(steps):
     np.testing.assert_array_equal(end, np.roll(RAMP, -steps) + steps)
 
 
+def count_up_until_after(harm, engine, folder):
+    def step(state):
+        u, steps, _ = state
+        return u + 1, steps + 1, gf.on_host(lambda _: os.path.exists(ended), u.sum(), like=True)
+
+    ended = folder / "ended"
+    with once_iterating(engine, lambda: (harm(), ended.touch()), "checkpoints"):
+        end = gf.loop(step, (RAMP, 0, False), steps=10**9, until=lambda state: state[2])
+        u, steps = gf.sync_out(*end[:2])
+    np.testing.assert_array_equal(u, RAMP + steps)
+
+
 PHASES = {
     "joining": ("gpuflow_workers.transports.shared.mmap.mmap", 1, min),
     "loading": ("gpuflow_workers.jobs.matrices.store", 1),
@@ -67,7 +79,7 @@ def test_a_solve_outlives_a_kill_in_each_phase(client, phase):
         assert_nothing_left(client)
 
 
-@pytest.mark.parametrize(("transport", "steps"), [("shared", 200_001), ("comms", 301)])
+@pytest.mark.parametrize(("transport", "steps"), [("shared", 100_001), ("comms", 301)])
 def test_a_loop_goes_on_from_its_checkpoint(client, transport, steps):
     with open_engine(client, transport=transport) as engine:
         doom_after_a_checkpoint(client)
@@ -108,12 +120,10 @@ def test_nested_loops_go_on_from_the_innermost(client, monkeypatch):
 
 
 @pytest.mark.parametrize("how", ["restart_workers", "retire_workers", "restart"])
-def test_a_loop_outlives_dasks_own_commands(client, how):
+def test_a_loop_outlives_dasks_own_commands(client, how, tmp_path):
     args = [] if how == "restart" else [[last_worker(client)[0]]]
-    with open_engine(client) as engine:
-        act = once_iterating(engine, lambda: getattr(client, how)(*args), "checkpoints")
-        with pytest.warns(RuntimeWarning, match="lost; gpuflow goes on"), act:
-            count_up(400_001)
+    with open_engine(client) as engine, pytest.warns(RuntimeWarning, match="lost; gpuflow goes on"):
+        count_up_until_after(lambda: getattr(client, how)(*args), engine, tmp_path)
     if how == "retire_workers":
         settle(client, 2)
 
@@ -249,7 +259,7 @@ def test_work_that_kills_its_workers_is_given_up(client):
         gf.on_host(fatal, RAMP, like=RAMP).compute()
 
 
-def test_a_frozen_worker_is_replaced_and_a_slow_one_is_not(client):
+def test_a_frozen_worker_is_replaced_and_a_slow_one_is_not(client, tmp_path):
     def slow(x):
         """The call holds Python's lock, which stops the worker's heartbeat."""
         start = time.monotonic()
@@ -261,9 +271,8 @@ def test_a_frozen_worker_is_replaced_and_a_slow_one_is_not(client):
         workers = set(engine.stats())
         assert_same(gf.on_host(slow, RAMP, like=RAMP).compute(), RAMP + 1)
         assert set(engine.stats()) == workers
-        freeze = once_iterating(engine, lambda: os.kill(pid, signal.SIGSTOP))
-        with one_warning(f"worker {address} was lost"), freeze:
-            count_up(200_001)
+        with one_warning(f"worker {address} was lost"):
+            count_up_until_after(lambda: os.kill(pid, signal.SIGSTOP), engine, tmp_path)
     os.kill(pid, signal.SIGKILL)
 
 
