@@ -8,12 +8,15 @@ from gpuflow_workers.queue import OrderedQueue
 from gpuflow_workers.streams import StreamPool
 
 from . import gallery, linalg, split
+from .bars import progress
 from .edges import read_edges
 from .engine.engine import Engine
+from .engine.titles import job
 from .graph import numpy_functions as _numpy_functions  # noqa: F401
 from .graph.array import Array
 from .graph.constructors import csr, csr_from_rows
 from .graph.creation import arange, random, zeros
+from .graph.gauges import watch
 from .graph.loops import loop, scan
 from .graph.matrix import Matrix, diags
 from .graph.ports import feed, tap
@@ -51,6 +54,7 @@ __all__ = [
     "explain",
     "feed",
     "gallery",
+    "job",
     "kernel",
     "launch",
     "linalg",
@@ -58,6 +62,7 @@ __all__ = [
     "map_blocks",
     "on_host",
     "pagerank",
+    "progress",
     "random",
     "read_edges",
     "region",
@@ -69,5 +74,6 @@ __all__ = [
     "sync_in",
     "sync_out",
     "tap",
+    "watch",
     "zeros",
 ]

@@ -4,20 +4,17 @@ import argparse
 import json
 import math
 import sys
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext
+from pathlib import PurePath
 from typing import Any
 
-from tqdm import tqdm
-
 from gpuflow_workers.devices.probe import gpu_count
-from gpuflow_workers.errors import Error
 
+from ..bars import progress
 from ..engine.engine import DEVICES, Engine, configured_device
+from ..engine.titles import job
 from ..linalg import Info
-
-_REFRESH_SECONDS = 0.25
 
 
 def positive(text: str) -> int:
@@ -68,28 +65,10 @@ def open_engine(arguments: argparse.Namespace) -> Engine:
 
 
 @contextmanager
-def progress(engine: Engine, label: str) -> Iterator[None]:
-    """Counts iterations on a terminal, from the workers' metrics."""
-    if not sys.stderr.isatty():
+def watched(source: str) -> Iterator[None]:
+    """Names the jobs inside after their input, and shows their progress on a terminal."""
+    with job(PurePath(source).name), progress() if sys.stderr.isatty() else nullcontext():
         yield
-        return
-    finished = threading.Event()
-
-    def iterations() -> int:
-        return max((worker["iterations"] for worker in engine.stats().values()), default=0)
-
-    def watch(before: int) -> None:
-        with suppress(Error, OSError), tqdm(desc=label, unit=" iterations", leave=False) as bar:
-            while not finished.wait(_REFRESH_SECONDS):
-                bar.update(iterations() - before - bar.n)
-
-    watcher = threading.Thread(target=watch, args=[iterations()], daemon=True)
-    watcher.start()
-    try:
-        yield
-    finally:
-        finished.set()
-        watcher.join()
 
 
 def report(

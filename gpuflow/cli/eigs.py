@@ -13,7 +13,7 @@ from ..graph.matrix import Matrix
 from ..io.output import check_output, write_vector
 from ..linalg import Info, eigsh
 from ..linalg.arguments import require_at_least_zero
-from .common import add_shared_arguments, finite_or_none, positive, progress, report
+from .common import add_shared_arguments, finite_or_none, positive, report, watched
 from .matrix import add_matrix_argument, is_symmetric, open_matrix, size_of
 from .plot import History, add_plot_argument, check_plot, write_plot
 
@@ -67,7 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
     with open_matrix(arguments) as (engine, A):
         start = time.perf_counter()
         _require_symmetric(A, arguments.matrix)
-        with progress(engine, "eigs"), checkpointed(bool(arguments.out)):
+        with watched(arguments.matrix), checkpointed(bool(arguments.out)):
             w, v, info = _best_pairs(A, arguments, residuals)
         seconds = time.perf_counter() - start
         values = w.compute().tolist()

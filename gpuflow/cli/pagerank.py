@@ -20,8 +20,8 @@ from .common import (
     add_shared_arguments,
     open_engine,
     positive,
-    progress,
     report,
+    watched,
 )
 from .ids import notes_on
 
@@ -68,7 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
         for note in notes_on(nodes):
             print(f"gpuflow: note: {note}", file=sys.stderr)
         start = time.perf_counter()
-        with progress(engine, "pagerank"), checkpointed():
+        with watched(arguments.edges), checkpointed():
             ranked, info = rank_nodes(
                 edges.matrix, arguments.alpha, arguments.tol, arguments.maxiter, seeds
             )

@@ -25,8 +25,8 @@ from .common import (
     ending,
     file_name,
     positive,
-    progress,
     report,
+    watched,
 )
 from .matrix import add_matrix_argument, is_symmetric, open_matrix, size_of
 from .plot import History, add_plot_argument, check_plot, write_plot
@@ -73,7 +73,7 @@ def run(arguments: argparse.Namespace) -> int:
     with open_matrix(arguments) as (engine, A):
         rhs = _right_hand_side(A, b, arguments)
         start = time.perf_counter()
-        with progress(engine, "solve"), checkpointed(bool(arguments.out)):
+        with watched(arguments.matrix), checkpointed(bool(arguments.out)):
             x, info = _best_answer(A, rhs, arguments, residuals)
         seconds = time.perf_counter() - start
         asymmetric = arguments.method in _NEED_SYMMETRY and not (info.converged or is_symmetric(A))

@@ -36,7 +36,7 @@ def _capturing(program: Program, constants: Sequence[Var], path: Path) -> Progra
             kept = [var for var in needed if var not in held]
             body = _capturing(op.body, op.body.inputs[op.carried :], (*path, position))
             body = replace(body, inputs=(*body.inputs, *map(fresh, kept)))
-            loop = Loop(body, (*path, position))
+            loop = replace(op, body=body, path=(*path, position))
             equation = replace(equation, op=loop, args=(*equation.args, *kept))
         needed.update(dict.fromkeys(equation.args))
         equations.append(equation)

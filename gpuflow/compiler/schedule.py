@@ -86,9 +86,9 @@ def _repeat(loop: FusedLoop, buffers: Buffers, ranks: int) -> Repeat:
     swaps = tuple(buffers.swaps[var.id] for var in inputs if var.id in buffers.swaps)
     seconds = sum(_seconds(step, ranks) for step in steps_of(body))
     pairs = max(1, min(int(_RUN_SECONDS / max(seconds, _KERNEL_SECONDS)), _LONGEST_RUN) // 2)
-    return Repeat(
-        body, inputs[0], swaps, 2 * pairs, op.path, inputs[: op.carried], inputs[op.carried :]
-    )
+    state, captured = inputs[: op.carried], inputs[op.carried :]
+    gauges = dict(zip(op.gauges, state[1:], strict=False))
+    return Repeat(body, state[0], swaps, 2 * pairs, op.path, state, captured, gauges, seconds)
 
 
 def _seconds(step: DeviceStep, ranks: int) -> float:

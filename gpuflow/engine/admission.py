@@ -14,11 +14,14 @@ from distributed.core import Status
 
 from gpuflow_workers.errors import Unreachable
 
+from ..dashboard.jobs import Title
+from ..dashboard.monitor import Monitor
 from .roster import Roster
 
 
 @dataclass(eq=False)
 class _Gang:
+    name: str
     client: str
     members: tuple[str, ...]
     keys: tuple[str, ...]
@@ -44,6 +47,22 @@ async def deliver(rpc: Any, attempt: int, jobs: dict[str, Any]) -> None:
     await asyncio.gather(*map(send, jobs))
 
 
+def _ending(failure: dict[str, Any]) -> tuple[str, str]:
+    """A job's last state, and its outcome in words."""
+    match failure:
+        case {"lost": address}:
+            return "lost", f"lost worker {address}"
+        case {"unreachable": cause}:
+            return "lost", cause
+        case {"paused": address}:
+            return "failed", f"Dask has paused worker {address}"
+        case {"error": str(error)} if error.startswith("Unreachable"):
+            return "lost", error.partition(": ")[2]
+        case {"failed": _}:
+            return "failed", failure.get("error", "")
+    return "cancelled" if failure else "done", ""
+
+
 class Admission(SchedulerPlugin):
     """A client calls `admit`, submits the ranks, waits in `watch`, and always calls `dismiss`."""
 
@@ -52,6 +71,7 @@ class Admission(SchedulerPlugin):
 
     def start(self, scheduler: Any) -> None:
         self._scheduler = scheduler
+        self._board = scheduler.plugins[Monitor.name].board
         self._gangs: dict[str, _Gang] = {}
         self._by_key: dict[Any, _Gang] = {}
         self._owners: set[str] = set()
@@ -72,13 +92,21 @@ class Admission(SchedulerPlugin):
         scheduler.stream_handlers["gpuflow-holding"] = self._note_holding
 
     async def admit(
-        self, name: str, client: str, members: dict[str, str], keys: list[str], jobs: dict[str, Any]
+        self,
+        name: str,
+        title: list[str],
+        owner: str,
+        client: str,
+        members: dict[str, str],
+        keys: list[str],
+        jobs: dict[str, Any],
     ) -> dict[str, Any]:
         """`members` has the id of the worker at each address."""
         if client not in self._scheduler.clients or name in self._withdrawn:  # none will dismiss it
             self._withdrawn.discard(name)
             return {"cancelled": True}
-        gang = self._gangs[name] = _Gang(client, tuple(members), tuple(keys))
+        gang = self._gangs[name] = _Gang(name, client, tuple(members), tuple(keys))
+        self._board.submit(name, Title(*title), owner, gang.members)
         self._by_key.update(dict.fromkeys(keys, gang))
         self._owners.add(client)
         for address, identity in members.items():
@@ -137,6 +165,7 @@ class Admission(SchedulerPlugin):
                 self._attempts += 1
                 gang.attempt, gang.epoch = self._attempts, self._epoch
                 gang.since = monotonic()
+                self._board.start(gang.name)
                 gang.started.set()
             taken.update(gang.members)
 
@@ -144,6 +173,7 @@ class Admission(SchedulerPlugin):
         if gang.ended.is_set():
             return
         gang.outcome = failure
+        self._board.end(gang.name, *_ending(failure))
         gang.started.set()
         gang.ended.set()
         if failure and gang.attempt:
@@ -156,10 +186,10 @@ class Admission(SchedulerPlugin):
             if address in self._scheduler.workers:
                 self._scheduler.worker_send(address, dict(message))
 
-    def _rank_failed(self, attempt: int, rank: int, worker: str) -> None:
+    def _rank_failed(self, attempt: int, rank: int, error: str, worker: str) -> None:
         for gang in list(self._gangs.values()):
             if gang.attempt == attempt:
-                self._end(gang, failed=rank)
+                self._end(gang, failed=rank, error=error)
 
     def transition(self, key: Any, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
         gang = self._by_key.get(key)

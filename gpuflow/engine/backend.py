@@ -80,7 +80,7 @@ class Backend(ABC):
     def explain(self, program: Program, inputs: Sequence[Any]) -> str: ...
 
     @abstractmethod
-    def stats(self) -> dict[str, dict[str, int]]: ...
+    def stats(self) -> dict[str, dict[str, float]]: ...
 
     @abstractmethod
     def close(self) -> None: ...
@@ -101,6 +101,21 @@ class Backend(ABC):
 
     def take_in(self, given: Any) -> Resident | None:
         """Copies an array straight to the device, if that is in this process and can take it."""
+        return None
+
+    def history(self) -> dict[str, Any]:
+        """The jobs and the recoveries, those of other engines on a cluster too."""
+        return {"jobs": [], "recoveries": []}
+
+    def live_jobs(self) -> list[dict[str, Any]]:
+        """This engine's."""
+        return []
+
+    def conclude(self, outcome: str, converged: bool | None) -> None:  # noqa: B027
+        """Gives the outcome of the job that this thread ran last. None is for a failed check."""
+
+    @property
+    def dashboard_link(self) -> str | None:
         return None
 
     def forbid_in_pump(self) -> None:

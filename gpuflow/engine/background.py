@@ -8,6 +8,8 @@ from typing import Any
 
 from gpuflow_workers.errors import Aborted
 
+from .titles import as_titled_here
+
 
 class Cancellable(Future[Any]):
     """To its base class it is pending until it ends, so that `cancel` succeeds while it runs."""
@@ -41,7 +43,7 @@ class Background:
         self._unfinished.add(future)
         with self._queueing:
             # A thread for each, because OpenMP's waits are slower while a second team exists.
-            args = work, future, self._latest
+            args = as_titled_here(work), future, self._latest
             self._latest = threading.Thread(target=self._run, args=args, name="gpuflow-sync")
             self._latest.start()
         return future

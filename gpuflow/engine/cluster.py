@@ -2,8 +2,8 @@
 
 import asyncio
 import pickle
-import uuid
 from collections.abc import Callable, Sequence
+from concurrent.futures import wait
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -21,6 +21,8 @@ from gpuflow_workers.host_calls import PickledFunction
 from gpuflow_workers.ir import Var
 from gpuflow_workers.store import Job
 
+from ..dashboard.jobs import Title
+from ..dashboard.monitor import Monitor
 from .admission import Admission, deliver
 from .crew import GLANCE_SECONDS, Crew
 from .data import Resident
@@ -31,6 +33,7 @@ from .releases import Releases
 
 _RELAYED_BYTES = 1 << 20
 """A larger job goes straight to its worker, and not by the scheduler."""
+_TELLING_SECONDS = 5
 _RANK_PRIORITY = 1 << 20
 """The other ranks idle while one waits behind ordinary tasks."""
 
@@ -47,6 +50,8 @@ class ClusterBackend(GangBackend):
         """Closes whatever was started for this engine."""
         self._timeout = configured_seconds("gpuflow.timeout", "1 hour")
         self._interval = configured_seconds("gpuflow.checkpoint-interval", "30 s")
+        self._telling: list[Any] = []
+        client.register_plugin(Monitor())
         client.register_plugin(Admission())
         self.crew = Crew(client, device, self.background.raise_if_cancelled)
         self.device = self.crew.device
@@ -112,12 +117,12 @@ class ClusterBackend(GangBackend):
         return futures
 
     def launch(self, jobs: Sequence[Job], pumps: Pumps | None = None) -> list[Any]:
-        name = f"gpuflow-{jobs[0].function.__name__}-{uuid.uuid4().hex}"
+        name, title = self._identify(jobs[0])
         # A gang is admitted only once its inputs are ready, and their errors are their own.
         self._await_all([arg for job in jobs for arg in job.args if isinstance(arg, Future)])
         with ExitStack() as ending:
             ending.callback(self._dismiss, name)
-            attempt, futures, released = self._submit(name, jobs)
+            attempt, futures, released = self._submit(name, title, jobs)
             if pumps:
                 pumps.start(partial(self._ask_ports, attempt), partial(self._dismiss, name))
             if pumps and pumps.on_checkpoint:
@@ -132,7 +137,9 @@ class ClusterBackend(GangBackend):
             with suppress(OSError):
                 self.client.sync(self.client.scheduler.gpuflow_dismiss, name=name)
 
-    def _admit(self, name: str, keys: list[str], jobs: Sequence[Job]) -> dict[str, Any]:
+    def _admit(
+        self, name: str, title: Title, keys: list[str], jobs: Sequence[Job]
+    ) -> dict[str, Any]:
         """Jobs stay out of Dask's graph, whose logs would keep the last thousand of them."""
         sendable = (Job(job.function, tuple(map(_sendable, job.args))) for job in jobs)
         relayed: dict[str, Any] = {}
@@ -142,20 +149,23 @@ class ClusterBackend(GangBackend):
             way[address] = to_serialize(plugin.Parcel(job))
         members = dict(zip(self._members, self.holders, strict=True))
         details = {"client": self.client.id, "members": members, "keys": keys, "jobs": relayed}
-        admitted = self._ask("admit", name=name, **details)
+        admitted = self._ask("admit", name=name, title=list(title), owner=self.prefix, **details)
         self._raise_for(admitted, [])
         if direct:
             self.crew.wait(partial(deliver, self.client.rpc, admitted["attempt"], direct))
         return admitted
 
-    def _submit(self, name: str, jobs: Sequence[Job]) -> tuple[int, list[Future], tuple[str, ...]]:
+    def _submit(
+        self, name: str, title: Title, jobs: Sequence[Job]
+    ) -> tuple[int, list[Future], tuple[str, ...]]:
         """The attempt's number, each rank's task, and the keys that they will free."""
         keys = [f"{name}-{rank}" for rank in range(self.ranks)]
-        admitted = self._admit(name, keys, jobs)
+        admitted = self._admit(name, title, keys, jobs)
         futures, released = [], tuple(self._released.pending())
         for rank, (key, job, address) in enumerate(zip(keys, jobs, self._members, strict=True)):
             ticket = plugin.Ticket(
                 name,
+                title.shown,
                 admitted["attempt"],
                 admitted["epoch"],
                 rank,
@@ -237,9 +247,37 @@ class ClusterBackend(GangBackend):
             (failure,) = self._gather([futures[outcome["failed"]]])
             raise pickle.loads(failure.pickled_error)
 
-    def stats(self) -> dict[str, dict[str, int]]:
+    def stats(self) -> dict[str, dict[str, float]]:
         released = [*self._released.pending(), *self._released.on_their_way]
         return self._run_on_present(plugin.worker_stats, self.device, released)
+
+    def history(self) -> dict[str, Any]:
+        wait(self._telling, _TELLING_SECONDS)
+        return self._ask_board("history")
+
+    def live_jobs(self) -> list[dict[str, Any]]:
+        return list(self._ask_board("live", owner=self.prefix))
+
+    def conclude(self, outcome: str, converged: bool | None) -> None:
+        self._tell_board("conclude", job=self._latest.job, outcome=outcome, converged=converged)
+
+    @property
+    def dashboard_link(self) -> str | None:
+        """Dask's own link has the prefix only if the user has put it in Dask's config."""
+        if not (status := self.client.dashboard_link):
+            return None
+        prefix = self._ask_board("prefix")
+        return f"{status.removesuffix('status').removesuffix(prefix).rstrip('/')}{prefix}gpuflow"
+
+    def _ask_board(self, question: str, **details: Any) -> Any:
+        asked = partial(getattr(self.client.scheduler, f"gpuflow_{question}"), **details)
+        return self.crew.wait(asked, needed=())
+
+    def _tell_board(self, news: str, **details: Any) -> None:
+        """The job does not wait for it, or fail with it."""
+        told = partial(getattr(self.client.scheduler, f"gpuflow_{news}"), **details)
+        with suppress(Error):
+            self._telling = [self.crew.start(told)]
 
     def _run_on_present(self, *call: Any) -> dict[str, Any]:
         """It needs no turn, so another thread can call it while a gang runs."""
@@ -252,6 +290,7 @@ class ClusterBackend(GangBackend):
                     return {a: x for a, x in answers.items() if not isinstance(x, BaseException)}
 
     def close(self) -> None:
+        wait(self._telling, _TELLING_SECONDS)
         self._released.close()
         with self.owned, suppress(OSError, WorkerLost):
             self._run_on_present(plugin.release_all, self.prefix)

@@ -3,6 +3,7 @@
 import sys
 import threading
 import warnings
+from collections.abc import Iterable
 from numbers import Integral
 from typing import Any, Self
 
@@ -19,6 +20,16 @@ DEVICES = ("auto", "cuda", "cpu", "reference")
 
 _open: list["Engine"] = []
 _opening_default = threading.Lock()
+
+
+class Stats(dict[str, dict[str, float]]):
+    def __init__(
+        self, workers: Any = (), jobs: Iterable[Any] = (), recoveries: Iterable[Any] = ()
+    ) -> None:
+        super().__init__(workers)
+        self.jobs: list[dict[str, Any]] = list(jobs)
+        """The running ones, the waiting ones, and then the recent ones from the latest."""
+        self.recoveries: list[dict[str, Any]] = list(recoveries)
 
 
 class Engine:
@@ -58,9 +69,18 @@ class Engine:
     def closed(self) -> bool:
         return self not in _open
 
-    def stats(self) -> dict[str, dict[str, int]]:
-        """Each worker's counters, by its address, or by "local" for this process."""
-        return backend_of(self).stats()
+    @property
+    def dashboard_link(self) -> str | None:
+        """The address of gpuflow's tab in Dask's dashboard, on a cluster."""
+        return backend_of(self).dashboard_link
+
+    def stats(self) -> Stats:
+        """Each worker's counters, by its address, or by "local" for this process.
+
+        The result also has `.jobs` and `.recoveries`. Any thread may call it while a job runs.
+        """
+        backend = backend_of(self)
+        return Stats(backend.stats(), **backend.history())
 
     def close(self) -> None:
         """Waits for its futures, frees its values, and stops the cluster if it started it."""

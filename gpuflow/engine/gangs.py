@@ -1,6 +1,7 @@
 """Runs a program as a gang: compiles it once, and gives each rank a job with its own rows."""
 
 import threading
+import uuid
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -22,14 +23,20 @@ from gpuflow_workers.store import Job
 
 from ..compiler import compile_program
 from ..compiler.report import Report
+from ..dashboard.jobs import Title
 from ..ir.program import CheckFailed, Program
 from .backend import Backend, Output
 from .data import Chunked, MatrixData, Placement, Prepared, Resident, Token, as_declared
 from .pieces import divided, joined
 from .ports import Sink, Source, open_ports
 from .pumps import Pumps
+from .titles import is_aftermath, title_of
 
 KEPT_PLANS = 128
+
+
+class _Latest(threading.local):
+    job = ""
 
 
 class GangBackend(Backend):
@@ -44,9 +51,18 @@ class GangBackend(Backend):
         )
         self._plans: Recent[Any] = Recent(KEPT_PLANS)
         self._lock = threading.RLock()
+        self._latest = _Latest()
 
     @abstractmethod
     def launch(self, jobs: Sequence[Job], pumps: Pumps | None = None) -> list[Any]: ...
+
+    def _identify(self, job: Job) -> tuple[str, Title]:
+        """Dask shows the words that start an id as the name of its tasks."""
+        title = title_of(job)
+        identity = f"gpuflow-{title.kind}-{uuid.uuid4().hex}"
+        if not is_aftermath(title):
+            self._latest.job = identity
+        return identity, title
 
     def partition(self, matrix: MatrixData) -> Partition:
         with self._lock:

@@ -5,12 +5,13 @@ from functools import partial
 from typing import Any
 
 from gpuflow_workers.devices.local import cpu_threads
-from gpuflow_workers.errors import Aborted
+from gpuflow_workers.errors import Aborted, described
 from gpuflow_workers.gang import Gang
 from gpuflow_workers.runtime import Runtime
 from gpuflow_workers.store import Job
 from gpuflow_workers.transports.solo import SoloTransport
 
+from ..dashboard.board import Board
 from .data import Resident
 from .gangs import GangBackend
 from .pumps import Pumps
@@ -24,16 +25,35 @@ class LocalBackend(GangBackend):
         self._runtime.set_budget(self.budget)
         self._runtime.transfers.stripes = self.stripes
         self._transport = SoloTransport(self._runtime.device)
+        self._board = Board()
+        self._running: Gang | None = None
 
     def launch(self, jobs: Sequence[Job], pumps: Pumps | None = None) -> list[Any]:
-        gang = Gang()
+        name, title = self._identify(jobs[0])
+        gang, board = Gang(name=name, title=title.shown), self._board
+        with self._runtime.device.lock:
+            board.submit(name, title, self.prefix, gang.members)
+            board.start(name)
+            self._running, ending = gang, ("done", "")
+            try:
+                return [self._perform(jobs[0], gang, pumps)]
+            except BaseException as error:
+                is_stopped = isinstance(error, Aborted | KeyboardInterrupt)
+                ending = ("cancelled", "") if is_stopped else ("failed", described(error))
+                raise
+            finally:
+                self._note_running()
+                self._running = None
+                board.end(name, *ending)
+
+    def _perform(self, job: Job, gang: Gang, pumps: Pumps | None) -> Any:
         inbox = gang.inbox
         self.background.on_cancel(partial(inbox.abort, Aborted("the sync point was cancelled")))
         try:
             if pumps:
                 stop = partial(inbox.abort, Aborted("a feed or a tap failed"))
                 pumps.start(lambda requests: [inbox.serve(*requests[0])], stop)
-            return [self._runtime.perform(jobs[0], gang, self._transport)]
+            return self._runtime.perform(job, gang, self._transport)
         finally:
             inbox.publish(None)
 
@@ -44,8 +64,23 @@ class LocalBackend(GangBackend):
     def release(self, key: str) -> None:
         self._runtime.release(key)
 
-    def stats(self) -> dict[str, dict[str, int]]:
+    def stats(self) -> dict[str, dict[str, float]]:
         return {"local": self._runtime.stats()}
+
+    def history(self) -> dict[str, Any]:
+        self._note_running()
+        return self._board.history()
+
+    def live_jobs(self) -> list[dict[str, Any]]:
+        self._note_running()
+        return self._board.live()
+
+    def conclude(self, outcome: str, converged: bool | None) -> None:
+        self._board.conclude(self._latest.job, outcome, converged)
+
+    def _note_running(self) -> None:
+        if gang := self._running:
+            self._board.note(gang.name, "local", gang.activity.snapshot())
 
     def close(self) -> None:
         self._runtime.release_all(self.prefix)

@@ -141,6 +141,7 @@ class RecoveringBackend(ClusterBackend):
                 message += (
                     f", from a checkpoint of {time.monotonic() - self._progress.saved_at:.1f} s ago"
                 )
+            self._tell_board("note_recovery", lost=lost, workers=self.ranks, message=message)
             warn(message)
 
     def launch(self, jobs: Sequence[Job], pumps: Pumps | None = None) -> list[Any]:

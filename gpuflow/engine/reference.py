@@ -50,7 +50,7 @@ class ReferenceBackend(Backend):
     def explain(self, program: Program, inputs: Sequence[Any]) -> str:
         return show(program)
 
-    def stats(self) -> dict[str, dict[str, int]]:
+    def stats(self) -> dict[str, dict[str, float]]:
         return {}
 
     def close(self) -> None:

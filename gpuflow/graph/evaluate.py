@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from gpuflow_workers.errors import described
+
 from ..engine.backend import Backend
 from ..engine.data import Chunked, Resident
 from ..engine.engine import backend_of
@@ -91,7 +93,9 @@ def _run(backend: Backend, wanted: Sequence[Value], fetch: bool) -> dict[Value, 
     try:
         results = backend.run(program, _as_data(inputs), positions)
     except CheckFailed as failure:
-        raise inputs[failure.code - 1].data.error from None
+        error = inputs[failure.code - 1].data.error
+        backend.conclude(described(error), converged=None)
+        raise error from None
     fetched = {}
     for value, (kept, fetched[value]) in zip(outputs, results, strict=True):
         value.data, value.node, value.depth = kept, None, 0

@@ -15,6 +15,7 @@ from ..ir.program import Loop, has_effect
 from . import build, indexing, trees
 from .array import Array, as_array, as_operand, as_value, hold
 from .evaluate import evaluate
+from .gauges import implied_gauges
 from .promotion import result_type
 from .tracing import Trace, current_condition, current_trace, only_if, tracing
 from .values import Type, Value, ancestry, apply, engine_of, flatten, input_var
@@ -101,6 +102,7 @@ def _counted_loop(
     steps = as_array(min(steps, MOST_STEPS) if type(steps) is int else steps)
     if steps.shape or steps.dtype.kind != "i":
         raise InputError(f"steps must be one whole number, not {steps.dtype}{list(steps.shape)}")
+    outer = current_trace()
 
     def go(count: Array, state: Any) -> Array:
         running = count < steps
@@ -109,7 +111,10 @@ def _counted_loop(
         if until is None:
             return running
         with only_if(as_value(running)):  # after the last step, Python would not call it
-            return running & ~_condition(until(state))
+            has_ended = _condition(until(state))
+        if (trace := current_trace()) and trace is not outer:
+            trace.gauges = trace.gauges or implied_gauges(as_value(has_ended))
+        return running & ~has_ended
 
     def body(carried: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
         _, count, old = carried
@@ -120,6 +125,8 @@ def _counted_loop(
     start: Any = (np.True_, Array(build.scalar(0, np.int64)), state)
     start, traced = _promote(body, start)
     start = (go(*start[1:]), *start[1:])
+    if not outer:
+        traced.trace.gauges["most_steps" if until else "steps"] = as_value(steps)
     ends = _loop_node(trees.leaves(start), traced, plain_steps, bool(until or current_condition()))
     _, count, state = trees.rebuild(start, ends)
     return count, state
@@ -176,16 +183,25 @@ def _condition(answer: Any) -> Array:
 def _loop_node(
     start: list[Array], body: _Body, steps: int | None, may_end_early: bool
 ) -> list[Array]:
-    """What the body uses from outside becomes further arguments."""
-    parameters, results = [x._value for x in body.parameters], body.results
+    """What the body uses from outside becomes further arguments.
+
+    The gauges join the state after its condition and its count.
+    """
+    gauges = body.trace.gauges
+    state = [
+        (a._value, p._value, r)
+        for a, p, r in zip(start, body.parameters, body.results, strict=True)
+    ]
+    state[2:2] = [_carried(value, body.trace) for value in gauges.values()]
+    firsts, parameters, results = map(list, zip(*state, strict=True))
     used = ancestry(results + body.trace.effects, lambda value: value.trace is body.trace)
     captured = [value for value in used if value.trace is not body.trace]
     inputs = {value: input_var(i, value) for i, value in enumerate(parameters + captured)}
     nodes = (value.node for value in used if value.node and value.trace is body.trace)
-    op = Loop(flatten(inputs, nodes, results))
-    args = [array._value for array in start] + captured
+    op = Loop(flatten(inputs, nodes, results), ("count", *gauges))
     outer = current_trace()
-    ends = apply(op, args, [(array.shape, array.dtype) for array in start], outer)
+    ends = apply(op, firsts + captured, [(value.shape, value.dtype) for value in firsts], outer)
+    del ends[2 : 2 + len(gauges)]
     if outer and has_effect(op):
         outer.effects.append(ends[0])
     for port in (value.data for value in captured):
@@ -194,6 +210,14 @@ def _loop_node(
         elif isinstance(port, Sink) and not outer:
             port.expect_a_run()
     return hold(ends, [array._weak for array in start])
+
+
+def _carried(gauge: Value, trace: Trace) -> tuple[Value, Value, Value]:
+    """Its first value, its parameter and its next value."""
+    parameter = Value((), gauge.dtype, gauge.engine, trace=trace)
+    if gauge.trace is trace:
+        return build.scalar(0, gauge.dtype), parameter, gauge
+    return gauge, parameter, parameter
 
 
 def _scan_length(rows: list[Value], steps: Any) -> tuple[Any, int]:

@@ -18,6 +18,8 @@ class Trace:
     is_open: bool = True
     effects: list[Any] = field(default_factory=list)
     """Values that the step must make even if its state does not use them."""
+    gauges: dict[str, Any] = field(default_factory=dict)
+    """By name, the values that show how far the loop has come."""
 
 
 _innermost: ContextVar[Trace | None] = ContextVar("trace", default=None)

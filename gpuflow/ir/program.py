@@ -30,6 +30,8 @@ class Loop(Op):
     """`while state[0]: state = body(*state, *captured)`. The arguments are the body's inputs."""
 
     body: Program
+    gauges: tuple[str, ...] = ()
+    """Names for the scalars that follow the condition in the state, which tell of its progress."""
     path: tuple[int, ...] = ()
     """In a resumable program, the position of each loop around it, and then its own."""
 

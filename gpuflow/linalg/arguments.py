@@ -8,6 +8,8 @@ import numpy as np
 from gpuflow_workers.devices.local import is_cupy
 from gpuflow_workers.errors import InputError
 
+from ..engine.engine import current_backend
+from ..engine.titles import algorithm
 from ..graph.array import Array
 from ..graph.hosts import is_lazy
 from ..graph.loops import MOST_STEPS
@@ -83,13 +85,20 @@ def refuse(argument: str, remedy: str) -> InputError:
     return InputError(f"gpuflow does not support {argument}: {remedy}")
 
 
-def delivered(results: list[Any], facts: list[Any], like: Any) -> tuple[list[Any], list[Any]]:
+def delivered(
+    name: str, results: list[Any], facts: list[Any], like: Any
+) -> tuple[list[Any], list[Any]]:
     """Runs a solver, as one gang. Its results come in the kind of `like`, and its facts as NumPy.
 
     Inside a loop both stay traced. Let go of all other arrays first, or the sync keeps them.
     """
     if current_trace():
         return results, facts
+    with algorithm(name):
+        return _computed(results, facts, like)
+
+
+def _computed(results: list[Any], facts: list[Any], like: Any) -> tuple[list[Any], list[Any]]:
     if isinstance(like, Array | Matrix | Operator) or is_lazy(like):
         persist(*results, *facts)
         results = [x.to_dask() for x in results] if is_lazy(like) else results
@@ -107,7 +116,13 @@ def _fetched(arrays: list[Any]) -> list[Any]:
     return [sync_out(*arrays)] if len(arrays) == 1 else list(sync_out(*arrays))
 
 
-def with_info(x: Array, *ending: Any, like: Any) -> tuple[Any, Any]:
+def with_info(name: str, x: Array, *ending: Any, like: Any) -> tuple[Any, Any]:
     """`ending` is what `Info` takes."""
-    (result,), facts = delivered([x], list(ending), like)
-    return result, TracedInfo(*facts) if current_trace() else Info.of(*facts)
+    (result,), facts = delivered(name, [x], list(ending), like)
+    return result, TracedInfo(*facts) if current_trace() else concluded(Info.of(*facts))
+
+
+def concluded(info: Info) -> Info:
+    """Makes it the outcome of the job that has just run."""
+    current_backend().conclude(info.ending, info.converged)
+    return info

@@ -32,7 +32,7 @@ def bicgstab(
         system = System(A, b, x0, M, rtol, atol, callback, residuals)
         ending = solved(system, _iterate, system.step_limit(maxiter))
         del system
-    return with_info(*ending, like=b)
+    return with_info("bicgstab", *ending, like=b)
 
 
 class _State(NamedTuple):

@@ -39,7 +39,7 @@ def cg(
         system = System(A, b, x0, M, rtol, atol, callback, residuals, columns=True)
         ending = solved(system, _iterate, system.step_limit(maxiter))
         del system
-    return with_info(*ending, like=b)
+    return with_info("cg", *ending, like=b)
 
 
 class _State(NamedTuple):

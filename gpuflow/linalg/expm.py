@@ -46,7 +46,7 @@ def expm_multiply(
     times = _grid(start, stop, num, endpoint) if gridded else None
     with deferred():
         results = [_action(A, B, times, traceA, callback)]
-    (result,), _ = delivered(results, [], like=B)
+    (result,), _ = delivered("expm", results, [], like=B)
     if times is None:
         return type(B)(result) if issparse(B) and not current_trace() else result
     if np.ndim(B) == 1:

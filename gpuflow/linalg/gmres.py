@@ -63,7 +63,7 @@ def gmres(
         ending = Cycles(system, restart, cycles, iterations, watch, compress).solved()
         ending = ending[:-1] if kind == "legacy" else ending
         del system
-    return with_info(*ending, like=b)
+    return with_info("gmres", *ending, like=b)
 
 
 def _callback_kind(callback: Any, kind: str | None) -> str:
@@ -99,6 +99,7 @@ class Cycles:
     def solved(self) -> tuple[Any, ...]:
         """The system's ending, and the cycles taken."""
         system, wide = self.system, self.system.dtype
+        system.most_iterations = self.most_iterations
         start = system.start(np.minimum(self.most_cycles, self.most_iterations))
         aim = system.eps.dtype.type(1)
         first = _Restart(start, system.precondition(start.r), aim, np.int64(0), np.False_)

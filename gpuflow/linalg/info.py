@@ -92,12 +92,16 @@ class Info(int):
         return Reason[self.reason.upper()], self.iterations, self.residual, int(self)
 
     @property
-    def summary(self) -> str:
-        """One line, with advice if it did not converge."""
+    def ending(self) -> str:
         ending = "converged" if self.converged else f"not converged ({self.reason})"
         if failed := sum(not column.converged for column in self.columns):
-            ending = f"{failed} of {len(self.columns)} columns {ending}"
-        line = f"{ending} after {self.iterations} iterations, residual {self.residual:.2e}"
+            return f"{failed} of {len(self.columns)} columns {ending}"
+        return ending
+
+    @property
+    def summary(self) -> str:
+        """One line, with advice if it did not converge."""
+        line = f"{self.ending} after {self.iterations} iterations, residual {self.residual:.2e}"
         return line if self.converged else f"{line}: {self.advice}"
 
     def __repr__(self) -> str:

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..graph.gauges import gauge
 from ..graph.loops import loop
 from ..graph.ports import tap
 from ..graph.sync import sync_in
 from ..graph.tracing import current_trace, deferred
 from .arguments import (
+    concluded,
     delivered,
     refuse,
     require_at_least_zero,
@@ -91,12 +93,14 @@ def lsqr(
         solver = _Solver(problem, (atol, btol, conlim), limit, calc_var, callback, residuals)
         results, facts = solver.ending(solver.solved())
         del problem, solver
-    (x, var), (istop, itn, *norms, reason, residual) = delivered(results, facts, like=b)
+    (x, var), (istop, itn, *norms, reason, residual) = delivered("lsqr", results, facts, like=b)
     if not current_trace():
         istop, itn, norms = int(istop), int(itn), list(map(float, norms))
     result = LsqrResult._make([x, istop, itn, *norms, var])
     ending = reason, itn, residual
-    result.info = TracedInfo(*ending) if current_trace() else Info(*ending).advised(_ADVICE)
+    result.info = (
+        TracedInfo(*ending) if current_trace() else concluded(Info(*ending)).advised(_ADVICE)
+    )
     return result
 
 
@@ -175,8 +179,9 @@ class _Solver:
             var = old.var + (d.conj() * d).real if self.calc_var else None
             if self.callback:
                 tap(self.callback, x * problem.unit)
+            gauge(relative := phibar / self.bnorm, most_iterations=self.limit)
             if self.residuals is not None:
-                tap(self.residuals.append, phibar / self.bnorm)
+                tap(self.residuals.append, relative)
 
             anorm = np.hypot(old.anorm, np.hypot(old.alpha, beta))
             dnorm = np.sqrt(old.dnorm * old.dnorm + dot(d, d).real)

@@ -52,7 +52,7 @@ def minres(
                 system.b = sync.check(is_hermitian(operator, system.dtype), system.b, error)
         ending = solved(system, _iterate, system.step_limit(maxiter, 5))
         del system, rhs
-    return with_info(*ending, like=b)
+    return with_info("minres", *ending, like=b)
 
 
 def _shifted(A: Operator, shift: Any) -> Any:

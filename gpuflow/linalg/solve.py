@@ -32,7 +32,7 @@ def _gmres(A: Operator, b: Any, x0: Any, maxiter: int, restart: int, **options: 
     """With `maxiter` in iterations, as the others have it."""
     with deferred():
         *ending, _ = Cycles(System(A, b, x0, **options), restart, maxiter, maxiter).solved()
-    return with_info(*ending, like=b)
+    return with_info("gmres", *ending, like=b)
 
 
 def _lsqr(
@@ -99,7 +99,7 @@ def solve(
         # An answer that is bound for this process must outlive a worker on its way.
         with checkpointed(not (isinstance(b, Array) or is_lazy(b))):
             x, info = _attempts(plan, operator, rhs, guess, limit, options)
-    (x,), _ = delivered([x[:, None] if np.shape(b)[1:] == (1,) else x], [], like=b)
+    (x,), _ = delivered("solve", [x[:, None] if np.shape(b)[1:] == (1,) else x], [], like=b)
     if not current_trace() and not info.converged:
         raise NotConverged("; ".join(map(_told, info.attempts)), x, info)
     return (x, info) if return_info else x

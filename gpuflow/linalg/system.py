@@ -7,6 +7,7 @@ import numpy as np
 
 from gpuflow_workers.errors import InputError
 
+from ..graph.gauges import gauge
 from ..graph.loops import loop
 from ..graph.ports import tap
 from .arguments import (
@@ -71,6 +72,7 @@ class System:
         self.A = as_square(A, "A", len(b))
         self.M = as_preconditioner(M, self.A)
         self._callback, self._residuals = callback, residuals
+        self.most_iterations: Any = None
 
         guess = _guess(x0, b, columns)
         dtype = self.A.result_dtype(np.result_type(b.dtype, getattr(guess, "dtype", b.dtype)))
@@ -83,6 +85,7 @@ class System:
         rtol, atol = setting(rtol, float), setting(atol, float)
         tolerance = np.maximum(rtol * self.size, atol / self.scale).astype(self.eps.dtype)
         self.tolerance = np.where(self.size > 0, tolerance, 0)
+        self._unit = np.where(self.size > 0, self.size, 1)
         self._x0 = None if isinstance(x0, np.ndarray) and not x0.any() else guess
 
     def step_limit(self, maxiter: Any, sweeps: int = 10) -> Any:
@@ -108,11 +111,14 @@ class System:
         return Attempt(x, r, residual, iterations, reason)
 
     def report(self, x: Any, residual: Any, when: Any = None) -> None:
-        """Tells the user of an iteration. What no one asked for is not computed."""
+        """Tells the user, and those who watch, of an iteration."""
         if self._callback and x is not None:
             tap(self._callback, x * self.scale, when=when)
-        if self._residuals is not None and residual is not None:
-            tap(self._residuals.append, self._relative(residual), when=when)
+        if residual is not None:
+            relative = self._relative(residual)
+            gauge(relative, self._relative(self.tolerance), self.most_iterations)
+            if self._residuals is not None:
+                tap(self._residuals.append, relative, when=when)
 
     def ending(self, end: Attempt) -> tuple[Any, Any, Any, Any]:
         """At the user's scale, where the answer may not exist."""
@@ -122,7 +128,7 @@ class System:
         return x, np.where(intact, end.reason, NAN), end.iterations, residual
 
     def _relative(self, residual: Any) -> Any:
-        return residual / np.where(self.size > 0, self.size, 1)
+        return residual / self._unit
 
 
 Method = Callable[[System, Attempt, Any, Any], Any]
@@ -147,6 +153,7 @@ def solved(system: System, method: Method, maxiter: Any) -> tuple[Any, Any, Any,
         new = system.judge(end.x, r, end.iterations, np.where(running, fault, last.reason), spent)
         return no_worse(new, last)
 
+    system.most_iterations = maxiter
     end = loop(attempt, system.start(maxiter), steps=maxiter, until=has_ended)
     return system.ending(end)
 

@@ -153,7 +153,7 @@ def test_progress_is_shown_on_a_terminal():
         ).returncode
         == 0
     )
-    assert b"solve: 0 iterations" in os.read(screen, 4096)
+    assert b"starting" in os.read(screen, 4096)
     os.close(screen)
     os.close(terminal)
 

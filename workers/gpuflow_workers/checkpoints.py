@@ -64,7 +64,8 @@ class Checkpoints:
         turns = min(spacing / turn, _GROWTH * self._turns, _MOST_TURNS)
         agreed, self._turns = self._least([is_due, max(turns, 1)], drain)
         if agreed:
-            self._save(loops)
+            with self._gang.activity.spending("copy"):
+                self._save(loops)
         self._turns_left, self._voted_at = self._turns, time.monotonic()
 
     def _least(self, words: list[float], drain: Callable[[], None]) -> list[int]:

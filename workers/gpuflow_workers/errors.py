@@ -1,5 +1,6 @@
 """The errors that users catch. They live here so that workers can raise them too."""
 
+import traceback
 from typing import Any
 
 
@@ -34,3 +35,9 @@ class NotConverged(Error):
 
 class Aborted(Error):
     """This rank stopped because its gang failed elsewhere."""
+
+
+def described(error: BaseException) -> str:
+    """One short line, for a job's outcome."""
+    (first, *_) = traceback.format_exception_only(error)
+    return " ".join(first.removeprefix(f"{type(error).__module__}.").split())[:200]

@@ -9,8 +9,9 @@ from .codegen.launches import Launches, launches
 from .codegen.merging import merge
 from .codegen.source import Buffer, Routine, Source
 from .codegen.user_kernels import emit_launch
+from .costs import halo_bytes, label, most_rows, traffic
 from .devices.base import Device, Recording
-from .ir import Pick
+from .ir import Pick, Var
 from .kernels.faults import FAULT_WORDS
 from .kernels.ir import Function
 from .lru import Recent
@@ -22,11 +23,13 @@ from .plan import (
     Segment,
     Transfer,
     UserKernel,
+    loops_of,
     segments_of,
     steps_of,
 )
 from .prepared import PreparedMatrix
 from .splits import Split
+from .timeline import STAMP, STAMP_BYTES
 
 _ENDLESS = 1 << 62
 KEPT_GRAPHS = 32
@@ -61,8 +64,19 @@ class Executable:
             self._add_scratch,
             self._table,
         )
+
+        def part_bytes(matrix: Var, part: str) -> int:
+            return sum(array.nbytes for array in surroundings.format_of(matrix, part).arrays)
+
+        self.rows, self.halo_bytes = most_rows(plan, rank), halo_bytes(plan, rank)
+        self.labels = {id(step): label(step) for step in steps_of(plan.body)}
+        self.traffic: dict[int, int] = {}
+        """By the id of a segment, the bytes that it moves."""
+        self.stamps = self._add_scratch(STAMP_BYTES) if any(loops_of(plan.body)) else None
         self._launches: dict[int, Launches] = {}
         for segment in segments_of(plan.body):
+            steps = steps_of((segment,))
+            self.traffic[id(segment)] = sum(traffic(step, rank, part_bytes) for step in steps)
             for placed in segment.steps:
                 if not isinstance(placed.step, Transfer):
                     beside = None if placed.beside is None else segment.steps[placed.beside].step
@@ -70,7 +84,8 @@ class Executable:
                     self._launches[id(placed.step)] = self._emit(placed.step, beside, surroundings)
         self._named: dict[int, list[int]] = {}
         routines = [routine for early, late in self._launches.values() for routine in early + late]
-        device.load(r.code for r in [*routines, self.enter, self.advance] if isinstance(r, Routine))
+        routines += [self.enter, self.advance, STAMP] if self.stamps else []
+        device.load(routine.code for routine in routines if isinstance(routine, Routine))
 
     def _emit(
         self, step: Kernel | UserKernel | Merged, beside: Transfer | None, around: Surroundings

@@ -5,24 +5,26 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from .checkpoints import Checkpoints, Schedule
 from .codegen.source import LibraryCall, Routine
+from .costs import label
 from .devices.base import Device, Event, Recording
 from .errors import WorkerLost
 from .executable import KEPT_GRAPHS
 from .frame import Frame
 from .gang import Gang
+from .gauges import read_gauges
 from .host_steps import HostSteps
 from .ir import Var
 from .kernels.faults import raise_fault
 from .lru import Recent
 from .messages import messages
-from .plan import Block, HostCall, Repeat, Segment, Transfer
+from .plan import Block, HostCall, Placed, Repeat, Segment, Transfer
 from .ports import Ports
 from .replay import Reports
 from .streams import StreamPool
+from .timeline import EARLY_END, END, LATE_START, START, Sampler, Stamps
 from .transports.base import Transport
 
 
@@ -45,9 +47,15 @@ class Executor:
         self._streams = streams
         self._gang = gang
         self._transport = transport
-        self._limits = Reports(device, 1, transport.wait)
-        self._cell = device.pinned(1, np.complex128)
+        self._activity = gang.activity
+        self._reports = Reports(device, frame.cell_words, transport.wait)
+        self._cells = device.pinned(frame.cell_words, np.int64)
         self._limit = frame.addresses[executable.limit.index]
+        stamps = frame.addresses[executable.stamps.index] if executable.stamps else 0
+        self._sampler = sampler = Sampler(device, transport, gang.activity, stamps)
+        gang.activity.exchanges_waited = lambda: (
+            sampler.waited if (waited := transport.waited()) is None else waited
+        )
         # NCCL's abort waits for the graphs that hold its calls, so those end with the gang.
         self._graphs: Recent[Recording] = (
             Recent(KEPT_GRAPHS) if gang.size > 1 else executable.graphs
@@ -72,33 +80,46 @@ class Executor:
         try:
             self._block(self._executable.plan.body, repeated=False)
             self._drain()
+            self._sampler.collect()
         except Exception as error:
             if not isinstance(error, WorkerLost):
                 self._ports.flush()
             raise
         self._ports.flush()
 
-    def _block(self, block: Block, repeated: bool) -> None:
+    def _block(self, block: Block, repeated: bool, stamps: Stamps | None = None) -> None:
         capturable = self._transport.capturable
         for item in block:
             match item:
-                case Segment() if repeated and item.is_capturable(capturable):
-                    self._replay(item, 1, partial(self._segment, item))
                 case Segment():
-                    self._segment(item)
+                    launches = partial(self._segment, item, stamps=stamps)
+                    if repeated and item.is_capturable(capturable):
+                        self._replay(item, 1, launches, stamps)
+                    else:
+                        launches()
+                    self._activity.reading.bytes_moved += self._executable.traffic[id(item)]
                 case HostCall():
-                    self._host_steps().perform(item)
-                case Repeat((Segment() as segment,)) if item.is_replayable(capturable):
-                    self._replay_loop(item, segment)
+                    self._host_call(item, stamps)
                 case Repeat():
-                    self._drive_loop(item)
+                    self._loop(item)
+
+    def _host_call(self, call: HostCall, stamps: Stamps | None) -> None:
+        if stamps:
+            stamps.take(call, START, self._device.stream)
+        with self._device.named(label(call)):
+            self._host_steps().perform(call)
+        if stamps:
+            stamps.take(call, END, self._device.stream)
 
     def _host_steps(self) -> HostSteps:
         """Not kept, since a cycle through its callbacks would keep the frame's memory."""
         frame, ports = self._frame, self._ports
-        return HostSteps(frame, ports, self._device, self._gang, self._drain, self._scalar)
+        steps = self._drain, self._scalar, bool(self._loops)
+        return HostSteps(frame, ports, self._device, self._gang, *steps)
 
-    def _segment(self, segment: Segment, limit: int = 0, position: int = 0) -> None:
+    def _segment(
+        self, segment: Segment, limit: int = 0, position: int = 0, stamps: Stamps | None = None
+    ) -> None:
         """Queues the steps on their streams, which fork from stream 0 and join it again."""
         streams, steps = self._streams, segment.steps
         side_streams = sorted({placed.stream for placed in steps} - {0})
@@ -109,7 +130,12 @@ class Executor:
         events: dict[int, Event] = {}
         travelling: list[int] = []
 
+        def stamp(placed: Placed, which: int) -> None:
+            if stamps:
+                stamps.take(placed, which, streams[placed.stream], limit)
+
         def end(index: int) -> None:
+            stamp(steps[index], END)
             if index in awaited:
                 events[index] = streams.mark(steps[index].stream)
 
@@ -124,17 +150,21 @@ class Executor:
                 finish_transfer()
             for earlier in placed.after:
                 streams.follow(placed.stream, events[earlier])
-            if isinstance(step, Transfer):
-                gang = self._gang
-                self._transport.start(*messages(step, self._frame, gang.rank, gang.size), stream)
-                travelling.append(index)
-                continue
-            early, late = self._executable.launches(step)
-            self._launch(early, stream, limit, position)
-            if placed.beside is not None:
-                finish_transfer()
-                streams.follow(placed.stream, events[placed.beside])
-            self._launch(late, stream, limit, position)
+            stamp(placed, START)
+            with self._device.named(self._executable.labels[id(step)]):
+                if isinstance(step, Transfer):
+                    rank, ranks = self._gang.rank, self._gang.size
+                    self._transport.start(*messages(step, self._frame, rank, ranks), stream)
+                    travelling.append(index)
+                    continue
+                early, late = self._executable.launches(step)
+                self._launch(early, stream, limit, position)
+                if placed.beside is not None:
+                    stamp(placed, EARLY_END)
+                    finish_transfer()
+                    streams.follow(placed.stream, events[placed.beside])
+                    stamp(placed, LATE_START)
+                self._launch(late, stream, limit, position)
             end(index)
         finish_transfer()
         for stream in side_streams:
@@ -152,7 +182,9 @@ class Executor:
                 self._device.launch(routine, [limit, position, *known], stream)
             self._metrics.launches += not self._capturing
 
-    def _replay(self, segment: Segment, iterations: int, launches: Callable[[], None]) -> None:
+    def _replay(
+        self, segment: Segment, iterations: int, launches: Callable[[], None], stamps: Stamps | None
+    ) -> None:
         """Launches a graph. It holds nothing but addresses, so they tell whether it is current."""
 
         def capture() -> Recording:
@@ -164,61 +196,87 @@ class Executor:
 
         addresses = [self._frame.addresses[b] for b in self._executable.buffers_named(segment)]
         self._gang.inbox.raise_if_aborted()
-        self._graphs.get((id(segment), iterations, *addresses), capture).launch(self._device.stream)
+        key = id(segment), iterations, stamps and stamps.address, *addresses
+        self._graphs.get(key, capture).launch(self._device.stream)
         self._metrics.graphs_replayed += 1
+
+    def _loop(self, loop: Repeat) -> None:
+        if not self._loops:
+            self._activity.begin_steps()
+        self._loops.append(loop)
+        with self._device.named("loop"):
+            match loop.body:
+                case (Segment() as segment,) if loop.is_replayable(self._transport.capturable):
+                    self._replay_loop(loop, segment)
+                case _:
+                    self._drive_loop(loop)
+        self._loops.pop()
 
     def _replay_loop(self, loop: Repeat, segment: Segment) -> None:
         """Every rank sees the same limits, and so launches the same number of runs."""
         device, executable, length = self._device, self._executable, loop.run_length
-        checkpoints = self._checkpoints
+        frame, checkpoints = self._frame, self._checkpoints
 
-        def one_run() -> None:
+        def launches(stamps: Stamps | None) -> None:
             for position in range(length):
-                self._segment(segment, self._limit, position)
-                self._frame.swap(loop.swaps)
+                self._segment(segment, self._limit, position, None if position else stamps)
+                frame.swap(loop.swaps)
             device.launch(executable.advance, [self._limit, length], device.stream)
 
-        device.launch(
-            executable.enter, [self._limit, 0, self._frame.address(loop.go)], device.stream
-        )
-        run = partial(self._replay, segment, length, one_run)
+        def run() -> None:
+            stamps = self._sampler.turn(loop, length)
+            self._replay(segment, length, partial(launches, stamps), stamps)
+            if stamps:
+                self._sampler.fetch(stamps)
 
-        def counted(limit: int) -> int:
-            self._metrics.iterations += length + min(int(limit), 0)
+        def has_ended(cells: np.ndarray) -> bool:
+            limit = int(cells[(self._limit - frame.first_cell) // 8])
+            if limit <= 0 and limit % 2:
+                frame.swap(loop.swaps)
+            iterations = length + min(limit, 0)
+            self._activity.reading.bytes_moved += iterations * executable.traffic[id(segment)]
+            self._count(iterations, cells, is_innermost=True)
             self._raise_fault()
-            return limit
+            return limit <= 0
 
+        device.launch(executable.enter, [self._limit, 0, frame.address(loop.go)], device.stream)
         while True:
-            for (limit,) in self._limits.after_each(run, self._limit):
-                if counted(limit) <= 0 or (checkpoints and checkpoints.count_turn()):
+            for cells in self._reports.after_each(run, frame.first_cell):
+                if has_ended(cells):
+                    return
+                if checkpoints and checkpoints.count_turn():
                     break
-            # One more run is queued, and the loop may end within it.
-            if limit <= 0 or (limit := counted(self._word(self._limit, np.int64))) <= 0:
-                break
+            if has_ended(self._read_cells()):  # one more run was queued
+                return
             assert checkpoints
-            checkpoints.vote([*self._loops, loop], self._drain)
-        if limit % 2:
-            self._frame.swap(loop.swaps)
+            checkpoints.vote(self._loops, self._drain)
 
     def _drive_loop(self, loop: Repeat) -> None:
-        innermost = not any(isinstance(item, Repeat) for item in loop.body)
-        self._loops.append(loop)
-        while self._scalar(loop.go):
+        is_innermost = not any(isinstance(item, Repeat) for item in loop.body)
+        self._count(0, cells := self._read_cells(), is_innermost)
+        while self._frame.scalar(cells, loop.go):
             if self._checkpoints and self._checkpoints.count_turn():
                 self._checkpoints.vote(self._loops, self._drain)
-            self._block(loop.body, repeated=True)
+            stamps = self._sampler.turn(loop, 1) if is_innermost else None
+            self._block(loop.body, True, stamps)
+            if stamps:
+                self._sampler.fetch(stamps)
             self._frame.swap(loop.swaps)
-            self._metrics.iterations += innermost
-        self._loops.pop()
+            self._count(1, cells := self._read_cells(), is_innermost)
+
+    def _count(self, iterations: int, cells: np.ndarray, is_innermost: bool) -> None:
+        self._metrics.iterations += iterations * is_innermost
+        self._activity.reading.iterations += iterations * is_innermost
+        read_gauges(self._loops, iterations, self._frame, cells, self._activity)
 
     def _scalar(self, var: Var) -> Any:
-        return self._word(self._frame.address(var), var.dtype)
+        return self._frame.scalar(self._read_cells(), var)
 
-    def _word(self, address: int, dtype: DTypeLike) -> Any:
-        cell = self._cell.view(dtype)
-        self._device.copy(cell.ctypes.data, address, cell.itemsize)
+    def _read_cells(self) -> np.ndarray:
+        """All the scalars, once the queued work has ended. The next call overwrites them."""
+        self._device.copy(self._cells.ctypes.data, self._frame.first_cell, self._cells.nbytes)
         self._drain()
-        return cell[0]
+        return self._cells
 
     def _drain(self) -> None:
         self._transport.wait(self._streams.record(0))

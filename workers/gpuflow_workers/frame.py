@@ -71,11 +71,12 @@ class Frame:
                 self.objects[index] = device.empty(nbytes, np.uint8)
         self._cells = device.to_device(cells)
 
-        self._first_cell = device.address(self._cells)
+        self.first_cell = device.address(self._cells)
+        self.cell_words = cells.nbytes // 8
         self.addresses = [
             device.address(held)
             if isinstance(held, device.xp.ndarray)
-            else self._first_cell + _CELL * index
+            else self.first_cell + _CELL * index
             for index, held in enumerate(self.objects)
         ]
 
@@ -98,6 +99,10 @@ class Frame:
             self.addresses[a], self.addresses[b] = self.addresses[b], self.addresses[a]
             self.objects[a], self.objects[b] = self.objects[b], self.objects[a]
 
+    def scalar(self, cells: np.ndarray, var: Var) -> Any:
+        """From the host's copy of all the scalars."""
+        return np.frombuffer(cells, var.dtype, 1, self.address(var) - self.first_cell)[0]
+
     def read(self, variables: Sequence[Var]) -> list[np.ndarray]:
         """This rank's part of each variable, on the host."""
         if not all(var.shape for var in variables):
@@ -105,7 +110,7 @@ class Frame:
         return [
             unflatten(self._transfers.to_host(self[var]), var, self._rank)
             if var.shape
-            else cells[(self.address(var) - self._first_cell) // _CELL].view(var.dtype)[0, ...]
+            else np.asarray(self.scalar(cells, var))
             for var in variables
         ]
 

@@ -10,6 +10,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from .activity import Activity
 from .errors import WorkerLost
 
 
@@ -102,6 +103,9 @@ class Gang:
     """Queues bytes for the member at an address. They arrive in order."""
     name: str = ""
     """No other gang has it."""
+    title: str = "gpuflow"
+    """For a profiler."""
+    activity: Activity = field(default_factory=Activity)
 
     @property
     def size(self) -> int:
@@ -119,7 +123,8 @@ class Gang:
         queue = self.inbox.queue(peer)
         self.inbox.raise_if_aborted()
         try:
-            data = queue.get(timeout=self.timeout)
+            with self.activity.spending("peer"):
+                data = queue.get(timeout=self.timeout)
         except Empty:
             raise self.timed_out(f"worker {self.members[peer]}") from None
         self.inbox.raise_if_aborted()

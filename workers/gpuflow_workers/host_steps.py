@@ -23,10 +23,12 @@ class HostSteps:
         gang: Gang,
         drain: Callable[[], None],
         scalar: Callable[[Var], Any],
+        is_in_loop: bool,
     ) -> None:
         self._frame, self._ports, self._device, self._gang = frame, ports, device, gang
         self._drain, self._scalar = drain, scalar
-        self._metrics = device.metrics
+        self._metrics, self._activity = device.metrics, gang.activity
+        self._is_in_loop = is_in_loop
 
     def perform(self, call: HostCall) -> None:
         """After a failed check it does nothing, and its results are zero."""
@@ -59,7 +61,8 @@ class HostSteps:
         else:
             args = self._frame.read(call.args[1:])
             self._metrics.bytes_out += sum(arg.nbytes for arg in args)
-            values = call_on_host(self._frame[call.args[0]], args, call.results)
+            with self._activity.spending("host"):
+                values = call_on_host(self._frame[call.args[0]], args, call.results)
             self._gang.broadcast(values)
         for var, value in zip(call.results, values, strict=True):
             self._frame.write(var, value)
@@ -71,18 +74,30 @@ class HostSteps:
         if len(targets[0]):
             self._drain()
             blocks = [frame.view(v).copy() if v.shape else self._scalar(v) for v in args]
-            call_on_blocks(frame[function], blocks, targets, self._device.xp)
+            with self._activity.spending("host"):
+                call_on_blocks(frame[function], blocks, targets, self._device.xp)
 
     def _consume(self, call: HostCall, op: Consume) -> None:
         frame, (seed, ids, *args) = self._frame, call.args
         fields, shared = op.operands([frame.view(v) if v.shape else self._scalar(v) for v in args])
         word = int(self._scalar(seed))
+        if not self._is_in_loop:
+            self._activity.begin_steps()
         rounds = Rounds(self._device, op.recipe, fields, shared, word, op.debugging, frame[ids])
-        stats = rounds.run(frame.executable.graphs, self._wait)
+        self._metrics.queue_capacity = rounds.capacity
+        try:
+            stats = rounds.run(frame.executable.graphs, self._wait, self._note_queue)
+        finally:
+            self._metrics.queue_units = self._metrics.queue_capacity = 0
         for name, result in zip(op.written, call.results, strict=True):
             frame.view(result)[...] = fields[name]
         self._metrics.unit_rounds += stats.rounds
         self._metrics.unit_runs += stats.runs
+
+    def _note_queue(self, resident: int, finished: int, units: int) -> None:
+        self._metrics.queue_units = resident
+        if not self._is_in_loop:
+            self._activity.reach(finished, units)
 
     def _wait(self, event: Event) -> None:
         event.synchronize()

@@ -1,10 +1,12 @@
 """The one record of what a worker has done."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 
 @dataclass
 class Metrics:
+    """Counters, and then from `array_bytes` on, the values of the moment."""
+
     gangs: int = 0
     iterations: int = 0
     """Steps of innermost loops."""
@@ -31,7 +33,32 @@ class Metrics:
     bytes_prepared: int = 0
     """Bytes of matrices sent to the device for their first build; then `bytes_rebuilt`."""
     bytes_rebuilt: int = 0
+    bytes_moved: int = 0
+    """Between kernels and the device's memory; see `costs`."""
+    compute_seconds: float = 0
+    """This and the next seven divide the time in gangs; see `activity`."""
+    peer_seconds: float = 0
+    host_seconds: float = 0
+    feed_seconds: float = 0
+    tap_seconds: float = 0
+    copy_seconds: float = 0
+    compile_seconds: float = 0
+    prepare_seconds: float = 0
+
     array_bytes: int = 0
-    """What resident arrays hold now; and prepared matrices, in `matrix_bytes`."""
+    """What resident arrays hold; then prepared matrices, and the running plan."""
     matrix_bytes: int = 0
+    working_bytes: int = 0
     budget_bytes: int = 0
+    rows: int = 0
+    """This and the next two are of the latest plan that had a matrix or a loop."""
+    entries: int = 0
+    halo_bytes: int = 0
+    queue_units: int = 0
+    queue_capacity: int = 0
+    feed_items: int = 0
+    tap_items: int = 0
+
+
+_NAMES = [field.name for field in fields(Metrics)]
+GAUGES = frozenset(_NAMES[_NAMES.index("array_bytes") :])

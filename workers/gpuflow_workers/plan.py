@@ -152,6 +152,10 @@ class Repeat:
     """Where the loop is in its program, if that can be resumed from a checkpoint."""
     state: tuple[Var, ...]
     captured: tuple[Var, ...]
+    gauges: Mapping[str, Var]
+    """By name, the scalars of the state that tell how far the loop has come."""
+    seconds: float
+    """A rough guess of an iteration on a GPU."""
 
     def is_replayable(self, with_transfers: bool) -> bool:
         first, *rest = self.body

@@ -14,12 +14,13 @@ from distributed.core import error_message
 from distributed.protocol import Serialize, to_serialize
 
 from .caller import Caller
-from .errors import Aborted, Unreachable, WorkerLost
+from .errors import Aborted, Unreachable, WorkerLost, described
 from .gang import Gang, Inbox
 from .ir import Var
 from .jobs.run import read
 from .metrics import Metrics
 from .post import Post
+from .pulse import Pulse
 from .runtime import Runtime
 from .store import Job
 from .transports.links import Links
@@ -36,6 +37,7 @@ class Ticket:
     """One rank's place in an admitted gang."""
 
     name: str
+    title: str
     attempt: int
     epoch: int
     """How many gangs have failed on the cluster."""
@@ -84,6 +86,7 @@ class RankPlugin(WorkerPlugin):
         self._post = Post(worker, self._inbox)
         self._links = Links()
         self._caller = Caller()
+        self._pulse = Pulse(worker)
         self._is_holding = False
         self._port_threads = ThreadPoolExecutor(_MOST_PORTS, "gpuflow-port")
         worker.handlers.update(
@@ -99,6 +102,7 @@ class RankPlugin(WorkerPlugin):
         self._port_threads.shutdown(wait=False)
         self._post.close()
         self._caller.close()
+        self._pulse.close()
 
     def release(self, keys: Sequence[str] = (), prefix: str | None = None) -> None:
         for runtime in list(self.runtimes.values()):
@@ -136,15 +140,20 @@ class RankPlugin(WorkerPlugin):
             )
             runtime.transfers.stripes = ticket.stripes
             post = partial(self._post.send, ticket.epoch, ticket.attempt, ticket.rank)
-            gang = Gang(ticket.rank, ticket.members, ticket.timeout, inbox, post, ticket.name)
-            transport = self._links.open(ticket.transport, ticket.epoch, runtime.device, gang)
+            names = ticket.name, ticket.title
+            gang = Gang(ticket.rank, ticket.members, ticket.timeout, inbox, post, *names)
             args = [
                 self._caller.bound(arg, inbox, runtime.device.active)
                 if callable(arg)
                 else awaited.get(at, arg)
                 for at, arg in enumerate(job.args)
             ]
-            return runtime.perform(Job(job.function, tuple(args)), gang, transport)
+            self._pulse.follow(runtime, gang)
+            try:
+                transport = self._links.open(ticket.transport, ticket.epoch, runtime.device, gang)
+                return runtime.perform(Job(job.function, tuple(args)), gang, transport)
+            finally:
+                self._worker.loop.add_callback(self._pulse.send, gang)
 
     def _inbox(self, attempt: int) -> Inbox:
         if attempt >= self._latest:
@@ -178,7 +187,7 @@ def run_rank(ticket: Ticket, awaited: dict[int, Any]) -> Any:
         return worker.plugins[NAME].perform(ticket, awaited)
     except Exception as error:
         failed = {"op": "gpuflow-failed", "attempt": ticket.attempt, "rank": ticket.rank}
-        worker.loop.add_callback(worker.batched_send, failed)
+        worker.loop.add_callback(worker.batched_send, failed | {"error": described(error)})
         failure = Failure(error_message(error)["exception"].data)
         error.__traceback__ = error.__context__ = None  # the inbox would keep the run's memory
         return failure
@@ -194,7 +203,7 @@ def read_rows(device: str, address: str, key: str, var: Var, rank: int) -> np.nd
     return read(worker.plugins[NAME].runtimes[device], key, var, rank)
 
 
-def worker_stats(device: str, released: list[str], dask_worker: Any) -> dict[str, int]:
+def worker_stats(device: str, released: list[str], dask_worker: Any) -> dict[str, float]:
     dask_worker.plugins[NAME].release(released)
     runtime = dask_worker.plugins[NAME].runtimes.get(device)
     return runtime.stats() if runtime else asdict(Metrics())

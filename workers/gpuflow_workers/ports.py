@@ -104,7 +104,13 @@ class Ports:
     def _close(self) -> None:
         with self._changed:
             self._closed = True
-            self._changed.notify_all()
+            self._notify()
+
+    def _notify(self) -> None:
+        metrics, is_open = self._device.metrics, not self._closed
+        metrics.feed_items = is_open * sum(slot is not None for slot in chain(*self._fed.values()))
+        metrics.tap_items = is_open * len(self._tapped)
+        self._changed.notify_all()
 
     # The client's side. Once the run is over, however it ended, these do nothing.
 
@@ -122,7 +128,7 @@ class Ports:
         with self._changed:
             if not self._closed:
                 self._fed[port].append(slot)
-                self._changed.notify_all()
+                self._notify()
                 return True
         if slot:
             slot.settle()
@@ -132,7 +138,7 @@ class Ports:
         """The next tap. Asking for it also says that the one before has been dealt with."""
         with self._changed:
             self._client_waits = True
-            self._changed.notify_all()
+            self._notify()
             self._changed.wait_for(lambda: self._closed or self._tapped)
             if self._closed:
                 return None
@@ -142,7 +148,7 @@ class Ports:
         pieces = list(map(self._piece, carried(self._calls[port]), slot.arrays))
         with self._changed:
             self._free[port].append(slot)
-            self._changed.notify_all()
+            self._notify()
         return Tapped(port, pieces)
 
     def _piece(self, var: Var, array: Any) -> Piece | None:
@@ -157,7 +163,7 @@ class Ports:
 
     def receive(self, call: HostCall) -> None:
         device, frame, port = self._device, self._frame, self._port(call)
-        self._await(lambda: self._fed[port], "a feed")
+        self._await(lambda: self._fed[port], "feed")
         slot = self._fed[port].popleft()
         if slot is None:
             raise FeedEnded(port)
@@ -174,22 +180,22 @@ class Ports:
         slot.copies = [device.mark(device.stream)]
         with self._changed:
             self._free[port].append(slot)
-            self._changed.notify_all()
+            self._notify()
 
     def send(self, call: HostCall) -> None:
         device, port = self._device, self._port(call)
-        self._await(lambda: self._free[port], "a tap")
+        self._await(lambda: self._free[port], "tap")
         slot = self._free[port].popleft()
         for var, array in zip(carried(call), slot.arrays, strict=True):
             device.copy(device.address(array), self._frame.address(var), array.nbytes)
         slot.copies = [device.mark(device.stream)]
         with self._changed:
             self._tapped.append((port, slot))
-            self._changed.notify_all()
+            self._notify()
 
     def flush(self) -> None:
         """Waits until the client has dealt with every tap."""
-        self._await(lambda: self._client_waits and not self._tapped, "a tap")
+        self._await(lambda: self._client_waits and not self._tapped, "tap")
 
     def _port(self, call: HostCall) -> int:
         return self._frame.executable.plan.buffer_of[call.args[0].id]
@@ -199,6 +205,7 @@ class Ports:
         patience = min(gang.timeout, threading.TIMEOUT_MAX)
         with self._changed:
             while not (self._closed or ready()):
-                if not self._changed.wait(patience):
-                    raise gang.timed_out(whom)
+                with gang.activity.spending(whom):
+                    if not self._changed.wait(patience):
+                        raise gang.timed_out(f"a {whom}")
         gang.inbox.raise_if_aborted()

@@ -23,6 +23,7 @@ class PreparedMatrix:
     format: str
     """The one that was asked for."""
     parts: dict[str, CSRCache] = field(default_factory=dict)
+    entries: int = 0
     built: int = 0
     """Tells one build from another, since compiled plans hold their addresses."""
     used: int = 0

@@ -141,7 +141,7 @@ class Rounds:
         self.fields = fields
         self._device, self._recipe, self._shared, self._ids = device, recipe, shared, ids
         self._units = count_units(fields)
-        self._capacity = capacity = capacity_for(recipe, self._units, device)
+        self.capacity = capacity = capacity_for(recipe, self._units, device)
         arguments = [as_argument(name, array) for name, array in fields.items()]
         arguments += map(as_argument, argument_names(recipe.step, len(shared)), shared)
         forms: list[Form] = [form for form, _ in arguments]
@@ -193,7 +193,13 @@ class Rounds:
             arguments = routine.resolved(self._words[number % 2])
             self._device.launch(routine, [0, 0, *arguments], self._device.stream)
 
-    def run(self, graphs: Recent[Recording], wait: Callable[[Event], None] | None = None) -> Stats:
+    def run(
+        self,
+        graphs: Recent[Recording],
+        wait: Callable[[Event], None] | None = None,
+        note: Callable[[int, int, int], None] | None = None,
+    ) -> Stats:
+        """`note` gets the number of units that are resident, that have finished, and of all."""
         device = self._device
         if not self._units:
             return Stats()
@@ -208,7 +214,10 @@ class Rounds:
             lambda: graph.launch(device.stream), device.address(self._tally)
         )
         try:
-            tally = next(filter(self._has_ended, tallies))
+            while not self._has_ended(tally := next(tallies)):
+                if note:
+                    finished = tally[Tally.NEXT] - tally[Tally.SURVIVORS]
+                    note(int(tally[Tally.RANKED]), int(finished), self._units)
         finally:
             device.stream.synchronize()
         rounds, runs, moves, offered = tally[Tally.ROUNDS : Tally.OFFERED + 1].tolist()

@@ -1,13 +1,14 @@
 """A store with a device: its streams, its prepared matrices and its memory budget."""
 
 import gc
+import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from typing import Any, TypeVar
 
 import numpy as np
 
+from .activity import Activity
 from .devices import open_device
 from .errors import OutOfMemory
 from .executable import Executable
@@ -37,6 +38,10 @@ class Runtime(Store):
         self.snapshots = Snapshots(self.device, self.transfers)
         self._kinds += [self.cache.matrices, self.snapshots]
         self._name = "this process"
+        self._running: Activity | None = None
+        self._counted: dict[str, float] = {}
+        """What the metrics have taken so far of the running gang's activity."""
+        self._counting = threading.Lock()
 
     def set_budget(self, nbytes: int | None, sharers: int = 1) -> None:
         """By default, an equal part of the device for each rank that shares it."""
@@ -52,9 +57,14 @@ class Runtime(Store):
             self.metrics.gangs += 1
             self._name = f"worker {gang.members[gang.rank]}" if gang.post else "this process"
             before = self.held()
+            self._follow(gang.activity)
             try:
-                return job.perform(Rank(self, gang, transport))
+                with self.device.named(gang.title):
+                    return job.perform(Rank(self, gang, transport))
             finally:
+                gang.activity.end()
+                self._follow(None)
+                self.metrics.working_bytes = 0
                 if gang.inbox.is_aborted:  # the client may have released these keys already
                     for key in self.held() - before:
                         self.release(key)
@@ -108,7 +118,24 @@ class Runtime(Store):
     def _array_bytes(self) -> int:
         return sum({id(array): array.nbytes for array in list(self.arrays.values())}.values())
 
-    def stats(self) -> dict[str, int]:
+    def _follow(self, activity: Activity | None) -> None:
+        with self._counting:
+            self._count()
+            self._running, self._counted = activity, {}
+
+    def _count(self) -> None:
+        """An estimate of waiting can take time back from computing, but a counter must not fall."""
+        if self._running:
+            totals = {f"{doing}_seconds": x for doing, x in self._running.seconds().items()}
+            totals["bytes_moved"] = self._running.reading.bytes_moved
+            for name, total in totals.items():
+                if (more := total - self._counted.get(name, 0)) > 0:
+                    self._counted[name] = total
+                    vars(self.metrics)[name] += more
+
+    def stats(self) -> dict[str, float]:
+        with self._counting:
+            self._count()
         self.metrics.array_bytes = self._array_bytes() + self.snapshots.nbytes()
         self.metrics.matrix_bytes = self.cache.nbytes()
-        return asdict(self.metrics)
+        return dict(vars(self.metrics))

@@ -9,6 +9,7 @@ from scipy.sparse.linalg import ArpackNoConvergence
 
 from gpuflow_workers.errors import InputError, NotConverged
 
+from ...graph.gauges import gauge
 from ...graph.ports import tap
 from ...graph.sync import check
 from ...graph.tracing import current_trace, deferred
@@ -70,6 +71,7 @@ def eigsh(
         raise InputError(f"which must be one of {', '.join(WHICH)}, not {which!r}")
 
     def report(values: Any, estimate: Any) -> None:
+        gauge(estimate)
         if callback:
             of_A = values if sigma is None else sigma + 1 / values
             tap(lambda values: callback(np.sort(values)), of_A)
@@ -88,7 +90,7 @@ def eigsh(
         ending = [end.reason, end.products, end.residual]
         del start, problem, end
     like = v0 if v0 is not None and isinstance(A, Operator) else A
-    return _answer(*arguments.delivered(results, ending, like), return_info)
+    return _answer(*arguments.delivered("eigsh", results, ending, like), return_info)
 
 
 def _refuse_unsupported(M: Any, sigma: Any, Minv: Any, OPinv: Any, mode: str) -> None:
@@ -113,7 +115,7 @@ def _answer(results: list[Any], ending: list[Any], return_info: bool) -> Any:
     if current_trace():
         info = TracedInfo(*ending)
         results = check(info.converged, results, NoEigenpairs("eigsh has not converged"))
-    elif not (info := Info(*ending).advised(_ADVICE)).converged:
+    elif not (info := arguments.concluded(Info(*ending)).advised(_ADVICE)).converged:
         raise NoEigenpairs(f"eigsh: {info.summary}", (*results, None)[:2], info)
     answer = (*results, *[info] * return_info)
     return answer if len(answer) > 1 else answer[0]

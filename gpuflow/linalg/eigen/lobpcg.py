@@ -9,7 +9,9 @@ import numpy as np
 
 from gpuflow_workers.errors import InputError
 
+from ...engine.engine import current_backend
 from ...graph.array import Array
+from ...graph.gauges import gauge
 from ...graph.loops import loop
 from ...graph.ports import tap
 from ...graph.tracing import current_trace, deferred
@@ -84,12 +86,16 @@ def lobpcg(
         results = [best.values, best.X]
         facts = [best.residuals, settings.tolerance, end.iterations, best.number, best.values]
         del pencil, settings, end, best, tol
-    results, (residuals, tolerance, iterations, number, values) = delivered(results, facts, like=X)
+    results, (residuals, tolerance, iterations, number, values) = delivered(
+        "lobpcg", results, facts, like=X
+    )
     missed = ~(residuals <= tolerance).all()
     if current_trace():
         tap(_warn, residuals, tolerance, iterations, when=missed)
-    elif missed:
-        _warn(residuals, tolerance, iterations)
+    else:
+        current_backend().conclude("not converged" if missed else "converged", not missed)
+        if missed:
+            _warn(residuals, tolerance, iterations)
     if not any(wanted):
         return tuple(results)
     last = values, residuals
@@ -196,6 +202,7 @@ def _iterate(pencil: Pencil, settings: _Settings, start: _Restart, target: Any) 
         if settings.callback:
             tap(settings.callback, values, X.V)
         new = _Iterate(values, X.V, lengths(pencil.residual(values, X)), old.iterations + 1)
+        gauge(new.residuals, settings.tolerance, settings.limit)
         best = _either(new.residuals.sum() < old.best.residuals.sum(), new, old.best)
         waited = new.number - best.number >= np.maximum(
             _PATIENCE, (new.number - start.iterations) // 4

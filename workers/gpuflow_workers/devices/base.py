@@ -3,7 +3,7 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
 
 import numpy as np
@@ -95,6 +95,10 @@ class Device(ABC):
 
     def empty(self, size: int, dtype: DTypeLike) -> Any:
         return self.xp.empty(size, dtype)
+
+    def named(self, name: str) -> AbstractContextManager[Any]:
+        """Names, for a profiler, what this thread launches inside."""
+        return nullcontext()
 
     @abstractmethod
     def selected(self) -> AbstractContextManager[Any]:

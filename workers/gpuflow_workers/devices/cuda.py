@@ -8,7 +8,7 @@ from typing import Any
 import cupy
 import cupyx
 import numpy as np
-from cupy.cuda import driver, runtime
+from cupy.cuda import driver, nvtx, runtime
 from numpy.typing import DTypeLike
 
 from ..codegen.dialects import CUDA_THREADS, WARP, cuda_threads
@@ -51,6 +51,14 @@ class CUDADevice(Device):
             cupy.cuda.using_allocator(_allocator()),
         ):
             yield
+
+    @contextmanager
+    def named(self, name: str) -> Iterator[None]:
+        nvtx.RangePush(name)
+        try:
+            yield
+        finally:
+            nvtx.RangePop()
 
     def current_stream(self) -> Any:
         return cupy.cuda.get_current_stream()

@@ -97,6 +97,7 @@ def _fill(
 ) -> None:
     """It empties `parts`, to free each one once it is on the device."""
     twin, uploaded = runtime.cache.twin(matrix), sum(map(nbytes, parts.values()))
+    matrix.entries = sum(part.nnz for name, part in parts.items() if name != "pack")
     if twin:
         matrix.halo, pinned = twin.halo, [*pinned, twin]
     built = {name: CSRCache(format=matrix.format, device=runtime.device) for name in parts}

@@ -42,21 +42,33 @@ def run(
     """
     runtime, gang, transport = rank
     assert transport
+    gang.activity.switch("copy")
     given = tuple(runtime.snapshots.get(x, x) if isinstance(x, str) else x for x in given)
     inputs = [_bound(runtime, *pair) for pair in zip(plan.inputs, given, strict=True)]
     loose = [isinstance(x, np.ndarray | runtime.device.xp.ndarray) for x in given]
     frame, ports = _agreed_memory(rank, plan, inputs, loose)
-    with ports.open():
+    runtime.metrics.bytes_in += sum(x.nbytes for x in given if isinstance(x, np.ndarray))
+    _note_share(rank, frame, inputs)
+    with ports.open(), gang.activity.spending("compute"):
         Executor(frame, ports, runtime.device, runtime.streams, gang, transport, schedule).run()
 
+    runtime.metrics.working_bytes = 0
     for var, key in zip(plan.outputs, keys, strict=True):
         if key:
             runtime.arrays[key] = frame[var]
     wanted = [plan.outputs[position] for position in fetch]
     fetched = frame.read(wanted)
-    runtime.metrics.bytes_in += sum(x.nbytes for x in given if isinstance(x, np.ndarray))
     runtime.metrics.bytes_out += sum(array.nbytes for array in fetched)
     return Outcome(list(map(frame.piece, wanted, fetched)), ports.used)
+
+
+def _note_share(rank: Rank[Runtime], frame: Frame, inputs: list[Any]) -> None:
+    executable, reading, metrics = frame.executable, rank.gang.activity.reading, rank.store.metrics
+    entries = sum(x.entries for x in inputs if isinstance(x, PreparedMatrix))
+    share = executable.rows, entries, executable.halo_bytes
+    reading.rows, reading.entries, reading.halo_bytes = share
+    if entries or executable.stamps:
+        metrics.rows, metrics.entries, metrics.halo_bytes = share
 
 
 def locate(rank: Rank[Runtime], key: str) -> tuple[int, int]:
@@ -96,7 +108,8 @@ def _agreed_memory(
             return memory
         del memory
         for position in sorted(set().union(*anywhere)):
-            rebuild(rank, matrices[position], list(matrices.values()))
+            with rank.gang.activity.spending("prepare"):
+                rebuild(rank, matrices[position], list(matrices.values()))
 
 
 def _memory(
@@ -111,7 +124,8 @@ def _memory(
     def build() -> Executable:
         living = runtime.cache.builds()
         runtime.executables.discard(lambda key: not living.issuperset(key[2:]))
-        return Executable(plan, runtime.device, number, matrices)
+        with rank.gang.activity.spending("compile"):
+            return Executable(plan, runtime.device, number, matrices)
 
     builds = (matrix.built for matrix in matrices.values())
     executable = runtime.executables.get((plan.key, number, *builds), build)
@@ -128,6 +142,7 @@ def _memory(
         if isinstance(call.op, Consume)
     ]
     needed = bytes_needed(executable, number, loose) + ring_bytes(plan, number)
-    return runtime.allocate(
-        "the plan", needed + max(queues, default=0), make, list(matrices.values())
-    )
+    needed += max(queues, default=0)
+    memory = runtime.allocate("the plan", needed, make, list(matrices.values()))
+    runtime.metrics.working_bytes = needed
+    return memory

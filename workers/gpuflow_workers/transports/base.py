@@ -16,6 +16,12 @@ class Message(NamedTuple):
 class Transport(ABC):
     capturable: bool
     """Whether an exchange can be part of a replayed graph."""
+    is_in_step = False
+    """Whether all ranks must capture and launch the same graphs."""
+
+    def waited(self) -> float | None:
+        """The seconds for which queued exchanges have waited for peers, if it can tell."""
+        return 0
 
     @abstractmethod
     def start(self, sends: Sequence[Message], receives: Sequence[Message], stream: Any) -> None:

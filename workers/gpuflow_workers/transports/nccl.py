@@ -85,6 +85,7 @@ class Communicator:
 
 class NCCLTransport(Transport):
     capturable = True
+    is_in_step = True
 
     def __init__(self, communicator: Communicator, gang: Gang) -> None:
         self._communicator = communicator
@@ -97,6 +98,9 @@ class NCCLTransport(Transport):
         except nccl.NcclError as error:
             raise Unreachable(f"NCCL cannot reach a worker: {error}") from error
         self._gang.inbox.raise_if_aborted()
+
+    def waited(self) -> None:
+        return None
 
     def wait(self, event: Event) -> None:
         _poll(lambda: event.done, self._gang)

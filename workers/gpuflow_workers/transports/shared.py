@@ -78,10 +78,10 @@ _EXCHANGE = Code(
     (_HELPERS,),
     """
   const Message *messages = (const Message *)(arguments + 9);
-  double *crowded_until = (double *)state + 1;
-  int64 *moved = state + 2;
+  double *crowded_until = (double *)state + 1, *all_waits = (double *)state + 2;
+  int64 *moved = state + 3;
   for (int m = 0; m < count && !to_the_end; m++) moved[messages[m].lane] = 0;
-  double idle_since = 0;
+  double idle_since = 0, earlier_waits = 0;
   for (int64 idle = 0; !__atomic_load_n(state, __ATOMIC_RELAXED); idle++) {
     int awaited = 0;
     for (const Message *message = messages; message < messages + count; message++) {
@@ -90,10 +90,14 @@ _EXCHANGE = Code(
       if (moved[message->lane] < message->offset + message->nbytes) awaited = 1 + message->lane / 2;
     }
     if (!awaited || (idle && !to_the_end)) return;
-    if (idle == 200) idle_since = now();
-    if (idle < 200) continue;
+    if (!idle) continue;
+    if (idle == 1) idle_since = now(), earlier_waits = *all_waits;
+    if (idle < 200 && idle % 16) continue;
     const double waited = now() - idle_since;
+    *all_waits = earlier_waits + waited;
+    if (idle < 200) continue;
     give_way(waited, crowded_until);
+    *all_waits = earlier_waits + now() - idle_since;
     if (1000 * waited > patience) *state = awaited;
   }""",
 )
@@ -144,7 +148,7 @@ class SharedTransport(Transport):
         self._segment = segment
         self._device = device
         self._gang = gang
-        self._state = state = np.zeros(2 + 2 * gang.size, np.int64)
+        self._state = state = np.zeros(3 + 2 * gang.size, np.int64)
         self._messages: list[int] = []
         gang.inbox.on_abort(lambda: state.put(0, _ABORTED))
         device.load([_EXCHANGE])
@@ -169,6 +173,9 @@ class SharedTransport(Transport):
         settings = [self._segment.capacity, patience, to_the_end, len(self._messages) // 6]
         arguments = [0, 0, self._state.ctypes.data, *settings, *self._messages]
         self._device.launch(Routine(_EXCHANGE, (), 1), arguments, stream)
+
+    def waited(self) -> float:
+        return float(self._state.view(np.float64)[2])
 
     def wait(self, event: Event) -> None:
         stopped, gang = self._state[0], self._gang

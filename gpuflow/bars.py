@@ -1,0 +1,58 @@
+"""`gf.progress`: a bar for the running job, in a terminal or a notebook."""
+
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from gpuflow_workers.errors import Error
+
+from .dashboard import words
+from .engine.backend import Backend
+from .engine.engine import current_backend
+
+_REFRESH_SECONDS = 0.25
+_BAR = "{desc} {percentage:3.0f}%|{bar}| {unit}"
+_NO_BAR = "{desc} {unit}"
+
+
+@contextmanager
+def progress(**options: Any) -> Iterator[None]:
+    """Shows a bar for the current engine's running job, until the block ends.
+
+    It has the iterations, the residual and the time left. `options` are for `tqdm`.
+    """
+    with warnings.catch_warnings(action="ignore"):  # that a notebook without widgets gets text
+        from tqdm.auto import tqdm
+
+    backend, finished = current_backend(), threading.Event()
+    with tqdm(**{"leave": False, **options}, total=1, bar_format=_NO_BAR, unit="starting") as bar:
+        follower = threading.Thread(target=_follow, args=(backend, bar, finished), daemon=True)
+        follower.start()
+        try:
+            yield
+        finally:
+            finished.set()
+            follower.join()
+        bar.n, bar.unit = 1, "done"  # a notebook keeps an unfinished bar, in red
+
+
+def _follow(backend: Backend, bar: Any, finished: threading.Event) -> None:
+    with suppress(Error, OSError):  # the job's own error says why
+        while not finished.wait(_REFRESH_SECONDS):
+            for job in backend.live_jobs()[:1]:
+                bar.bar_format = _NO_BAR if job["progress"] is None else _BAR
+                bar.desc, bar.n, bar.unit = words.title(job), job["progress"] or 0, _facts(job)
+                bar.refresh()
+
+
+def _facts(job: words.Record) -> str:
+    doing = next((share["doing"] for share in job["workers"].values()), "")
+    facts = [
+        f"{job['iterations']:,} iterations" if job["iterations"] else words.DOING_WORDS.get(doing),
+        "waiting for its turn" * (job["state"] == "waiting"),
+        f"residual {job['residuals'][-1][1]:.1e}" if job["residuals"] else "",
+        words.time_left(job) or words.duration(job["seconds"] or job["seconds_waited"]),
+    ]
+    return ", ".join(filter(None, facts))

@@ -1,0 +1,1 @@
+"""The record of jobs and workers, and its three faces: a page, Prometheus and progress bars."""

@@ -1,0 +1,44 @@
+"""The scheduler plugin that keeps the board, and shows it on the scheduler's web server."""
+
+from typing import Any
+
+from distributed import SchedulerPlugin
+
+from .board import Board
+
+
+class Monitor(SchedulerPlugin):
+    name = "gpuflow-monitor"
+    idempotent = True
+
+    async def start(self, scheduler: Any) -> None:
+        # Only a scheduler needs these, and its libraries are slow to import.
+        from .prometheus import Collector
+        from .tab import add_tab
+
+        self.board = board = Board()
+        self._scheduler = scheduler
+        prefix = add_tab(scheduler, board)
+        scheduler.stream_handlers["gpuflow-pulse"] = self._pulse
+        scheduler.handlers.update(
+            gpuflow_history=board.history,
+            gpuflow_live=board.live,
+            gpuflow_conclude=board.conclude,
+            gpuflow_note_recovery=board.note_recovery,
+            gpuflow_prefix=lambda: prefix,
+        )
+        self._collector = Collector(board)
+        self._collector.register()
+
+    async def close(self) -> None:
+        self._collector.unregister()
+
+    def _pulse(
+        self, worker: str, metrics: dict[str, float], job: str = "", reading: Any = None
+    ) -> None:
+        if worker in self._scheduler.workers:
+            self.board.workers[worker] = metrics
+            self.board.note(job, worker, reading)
+
+    def remove_worker(self, scheduler: Any, worker: str, **kwargs: Any) -> None:
+        self.board.workers.pop(worker, None)

@@ -1,0 +1,70 @@
+"""What a job is called where it is watched."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar, copy_context
+from functools import partial
+from typing import Any
+
+from gpuflow_workers.errors import InputError
+from gpuflow_workers.plan import loops_of
+from gpuflow_workers.store import Job
+
+from ..dashboard.jobs import Title
+from ..lines import user_line
+
+_LONGEST_NAME = 200
+_KINDS = {"store": "load", "take": "load", "generate": "load", "smallest": "check-weights"}
+
+_name: ContextVar[str] = ContextVar("name", default="")
+_algorithm: ContextVar[str] = ContextVar("algorithm", default="")
+_line: ContextVar[str] = ContextVar("line", default="")
+
+
+def job(name: str) -> AbstractContextManager[None]:
+    """Names the work whose sync points are inside, for the dashboard and progress bars.
+
+    Only the first 200 characters are kept.
+    """
+    if not isinstance(name, str):
+        raise InputError(f"a job's name must be a string, not {name!r}")
+    return _setting(_name, _printable(name[:_LONGEST_NAME]))
+
+
+def algorithm(name: str) -> AbstractContextManager[None]:
+    """The loops that run inside are one of gpuflow's own."""
+    return _setting(_algorithm, name)
+
+
+@contextmanager
+def _setting(variable: ContextVar[str], value: str) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def as_titled_here(work: Callable[[], Any]) -> Callable[[], Any]:
+    """For another thread."""
+    context = copy_context()
+    context.run(_line.set, user_line())
+    return partial(context.run, work)
+
+
+def title_of(work: Job) -> Title:
+    kind = work.function.__name__
+    if kind == "run":
+        kind = (_algorithm.get() or "loop") if any(loops_of(work.args[0].body)) else "sync"
+    kind = _KINDS.get(kind, kind.replace("_", "-"))
+    return Title(_name.get(), kind, _printable(_line.get() or user_line()))
+
+
+def is_aftermath(title: Title) -> bool:
+    """Whether it only fetches what an algorithm's loops have found."""
+    return title.kind == "sync" and bool(_algorithm.get())
+
+
+def _printable(text: str) -> str:
+    """A terminal would act on control characters, and a file's name need not be Unicode."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else "?" for c in text)

@@ -1,0 +1,120 @@
+"""What one rank is doing in one gang. Its own thread writes, and any other may read."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
+
+DOINGS = ("compute", "peer", "host", "feed", "tap", "copy", "compile", "prepare")
+MOST_POINTS = 256
+
+Span = tuple[int, str, str, float, float]
+"""A stream, one of `DOINGS`, a label, and the seconds from an iteration's start to its two ends."""
+
+
+@dataclass
+class Reading:
+    """Plain data, which travels to the scheduler as a dict."""
+
+    seconds: dict[str, float] = field(default_factory=dict)
+    doing: str = ""
+    bytes_moved: int = 0
+    rows: int = 0
+    entries: int = 0
+    halo_bytes: int = 0
+    timeline: list[Span] = field(default_factory=list)
+    iterations: int = 0
+    """Of innermost loops."""
+
+    step: int = 0
+    """This and the next three are of the running outermost loop, or queue."""
+    steps: int | None = None
+    may_end_early: bool = False
+    step_seconds: float | None = None
+
+    curve: list[tuple[int, float]] = field(default_factory=list)
+    """Iterations of the watched loop, each with its residual."""
+    target: float | None = None
+    most_iterations: int | None = None
+    iteration_seconds: float | None = None
+    is_nested: bool = False
+    """Whether the watched loop is inside another."""
+
+
+class _Pace:
+    """It starts from its first count, so it leaves out the setting up."""
+
+    def __init__(self) -> None:
+        self._first: tuple[float, int] | None = None
+
+    def seconds_each(self, count: int) -> float | None:
+        now = perf_counter()
+        since, before = self._first = self._first or (now, count)
+        return (now - since) / (count - before) if count > before else None
+
+
+class Activity:
+    def __init__(self) -> None:
+        self.reading = Reading()
+        self.exchanges_waited: Callable[[], float] = float
+        """The seconds of what passed for computing in which kernels waited for other ranks."""
+        self._clock = dict.fromkeys(DOINGS, 0.0), "prepare", perf_counter()
+        """It is replaced whole, so a reader never sees half of a change."""
+        self._steps, self._iterations = _Pace(), _Pace()
+        self._latest: tuple[int, float] | None = None
+        self._stride = 1
+
+    def switch(self, doing: str) -> str:
+        """Returns what the rank did until now. With "", the clock stops."""
+        (seconds, was, since), now = self._clock, perf_counter()
+        self._clock = seconds | {was: seconds[was] + now - since} if was else seconds, doing, now
+        return was
+
+    @contextmanager
+    def spending(self, doing: str) -> Iterator[None]:
+        was = self.switch(doing)
+        try:
+            yield
+        finally:
+            self.switch(was)
+
+    def end(self) -> None:
+        waited = self.exchanges_waited()
+        self.exchanges_waited = lambda: waited  # the run's memory must not outlive it
+        self.switch("")
+
+    def seconds(self) -> dict[str, float]:
+        waited, (seconds, doing, since) = self.exchanges_waited(), self._clock
+        if doing:
+            seconds = seconds | {doing: seconds[doing] + perf_counter() - since}
+        waited = min(waited, seconds["compute"])
+        return seconds | {"compute": seconds["compute"] - waited, "peer": seconds["peer"] + waited}
+
+    def begin_steps(self) -> None:
+        self._steps = _Pace()
+
+    def reach(self, step: int, steps: int | None, may_end_early: bool = False) -> None:
+        reading = self.reading
+        reading.step, reading.steps, reading.may_end_early = step, steps, may_end_early
+        reading.step_seconds = self._steps.seconds_each(step)
+
+    def plot(self, more_iterations: int, residual: float) -> None:
+        """The curve keeps evenly spaced points, and loses every other one when it is full."""
+        reading = self.reading
+        iteration = more_iterations + (self._latest[0] if self._latest else 0)
+        reading.iteration_seconds = self._iterations.seconds_each(iteration)
+        self._latest, curve = (iteration, residual), reading.curve
+        if not curve or iteration - curve[-1][0] >= self._stride:
+            curve.append(self._latest)
+        if len(curve) >= MOST_POINTS:
+            reading.curve = curve[::2]
+            self._stride = math.ceil(2 * iteration / MOST_POINTS)
+
+    def snapshot(self) -> dict[str, Any]:
+        curve, latest = list(self.reading.curve), self._latest
+        if curve and latest and latest[0] > curve[-1][0]:
+            curve.append(latest)
+        changing = {"seconds": self.seconds(), "doing": self._clock[1], "curve": curve}
+        return vars(self.reading) | changing
