@@ -18,6 +18,7 @@ from gpuflow_workers.ir import Equation, Layout, Partition, Shape, Var
 from gpuflow_workers.splits import Relabelled, Split
 from gpuflow_workers.store import Job
 
+from ..ir.outline import Entry
 from ..ir.program import Program, Resplit
 from ..split import resolved
 from .background import Background
@@ -77,7 +78,7 @@ class Backend(ABC):
         """Raises `CheckFailed` if a check fails. `fetch` has positions among the outputs."""
 
     @abstractmethod
-    def explain(self, program: Program, inputs: Sequence[Any]) -> str: ...
+    def explain(self, program: Program, inputs: Sequence[Any]) -> list[Entry]: ...
 
     @abstractmethod
     def stats(self) -> dict[str, dict[str, int]]: ...

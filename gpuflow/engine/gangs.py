@@ -22,6 +22,7 @@ from gpuflow_workers.store import Job
 
 from ..compiler import compile_program
 from ..compiler.report import Report
+from ..ir.outline import Entry
 from ..ir.program import CheckFailed, Program
 from .backend import Backend, Output
 from .data import Chunked, MatrixData, Placement, Prepared, Resident, Token, as_declared
@@ -139,12 +140,12 @@ class GangBackend(Backend):
         parts = self.for_ranks(as_declared, [(part, part.shape) for part in parts])
         return parts if var.split else parts * self.ranks
 
-    def explain(self, program: Program, inputs: Sequence[Any]) -> str:
+    def explain(self, program: Program, inputs: Sequence[Any]) -> list[Entry]:
         prepared = {p: x.prepared for p, x in enumerate(inputs) if isinstance(x, MatrixData)}
         matrices = {p: (matrix.halo, matrix.formats) for p, matrix in prepared.items() if matrix}
         hosts = {p for p, var in enumerate(program.inputs) if var.is_array and not var.layout}
         report = Report(self._plan(program, inputs), self.ranks, self.transport != "comms")
-        return "\n".join(report.lines(matrices, hosts))
+        return list(report.entries(matrices, hosts))
 
 
 def _configured_budget() -> int | None:

@@ -22,6 +22,7 @@ from gpuflow_workers.store import Job
 
 from ..compiler import compile_program
 from ..compiler.resume import resumable, retyped
+from ..ir.outline import Entry
 from ..ir.program import Loop, Program, Resplit, has_effect
 from ..lines import user_line, warn
 from ..split import GBlock, resolved
@@ -188,7 +189,7 @@ class RecoveringBackend(ClusterBackend):
             return prepared.partition
         return self.persevere(lambda: self._prepared(matrix).partition, lambda: [matrix])
 
-    def explain(self, program: Program, inputs: Sequence[Any]) -> str:
+    def explain(self, program: Program, inputs: Sequence[Any]) -> list[Entry]:
         return self.persevere(partial(super().explain, program, inputs), lambda: inputs)
 
     def _plan(self, program: Program, inputs: Sequence[Any]) -> Plan:

@@ -9,7 +9,8 @@ from gpuflow_workers.splits import Split
 from gpuflow_workers.store import Job, Rank, Store
 
 from ..ir.interpreter import interpret
-from ..ir.printer import show
+from ..ir.outline import Entry
+from ..ir.printer import outline
 from ..ir.program import Program
 from .backend import Backend, Output
 from .data import MatrixData, Resident
@@ -47,8 +48,8 @@ class ReferenceBackend(Backend):
             return self._store.blocks[given.stored.key].rows()
         return self._store.arrays[given.key] if isinstance(given, Resident) else given
 
-    def explain(self, program: Program, inputs: Sequence[Any]) -> str:
-        return show(program)
+    def explain(self, program: Program, inputs: Sequence[Any]) -> list[Entry]:
+        return outline(program)
 
     def stats(self) -> dict[str, dict[str, int]]:
         return {}

@@ -11,6 +11,7 @@ import numpy as np
 from ..engine.backend import Backend
 from ..engine.data import Chunked, Resident
 from ..engine.engine import backend_of
+from ..ir.outline import Entry
 from ..ir.program import CheckFailed, Program, has_effect
 from .tracing import forbid_in_trace
 from .values import Node, Value, ancestry, engine_of, flatten, input_var
@@ -98,7 +99,7 @@ def _run(backend: Backend, wanted: Sequence[Value], fetch: bool) -> dict[Value, 
     return fetched
 
 
-def describe(wanted: Sequence[Value]) -> str:
+def describe(wanted: Sequence[Value]) -> list[Entry]:
     backend = ready_backend(wanted)
     with backend.sync_lock:
         program, inputs, _ = _program(backend, wanted)

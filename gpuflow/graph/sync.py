@@ -10,6 +10,7 @@ from gpuflow_workers.errors import Error, InputError
 from gpuflow_workers.splits import Split
 
 from ..engine.engine import current_backend
+from ..ir.outline import as_text
 from ..split import Explicit
 from . import build, trees
 from .array import Array, as_array, as_value
@@ -77,7 +78,7 @@ def persist(*arrays: Array) -> None:
 
 def explain(*arrays: Any) -> None:
     """Prints the plan that `sync_out(*arrays)` would run. It only prepares the matrices."""
-    print(describe(list(map(as_value, trees.leaves(arrays)))))
+    print(as_text(describe(list(map(as_value, trees.leaves(arrays))))))
 
 
 def check(ok: Any, value: Any, error: BaseException | type[BaseException] | str) -> Any:

@@ -6,6 +6,7 @@ from string import ascii_lowercase
 from gpuflow_workers.calls import Launch
 from gpuflow_workers.ir import Const, Equation, Map, Product, Put, Reduce, Shift, Take, Var
 
+from .outline import Entry, Kind
 from .program import Loop, Program
 
 _LABELS = ascii_lowercase[8:]
@@ -63,14 +64,19 @@ class Printer:
             operands.append(f"{self.name(var)}[{index}]" if axes else self.name(var))
         return ", ".join(operands)
 
-    def lines(self, program: Program) -> Iterator[str]:
-        yield f"in {', '.join(map(self.typed, program.inputs))}"
+    def entries(self, program: Program) -> Iterator[Entry]:
         for equation in program.equations:
-            yield self.equation(equation)
             if isinstance(equation.op, Loop):
-                yield from (f"    {line}" for line in Printer().lines(equation.op.body))
-        yield f"out {self.names(program.outputs)}"
+                body = outline(equation.op.body, ends="equation")
+                yield Entry("loop", self.equation(equation), children=body)
+            else:
+                yield Entry("equation", self.equation(equation))
 
 
-def show(program: Program) -> str:
-    return "\n".join(Printer().lines(program))
+def outline(program: Program, ends: Kind = "sync") -> list[Entry]:
+    printer = Printer()
+    return [
+        Entry(ends, f"in {', '.join(map(printer.typed, program.inputs))}"),
+        *printer.entries(program),
+        Entry(ends, f"out {printer.names(program.outputs)}"),
+    ]
