@@ -93,6 +93,17 @@ class Array:
         state = "traced" if value.trace else "pending" if value.node else "computed"
         return f"<gpuflow.Array {self.dtype}{list(self.shape)}, {state}>"
 
+    def _repr_html_(self) -> str:
+        from ..display.array import array_html
+
+        return array_html(self._value)
+
+    def visualize(self, filename: Any = None, **options: Any) -> Any:
+        """Draws the pending graph with its sync points, as `gf.visualize` does."""
+        from .sync import visualize
+
+        return visualize(self, filename=filename, **options)
+
     def compute(self) -> Any:
         """The value on the host: a NumPy array, or a NumPy scalar."""
         return evaluate([self._value], fetch=True)[0][()]

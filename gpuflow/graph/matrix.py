@@ -70,6 +70,11 @@ class Matrix:
         )
         return f"<gpuflow.Matrix {self.dtype}{list(self.shape)}, {size}>"
 
+    def _repr_html_(self) -> str:
+        from ..display.matrix import matrix_html
+
+        return matrix_html(self)
+
     def __reduce__(self) -> Any:
         raise TypeError(
             "a gpuflow matrix lives on its engine and cannot be pickled; use to_scipy()"

@@ -1,7 +1,9 @@
 """The sync points: where data moves between the host and the devices."""
 
+import os
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,6 +21,9 @@ from .likes import Likes
 from .loops import call_node
 from .tracing import outside_loops
 from .values import leaf
+
+if TYPE_CHECKING:
+    from ..display.drawing import Drawing
 
 
 def sync_in(host: Any, *, split: Explicit | None = None) -> Array:
@@ -77,8 +82,39 @@ def persist(*arrays: Array) -> None:
 
 
 def explain(*arrays: Any) -> None:
-    """Prints the plan that `sync_out(*arrays)` would run. It only prepares the matrices."""
-    print(as_text(describe(list(map(as_value, trees.leaves(arrays))))))
+    """Prints the plan that `sync_out(*arrays)` would run. It only prepares the matrices.
+
+    A notebook shows it as HTML instead.
+    """
+    entries = describe(list(map(as_value, trees.leaves(arrays))))
+    if "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel"):
+        from ..display.plan import display_plan
+
+        display_plan(entries)
+    else:
+        print(as_text(entries))
+
+
+def visualize(
+    *arrays: Any,
+    filename: str | os.PathLike[str] | None = None,
+    collapse: bool = True,
+    rankdir: str = "TB",
+    max_nodes: int = 300,
+) -> "Drawing":
+    """Draws what `sync_out(*arrays)` would run, with its sync points. It computes nothing.
+
+    A notebook shows the result. `filename` ends in .svg, .png, .pdf or .dot. Unless `collapse`,
+    each operation has its own node. `rankdir="LR"` draws from left to right.
+    """
+    from ..display.drawing import draw
+
+    given = trees.leaves(arrays)
+    if not given or not all(isinstance(x, Array) for x in given):
+        raise InputError(
+            "gf.visualize draws gpuflow arrays, such as A @ x; name a file by filename="
+        )
+    return draw(list(map(as_value, given)), filename, collapse, rankdir, max_nodes)
 
 
 def check(ok: Any, value: Any, error: BaseException | type[BaseException] | str) -> Any:

@@ -1,0 +1,38 @@
+"""An engine's summary: its workers' memory and counters, and the way to its dashboard."""
+
+from urllib.parse import urlsplit
+
+from ..engine.engine import Engine, backend_of
+from .html import render
+from .patience import Unavailable, beside_jobs
+
+_MEMORY = {"arrays": "array_bytes", "matrices": "matrix_bytes", "running plan": "working_bytes"}
+
+
+def engine_html(engine: Engine) -> str:
+    stats: dict[str, dict[str, int]] = {}
+    transport = link = None
+    if engine.closed:
+        note = "It is closed, and its values are gone."
+    else:
+        transport = getattr(backend_of(engine), "transport", None)
+        link = getattr(engine, "dashboard_link", None)
+        note = "NumPy and SciPy interpret the graph, and keep no counters." * (not transport)
+        try:
+            stats = beside_jobs(engine.stats)
+        except Unavailable as why:
+            note = f"No counters: {why}."
+    memory = {
+        worker: {use: counters.get(name, 0) for use, name in _MEMORY.items()}
+        for worker, counters in stats.items()
+    }
+    return render(
+        "engine",
+        engine=engine,
+        transport=transport,
+        link=link if link and urlsplit(link).scheme in ("", "http", "https") else None,
+        stats=stats,
+        memory=memory,
+        uses=list(_MEMORY),
+        note=note,
+    )

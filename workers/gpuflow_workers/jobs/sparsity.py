@@ -1,0 +1,105 @@
+"""Counts a matrix's entries in the cells of a small grid, a bounded number of them at a time."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice, repeat
+from typing import NamedTuple
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from ..blocks.collectives import look_up
+from ..errors import Error
+from ..splits import Split
+from ..store import Rank, Store
+
+AT_ONCE = 1 << 18
+_NO_IDS = np.zeros(0, np.int64)
+_Ids = tuple[np.ndarray, np.ndarray]
+
+
+class Grid(NamedTuple):
+    """Cells have one height and width, so the last may reach past the matrix."""
+
+    shape: tuple[int, ...]
+    cell: tuple[int, ...]
+
+    @classmethod
+    def over(cls, shape: Sequence[int], most: Sequence[int]) -> "Grid":
+        cell = tuple(max(1, -(-n // cells)) for n, cells in zip(shape, most, strict=True))
+        return cls(tuple(-(-n // side) for n, side in zip(shape, cell, strict=True)), cell)
+
+    def tally(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        cells = rows // self.cell[0] * self.shape[1] + columns // self.cell[1]
+        return np.bincount(cells, minlength=self.shape[0] * self.shape[1]).reshape(self.shape)
+
+
+class Counts(NamedTuple):
+    """The ranks' counts add up to the matrix's."""
+
+    by_id: np.ndarray
+    by_position: np.ndarray
+    by_rank: np.ndarray
+    """For each stored term, the entries in each rank's rows of that term's split."""
+
+
+def count_entries(
+    rank: Rank[Store],
+    grid: Grid,
+    splits: tuple[Split, Split],
+    terms: Sequence[tuple[str, Split]],
+    has_diagonal: bool,
+) -> Counts:
+    """Of a sum of stored terms, each a key and a row split, and perhaps of a diagonal."""
+    gang, (row_split, column_split) = rank.gang, splits
+    by_id, by_position = np.zeros((2, *grid.shape), np.int64)
+    by_rank = np.zeros((len(terms), gang.size), np.int64)
+
+    def add(rows: np.ndarray, columns: np.ndarray) -> None:
+        counted = grid.tally(rows, columns)
+        by_id[:] += counted
+        if row_split.order or column_split.order:
+            rows, columns = _placed(rank, rows, row_split), _placed(rank, columns, column_split)
+            counted = grid.tally(rows, columns)
+        by_position[:] += counted
+
+    for (key, split), held in zip(terms, by_rank, strict=True):
+        block = rank.store.blocks[key]
+        if (own := block._rows) is None:  # to make them again would take their time and memory
+            raise Error("the workers have freed its rows, which are large")
+        first = block.home.bounds[gang.rank]
+        for rows, columns in _in_step(rank, _entries(own, first), own.nnz):
+            add(rows, columns)
+            held += np.bincount(split.owners(_placed(rank, rows, split)), minlength=gang.size)
+    if has_diagonal:
+        run = row_split.rows(gang.rank)
+        for rows, columns in _in_step(rank, _diagonal(run), run.stop - run.start):
+            add(rows, columns)
+    return Counts(by_id, by_position, by_rank)
+
+
+def _entries(rows: csr_array, first: int) -> Iterator[_Ids]:
+    for start in range(0, rows.nnz, AT_ONCE):
+        stop = min(start + AT_ONCE, rows.nnz)
+        entries = np.arange(start, stop, dtype=rows.indptr.dtype)  # or NumPy would widen indptr
+        ids = first - 1 + np.searchsorted(rows.indptr, entries, side="right")
+        yield ids, rows.indices[start:stop].astype(np.int64)
+
+
+def _diagonal(run: slice) -> Iterator[_Ids]:
+    for start in range(run.start, run.stop, AT_ONCE):
+        ids = np.arange(start, min(start + AT_ONCE, run.stop))
+        yield ids, ids
+
+
+def _in_step(rank: Rank[Store], pieces: Iterator[_Ids], entries: int) -> Iterator[_Ids]:
+    """Ranks look up positions together, so each takes as many turns as the fullest."""
+    turns = -(-max(rank.gang.all_gather(entries)) // AT_ONCE)
+    for piece in islice(chain(pieces, repeat((_NO_IDS, _NO_IDS))), turns):
+        rank.gang.inbox.raise_if_aborted()
+        yield piece
+
+
+def _placed(rank: Rank[Store], ids: np.ndarray, split: Split) -> np.ndarray:
+    if not split.order:
+        return ids
+    return look_up(rank.store.route(rank.gang.rank, split).positions, split, ids, rank.gang)
