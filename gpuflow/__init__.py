@@ -22,7 +22,7 @@ from .graph.matrix import Matrix, diags
 from .graph.ports import feed, tap
 from .graph.row_wise import launch, map_blocks, run_units
 from .graph.shifts import shift
-from .graph.sync import check, explain, on_host, sync_in, sync_out
+from .graph.sync import check, explain, on_host, sync_in, sync_out, visualize
 from .graph.tracing import deferred
 from .kernels.kernel import kernel
 from .kernels.unit import Unit
@@ -74,6 +74,7 @@ __all__ = [
     "sync_in",
     "sync_out",
     "tap",
+    "visualize",
     "watch",
     "zeros",
 ]

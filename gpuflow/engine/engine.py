@@ -109,6 +109,11 @@ class Engine:
         state = ", closed" if self.closed else ""
         return f"<gpuflow.Engine on {self.device}, {self.workers} worker(s){state}>"
 
+    def _repr_html_(self) -> str:
+        from ..display.engine import engine_html
+
+        return engine_html(self)
+
 
 def configured_device(asked: str) -> str:
     return dask.config.get("gpuflow.device", "auto") if asked == "auto" else asked

@@ -14,7 +14,13 @@ from ..dashboard.jobs import Title
 from ..lines import user_line
 
 _LONGEST_NAME = 200
-_KINDS = {"store": "load", "take": "load", "generate": "load", "smallest": "check-weights"}
+_KINDS = {
+    "store": "load",
+    "take": "load",
+    "generate": "load",
+    "smallest": "check-weights",
+    "count_entries": "summary",
+}
 
 _name: ContextVar[str] = ContextVar("name", default="")
 _algorithm: ContextVar[str] = ContextVar("algorithm", default="")
