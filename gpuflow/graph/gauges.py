@@ -53,10 +53,11 @@ def implied_gauges(until: Value) -> dict[str, Value]:
     node = until.node
     if not (node and until.trace is current_trace() and isinstance(node.op, Map)):
         return {}
-    if node.op.function.removeprefix("bitwise_").removeprefix("logical_") in ("or", "and"):
+    if node.op.function.removeprefix("bitwise_").removeprefix("logical_") in ("or", "and", "copy"):
         return next(filter(None, map(implied_gauges, node.args)), {})
     side = _SMALLER_SIDE.get(node.op.function)
-    if side is None or any(arg.shape or arg.dtype.kind != "f" for arg in node.args):
+    if side is None or any(arg.shape or arg.dtype.kind not in "if" for arg in node.args):
         return {}
     residual, target = node.args[side], node.args[1 - side]
-    return {"residual": residual, "target": target} if residual.trace is until.trace else {}
+    is_residual = residual.trace is until.trace and residual.dtype.kind == "f"
+    return {"residual": residual, "target": target} if is_residual else {}

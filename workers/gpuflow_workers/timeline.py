@@ -17,6 +17,7 @@ from .plan import HostCall, Placed, Repeat, Segment, Transfer
 from .transports.base import Transport
 
 _FIRST_SECONDS, _EVERY_SECONDS = 0.15, 1
+_FIRST_TURN = 32
 _MOST_STEPS = 128
 START, EARLY_END, LATE_START, END = range(4)
 """A step's stamps. Only a kernel that starts beside its halo has the middle two."""
@@ -76,7 +77,7 @@ class Sampler:
         self._activity, self._address = activity, address
         self._host = device.pinned(STAMP_BYTES // 8, np.int64)
         self._started = self._turned_at = perf_counter()
-        self._guessed = 0.0
+        self._guessed, self._turns = 0.0, 0
         self._due = _FIRST_SECONDS
         self._coming: tuple[Stamps, Event] | None = None
         self._waiting_share = 0.0
@@ -90,9 +91,12 @@ class Sampler:
         self._turned_at = now
         self._guessed += iterations * loop.seconds
         self.collect()
-        # All ranks must launch the same graphs of NCCL's calls, so then no clock may decide.
-        elapsed = self._guessed if self._transport.is_in_step else now - self._started
-        if elapsed < self._due:
+        self._turns += 1
+        elapsed, is_due = now - self._started, False
+        if self._transport.is_in_step:  # no clock may decide, and the guess may be far too low
+            elapsed = self._guessed
+            is_due = self._turns >= _FIRST_TURN and self._turns.bit_count() == 1
+        if elapsed < self._due and not is_due:
             return None
         self._due, self._coming, steps = elapsed + _EVERY_SECONDS, None, _steps(loop)
         return Stamps(steps, self._device, self._address) if len(steps) <= _MOST_STEPS else None
@@ -108,7 +112,7 @@ class Sampler:
             (stamps, _), self._coming = self._coming, None
             if self._host[START]:
                 spans = self._activity.reading.timeline = list(stamps.spans(self._host))
-                self._waiting_share = _waiting_share(spans)
+                self._waiting_share = waiting_share(spans)
 
 
 def _steps(loop: Repeat) -> list[Placed | HostCall]:
@@ -119,7 +123,7 @@ def _steps(loop: Repeat) -> list[Placed | HostCall]:
     return steps
 
 
-def _waiting_share(spans: list[Span]) -> float:
+def waiting_share(spans: list[Span]) -> float:
     """Of an iteration, the part with an exchange and nothing beside it."""
     whole = max(end for *_, end in spans)
     alone = _covered(spans) - _covered([span for span in spans if span[1] != "peer"])

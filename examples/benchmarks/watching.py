@@ -1,0 +1,137 @@
+"""What watching costs a solve, and whether the dashboard's figures are true.
+
+python examples/benchmarks/watching.py [--device cuda] [--workers 1] [PROBLEM ...]
+"""
+
+import argparse
+import io
+import multiprocessing.pool
+import re
+import statistics
+import time
+from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
+from urllib.request import urlopen
+
+import psutil
+from contenders import gpuflow_cg
+from dask.utils import parse_bytes
+from distributed import Client
+from measure import per_iteration, print_rows, require_close, right_hand_side, stopwatch
+
+import gpuflow as gf
+
+CG_PASSES = 10
+
+
+def strip(is_bare, dask_worker):
+    """Takes out of a worker all that serves only to watch it, or puts that back."""
+    vars(dask_worker).setdefault("patches", ExitStack()).close()
+    if is_bare:
+        for name in ("timeline.Sampler.turn", "executor.read_gauges", "pulse.Pulse.follow"):
+            nothing = patch(f"gpuflow_workers.{name}", lambda *args: None)
+            dask_worker.patches.enter_context(nothing)
+        dask_worker.patches.enter_context(
+            patch.object(dask_worker.plugins["gpuflow"]._pulse, "_runtime", None)
+        )
+
+
+@contextmanager
+def bare(client):
+    client.run(strip, True)
+    with patch("gpuflow.linalg.system.gauge"):
+        yield
+    client.run(strip, False)
+
+
+def browse(link, is_open):
+    """As an open page does, and as a Prometheus that scrapes as often."""
+    while is_open.wait():
+        for url in (link, link.removesuffix("gpuflow") + "metrics"):
+            urlopen(url).read()
+        time.sleep(0.5)
+
+
+@contextmanager
+def watched(is_open):
+    is_open.set()
+    with gf.progress(file=io.StringIO()):
+        yield
+    is_open.clear()
+
+
+def cost(solve, iterations, client, is_open, repeats):
+    ways = {"Bare, ms": lambda: bare(client), "Watched, ms": lambda: watched(is_open)}
+    times, answers = {name: [] for name in ways}, []
+    for turn in range(repeats + 1):
+        for name in sorted(ways, reverse=turn % 2):
+            with ways[name]():
+                times[name].append(stopwatch(solve)(iterations))
+                if not turn:
+                    answers.append(solve(iterations).compute())
+    require_close("the watched solve", *answers, 0)
+    ratios = [ours / theirs for theirs, ours in zip(*times.values(), strict=True)][1:]
+    cells = {name: f"{1e3 * statistics.median(each[1:]):,.0f}" for name, each in times.items()}
+    return cells | {"Watched / bare": f"{statistics.median(ratios):.3f}"}
+
+
+def allocated(device):
+    if device != "cuda":
+        return psutil.Process().memory_info().rss
+    import cupy
+
+    return cupy.get_default_memory_pool().used_bytes()
+
+
+def truth(solve, iterations, matrix, engine, client):
+    """The page during a solve, beside the allocator and beside bytes counted here and timed."""
+    solving = multiprocessing.pool.ThreadPool(1).apply_async(solve, [iterations])
+    while not any(
+        job["state"] == "running" and job["iterations"] > iterations / 3
+        for job in engine.stats().jobs
+    ):
+        time.sleep(0.01)
+    page = urlopen(engine.dashboard_link).read().decode()
+    in_use = sum(client.run(allocated, engine.device).values())
+    solving.get()
+    memory = sum(map(parse_bytes, re.findall(r"<small>([\d.]+ \w*B) of", page)))
+    bandwidth = sum(float(x.replace(",", "")) for x in re.findall(r"([\d.,]+) GB/s", page))
+    nbytes = CG_PASSES * 8 * matrix.shape[0]
+    nbytes += sum(worker["matrix_bytes"] for worker in engine.stats().values())
+    microseconds = per_iteration(solve, 10, iterations, repeats=3)
+    return {
+        "Page, MiB": f"{memory / 2**20:,.1f}",
+        "Allocator, MiB": f"{in_use / 2**20:,.1f}",
+        "Page, GB/s": f"{bandwidth:,.1f}",
+        "Timed, GB/s": f"{nbytes / microseconds / 1e3:,.1f}",
+    }
+
+
+def main(options):
+    with gf.Engine(workers=options.workers, device=options.device) as engine:
+        client, spawning = Client.current(), multiprocessing.get_context("spawn")
+        is_open, rows = spawning.Event(), []
+        spawning.Process(target=browse, args=(engine.dashboard_link, is_open), daemon=True).start()
+        for name in options.problems:
+            name, _, iterations = name.partition("@")
+            iterations, matrix = int(iterations or 1000), gf.gallery.by_name(name).to_scipy()
+            solve = gpuflow_cg(matrix, right_hand_side(matrix))
+            row = {"Problem": f"`{name}`", "Iterations": f"{iterations:,}"}
+            row |= cost(solve, iterations, client, is_open, options.repeats)
+            if float(row["Bare, ms"].replace(",", "")) > 1000:  # long enough to be looked at
+                print_rows(
+                    [{"Problem": row["Problem"]} | truth(solve, iterations, matrix, engine, client)]
+                )
+            rows.append(row)
+            del solve
+        print_rows(rows)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    default = ["poisson2d:128@300", "poisson2d:1024@3000", "poisson2d:4096@3000"]
+    parser.add_argument("problems", nargs="*", default=default, help="each with @ITERATIONS")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--workers", type=int, default=1)
+    parser.add_argument("--repeats", type=int, default=15)
+    main(parser.parse_args())
