@@ -4,7 +4,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TextIO
 
 from gpuflow_workers.errors import Error
 
@@ -18,23 +18,26 @@ _NO_BAR = "{desc} {unit}"
 
 
 @contextmanager
-def progress(**options: Any) -> Iterator[None]:
+def progress(
+    *, file: TextIO | None = None, leave: bool = False, disable: bool | None = False
+) -> Iterator[None]:
     """Shows a bar for the current engine's running job, until the block ends.
 
-    It has the iterations, the residual and the time left. `options` are for `tqdm`.
+    It has the iterations, the residual and the time left. The arguments are `tqdm`'s.
     """
     with warnings.catch_warnings(action="ignore"):  # that a notebook without widgets gets text
         from tqdm.auto import tqdm
 
     backend, finished = current_backend(), threading.Event()
-    with tqdm(**{"leave": False, **options}, total=1, bar_format=_NO_BAR, unit="starting") as bar:
+    options: dict[str, Any] = {"file": file, "leave": leave, "disable": disable}
+    with tqdm(**options, total=1, bar_format=_NO_BAR, unit="starting") as bar:
         follower = threading.Thread(target=_follow, args=(backend, bar, finished), daemon=True)
         follower.start()
         try:
             yield
         finally:
             finished.set()
-            follower.join()
+            follower.join(_REFRESH_SECONDS)  # the scheduler may be silent
         bar.n, bar.unit = 1, "done"  # a notebook keeps an unfinished bar, in red
 
 
@@ -42,6 +45,8 @@ def _follow(backend: Backend, bar: Any, finished: threading.Event) -> None:
     with suppress(Error, OSError):  # the job's own error says why
         while not finished.wait(_REFRESH_SECONDS):
             for job in backend.live_jobs()[:1]:
+                if finished.is_set():
+                    return
                 bar.bar_format = _NO_BAR if job["progress"] is None else _BAR
                 bar.desc, bar.n, bar.unit = words.title(job), job["progress"] or 0, _facts(job)
                 bar.refresh()

@@ -48,19 +48,28 @@ class Board:
         if _is_brief(record):
             for other in self._recent.values():
                 if other.title == record.title and _is_brief(other):
-                    record.runs += recent.pop(other.id).runs
-        if len(recent) > KEPT_JOBS:
-            del recent[next(iter(recent))]
-        self._recent = recent
+                    record.runs, record.absorbed = 1 + other.runs, recent.pop(other.id)
+                    other.absorbed = None
+                    break
+        self._keep(recent)
         del self._live[job]
 
     def conclude(self, job: str, outcome: str, converged: bool | None) -> None:
-        """What only the client knows of a job that has ended. With None, a check has failed."""
+        """What only the client knows of a job that has ended. With None, it has failed."""
         if converged is not None:
             self.solves[converged] += 1
         if record := self._recent.get(job):
             record.outcome, record.converged = outcome, converged
             record.state = "failed" if converged is None else record.state
+            if not converged and (others := record.absorbed):
+                record.runs, record.absorbed = 1, None
+                records = sorted([*self._recent.values(), others], key=lambda each: each.ended or 0)
+                self._keep({each.id: each for each in records})
+
+    def _keep(self, recent: dict[str, JobRecord]) -> None:
+        if len(recent) > KEPT_JOBS:
+            del recent[next(iter(recent))]
+        self._recent = recent
 
     def note_recovery(self, lost: Sequence[str], workers: int, message: str) -> None:
         self.recovered += 1

@@ -18,11 +18,20 @@ class Forecast(NamedTuple):
     """Whether the time left is that until a limit on the steps, before which the loop may end."""
 
 
-def trend(reading: Reading) -> tuple[str, float | None]:
-    """A word for the last third of the curve, and the iterations to fall tenfold if it falls."""
-    curve = reading.curve
+def trend(reading: Reading, is_algorithm: bool) -> tuple[str, float | None]:
+    """A word for the last third of the curve, and the iterations to fall tenfold if it falls.
+
+    Inside a user's outer loop the residual starts again at each step, so only the latest counts.
+    """
+    curve = [] if reading.is_past else reading.curve
     if curve and not math.isfinite(curve[-1][1]):
         return "not finite", None
+    if curve and curve[-1][1] == 0:
+        return "converging", None
+    if reading.is_nested and reading.entered_at and curve and not is_algorithm:
+        curve = [point for point in curve if point[0] > reading.entered_at]
+        if len(curve) < 3 * _FEWEST_POINTS:
+            return "repeating", None
     recent = [(x, math.log10(y)) for x, y in curve if 0 < y < math.inf]
     recent = recent[-max(_FEWEST_POINTS, len(recent) // 3) :]
     if len(recent) < _FEWEST_POINTS:
@@ -35,12 +44,10 @@ def trend(reading: Reading) -> tuple[str, float | None]:
 
 
 def forecast(reading: Reading, is_algorithm: bool) -> Forecast:
-    """By whichever end comes first.
-
-    A residual inside a user's own outer loop starts again at each step, and so tells nothing.
-    """
+    """By whichever end comes first. A residual counts only if it can end the outermost loop."""
     ends = [_by_count(reading.step, reading.steps, reading.step_seconds, reading.may_end_early)]
-    if reading.curve and (is_algorithm or not reading.is_nested):
+    can_end = is_algorithm or (reading.may_end_early and not reading.is_nested)
+    if reading.curve and can_end and not reading.is_past:
         iterations, pace = reading.curve[-1][0], reading.iteration_seconds
         ends += [_by_count(iterations, reading.most_iterations, pace, True), _by_residual(reading)]
     progress = max((end.progress for end in ends if end.progress is not None), default=None)
@@ -60,9 +67,11 @@ def _by_residual(reading: Reading) -> Forecast:
     target, pace = reading.target, reading.iteration_seconds
     if not (residuals and target and 0 < target < residuals[0]):
         return Forecast()
+    if min(residuals[:-_FEWEST_POINTS], default=target) < target:  # the loop waits for more
+        return Forecast()
     first, least, latest, goal = map(
         math.log10, (residuals[0], min(residuals), residuals[-1], target)
     )
-    _, tenfold = trend(reading)
+    _, tenfold = trend(reading, True)
     left = max(latest - goal, 0) * tenfold * pace if tenfold and pace else None
     return Forecast(min((first - least) / (first - goal), 1) if first > goal else 1, left)

@@ -39,6 +39,8 @@ class JobRecord:
     converged: bool | None = None
     runs: int = 1
     """How many like it this one stands for."""
+    absorbed: "JobRecord | None" = None
+    """The others, in case this one turns out to have gone badly."""
     submitted: float = field(default_factory=time.time)
     started: float | None = None
     ended: float | None = None
@@ -70,8 +72,10 @@ class JobRecord:
 
     def as_dict(self) -> dict[str, Any]:
         lead, now = self.lead, self.ended or time.time()
-        ahead = Forecast(1.0) if self.state == "done" else forecast(lead, self.title.kind != "loop")
-        word, tenfold = ("", None) if self.ended else trend(lead)
+        is_algorithm = self.title.kind != "loop"
+        ahead = Forecast(1.0) if self.state == "done" else forecast(lead, is_algorithm)
+        curve = [] if lead.is_past and not is_algorithm and not self.ended else lead.curve
+        word, tenfold = ("", None) if self.ended else trend(lead, is_algorithm)
         return {
             "id": self.id,
             **self.title._asdict(),
@@ -85,8 +89,8 @@ class JobRecord:
             "progress": ahead.progress,
             "seconds_left": None if self.ended else ahead.seconds_left,
             "is_upper_bound": ahead.is_upper_bound,
-            "iterations": lead.curve[-1][0] if lead.curve else lead.iterations,
-            "residuals": tuple(map(tuple, lead.curve)),
+            "iterations": curve[-1][0] if curve else lead.iterations,
+            "residuals": tuple(map(tuple, curve)),
             "target": lead.target,
             "trend": word,
             "tenfold_iterations": tenfold,

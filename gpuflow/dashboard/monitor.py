@@ -18,14 +18,14 @@ class Monitor(SchedulerPlugin):
 
         self.board = board = Board()
         self._scheduler = scheduler
-        prefix = add_tab(scheduler, board)
+        place = add_tab(scheduler, board)
         scheduler.stream_handlers["gpuflow-pulse"] = self._pulse
         scheduler.handlers.update(
             gpuflow_history=board.history,
             gpuflow_live=board.live,
             gpuflow_conclude=board.conclude,
             gpuflow_note_recovery=board.note_recovery,
-            gpuflow_prefix=lambda: prefix,
+            gpuflow_place=lambda: place,
         )
         self._collector = Collector(board)
         self._collector.register()

@@ -66,8 +66,10 @@ class Page:
 
 
 def _foremost(jobs: list[Record]) -> Any:
-    """A live job, or else the latest that has something to draw. A moment's sync takes no turn."""
-    notable = (job for job in jobs if job["iterations"] or job["seconds"] > 0.5)
+    """The first that has something to show. A moment's sync takes no turn."""
+    notable = (
+        job for job in jobs if job["iterations"] or job["seconds"] > 0.5 or job["state"] == "failed"
+    )
     return next(notable, jobs[0] if jobs else None)
 
 

@@ -22,15 +22,15 @@ class _Handler(web.RequestHandler):
         self.write(self._page.render(self.get_query_argument("job", "")))
 
 
-def add_tab(scheduler: Any, board: Board) -> str:
-    """Returns the dashboard's prefix, which starts and ends with a slash."""
+def add_tab(scheduler: Any, board: Board) -> tuple[str, bool]:
+    """Returns the dashboard's prefix, between slashes, and whether it is served over TLS."""
     application = scheduler.http_application
     patterns = (rule.matcher.regex.pattern for rule in application.wildcard_router.rules)
     prefix = next((p.removesuffix(_STATICS) for p in patterns if p.endswith(_STATICS)), "/")
     templates = Path(distributed.http.__file__).with_name("templates")
     page = Page(board, lambda: _names(scheduler), templates, _navigation(scheduler))
     application.add_handlers(".*$", [(f"{prefix}{NAME}", _Handler, {"page": page})])
-    return prefix
+    return prefix, bool(scheduler.http_server.ssl_options)
 
 
 def _names(scheduler: Any) -> dict[str, str]:

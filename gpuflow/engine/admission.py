@@ -58,8 +58,8 @@ def _ending(failure: dict[str, Any]) -> tuple[str, str]:
             return "failed", f"Dask has paused worker {address}"
         case {"error": str(error)} if error.startswith("Unreachable"):
             return "lost", error.partition(": ")[2]
-        case {"failed": _}:
-            return "failed", failure.get("error", "")
+    if "failed" in failure or failure.get("error"):
+        return "failed", failure.get("error", "")
     return "cancelled" if failure else "done", ""
 
 
@@ -127,9 +127,9 @@ class Admission(SchedulerPlugin):
         await gang.ended.wait()
         return gang.outcome
 
-    def dismiss(self, name: str) -> None:
+    def dismiss(self, name: str, error: str = "") -> None:
         if gang := self._gangs.pop(name, None):
-            self._end(gang, cancelled=True)
+            self._end(gang, cancelled=True, error=error)
             for key in gang.keys:
                 del self._by_key[key]
         else:

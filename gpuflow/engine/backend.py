@@ -113,7 +113,7 @@ class Backend(ABC):
         return []
 
     def conclude(self, outcome: str, converged: bool | None) -> None:  # noqa: B027
-        """Gives the outcome of the job that this thread ran last. None is for a failed check."""
+        """Gives the outcome of the job that this thread ran last. With None, it has failed."""
 
     @property
     def dashboard_link(self) -> str | None:

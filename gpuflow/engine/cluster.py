@@ -124,7 +124,8 @@ class ClusterBackend(GangBackend):
             ending.callback(self._dismiss, name)
             attempt, futures, released = self._submit(name, title, jobs)
             if pumps:
-                pumps.start(partial(self._ask_ports, attempt), partial(self._dismiss, name))
+                stop = partial(self._dismiss, name, "a feed or a tap failed")
+                pumps.start(partial(self._ask_ports, attempt), stop)
             if pumps and pumps.on_checkpoint:
                 collect = partial(self._collect, attempt, self._members, pumps.on_checkpoint)
                 ending.callback(self.crew.start(collect).cancel)
@@ -132,10 +133,10 @@ class ClusterBackend(GangBackend):
             self._released.confirm(released)
             return self._gather(futures)
 
-    def _dismiss(self, name: str) -> None:
+    def _dismiss(self, name: str, error: str = "") -> None:
         if self.client.status == "running":
             with suppress(OSError):
-                self.client.sync(self.client.scheduler.gpuflow_dismiss, name=name)
+                self.client.sync(self.client.scheduler.gpuflow_dismiss, name=name, error=error)
 
     def _admit(
         self, name: str, title: Title, keys: list[str], jobs: Sequence[Job]
@@ -263,10 +264,12 @@ class ClusterBackend(GangBackend):
 
     @property
     def dashboard_link(self) -> str | None:
-        """Dask's own link has the prefix only if the user has put it in Dask's config."""
+        """Dask's own link knows of a prefix, and of TLS, only from this process's config."""
         if not (status := self.client.dashboard_link):
             return None
-        prefix = self._ask_board("prefix")
+        prefix, is_secure = self._ask_board("place")
+        if is_secure and dask.config.get("distributed.dashboard.link").startswith("{scheme}"):
+            status = status.replace("http://", "https://", 1)
         return f"{status.removesuffix('status').removesuffix(prefix).rstrip('/')}{prefix}gpuflow"
 
     def _ask_board(self, question: str, **details: Any) -> Any:

@@ -10,7 +10,7 @@ import dask.config
 from dask.utils import parse_bytes
 
 from gpuflow_workers.checkpoints import Schedule
-from gpuflow_workers.errors import InputError
+from gpuflow_workers.errors import InputError, described
 from gpuflow_workers.frame import Piece
 from gpuflow_workers.ir import Partition, Var
 from gpuflow_workers.jobs.prepare import Wanted, prepare
@@ -136,7 +136,11 @@ class GangBackend(Backend):
         try:
             outcomes = self.launch(jobs, pumps)
         except BaseException as error:
-            pumps.raise_cause_of(error)
+            try:
+                pumps.raise_cause_of(error)
+            except BaseException as cause:
+                self.conclude(described(cause), converged=None)
+                raise
             raise
         pumps.finish(outcomes[0].fed)
         return outcomes

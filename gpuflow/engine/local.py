@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from gpuflow_workers.devices.local import cpu_threads
-from gpuflow_workers.errors import Aborted, described
+from gpuflow_workers.errors import Aborted, Error, described
 from gpuflow_workers.gang import Gang
 from gpuflow_workers.runtime import Runtime
 from gpuflow_workers.store import Job
@@ -51,7 +51,7 @@ class LocalBackend(GangBackend):
         self.background.on_cancel(partial(inbox.abort, Aborted("the sync point was cancelled")))
         try:
             if pumps:
-                stop = partial(inbox.abort, Aborted("a feed or a tap failed"))
+                stop = partial(inbox.abort, Error("a feed or a tap failed"))
                 pumps.start(lambda requests: [inbox.serve(*requests[0])], stop)
             return self._runtime.perform(job, gang, self._transport)
         finally:

@@ -1,5 +1,6 @@
 """What a job is called where it is watched."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar, copy_context
@@ -14,6 +15,7 @@ from ..dashboard.jobs import Title
 from ..lines import user_line
 
 _LONGEST_NAME = 200
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _KINDS = {
     "store": "load",
     "take": "load",
@@ -73,4 +75,4 @@ def is_aftermath(title: Title) -> bool:
 
 def _printable(text: str) -> str:
     """A terminal would act on control characters, and a file's name need not be Unicode."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else "?" for c in text)
+    return _UNPRINTABLE.sub("?", text)

@@ -1,11 +1,12 @@
 """`gf.watch`: scalars that a loop carries only so that its progress can be shown."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from gpuflow_workers.errors import Error, InputError
-from gpuflow_workers.ir import Map
+from gpuflow_workers.ir import Map, identity
 
 from ..lines import user_line
 from . import build
@@ -19,8 +20,8 @@ _SMALLER_SIDE = {"less": 0, "less_equal": 0, "greater": 1, "greater_equal": 1}
 def watch(residual: Any, target: Any = None) -> None:
     """In a loop's step, draws a real number as the job's residual, which is to fall to `target`.
 
-    It shows in the dashboard, in progress bars and in `engine.stats()`. Unlike a tap it is only
-    sampled, and does not slow the loop. Of an array it takes the largest.
+    It shows in the dashboard, in progress bars and in `engine.stats()`. Unlike a tap it never
+    stops the loop, but each step computes it. Of an array it takes the largest.
 
     A loop whose `until` is a comparison such as `norm < tol` is watched without it.
     """
@@ -49,15 +50,27 @@ def _largest(given: Any, name: str) -> Value:
 
 
 def implied_gauges(until: Value) -> dict[str, Value]:
-    """Those of a condition such as `norm < tol`, alone or beside others with `|` or `&`."""
-    node = until.node
-    if not (node and until.trace is current_trace() and isinstance(node.op, Map)):
-        return {}
-    if node.op.function.removeprefix("bitwise_").removeprefix("logical_") in ("or", "and", "copy"):
-        return next(filter(None, map(implied_gauges, node.args)), {})
-    side = _SMALLER_SIDE.get(node.op.function)
-    if side is None or any(arg.shape or arg.dtype.kind not in "if" for arg in node.args):
-        return {}
-    residual, target = node.args[side], node.args[1 - side]
-    is_residual = residual.trace is until.trace and residual.dtype.kind == "f"
-    return {"residual": residual, "target": target} if is_residual else {}
+    """Those of a condition with one comparison such as `norm < tol`, perhaps among `|` and `&`."""
+    found = list(_comparisons(until))
+    return dict(zip(("residual", "target"), found[0], strict=True)) if len(found) == 1 else {}
+
+
+def _comparisons(condition: Value) -> Iterator[tuple[Value, Value]]:
+    node = condition.node
+    if not (node and condition.trace is current_trace() and isinstance(node.op, Map)):
+        return
+    function = node.op.function.removeprefix("bitwise_").removeprefix("logical_")
+    if function in ("or", "and", "copy"):
+        for arg in node.args:
+            yield from _comparisons(arg)
+    elif function in _SMALLER_SIDE and all(not x.shape and x.dtype.kind in "if" for x in node.args):
+        side = _SMALLER_SIDE[function]
+        if node.args[side].dtype.kind == "f" and _is_computed_in_step(node.args[side]):
+            yield node.args[side], node.args[1 - side]
+
+
+def _is_computed_in_step(value: Value) -> bool:
+    """Not a constant, even one that the state carries."""
+    while value.node and value.node.op == identity(0):
+        (value,) = value.node.args
+    return bool(value.node) and value.trace is current_trace()

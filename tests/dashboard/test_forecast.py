@@ -15,7 +15,7 @@ def falling(factor, **facts):
 
 def test_the_time_left_follows_the_slope_to_the_target():
     reading = falling(10**-0.01, target=1e-9, most_iterations=10**6)
-    assert trend(reading) == ("converging", pytest.approx(100))
+    assert trend(reading, True) == ("converging", pytest.approx(100))
     assert forecast(reading, True) == (pytest.approx(1 / 3), pytest.approx(600 * 0.5), False)
 
 
@@ -24,7 +24,7 @@ def test_the_time_left_follows_the_slope_to_the_target():
 )
 def test_a_limit_that_comes_first_bounds_the_time_left(factor, word):
     reading = falling(factor, target=1e-9, most_iterations=400)
-    assert trend(reading) == (word, None)
+    assert trend(reading, True) == (word, None)
     assert forecast(reading, True) == (0.75, 50, True)
 
 
@@ -32,6 +32,14 @@ def test_a_solver_inside_a_users_loop_does_not_set_the_progress():
     reading = falling(0.9, target=1e-14, is_nested=True, step=1, steps=10, step_seconds=2)
     assert forecast(reading, False) == (0.1, 18, False)
     assert forecast(reading, True).progress > 0.9
+    reading.entered_at = 280
+    assert (trend(reading, False)[0], trend(reading, True)[0]) == ("repeating", "converging")
+
+
+@pytest.mark.parametrize("may_end_early", [False, True])
+def test_a_target_that_has_not_ended_the_loop_is_no_end(may_end_early):
+    steps = {"step": 300, "steps": 3000, "step_seconds": 2, "may_end_early": may_end_early}
+    assert forecast(falling(0.9, target=1e-3, **steps), False) == (0.1, 5400, may_end_early)
 
 
 @pytest.mark.parametrize("last", [0, -1, 5e-324, 1e308, math.inf, math.nan])
@@ -39,7 +47,7 @@ def test_a_solver_inside_a_users_loop_does_not_set_the_progress():
 def test_any_residual_can_be_drawn(last, target):
     reading = falling(0.9, target=target)
     reading.curve.append((301, last))
-    assert (trend(reading)[0] == "not finite") == (not math.isfinite(last))
+    assert (trend(reading, True)[0] == "not finite") == (not math.isfinite(last))
     assert 0 <= (forecast(reading, True).progress or 0) <= 1
     drawn = charts.curve(reading.curve, target)
     assert all(0 <= x <= 100 and 0 <= y <= 100 for x, y in drawn.points)

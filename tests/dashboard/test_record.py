@@ -118,6 +118,12 @@ def test_a_users_loop_is_watched_by_its_condition_or_by_a_call(engine):
         assert abs(ended.compute()).max() < 1e-5
     with gf.job("told"):
         np.testing.assert_allclose(gf.loop(told, x, steps=75), 0.9**75 * x, rtol=1e-4)
+
+    def timed(state):
+        return state[0] + 0.5, state[1]
+
+    with gf.job("timed"):
+        assert float(gf.loop(timed, (0.0, 9.0), steps=99, until=lambda s: s[0] >= s[1])[0]) == 9
     with gf.job("rising"):
         assert float(gf.loop(lambda t: t + 0.5, 0.0, steps=999, until=lambda t: t >= 50)) == 50
     if engine.device == "reference":
@@ -127,10 +133,8 @@ def test_a_users_loop_is_watched_by_its_condition_or_by_a_call(engine):
         iterations, residuals = np.array(named(engine, name)["residuals"]).T
         np.testing.assert_allclose(residuals, 2 * 0.9 ** (iterations - lag), rtol=1e-4)
         assert named(engine, name)["target"] == pytest.approx(target)
-    assert (named(engine, "rising")["residuals"], named(engine, "rising")["iterations"]) == (
-        (),
-        100,
-    )
+    assert named(engine, "rising")["residuals"] == named(engine, "timed")["residuals"] == ()
+    assert named(engine, "rising")["iterations"] == 100
 
 
 @on("cpu")
@@ -141,6 +145,31 @@ def test_the_outermost_watched_loop_gives_the_curve(engine):
     with gf.job("outer"):
         gf.loop(halve, np.ones(4), steps=99, until=lambda x: x.max() < 0.1).compute()
     assert named(engine, "outer")["residuals"] == ((1, 0.5), (2, 0.25), (3, 0.125), (4, 0.0625))
+
+
+@on("cpu", "cpu-2")
+def test_a_failure_is_kept_apart_from_its_lines_successes(engine):
+    def step(x):
+        gf.tap(lambda x: 1 / 0, x)
+        return x
+
+    with gf.job("sweep"):
+        for maxiter in (999, 999, 999, 2, 999):
+            gf.linalg.cg(T(150), np.ones(150), maxiter=maxiter)
+    jobs = [job for job in engine.stats().jobs if (job["name"], job["kind"]) == ("sweep", "cg")]
+    assert [(job["runs"], job["converged"]) for job in jobs] == [(4, True), (1, False)]
+    with pytest.raises(ZeroDivisionError):
+        gf.loop(step, 1.0, steps=ENDLESS).compute()
+    job = engine.stats().jobs[0]
+    assert (job["state"], job["outcome"]) == ("failed", "ZeroDivisionError: division by zero")
+
+
+@on("cpu")
+def test_a_later_loop_does_not_inherit_an_earlier_ones_ending(engine):
+    x = gf.loop(lambda x: 0.99 * x, 1.0, steps=10**4, until=lambda x: x < 1e-6)
+    x = gf.loop(lambda x: x + 1, x, steps=10**14)
+    with running(engine, x, lambda job: job["iterations"] > 10**4) as job:
+        assert job["progress"] < 1e-3 and job["seconds_left"] > 1e3 and not job["residuals"]
 
 
 @on("reference")
@@ -278,7 +307,7 @@ def test_history_is_bounded(engine):
 def test_a_bar_follows_the_running_job(engine):
     screen = io.StringIO()
     x = gf.loop(lambda x: (1 - 1e-12) * x, gf.sync_in(1.0), steps=ENDLESS, until=lambda x: x < 0.1)
-    with gf.progress(file=screen, ncols=160), running(engine, x, bool):
+    with gf.progress(file=screen), running(engine, x, bool):
         eventually(lambda: "residual 1.0e+00" in screen.getvalue(), screen.getvalue)
     assert "under test: loop   0%|" in screen.getvalue() and " iterations" in screen.getvalue()
 

@@ -41,6 +41,10 @@ class Reading:
     iteration_seconds: float | None = None
     is_nested: bool = False
     """Whether the watched loop is inside another."""
+    entered_at: int = 0
+    """The iteration at which the watched loop last began."""
+    is_past: bool = False
+    """Whether the curve is of an earlier outermost loop than the running one."""
 
 
 class _Pace:
@@ -80,6 +84,10 @@ class Activity:
         finally:
             self.switch(was)
 
+    def spent(self, doing: str) -> float:
+        seconds, now_doing, since = self._clock
+        return seconds[doing] + (perf_counter() - since) * (now_doing == doing)
+
     def end(self) -> None:
         waited = self.exchanges_waited()
         self.exchanges_waited = lambda: waited  # the run's memory must not outlive it
@@ -93,7 +101,15 @@ class Activity:
         return seconds | {"compute": seconds["compute"] - waited, "peer": seconds["peer"] + waited}
 
     def begin_steps(self) -> None:
-        self._steps = _Pace()
+        self._steps, self.reading.is_past = _Pace(), True
+
+    def begin_curve(self) -> None:
+        """The watched loop begins. Inside one outermost loop, its curve goes on."""
+        reading = self.reading
+        if reading.is_past:
+            self._iterations, self._latest, self._stride = _Pace(), None, 1
+            reading.curve, reading.is_past = [], False
+        reading.entered_at = self._latest[0] if self._latest else 0
 
     def reach(self, step: int, steps: int | None, may_end_early: bool = False) -> None:
         reading = self.reading

@@ -14,7 +14,7 @@ from .errors import WorkerLost
 from .executable import KEPT_GRAPHS
 from .frame import Frame
 from .gang import Gang
-from .gauges import read_gauges
+from .gauges import is_watched, read_gauges
 from .host_steps import HostSteps
 from .ir import Var
 from .kernels.faults import raise_fault
@@ -132,7 +132,7 @@ class Executor:
 
         def stamp(placed: Placed, which: int) -> None:
             if stamps:
-                stamps.take(placed, which, streams[placed.stream], limit)
+                stamps.take(placed, which, streams[placed.stream], limit, position)
 
         def end(index: int) -> None:
             stamp(steps[index], END)
@@ -204,6 +204,8 @@ class Executor:
         if not self._loops:
             self._activity.begin_steps()
         self._loops.append(loop)
+        if is_watched(self._loops):
+            self._activity.begin_curve()
         with self._device.named("loop"):
             match loop.body:
                 case (Segment() as segment,) if loop.is_replayable(self._transport.capturable):
@@ -219,7 +221,8 @@ class Executor:
 
         def launches(stamps: Stamps | None) -> None:
             for position in range(length):
-                self._segment(segment, self._limit, position, None if position else stamps)
+                # The first iteration of a new graph waits for the other ranks to capture theirs.
+                self._segment(segment, self._limit, position, stamps if position == 1 else None)
                 frame.swap(loop.swaps)
             device.launch(executable.advance, [self._limit, length], device.stream)
 

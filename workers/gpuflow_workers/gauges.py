@@ -20,11 +20,17 @@ def read_gauges(
     if not outer:
         steps = values.get("steps", values.get("most_steps"))
         activity.reach(values["count"], _known(steps), "most_steps" in values)
-    if iterations and "residual" in values and not any("residual" in x.gauges for x in outer):
+    if iterations and is_watched(loops):
         reading = activity.reading
         reading.target, reading.is_nested = values.get("target"), bool(outer)
         reading.most_iterations = _known(values.get("most_iterations"))
         activity.plot(iterations, values["residual"])
+
+
+def is_watched(loops: Sequence[Repeat]) -> bool:
+    """Whether the last of the running loops is the outermost that has a residual."""
+    *outer, loop = loops
+    return "residual" in loop.gauges and not any("residual" in each.gauges for each in outer)
 
 
 def _known(count: int | None) -> int | None:

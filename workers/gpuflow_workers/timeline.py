@@ -50,9 +50,11 @@ class Stamps:
         self.steps, self.address, self._device = steps, address, device
         self._numbers = {id(step): number for number, step in enumerate(steps)}
 
-    def take(self, step: Placed | HostCall, which: int, stream: Any, limit: int = 0) -> None:
+    def take(
+        self, step: Placed | HostCall, which: int, stream: Any, limit: int = 0, position: int = 0
+    ) -> None:
         address = self.address + 8 * (4 * self._numbers[id(step)] + which)
-        self._device.launch(STAMP, [limit, 0, address], stream)
+        self._device.launch(STAMP, [limit, position, address], stream)
 
     def spans(self, nanoseconds: np.ndarray) -> Iterator[Span]:
         stamps = nanoseconds[: 4 * len(self.steps)].reshape(-1, 4)
@@ -76,7 +78,7 @@ class Sampler:
         self._device, self._transport = device, transport
         self._activity, self._address = activity, address
         self._host = device.pinned(STAMP_BYTES // 8, np.int64)
-        self._started = self._turned_at = perf_counter()
+        self._started, self._computed = perf_counter(), 0.0
         self._guessed, self._turns = 0.0, 0
         self._due = _FIRST_SECONDS
         self._coming: tuple[Stamps, Event] | None = None
@@ -86,13 +88,13 @@ class Sampler:
 
     def turn(self, loop: Repeat, iterations: int) -> Stamps | None:
         """Comes before each turn of an innermost loop, and gives any stamps that it is to take."""
-        now = perf_counter()
-        self.waited += self._waiting_share * (now - self._turned_at)
-        self._turned_at = now
+        computed = self._activity.spent("compute")
+        self.waited += self._waiting_share * (computed - self._computed)
+        self._computed = computed
         self._guessed += iterations * loop.seconds
         self.collect()
         self._turns += 1
-        elapsed, is_due = now - self._started, False
+        elapsed, is_due = perf_counter() - self._started, False
         if self._transport.is_in_step:  # no clock may decide, and the guess may be far too low
             elapsed = self._guessed
             is_due = self._turns >= _FIRST_TURN and self._turns.bit_count() == 1
