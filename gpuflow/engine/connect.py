@@ -14,9 +14,13 @@ from gpuflow_workers.devices.probe import gpu_count
 from gpuflow_workers.errors import Error
 
 from .backend import OWN_CLIENT
+from .inquiry import require_on_scheduler
 from .recovery import RecoveringBackend
 
 _LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+_TLS_SETTINGS = (
+    "TLS needs ca-file, client.cert and client.key under distributed.comm.tls in Dask's config"
+)
 _connecting = threading.Lock()
 
 
@@ -33,23 +37,27 @@ def connect(
         ):
             client = current  # Dask does not order what two clients say of the same futures
         if not isinstance(client, Client):
-            try:
-                client = _current_client(client)
-            except OSError as error:
-                raise Error(f"no Dask scheduler answers at {client}: {error}") from error
+            client = reach(client)
             owned.callback(client.close)
+        require_on_scheduler(client)
         backend = RecoveringBackend(client, device)
         backend.owned = owned.pop_all()
         return backend
 
 
-def _current_client(cluster: Any) -> Client:
-    """Dask computes on it, so that `to_dask()` works.
+def reach(cluster: Any) -> Client:
+    """A new client, on which Dask computes, so that `to_dask()` works.
 
     Dask's config is left alone, since engines need not close in the order that they opened.
     """
-    with _connecting, dask.config.set(scheduler=dask.config.get("scheduler", None)):
-        return Client(cluster, name=OWN_CLIENT)
+    try:
+        with _connecting, dask.config.set(scheduler=dask.config.get("scheduler", None)):
+            return Client(cluster, name=OWN_CLIENT)
+    except (OSError, RuntimeError, TypeError, ValueError) as error:
+        # Dask raises the last three for a bad address, and for TLS that is not set up.
+        is_tls = isinstance(cluster, str) and cluster.startswith("tls://")
+        cure = f"; {_TLS_SETTINGS}" if is_tls else ""
+        raise Error(f"no Dask scheduler answers at {cluster}: {error}{cure}") from error
 
 
 def _start(workers: int, device: str) -> Any:
@@ -60,7 +68,7 @@ def _start(workers: int, device: str) -> Any:
         "silence_logs": logging.ERROR,
         **_LOOPBACK,
     }
-    options["preload"] = _preloads()
+    options["preload"] = _preloads(device)
     if device == "cpu":
         return LocalCluster(threads_per_worker=max(1, CPU_COUNT // workers), **options)
     if workers > gpu_count():
@@ -72,15 +80,21 @@ def _start(workers: int, device: str) -> Any:
     return LocalCUDACluster(**options)
 
 
-def _preloads() -> list[str]:
-    return [*dask.config.get("distributed.worker.preload"), "gpuflow_workers.preload"]
+def _preloads(device: str) -> list[str]:
+    for_nccl = ["gpuflow_workers.loopback"] if device == "cuda" else []
+    return [*dask.config.get("distributed.worker.preload"), "gpuflow_workers.preload", *for_nccl]
 
 
 def _sharing_gpus(workers: int) -> SpecCluster:
     """dask-cuda refuses more workers than GPUs. Those that share one take turns on it."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = visible.split(",") if visible else list(map(str, range(gpu_count())))
-    options = {"host": _LOOPBACK["host"], "nthreads": 1, "memory_limit": 0, "preload": _preloads()}
+    options = {
+        "host": _LOOPBACK["host"],
+        "nthreads": 1,
+        "memory_limit": 0,
+        "preload": _preloads("cuda"),
+    }
     specs = {
         rank: {
             "cls": Nanny,

@@ -6,16 +6,18 @@ from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import dask.config
 from distributed import Client, Future
+from distributed.comm import CommClosedError
 
-from gpuflow_workers.devices.probe import Abilities, abilities
 from gpuflow_workers.errors import Error, Unreachable, WorkerLost
 
+from ..lines import warn
 from .durations import configured_seconds
-from .survey import choose_device, choose_transport, memory_sharers, require_same_version
+from .inquiry import Member, Unfit, inquire, worker_names
+from .survey import choose_device, choose_transport, memory_sharers
 
 GLANCE_SECONDS = 0.05
 _ROLL_CALL_SECONDS = 0.5
@@ -23,12 +25,6 @@ _FIRST_WORKER_SECONDS = 30
 _REPLACEMENT_SECONDS = 3
 """How long to wait when no worker is left, unless a nanny is starting one."""
 _RESTART_SECONDS = 120
-
-
-class Member(NamedTuple):
-    address: str
-    nanny: str | None
-    abilities: Abilities
 
 
 class Crew:
@@ -47,20 +43,21 @@ class Crew:
         self._asked_transport = dask.config.get("gpuflow.transport", "auto")
         self.last_lost: list[Member] = []
         for waited in self._waiting():
-            if found := self._survey():
+            found, unfit = self._survey()
+            if unfit:
+                raise Error(_summary(list(unfit.values())))
+            if found:
                 break
             if waited > _FIRST_WORKER_SECONDS:
                 raise Error(f"no worker has joined the cluster in {_FIRST_WORKER_SECONDS} s")
-        for member in found.values():
-            require_same_version(member.address, member.abilities)
-        self.device = choose_device(device, _by_address(found))
+        self.device = choose_device(device, found.values())
         self._install(found)
 
     def _install(self, members: dict[str, Member]) -> None:
         members = dict(sorted(members.items(), key=lambda pair: pair[1].address))  # by host
-        by_address = _by_address(members)
-        self.transport = choose_transport(self._asked_transport, self.device, by_address)
-        self.sharers = memory_sharers(self.device, by_address)
+        workers = members.values()
+        self.transport = choose_transport(self._asked_transport, self.device, workers).transport
+        self.sharers = memory_sharers(self.device, workers)
         self.members = members
 
     @property
@@ -113,37 +110,59 @@ class Crew:
 
     def _with_newcomers(self) -> dict[str, Member]:
         """One that cannot run what the others do is left to ordinary Dask work."""
-        newcomers = self._survey()
+        newcomers, refusals = self._survey()
         members = {who: self.members[who] for who in self.present}
         for who, member in newcomers.items():
             try:
-                require_same_version(member.address, member.abilities)
-                together = _by_address(members | {who: member})
-                choose_transport(
-                    self._asked_transport, choose_device(self.device, together), together
-                )
+                choose_device(self.device, [member])
+                choose_transport(self._asked_transport, self.device, [*members.values(), member])
                 members[who] = member
-            except Error:
-                self._refused.add(who)
+            except Error as error:
+                refusals[who] = (
+                    str(error) if str(member) in str(error) else f"with {member}, {error}"
+                )
+        self._refused.update(refusals)
+        for refusal in refusals.values():
+            warn(f"a new worker is left out: {refusal}")
         return members
 
-    def _survey(self) -> dict[str, Member]:
-        """The workers that are new to us. Their abilities may be an error."""
+    def _survey(self) -> tuple[dict[str, Member], dict[str, str]]:
+        """Of the workers that are new to us, those with our version, and what ails the others."""
         while True:
-            roster = self.call_roll()
             new = {
-                who: address
-                for who, (address, _, is_running) in roster.items()
+                who: (address, nanny)
+                for who, (address, nanny, is_running) in self.call_roll().items()
                 if is_running and who not in self.members and who not in self._refused
             }
+            if not new:
+                return {}, {}
             with suppress(Unreachable), self.watched():
-                found = self.run_on(new, abilities, on_error="return")
+                found, unfit = self.wait(partial(self._inquire, new), needed=new)
                 self.call_roll()
-                return {
-                    who: Member(address, roster[who][1], found[address])
-                    for who, address in new.items()
-                    if who not in self.departed
-                }
+                return (
+                    {who: member for who, member in found.items() if who not in self.departed},
+                    {who: fault for who, fault in unfit.items() if who not in self.departed},
+                )
+
+    async def _inquire(
+        self, workers: dict[str, tuple[str, str | None]]
+    ) -> tuple[dict[str, Member], dict[str, str]]:
+        """One that is dying is in neither, since the scheduler may not know it yet."""
+        names, found, unfit = await worker_names(self._client), {}, {}
+
+        async def ask(who: str, address: str, nanny: str | None) -> None:
+            name = names.get(address, address)
+            try:
+                found[who] = Member(
+                    address, name, nanny, await inquire(self._client, address, name)
+                )
+            except Unfit as fault:
+                unfit[who] = str(fault)
+            except CommClosedError:
+                pass
+
+        await asyncio.gather(*(ask(who, *where) for who, where in workers.items()))
+        return found, unfit
 
     async def _answer(self, nannies: Collection[Any]) -> list[bool]:
         asked = (asyncio.wait_for(self._client.rpc(nanny).identity(), 1) for nanny in nannies)
@@ -233,5 +252,7 @@ def named(addresses: Sequence[str]) -> str:
     )
 
 
-def _by_address(members: dict[str, Member]) -> dict[str, Abilities]:
-    return {member.address: member.abilities for member in members.values()}
+def _summary(faults: list[str]) -> str:
+    first, *others = sorted(faults)
+    more = f" ({len(others)} more cannot serve: `gpuflow info --scheduler` lists them)"
+    return first + (more if others else "")

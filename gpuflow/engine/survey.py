@@ -1,57 +1,98 @@
 """From what a cluster's workers can run, chooses the device and the transport."""
 
-from gpuflow_workers import __version__
-from gpuflow_workers.devices.probe import Abilities
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
 from gpuflow_workers.errors import Error, InputError
 
+from .inquiry import Member
+
 _INSECURE = ("tcp", "ucx", "ucxx", "inproc", "ws")
+_DIRECT = {
+    "cuda": ("nccl", "every worker has NCCL and a GPU of its own"),
+    "cpu": ("shared", "the workers share one host's /dev/shm"),
+}
+_OR_THE_CPU = 'or ask for the CPU with device="cpu" (--device cpu)'
 
 
-def require_same_version(address: str, answer: Abilities | BaseException) -> None:
-    if isinstance(answer, BaseException):
-        raise Error(f"worker {address} cannot run gpuflow ({answer!r}); install it there")
-    if answer.version != __version__:
-        raise Error(f"worker {address} has gpuflow {answer.version}, but this is {__version__}")
+class Choice(NamedTuple):
+    transport: str
+    reason: str
 
 
-def choose_device(asked: str, workers: dict[str, Abilities]) -> str:
-    if asked == "auto":
-        asked = "cpu" if any(worker.no_cuda for worker in workers.values()) else "cuda"
-    for address, worker in workers.items():
-        if reason := worker.no_cuda if asked == "cuda" else worker.no_compiler:
-            raise Error(f"worker {address} cannot use the {asked} device: {reason}")
-    return asked
+def choose_device(asked: str, workers: Collection[Member]) -> str:
+    device = _best_device(workers) if asked == "auto" else asked
+    for worker in workers:
+        if reason := worker.abilities.no_cuda if device == "cuda" else worker.abilities.no_compiler:
+            cure = f"; mend it or leave it out, {_OR_THE_CPU}" if device == "cuda" else ""
+            raise Error(f"{worker} cannot use the {device} device: {reason}{cure}")
+    return device
 
 
-def choose_transport(asked: str, device: str, workers: dict[str, Abilities]) -> str:
+def _best_device(workers: Collection[Member]) -> str:
+    """The CPU is never chosen where it would leave a GPU idle."""
+    able = [worker for worker in workers if not worker.abilities.no_cuda]
+    unable = [worker for worker in workers if worker.abilities.no_cuda]
+    if idle := [worker for worker in unable if worker.abilities.has_gpu]:
+        raise Error(
+            f"{idle[0]} has a GPU that it cannot use{_likewise(idle)}: "
+            f"{idle[0].abilities.no_cuda}; mend that and restart it, {_OR_THE_CPU}"
+        )
+    if able and unable:
+        raise Error(
+            f"the cluster mixes CPU and GPU workers: {able[0]} has a GPU, and {unable[0]} has "
+            f"none{_likewise(unable)}; stop the CPU workers, {_OR_THE_CPU}"
+        )
+    return "cuda" if able else "cpu"
+
+
+def _likewise(workers: Sequence[object]) -> str:
+    return f", like {len(workers) - 1} more" if len(workers) > 1 else ""
+
+
+def choose_transport(asked: str, device: str, workers: Collection[Member]) -> Choice:
     if len(workers) == 1:
-        return "solo"
+        return Choice("solo", "there is one worker")
     if asked not in ("auto", "nccl", "shared", "comms"):
         raise InputError(f"gpuflow.transport must be auto, nccl, shared or comms, not {asked!r}")
-    direct = "nccl" if device == "cuda" else "shared"
+    if asked == "comms":
+        return Choice("comms", "gpuflow.transport asks for it")
+    direct = Choice(*_DIRECT[device])
     obstacle = _against_nccl(workers) if device == "cuda" else _against_shared(workers)
-    if not all(address.partition("://")[0] in _INSECURE for address in workers):
+    if not all(worker.address.partition("://")[0] in _INSECURE for worker in workers):
         obstacle = "the cluster uses TLS, and only Dask's comms encrypt"
-    if asked in ("auto", "comms"):
-        return "comms" if asked == "comms" or obstacle else direct
-    if asked != direct or obstacle:
-        cause = obstacle if asked == direct else f"they are using the {device} device"
-        raise Error(f"the {asked} transport cannot join these workers: {cause}")
+    if asked == "auto":
+        return Choice("comms", obstacle) if obstacle else direct
+    if asked != direct.transport or obstacle:
+        cause = obstacle if asked == direct.transport else f"they are using the {device} device"
+        raise Error(
+            f"the {asked} transport cannot join these workers: {cause}; "
+            "set gpuflow.transport to auto"
+        )
     return direct
 
 
-def _against_nccl(workers: dict[str, Abilities]) -> str:
-    if len({worker.gpu for worker in workers.values()}) < len(workers):
-        return "two of them share a GPU"
-    return next((worker.no_nccl for worker in workers.values() if worker.no_nccl), "")
+def _against_nccl(workers: Collection[Member]) -> str:
+    users: dict[object, Member] = {}
+    for worker in workers:
+        if (first := users.setdefault(worker.abilities.gpu, worker)) is not worker:
+            return f"{first} and {worker} share a GPU"
+    return next((f"on {w}, {w.abilities.no_nccl}" for w in workers if w.abilities.no_nccl), "")
 
 
-def _against_shared(workers: dict[str, Abilities]) -> str:
-    (_, shared), *others = {(worker.host, worker.shared_memory) for worker in workers.values()}
-    return "" if shared and not others else "they do not share one host's /dev/shm, as one user"
+def _against_shared(workers: Collection[Member]) -> str:
+    first, *others = workers
+    if not first.abilities.shared_memory:
+        return f"{first} cannot write to /dev/shm"
+    own = first.abilities.host, first.abilities.shared_memory
+    for other in others:
+        if (other.abilities.host, other.abilities.shared_memory) != own:
+            return f"{first} and {other} do not share one host's /dev/shm, as one user"
+    return ""
 
 
-def memory_sharers(device: str, workers: dict[str, Abilities]) -> list[int]:
+def memory_sharers(device: str, workers: Collection[Member]) -> list[int]:
     """For each rank, how many use the memory that it does."""
-    memories = [(w.host, w.gpu[1] if w.gpu and device == "cuda" else "") for w in workers.values()]
+    each = [worker.abilities for worker in workers]
+    memories = [(w.host, w.gpu[1] if w.gpu and device == "cuda" else "") for w in each]
     return list(map(memories.count, memories))

@@ -1,5 +1,6 @@
 """Finds out what this machine can run."""
 
+import ctypes
 import os
 import socket
 import warnings
@@ -9,20 +10,22 @@ from pathlib import Path
 
 import psutil
 
-from .. import __version__
 from ..errors import Error
 from ..transports.shared import FOLDER
 from .compilers import c_compiler
+
+DRIVER = "libcuda.so.1"
 
 
 @dataclass(frozen=True)
 class Abilities:
     """Each `no_...` is the reason that something is missing, or empty if it is there."""
 
-    version: str
     no_cuda: str
     no_compiler: str
     no_nccl: str
+    has_gpu: bool
+    """Whether the driver offers one, with or without CuPy."""
     gpu: tuple[str, str] | None
     """The host and the bus address by which NCCL tells devices apart."""
     host: str
@@ -52,6 +55,17 @@ def gpu_count() -> int:
     return cupy.cuda.runtime.getDeviceCount()
 
 
+def driver_has_gpu() -> bool:
+    """Unlike the files in /dev, the driver heeds CUDA_VISIBLE_DEVICES and a job's limits."""
+    try:
+        driver = ctypes.CDLL(DRIVER)
+    except OSError:
+        return False
+    count = ctypes.c_int()
+    failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    return not failed and count.value > 0
+
+
 def why_no_compiler() -> str:
     try:
         c_compiler()
@@ -77,7 +91,8 @@ def abilities() -> Abilities:
         gpu = (host, cupy.cuda.Device().pci_bus_id)
     shared = (os.stat(FOLDER).st_dev, os.geteuid()) if os.access(FOLDER, os.W_OK) else None
     missing = why_no_cuda(), why_no_compiler(), why_no_nccl()
-    return Abilities(__version__, *missing, gpu, _host(), psutil.virtual_memory().total, shared)
+    has_gpu = gpu is not None or driver_has_gpu()
+    return Abilities(*missing, has_gpu, gpu, _host(), psutil.virtual_memory().total, shared)
 
 
 def _host() -> str:

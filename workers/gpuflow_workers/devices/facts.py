@@ -1,0 +1,61 @@
+"""This process's versions and devices in words, for `gpuflow info`."""
+
+import platform
+import shlex
+from collections.abc import Iterable
+from importlib import metadata
+from typing import Any
+
+from .. import __version__
+from . import probe
+from .compilers import c_compiler
+from .kernel_cache import cache_directory
+
+_PACKAGES = ("numpy", "scipy", "dask", "distributed", "dask-cuda")
+
+
+def facts(threads: int, gpus: Iterable[int]) -> dict[str, str]:
+    return {
+        "gpuflow": __version__,
+        "python": platform.python_version(),
+        **{name: _version(name) for name in _PACKAGES},
+        "cpu": _cpu(threads),
+        **_cuda(gpus),
+        "kernel cache": str(cache_directory()),
+    }
+
+
+def worker_facts(dask_worker: Any) -> dict[str, str]:
+    """dask-cuda lets a worker see every GPU of its host, with its own first."""
+    return facts(dask_worker.state.nthreads, gpus=[0])
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "missing: it comes with the cu12 and cu13 extras"
+
+
+def _cpu(threads: int) -> str:
+    if reason := probe.why_no_compiler():
+        return f"missing: {reason}"
+    compiler = c_compiler()
+    team = f"{threads} thread(s)" if "-fopenmp" in compiler.flags else "1 thread (no OpenMP)"
+    return f"{team}, compiler {shlex.join(compiler.command)} {compiler.version}"
+
+
+def _cuda(gpus: Iterable[int]) -> dict[str, str]:
+    if reason := probe.why_no_cuda():
+        return {"cuda": f"missing: {reason}"}
+    import cupy
+
+    runtime = cupy.cuda.runtime
+    nvrtc = ".".join(map(str, cupy.cuda.nvrtc.getVersion()))
+    found = {"cuda": f"CuPy {cupy.__version__}, NVRTC {nvrtc}, driver {runtime.driverGetVersion()}"}
+    for index in gpus:
+        gpu = runtime.getDeviceProperties(index)
+        memory, target = gpu["totalGlobalMem"] / 2**30, f"sm_{gpu['major']}{gpu['minor']}"
+        found[f"gpu {index}"] = f"{gpu['name'].decode()}, {memory:.0f} GiB, {target}"
+    reason = probe.why_no_nccl()
+    return found | {"nccl": f"missing: {reason}" if reason else str(cupy.cuda.nccl.get_version())}
