@@ -24,6 +24,16 @@ _TLS_SETTINGS = (
 _connecting = threading.Lock()
 
 
+class _OwnClient(Client):
+    def start(self, **options: Any) -> None:
+        """Dask closes a client that could not connect only after some errors."""
+        try:
+            super().start(**options)
+        except Exception:
+            self.close()
+            raise
+
+
 def connect(
     client: Any, workers: int | None, device: str, current: Client | None
 ) -> RecoveringBackend:
@@ -52,7 +62,7 @@ def reach(cluster: Any) -> Client:
     """
     try:
         with _connecting, dask.config.set(scheduler=dask.config.get("scheduler", None)):
-            return Client(cluster, name=OWN_CLIENT)
+            return _OwnClient(cluster, name=OWN_CLIENT)
     except (OSError, RuntimeError, TypeError, ValueError) as error:
         # Dask raises the last three for a bad address, and for TLS that is not set up.
         is_tls = isinstance(cluster, str) and cluster.startswith("tls://")

@@ -123,7 +123,7 @@ def test_a_tls_cluster_is_reached_with_dasks_settings(tmp_path, capsys):
     ]:
         (tmp_path / name).write_text(text)
         environment[f"DASK_DISTRIBUTED__COMM__TLS__{name}"] = str(tmp_path / name)
-    with cpu_cluster(2, security=security, protocol="tls://", processes=False) as client:
+    with cpu_cluster(2, security=security, protocol="tls://") as client:
         command = ["info", "--scheduler", client.scheduler.address, "--device", "cpu"]
         assert main(command) == 2
         assert "client.cert" in capsys.readouterr().err

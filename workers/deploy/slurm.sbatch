@@ -22,12 +22,7 @@ export NCCL_SOCKET_IFNAME=${NCCL_SOCKET_IFNAME:-$interface}
 
 scratch=$(mktemp -d)
 started=()
-finish() {
-    kill "${started[@]}" 2>/dev/null || true
-    wait
-    rm -rf "$scratch"
-}
-trap finish EXIT
+trap 'kill "${started[@]}" 2>/dev/null || true; wait; rm -rf "$scratch"' EXIT
 
 dask scheduler --interface "$interface" --port 0 --dashboard-address 127.0.0.1:8787 \
     --scheduler-file "$scratch/scheduler.json" --preload gpuflow.dashboard.preload &
@@ -60,4 +55,13 @@ import sys, distributed
 with distributed.Client() as client:
     client.wait_for_workers(int(sys.argv[1]), timeout=300)' $((SLURM_JOB_NUM_NODES * (gpus ? gpus : 1)))
 gpuflow info --scheduler "$DASK_SCHEDULER_ADDRESS"
-"$@"
+status=0
+"$@" || status=$?
+
+# Workers that are killed, or outlive the scheduler, make a good job's log end in errors.
+timeout 30 python -c '
+import distributed
+with distributed.Client() as client:
+    client.retire_workers(list(client.nthreads()))' || true
+timeout 30 tail --follow --pid "${started[1]}" /dev/null || true
+exit "$status"

@@ -1,0 +1,84 @@
+"""The files in workers/deploy, as far as they can be checked without running them."""
+
+import json
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+from distributed.cli import dask_scheduler, dask_worker
+
+ROOT = Path(__file__).parents[1]
+DEPLOY = ROOT / "workers/deploy"
+
+
+def read(name):
+    return list(yaml.safe_load_all((DEPLOY / name).read_text()))
+
+
+(COMPOSE,) = read("compose.yaml")
+CLUSTER, POLICY = read("kubernetes.yaml")
+BOARD = json.loads((DEPLOY / "grafana/boards/gpuflow.json").read_text())
+QUERIES = [target["expr"] for panel in BOARD["panels"] for target in panel["targets"]]
+
+
+def check(tool, *arguments):
+    if not shutil.which(tool):
+        pytest.skip(f"{tool} is not installed")
+    run = subprocess.run([tool, *arguments], cwd=DEPLOY, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "bash -n slurm.sbatch",
+        "shellcheck slurm.sbatch",
+        "docker-compose --profile * config --quiet",
+        "promtool check config prometheus/prometheus.yml",
+        "promtool test rules prometheus/alerts.test.yml",
+    ],
+)
+def test_its_own_tool_accepts_a_recipe(command):
+    check(*command.split())
+
+
+def test_the_boards_queries_are_promql(tmp_path):
+    rules = [
+        {"record": f"query_{number}", "expr": re.sub(r"\[\$__\w+\]", "[1m]", query)}
+        for number, query in enumerate(QUERIES)
+    ]
+    (tmp_path / "board.yml").write_text(yaml.dump({"groups": [{"name": "board", "rules": rules}]}))
+    check("promtool", "check", "rules", tmp_path / "board.yml")
+
+
+def test_nothing_is_published_beyond_loopback():
+    ports = [port for service in COMPOSE["services"].values() for port in service.get("ports", [])]
+    assert ports and all(port.startswith("127.0.0.1:") for port in ports)
+    assert CLUSTER["spec"]["scheduler"]["service"]["type"] == "ClusterIP"
+    covered = POLICY["spec"]["podSelector"]["matchLabels"]
+    assert covered == {"dask.org/cluster-name": CLUSTER["metadata"]["name"]}
+
+
+def test_what_compose_mounts_and_the_image_installs_is_there():
+    mounts = [v for service in COMPOSE["services"].values() for v in service.get("volumes", [])]
+    mounted = [DEPLOY / mount.partition(":")[0] for mount in mounts if mount.startswith("./")]
+    copied = [ROOT / x for x in re.findall("^!(.*)", (ROOT / ".dockerignore").read_text(), re.M)]
+    assert mounted and copied and [x for x in (*mounted, *copied) if not x.exists()] == []
+
+
+@pytest.mark.parametrize(
+    "kind", ["scheduler", "worker", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_dask_has_the_options_that_the_recipes_use(kind):
+    if kind == "cuda":
+        from dask_cuda.cli import worker as program
+    else:
+        program = (dask_scheduler if kind == "scheduler" else dask_worker).main
+    commands = [service.get("command", []) for service in COMPOSE["services"].values()]
+    commands += [role["spec"]["containers"][0]["args"] for role in CLUSTER["spec"].values()]
+    used = {word for words in commands if words[1:2] == [kind] for word in words if "--" in word}
+    known = {name for option in program.params for name in (*option.opts, *option.secondary_opts)}
+    assert used and used <= known
