@@ -18,6 +18,7 @@ from gpuflow_workers.ir import Equation, Layout, Partition, Shape, Var
 from gpuflow_workers.splits import Relabelled, Split
 from gpuflow_workers.store import Job
 
+from ..ir.outline import Entry
 from ..ir.program import Program, Resplit
 from ..split import resolved
 from .background import Background
@@ -77,10 +78,10 @@ class Backend(ABC):
         """Raises `CheckFailed` if a check fails. `fetch` has positions among the outputs."""
 
     @abstractmethod
-    def explain(self, program: Program, inputs: Sequence[Any]) -> str: ...
+    def explain(self, program: Program, inputs: Sequence[Any]) -> list[Entry]: ...
 
     @abstractmethod
-    def stats(self) -> dict[str, dict[str, int]]: ...
+    def stats(self) -> dict[str, dict[str, float]]: ...
 
     @abstractmethod
     def close(self) -> None: ...
@@ -101,6 +102,21 @@ class Backend(ABC):
 
     def take_in(self, given: Any) -> Resident | None:
         """Copies an array straight to the device, if that is in this process and can take it."""
+        return None
+
+    def history(self) -> dict[str, Any]:
+        """The jobs and the recoveries, those of other engines on a cluster too."""
+        return {"jobs": [], "recoveries": []}
+
+    def live_jobs(self) -> list[dict[str, Any]]:
+        """This engine's."""
+        return []
+
+    def conclude(self, outcome: str, converged: bool | None) -> None:  # noqa: B027
+        """Gives the outcome of the job that this thread ran last. None is for a failed check."""
+
+    @property
+    def dashboard_link(self) -> str | None:
         return None
 
     def forbid_in_pump(self) -> None:

@@ -8,9 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from gpuflow_workers.errors import described
+
 from ..engine.backend import Backend
 from ..engine.data import Chunked, Resident
 from ..engine.engine import backend_of
+from ..ir.outline import Entry
 from ..ir.program import CheckFailed, Program, has_effect
 from .tracing import forbid_in_trace
 from .values import Node, Value, ancestry, engine_of, flatten, input_var
@@ -91,14 +94,16 @@ def _run(backend: Backend, wanted: Sequence[Value], fetch: bool) -> dict[Value, 
     try:
         results = backend.run(program, _as_data(inputs), positions)
     except CheckFailed as failure:
-        raise inputs[failure.code - 1].data.error from None
+        error = inputs[failure.code - 1].data.error
+        backend.conclude(described(error), converged=None)
+        raise error from None
     fetched = {}
     for value, (kept, fetched[value]) in zip(outputs, results, strict=True):
         value.data, value.node, value.depth = kept, None, 0
     return fetched
 
 
-def describe(wanted: Sequence[Value]) -> str:
+def describe(wanted: Sequence[Value]) -> list[Entry]:
     backend = ready_backend(wanted)
     with backend.sync_lock:
         program, inputs, _ = _program(backend, wanted)

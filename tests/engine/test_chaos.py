@@ -23,22 +23,25 @@ GRID = sparse.csr_array(sparse.kronsum(T(60), T(50)))
 WINDY = sparse.csr_array(GRID + 0.3 * sparse.eye_array(N, k=1) + 0.3 * sparse.eye_array(N))
 
 
+# A case gives a function that solves with gpuflow, and the right answer.
+
+
 def linear(name, A, **options):
     def case(b):
-        x = getattr(gf.linalg, name)(A, b, rtol=1e-9, **options)[0]
-        return x, spsolve(A.tocsc(), b)
+        return lambda: getattr(gf.linalg, name)(A, b, rtol=1e-9, **options)[0], spsolve(
+            A.tocsc(), b
+        )
 
     return case
 
 
 def automatic(b):
-    return gf.solve(LINE, b), spsolve(LINE.tocsc(), b)
+    return lambda: gf.solve(LINE, b), spsolve(LINE.tocsc(), b)
 
 
 def least_squares(b):
-    return gf.linalg.lsqr(WINDY, b, atol=1e-12, btol=1e-12, iter_lim=10**5)[0], spsolve(
-        WINDY.tocsc(), b
-    )
+    options = {"atol": 1e-12, "btol": 1e-12, "iter_lim": 10**5}
+    return lambda: gf.linalg.lsqr(WINDY, b, **options)[0], spsolve(WINDY.tocsc(), b)
 
 
 def ranks(b):
@@ -46,16 +49,17 @@ def ranks(b):
     targets = np.argsort(b)[np.minimum(np.arange(3 * N) ** 2 // (9 * N), N - 1)]
     graph = sparse.csr_array((np.ones(3 * N), (np.arange(3 * N) % N, targets)), shape=(N, N))
     exact = spsolve((sparse.eye_array(N) - 0.999 / 3 * graph.T).tocsc(), np.full(N, 0.001 / N))
-    return gf.pagerank(graph, alpha=0.999, tol=1e-12, maxiter=10**5) * N, exact * N
+    return lambda: gf.pagerank(graph, alpha=0.999, tol=1e-12, maxiter=10**5) * N, exact * N
 
 
 def eigenvalues(b):
     sums = np.add.outer(*(2 - 2 * np.cos(np.pi * np.arange(1, n + 1) / (n + 1)) for n in (60, 50)))
-    return gf.linalg.eigsh(GRID, 3, which="SA", v0=b, tol=1e-10)[0], np.sort(sums.ravel())[:3]
+    least = np.sort(sums.ravel())[:3]
+    return lambda: gf.linalg.eigsh(GRID, 3, which="SA", v0=b, tol=1e-10)[0], least
 
 
 def exponential(b):
-    return gf.linalg.expm_multiply(-300 * GRID, b), expm_multiply(-300 * GRID, b)
+    return lambda: gf.linalg.expm_multiply(-300 * GRID, b), expm_multiply(-300 * GRID, b)
 
 
 CASES = [
@@ -86,6 +90,7 @@ def test_every_solve_is_right_whenever_a_worker_dies(client, solves, kinds):
             # Two rounds with no kill compile the kernels, and show how long a solve takes.
             is_trial, b = number < 2 * kinds, random.uniform(0.5, 1.5, N)
             case = CASES[(number if is_trial else len(messages)) % kinds]
+            solve, expected = case(b)
             settle(client, 3)
             address, pid = sorted(client.run(os.getpid).items())[random.integers(3)]
             harm = [pid, 0 if is_trial else signal.SIGKILL]
@@ -93,7 +98,7 @@ def test_every_solve_is_right_whenever_a_worker_dies(client, solves, kinds):
             start = time.monotonic()
             killer.start()
             with warnings.catch_warnings(record=True, action="always") as caught:
-                assert_same(*case(b), digits=5)
+                assert_same(solve(), expected, digits=5)
             killer.join()
             seconds[case] = min(seconds.get(case, np.inf), time.monotonic() - start)
             assert len(caught) <= 1
@@ -103,3 +108,4 @@ def test_every_solve_is_right_whenever_a_worker_dies(client, solves, kinds):
         assert_nothing_left(client)
     resumed = sum("checkpoint" in message for message in messages)
     print(f"{solves} solves lost a worker and were right; {resumed} went on from a checkpoint")
+    print(f"{number - 2 * kinds - solves} more were right, with a kill too early or too late")

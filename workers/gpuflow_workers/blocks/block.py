@@ -33,6 +33,10 @@ class Block:
         self._remake = remake
         self._fingerprint = 0
 
+    @property
+    def kept_rows(self) -> csr_array | None:
+        return self._rows
+
     def rows(self) -> csr_array:
         if self._rows is not None:
             return self._rows
