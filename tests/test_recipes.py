@@ -4,11 +4,14 @@ import json
 import re
 import shutil
 import subprocess
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
 import yaml
 from distributed.cli import dask_scheduler, dask_worker
+
+from gpuflow_workers.metrics import GAUGES, Metrics
 
 ROOT = Path(__file__).parents[1]
 DEPLOY = ROOT / "workers/deploy"
@@ -52,6 +55,15 @@ def test_the_boards_queries_are_promql(tmp_path):
     ]
     (tmp_path / "board.yml").write_text(yaml.dump({"groups": [{"name": "board", "rules": rules}]}))
     check("promtool", "check", "rules", tmp_path / "board.yml")
+
+
+def test_the_board_and_the_alerts_name_real_metrics():
+    of_workers = {f.name if f.name in GAUGES else f"{f.name}_total" for f in fields(Metrics)}
+    of_jobs = {"jobs", "jobs_ended_total", "solves_total", "recoveries_total"}
+    of_oldest = {f"job_{x}" for x in ("progress_ratio", "residual", "iterations", "left_seconds")}
+    text = json.dumps([BOARD, read("prometheus/alerts.yml")])
+    used = set(re.findall(r"gpuflow_(\w+)", text))
+    assert used and used <= of_workers | of_jobs | of_oldest
 
 
 def test_nothing_is_published_beyond_loopback():
