@@ -78,6 +78,8 @@ class Admission(SchedulerPlugin):
         self._withdrawn: set[str] = set()
         """Gangs whose dismissal overtook their request."""
         self._holding: set[str] = set()
+        self._served: set[str] = set()
+        """The workers that have been in a gang. Others may not know our messages."""
         self._roster = Roster(scheduler, self._lose)
         self._attempts = 0
         self._epoch = 0
@@ -109,6 +111,7 @@ class Admission(SchedulerPlugin):
         self._board.submit(name, Title(*title), owner, gang.members)
         self._by_key.update(dict.fromkeys(keys, gang))
         self._owners.add(client)
+        self._served.update(self._scheduler.workers.keys() & members)
         for address, identity in members.items():
             if not self._roster.has(address, identity):
                 self._end(gang, lost=address)
@@ -204,6 +207,7 @@ class Admission(SchedulerPlugin):
 
     def remove_worker(self, scheduler: Any, worker: str, **kwargs: Any) -> None:
         self._holding.discard(worker)
+        self._served.discard(worker)
         self._lose(worker)
 
     def _lose(self, worker: str) -> None:
@@ -217,4 +221,4 @@ class Admission(SchedulerPlugin):
             self.dismiss(name)
         if client in self._owners:
             self._owners.remove(client)
-            self._tell(list(scheduler.workers), op="gpuflow-release", prefix=f"{client}/")
+            self._tell(list(self._served), op="gpuflow-release", prefix=f"{client}/")

@@ -24,7 +24,7 @@ from gpuflow_workers.store import Job
 from ..dashboard.jobs import Title
 from ..dashboard.monitor import Monitor
 from .admission import Admission, deliver
-from .crew import GLANCE_SECONDS, Crew
+from .crew import GLANCE_SECONDS, RESTARTED, Crew
 from .data import Resident
 from .durations import configured_seconds
 from .gangs import GangBackend
@@ -274,7 +274,9 @@ class ClusterBackend(GangBackend):
 
     def _ask_board(self, question: str, **details: Any) -> Any:
         asked = partial(getattr(self.client.scheduler, f"gpuflow_{question}"), **details)
-        return self.crew.wait(asked, needed=())
+        if (answer := self.crew.wait(asked, needed=())) is None:
+            raise WorkerLost(RESTARTED)
+        return answer
 
     def _tell_board(self, news: str, **details: Any) -> None:
         """The job does not wait for it, or fail with it."""

@@ -19,6 +19,7 @@ from .durations import configured_seconds
 from .inquiry import Member, Unfit, inquire, worker_names
 from .survey import choose_device, choose_transport, memory_sharers
 
+RESTARTED = "the Dask scheduler has been replaced, and knows nothing of this engine; open a new one"
 GLANCE_SECONDS = 0.05
 _ROLL_CALL_SECONDS = 0.5
 _FIRST_WORKER_SECONDS = 30
@@ -178,6 +179,8 @@ class Crew:
     async def _call_roll(self) -> dict[str, Any]:
         earlier = set(self.addresses)
         roster = await self._client.scheduler.gpuflow_roster(patience=self._patience)
+        if roster is None:  # Dask's answer to what it does not know
+            raise WorkerLost(RESTARTED)
         self.departed |= earlier - set(roster)
         self.addresses.update({who: address for who, (address, *_) in roster.items()})
         return roster

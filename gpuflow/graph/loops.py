@@ -92,6 +92,8 @@ class _Body:
     trace: Trace
     parameters: list[Array]
     results: list[Value]
+    effects: list[Value]
+    gauges: dict[str, Value]
 
 
 def _counted_loop(
@@ -126,7 +128,7 @@ def _counted_loop(
     start, traced = _promote(body, start)
     start = (go(*start[1:]), *start[1:])
     if not outer:
-        traced.trace.gauges["most_steps" if until else "steps"] = as_value(steps)
+        traced.gauges["most_steps" if until else "steps"] = as_value(steps)
     ends = _loop_node(trees.leaves(start), traced, plain_steps, bool(until or current_condition()))
     _, count, state = trees.rebuild(start, ends)
     return count, state
@@ -142,7 +144,9 @@ def _promote(step: Step, state: Any) -> tuple[Any, _Body]:
             widened = [_widened(*pair) for pair in zip(arrays, results, strict=True)]
             if all(new is old for new, old in zip(widened, arrays, strict=True)):
                 values = [as_value(r, a.dtype) for r, a in zip(results, arrays, strict=True)]
-                return trees.rebuild(state, arrays), _Body(trace, parameters, values)
+                return trees.rebuild(state, arrays), _Body(
+                    trace, parameters, values, trace.effects, trace.gauges
+                )
         arrays = widened
 
 
@@ -187,14 +191,14 @@ def _loop_node(
 
     The gauges join the state after its condition and its count.
     """
-    gauges = body.trace.gauges
+    gauges = body.gauges
     state = [
         (a._value, p._value, r)
         for a, p, r in zip(start, body.parameters, body.results, strict=True)
     ]
     state[2:2] = [_carried(value, body.trace) for value in gauges.values()]
     firsts, parameters, results = map(list, zip(*state, strict=True))
-    used = ancestry(results + body.trace.effects, lambda value: value.trace is body.trace)
+    used = ancestry(results + body.effects, lambda value: value.trace is body.trace)
     captured = [value for value in used if value.trace is not body.trace]
     inputs = {value: input_var(i, value) for i, value in enumerate(parameters + captured)}
     nodes = (value.node for value in used if value.node and value.trace is body.trace)

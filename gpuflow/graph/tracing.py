@@ -41,6 +41,7 @@ def tracing() -> Iterator[Trace]:
             yield trace
     finally:
         trace.is_open = False
+        trace.effects, trace.gauges = [], {}  # a cycle through them would keep arrays alive
         _innermost.reset(token)
 
 

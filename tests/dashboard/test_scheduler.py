@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import gpuflow as gf
 from gpuflow_workers.metrics import Metrics
-from tests.conftest import cpu_cluster, on
+from tests.conftest import cpu_cluster, on, threaded_cluster
 from tests.dashboard.test_record import ENDLESS, named, running
 from tests.engine.harm import eventually, kill, last_worker, once_iterating, one_warning
 from tests.helpers import T
@@ -156,3 +156,16 @@ def test_the_page_has_the_memory_that_the_devices_allocator_has(engine):
             used = sum(own[kind] - counted[address][kind] for kind in kinds)
             assert used == pytest.approx(client.run(allocated)[address] - before[address], rel=0.02)
         assert get(engine).count(" GB/s") == 2
+
+
+@pytest.mark.alone
+def test_a_scheduler_that_has_forgotten_the_engine_is_named():
+    def forget(dask_scheduler):
+        for name in ("gpuflow_roster", "gpuflow_place"):
+            del dask_scheduler.handlers[name]
+
+    with threaded_cluster(1) as client, gf.Engine(client, device="cpu") as engine:
+        client.run_on_scheduler(forget)
+        for ask in (engine.stats, lambda: engine.dashboard_link):
+            with pytest.raises(gf.WorkerLost, match="scheduler has been replaced"):
+                ask()

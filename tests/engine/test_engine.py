@@ -1,3 +1,4 @@
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -86,7 +87,10 @@ def test_large_inputs_and_exchanges(engine):
 
 
 @on("cpu-2")
-def test_rounds_of_build_solve_and_free_leave_nothing(engine):
+def test_rounds_of_build_solve_and_free_leave_nothing(engine, request):
+    gc.collect()
+    gc.disable()  # values must not wait for it
+    request.addfinalizer(gc.enable)
     for size in range(3, 23):
         x, info = gf.linalg.cg(T(size), gf.sync_in(np.ones(size)))
         assert info == 0 and total(engine, "array_bytes") > 0

@@ -157,6 +157,18 @@ def test_a_newcomer_of_another_version_is_left_out_with_one_warning():
         assert engine.workers == 1
 
 
+def test_a_newcomer_without_gpuflow_starts_and_is_left_out(tmp_path):
+    with (
+        cpu_cluster(1, processes=False, protocol="tcp://") as client,
+        gf.Engine(client, device="cpu"),
+        stock_worker(client, tmp_path / "bare"),
+    ):
+        await_running(client, 2)
+        with pytest.warns(RuntimeWarning, match=rf"\(named 'bare'\) cannot load gpuflow .*{CURE}"):
+            assert gf.linalg.cg(T(40), np.ones(40))[1] == 0
+        assert client.submit(abs, -1, workers=["bare"]).result() == 1
+
+
 def test_a_newcomer_without_the_device_is_left_out_with_a_warning(monkeypatch):
     with threaded_cluster(1) as client, gf.Engine(client, device="cpu") as engine:
         monkeypatch.setattr(inquiry, "abilities", pretended)

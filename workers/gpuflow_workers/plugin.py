@@ -77,6 +77,18 @@ class RankPlugin(WorkerPlugin):
     name = NAME
     idempotent = True
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Dask gives it to every worker that joins, and one without gpuflow must still start."""
+
+        def load() -> Any:  # a nested function is pickled by value
+            from importlib.util import find_spec
+            from pkgutil import resolve_name
+
+            ours = find_spec("gpuflow_workers") and "gpuflow_workers.plugin:RankPlugin"
+            return resolve_name(ours or "distributed:WorkerPlugin")()
+
+        return load, ()
+
     def setup(self, worker: Any) -> None:
         self.runtimes: dict[str, Runtime] = {}
         self._worker = worker
