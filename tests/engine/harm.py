@@ -21,6 +21,13 @@ from gpuflow_workers import plugin
 from tests.helpers import total
 
 
+def _segments():
+    return set(Path("/dev/shm").glob("gpuflow-*"))
+
+
+_STRANGERS = _segments()
+
+
 def eventually(holds, what):
     deadline = time.monotonic() + 30
     while not holds():
@@ -139,7 +146,7 @@ def assert_nothing_left(client):
 
     def left():
         on_workers = client.run(_left_on_worker, on_error="ignore").values()
-        segments = map(str, Path("/dev/shm").glob("gpuflow-*"))
+        segments = map(str, _segments() - _STRANGERS)
         here = [*client.run_on_scheduler(_left_on_scheduler), *segments, *_busy_threads()]
         return [*here, *(each for own in on_workers for each in own)]
 
