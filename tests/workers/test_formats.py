@@ -35,7 +35,7 @@ def test_regular_and_skewed_rows(engine, dtype, skewed, capsys, request):
     ("distinct", "expected"), [(1, "equal"), (2, "coded"), (255, "coded"), (256, "plain")]
 )
 def test_few_distinct_values_are_coded(engine, distinct, expected, capsys):
-    host = T(9001)
+    host = T(9001)[::-1]
     host.data[:] = 0.5
     host.data[-distinct:] -= np.arange(distinct) / 4
     assert f"{expected} values" in multiply(host, np.sin(np.arange(9001)), capsys)

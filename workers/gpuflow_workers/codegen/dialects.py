@@ -89,6 +89,7 @@ _C = f"""\
 #define RANK_IN_BLOCK(flag, before, total) const int before = 0, total = flag
 #define COMPARE_AND_SWAP __sync_val_compare_and_swap
 #define COUNT(address) __sync_fetch_and_add(address, 1)
+#define ONES __builtin_popcount
 """
 
 _C_BLOCKS_TOGETHER = """\
@@ -131,6 +132,7 @@ _CUDA = f"""\
 #define LAST_BLOCK(ticket) last_block(ticket, blocks)
 #define COMPARE_AND_SWAP atomicCAS
 #define COUNT(address) atomicAdd(address, 1)
+#define ONES __popc
 
 #define LOADER(name, load) \\
   template <class T> FUNCTION T name(const T *p) {{ return load(p); }} \\

@@ -102,8 +102,10 @@ class Source:
         self._names += 1
         return f"{stem}{self._names}"
 
-    def pointer(self, dtype: np.dtype, address: int | Buffer, stem: str = "p") -> str:
-        key = (dtype, address) if isinstance(address, Buffer) else object()
+    def pointer(
+        self, dtype: np.dtype, address: int | Buffer, stem: str = "p", key: Hashable = None
+    ) -> str:
+        key = (dtype, address) if isinstance(address, Buffer) else key or object()
         return self._parameter(key, f"{c_type(dtype)} *", stem, address)
 
     def integer(self, value: int | Buffer, key: Hashable = None, stem: str = "n") -> str:

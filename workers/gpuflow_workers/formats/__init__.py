@@ -7,12 +7,17 @@ from typing import Any
 from ..codegen.dialects import WARP
 from ..devices.base import Device
 from ..errors import InputError
+from .bands import diagonal_offsets
 from .base import DeviceCSR, Format
 from .binned import Binned
 from .cusparse import Cusparse, serves
+from .diagonal import Diagonal
 from .sliced import Sliced, survey_rows
 
 NAMES = ("auto", "cusparse")
+_FEWEST_ROWS = 2048
+"""For diagonals, whose kernels fit one stencil. A smaller matrix does not repay compiling them."""
+_LEAST_FILL = 0.75
 _LONG_ROW = 256
 _ROWS_IN_FLIGHT = 100_000
 _BINNING_BYTES = 72
@@ -32,8 +37,9 @@ def choose(
 ) -> tuple[int, Callable[[], Format]]:
     """The most bytes that building the format takes, and what builds it.
 
-    The matrix is sliced, unless padding, or one thread's long row, would dominate its time. It
-    shares its structure with `like`, a format of the same matrix with other values.
+    A few full diagonals are stored as such. Otherwise the matrix is sliced, unless padding, or one
+    thread's long row, would dominate its time. It shares its structure with `like`, a format of
+    the same matrix with other values.
     Where cuSPARSE is asked for and cannot serve, the same rule applies.
     """
     by_library = asked == "cusparse" and serves(matrix)
@@ -41,6 +47,10 @@ def choose(
         like = None
     if by_library:
         return 0, partial(Cusparse, matrix, device, like)
+    offsets = diagonal_offsets(matrix, device) if matrix.rows >= _FEWEST_ROWS else None
+    if offsets and matrix.nnz >= _LEAST_FILL * len(offsets) * matrix.rows:
+        nbytes = (4 + len(offsets) * matrix.data.itemsize) * (matrix.rows + 2 * WARP)
+        return nbytes, partial(Diagonal, matrix, device, offsets, like)
     entry = 4 + matrix.data.itemsize
     survey = survey_rows(matrix, device, device.slice_height)
     padded = survey.entries > 2 * matrix.nnz + 4 * matrix.rows + 1024

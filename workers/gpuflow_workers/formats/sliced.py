@@ -4,6 +4,9 @@ Rows are grouped in slices. A slice is stored column by column and padded to its
 that neighbouring threads, or the lanes of a CPU's vector, read neighbouring addresses. With
 slices of one row this is CSR. Columns are 16-bit offsets from the row where all fit. Values are
 one-byte codes where few are distinct, and are not stored where all are equal.
+
+A GPU skips the padding, but memory comes in sectors. So ragged rows take the lanes of their slice
+from the longest to the shortest, which gathers the padding into sectors that are never read.
 """
 
 from dataclasses import dataclass
@@ -22,6 +25,8 @@ from .values import StoredValues
 
 _REACH = np.iinfo(np.int16).max - WARP
 """Padding borrows a column from another row of its slice, which must be within reach too."""
+_RAGGED = 1.1
+"""The ratio of places to entries from which lanes are sorted."""
 _BATCH = 8
 """The most entries of a row that a GPU's thread loads at once."""
 _AHEAD = 256
@@ -83,8 +88,11 @@ class Sliced(Format):
         self._height = survey.height
         self._near = survey.near
         self._batch = _batch(survey.longest) if survey.height == WARP else 1
-        self._structure: tuple[Any, ...] = like._structure if like else _structure(survey, device)
-        self._starts, self._lengths, self._columns = self._structure
+        is_ragged = survey.height == WARP and survey.entries > _RAGGED * matrix.nnz
+        self._structure: tuple[Any, ...] = (
+            like._structure if like else _structure(survey, is_ragged, device)
+        )
+        self._starts, self._lengths, self._columns, self._lanes = self._structure
         self._indptr = matrix.indptr
         self._values = StoredValues(matrix.data, survey.entries, device)
         self._fill(matrix.data, matrix.indices)
@@ -97,7 +105,8 @@ class Sliced(Format):
     @property
     def description(self) -> str:
         columns = f"{8 * self._columns.itemsize}-bit columns"
-        return f"sliced by {self._height}, {columns}, {self._values.kind} values"
+        sorted_ = "" if self._lanes is None else ", sorted"
+        return f"sliced by {self._height}, {columns}, {self._values.kind} values{sorted_}"
 
     def refill(self, data: Any) -> bool:
         in_place = self._values.make_room(data)
@@ -108,11 +117,12 @@ class Sliced(Format):
     def seal(self) -> None:
         self._indptr = None
 
-    def _locate(self, source: Source, row: str) -> str:
+    def _locate(self, source: Source, row: str, lane: str = "") -> str:
         """Writes `at`, the place of the row's first entry, and returns its slice's width."""
         starts, height = self._device.argument(source, self._starts), self._height
+        lane = lane or f"(uint32){row} % {height}"
         source.write(f"""
-            const uint32 slice = (uint32){row} / {height}, lane = (uint32){row} % {height};
+            const uint32 slice = (uint32){row} / {height}, lane = {lane};
             const int64 at = (int64)READ_OFTEN({starts} + slice) * {height} + lane;
         """)
         return f"{starts}[slice + 1] - {starts}[slice]"
@@ -121,16 +131,23 @@ class Sliced(Format):
         """Writes the values, and with `indices` the structure too."""
         source, height, rows = Source(), self._height, len(self._indptr) - 1
         argument = partial(self._device.argument, source)
-        indptr = argument(self._indptr)
+        indptr, count = argument(self._indptr), source.integer(rows)
         with (
             source.scope("EACH_BLOCK"),
             source.scope(f"EACH_ROW(int, row, {source.integer(len(self._lengths))})"),
         ):
-            width = self._locate(source, "row")
             source.write(f"""
-                const int length =
-                  row < {source.integer(rows)} ? {indptr}[row + 1] - {indptr}[row] : 0;
+                #define LENGTH(row) (row < {count} ? {indptr}[row + 1] - {indptr}[row] : 0)
+                const int length = LENGTH(row);
             """)
+            if self._lanes is not None:
+                source.write(f"""
+                    int longer = 0;
+                    for (int other = row / {WARP} * {WARP}; other < (row | {WARP - 1}) + 1; other++)
+                      longer += LENGTH(other) + (other < row) > length;
+                    {argument(self._lanes)}[row] = longer;
+                """)
+            width = self._locate(source, "row", "" if self._lanes is None else "longer")
             if indices is not None:
                 source.write(f"{argument(self._lengths)}[row] = length;")
             with source.scope(f"for (int k = 0, width = {width}; k < width; k++)"):
@@ -158,7 +175,8 @@ class Sliced(Format):
         sums = operand.zero_sums(source)
         batch = min(self._batch, max(1, _IN_FLIGHT // max(1, operand.width)))
         with source.scope():
-            self._locate(source, row)
+            lanes = self._lanes is not None and self._device.argument(source, self._lanes)
+            self._locate(source, row, f"READ_ONCE({lanes} + {row})" if lanes else "")
             lengths = self._device.argument(source, self._lengths)
             source.write(f"const int length = READ_ONCE({lengths} + {row});")
             with source.scope(f"for (int k = 0; k < length; k += {batch})"):
@@ -232,12 +250,13 @@ class Sliced(Format):
                 source.write(f"{sums}[redo - {first}] = {exact}[0];")
 
 
-def _structure(survey: Survey, device: Device) -> tuple[Any, ...]:
+def _structure(survey: Survey, is_ragged: bool, device: Device) -> tuple[Any, ...]:
     rows = (len(survey.starts) - 1) * survey.height
     return (
         device.to_device(survey.starts),
         device.empty(rows, np.uint8 if survey.longest < 256 else np.int32),
         device.empty(survey.entries, np.int16 if survey.near else np.int32),
+        device.empty(rows, np.uint8) if is_ragged else None,
     )
 
 
