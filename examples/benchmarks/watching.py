@@ -60,9 +60,10 @@ def watched(is_open):
     is_open.clear()
 
 
-def cost(solve, iterations, client, is_open, repeats):
+def cost(solve, iterations, client, is_open, seconds):
     ways = {"Bare, ms": lambda: bare(client), "Watched, ms": lambda: watched(is_open)}
     times, answers = {name: [] for name in ways}, []
+    repeats = max(5, int(seconds / 2 / min(stopwatch(solve)(iterations) for _ in range(2))))
     for turn in range(repeats + 1):
         for name in sorted(ways, reverse=turn % 2):
             with ways[name]():
@@ -117,7 +118,7 @@ def main(options):
             iterations, matrix = int(iterations or 1000), gf.gallery.by_name(name).to_scipy()
             solve = gpuflow_cg(matrix, right_hand_side(matrix))
             row = {"Problem": f"`{name}`", "Iterations": f"{iterations:,}"}
-            row |= cost(solve, iterations, client, is_open, options.repeats)
+            row |= cost(solve, iterations, client, is_open, options.seconds)
             if float(row["Bare, ms"].replace(",", "")) > 1000:  # long enough to be looked at
                 print_rows(
                     [{"Problem": row["Problem"]} | truth(solve, iterations, matrix, engine, client)]
@@ -133,5 +134,5 @@ if __name__ == "__main__":
     parser.add_argument("problems", nargs="*", default=default, help="each with @ITERATIONS")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--workers", type=int, default=1)
-    parser.add_argument("--repeats", type=int, default=15)
+    parser.add_argument("--seconds", type=float, default=8, help="of solving, for each problem")
     main(parser.parse_args())

@@ -28,6 +28,8 @@ def test_the_generated_cuda_compiles(engine, tmp_path):
     pytest.importorskip("cupy", reason="install the nvrtc extra")
     gf.linalg.cg(gf.gallery.mesh2d(500), np.arange(500), M="jacobi")
     gf.pagerank(gf.gallery.rmat(11))
+    grid = gf.gallery.diffusion3d(13)
+    gf.loop(lambda X: grid @ X, np.ones((13**3, 2), complex), steps=2).compute()
     for seed in range(4):
         RandomProgram(seed, 1, split=True).results()
     for dtype in map(np.dtype, ("bool", "int32", "int64", "f4", "f8", "c8", "c16")):

@@ -70,6 +70,7 @@ _C = f"""\
 #define EACH_ROW(type, row, rows) EACH(type, row, rows, 1)
 #define EACH_GROUP(first, rows) EACH(int, first, rows, GROUP)
 #define EACH_GROUP_BACKWARDS EACH_GROUP
+#define EACH_GROUP_EITHER_WAY(first, rows, backwards) EACH_GROUP(first, rows)
 #define MOVE_GROUP(first, from, by) \\
   const int first = from + (by), first##_stop = from##_stop + (by);
 #define GROUP_STOP(first) LESSER(first + GROUP, first##_stop)
@@ -125,6 +126,12 @@ _CUDA = f"""\
   _Pragma("unroll 1") \\
   for (int first = ((int)(rows) + LANES - 1) / LANES * LANES - 1 - block * THREADS - THREAD; \\
        first >= 0; first -= blocks * THREADS) if (first < (int)(rows))
+#define EACH_GROUP_EITHER_WAY(first, rows, backwards) \\
+  _Pragma("unroll 1") \\
+  for (int own = block * THREADS + THREAD, padded = ((int)(rows) + LANES - 1) / LANES * LANES, \\
+       first = (backwards) ? padded - 1 - own : own, stride = blocks * THREADS; \\
+       (uint32)first < (uint32)padded; first += (backwards) ? -stride : stride) \\
+    if (first < (int)(rows))
 #define MOVE_GROUP(first, from, by) const int first = from + (by);
 #define EACH_MEMBER(first) const int member = 0;
 #define EACH_CELL(a, width, wanted) UNROLL for (int a = 0; a < width; a++)

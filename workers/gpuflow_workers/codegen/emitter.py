@@ -13,6 +13,7 @@ from ..ir import Equation, Finish, Pick, Var
 from ..plan import Kernel
 from ..splits import Split
 from . import scalars
+from .directions import Direction
 from .reductions import RowReduction, finish_scalar
 from .source import ENDED, Buffer, Grid, Routine, Source
 from .statements import ROW, Statements
@@ -53,6 +54,7 @@ class Sweep(NamedTuple):
     slots: int
     taken: int = 0
     is_last: bool = True
+    direction: Direction = Direction.FORWARDS
 
 
 def emit(kernel: Kernel, sweep: Sweep | None, surroundings: Surroundings) -> Routine:
@@ -142,7 +144,10 @@ class _Emitter:
     def _groups(self, sweep: Sweep) -> None:
         source, whole = self._source, sweep.is_last and not sweep.taken
         count = source.integer(sweep.rows, self._kernel.split if whole else None)
-        with source.scope(f"EACH_GROUP({'first' if whole else 'counted'}, {count})"):
+        each = f"EACH_GROUP({'first' if whole else 'counted'}, {count})"
+        if whole and sweep.direction is not Direction.FORWARDS:
+            each = f"EACH_GROUP_EITHER_WAY(first, {count}, {sweep.direction.value})"
+        with source.scope(each):
             if not whole:
                 start, length = map(source.integer, (sweep.skipped.start, len(sweep.skipped)))
                 source.write(f"MOVE_GROUP(first, counted, counted < {start} ? 0 : {length})")

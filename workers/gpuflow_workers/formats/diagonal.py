@@ -164,9 +164,14 @@ class Diagonal(Format):
         each, total = f"for (int64 own = {first}; own < {stop}; own++)", f"{sums}[own - {first}]"
         source.write(f"{c_type(operand.dtype)} {sums}[GROUP] = {{0}};")
         with source.scope(f"if ({first} + {lowest} >= 0 && {stop} - 1 + {highest} <= {last})"):
+            # As wide as a value, or the compiler would take 64 rows at once, and spill them.
+            source.write(f"""
+                uint{8 * max(4, min(operand.dtype.itemsize, 8))} masks[GROUP];
+                {each} masks[own - {first}] = {self._pointer(source, bands.masks)}[own];
+            """)
             for batch in self._batches(_BATCH):
                 with source.scope(f'_Pragma("GCC ivdep") {each}'):
-                    source.write(f"const uint64 mask = {self._pointer(source, bands.masks)}[own];")
+                    source.write(f"const __auto_type mask = masks[own - {first}];")
                     for k in batch:
                         source.write(f"const int64 column{k} = own + {self._offset(source, k)};")
                     self._write_terms(source, operand, batch, "own", total)
