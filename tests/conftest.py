@@ -21,7 +21,6 @@ LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_lo
 GPU_FORMATS = {"gpuflow.cpu.slice-height": 32}
 _STARTING_WORKERS = ("test_dask", "test_partition", "test_streams", "test_transports")
 
-signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 # Or a cluster closes a nanny whose worker is away at that time after an earlier loss.
 dask.config.set({"distributed.deploy.lost-worker-timeout": "1 day"})
 if why_no_cuda():  # a forked worker starts in a tenth of the time, but not in its own environment
@@ -43,6 +42,10 @@ def on_partitions(*always):
 def _marked(name, long=False):
     marks = [pytest.mark.gpu] if name.startswith("cuda") else []
     return pytest.param(name, marks=[*marks, pytest.mark.long] if long else marks)
+
+
+def pytest_sessionstart():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 
 
 def pytest_itemcollected(item):
