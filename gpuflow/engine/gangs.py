@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import dask.config
+import numpy as np
 from dask.utils import parse_bytes
 
 from gpuflow_workers.checkpoints import Schedule
@@ -147,6 +148,8 @@ class GangBackend(Backend):
 
     def _shares(self, var: Var, given: Any) -> list[Any]:
         """What each rank is sent for an input."""
+        if isinstance(given, np.ndarray) and not var.shape:
+            return [given] * self.ranks
         if isinstance(given, MatrixData):
             assert given.prepared
             given = given.prepared.token

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ from ..engine.data import Chunked, Resident
 from ..engine.engine import backend_of
 from ..ir.outline import Entry
 from ..ir.program import CheckFailed, Program, has_effect
+from ..ir.subprograms import inlined
 from .tracing import forbid_in_trace
 from .values import Node, Value, ancestry, engine_of, flatten, input_var
 
@@ -94,7 +96,7 @@ def _run(backend: Backend, wanted: Sequence[Value], fetch: bool) -> dict[Value, 
     try:
         results = backend.run(program, _as_data(inputs), positions)
     except CheckFailed as failure:
-        error = inputs[failure.code - 1].data.error
+        error = inputs[failure.code - 1].error
         backend.conclude(described(error), converged=None)
         raise error from None
     fetched = {}
@@ -110,8 +112,8 @@ def describe(wanted: Sequence[Value]) -> list[Entry]:
         return backend.explain(program, _as_data(inputs))
 
 
-def _program(backend: Backend, wanted: Sequence[Value]) -> tuple[Program, list[Value], list[Value]]:
-    """With its inputs and its outputs, of which the first are those wanted."""
+def _program(backend: Backend, wanted: Sequence[Value]) -> tuple[Program, list[Any], list[Value]]:
+    """With its inputs' data and its outputs, of which the first are those wanted."""
     ancestors = ancestry(wanted, lambda value: True)
     inputs = [value for value in ancestors if value.node is None]
     backend.require([value.data for value in inputs])
@@ -120,11 +122,14 @@ def _program(backend: Backend, wanted: Sequence[Value]) -> tuple[Program, list[V
     unplaced = [v for v in inputs if isinstance(v.data, _ARRAYS) and v.shape and not v.layout]
     outputs = list(dict.fromkeys([*wanted, *(v for v in computed + unplaced if v.is_held)]))
     variables = {value: input_var(i, value, value.layout) for i, value in enumerate(inputs)}
-    return flatten(variables, nodes, outputs), inputs, outputs
+    program, constants = inlined(flatten(variables, nodes, outputs))
+    # An error that was raised twice would keep both tracebacks.
+    own = (Raises(copy(x.error)) if isinstance(x, Raises) else x for x in constants)
+    return program, [*(value.data for value in inputs), *own], outputs
 
 
-def _as_data(inputs: list[Value]) -> list[Any]:
+def _as_data(inputs: list[Any]) -> list[Any]:
     return [
-        np.array(position + 1, np.int32) if isinstance(value.data, Raises) else value.data
-        for position, value in enumerate(inputs)
+        np.array(position + 1, np.int32) if isinstance(data, Raises) else data
+        for position, data in enumerate(inputs)
     ]

@@ -20,6 +20,7 @@ from .sparse import Sparse
 from .sync import computed, sync_in
 from .terms import Term, merged
 from .tracing import forbid_traced
+from .values import Value
 
 
 class Matrix:
@@ -203,6 +204,12 @@ def of_sparse(sparse: Sparse) -> Matrix:
 def as_sparse(matrix: Matrix) -> Sparse:
     """The workers add up a matrix that has several terms or factors."""
     return matrix._sparse
+
+
+def stored_value(matrix: Matrix) -> Value | None:
+    """Unless it has several terms, or factors."""
+    (first, *others) = matrix._terms
+    return first.sparse.value if first.sparse and first.is_plain and not others else None
 
 
 def is_traced(matrix: Matrix) -> bool:

@@ -5,6 +5,7 @@ Programs hold no values and compare by structure, so a program is the key of its
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from gpuflow_workers.calls import Feed, Tap
 from gpuflow_workers.ir import Equation, Op, Var
@@ -16,6 +17,13 @@ class Program:
     inputs: tuple[Var, ...]
     equations: tuple[Equation, ...]
     outputs: tuple[Var, ...]
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.inputs, self.equations, self.outputs))
 
     def walk(self) -> Iterator[Equation]:
         """Every equation, those of a loop's body before the loop."""

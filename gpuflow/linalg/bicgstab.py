@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..graph.loops import loop
-from ..graph.tracing import deferred
+from ..graph.memo import traced_once
 from .arguments import with_info
 from .info import BREAKDOWN, NAN, RUNNING
 from .system import Attempt, System, dot, norm, ratio, solved
@@ -28,11 +28,13 @@ def bicgstab(
 
     An iteration takes two products. After a breakdown it starts again, if it has made progress.
     """
-    with deferred():
-        system = System(A, b, x0, M, rtol, atol, callback, residuals)
-        ending = solved(system, _iterate, system.step_limit(maxiter))
-        del system
+    ending = traced_once(_solved, maxiter, A, b, x0, M, rtol, atol, callback, residuals)
     return with_info("bicgstab", *ending, like=b)
+
+
+def _solved(maxiter: Any, *problem: Any) -> tuple[Any, ...]:
+    system = System(*problem)
+    return solved(system, _iterate, system.step_limit(maxiter))
 
 
 class _State(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..graph.loops import loop
-from ..graph.tracing import deferred
+from ..graph.memo import traced_once
 from .arguments import with_info
 from .info import INDEFINITE, NAN, RUNNING
 from .system import Attempt, System, dot, solved
@@ -35,11 +35,13 @@ def cg(
 
     The columns of an `(n, k)` array b are solved together, and `info.columns` has their endings.
     """
-    with deferred():
-        system = System(A, b, x0, M, rtol, atol, callback, residuals, columns=True)
-        ending = solved(system, _iterate, system.step_limit(maxiter))
-        del system
+    ending = traced_once(_solved, maxiter, A, b, x0, M, rtol, atol, callback, residuals)
     return with_info("cg", *ending, like=b)
+
+
+def _solved(maxiter: Any, *problem: Any) -> tuple[Any, ...]:
+    system = System(*problem, columns=True)
+    return solved(system, _iterate, system.step_limit(maxiter))
 
 
 class _State(NamedTuple):

@@ -12,9 +12,9 @@ from gpuflow_workers.errors import InputError
 
 from ..graph.creation import arange
 from ..graph.loops import MOST_STEPS, loop
+from ..graph.memo import traced_once
 from ..graph.ports import tap
 from ..graph.sync import on_host
-from ..graph.tracing import deferred
 from . import arnoldi
 from .arguments import require_callable, whole, with_info
 from .info import RUNNING, STAGNATION
@@ -55,15 +55,20 @@ def gmres(
     to be hurt by it (Aliaga and others, 2022). All arithmetic, x and the residuals stay double.
     """
     kind = _callback_kind(callback, callback_type)
-    with deferred():
-        system = System(A, b, x0, M, rtol, atol, callback if kind == "x" else None, residuals)
-        restart, limit = 20 if restart is None else restart, system.step_limit(maxiter)
-        cycles, iterations = (MOST_STEPS, limit) if kind == "legacy" else (limit, MOST_STEPS)
-        watch = callback if kind != "x" else None
-        ending = Cycles(system, restart, cycles, iterations, watch, compress).solved()
-        ending = ending[:-1] if kind == "legacy" else ending
-        del system
+    of_x, of_norm = (callback, None) if kind == "x" else (None, callback)
+    settings = maxiter, kind == "legacy", 20 if restart is None else restart, of_norm, compress
+    ending = traced_once(_solved, *settings, A, b, x0, M, rtol, atol, of_x, residuals)
     return with_info("gmres", *ending, like=b)
+
+
+def _solved(
+    maxiter: Any, is_legacy: bool, restart: int, watch: Any, compress: bool, *problem: Any
+) -> tuple[Any, ...]:
+    system = System(*problem)
+    limit = system.step_limit(maxiter)
+    cycles, iterations = (MOST_STEPS, limit) if is_legacy else (limit, MOST_STEPS)
+    ending = Cycles(system, restart, cycles, iterations, watch, compress).solved()
+    return ending[:-1] if is_legacy else ending
 
 
 def _callback_kind(callback: Any, kind: str | None) -> str:

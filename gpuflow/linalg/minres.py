@@ -11,7 +11,7 @@ from ..graph import sync
 from ..graph.creation import zeros
 from ..graph.loops import loop
 from ..graph.matrix import diags
-from ..graph.tracing import deferred
+from ..graph.memo import traced_once
 from .arguments import refuse, with_info
 from .info import INDEFINITE, NAN, RUNNING
 from .operators import Operator, as_square, is_hermitian
@@ -41,18 +41,24 @@ def minres(
     """
     if show:
         raise refuse("show", "print info.summary, or pass callback or residuals")
-    with deferred():
-        rhs = sync.sync_in(b)
-        A = _shifted(as_square(A, "A", len(rhs) if rhs.shape else 1), shift)
-        M = jacobi(A, absolute=True) if isinstance(M, str) and M == "jacobi" else M
-        system = System(A, rhs, x0, M, rtol, atol, callback, residuals)
-        for name, operator in (("A", system.A), ("M", system.M)) if check else ():
-            if operator:
-                error = InputError(f"minres needs a symmetric or Hermitian {name}")
-                system.b = sync.check(is_hermitian(operator, system.dtype), system.b, error)
-        ending = solved(system, _iterate, system.step_limit(maxiter, 5))
-        del system, rhs
+    ending = traced_once(
+        _solved, maxiter, shift, check, A, b, x0, M, rtol, atol, callback, residuals
+    )
     return with_info("minres", *ending, like=b)
+
+
+def _solved(
+    maxiter: Any, shift: Any, check: bool, A: Any, b: Any, x0: Any, M: Any, *options: Any
+) -> tuple[Any, ...]:
+    rhs = sync.sync_in(b)
+    A = _shifted(as_square(A, "A", len(rhs) if rhs.shape else 1), shift)
+    M = jacobi(A, absolute=True) if isinstance(M, str) and M == "jacobi" else M
+    system = System(A, rhs, x0, M, *options)
+    for name, operator in (("A", system.A), ("M", system.M)) if check else ():
+        if operator:
+            error = InputError(f"minres needs a symmetric or Hermitian {name}")
+            system.b = sync.check(is_hermitian(operator, system.dtype), system.b, error)
+    return solved(system, _iterate, system.step_limit(maxiter, 5))
 
 
 def _shifted(A: Operator, shift: Any) -> Any:

@@ -63,6 +63,7 @@ class System:
         atol: Any,
         callback: Callable[[Any], Any] | None = None,
         residuals: list[Any] | None = None,
+        *,
         columns: bool = False,
     ) -> None:
         require_at_least_zero(rtol=rtol, atol=atol)

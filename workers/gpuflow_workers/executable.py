@@ -84,6 +84,15 @@ class Executable:
                     beside = None if placed.beside is None else segment.steps[placed.beside].step
                     assert isinstance(beside, Transfer | None)
                     self._launches[id(placed.step)] = self._emit(placed.step, beside, surroundings)
+        self.scalar_inputs = [(at, v.dtype) for at, v in enumerate(plan.inputs) if v.is_scalar]
+        self.sizes = {
+            index: var.nbytes(rank) // var.dtype.itemsize
+            for index, var in enumerate(plan.buffers)
+            if index >= len(plan.inputs) and not var.is_scalar
+        }
+        """Of the arrays that a run allocates, by buffer."""
+        self.nbytes = sum(var.nbytes(rank) for var in plan.buffers[len(plan.inputs) :])
+        self.nbytes += sum(self.scratch)
         self._named: dict[int, list[int]] = {}
         routines = [routine for early, late in self._launches.values() for routine in early + late]
         routines += [self.enter, self.advance, STAMP] if self.stamps else []

@@ -48,18 +48,18 @@ class Frame:
         count = len(buffers) + len(executable.scratch)
         self.objects: list[Any] = [*inputs, *[None] * (count - len(inputs))]
 
-        cells = np.zeros((count, _CELL), np.uint8)
-        for index, var in enumerate(buffers):
-            if index >= len(inputs):
-                size = var.nbytes(rank) // var.dtype.itemsize
-                self.objects[index] = None if var.is_scalar else device.empty(size, var.dtype)
-            elif var.is_scalar:
-                cells[index].view(var.dtype)[0], self.objects[index] = inputs[index], None
-            elif loose[index]:
-                flat = flatten(inputs[index], var)
+        cells = bytearray(count * _CELL)
+        for index, dtype in executable.scalar_inputs:
+            value, self.objects[index] = np.asarray(inputs[index], dtype).tobytes(), None
+            cells[index * _CELL : index * _CELL + len(value)] = value
+        for index, array in enumerate(self.objects[: len(inputs)]):
+            if array is not None and loose[index]:
+                flat = flatten(array, buffers[index])
                 self.objects[index] = (
                     transfers.to_device(flat) if isinstance(flat, np.ndarray) else flat
                 )
+        for index, size in executable.sizes.items():
+            self.objects[index] = device.empty(size, buffers[index].dtype)
         for buffer, words in executable.constants.items():
             self.objects[buffer.index] = device.to_device(words.copy())
         for (split, pick), table in executable.tables.items():
@@ -69,16 +69,14 @@ class Frame:
         for index, nbytes in enumerate(executable.scratch, len(buffers)):
             if nbytes > _CELL and self.objects[index] is None:
                 self.objects[index] = device.empty(nbytes, np.uint8)
-        self._cells = device.to_device(cells)
+        self._cells = device.to_device(np.frombuffer(cells, np.uint8))
 
         self.first_cell = device.address(self._cells)
-        self.cell_words = cells.nbytes // 8
-        self.addresses = [
-            device.address(held)
-            if isinstance(held, device.xp.ndarray)
-            else self.first_cell + _CELL * index
-            for index, held in enumerate(self.objects)
-        ]
+        self.cell_words = len(cells) // 8
+        self.addresses = list(range(self.first_cell, self.first_cell + len(cells), _CELL))
+        for index, held in enumerate(self.objects):
+            if held is not None and isinstance(held, device.xp.ndarray):
+                self.addresses[index] = device.address(held)
 
     def __getitem__(self, var: Var) -> Any:
         """The array, matrix or function that a variable names."""
@@ -127,9 +125,8 @@ class Frame:
 
 def bytes_needed(executable: Executable, rank: int, loose: Sequence[bool]) -> int:
     """What a frame holds, besides resident inputs."""
-    buffers = executable.plan.buffers
-    own = [*compress(buffers, loose), *buffers[len(loose) :]]
-    return sum(var.nbytes(rank) for var in own) + sum(executable.scratch)
+    given = compress(executable.plan.inputs, loose)
+    return executable.nbytes + sum(var.nbytes(rank) for var in given if var.shape)
 
 
 def flatten(array: Any, var: Var) -> Any:

@@ -45,7 +45,8 @@ def run(
     gang.activity.switch("copy")
     given = tuple(runtime.snapshots.get(x, x) if isinstance(x, str) else x for x in given)
     inputs = [_bound(runtime, *pair) for pair in zip(plan.inputs, given, strict=True)]
-    loose = [isinstance(x, np.ndarray | runtime.device.xp.ndarray) for x in given]
+    arrays = np.ndarray, runtime.device.xp.ndarray
+    loose = [isinstance(x, arrays) for x in given]
     frame, ports = _agreed_memory(rank, plan, inputs, loose)
     runtime.metrics.bytes_in += sum(x.nbytes for x in given if isinstance(x, np.ndarray))
     _note_share(rank, frame, inputs)

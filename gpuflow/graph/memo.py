@@ -1,0 +1,72 @@
+"""Traces one of gpuflow's functions once for each kind of arguments, since that is slow."""
+
+from collections.abc import Callable, Sequence
+from threading import Lock
+from typing import Any
+
+import numpy as np
+
+from gpuflow_workers.devices.local import is_cupy
+from gpuflow_workers.lru import Recent
+
+from ..ir.subprograms import KEPT_SUBPROGRAMS, Subprogram
+from .array import Array, as_array, as_value, hold
+from .matrix import Matrix, stored_value
+from .tracing import current_trace, deferred
+from .values import Value, ancestry, apply, flatten, input_var, leaf
+
+_SETTINGS = type(None), int, float, complex, np.number, np.bool_
+
+_traced: Recent[Subprogram] = Recent(KEPT_SUBPROGRAMS)
+_tracing = Lock()
+
+
+def traced_once(function: Callable[..., Sequence[Any]], *args: Any) -> Sequence[Array]:
+    """`function(*args)`, which is pure and has no sync point. It returns a flat tuple of arrays.
+
+    It is traced anew unless its arguments are arrays, numbers, None and at most one stored matrix,
+    and it must use no other matrix.
+    """
+    with deferred():
+        matrices = sum(isinstance(arg, Matrix) for arg in args)
+        if current_trace() or matrices > 1 or not all(map(_is_plain, args)):
+            return function(*args)
+        args = tuple(as_array(x) if isinstance(x, np.ndarray) or is_cupy(x) else x for x in args)
+        with _tracing:
+            op = _traced.get((function, *map(_signature, args)), lambda: _trace(function, args))
+        types = [(var.shape, var.dtype) for var in op.body.outputs]
+        return hold(apply(op, _values(args), types))
+
+
+def _is_plain(arg: Any) -> bool:
+    if isinstance(arg, Matrix):
+        return stored_value(arg) is not None
+    is_array = type(arg) in (Array, np.ndarray) or (is_cupy(arg) and hasattr(arg, "flags"))
+    return is_array or isinstance(arg, _SETTINGS)
+
+
+def _signature(arg: Any) -> tuple[Any, ...]:
+    if isinstance(arg, Matrix):
+        return arg.dtype, input_var(0, _values([arg])[0])
+    return (arg.shape, arg.dtype, arg._weak) if isinstance(arg, Array) else (type(arg), arg)
+
+
+def _values(args: Sequence[Any]) -> list[Value]:
+    given = (x for x in args if isinstance(x, Array | Matrix))
+    return list(
+        filter(None, (x._value if isinstance(x, Array) else stored_value(x) for x in given))
+    )
+
+
+def _trace(function: Callable[..., Sequence[Any]], args: Sequence[Any]) -> Subprogram:
+    """Over stand-ins for the arrays, or operations would look through to what made those."""
+    args = [
+        Array(leaf(None, x.shape, x.dtype), x._weak) if isinstance(x, Array) else x for x in args
+    ]
+    outputs, given = list(map(as_value, function(*args))), _values(args)
+    used = ancestry(outputs, lambda value: True)
+    constants = [value for value in used if not value.node and value not in given]
+    assert not any(value.shape for value in constants), "it has captured an array or a matrix"
+    inputs = {value: input_var(i, value) for i, value in enumerate(given + constants)}
+    body = flatten(inputs, (value.node for value in used if value.node), outputs)
+    return Subprogram(body, tuple(value.data for value in constants))

@@ -1,0 +1,58 @@
+"""A solver that is traced once gives each call its own answer."""
+
+import gc
+import weakref
+from unittest.mock import Mock
+
+import numpy as np
+import pytest
+from scipy.sparse.linalg import spsolve
+
+import gpuflow as gf
+from gpuflow.graph import memo
+from tests.conftest import on
+from tests.helpers import T, assert_same
+
+N = 40
+
+
+@on("reference", "cpu", "cpu-2", "cuda")
+@pytest.mark.parametrize("name", ["cg", "minres", "bicgstab", "gmres"])
+def test_new_arrays_and_matrices_are_not_traced_again(engine, name, monkeypatch):
+    solver, host = getattr(gf.linalg, name), T(N) + T(N).power(2) / 4
+    A = gf.csr(host)
+    solver(A, gf.zeros(N) + 2, rtol=1e-11)
+    monkeypatch.setattr(memo, "_trace", Mock(side_effect=AssertionError))
+    for scale, b in enumerate([np.arange(N) / 2, gf.zeros(N) + 3, np.broadcast_to(5.0, N)], 1):
+        x, info = solver(A.with_values(scale * host.data), b, rtol=1e-11)
+        assert info == 0
+        assert_same(x, spsolve(scale * host.tocsc(), np.array(b)), digits=9)
+
+
+@on("cpu")
+def test_whatever_else_differs_is_heeded(engine):
+    A, b = gf.csr(T(N)), np.ones(N)
+    assert [gf.linalg.cg(A, b, maxiter=n)[1] for n in (2, 3, 2)] == [2, 3, 2]
+    assert gf.linalg.cg(A, b, rtol=10)[1].iterations == 0
+    assert gf.linalg.cg(A, b.astype(complex))[0].dtype == complex
+    exact, _ = gf.linalg.cg(A, b)
+    assert gf.linalg.cg(A, b, exact)[1].iterations == 0
+    same = gf.sync_in(b)
+    assert_same(gf.linalg.cg(A, same, same)[0], exact, digits=8)
+    for scale in (2, 4):
+        assert_same(gf.linalg.cg(scale * A, b)[0], exact / scale, digits=8)
+    with pytest.raises(gf.InputError, match="maxiter must be a whole number"):
+        gf.linalg.cg(A, b, maxiter=2.0)
+
+
+@on("cpu")
+def test_a_failed_call_keeps_nothing_alive(engine):
+    A, references = gf.csr(T(N)), []
+    for _ in range(2):
+        b = np.full(N, np.nan)
+        references.append(weakref.ref(b))
+        with pytest.raises(gf.InputError, match="b has a NaN"):
+            gf.linalg.cg(A, b)
+    del b
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
