@@ -20,26 +20,32 @@ from distributed import Client
 from measure import per_iteration, print_rows, require_close, right_hand_side, stopwatch
 
 import gpuflow as gf
+from gpuflow_workers.lru import Recent
 
 CG_PASSES = 10
+BARE_TRACES = Recent(8)
 
 
 def strip(is_bare, dask_worker):
     """Takes out of a worker all that serves only to watch it, or puts that back."""
     vars(dask_worker).setdefault("patches", ExitStack()).close()
     if is_bare:
-        for name in ("timeline.Sampler.turn", "executor.read_gauges", "pulse.Pulse.follow"):
+        for name in ("timeline.Sampler.turn", "executor.read_gauges"):
             nothing = patch(f"gpuflow_workers.{name}", lambda *args: None)
             dask_worker.patches.enter_context(nothing)
-        dask_worker.patches.enter_context(
-            patch.object(dask_worker.plugins["gpuflow"]._pulse, "_runtime", None)
-        )
+        pulse = dask_worker.plugins["gpuflow"]._pulse
+        for name, value in {"_runtime": None, "following": lambda *args: ExitStack()}.items():
+            dask_worker.patches.enter_context(patch.object(pulse, name, value))
 
 
 @contextmanager
 def bare(client):
     client.run(strip, True)
-    with patch("gpuflow.linalg.system.gauge"):
+    with (
+        patch("gpuflow.linalg.system.gauge"),
+        patch("gpuflow.graph.memo._traced", BARE_TRACES),
+        patch("gpuflow.engine.cluster.ClusterBackend.conclude", lambda *args: None),
+    ):
         yield
     client.run(strip, False)
 
@@ -87,7 +93,7 @@ def allocated(device):
 def truth(solve, iterations, matrix, engine, client):
     """The page during a solve, beside the allocator and beside bytes counted here and timed."""
     solving = multiprocessing.pool.ThreadPool(1).apply_async(solve, [iterations])
-    while not any(
+    while not solving.ready() and not any(
         job["state"] == "running" and job["iterations"] > iterations / 3
         for job in engine.stats().jobs
     ):
@@ -111,28 +117,27 @@ def truth(solve, iterations, matrix, engine, client):
 def main(options):
     with gf.Engine(workers=options.workers, device=options.device) as engine:
         client, spawning = Client.current(), multiprocessing.get_context("spawn")
-        is_open, rows = spawning.Event(), []
+        is_open = spawning.Event()
         spawning.Process(target=browse, args=(engine.dashboard_link, is_open), daemon=True).start()
         for name in options.problems:
             name, _, iterations = name.partition("@")
-            iterations, matrix = int(iterations or 1000), gf.gallery.by_name(name).to_scipy()
+            iterations, matrix = int(iterations or 1000), gf.gallery.by_name(name)
             solve = gpuflow_cg(matrix, right_hand_side(matrix))
             row = {"Problem": f"`{name}`", "Iterations": f"{iterations:,}"}
             row |= cost(solve, iterations, client, is_open, options.seconds)
-            if float(row["Bare, ms"].replace(",", "")) > 1000:  # long enough to be looked at
+            print_rows([row])
+            if float(row["Bare, ms"].replace(",", "")) > 700:  # long enough to be looked at
                 print_rows(
                     [{"Problem": row["Problem"]} | truth(solve, iterations, matrix, engine, client)]
                 )
-            rows.append(row)
-            del solve
-        print_rows(rows)
+            del solve, matrix
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    default = ["poisson2d:128@300", "poisson2d:1024@3000", "poisson2d:4096@3000"]
+    default = ["poisson2d:128@300", "poisson2d:2048@8000"]
     parser.add_argument("problems", nargs="*", default=default, help="each with @ITERATIONS")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--workers", type=int, default=1)
-    parser.add_argument("--seconds", type=float, default=8, help="of solving, for each problem")
+    parser.add_argument("--seconds", type=float, default=5, help="of solving, for each problem")
     main(parser.parse_args())

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from .codegen.directions import Direction, directions
 from .codegen.emitter import Surroundings
 from .codegen.launches import Launches, launches
 from .codegen.merging import merge
@@ -53,7 +52,6 @@ class Executable:
         """Where the `checked` kernels report an index out of range."""
         self.checked: list[Function] = []
         self._rank = rank
-        self._directions = dict(directions(plan))
         self.graphs: Recent[Recording] = Recent(KEPT_GRAPHS)
         self.limit = self._add_scratch(8)
         self.enter, self.advance = _limit_kernels()
@@ -102,9 +100,7 @@ class Executable:
         self, step: Kernel | UserKernel | Merged, beside: Transfer | None, around: Surroundings
     ) -> Launches:
         if isinstance(step, Kernel):
-            return launches(
-                step, beside, around, self._directions.get(id(step), Direction.FORWARDS)
-            )
+            return launches(step, beside, around)
         if isinstance(step, UserKernel):
             op = step.equation.op
             if not (op.debugging or around.device.is_host):

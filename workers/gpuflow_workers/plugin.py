@@ -116,6 +116,9 @@ class RankPlugin(WorkerPlugin):
         self._caller.close()
         self._pulse.close()
 
+    def transition(self, *change: Any, **details: Any) -> None:
+        self._pulse.flush()
+
     def release(self, keys: Sequence[str] = (), prefix: str | None = None) -> None:
         for runtime in list(self.runtimes.values()):
             for key in keys:
@@ -160,12 +163,9 @@ class RankPlugin(WorkerPlugin):
                 else awaited.get(at, arg)
                 for at, arg in enumerate(job.args)
             ]
-            self._pulse.follow(runtime, gang)
-            try:
+            with self._pulse.following(runtime, gang):
                 transport = self._links.open(ticket.transport, ticket.epoch, runtime.device, gang)
                 return runtime.perform(Job(job.function, tuple(args)), gang, transport)
-            finally:
-                self._worker.loop.add_callback(self._pulse.send, gang)
 
     def _inbox(self, attempt: int) -> Inbox:
         if attempt >= self._latest:

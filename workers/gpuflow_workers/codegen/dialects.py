@@ -17,6 +17,7 @@ CUDA_THREADS = 512
 UNEVEN_THREADS = 128
 WARP = 32
 CPU_GROUP = 64
+_RESIDENT_BLOCKS = {Grid.ROOMY: 1, Grid.CROWDED: 3}
 
 _TYPES = """\
 typedef unsigned char bool8, uint8;
@@ -70,7 +71,6 @@ _C = f"""\
 #define EACH_ROW(type, row, rows) EACH(type, row, rows, 1)
 #define EACH_GROUP(first, rows) EACH(int, first, rows, GROUP)
 #define EACH_GROUP_BACKWARDS EACH_GROUP
-#define EACH_GROUP_EITHER_WAY(first, rows, backwards) EACH_GROUP(first, rows)
 #define MOVE_GROUP(first, from, by) \\
   const int first = from + (by), first##_stop = from##_stop + (by);
 #define GROUP_STOP(first) LESSER(first + GROUP, first##_stop)
@@ -126,12 +126,6 @@ _CUDA = f"""\
   _Pragma("unroll 1") \\
   for (int first = ((int)(rows) + LANES - 1) / LANES * LANES - 1 - block * THREADS - THREAD; \\
        first >= 0; first -= blocks * THREADS) if (first < (int)(rows))
-#define EACH_GROUP_EITHER_WAY(first, rows, backwards) \\
-  _Pragma("unroll 1") \\
-  for (int own = block * THREADS + THREAD, padded = ((int)(rows) + LANES - 1) / LANES * LANES, \\
-       first = (backwards) ? padded - 1 - own : own, stride = blocks * THREADS; \\
-       (uint32)first < (uint32)padded; first += (backwards) ? -stride : stride) \\
-    if (first < (int)(rows))
 #define MOVE_GROUP(first, from, by) const int first = from + (by);
 #define EACH_MEMBER(first) const int member = 0;
 #define EACH_CELL(a, width, wanted) UNROLL for (int a = 0; a < width; a++)
@@ -270,7 +264,7 @@ def cuda_threads(grid: Grid) -> int:
 
 def render_cuda(code: Code) -> str:
     parameters = "".join(f", {type_}{name}" for type_, name in code.parameters)
-    helpers, resident = "\n".join(code.helpers), 1 if code.grid is Grid.ROOMY else 2
+    helpers, resident = "\n".join(code.helpers), _RESIDENT_BLOCKS.get(code.grid, 2)
     return (
         f"#define THREADS {cuda_threads(code.grid)}\n{_CUDA}\n{helpers}\n\n"
         f'extern "C" __global__ void __launch_bounds__(THREADS, {resident})\n'

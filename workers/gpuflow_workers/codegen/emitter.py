@@ -13,7 +13,6 @@ from ..ir import Equation, Finish, Pick, Var
 from ..plan import Kernel
 from ..splits import Split
 from . import scalars
-from .directions import Direction
 from .reductions import RowReduction, finish_scalar
 from .source import ENDED, Buffer, Grid, Routine, Source
 from .statements import ROW, Statements
@@ -21,6 +20,8 @@ from .tall import Tiles, each_member, sum_along_rows
 
 _WIDE_BYTES = 64
 """A few rows this wide fill the registers that a thread usually has."""
+_LIGHT_BYTES = 32
+"""Of a row's results. So few leave a thread with registers to spare."""
 
 
 @dataclass(frozen=True)
@@ -54,11 +55,22 @@ class Sweep(NamedTuple):
     slots: int
     taken: int = 0
     is_last: bool = True
-    direction: Direction = Direction.FORWARDS
 
 
 def emit(kernel: Kernel, sweep: Sweep | None, surroundings: Surroundings) -> Routine:
     return _Emitter(kernel, surroundings).routine(sweep)
+
+
+def _grid(kernel: Kernel, sweep: Sweep | None) -> Grid:
+    if _needs_registers(kernel):
+        return Grid.ROOMY
+    factors = [factor for parts in sweep.factors.values() for factor in parts] if sweep else []
+    row_bytes = sum(e.result.width * e.result.dtype.itemsize for e in kernel.sweep)
+    if len(factors) == 1 and row_bytes <= _LIGHT_BYTES:
+        ((format_, operand),) = factors
+        if format_.is_ragged and operand.width * operand.dtype.itemsize <= 8:
+            return Grid.CROWDED
+    return Grid.WAVE
 
 
 def _needs_registers(kernel: Kernel) -> bool:
@@ -89,8 +101,7 @@ class _Emitter:
         if not sweep or sweep.is_last:
             self._choose_one_block()
             self._tail()
-        grid = Grid.ROOMY if _needs_registers(kernel) else Grid.WAVE
-        return source.finish(sweep.blocks if sweep else 1, grid)
+        return source.finish(sweep.blocks if sweep else 1, _grid(kernel, sweep))
 
     def _choose_one_block(self) -> None:
         source = self._source
@@ -144,10 +155,7 @@ class _Emitter:
     def _groups(self, sweep: Sweep) -> None:
         source, whole = self._source, sweep.is_last and not sweep.taken
         count = source.integer(sweep.rows, self._kernel.split if whole else None)
-        each = f"EACH_GROUP({'first' if whole else 'counted'}, {count})"
-        if whole and sweep.direction is not Direction.FORWARDS:
-            each = f"EACH_GROUP_EITHER_WAY(first, {count}, {sweep.direction.value})"
-        with source.scope(each):
+        with source.scope(f"EACH_GROUP({'first' if whole else 'counted'}, {count})"):
             if not whole:
                 start, length = map(source.integer, (sweep.skipped.start, len(sweep.skipped)))
                 source.write(f"MOVE_GROUP(first, counted, counted < {start} ? 0 : {length})")

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from ..formats.base import Format, Operand
 from ..ir import Equation, Product, Var
 from ..plan import Kernel, Transfer
-from .directions import Direction
 from .emitter import Surroundings, Sweep, emit
 from .source import Buffer, LibraryCall, Routine
 
@@ -25,9 +24,7 @@ class Launches(NamedTuple):
     late: list[Routine | LibraryCall]
 
 
-def launches(
-    kernel: Kernel, beside: Transfer | None, around: Surroundings, direction: Direction
-) -> Launches:
+def launches(kernel: Kernel, beside: Transfer | None, around: Surroundings) -> Launches:
     if not kernel.split:
         return Launches([], [emit(kernel, None, around)])
     early: list[Routine | LibraryCall] = []
@@ -56,7 +53,7 @@ def launches(
         inner = {product: parts[:1] for product, parts in factors.items()}
         first = Sweep(len(interior), range(interior.start), taken, inner, partials, rest.slots)
         early.append(emit(kernel, first._replace(is_last=False), around))
-    late.append(emit(kernel, rest._replace(direction=direction), around))
+    late.append(emit(kernel, rest, around))
     early = [replace(r, beside_transfer=True) if isinstance(r, Routine) else r for r in early]
     return Launches(early, late)
 

@@ -29,6 +29,8 @@ class Grid(Enum):
     """No more run than a GPU holds at once, and they stride over the rows."""
     ROOMY = auto()
     """A wave of half as many, each with twice the registers."""
+    CROWDED = auto()
+    """A wave of at least one and a half times as many, with fewer registers each."""
     EXACT = auto()
     """All of them run, so that two kernels can agree on what each block has."""
     MERGED = auto()

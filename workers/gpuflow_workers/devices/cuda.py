@@ -111,7 +111,7 @@ class CUDADevice(Device):
             min(_TRANSFER_MULTIPROCESSORS, self._multiprocessors // 8) * routine.beside_transfer
         )
         blocks, grid = routine.blocks, routine.code.grid
-        if grid in (Grid.WAVE, Grid.ROOMY):
+        if grid in (Grid.WAVE, Grid.ROOMY, Grid.CROWDED):
             blocks = min(blocks, blocks_each * (self._multiprocessors - spared))
         function((blocks,), (cuda_threads(grid),), tuple(arguments), stream=stream)
 

@@ -62,6 +62,9 @@ class Operand:
 
 
 class Format(ABC):
+    is_ragged = False
+    """Whether a warp's rows differ in length, so that it waits much and more warps should run."""
+
     @property
     @abstractmethod
     def arrays(self) -> list[Any]:

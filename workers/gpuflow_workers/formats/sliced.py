@@ -88,7 +88,7 @@ class Sliced(Format):
         self._height = survey.height
         self._near = survey.near
         self._batch = _batch(survey.longest) if survey.height == WARP else 1
-        is_ragged = survey.height == WARP and survey.entries > _RAGGED * matrix.nnz
+        self.is_ragged = is_ragged = survey.height == WARP and survey.entries > _RAGGED * matrix.nnz
         self._structure: tuple[Any, ...] = (
             like._structure if like else _structure(survey, is_ragged, device)
         )
