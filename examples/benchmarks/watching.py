@@ -59,7 +59,8 @@ def browse(link, is_open):
 
 
 @contextmanager
-def watched(is_open):
+def watched(client, is_open):
+    client.run(strip, False)  # as before a bare solve, Dask's last batches go meanwhile
     is_open.set()
     with gf.progress(file=io.StringIO()):
         yield
@@ -67,7 +68,7 @@ def watched(is_open):
 
 
 def cost(solve, iterations, client, is_open, seconds):
-    ways = {"Bare, ms": lambda: bare(client), "Watched, ms": lambda: watched(is_open)}
+    ways = {"Bare, ms": lambda: bare(client), "Watched, ms": lambda: watched(client, is_open)}
     times, answers = {name: [] for name in ways}, []
     repeats = max(5, int(seconds / 2 / min(stopwatch(solve)(iterations) for _ in range(2))))
     for turn in range(repeats + 1):
