@@ -2,27 +2,19 @@
 
 from typing import Any
 
-from gpuflow_workers.activity import DOINGS
-
 from .jobs import Title
 
 Record = dict[str, Any]
-DOING_WORDS = dict(
-    zip(
-        DOINGS,
-        (
-            "computing",
-            "waiting for other workers",
-            "in your host function",
-            "waiting for the feed",
-            "waiting for the tap",
-            "copying in and out",
-            "compiling",
-            "preparing",
-        ),
-        strict=True,
-    )
-)
+DOING_WORDS = {
+    "compute": "computing",
+    "peer": "waiting for other workers",
+    "host": "in your host function",
+    "feed": "waiting for the feed",
+    "tap": "waiting for the tap",
+    "copy": "copying in and out",
+    "compile": "compiling",
+    "prepare": "preparing",
+}
 _UNITS = [
     ("µs", 1e-6, 999),
     ("ms", 1e-3, 999),
