@@ -23,6 +23,7 @@ from ..ir.program import Program, Resplit
 from ..split import resolved
 from .background import Background
 from .data import Held, MatrixData, Resident, Stored, Token
+from .futures import result_of
 
 T = TypeVar("T")
 H = TypeVar("H", bound=Held)
@@ -128,7 +129,7 @@ class Backend(ABC):
 
     def ready(self, future: Any) -> Any:
         """Waits for one of Dask's futures, and returns what stands for it in a graph of ours."""
-        return future.result()
+        return result_of(future)
 
     def persist(self, *lazy: Any) -> list[Any]:
         """Has Dask compute collections together, and waits. The results must be held while used."""

@@ -27,6 +27,7 @@ from .admission import Admission, deliver
 from .crew import GLANCE_SECONDS, RESTARTED, Crew
 from .data import Resident
 from .durations import configured_seconds
+from .futures import result_of
 from .gangs import GangBackend
 from .pumps import Pumps
 from .releases import Releases
@@ -220,13 +221,13 @@ class ClusterBackend(GangBackend):
                 with suppress(TimeoutError):
                     future.exception(timeout=2 * GLANCE_SECONDS)
                 if future.status in ("error", "cancelled"):
-                    future.result()
+                    result_of(future)
 
     def _gather(self, futures: list[Future]) -> list[Any]:
         """A gather that may raise would log a traceback after it was abandoned."""
         gather = partial(self.client.gather, futures, errors="skip", asynchronous=True)
         results = self.crew.wait(gather)
-        return results if len(results) == len(futures) else [future.result() for future in futures]
+        return results if len(results) == len(futures) else list(map(result_of, futures))
 
     def _ask(self, question: str, futures: Sequence[Future] = (), **details: Any) -> Any:
         name = f"gpuflow_{question}"

@@ -16,6 +16,7 @@ from gpuflow_workers.errors import Error, Unreachable, WorkerLost
 
 from ..lines import warn
 from .durations import configured_seconds
+from .futures import result_of
 from .inquiry import Member, Unfit, inquire, worker_names
 from .survey import choose_device, choose_transport, memory_sharers
 
@@ -229,7 +230,7 @@ class Crew:
                 self.raise_if_stopped(needed)
                 for future in futures:
                     if future.status in ("error", "cancelled"):
-                        future.result()
+                        result_of(future)
             return running.result()
         finally:
             running.cancel()

@@ -202,6 +202,8 @@ def test_a_source_that_has_changed_is_not_read_in_silence(client, tmp_path):
             x.compute()
         with pytest.raises(gf.WorkerLost, match="its files have changed"):
             graph.nodes.tolist()
+        del x, graph, A
+        assert_nothing_left(client)
 
 
 def test_a_small_result_keeps_no_large_source(client):

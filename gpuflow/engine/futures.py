@@ -1,0 +1,14 @@
+"""Takes the result of one of Dask's futures without leaving a cycle through its client."""
+
+from asyncio import CancelledError
+from copy import copy
+from typing import Any
+
+
+def result_of(future: Any) -> Any:
+    """Raises a copy of an error, which the client keeps: its traceback would keep the future."""
+    try:
+        return future.result()
+    except (Exception, CancelledError) as kept:
+        traceback, kept.__traceback__ = kept.__traceback__, None
+        raise copy(kept).with_traceback(traceback) from kept.__cause__
