@@ -21,28 +21,36 @@ _traced: Recent[Subprogram] = Recent(KEPT_SUBPROGRAMS)
 _tracing = Lock()
 
 
-def traced_once(function: Callable[..., Sequence[Any]], *args: Any) -> Sequence[Array]:
-    """`function(*args)`, which is pure and has no sync point. It returns a flat tuple of arrays.
+def traced_once(
+    function: Callable[..., Sequence[Any]], *args: Any, **vectors: Any
+) -> Sequence[Array]:
+    """Calls a function that is pure, has no sync point, and returns a flat tuple of arrays.
 
-    It is traced anew unless its arguments are arrays, numbers, None and at most one stored matrix,
-    and it must use no other matrix.
+    It is traced anew unless its arguments are gpuflow's arrays, numbers, None and at most one
+    stored matrix, and it must use no other matrix. Only `vectors` may also be NumPy's or CuPy's:
+    elsewhere such an array is the function's to check and to convert.
     """
     with deferred():
         matrices = sum(isinstance(arg, Matrix) for arg in args)
-        if current_trace() or matrices > 1 or not all(map(_is_plain, args)):
-            return function(*args)
-        args = tuple(as_array(x) if isinstance(x, np.ndarray) or is_cupy(x) else x for x in args)
+        are_plain = all(map(_is_plain, args)) and all(map(_is_vector, vectors.values()))
+        if current_trace() or matrices > 1 or not are_plain:
+            return function(*args, **vectors)
+        given = [*args, *(x if x is None else as_array(x) for x in vectors.values())]
+        key = function, *vectors, *map(_signature, given)  # it may wait to prepare a matrix
         with _tracing:
-            op = _traced.get((function, *map(_signature, args)), lambda: _trace(function, args))
+            op = _traced.get(key, lambda: _trace(function, given, list(vectors)))
         types = [(var.shape, var.dtype) for var in op.body.outputs]
-        return hold(apply(op, _values(args), types))
+        return hold(apply(op, _values(given), types))
 
 
 def _is_plain(arg: Any) -> bool:
     if isinstance(arg, Matrix):
         return stored_value(arg) is not None
-    is_array = type(arg) in (Array, np.ndarray) or (is_cupy(arg) and hasattr(arg, "flags"))
-    return is_array or isinstance(arg, _SETTINGS)
+    return type(arg) is Array or isinstance(arg, _SETTINGS)
+
+
+def _is_vector(x: Any) -> bool:
+    return x is None or type(x) in (Array, np.ndarray) or (is_cupy(x) and hasattr(x, "flags"))
 
 
 def _signature(arg: Any) -> tuple[Any, ...]:
@@ -58,12 +66,19 @@ def _values(args: Sequence[Any]) -> list[Value]:
     )
 
 
-def _trace(function: Callable[..., Sequence[Any]], args: Sequence[Any]) -> Subprogram:
-    """Over stand-ins for the arrays, or operations would look through to what made those."""
+def _trace(
+    function: Callable[..., Sequence[Any]], args: Sequence[Any], names: Sequence[str]
+) -> Subprogram:
+    """Over stand-ins for the arrays, or operations would look through to what made those.
+
+    The last arguments go by `names`.
+    """
     args = [
         Array(leaf(None, x.shape, x.dtype), x._weak) if isinstance(x, Array) else x for x in args
     ]
-    outputs, given = list(map(as_value, function(*args))), _values(args)
+    first = len(args) - len(names)
+    results = function(*args[:first], **dict(zip(names, args[first:], strict=True)))
+    outputs, given = list(map(as_value, results)), _values(args)
     used = ancestry(outputs, lambda value: True)
     constants = [value for value in used if not value.node and value not in given]
     assert not any(value.shape for value in constants), "it has captured an array or a matrix"

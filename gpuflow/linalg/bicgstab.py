@@ -28,12 +28,12 @@ def bicgstab(
 
     An iteration takes two products. After a breakdown it starts again, if it has made progress.
     """
-    ending = traced_once(_solved, maxiter, A, b, x0, M, rtol, atol, callback, residuals)
+    ending = traced_once(_solved, maxiter, A, M, rtol, atol, callback, residuals, b=b, x0=x0)
     return with_info("bicgstab", *ending, like=b)
 
 
-def _solved(maxiter: Any, *problem: Any) -> tuple[Any, ...]:
-    system = System(*problem)
+def _solved(maxiter: Any, A: Any, *options: Any, b: Any, x0: Any) -> tuple[Any, ...]:
+    system = System(A, b, x0, *options)
     return solved(system, _iterate, system.step_limit(maxiter))
 
 

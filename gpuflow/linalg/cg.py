@@ -35,12 +35,12 @@ def cg(
 
     The columns of an `(n, k)` array b are solved together, and `info.columns` has their endings.
     """
-    ending = traced_once(_solved, maxiter, A, b, x0, M, rtol, atol, callback, residuals)
+    ending = traced_once(_solved, maxiter, A, M, rtol, atol, callback, residuals, b=b, x0=x0)
     return with_info("cg", *ending, like=b)
 
 
-def _solved(maxiter: Any, *problem: Any) -> tuple[Any, ...]:
-    system = System(*problem, columns=True)
+def _solved(maxiter: Any, A: Any, *options: Any, b: Any, x0: Any) -> tuple[Any, ...]:
+    system = System(A, b, x0, *options, columns=True)
     return solved(system, _iterate, system.step_limit(maxiter))
 
 

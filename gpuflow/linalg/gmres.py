@@ -57,14 +57,22 @@ def gmres(
     kind = _callback_kind(callback, callback_type)
     of_x, of_norm = (callback, None) if kind == "x" else (None, callback)
     settings = maxiter, kind == "legacy", 20 if restart is None else restart, of_norm, compress
-    ending = traced_once(_solved, *settings, A, b, x0, M, rtol, atol, of_x, residuals)
+    ending = traced_once(_solved, *settings, A, M, rtol, atol, of_x, residuals, b=b, x0=x0)
     return with_info("gmres", *ending, like=b)
 
 
 def _solved(
-    maxiter: Any, is_legacy: bool, restart: int, watch: Any, compress: bool, *problem: Any
+    maxiter: Any,
+    is_legacy: bool,
+    restart: int,
+    watch: Any,
+    compress: bool,
+    A: Any,
+    *options: Any,
+    b: Any,
+    x0: Any,
 ) -> tuple[Any, ...]:
-    system = System(*problem)
+    system = System(A, b, x0, *options)
     limit = system.step_limit(maxiter)
     cycles, iterations = (MOST_STEPS, limit) if is_legacy else (limit, MOST_STEPS)
     ending = Cycles(system, restart, cycles, iterations, watch, compress).solved()

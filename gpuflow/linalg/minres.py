@@ -42,13 +42,13 @@ def minres(
     if show:
         raise refuse("show", "print info.summary, or pass callback or residuals")
     ending = traced_once(
-        _solved, maxiter, shift, check, A, b, x0, M, rtol, atol, callback, residuals
+        _solved, maxiter, shift, check, A, M, rtol, atol, callback, residuals, b=b, x0=x0
     )
     return with_info("minres", *ending, like=b)
 
 
 def _solved(
-    maxiter: Any, shift: Any, check: bool, A: Any, b: Any, x0: Any, M: Any, *options: Any
+    maxiter: Any, shift: Any, check: bool, A: Any, M: Any, *options: Any, b: Any, x0: Any
 ) -> tuple[Any, ...]:
     rhs = sync.sync_in(b)
     A = _shifted(as_square(A, "A", len(rhs) if rhs.shape else 1), shift)

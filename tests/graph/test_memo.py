@@ -56,3 +56,19 @@ def test_a_failed_call_keeps_nothing_alive(engine):
     del b
     gc.collect()
     assert [reference() for reference in references] == [None, None]
+
+
+@on("cpu")
+@pytest.mark.parametrize("name", ["cg", "minres", "bicgstab", "gmres"])
+def test_numpy_arrays_besides_the_vectors_are_checked(engine, name):
+    solver, A, b = getattr(gf.linalg, name), gf.csr(T(N)), np.ones(N)
+    spoilt = T(N).toarray()
+    spoilt[3, 3] = np.nan
+    for matrix, options, cause in [
+        (spoilt, {}, "row 3"),
+        (A, {"M": spoilt}, "row 3"),
+        (A, {"rtol": np.array(-1.0)}, "rtol must be 0 or more"),
+        (A, {"atol": np.ones(2)}, "atol must be 0 or more"),
+    ]:
+        with pytest.raises(gf.InputError, match=cause):
+            solver(matrix, b, **options)
