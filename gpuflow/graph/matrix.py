@@ -53,12 +53,15 @@ class Matrix:
         (first, *others) = self._terms
         return first.entries if first.sparse and not others else self._sparse.stored.entries.total
 
+    @property
+    def _stored(self) -> Sparse | None:
+        """Unless it has several terms, or factors."""
+        (first, *others) = self._terms
+        return first.sparse if first.is_plain and not others else None
+
     @cached_property
     def _sparse(self) -> Sparse:
-        (first, *others) = self._terms
-        if first.sparse and first.is_plain and not others:
-            return first.sparse
-        return merged(self._terms, self.shape, self.dtype)
+        return self._stored or merged(self._terms, self.shape, self.dtype)
 
     def _row_split(self) -> Split:
         """For `gf.split.Like`."""
@@ -207,9 +210,7 @@ def as_sparse(matrix: Matrix) -> Sparse:
 
 
 def stored_value(matrix: Matrix) -> Value | None:
-    """Unless it has several terms, or factors."""
-    (first, *others) = matrix._terms
-    return first.sparse.value if first.sparse and first.is_plain and not others else None
+    return matrix._stored.value if matrix._stored else None
 
 
 def is_traced(matrix: Matrix) -> bool:
