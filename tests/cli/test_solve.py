@@ -98,7 +98,7 @@ def test_single_precision_files_reach_the_default_tolerance(capsys):
 def test_a_tall_matrix_is_least_squares(capsys):
     matrix, rhs = DATA / "matrices/well1850.mtx", DATA / "matrices/well1850_b.mtx"
     status, record, x = solved(capsys, f"{matrix} --rhs {rhs}")
-    A, b = scipy.io.mmread(matrix), read_vector(rhs)
+    A, b = scipy.io.mmread(matrix, spmatrix=False), read_vector(rhs)
     exact = np.linalg.solve((A.T @ A).toarray(), A.T @ b)
     assert (status, record["method"]) == (0, "lsqr")
     assert np.linalg.norm(x - exact) < 1e-7 * np.linalg.norm(exact)

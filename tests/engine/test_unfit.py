@@ -3,9 +3,9 @@
 import json
 import os
 import re
+import site
 import subprocess
 import sys
-import sysconfig
 import warnings
 from contextlib import contextmanager
 from dataclasses import replace
@@ -43,10 +43,14 @@ def install(folder, version):
 
 
 def libraries_but_gpuflow(folder):
+    """Those on `PYTHONPATH` come first, as they do here."""
     folder.mkdir()
-    for library in Path(sysconfig.get_path("purelib")).iterdir():
-        if not library.name.startswith("gpuflow"):
-            (folder / library.name).symlink_to(library)
+    given = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    sites = [*given, *site.getsitepackages()]
+    found = (library for each in reversed(sites) for library in Path(each).resolve().glob("*"))
+    for name, library in {library.name: library for library in found}.items():
+        if not name.startswith("gpuflow"):
+            (folder / name).symlink_to(library)
     return folder
 
 

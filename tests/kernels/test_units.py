@@ -66,7 +66,7 @@ def test_a_record_does_what_a_unit_does(kind):
 
 
 def test_a_band_stays_in_registers():
-    nvrtc = pytest.importorskip("cupy.cuda.nvrtc", reason="install the nvrtc extra")
+    nvrtc = pytest.importorskip("cupy", reason="install the nvrtc extra").cuda.nvrtc
     text = render_cuda(run_to_the_end("cpu", 6, checked=False).code)
     program = nvrtc.createProgram(text, "kernel.cu", [], [])
     nvrtc.compileProgram(program, ["--std=c++17", "--gpu-architecture=compute_90"])
