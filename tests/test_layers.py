@@ -44,7 +44,7 @@ LAYERS = {
         ctext
         ir
         splits dtypes settings
-        errors lru metrics __init__
+        errors lru metrics waiting __init__
     """,
 }
 LEVELS = {

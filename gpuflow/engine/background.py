@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from gpuflow_workers.errors import Aborted
+from gpuflow_workers.waiting import until_done, until_ended
 
 from .titles import as_titled_here
 
@@ -21,6 +22,8 @@ class Cancellable(Future[Any]):
 
     def result(self, timeout: float | None = None) -> Any:
         try:
+            if timeout is None:
+                until_done(self)
             return super().result(timeout)
         except KeyboardInterrupt:
             self.cancel()
@@ -79,5 +82,5 @@ class Background:
             future.cancel()
 
     def catch_up(self) -> None:
-        if self._latest not in (None, threading.current_thread()):
-            self._latest.join()
+        if self._latest and self._latest is not threading.current_thread():
+            until_ended(self._latest)

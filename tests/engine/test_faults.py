@@ -75,6 +75,17 @@ def test_an_interrupt_stops_the_gang(engine):
     assert_usable()
 
 
+@pytest.mark.parametrize("waiting_for", ["result", "close"])
+def test_an_interrupt_that_does_not_wake_the_main_thread_cancels_a_future(waiting_for):
+    with gf.Engine(device="cpu") as engine:
+        with once_iterating(engine, lambda: None):
+            future = gf.sync_out(endless(), wait=False)
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
+            future.result() if waiting_for == "result" else engine.close()
+        assert future.cancelled() and wait([future], timeout=60).done
+
+
 @on("cpu-2")
 def test_a_closed_client_frees_the_workers(engine, client2):
     other = Client(client2.scheduler.address, set_as_default=False)

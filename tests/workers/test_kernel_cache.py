@@ -200,7 +200,7 @@ def test_an_interrupt_stops_the_compiler(hanging):
 
     def interrupt():
         child()
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)  # in this thread, so it does not wake the main one
 
     with dask.config.set({"gpuflow.compile-timeout": "1 hour"}), pytest.raises(KeyboardInterrupt):
         threading.Thread(target=interrupt).start()

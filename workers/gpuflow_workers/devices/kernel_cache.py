@@ -23,6 +23,7 @@ from dask.utils import parse_bytes
 
 from ..ctext.source import Code
 from ..errors import Error, InputError
+from ..waiting import until_done
 
 _ENTRY_NAME = re.compile("[0-9a-f]{64}")
 _DIGEST_BYTES = 32
@@ -60,7 +61,10 @@ def binaries(compiler: Compiler, codes: Sequence[Code]) -> list[Binary]:
     pool, cancelled = ThreadPoolExecutor(os.cpu_count()), Event()
     try:
         builds = {text: pool.submit(_build, folder, compiler, text, cancelled) for text in missing}
-        return [found[text] or builds[text].result() for text in texts]
+        for text, build in builds.items():
+            until_done(build)
+            found[text] = build.result()
+        return [binary for text in texts if (binary := found[text])]
     finally:
         cancelled.set()
         pool.shutdown(wait=False, cancel_futures=True)  # NVRTC cannot be interrupted
