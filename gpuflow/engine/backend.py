@@ -53,8 +53,6 @@ class Backend(ABC):
     """The Dask client, on a cluster."""
 
     def __init__(self, owner: str) -> None:
-        self.sync_lock = threading.RLock()
-        """A sync point rewrites the graph that it has run, so threads take turns."""
         self.prefix = f"{owner}/{uuid.uuid4().hex}/"
         """Starts the key of everything that this engine leaves on the workers."""
         self.serving = _Flag()
@@ -163,7 +161,8 @@ class Backend(ABC):
         """Runs a gang. If there is `each`, it has one more argument for each rank."""
         self.forbid_in_pump()
         own = [(last,) for last in each] or [()] * self.ranks
-        return self.launch([Job(function, (*args, *last)) for last in own])
+        with self.background.turn():
+            return self.launch([Job(function, (*args, *last)) for last in own])
 
     def ask_about(self, held: Held, function: Callable[..., Any]) -> list[Any]:
         return self.persevere(lambda: self.ask(function, held.key), lambda: [held])
@@ -203,7 +202,7 @@ class Backend(ABC):
         First it brings the values that the work `needs` to those workers.
         """
         self.forbid_in_pump()
-        with self.sync_lock:
+        with self.background.turn():
             return work()
 
     def require(self, needs: Sequence[Any]) -> None:  # noqa: B027

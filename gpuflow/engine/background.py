@@ -1,8 +1,9 @@
-"""Sync points that the caller does not wait for. They run in order, and can be cancelled."""
+"""Sync points run in order. Those that the caller does not wait for can be cancelled."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,16 @@ from .titles import as_titled_here
 class Cancellable(Future[Any]):
     """To its base class it is pending until it ends, so that `cancel` succeeds while it runs."""
 
-    _has_started = False
+    def __init__(self) -> None:
+        super().__init__()
+        self._has_started = False
+        self._cancellation: Future[None] = Future()
+        """Stops the work before any callback of the user's, which may need the devices."""
+        self.add_done_callback(Cancellable._pass_on_cancellation)
+
+    def _pass_on_cancellation(self: Any) -> None:
+        if self.cancelled():
+            self._cancellation.set_result(None)
 
     def running(self) -> bool:
         return self._has_started and not self.done()
@@ -32,6 +42,8 @@ class Cancellable(Future[Any]):
 
 class _Running(threading.local):
     future: Cancellable | None = None
+    is_at_head = False
+    """Whether the unfinished futures wait for this thread, which must then not wait for them."""
 
 
 class Background:
@@ -40,10 +52,30 @@ class Background:
         self._queueing = threading.Lock()
         self._unfinished: set[Cancellable] = set()
         self._running = _Running()
+        self._devices = threading.RLock()
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """A sync point rewrites the graph that it has run, so threads take turns."""
+        was_at_head = self._running.is_at_head
+        for future in () if was_at_head else self._unfinished.copy():
+            until_done(future)
+        with self._devices:
+            try:
+                self._running.is_at_head = True
+                yield
+            finally:
+                self._running.is_at_head = was_at_head
+
+    def is_idle(self) -> bool:
+        if is_free := self._devices.acquire(blocking=False):
+            self._devices.release()
+        return is_free
 
     def submit(self, work: Callable[[], Any]) -> Future[Any]:
         future = Cancellable()
         self._unfinished.add(future)
+        future.add_done_callback(self._unfinished.discard)
         with self._queueing:
             # A thread for each, because OpenMP's waits are slower while a second team exists.
             args = as_titled_here(work), future, self._latest
@@ -56,14 +88,14 @@ class Background:
     ) -> None:
         if earlier:
             earlier.join()
-        self._running.future, future._has_started = future, True
+        self._running.future, self._running.is_at_head = future, True
+        future._has_started = True
         try:
             self.raise_if_cancelled()
             settle = partial(future.set_result, work())
         except BaseException as error:
             settle = partial(future.set_exception, error)
         self._running.future = None
-        self._unfinished.discard(future)
         if future.set_running_or_notify_cancel():
             settle()
         del settle  # an error's traceback holds this frame
@@ -75,12 +107,12 @@ class Background:
 
     def on_cancel(self, stop: Callable[[], object]) -> None:
         if self._running.future:
-            self._running.future.add_done_callback(lambda future: future.cancelled() and stop())
+            self._running.future._cancellation.add_done_callback(lambda _: stop())
 
     def cancel_all(self) -> None:
         for future in self._unfinished.copy():
             future.cancel()
 
     def catch_up(self) -> None:
-        if self._latest and self._latest is not threading.current_thread():
+        if self._latest and not self._running.is_at_head:
             until_ended(self._latest)

@@ -19,12 +19,11 @@ class Unavailable(Error):
 
 def between_jobs(backend: Backend, gang: Callable[[], T], seconds_of_work: float) -> T:
     """Runs a gang if the engine is idle. It is cancelled if it is late, as behind another's job."""
-    if not backend.sync_lock.acquire(blocking=False):
+    if not backend.background.is_idle():
         raise Unavailable("the engine is busy")
-    backend.sync_lock.release()
 
     def in_turn() -> T:
-        with backend.sync_lock:
+        with backend.background.turn():
             backend.background.raise_if_cancelled()
             return gang()
 

@@ -69,7 +69,7 @@ def ready_backend(wanted: Sequence[Value]) -> Backend:
 
 
 def evaluate_on(backend: Backend, wanted: Sequence[Value], fetch: bool) -> list[Any]:
-    with backend.sync_lock:
+    with backend.background.turn():
         for results in _effects(wanted):
             _run(backend, results, fetch=False)
         copied = bool(backend.client) and _checkpointed.get()
@@ -126,7 +126,7 @@ def _run(backend: Backend, wanted: Sequence[Value], fetch: bool) -> dict[Value, 
 
 def describe(wanted: Sequence[Value]) -> list[Entry]:
     backend = ready_backend(wanted)
-    with backend.sync_lock:
+    with backend.background.turn():
         (program, _, sent), inputs, _ = _program(backend, wanted)
         return backend.explain(program, _as_data(inputs) + sent)
 

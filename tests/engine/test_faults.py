@@ -126,6 +126,18 @@ def test_cancel_stops_the_gang_and_what_is_queued(engine):
     assert_usable()
 
 
+@on("cpu", "cpu-2")
+def test_a_cancelled_futures_callback_may_use_the_engine(engine):
+    gate, seen = threading.Event(), []
+    gf.sync_out(gf.loop(lambda x: gf.feed(iter(gate.wait, 0), like=x), True, steps=1), wait=False)
+    future = gf.sync_out(endless(), wait=False)
+    future.add_done_callback(lambda _: seen.append(int(gf.arange(3).sum())))  # before it begins
+    enough = total(engine, "iterations") + 10
+    gate.set()
+    eventually(lambda: total(engine, "iterations") > enough, "it has not begun")
+    assert future.cancel() and seen == [3]
+
+
 @on("cpu-2", "cuda-nccl")
 def test_cancel_ends_a_users_function_and_frees_its_worker(engine):
     client = engine._backend.client

@@ -3,6 +3,7 @@
 import gc
 import threading
 from array import array
+from concurrent.futures import wait
 from itertools import count
 
 import numpy as np
@@ -248,3 +249,28 @@ def test_a_sync_out_that_does_not_wait_is_a_future(engine):
     engine.close()
     assert first.done() and first.result() == 2 and second.result()[1].tolist() == [0, 1]
     assert str(failing.exception()) == "refused"
+
+
+@on("reference", "cpu", "cpu-2", "cuda")
+def test_what_needs_the_devices_waits_for_every_earlier_future(engine):
+    items = count()
+    *earlier, last = (summing(items, 1) for _ in range(4))
+    futures = [gf.sync_out(x, wait=False) for x in earlier]
+    assert float(last) == 3 and [future.result(0) for future in futures] == [0, 1, 2]
+
+    futures = [gf.sync_out(x, wait=False) for x in [summing(items, 1) for _ in range(3)]]
+    gf.csr(np.eye(2))
+    assert [future.result(0) for future in futures] == [4, 5, 6]
+
+
+@on("cpu")
+@pytest.mark.parametrize("closes", [False, True])
+def test_a_futures_callback_does_not_wait_for_those_behind_it(engine, closes):
+    gate, seen = threading.Event(), []
+    first = gf.sync_out(summing((gate.wait(PATIENCE) for _ in range(1)), 1), wait=False)
+    three = gf.arange(3).sum()
+    second = gf.sync_out(three + 1, wait=False)
+    first.add_done_callback(lambda _: seen.append(engine.close() if closes else int(three)))
+    gate.set()
+    assert not wait([second], PATIENCE).not_done
+    assert (seen, second.cancelled()) == ([None if closes else 3], closes)

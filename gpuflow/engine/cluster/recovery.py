@@ -63,7 +63,7 @@ class RecoveringBackend(ClusterBackend):
 
     def persevere(self, work: Callable[[], T], needs: Callable[[], Sequence[Any]] = tuple) -> T:
         self.forbid_in_pump()
-        with self.sync_lock:
+        with self.background.turn():
             if self._restorer:  # the outermost work is the one to repeat
                 self._restorer.restore(needs())
                 return work()
@@ -155,7 +155,7 @@ class RecoveringBackend(ClusterBackend):
 
     def welcome(self) -> None:
         self.forbid_in_pump()
-        with self.sync_lock:
+        with self.background.turn():
             if not self._restorer:
                 self._regroup(is_idle=not self._tokens)
 
@@ -225,7 +225,7 @@ class RecoveringBackend(ClusterBackend):
             count = len(program.outputs)
             return self._execute(compiled.plan, count, progress.inputs, fetch, pumps, schedule)
 
-        with self.sync_lock:
+        with self.background.turn():
             self._progress = self._progress if self._restorer else progress
             try:
                 outputs = self.persevere(attempt, progress.advance)
