@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpuflow_workers.errors import Aborted
 from gpuflow_workers.waiting import until_done, until_ended
@@ -20,12 +20,15 @@ class Cancellable(Future[Any]):
         super().__init__()
         self._has_started = False
         self._cancellation: Future[None] = Future()
-        """Stops the work before any callback of the user's, which may need the devices."""
-        self.add_done_callback(Cancellable._pass_on_cancellation)
+        self._is_out_of_the_way = threading.Event()
+        self.add_done_callback(Cancellable._make_way)
 
-    def _pass_on_cancellation(self: Any) -> None:
+    def _make_way(self: Any) -> None:
+        """Before any callback of the user's, which may need the devices or a later future."""
         if self.cancelled():
             self._cancellation.set_result(None)
+        else:
+            self._is_out_of_the_way.set()
 
     def running(self) -> bool:
         return self._has_started and not self.done()
@@ -42,54 +45,60 @@ class Cancellable(Future[Any]):
 
 class _Running(threading.local):
     future: Cancellable | None = None
-    is_at_head = False
+    has_turn = False
     """Whether the unfinished futures wait for this thread, which must then not wait for them."""
+    is_ours = False
+
+
+class _Queued(NamedTuple):
+    thread: threading.Thread
+    is_out_of_the_way: threading.Event
 
 
 class Background:
     def __init__(self) -> None:
-        self._latest: threading.Thread | None = None
+        self._latest: _Queued | None = None
         self._queueing = threading.Lock()
         self._unfinished: set[Cancellable] = set()
         self._running = _Running()
-        self._devices = threading.RLock()
+        self._devices = threading.Lock()
 
     @contextmanager
     def turn(self) -> Iterator[None]:
         """A sync point rewrites the graph that it has run, so threads take turns."""
-        was_at_head = self._running.is_at_head
-        for future in () if was_at_head else self._unfinished.copy():
-            until_done(future)
+        if self._running.has_turn:
+            yield
+            return
+        if not self._running.future:
+            self._await_futures()
         with self._devices:
             try:
-                self._running.is_at_head = True
+                self._running.has_turn = True
                 yield
             finally:
-                self._running.is_at_head = was_at_head
+                self._running.has_turn = False
 
-    def is_idle(self) -> bool:
-        if is_free := self._devices.acquire(blocking=False):
-            self._devices.release()
-        return is_free
+    def is_busy(self) -> bool:
+        return self._devices.locked()
 
     def submit(self, work: Callable[[], Any]) -> Future[Any]:
+        if self._running.has_turn:  # in a host call, so it would wait for the caller's own plan
+            return _done_at_once(work)
         future = Cancellable()
         self._unfinished.add(future)
         future.add_done_callback(self._unfinished.discard)
         with self._queueing:
             # A thread for each, because OpenMP's waits are slower while a second team exists.
             args = as_titled_here(work), future, self._latest
-            self._latest = threading.Thread(target=self._run, args=args, name="gpuflow-sync")
-            self._latest.start()
+            thread = threading.Thread(target=self._run, args=args, name="gpuflow-sync")
+            thread.start()
+            self._latest = _Queued(thread, future._is_out_of_the_way)
         return future
 
-    def _run(
-        self, work: Callable[[], Any], future: Cancellable, earlier: threading.Thread | None
-    ) -> None:
+    def _run(self, work: Callable[[], Any], future: Cancellable, earlier: _Queued | None) -> None:
         if earlier:
-            earlier.join()
-        self._running.future, self._running.is_at_head = future, True
-        future._has_started = True
+            earlier.is_out_of_the_way.wait()
+        self._running.future, self._running.is_ours, future._has_started = future, True, True
         try:
             self.raise_if_cancelled()
             settle = partial(future.set_result, work())
@@ -99,6 +108,9 @@ class Background:
         if future.set_running_or_notify_cancel():
             settle()
         del settle  # an error's traceback holds this frame
+        future._is_out_of_the_way.set()
+        if earlier:
+            earlier.thread.join()  # so that the last thread outlives every callback
 
     def raise_if_cancelled(self) -> None:
         """This and `on_cancel` concern the calling thread's own work."""
@@ -114,5 +126,22 @@ class Background:
             future.cancel()
 
     def catch_up(self) -> None:
-        if self._latest and not self._running.is_at_head:
-            until_ended(self._latest)
+        """Waits for the futures, and for their callbacks unless this is one."""
+        if self._running.has_turn:
+            return
+        self._await_futures()
+        if self._latest and not self._running.is_ours:
+            until_ended(self._latest.thread)
+
+    def _await_futures(self) -> None:
+        for future in self._unfinished.copy():
+            until_done(future)
+
+
+def _done_at_once(work: Callable[[], Any]) -> Future[Any]:
+    future: Future[Any] = Future()
+    try:
+        future.set_result(work())
+    except Exception as error:
+        future.set_exception(error)
+    return future

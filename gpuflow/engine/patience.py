@@ -19,7 +19,7 @@ class Unavailable(Error):
 
 def between_jobs(backend: Backend, gang: Callable[[], T], seconds_of_work: float) -> T:
     """Runs a gang if the engine is idle. It is cancelled if it is late, as behind another's job."""
-    if not backend.background.is_idle():
+    if backend.background.is_busy():
         raise Unavailable("the engine is busy")
 
     def in_turn() -> T:

@@ -62,3 +62,15 @@ def test_another_thread_may_wait_to_prepare_a_matrix_meanwhile(engine, monkeypat
 
     assert_same(gf.on_host(multiply, b, like=b).compute(), T(N) @ b)
     other.join()
+
+
+@pytest.mark.parametrize("outer_waits", [True, False])
+def test_a_future_that_it_asks_for_does_not_wait_for_the_running_plan(engine, outer_waits):
+    def double(v):
+        refused = gf.sync_out(gf.check(False, gf.sync_in(v), "refused"), wait=False)
+        assert str(refused.exception()) == "refused"
+        return gf.sync_out(2 * gf.sync_in(v), wait=False).result()
+
+    x = gf.arange(N)
+    doubled = gf.sync_out(gf.on_host(double, x, like=x), wait=outer_waits)
+    assert_same(doubled if outer_waits else doubled.result(), 2 * np.arange(N))

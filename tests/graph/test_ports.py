@@ -2,8 +2,9 @@
 
 import gc
 import threading
+import time
 from array import array
-from concurrent.futures import wait
+from concurrent.futures import Future
 from itertools import count
 
 import numpy as np
@@ -264,13 +265,28 @@ def test_what_needs_the_devices_waits_for_every_earlier_future(engine):
 
 
 @on("cpu")
-@pytest.mark.parametrize("closes", [False, True])
-def test_a_futures_callback_does_not_wait_for_those_behind_it(engine, closes):
+@pytest.mark.parametrize("how", ["waits", "chains", "closes"])
+def test_a_futures_callback_takes_its_turn_behind_the_other_futures(engine, how):
+    gate, seen = threading.Event(), Future()
+    items = (gate.wait(PATIENCE) * k for k in range(3))
+    *earlier, last = (summing(items, 1) for _ in range(3))
+    first, second = (gf.sync_out(x, wait=False) for x in earlier)
+    act = {
+        "waits": last.compute,
+        "chains": lambda: gf.sync_out(last, wait=False).result(),
+        "closes": engine.close,
+    }[how]
+    first.add_done_callback(lambda _: seen.set_result(act()))
+    gate.set()
+    assert seen.result(PATIENCE) == (None if how == "closes" else 2) and second.result(0) == 1
+
+
+@on("cpu")
+def test_closing_waits_for_callbacks(engine):
     gate, seen = threading.Event(), []
     first = gf.sync_out(summing((gate.wait(PATIENCE) for _ in range(1)), 1), wait=False)
-    three = gf.arange(3).sum()
-    second = gf.sync_out(three + 1, wait=False)
-    first.add_done_callback(lambda _: seen.append(engine.close() if closes else int(three)))
+    first.add_done_callback(lambda _: seen.append(time.sleep(0.2) or int(gf.arange(3).sum())))
+    gf.sync_out(gf.arange(2), wait=False)
     gate.set()
-    assert not wait([second], PATIENCE).not_done
-    assert (seen, second.cancelled()) == ([None if closes else 3], closes)
+    engine.close()
+    assert seen == [3]
