@@ -98,8 +98,9 @@ class Engine:
                 self._backend.background.catch_up()
             finally:
                 self._backend.background.cancel_all()  # after Ctrl-C
-                _open.remove(self)
-                self._backend.close()
+                if not self.closed:  # by a future's callback, meanwhile
+                    _open.remove(self)
+                    self._backend.close()
 
     def __enter__(self) -> Self:
         backend_of(self)

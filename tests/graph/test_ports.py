@@ -6,6 +6,7 @@ import time
 from array import array
 from concurrent.futures import Future
 from itertools import count
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -282,11 +283,28 @@ def test_a_futures_callback_takes_its_turn_behind_the_other_futures(engine, how)
 
 
 @on("cpu")
-def test_closing_waits_for_callbacks(engine):
-    gate, seen = threading.Event(), []
-    first = gf.sync_out(summing((gate.wait(PATIENCE) for _ in range(1)), 1), wait=False)
-    first.add_done_callback(lambda _: seen.append(time.sleep(0.2) or int(gf.arange(3).sum())))
-    gf.sync_out(gf.arange(2), wait=False)
+@pytest.mark.parametrize("callback_closes", [False, True])
+def test_closing_waits_for_callbacks_and_what_they_ask_for(engine, callback_closes):
+    gate, chained = threading.Event(), []
+
+    def callback(_):
+        time.sleep(0.1)  # until the main thread is closing
+        chained.append(gf.sync_out(summing((time.sleep(0.1) or 3 for _ in "x"), 1), wait=False))
+        if callback_closes:
+            engine.close()
+
+    first = gf.sync_out(summing((gate.wait(PATIENCE) for _ in "x"), 1), wait=False)
+    first.add_done_callback(callback)
     gate.set()
     engine.close()
-    assert seen == [3]
+    assert chained[0].result(0) == 3
+
+
+@on("cpu")
+def test_an_interrupt_while_a_future_is_asked_for_leaves_the_engine_usable(engine):
+    with (
+        patch.object(threading.Thread, "start", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        gf.sync_out(gf.arange(3), wait=False)
+    assert int(gf.arange(3).sum()) == gf.sync_out(gf.arange(3).sum(), wait=False).result() == 3

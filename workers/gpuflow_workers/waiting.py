@@ -1,23 +1,26 @@
-"""Waits that Ctrl-C always ends.
+"""A wait that Ctrl-C always ends, and never leaves in a bad state."""
 
-Python acts on a signal when its main thread next runs. One that comes just as that thread goes to
-sleep, or that another thread receives, does not wake it. So a long wait is made of short ones.
-"""
-
-from concurrent.futures import CancelledError, Future
 from contextlib import suppress
-from threading import Thread
-from typing import Any
+from threading import Lock
 
 _NAP_SECONDS = 0.1
 
 
-def until_done(future: Future[Any]) -> None:
-    while not future.done():
-        with suppress(TimeoutError, CancelledError):
-            future.exception(_NAP_SECONDS)
+class Latch:
+    """An `Event` would do, but for interrupts: one at the wrong moment leaves its lock held."""
 
+    def __init__(self) -> None:
+        self._is_open, self._bolt = False, Lock()
+        self._bolt.acquire()
 
-def until_ended(thread: Thread) -> None:
-    while thread.is_alive():
-        thread.join(_NAP_SECONDS)
+    def open(self, *_: object) -> None:
+        """It takes a future too, to serve as a callback."""
+        self._is_open = True
+        with suppress(RuntimeError):  # it was open already
+            self._bolt.release()
+
+    def wait(self) -> None:
+        """In naps, since a signal that comes as the main thread falls asleep does not wake it."""
+        while not self._is_open:
+            if self._bolt.acquire(timeout=_NAP_SECONDS):
+                self.open()  # for the next waiter

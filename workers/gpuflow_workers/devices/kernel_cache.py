@@ -23,7 +23,7 @@ from dask.utils import parse_bytes
 
 from ..ctext.source import Code
 from ..errors import Error, InputError
-from ..waiting import until_done
+from ..waiting import Latch
 
 _ENTRY_NAME = re.compile("[0-9a-f]{64}")
 _DIGEST_BYTES = 32
@@ -62,7 +62,9 @@ def binaries(compiler: Compiler, codes: Sequence[Code]) -> list[Binary]:
     try:
         builds = {text: pool.submit(_build, folder, compiler, text, cancelled) for text in missing}
         for text, build in builds.items():
-            until_done(build)
+            built = Latch()
+            build.add_done_callback(built.open)
+            built.wait()
             found[text] = build.result()
         return [binary for text in texts if (binary := found[text])]
     finally:
