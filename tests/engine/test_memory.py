@@ -45,6 +45,20 @@ def test_half_a_matrixs_bytes_is_an_early_error_with_the_bytes_needed(engine):
     assert free <= half < needed
 
 
+@on("cpu", "cpu-2")
+def test_an_array_that_only_garbage_holds_gives_up_its_room(engine):
+    n = 10**5 * engine.workers
+    with budget(engine, "2 MB"):
+        gc.disable()
+        try:
+            cycle = [gf.zeros(n).persist()]  # as the traceback of a failed sync point is
+            cycle.append(cycle)
+            del cycle
+            assert float(gf.zeros(2 * n).persist().sum()) == 0
+        finally:
+            gc.enable()
+
+
 @on(*BUDGETED)
 def test_a_plan_that_cannot_fit_on_one_rank_launches_nothing_on_any(engine):
     on_the_last = gf.split.GBlock([0] * (engine.workers - 1) + [10**6])

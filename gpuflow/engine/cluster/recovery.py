@@ -1,5 +1,6 @@
 """A cluster's engine that goes on when its workers change."""
 
+import gc
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
@@ -82,7 +83,7 @@ class RecoveringBackend(ClusterBackend):
     def _until_done(self, work: Callable[[], T], needs: Callable[[], Sequence[Any]]) -> T:
         if not self._tokens and self.crew.has_lost(within=0):
             self.welcome()
-        losses, saved_at, progress = 0, None, self._progress
+        losses, saved_at, progress, has_collected = 0, None, self._progress, False
         while True:
             self._restorer = restorer = Restorer(self)
             restorer.require(needed := needs())
@@ -94,12 +95,11 @@ class RecoveringBackend(ClusterBackend):
             except Exception as error:
                 had_effects = progress and progress.pumps and progress.pumps.has_had_effects
                 if not self.crew.has_lost(within=_NEWS_SECONDS * isinstance(error, _SYMPTOMS)):
-                    if (
-                        isinstance(error, OutOfMemory)
-                        and not had_effects
-                        and self._regroup(needs_more=True)
-                    ):
-                        continue
+                    if isinstance(error, OutOfMemory) and not had_effects:
+                        has_freed = not has_collected and self._free_garbage()
+                        has_collected = True
+                        if has_freed or self._regroup(needs_more=True):
+                            continue
                     self._blame_lost_data(error)
                     raise
             lost = f"{named(self.crew.lost)} lost"
@@ -115,6 +115,12 @@ class RecoveringBackend(ClusterBackend):
                     f"{lost}, and gpuflow.retries allows no more than {self._retries} in a row; "
                     "the work itself may be killing its workers"
                 )
+
+    def _free_garbage(self) -> bool:
+        """Whether that freed any value. The traceback of a failed run holds its own in a cycle."""
+        held = len(self._tokens)
+        gc.collect()
+        return len(self._tokens) < held
 
     def _blame_lost_data(self, error: Exception) -> None:
         """Dask cancels what needs scattered data that is gone."""
