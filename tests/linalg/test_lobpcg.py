@@ -98,9 +98,11 @@ def test_tiny_problems(engine, n, k, y):
 
 @on("reference")
 def test_bases_that_lose_rank(engine):
-    x = guess(100, 1)
-    krylov = np.hstack([x, GRID @ x, GRID @ GRID @ x])  # its residuals are parallel
-    assert_same(lobpcg(GRID, krylov, tol=1e-9, maxiter=200, largest=False)[0], SPECTRUM[:3])
+    # One Krylov space holds a single vector of a repeated value, so this grid has none.
+    A, x = sparse.kronsum(T(10), T(11)).tocsr(), guess(110, 1)
+    krylov = np.hstack([x, A @ x, A @ A @ x])  # its residuals are parallel
+    values, _ = lobpcg(A, krylov, tol=1e-9, maxiter=200, largest=False)
+    assert_same(values, np.linalg.eigvalsh(A.toarray())[:3])
     partly = np.hstack([np.linalg.eigh(GRID.toarray())[1][:, :1], guess(100, 2)])
     assert_same(lobpcg(GRID, partly, tol=1e-9, maxiter=200, largest=False)[0], SPECTRUM[:3])
     Z = guess(100, 2, seed=1)
