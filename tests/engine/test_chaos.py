@@ -77,8 +77,9 @@ CASES = [
 ]
 
 
-@pytest.mark.timeout(3000)
-@pytest.mark.parametrize(("solves", "kinds"), [(5, 1), (100, len(CASES))])
+@pytest.mark.parametrize(
+    ("solves", "kinds"), [(5, 1), pytest.param(100, len(CASES), marks=pytest.mark.timeout(3000))]
+)
 def test_every_solve_is_right_whenever_a_worker_dies(client, solves, kinds):
     if solves > 10:
         long_only("it kills a hundred workers")
@@ -99,8 +100,8 @@ def test_every_solve_is_right_whenever_a_worker_dies(client, solves, kinds):
             killer.start()
             with warnings.catch_warnings(record=True, action="always") as caught:
                 assert_same(solve(), expected, digits=5)
-            killer.join()
             seconds[case] = min(seconds.get(case, np.inf), time.monotonic() - start)
+            killer.join()
             assert len(caught) <= 1
             messages += [str(warning.message) for warning in caught]  # a kill can come too late
             if not is_trial:
