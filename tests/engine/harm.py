@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 import traceback
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
@@ -36,15 +36,14 @@ def eventually(holds, what):
 
 
 def settle(client, workers):
-    """Until so many are running."""
+    """Until so many are running. By name, since a mere count takes in one that is to retire."""
 
-    def running(dask_scheduler):
-        return len(dask_scheduler.running), len(dask_scheduler.workers)
+    def statuses(dask_scheduler):
+        return {worker.name: worker.status.name for worker in dask_scheduler.workers.values()}
 
     client.cluster.scale(workers)
-    eventually(
-        lambda: client.run_on_scheduler(running) == (workers, workers), "workers are missing"
-    )
+    wanted = dict.fromkeys(client.cluster.worker_spec, "running")
+    eventually(lambda: client.run_on_scheduler(statuses) == wanted, "workers are missing")
 
 
 def open_engine(client, device="cpu", **settings):
@@ -60,7 +59,8 @@ def last_worker(client):
 
 
 def kill(client, address, pid):
-    os.kill(pid, signal.SIGKILL)
+    with suppress(ProcessLookupError):  # a frozen one's nanny may have been first
+        os.kill(pid, signal.SIGKILL)
     await_loss(client, address)
 
 

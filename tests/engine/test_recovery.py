@@ -278,7 +278,7 @@ def test_a_frozen_worker_is_replaced_and_a_slow_one_is_not(client, tmp_path):
         assert set(engine.stats()) == workers
         with one_warning(f"worker {address} was lost"):
             count_up_until_after(lambda: os.kill(pid, signal.SIGSTOP), engine, tmp_path)
-    os.kill(pid, signal.SIGKILL)
+    kill(client, address, pid)
 
 
 def test_new_matrices_use_new_workers_and_holders_are_not_scaled_down(client):
