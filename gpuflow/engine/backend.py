@@ -13,7 +13,6 @@ import dask
 import numpy as np
 import psutil
 
-from gpuflow_workers.errors import Error
 from gpuflow_workers.ir import Equation, Layout, Partition, Shape, Var
 from gpuflow_workers.splits import Relabelled, Split
 from gpuflow_workers.storage.store import Job
@@ -21,9 +20,9 @@ from gpuflow_workers.storage.store import Job
 from ..ir.outline import Entry
 from ..ir.program import Program, Resplit
 from ..split import resolved
-from .background import Background
 from .data import Held, MatrixData, Resident, Stored, Token
 from .futures import result_of
+from .turns import Turns
 
 T = TypeVar("T")
 H = TypeVar("H", bound=Held)
@@ -31,10 +30,6 @@ OWN_CLIENT = "gpuflow"
 """The name of a Dask client that an engine opens, and closes with itself."""
 Output = tuple[np.ndarray | Resident, np.ndarray | None]
 """What stands for a value from now on, and the value itself if it was fetched."""
-
-
-class _Flag(threading.local):
-    is_set = False
 
 
 class _Acting(threading.local):
@@ -55,9 +50,7 @@ class Backend(ABC):
     def __init__(self, owner: str) -> None:
         self.prefix = f"{owner}/{uuid.uuid4().hex}/"
         """Starts the key of everything that this engine leaves on the workers."""
-        self.serving = _Flag()
-        """Whether this thread serves a feed or a tap, which the running gang may be waiting for."""
-        self.background = Background()
+        self.turns = Turns()
         self._numbers = count()
         self._tokens: weakref.WeakValueDictionary[str, Token] = weakref.WeakValueDictionary()
 
@@ -122,13 +115,6 @@ class Backend(ABC):
     def dashboard_link(self) -> str | None:
         return None
 
-    def forbid_in_pump(self) -> None:
-        if self.serving.is_set:
-            raise Error(
-                "a tap's function and a feed's iterable cannot use the engine whose loop waits "
-                "for them; work on the NumPy arrays, or keep them for afterwards"
-            )
-
     def ready(self, future: Any) -> Any:
         """Waits for one of Dask's futures, and returns what stands for it in a graph of ours."""
         return result_of(future)
@@ -159,9 +145,8 @@ class Backend(ABC):
 
     def ask(self, function: Callable[..., Any], *args: Any, each: Iterable[Any] = ()) -> list[Any]:
         """Runs a gang. If there is `each`, it has one more argument for each rank."""
-        self.forbid_in_pump()
         own = [(last,) for last in each] or [()] * self.ranks
-        with self.background.turn():
+        with self.turns.take():
             return self.launch([Job(function, (*args, *last)) for last in own])
 
     def ask_about(self, held: Held, function: Callable[..., Any]) -> list[Any]:
@@ -201,8 +186,7 @@ class Backend(ABC):
 
         First it brings the values that the work `needs` to those workers.
         """
-        self.forbid_in_pump()
-        with self.background.turn():
+        with self.turns.take():
             return work()
 
     def require(self, needs: Sequence[Any]) -> None:  # noqa: B027

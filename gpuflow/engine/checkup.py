@@ -91,7 +91,7 @@ def _links(client: Client, device: str, patience: float) -> list[dict[str, Any]]
         backend: Any = backend_of(engine)
         timing = partial(backend.persevere, partial(backend.ask, time_links))
         try:
-            links = backend.background.submit(timing).result(patience) if engine.workers > 1 else []
+            links = backend.turns.submit(timing).result(patience) if engine.workers > 1 else []
         except TimeoutError:
             raise Error(
                 f"the links were not timed in {patience:g} s: another job has the workers, or they "

@@ -93,11 +93,11 @@ class Engine:
     def close(self) -> None:
         """Waits for its futures, frees its values, and stops the cluster if it started it."""
         if not self.closed:
-            self._backend.forbid_in_pump()
+            self._backend.turns.forbid_in_pump()
             try:
-                self._backend.background.catch_up()
+                self._backend.turns.catch_up()
             finally:
-                self._backend.background.cancel_all()  # after Ctrl-C
+                self._backend.turns.cancel_all()  # after Ctrl-C
                 if not self.closed:  # by a future's callback, meanwhile
                     _open.remove(self)
                     self._backend.close()
@@ -111,7 +111,7 @@ class Engine:
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         if kind:
-            self._backend.background.cancel_all()
+            self._backend.turns.cancel_all()
         self.close()
 
     def __repr__(self) -> str:

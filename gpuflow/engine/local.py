@@ -57,7 +57,7 @@ class LocalBackend(GangBackend):
 
     def _perform(self, job: Job, gang: Gang, pumps: Pumps | None) -> Any:
         inbox = gang.inbox
-        self.background.on_cancel(partial(inbox.abort, Aborted("the sync point was cancelled")))
+        self.turns.on_cancel(partial(inbox.abort, Aborted("the sync point was cancelled")))
         try:
             if pumps:
                 stop = partial(inbox.abort, Error("a feed or a tap failed"))

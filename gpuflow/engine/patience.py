@@ -19,15 +19,15 @@ class Unavailable(Error):
 
 def between_jobs(backend: Backend, gang: Callable[[], T], seconds_of_work: float) -> T:
     """Runs a gang if the engine is idle. It is cancelled if it is late, as behind another's job."""
-    if backend.background.is_busy():
+    if backend.turns.is_busy():
         raise Unavailable("the engine is busy")
 
     def in_turn() -> T:
-        with backend.background.turn():
-            backend.background.raise_if_cancelled()
+        with backend.turns.take():
+            backend.turns.raise_if_cancelled()
             return gang()
 
-    return _answer(backend.background.submit(in_turn), PATIENCE_SECONDS + seconds_of_work)
+    return _answer(backend.turns.submit(in_turn), PATIENCE_SECONDS + seconds_of_work)
 
 
 def beside_jobs(question: Callable[[], T]) -> T:

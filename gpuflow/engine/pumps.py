@@ -41,7 +41,7 @@ class Pumps:
         self.has_had_effects = bool(self._feeds)
 
         def serve(pump: Callable[..., None], *args: Any) -> None:
-            self._backend.serving.is_set = True
+            self._backend.turns.mark_as_pump()
             try:
                 with device.selected() if device else nullcontext():  # a thread starts on GPU 0
                     pump(ask, *args)

@@ -37,7 +37,7 @@ class ReferenceBackend(Backend):
     def run(self, program: Program, inputs: Sequence[Any], fetch: set[int]) -> list[Output]:
         ports = open_ports(inputs)
         given = [ports.get(at, self._on_host(x)) for at, x in enumerate(inputs)]
-        values = interpret(program, given, self.background.raise_if_cancelled)
+        values = interpret(program, given, self.turns.raise_if_cancelled)
         for feeding in ports.values():
             if isinstance(feeding, Feeding):
                 feeding.finish(feeding.taken)

@@ -64,12 +64,12 @@ def ready_backend(wanted: Sequence[Value]) -> Backend:
     """The current one, once it is sure that a sync point can be here."""
     forbid_in_trace()
     backend = backend_of(engine_of(wanted))
-    backend.forbid_in_pump()
+    backend.turns.forbid_in_pump()
     return backend
 
 
 def evaluate_on(backend: Backend, wanted: Sequence[Value], fetch: bool) -> list[Any]:
-    with backend.background.turn():
+    with backend.turns.take():
         for results in _effects(wanted):
             _run(backend, results, fetch=False)
         copied = bool(backend.client) and _checkpointed.get()
@@ -126,7 +126,7 @@ def _run(backend: Backend, wanted: Sequence[Value], fetch: bool) -> dict[Value, 
 
 def describe(wanted: Sequence[Value]) -> list[Entry]:
     backend = ready_backend(wanted)
-    with backend.background.turn():
+    with backend.turns.take():
         (program, _, sent), inputs, _ = _program(backend, wanted)
         return backend.explain(program, _as_data(inputs) + sent)
 

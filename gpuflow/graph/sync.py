@@ -84,7 +84,7 @@ def sync_out(*arrays: Any, wait: bool = True) -> Any:
         results = trees.rebuild(given, values)
         return results[0] if len(given) == 1 else tuple(results)
 
-    return fetch() if wait else backend.background.submit(fetch)
+    return fetch() if wait else backend.turns.submit(fetch)
 
 
 def _part_by_part(given: Any) -> Any:

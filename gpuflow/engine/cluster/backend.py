@@ -54,7 +54,7 @@ class ClusterBackend(GangBackend):
         self._telling: list[Any] = []
         client.register_plugin(Monitor())
         client.register_plugin(Admission())
-        self.crew = Crew(client, device, self.background.raise_if_cancelled)
+        self.crew = Crew(client, device, self.turns.raise_if_cancelled)
         self.device = self.crew.device
         self._follow_crew()
         self._released = Releases(client, self.crew)

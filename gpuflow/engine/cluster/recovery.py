@@ -63,8 +63,7 @@ class RecoveringBackend(ClusterBackend):
         """Lost workers that the user has not been told of."""
 
     def persevere(self, work: Callable[[], T], needs: Callable[[], Sequence[Any]] = tuple) -> T:
-        self.forbid_in_pump()
-        with self.background.turn():
+        with self.turns.take():
             if self._restorer:  # the outermost work is the one to repeat
                 self._restorer.restore(needs())
                 return work()
@@ -160,8 +159,7 @@ class RecoveringBackend(ClusterBackend):
             Restorer(self).require(needs)
 
     def welcome(self) -> None:
-        self.forbid_in_pump()
-        with self.background.turn():
+        with self.turns.take():
             if not self._restorer:
                 self._regroup(is_idle=not self._tokens)
 
@@ -231,7 +229,7 @@ class RecoveringBackend(ClusterBackend):
             count = len(program.outputs)
             return self._execute(compiled.plan, count, progress.inputs, fetch, pumps, schedule)
 
-        with self.background.turn():
+        with self.turns.take():
             self._progress = self._progress if self._restorer else progress
             try:
                 outputs = self.persevere(attempt, progress.advance)

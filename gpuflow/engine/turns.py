@@ -1,4 +1,4 @@
-"""Sync points run in order. Those that the caller does not wait for can be cancelled."""
+"""An engine's sync points take turns, in order. Those that are futures can be cancelled."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from gpuflow_workers.errors import Aborted
+from gpuflow_workers.errors import Aborted, Error
 from gpuflow_workers.waiting import Latch
 
 from .titles import as_titled_here
@@ -45,50 +45,65 @@ class Cancellable(Future[Any]):
             raise
 
 
-class _Running(threading.local):
+class _ThisThread(threading.local):
     future: Cancellable | None = None
+    """The one whose work it is doing."""
     has_turn = False
     """Whether the unfinished futures wait for this thread, which must then not wait for them."""
-    is_a_futures = False
+    serves_a_future = False
+    """It stays so while the future's callbacks run."""
+    is_pump = False
+    """Whether it serves a feed or a tap, which the running gang may be waiting for."""
 
 
-class Background:
+class Turns:
     def __init__(self) -> None:
         self._way_is_clear: threading.Event | None = None
         """Set once the work of the latest future is over."""
         self._queueing = threading.Lock()
         self._unfinished: set[Cancellable] = set()
-        self._threads: set[Latch] = set()
+        self._endings: set[Latch] = set()
         """Each opens when a future's thread has run its callbacks."""
-        self._running = _Running()
+        self._thread = _ThisThread()
         self._devices = threading.Lock()
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
+    def take(self) -> Iterator[None]:
         """A sync point rewrites the graph that it has run, so threads take turns."""
-        if self._running.has_turn:
+        self.forbid_in_pump()
+        if self._thread.has_turn:
             yield
             return
-        if not self._running.future:
+        if not self._thread.future:
             self._await_futures()
         with self._devices:
             try:
-                self._running.has_turn = True
+                self._thread.has_turn = True
                 yield
             finally:
-                self._running.has_turn = False
+                self._thread.has_turn = False
+
+    def mark_as_pump(self) -> None:
+        self._thread.is_pump = True
+
+    def forbid_in_pump(self) -> None:
+        if self._thread.is_pump:
+            raise Error(
+                "a tap's function and a feed's iterable cannot use the engine whose loop waits "
+                "for them; work on the NumPy arrays, or keep them for afterwards"
+            )
 
     def is_busy(self) -> bool:
         return self._devices.locked()
 
     def submit(self, work: Callable[[], Any]) -> Future[Any]:
-        if self._running.has_turn:  # in a host call, so it would wait for the caller's own plan
+        if self._thread.has_turn:  # in a host call, so it would wait for the caller's own plan
             return _done_at_once(work)
         future, ended = Cancellable(), Latch()
         future.add_done_callback(self._unfinished.discard)
         try:
             self._unfinished.add(future)
-            self._threads.add(ended)
+            self._endings.add(ended)
             with self._queueing:
                 # A thread for each, because OpenMP's waits are slower while a second team exists.
                 args = as_titled_here(work), future, self._way_is_clear, ended
@@ -96,7 +111,7 @@ class Background:
                 self._way_is_clear = future._out_of_the_way
         except BaseException:  # after Ctrl-C there may be no thread to finish it
             future.cancel()
-            self._threads.discard(ended)
+            self._endings.discard(ended)
             raise
         return future
 
@@ -109,30 +124,30 @@ class Background:
     ) -> None:
         if way_is_clear:
             way_is_clear.wait()
-        self._running.future, self._running.is_a_futures, future._has_started = future, True, True
+        self._thread.future, self._thread.serves_a_future, future._has_started = future, True, True
         try:
             self.raise_if_cancelled()
             settle = partial(future.set_result, work())
         except BaseException as error:
             settle = partial(future.set_exception, error)
-        self._running.future = None
+        self._thread.future = None
         try:
             if future.set_running_or_notify_cancel():
                 settle()
         finally:  # a callback may have raised SystemExit
             del settle  # an error's traceback holds this frame
             future._out_of_the_way.set()
-            self._threads.discard(ended)
+            self._endings.discard(ended)
             ended.open()
 
     def raise_if_cancelled(self) -> None:
         """This and `on_cancel` concern the calling thread's own work."""
-        if self._running.future and self._running.future.cancelled():
+        if self._thread.future and self._thread.future.cancelled():
             raise Aborted("the sync point was cancelled")
 
     def on_cancel(self, stop: Callable[[], object]) -> None:
-        if self._running.future:
-            self._running.future._cancellation.add_done_callback(lambda _: stop())
+        if self._thread.future:
+            self._thread.future._cancellation.add_done_callback(lambda _: stop())
 
     def cancel_all(self) -> None:
         for future in self._unfinished.copy():
@@ -140,11 +155,11 @@ class Background:
 
     def catch_up(self) -> None:
         """Waits for the futures, and for their callbacks unless this is one."""
-        if self._running.has_turn:
+        if self._thread.has_turn:
             return
         self._await_futures()
-        while self._threads and not self._running.is_a_futures:  # a callback may ask for more
-            for ended in self._threads.copy():
+        while self._endings and not self._thread.serves_a_future:  # a callback may ask for more
+            for ended in self._endings.copy():
                 ended.wait()
 
     def _await_futures(self) -> None:
