@@ -160,6 +160,40 @@ def test_the_scale_does_not_matter(engine, dtype, scale):
     )
 
 
+def pinned(n, penalty):
+    """A penalty holds both ends, so the small values are nearly those of T(n - 2)."""
+    return T(n) + sparse.diags_array(np.isin(np.arange(n), [0, n - 1]) * penalty)
+
+
+@on_partitions("reference", "cpu", "cuda")
+@pytest.mark.parametrize("n", [12, 100], ids=["dense", "lanczos"])
+def test_values_that_a_penalty_swamps_are_refused(engine, n):
+    for penalty in (1e12, 1e16, 1e30):
+        with pytest.raises(gf.NotConverged, match=r"breakdown.*huge entries.*lobpcg"):
+            eigsh(pinned(n, penalty), 3, which="SA")
+    inner = np.linalg.eigvalsh(T(n - 2).toarray())[:3]
+    assert eigsh(pinned(n, 1e8), 3, which="SA")[0] == pytest.approx(inner)
+    assert eigsh(pinned(n, 1e30), 2, which="LA")[0] == pytest.approx([1e30, 1e30])
+
+
+@on("reference")
+def test_the_cures_for_a_penalty(engine):
+    A, inner = pinned(100, 1e16), np.linalg.eigvalsh(T(98).toarray())[:3]
+    inverse = scipys.LinearOperator(A.shape, scipys.splu(A.tocsc()).solve)
+    assert_same(eigsh(A, 3, sigma=0, OPinv=inverse)[0], inner)
+    guess = np.random.default_rng(0).normal(size=(100, 3))
+    values, _ = gf.linalg.lobpcg(A, guess, M="jacobi", largest=False, maxiter=500)
+    assert values == pytest.approx(inner)
+
+
+@on("reference")
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_a_value_of_zero_is_not_taken_for_a_swamped_one(engine, dtype):
+    spectrum = np.r_[0, 1e-20, np.linspace(1, 2, 98)].astype(dtype)
+    w, _ = eigsh(sparse.diags_array(spectrum), 3, which="SA")
+    np.testing.assert_allclose(w, spectrum[:3], atol=100 * np.finfo(dtype).eps)
+
+
 @on("reference")
 def test_the_largest_magnitude_may_be_at_the_slower_end(engine):
     A = sparse.diags_array(np.r_[1, np.linspace(-1.002, 0, 600)])

@@ -24,6 +24,8 @@ _ADVICE = {
     "maxiter": "raise maxiter or ncv, which the search for repeated values uses too; "
     "for the smallest values, try lobpcg with a preconditioner",
     "stagnation": "the operator is not Hermitian, or it or OPinv is too inexact for this tol",
+    "breakdown": "rounding in A's huge entries swamps these small values; remove the rows and "
+    'columns of a penalty, or use float64, sigma with OPinv, or lobpcg with M="jacobi"',
 }
 
 

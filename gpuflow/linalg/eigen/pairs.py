@@ -14,7 +14,7 @@ from ...graph.creation import arange, random
 from ...graph.loops import loop
 from ...graph.sync import check, on_host
 from ..arguments import unit_scale, whole
-from ..info import CONVERGED, MAXITER, NAN, RUNNING, STAGNATION
+from ..info import BREAKDOWN, CONVERGED, MAXITER, NAN, RUNNING, STAGNATION
 from ..operators import Operator, inexact, is_hermitian
 from ..system import norm
 from .lanczos import lanczos
@@ -22,6 +22,9 @@ from .ritz import FINISHED, Rules, best_first
 
 _ROUNDING = 500
 """The residual that rounding may leave, in units of `eps |A|`."""
+_DWARFED = 100
+"""A row is small if the root mean square of all is so many times larger."""
+_MANY_ROWS = 0.1
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,7 @@ class Eigenproblem:
         product = A @ probe
         self._scale = unit_scale(product)
         self._typical = norm(product / self._scale) / norm(probe) * self._scale
+        self._row_sizes = abs(product) * (n**0.5 / norm(probe))
         self._gain = unit_scale(inverse @ probe) if inverse else self._scale
 
     def solved(self, ncv: Any, maxiter: Any, report: Callable[[Any, Any], None]) -> Pairs:
@@ -96,6 +100,7 @@ class Eigenproblem:
             unit = (arange(n)[:, None] == arange(n)) + 0 * start[:, None]
             values, vectors, residuals = self._rayleigh_ritz(unit)
             reason = self._verdict(values, residuals, self._typical * n, STAGNATION)
+            reason = self._unless_swamped(values, residuals, reason)
             return Pairs(values, vectors, residuals.max(), np.int64(n), 0, reason)
 
         def attempt(last: Pairs) -> Pairs:
@@ -116,6 +121,8 @@ class Eigenproblem:
             reason = np.where(restarts < left, RUNNING, MAXITER)
             reason = np.where(residuals.max() > last.residual / 2, STAGNATION, reason)
             reason = self._verdict(values, residuals, size, reason)
+            if not rules.is_inverse:  # an inverse tells the small values apart
+                reason = self._unless_swamped(values, residuals, reason)
             reason = np.where((search.source == FINISHED) | (reason == NAN), reason, MAXITER)
             counts = last.products + products + k, last.restarts + restarts
             return Pairs(values, vectors, residuals.max(), *counts, reason)
@@ -134,6 +141,17 @@ class Eigenproblem:
         asked = rules.tol * (size if rules.is_inverse else abs(values))
         reason = np.where((residuals <= np.maximum(asked, rounding)).all(), CONVERGED, otherwise)
         return np.where(np.isfinite(residuals).all(), reason, NAN)
+
+    def _unless_swamped(self, values: Any, residuals: Any, reason: Any) -> Any:
+        """A residual that is mere rounding to some huge rows may be gross to the others.
+
+        A value is then worthless, unless it is itself large beside its residual.
+        """
+        precision, sizes = max(self._rules.tol, self._rules.eps ** (1 / 3)), self._row_sizes
+        gross = np.where(residuals > precision * abs(values), residuals, 0).max()
+        swamped = (sizes > 0) & (sizes * _DWARFED < self._typical) & (sizes * precision < gross)
+        is_swamped = swamped.sum() > _MANY_ROWS * (sizes > 0).sum()
+        return np.where((reason == CONVERGED) & is_swamped, BREAKDOWN, reason)
 
     def _draw(self, count: Any) -> Any:
         real = np.finfo(self._dtype).dtype
