@@ -80,10 +80,10 @@ class Eigenproblem:
         )
         # Both are scaled to about 1, so that squares stay in range.
         probe, self._searched = self._draw(-1), inverse or A
-        product = A @ probe
+        product, length = A @ probe, norm(probe)
         self._scale = unit_scale(product)
-        self._typical = norm(product / self._scale) / norm(probe) * self._scale
-        self._row_sizes = abs(product) * (n**0.5 / norm(probe))
+        self._typical = norm(product / self._scale) / length * self._scale
+        self._row_sizes = abs(product) * (n**0.5 / length)
         self._gain = unit_scale(inverse @ probe) if inverse else self._scale
 
     def solved(self, ncv: Any, maxiter: Any, report: Callable[[Any, Any], None]) -> Pairs:
