@@ -93,6 +93,10 @@ def test_every_solve_is_right_whenever_a_worker_dies(client, solves, kinds):
             case = CASES[(number if is_trial else len(messages)) % kinds]
             solve, expected = case(b)
             settle(client, 3)
+            # Taking on the last round's replacement can outlast a solve, as where it loads CuPy.
+            # A kill in that time loses no work, so every other round gets it over with first.
+            if number % 2:
+                gf.csr(LINE)
             address, pid = sorted(client.run(os.getpid).items())[random.integers(3)]
             harm = [pid, 0 if is_trial else signal.SIGKILL]
             killer = threading.Timer(random.random() * seconds.get(case, 0), os.kill, harm)
