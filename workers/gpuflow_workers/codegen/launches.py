@@ -4,7 +4,6 @@ A format's own stages come first. Then the whole fused kernel runs over the inte
 need no halo, and once more over the rest. No value is stored or read twice for it.
 """
 
-from dataclasses import replace
 from typing import NamedTuple
 
 from ..ctext.source import Buffer, LibraryCall, Routine
@@ -54,7 +53,6 @@ def launches(kernel: Kernel, beside: Transfer | None, around: Surroundings) -> L
         first = Sweep(len(interior), range(interior.start), taken, inner, partials, rest.slots)
         early.append(emit(kernel, first._replace(is_last=False), around))
     late.append(emit(kernel, rest, around))
-    early = [replace(r, beside_transfer=True) if isinstance(r, Routine) else r for r in early]
     return Launches(early, late)
 
 

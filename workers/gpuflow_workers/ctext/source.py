@@ -64,8 +64,6 @@ class Routine:
     arguments: tuple[int | Buffer, ...]
     blocks: int
     """The most blocks that it has work for."""
-    beside_transfer: bool = False
-    """Whether it must leave some of the device to a transfer's own kernel."""
     is_light: bool = False
     """Whether its blocks are too short to be worth a CPU's other threads."""
 

@@ -20,8 +20,6 @@ from .compilers import CUDACompiler
 from .cuda_kernels import CUDAKernel, bindings
 from .cuda_memory import Lender
 
-_TRANSFER_MULTIPROCESSORS = 8
-"""NCCL's sends and receives are a kernel, which could not run beside a full wave."""
 _MOST_SHARED_BYTES = 192 * 1024
 """The rest stays a cache, through which loads in flight must pass."""
 _EARLY_CAPABILITY, _EARLY_DRIVER = 90, 12030
@@ -126,8 +124,7 @@ class CUDADevice(Device):
     def launch(self, routine: Routine, arguments: Sequence[int], stream: Any) -> None:
         kernel, blocks = self._functions[routine.code], routine.blocks
         if routine.code.grid in (Grid.WAVE, Grid.ROOMY, Grid.CROWDED):
-            spared = min(_TRANSFER_MULTIPROCESSORS, self.processors // 8) * routine.beside_transfer
-            blocks = min(blocks, kernel.resident_blocks * (self.processors - spared))
+            blocks = min(blocks, kernel.resident_blocks * self.processors)
         elif routine.code.grid is Grid.UNEVEN:
             blocks = min(blocks, MOST_STRIDE // cuda_threads(Grid.UNEVEN))
         if self._starts_early and self._recorder == threading.get_ident():
