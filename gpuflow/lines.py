@@ -1,16 +1,29 @@
 """Finds the line of the user's program that is running, for messages."""
 
 import sys
+import traceback
 import warnings
 from types import FrameType
 from typing import Any
 
 _NOT_THE_USERS = ("gpuflow", "numpy", "scipy", "contextlib", "functools", "threading")
+_NEVER_TO_BLAME = {"gpuflow_workers", "dask", "distributed", *sys.stdlib_module_names}
 
 
 def user_line() -> str:
     frame, _ = _users_frame()
     return f"{_place(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else "an unknown line"
+
+
+def raising_line(error: BaseException) -> str | None:
+    """The innermost of the user's lines in a traceback, rather than one of a library it calls."""
+    own = installed = None
+    for frame, number in traceback.walk_tb(error.__traceback__):
+        package, file = frame.f_globals.get("__name__", "").split(".")[0], frame.f_code.co_filename
+        if is_the_users(frame.f_globals) and package not in _NEVER_TO_BLAME:
+            line = f"{_place(file)}:{number}"
+            own, installed = (own, line) if "-packages" in file else (line, installed)
+    return own or installed
 
 
 def _place(file: str) -> str:

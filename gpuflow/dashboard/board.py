@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from gpuflow_workers.activity import Reading
@@ -16,9 +16,11 @@ _BRIEF_SECONDS = 1
 
 
 class Board:
-    """One thread at a time changes it, and any may read it."""
+    """One thread at a time changes it, and any may read it. Jobs go by their gangs' names."""
 
-    def __init__(self) -> None:
+    def __init__(self, heartbeat_age: Callable[[str], float] = lambda worker: 0) -> None:
+        self.heartbeat_age = heartbeat_age
+        """The seconds since Dask last heard from a worker."""
         self.workers: dict[str, dict[str, float]] = {}
         """The latest metrics of each."""
         self.endings: Counter[str] = Counter()
@@ -30,41 +32,70 @@ class Board:
         """In order of ending."""
         self._recoveries: deque[dict[str, Any]] = deque(maxlen=KEPT_RECOVERIES)
 
-    def submit(self, job: str, title: Title, owner: str, members: Sequence[str]) -> None:
-        self._live[job] = JobRecord(job, title, owner, tuple(members))
+    def submit(
+        self, gang: str, title: Title, owner: str, members: Sequence[str], resumes: str = ""
+    ) -> None:
+        """If it `resumes` a gang that was interrupted, the two are one job."""
+        record = JobRecord(gang, gang, title, owner, tuple(members), self.heartbeat_age)
+        if resumes and (earlier := self._set_apart(resumes)):
+            self.endings["done"] -= earlier.state == "done"  # its results never arrived
+            record.resume(earlier)
+            self._keep({name: each for name, each in self._recent.items() if name != resumes})
+        self._live[gang] = record
 
-    def start(self, job: str) -> None:
-        self._live[job].state, self._live[job].started = "running", time.time()
+    def start(self, gang: str) -> None:
+        self._live[gang].start()
 
-    def note(self, job: str, worker: str, reading: dict[str, Any]) -> None:
-        if record := self._live.get(job):
+    def note(self, gang: str, worker: str, reading: dict[str, Any]) -> None:
+        if record := self._live.get(gang):
             record.note(worker, Reading(**reading))
 
-    def end(self, job: str, state: str, outcome: str = "") -> None:
-        record = self._live[job]
+    def end(self, gang: str, state: str, outcome: str = "") -> None:
+        record = self._live[gang]
         record.end(state, outcome)
-        self.endings[state] += 1
-        recent = self._recent | {job: record}
+        self.endings[record.state] += 1
+        recent = self._recent | {gang: record}
         if _is_brief(record):
             for other in self._recent.values():
                 if other.title == record.title and _is_brief(other):
-                    record.runs, record.absorbed = 1 + other.runs, recent.pop(other.id)
-                    other.absorbed = None
+                    record.id, record.runs = other.id, 1 + other.runs
+                    record.absorbed, other.absorbed = recent.pop(other.gang), None
                     break
         self._keep(recent)
-        del self._live[job]
+        del self._live[gang]
 
-    def conclude(self, job: str, outcome: str, converged: bool | None) -> None:
-        """What only the client knows of a job that has ended. With None, it has failed."""
-        if converged is not None:
-            self.solves[converged] += 1
-        if record := self._recent.get(job):
+    def conclude(self, gang: str, outcome: str, converged: bool) -> None:
+        """Takes a solver's verdict, which its client reads from the results of the job."""
+        self.solves[converged] += 1
+        record = self._recent.get(gang) if converged else self._set_apart(gang)
+        if record and record.state == "done":
+            if not converged:
+                self.solves[True] -= bool(record.converged)  # a stricter test has overruled it
+                self._restate(record, "diverged" if record.has_overflowed else "unconverged")
             record.outcome, record.converged = outcome, converged
-            record.state = "failed" if converged is None else record.state
-            if not converged and (others := record.absorbed):
-                record.runs, record.absorbed = 1, None
-                records = sorted([*self._recent.values(), others], key=lambda each: each.ended or 0)
-                self._keep({each.id: each for each in records})
+
+    def fail(self, gang: str, outcome: str, raised_at: str | None) -> None:
+        """Takes an error that the client has met. A job that was lost, say, stays so."""
+        if (record := self._set_apart(gang)) and record.state in ("done", "failed"):
+            record.outcome, record.raised_at = outcome, raised_at
+            self._restate(record, "failed")
+
+    def _restate(self, record: JobRecord, state: str) -> None:
+        self.endings[record.state] -= 1
+        self.endings[state] += 1
+        record.state = state
+
+    def _set_apart(self, gang: str) -> JobRecord | None:
+        """An ended job, in a row of its own even if it has been counted with others like it."""
+        for row in self._recent.values():
+            if row.absorbed and gang in (row.gang, row.absorbed.gang):
+                record, rest = (row, row.absorbed) if gang == row.gang else (row.absorbed, row)
+                rest.runs, record.runs, row.absorbed = row.runs - 1, 1, None
+                rest.id, record.id = rest.gang if rest.id == gang else rest.id, gang
+                rows = sorted({*self._recent.values(), record, rest}, key=lambda x: x.ended or 0)
+                self._keep({each.gang: each for each in rows})
+                return record
+        return self._recent.get(gang)
 
     def _keep(self, recent: dict[str, JobRecord]) -> None:
         if len(recent) > KEPT_JOBS:
@@ -76,17 +107,24 @@ class Board:
         facts = {"time": time.time(), "lost": tuple(lost), "workers": workers, "message": message}
         self._recoveries.appendleft(facts)
 
-    def live(self, owner: str | None = None) -> list[dict[str, Any]]:
-        """The running jobs and then the waiting ones, from the oldest."""
+    def live(self, owner: str | None = None, ended: Collection[str] = ()) -> list[dict[str, Any]]:
+        """The running jobs and then the waiting ones, from the oldest.
+
+        Those of the `ended` gangs follow, from the latest.
+        """
         records = sorted(self._live.copy().values(), key=lambda record: record.state == "waiting")
+        records += [record for gang, record in reversed(self._recent.items()) if gang in ended]
         return [record.as_dict() for record in records if owner in (None, record.owner)]
 
     def history(self) -> dict[str, Any]:
         jobs = {job["id"]: job for job in self.live()}
-        jobs |= {job: record.as_dict() for job, record in reversed(self._recent.items())}
+        jobs |= {record.id: record.as_dict() for record in reversed(self._recent.values())}
         return {"jobs": list(jobs.values()), "recoveries": list(self._recoveries.copy())}
+
+    def present_id(self, job: str) -> str:
+        """A brief job takes the id of those that it is counted with, once it has ended."""
+        return record.id if (record := self._recent.get(job)) else job
 
 
 def _is_brief(record: JobRecord) -> bool:
-    went_well = record.state == "done" and record.converged is not False
-    return went_well and record.seconds < _BRIEF_SECONDS
+    return record.state == "done" and not record.recoveries and record.seconds < _BRIEF_SECONDS

@@ -19,6 +19,20 @@ class Forecast(NamedTuple):
 
 
 def trend(reading: Reading, is_algorithm: bool) -> tuple[str, float | None]:
+    """A verdict on the curve, and the iterations to fall tenfold if it falls.
+
+    A residual that falls is converging only if it will reach its target before the loop's limit.
+    """
+    word, tenfold = _slope(reading, is_algorithm)
+    limit = reading.most_iterations if is_algorithm else not reading.is_nested and reading.steps
+    if tenfold and limit and reading.target:
+        iterations, residual = reading.curve[-1]
+        if residual * 10 ** (min(iterations - limit, 0) / tenfold) > reading.target > 0:
+            word = "stalled" if tenfold > limit else "too slow"
+    return word, tenfold
+
+
+def _slope(reading: Reading, is_algorithm: bool) -> tuple[str, float | None]:
     """A word for the last third of the curve, and the iterations to fall tenfold if it falls.
 
     Inside a user's outer loop the residual starts again at each step, so only the latest counts.
@@ -72,6 +86,6 @@ def _by_residual(reading: Reading) -> Forecast:
     first, least, latest, goal = map(
         math.log10, (residuals[0], min(residuals), residuals[-1], target)
     )
-    _, tenfold = trend(reading, True)
+    _, tenfold = _slope(reading, True)
     left = max(latest - goal, 0) * tenfold * pace if tenfold and pace else None
     return Forecast(min((first - least) / (first - goal), 1) if first > goal else 1, left)

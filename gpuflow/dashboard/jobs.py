@@ -1,15 +1,20 @@
-"""One gang, from its arrival to its outcome."""
+"""One job, from its arrival to its outcome."""
 
+import math
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from gpuflow_workers.activity import Reading
+from gpuflow_workers.activity import DIVERGED, Reading
 
 from .forecast import Forecast, forecast, trend
 
-ENDINGS = ("done", "failed", "cancelled", "lost")
+_RAN_TO_THE_END = ("done", "unconverged", "diverged")
+ENDINGS = (*_RAN_TO_THE_END, "failed", "cancelled", "lost")
+SILENT_SECONDS = 3
+"""A rank reports four times a second, and Dask's heartbeat comes twice."""
 _LATELY_SECONDS = 5
 _KEPT_TIMELINES = 8
 """Of an ended job's workers."""
@@ -30,13 +35,19 @@ class Title(NamedTuple):
 @dataclass(eq=False)
 class JobRecord:
     id: str
+    """The name of its first gang."""
+    gang: str
+    """That of its latest."""
     title: Title
     owner: str
     members: tuple[str, ...]
+    heartbeat_age: Callable[[str], float]
     state: str = "waiting"
     """Then "running", and one of `ENDINGS`."""
     outcome: str = ""
     converged: bool | None = None
+    raised_at: str | None = None
+    recoveries: int = 0
     runs: int = 1
     """How many like it this one stands for."""
     absorbed: "JobRecord | None" = None
@@ -45,26 +56,45 @@ class JobRecord:
     started: float | None = None
     ended: float | None = None
     readings: dict[str, Reading] = field(default_factory=dict)
+    _heard: dict[str, float] = field(default_factory=dict)
+    """When each of the readings came."""
+    _interrupted: Reading | None = None
+    """The last of the gang that this one resumes."""
     _earlier: dict[str, deque[tuple[float, dict[str, float]]]] = field(default_factory=dict)
     """Each worker's clocks at the start of each of the last few seconds."""
 
     @property
     def lead(self) -> Reading:
-        """Rank 0's."""
-        return self.readings.get(self.members[0]) or Reading()
+        """Rank 0's. After a recovery, the earlier one stands in until the loop runs again."""
+        reading = self.readings.get(self.members[0]) or Reading()
+        return reading if reading.iterations else self._interrupted or reading
+
+    @property
+    def has_overflowed(self) -> bool:
+        return any(not math.isfinite(residual) for _, residual in self.lead.curve[-1:])
 
     @property
     def seconds(self) -> float:
         return (self.ended or time.time()) - self.started if self.started else 0.0
+
+    def resume(self, earlier: "JobRecord") -> None:
+        self.id, self.submitted, self.started = earlier.id, earlier.submitted, earlier.started
+        self.recoveries, self._interrupted = earlier.recoveries + 1, earlier.lead
+
+    def start(self) -> None:
+        self.state, self.started = "running", self.started or time.time()
 
     def note(self, worker: str, reading: Reading) -> None:
         now, start = time.monotonic(), (0.0, dict.fromkeys(reading.seconds, 0.0))
         earlier = self._earlier.setdefault(worker, deque([start], _LATELY_SECONDS))
         if now - earlier[-1][0] >= 1:
             earlier.append((now, reading.seconds))
-        self.readings[worker] = reading
+        self._heard[worker], self.readings[worker] = now, reading
 
     def end(self, state: str, outcome: str) -> None:
+        if state == "done" and self.title.kind == "loop" and self.lead.shortfall:
+            outcome, self.converged = self.lead.shortfall, False
+            state = "diverged" if outcome == DIVERGED else "unconverged"
         self.state, self.outcome, self.ended = state, outcome or state, time.time()
         for address in self.members[_KEPT_TIMELINES:]:
             if address in self.readings:
@@ -73,21 +103,26 @@ class JobRecord:
     def as_dict(self) -> dict[str, Any]:
         lead, now = self.lead, self.ended or time.time()
         is_algorithm = self.title.kind != "loop"
-        ahead = Forecast(1.0) if self.state == "done" else forecast(lead, is_algorithm)
+        ahead = Forecast(1.0) if self.state in _RAN_TO_THE_END else forecast(lead, is_algorithm)
         curve = [] if lead.is_past and not is_algorithm and not self.ended else lead.curve
-        word, tenfold = ("", None) if self.ended else trend(lead, is_algorithm)
+        silent = self._silent()
+        is_iterating = not silent and self._is_at_work(self.members[0])
+        word, tenfold = trend(lead, is_algorithm) if is_iterating else ("", None)
         return {
             "id": self.id,
             **self.title._asdict(),
             "state": self.state,
             "outcome": self.outcome,
             "converged": self.converged,
+            "raised_at": self.raised_at,
             "runs": self.runs,
+            "recoveries": self.recoveries,
+            "silent": silent,
             "submitted": self.submitted,
             "seconds_waited": (self.started or now) - self.submitted,
             "seconds": self.seconds,
             "progress": ahead.progress,
-            "seconds_left": None if self.ended else ahead.seconds_left,
+            "seconds_left": ahead.seconds_left if is_iterating else None,
             "is_upper_bound": ahead.is_upper_bound,
             "iterations": curve[-1][0] if curve else lead.iterations,
             "residuals": tuple(map(tuple, curve)),
@@ -100,6 +135,23 @@ class JobRecord:
                 if address in self.readings
             },
         }
+
+    def _is_at_work(self, worker: str) -> bool:
+        return not self.ended and worker in self.readings and bool(self.readings[worker].doing)
+
+    def _silent(self) -> dict[str, float]:
+        """The seconds since each worker that is overdue was heard from.
+
+        One that has yet to start its rank, or has finished it, sends only Dask's heartbeat.
+        """
+        now = time.monotonic()
+        ages = {
+            worker: now - self._heard[worker]
+            if self._is_at_work(worker)
+            else self.heartbeat_age(worker)
+            for worker in (() if self.ended else self.members)
+        }
+        return {worker: age for worker, age in ages.items() if age > SILENT_SECONDS}
 
     def _share(self, worker: str) -> dict[str, Any]:
         reading, (_, before) = self.readings[worker], self._earlier[worker][0]

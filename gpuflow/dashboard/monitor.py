@@ -3,6 +3,7 @@
 from typing import Any
 
 from distributed import SchedulerPlugin
+from distributed.metrics import time
 
 from .board import Board
 
@@ -16,7 +17,7 @@ class Monitor(SchedulerPlugin):
         from .prometheus import Collector
         from .tab import add_tab
 
-        self.board = board = Board()
+        self.board = board = Board(self._heartbeat_age)
         self._scheduler = scheduler
         place = add_tab(scheduler, board)
         scheduler.stream_handlers["gpuflow-pulse"] = self._pulse
@@ -24,6 +25,7 @@ class Monitor(SchedulerPlugin):
             gpuflow_history=board.history,
             gpuflow_live=board.live,
             gpuflow_conclude=board.conclude,
+            gpuflow_fail=board.fail,
             gpuflow_note_recovery=board.note_recovery,
             gpuflow_place=lambda: place,
         )
@@ -32,6 +34,10 @@ class Monitor(SchedulerPlugin):
 
     async def close(self) -> None:
         self._collector.unregister()
+
+    def _heartbeat_age(self, address: str) -> float:
+        worker = self._scheduler.workers.get(address)
+        return time() - worker.last_seen if worker else 0
 
     def _pulse(
         self, worker: str, metrics: dict[str, float], job: str = "", reading: Any = None

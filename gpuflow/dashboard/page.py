@@ -12,6 +12,7 @@ from gpuflow_workers.activity import DOINGS
 
 from . import charts, words
 from .board import Board
+from .jobs import SILENT_SECONDS
 from .words import Record
 
 _MOST_WORKERS, _MOST_TIMELINES = 64, 4
@@ -36,22 +37,25 @@ class Page:
             count="{:,}".format,
             percent="{:.0%}".format,
             file_name=lambda line: PurePath(line).name,
+            sentence=lambda text: text[:1].upper() + text[1:],
         )
 
     def render(self, chosen: str) -> str:
         history, names = self._board.history(), self._names()
-        jobs = history["jobs"]
-        job = next((job for job in jobs if job["id"] == chosen), None) or _foremost(jobs)
+        jobs, chosen = history["jobs"], self._board.present_id(chosen)
+        job = {job["id"]: job for job in jobs}.get(chosen) if chosen else words.foremost(jobs)
         shares = job["workers"] if job else {}
         addresses = list(dict.fromkeys([*shares, *sorted(names)]))
+        ages = {address: self._board.heartbeat_age(address) for address in addresses}
         sampled = [(a, share["timeline"]) for a, share in shares.items() if share["timeline"]]
         return self._jinja.get_template("page.html").render(
             **self._navigation,
             **history,
             job=job,
-            is_chosen=bool(job) and job["id"] == chosen,
+            is_chosen=bool(chosen),
             names=names,
             metrics=self._board.workers,
+            silent={a: age for a, age in ages.items() if age > SILENT_SECONDS},
             addresses=addresses[:_MOST_WORKERS],
             more_workers=len(addresses[_MOST_WORKERS:]),
             curve=job and charts.curve(job["residuals"], job["target"]),
@@ -63,14 +67,6 @@ class Page:
             words=words,
             now=time.time(),
         )
-
-
-def _foremost(jobs: list[Record]) -> Any:
-    """The first that has something to show. A moment's sync takes no turn."""
-    notable = (
-        job for job in jobs if job["iterations"] or job["seconds"] > 0.5 or job["state"] == "failed"
-    )
-    return next(notable, jobs[0] if jobs else None)
 
 
 def _fractions(shares: list[Record]) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """The board as Prometheus metrics. A label is a living worker's address or a word of our own."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from typing import ClassVar
@@ -18,6 +19,9 @@ class Collector(registry.Collector):
 
     def __init__(self, board: Board) -> None:
         self._board = board
+        self._endings: Counter[str] = Counter()
+        self._solves: Counter[bool] = Counter()
+        """The most that each has been. A late verdict takes one back, but no counter may fall."""
 
     def register(self) -> None:
         """A process has one registry, which shows its latest scheduler, as Dask's metrics do."""
@@ -40,9 +44,11 @@ class Collector(registry.Collector):
 
         states = {s: sum(job["state"] == s for job in live) for s in ("waiting", "running")}
         yield _labelled(GaugeMetricFamily, "jobs", "Jobs that have not ended", "state", states)
-        endings = {state: board.endings[state] for state in ENDINGS}
+        self._endings |= board.endings
+        self._solves |= board.solves
+        endings = {state: self._endings[state] for state in ENDINGS}
         yield _labelled(CounterMetricFamily, "jobs_ended", "Ended jobs", "outcome", endings)
-        solves = {"true": board.solves[True], "false": board.solves[False]}
+        solves = {"true": self._solves[True], "false": self._solves[False]}
         yield _labelled(CounterMetricFamily, "solves", "Solvers' endings", "converged", solves)
         yield CounterMetricFamily("gpuflow_recoveries", "Losses outlived", board.recovered)
 
@@ -53,6 +59,7 @@ class Collector(registry.Collector):
                 "residual": job["residuals"][-1][1] if job["residuals"] else None,
                 "iterations": job["iterations"],
                 "left_seconds": job["seconds_left"],
+                "silent_seconds": max(job["silent"].values(), default=0),
             }.items():
                 if value is not None:
                     yield GaugeMetricFamily(

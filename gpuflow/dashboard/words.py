@@ -1,5 +1,6 @@
 """A job's record in words, for the page and for progress bars."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from .jobs import Title
@@ -15,6 +16,8 @@ DOING_WORDS = {
     "compile": "compiling",
     "prepare": "preparing",
 }
+_WORRYING_TRENDS = ("too slow", "stalled", "rising", "not finite")
+_MOST_NAMED = 3
 _UNITS = [
     ("µs", 1e-6, 999),
     ("ms", 1e-3, 999),
@@ -27,6 +30,45 @@ _UNITS = [
 
 def title(job: Record) -> str:
     return Title(job["name"], job["kind"], job["line"]).shown
+
+
+def foremost(jobs: list[Record]) -> Record | None:
+    """The first that has something to show. A moment's sync takes no turn."""
+    notable = (
+        job
+        for job in jobs
+        if job["iterations"] or job["seconds"] > 0.5 or mood(job) in ("warn", "bad")
+    )
+    return next(notable, jobs[0] if jobs else None)
+
+
+def mood(job: Record) -> str:
+    """The class that gives a job its colour. Only "done" is green."""
+    if job["state"] in ("diverged", "failed", "lost") or job["trend"] == "not finite":
+        return "bad"
+    return "warn" if job["state"] == "unconverged" or job["silent"] or worry(job) else job["state"]
+
+
+def worry(job: Record) -> str:
+    return job["trend"] if job["trend"] in _WORRYING_TRENDS else ""
+
+
+def status(job: Record, names: Mapping[str, str]) -> str:
+    running = ", ".join(filter(None, [worry(job), time_left(job)]))
+    return job["outcome"] or silence(job, names) or running or job["state"]
+
+
+def worker(address: str, names: Mapping[str, str]) -> str:
+    return names.get(address, address).split("://")[-1]
+
+
+def silence(job: Record, names: Mapping[str, str]) -> str:
+    if not (silent := job["silent"]):
+        return ""
+    who = ", ".join(worker(address, names) for address in list(silent)[:_MOST_NAMED])
+    more = f" and {len(silent) - _MOST_NAMED} more" * (len(silent) > _MOST_NAMED)
+    seconds = duration(round(min(silent.values())))
+    return f"no word from worker{'s' * (len(silent) > 1)} {who}{more} for {seconds}"
 
 
 def duration(seconds: float) -> str:

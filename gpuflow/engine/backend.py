@@ -104,12 +104,15 @@ class Backend(ABC):
         """The jobs and the recoveries, those of other engines on a cluster too."""
         return {"jobs": [], "recoveries": []}
 
-    def live_jobs(self) -> list[dict[str, Any]]:
-        """This engine's."""
+    def live_jobs(self, ended: Sequence[str] = ()) -> list[dict[str, Any]]:
+        """This engine's, and then those of the `ended` gangs."""
         return []
 
-    def conclude(self, outcome: str, converged: bool | None) -> None:  # noqa: B027
-        """Gives the outcome of the job that this thread ran last. With None, it has failed."""
+    def conclude(self, outcome: str, converged: bool) -> None:  # noqa: B027
+        """Gives a solver's verdict on the job that this thread ran last."""
+
+    def fail(self, error: BaseException) -> None:  # noqa: B027
+        """Records that the job that this thread ran last has led to an error."""
 
     @property
     def dashboard_link(self) -> str | None:

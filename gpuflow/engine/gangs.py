@@ -3,7 +3,9 @@
 import threading
 import uuid
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -26,12 +28,13 @@ from ..compiler.report import Report
 from ..dashboard.jobs import Title
 from ..ir.outline import Entry
 from ..ir.program import CheckFailed, Program
+from ..lines import raising_line
 from .backend import Backend, Output
 from .data import Chunked, MatrixData, Placement, Prepared, Resident, Token, as_declared
 from .pieces import divided, joined
 from .ports import Sink, Source, open_ports
 from .pumps import Pumps
-from .titles import is_aftermath, title_of
+from .titles import EndedJob, is_aftermath, note_end, printable, title_of
 
 KEPT_PLANS = 128
 
@@ -53,17 +56,42 @@ class GangBackend(Backend):
         self._plans: Recent[Any] = Recent(KEPT_PLANS)
         self._latest = _Latest()
         self._job_numbers = count(uuid.uuid4().int)
+        self._interrupted: dict[Title, str] | None = None
+        """During work that a loss would repeat, its failed gangs, for the repeats to resume."""
 
     @abstractmethod
     def launch(self, jobs: Sequence[Job], pumps: Pumps | None = None) -> list[Any]: ...
 
-    def _identify(self, job: Job) -> tuple[str, Title]:
-        """Dask shows the words that start an id as the name of its tasks."""
+    @abstractmethod
+    def _tell_board(self, news: str, **details: Any) -> None:
+        """Calls a method of the board."""
+
+    @contextmanager
+    def _recorded(self, job: Job) -> Iterator[tuple[str, Title]]:
+        """Gives a gang its name, whose first words Dask shows as that of its tasks."""
         title = title_of(job)
-        identity = f"gpuflow-{title.kind}-{next(self._job_numbers):032x}"
-        if not is_aftermath(title):
-            self._latest.job = identity
-        return identity, title
+        name = f"gpuflow-{title.kind}-{next(self._job_numbers):032x}"
+        try:
+            yield name, title
+        except BaseException as error:
+            self._fail(name, error)
+            if self._interrupted is not None:
+                self._interrupted[title] = name
+            raise
+        finally:
+            if not is_aftermath(title):
+                self._latest.job = name
+                note_end(EndedJob(name, partial(self._fail, name)))
+
+    def conclude(self, outcome: str, converged: bool) -> None:
+        self._tell_board("conclude", gang=self._latest.job, outcome=outcome, converged=converged)
+
+    def fail(self, error: BaseException) -> None:
+        self._fail(self._latest.job, error)
+
+    def _fail(self, gang: str, error: BaseException) -> None:
+        outcome, line = printable(described(error)), raising_line(error)
+        self._tell_board("fail", gang=gang, outcome=outcome, raised_at=line and printable(line))
 
     def partition(self, matrix: MatrixData) -> Partition:
         if (prepared := matrix.prepared) and prepared.token.holders == self.holders:
@@ -140,7 +168,7 @@ class GangBackend(Backend):
             try:
                 pumps.raise_cause_of(error)
             except BaseException as cause:
-                self.conclude(described(cause), converged=None)
+                self.fail(cause)
                 raise
             raise
         pumps.finish(outcomes[0].fed)

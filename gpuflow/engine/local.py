@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpuflow_workers.devices.local import cpu_threads
-from gpuflow_workers.errors import Aborted, Error, described
+from gpuflow_workers.errors import Aborted, Error
 from gpuflow_workers.execution.frame import unflatten
 from gpuflow_workers.gang import Gang
 from gpuflow_workers.ir import Var
@@ -30,30 +30,28 @@ class LocalBackend(GangBackend):
         self._runtime.transfers.stripes = self.stripes
         self._transport = SoloTransport(self._runtime.device)
         self._board = Board()
-        self._running: Gang | None = None
+        self._running: tuple[Gang, ...] = ()
+        """There are several while a host call uses this engine."""
 
     def launch(self, jobs: Sequence[Job], pumps: Pumps | None = None) -> list[Any]:
-        name, title = self._identify(jobs[0])
-        gang, board = Gang(name=name, title=title.shown), self._board
-        with self._runtime.device.lock:
-            outer, ending = self._running, ("done", "")
+        with self._runtime.device.lock, self._recorded(jobs[0]) as (name, title):
+            gang, board = Gang(name=name, title=title.shown), self._board
+            outer, ending = self._running, "done"
             for left in [] if outer else board.live():  # Ctrl-C came between this method's steps
                 board.end(left["id"], "cancelled")
             board.submit(name, title, self.prefix, gang.members)
             board.start(name)
             try:
-                self._running = gang
+                self._running = (*outer, gang)
                 return [self._perform(jobs[0], gang, pumps)]
             except BaseException as error:
                 is_stopped = isinstance(error, Aborted | KeyboardInterrupt)
-                ending = ("cancelled", "") if is_stopped else ("failed", described(error))
+                ending = "cancelled" if is_stopped else "failed"
                 raise
             finally:
                 self._running = outer
                 self._note(gang)
-                if outer:  # one of its host calls has used this engine
-                    self._latest.job = outer.name
-                board.end(name, *ending)
+                board.end(name, ending)
 
     def _perform(self, job: Job, gang: Gang, pumps: Pumps | None) -> Any:
         inbox = gang.inbox
@@ -87,18 +85,18 @@ class LocalBackend(GangBackend):
         return {"local": self._runtime.stats()}
 
     def history(self) -> dict[str, Any]:
-        self._note(self._running)
+        self._note(*self._running)
         return self._board.history()
 
-    def live_jobs(self) -> list[dict[str, Any]]:
-        self._note(self._running)
-        return self._board.live()
+    def live_jobs(self, ended: Sequence[str] = ()) -> list[dict[str, Any]]:
+        self._note(*self._running)
+        return self._board.live(ended=ended)
 
-    def conclude(self, outcome: str, converged: bool | None) -> None:
-        self._board.conclude(self._latest.job, outcome, converged)
+    def _tell_board(self, news: str, **details: Any) -> None:
+        getattr(self._board, news)(**details)
 
-    def _note(self, gang: Gang | None) -> None:
-        if gang:
+    def _note(self, *gangs: Gang) -> None:
+        for gang in gangs:
             self._board.note(gang.name, "local", gang.activity.snapshot())
 
     def close(self) -> None:

@@ -1,15 +1,17 @@
-"""What a job is called where it is watched."""
+"""What a job is called where it is watched, and which blocks of a program it belongs to."""
 
 import re
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar, copy_context
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpuflow_workers.errors import InputError
 from gpuflow_workers.storage.store import Job
 
+from ..dashboard.board import KEPT_JOBS
 from ..dashboard.jobs import Title
 from ..lines import user_line
 
@@ -23,15 +25,22 @@ _KINDS = {
     "count_entries": "summary",
 }
 
+
+class EndedJob(NamedTuple):
+    gang: str
+    fail: Callable[[BaseException], None]
+
+
 _name: ContextVar[str] = ContextVar("name", default="")
 _algorithm: ContextVar[str] = ContextVar("algorithm", default="")
 _line: ContextVar[str] = ContextVar("line", default="")
+_collectors: ContextVar[tuple[deque[EndedJob], ...]] = ContextVar("collectors", default=())
 
 
 def job(name: str) -> AbstractContextManager[None]:
     """Names the work whose sync points are inside, for the dashboard and progress bars.
 
-    Only the first 200 characters are kept.
+    Only the first 200 characters are kept. If the block raises, its last job is shown as failed.
 
     >>> with gf.job("plate"):
     ...     int(gf.arange(4).sum())
@@ -39,7 +48,38 @@ def job(name: str) -> AbstractContextManager[None]:
     """
     if not isinstance(name, str):
         raise InputError(f"a job's name must be a string, not {name!r}")
-    return _setting(_name, _printable(name[:_LONGEST_NAME]))
+    return _named(printable(name[:_LONGEST_NAME]))
+
+
+@contextmanager
+def _named(name: str) -> Iterator[None]:
+    with _setting(_name, name), blaming_last_job():
+        yield
+
+
+@contextmanager
+def blaming_last_job() -> Iterator[None]:
+    """An error that leaves the block becomes the outcome of the last job that ran inside it."""
+    with collecting_jobs() as jobs:
+        try:
+            yield
+        except Exception as error:
+            if jobs:
+                jobs[-1].fail(error)
+            raise
+
+
+@contextmanager
+def collecting_jobs() -> Iterator[deque[EndedJob]]:
+    """Gives the latest jobs of the block, as they end."""
+    jobs: deque[EndedJob] = deque(maxlen=KEPT_JOBS)
+    with _setting(_collectors, (*_collectors.get(), jobs)):
+        yield jobs
+
+
+def note_end(job: EndedJob) -> None:
+    for jobs in _collectors.get():
+        jobs.append(job)
 
 
 def algorithm(name: str) -> AbstractContextManager[None]:
@@ -48,7 +88,7 @@ def algorithm(name: str) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def _setting(variable: ContextVar[str], value: str) -> Iterator[None]:
+def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
     token = variable.set(value)
     try:
         yield
@@ -68,7 +108,7 @@ def title_of(work: Job) -> Title:
     if kind == "run":
         kind = (_algorithm.get() or "loop") if work.args[0].has_loops else "sync"
     kind = _KINDS.get(kind, kind.replace("_", "-"))
-    return Title(_name.get(), kind, _printable(_line.get() or user_line()))
+    return Title(_name.get(), kind, printable(_line.get() or user_line()))
 
 
 def is_aftermath(title: Title) -> bool:
@@ -76,6 +116,6 @@ def is_aftermath(title: Title) -> bool:
     return title.kind == "sync" and bool(_algorithm.get())
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """A terminal would act on control characters, and a file's name need not be Unicode."""
     return _UNPRINTABLE.sub("?", text)

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuflow_workers.errors import described
 from gpuflow_workers.lru import Recent
 
 from ..engine.backend import Backend
@@ -116,7 +115,7 @@ def _run(backend: Backend, wanted: Sequence[Value], fetch: bool) -> dict[Value, 
         error = [*inputs, *constants][failure.code - 1].error
         if failure.code > len(inputs):  # an error that was raised twice would keep both tracebacks
             error = copy(error)
-        backend.conclude(described(error), converged=None)
+        backend.fail(error)
         raise error from None
     fetched = {}
     for value, (kept, fetched[value]) in zip(outputs, results, strict=True):

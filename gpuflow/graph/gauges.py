@@ -31,12 +31,15 @@ def watch(residual: Any, target: Any = None) -> None:
     >>> float(gf.loop(halve, 1.0, steps=4))
     0.0625
     """
-    if current_condition() or not current_trace():
+    if current_condition() or not (trace := current_trace()):
         raise Error(f"{user_line()}: call gf.watch inside a loop's step")
-    gauge(residual, target)
+    gauge(residual)
+    if target is not None:
+        trace.gauges["stated_target"] = _largest(target, "target")
 
 
 def gauge(residual: Any, target: Any = None, most_iterations: Any = None) -> None:
+    """As `watch`, for a loop that ends as soon as this residual has reached this target."""
     trace = current_trace()
     assert trace
     trace.gauges = {"residual": _largest(residual, "residual")}

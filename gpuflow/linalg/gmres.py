@@ -119,7 +119,9 @@ class Cycles:
     def solved(self) -> tuple[Any, ...]:
         """The system's ending, and the cycles taken."""
         system, wide = self.system, self.system.dtype
-        system.most_iterations = self.most_iterations
+        restart = whole(self.restart, "restart", least=1)
+        in_cycles = np.minimum(self.most_cycles, MOST_STEPS // restart) * restart
+        system.most_iterations = np.minimum(self.most_iterations, in_cycles)
         start = system.start(np.minimum(self.most_cycles, self.most_iterations))
         aim = system.eps.dtype.type(1)
         first = _Restart(start, system.precondition(start.r), aim, np.int64(0), np.False_)

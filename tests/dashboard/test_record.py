@@ -100,7 +100,7 @@ def test_outcomes_name_their_cause(engine):
     eventually(lambda: named(engine, "under test")["state"] == "cancelled", "it runs on")
     jobs = [named(engine, "short", "cg"), named(engine, "checked", "cg"), named(engine, "raising")]
     assert [(job["state"], job["outcome"], job["converged"]) for job in jobs] == [
-        ("done", "2 of 2 columns not converged (maxiter)", False),
+        ("unconverged", "2 of 2 columns not converged (maxiter)", False),
         ("failed", "InputError: b has a NaN or an infinity", None),
         ("failed", "ZeroDivisionError: division by zero", None),
     ]

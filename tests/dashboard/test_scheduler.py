@@ -11,6 +11,7 @@ from distributed import Client, get_task_stream
 from prometheus_client.parser import text_string_to_metric_families
 
 import gpuflow as gf
+from gpuflow.dashboard.jobs import ENDINGS
 from gpuflow_workers.metrics import Metrics
 from tests.conftest import cpu_cluster, on, threaded_cluster
 from tests.dashboard.test_record import ENDLESS, named, running
@@ -68,10 +69,11 @@ def test_metrics_are_the_record_with_bounded_labels(own_client):
         for key, more in {
             ("gpuflow_solves_total", "true"): 1,
             ("gpuflow_solves_total", "false"): 1,
-            ("gpuflow_jobs_ended_total", "done"): len(stream.data) // 2,
+            ("gpuflow_jobs_ended_total", "done"): len(stream.data) // 2 - 1,
+            ("gpuflow_jobs_ended_total", "unconverged"): 1,
         }.items():
             assert after[key] == before[key] + more
-        words = {"true", "false", "waiting", "running", "done", "failed", "cancelled", "lost"}
+        words = {"true", "false", "waiting", "running", *ENDINGS}
         assert {label for _, *labels in after for label in labels} == words | set(engine.stats())
         page = get(engine)
         assert "&lt;script&gt;alert(" in page and "{{ 7 * 7 }}" in page and HOSTILE not in page
@@ -122,7 +124,8 @@ def test_a_recovery_is_recorded_and_its_worker_leaves_the_metrics(own_client):
         ):
             assert x.compute().min() == 10
         stats = engine.stats()
-        assert [job["state"] for job in stats.jobs[:2]] == ["done", "lost"]
+        loops = [(job["state"], job["recoveries"]) for job in stats.jobs if job["name"] == "hardy"]
+        assert loops == [("done", 1)]
         (recovery,) = stats.recoveries
         assert set(recovery) == {"time", "lost", "workers", "message"}
         assert recovery["lost"] == (address,)

@@ -9,6 +9,7 @@ from typing import Any
 
 DOINGS = ("compute", "peer", "host", "feed", "tap", "copy", "compile", "prepare")
 MOST_POINTS = 256
+DIVERGED = "diverged"
 
 Span = tuple[int, str, str, float, float]
 """A stream, one of `DOINGS`, a label, and the seconds from an iteration's start to its two ends."""
@@ -37,6 +38,8 @@ class Reading:
     curve: list[tuple[int, float]] = field(default_factory=list)
     """Iterations of the watched loop, each with its residual."""
     target: float | None = None
+    is_target_tested: bool = False
+    """Whether the loop itself compares that residual with that target, to know when to end."""
     most_iterations: int | None = None
     iteration_seconds: float | None = None
     is_nested: bool = False
@@ -45,6 +48,12 @@ class Reading:
     """The iteration at which the watched loop last began."""
     is_past: bool = False
     """Whether the curve is of an earlier outermost loop than the running one."""
+
+    shortfall: str = ""
+    """In words, how an outermost loop has ended badly, if one has."""
+
+
+_OF_ONE_GANG = "seconds", "doing", "bytes_moved", "rows", "entries", "halo_bytes", "timeline"
 
 
 class _Pace:
@@ -67,8 +76,18 @@ class Activity:
         self._clock = dict.fromkeys(DOINGS, 0.0), "prepare", perf_counter()
         """It is replaced whole, so a reader never sees half of a change."""
         self._steps, self._iterations = _Pace(), _Pace()
-        self._latest: tuple[int, float] | None = None
+        self.latest: tuple[int, float] | None = None
+        """The curve's last point, which thinning may have left out of it."""
         self._stride = 1
+        self.is_resuming = False
+        """After a checkpoint, what is left of inner loops runs first, outside their outer loop."""
+
+    def resume(self, snapshot: dict[str, Any]) -> None:
+        """Goes on with the counts and the curve that an earlier gang had at its checkpoint."""
+        vars(self.reading).update({k: x for k, x in snapshot.items() if k not in _OF_ONE_GANG})
+        self.is_resuming, self.reading.curve = True, list(snapshot["curve"])
+        if curve := self.reading.curve:
+            self.latest, self._stride = curve[-1], curve[-1][0] // len(curve)
 
     def switch(self, doing: str) -> str:
         """Returns what the rank did until now. With "", the clock stops."""
@@ -103,13 +122,13 @@ class Activity:
     def begin_steps(self) -> None:
         self._steps, self.reading.is_past = _Pace(), True
 
-    def begin_curve(self) -> None:
+    def begin_curve(self, is_nested: bool) -> None:
         """The watched loop begins. Inside one outermost loop, its curve goes on."""
         reading = self.reading
         if reading.is_past:
-            self._iterations, self._latest, self._stride = _Pace(), None, 1
+            self._iterations, self.latest, self._stride = _Pace(), None, 1
             reading.curve, reading.is_past = [], False
-        reading.entered_at = self._latest[0] if self._latest else 0
+        reading.entered_at, reading.is_nested = self.latest[0] if self.latest else 0, is_nested
 
     def reach(self, step: int, steps: int | None, may_end_early: bool = False) -> None:
         reading = self.reading
@@ -119,17 +138,17 @@ class Activity:
     def plot(self, more_iterations: int, residual: float) -> None:
         """The curve keeps evenly spaced points, and loses every other one when it is full."""
         reading = self.reading
-        iteration = more_iterations + (self._latest[0] if self._latest else 0)
+        iteration = more_iterations + (self.latest[0] if self.latest else 0)
         reading.iteration_seconds = self._iterations.seconds_each(iteration)
-        self._latest, curve = (iteration, residual), reading.curve
+        self.latest, curve = (iteration, residual), reading.curve
         if not curve or iteration - curve[-1][0] >= self._stride:
-            curve.append(self._latest)
+            curve.append(self.latest)
         if len(curve) >= MOST_POINTS:
             reading.curve = curve[::2]
             self._stride = math.ceil(2 * iteration / MOST_POINTS)
 
     def snapshot(self) -> dict[str, Any]:
-        curve, latest = list(self.reading.curve), self._latest
+        curve, latest = list(self.reading.curve), self.latest
         if curve and latest and latest[0] > curve[-1][0]:
             curve.append(latest)
         changing = {"seconds": self.seconds(), "doing": self._clock[1], "curve": curve}

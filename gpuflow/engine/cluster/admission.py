@@ -48,7 +48,7 @@ async def deliver(rpc: Any, attempt: int, jobs: dict[str, Any]) -> None:
 
 
 def _ending(failure: dict[str, Any]) -> tuple[str, str]:
-    """A job's last state, and its outcome in words."""
+    """A failed gang's last state, and its outcome in words."""
     match failure:
         case {"lost": address}:
             return "lost", f"lost worker {address}"
@@ -60,7 +60,7 @@ def _ending(failure: dict[str, Any]) -> tuple[str, str]:
             return "lost", error.partition(": ")[2]
     if "failed" in failure or failure.get("error"):
         return "failed", failure.get("error", "")
-    return "cancelled" if failure else "done", ""
+    return "cancelled", ""
 
 
 class Admission(SchedulerPlugin):
@@ -102,13 +102,14 @@ class Admission(SchedulerPlugin):
         members: dict[str, str],
         keys: list[str],
         jobs: dict[str, Any],
+        resumes: str,
     ) -> dict[str, Any]:
-        """`members` has the id of the worker at each address."""
+        """`members` has the id of the worker at each address, and `resumes` may name a gang."""
         if client not in self._scheduler.clients or name in self._withdrawn:  # none will dismiss it
             self._withdrawn.discard(name)
             return {"cancelled": True}
         gang = self._gangs[name] = _Gang(name, client, tuple(members), tuple(keys))
-        self._board.submit(name, Title(*title), owner, gang.members)
+        self._board.submit(name, Title(*title), owner, gang.members, resumes)
         self._by_key.update(dict.fromkeys(keys, gang))
         self._owners.add(client)
         self._served.update(self._scheduler.workers.keys() & members)
@@ -131,8 +132,11 @@ class Admission(SchedulerPlugin):
         return gang.outcome
 
     def dismiss(self, name: str, error: str = "") -> None:
+        """A gang that went well is done only now, when its client has the results."""
         if gang := self._gangs.pop(name, None):
             self._end(gang, cancelled=True, error=error)
+            if not gang.outcome:
+                self._board.end(name, "done" if gang.client in self._owners else "cancelled")
             for key in gang.keys:
                 del self._by_key[key]
         else:
@@ -176,7 +180,8 @@ class Admission(SchedulerPlugin):
         if gang.ended.is_set():
             return
         gang.outcome = failure
-        self._board.end(gang.name, *_ending(failure))
+        if failure:
+            self._board.end(gang.name, *_ending(failure))
         gang.started.set()
         gang.ended.set()
         if failure and gang.attempt:
@@ -217,8 +222,8 @@ class Admission(SchedulerPlugin):
                 self._end(gang, lost=worker)
 
     def remove_client(self, scheduler: Any, client: str) -> None:
-        for name in [name for name, gang in self._gangs.items() if gang.client == client]:
-            self.dismiss(name)
         if client in self._owners:
             self._owners.remove(client)
+            for name in [name for name, gang in self._gangs.items() if gang.client == client]:
+                self.dismiss(name)
             self._tell(list(self._served), op="gpuflow-release", prefix=f"{client}/")

@@ -52,6 +52,7 @@ class ClusterBackend(GangBackend):
         self._timeout = configured_seconds("gpuflow.timeout", "1 hour")
         self._interval = configured_seconds("gpuflow.checkpoint-interval", "30 s")
         self._telling: list[Any] = []
+        self._in_order = asyncio.Lock()
         client.register_plugin(Monitor())
         client.register_plugin(Admission())
         self.crew = Crew(client, device, self.turns.raise_if_cancelled)
@@ -118,10 +119,9 @@ class ClusterBackend(GangBackend):
         return futures
 
     def launch(self, jobs: Sequence[Job], pumps: Pumps | None = None) -> list[Any]:
-        name, title = self._identify(jobs[0])
         # A gang is admitted only once its inputs are ready, and their errors are their own.
         self._await_all([arg for job in jobs for arg in job.args if isinstance(arg, Future)])
-        with ExitStack() as ending:
+        with self._recorded(jobs[0]) as (name, title), ExitStack() as ending:
             ending.callback(self._dismiss, name)
             attempt, futures, released = self._submit(name, title, jobs)
             if pumps:
@@ -151,6 +151,7 @@ class ClusterBackend(GangBackend):
             way[address] = to_serialize(plugin.Parcel(job))
         members = dict(zip(self._members, self.holders, strict=True))
         details = {"client": self.client.id, "members": members, "keys": keys, "jobs": relayed}
+        details["resumes"] = (self._interrupted or {}).pop(title, "")
         admitted = self._ask("admit", name=name, title=list(title), owner=self.prefix, **details)
         self._raise_for(admitted, [])
         if direct:
@@ -257,11 +258,9 @@ class ClusterBackend(GangBackend):
         wait(self._telling, _TELLING_SECONDS)
         return self._ask_board("history")
 
-    def live_jobs(self) -> list[dict[str, Any]]:
-        return list(self._ask_board("live", owner=self.prefix))
-
-    def conclude(self, outcome: str, converged: bool | None) -> None:
-        self._tell_board("conclude", job=self._latest.job, outcome=outcome, converged=converged)
+    def live_jobs(self, ended: Sequence[str] = ()) -> list[dict[str, Any]]:
+        wait(self._telling, _TELLING_SECONDS)
+        return list(self._ask_board("live", owner=self.prefix, ended=ended))
 
     @property
     def dashboard_link(self) -> str | None:
@@ -281,9 +280,13 @@ class ClusterBackend(GangBackend):
 
     def _tell_board(self, news: str, **details: Any) -> None:
         """The job does not wait for it, or fail with it."""
-        told = partial(getattr(self.client.scheduler, f"gpuflow_{news}"), **details)
+
+        async def tell() -> None:
+            async with self._in_order:
+                await getattr(self.client.scheduler, f"gpuflow_{news}")(**details)
+
         with suppress(Error):
-            self._telling = [self.crew.start(told)]
+            self._telling = [self.crew.start(tell)]
 
     def _run_on_present(self, *call: Any) -> dict[str, Any]:
         """It needs no turn, so another thread can call it while a gang runs."""

@@ -42,6 +42,8 @@ class Progress:
         """Those of the latest attempt."""
         self._remember = remember
         self._latest: tuple[Compiled, list[Saved]] | None = None
+        self._reading: dict[str, Any] | None = None
+        """The counts and the curve up to where the program now starts."""
 
     def schedule(self, compiled: Compiled, interval: float) -> Schedule | None:
         """None if the run is to take no checkpoints."""
@@ -59,7 +61,7 @@ class Progress:
             plan.buffers[b].size * plan.buffers[b].dtype.itemsize for b in (*own, *unsourced)
         )
         if nbytes < 2**20 or _COPIES * nbytes < psutil.virtual_memory().total:
-            return Schedule(interval, unsourced)
+            return Schedule(interval, unsourced, self._reading)
         warn(f"gpuflow takes no checkpoints of this loop: the client cannot keep {nbytes:,} bytes")
         return None
 
@@ -95,6 +97,7 @@ class Progress:
                 )
 
             self.program, self.inputs = remainder(program, self.inputs, parts[0].path, saved)
+            self._reading = parts[0].reading
         return self.inputs
 
 

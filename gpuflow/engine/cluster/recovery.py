@@ -67,7 +67,7 @@ class RecoveringBackend(ClusterBackend):
             if self._restorer:  # the outermost work is the one to repeat
                 self._restorer.restore(needs())
                 return work()
-            acting.backend = self
+            acting.backend, self._interrupted = self, {}
             try:
                 with self.crew.watched():
                     result = self._until_done(work, needs)
@@ -77,7 +77,7 @@ class RecoveringBackend(ClusterBackend):
                 self._unreported = []
                 raise
             finally:
-                acting.backend = self._restorer = self._progress = None
+                acting.backend = self._restorer = self._progress = self._interrupted = None
 
     def _until_done(self, work: Callable[[], T], needs: Callable[[], Sequence[Any]]) -> T:
         if not self._tokens and self.crew.has_lost(within=0):

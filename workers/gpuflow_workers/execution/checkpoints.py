@@ -6,7 +6,7 @@ Clocks differ, so the ranks count the turns of their loops, and at agreed counts
 import math
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,6 +29,8 @@ class Schedule(NamedTuple):
     interval: float
     inputs: tuple[int, ...]
     """The positions of inputs that have no other copy, and go with the first checkpoint."""
+    reading: dict[str, Any] | None
+    """That of the checkpoint from which the run goes on, if it does."""
 
 
 class Saved(NamedTuple):
@@ -36,13 +38,17 @@ class Saved(NamedTuple):
     """That of the innermost running loop."""
     pieces: dict[int, Piece]
     """By buffer. Only rank 0 sends what is replicated."""
+    reading: dict[str, Any]
+    """A snapshot of the rank's activity, so that the job's record can go on from here too."""
 
 
 class Checkpoints:
     def __init__(
         self, schedule: Schedule, frame: Frame, device: Device, gang: Gang, transport: Transport
     ) -> None:
-        self._interval, self._inputs = schedule
+        self._interval, self._inputs, reading = schedule
+        if reading:
+            gang.activity.resume(reading)
         self._frame, self._device, self._gang, self._transport = frame, device, gang, transport
         self._turns = self._turns_left = _FIRST_VOTE
         self._voted_at = self._saved_at = time.monotonic()
@@ -93,7 +99,8 @@ class Checkpoints:
         }
         variables = list(by_buffer.values())
         pieces = map(frame.piece, variables, frame.read(variables))
-        saved = Saved(loops[-1].path, dict(zip(by_buffer, pieces, strict=True)))
+        reading = self._gang.activity.snapshot()
+        saved = Saved(loops[-1].path, dict(zip(by_buffer, pieces, strict=True)), reading)
         self._inputs, self._saved_at = (), time.monotonic()
         self._pause = self._saved_at - start
         self._gang.inbox.outbox.put(saved)

@@ -22,7 +22,7 @@ from ..transports.base import Transport
 from .checkpoints import Checkpoints, Schedule
 from .executable import KEPT_GRAPHS
 from .frame import Frame
-from .gauges import is_watched, read_gauges
+from .gauges import enter_loop, leave_loop, read_gauges
 from .host_steps import HostSteps
 from .messages import messages
 from .ports import Ports
@@ -203,17 +203,15 @@ class Executor:
         self._metrics.graphs_replayed += 1
 
     def _loop(self, loop: Repeat) -> None:
-        if not self._loops:
-            self._activity.begin_steps()
         self._loops.append(loop)
-        if is_watched(self._loops):
-            self._activity.begin_curve()
+        enter_loop(self._loops, self._activity)
         with self._device.named("loop"):
             match loop.body:
                 case (Segment() as segment,) if loop.is_replayable(self._transport.capturable):
                     self._replay_loop(loop, segment)
                 case _:
                     self._drive_loop(loop)
+        leave_loop(self._loops, self._activity)
         self._loops.pop()
 
     def _replay_loop(self, loop: Repeat, segment: Segment) -> None:
