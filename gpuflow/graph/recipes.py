@@ -50,8 +50,8 @@ def transposed(of: Stored) -> Stored:
     return current_backend().store(matrices.transpose, home, rows, of.key)
 
 
-def conjugated(of: Stored) -> Stored:
-    return current_backend().store(matrices.conjugate, of.home, of.shape[1], of.key)
+def mapped(of: Stored, function: Callable[[np.ndarray], np.ndarray]) -> Stored:
+    return current_backend().store(matrices.map_values, of.home, of.shape[1], of.key, function)
 
 
 def revalued(of: Stored, values: Any) -> Stored:

@@ -100,7 +100,11 @@ class Sparse:
 
     @cached_property
     def _conjugate(self) -> "Sparse":
-        return self._relative(self._made(recipes.conjugated))
+        return self.mapped(np.conj)
+
+    def mapped(self, function: Callable[[np.ndarray], np.ndarray]) -> "Sparse":
+        """With a function of each stored value in its place. The workers call it on their own."""
+        return self._relative(self._made(recipes.mapped, function))
 
     def with_values(self, values: Any) -> "Sparse":
         return self._relative(self._made(recipes.revalued, values))

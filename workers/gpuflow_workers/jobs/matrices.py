@@ -64,8 +64,10 @@ def transpose(rank: Rank[Store], key: str, home: Split, of: str) -> Summary:
     return _keep(rank, key, algebra.transposed(rank.store.blocks[of], home, rank.gang), home)
 
 
-def conjugate(rank: Rank[Store], key: str, home: Split, of: str) -> Summary:
-    return with_values(rank, key, home, of, rank.store.blocks[of].rows().data.conj())
+def map_values(
+    rank: Rank[Store], key: str, home: Split, of: str, function: Callable[[np.ndarray], np.ndarray]
+) -> Summary:
+    return with_values(rank, key, home, of, function(rank.store.blocks[of].rows().data))
 
 
 def with_values(rank: Rank[Store], key: str, home: Split, of: str, values: Any) -> Summary:
