@@ -8,10 +8,9 @@ import numpy as np
 from gpuflow_workers.calls import Consume, Launch, MapBlocks, Oracle
 from gpuflow_workers.errors import InputError
 from gpuflow_workers.kernels.analysis import analyse
-from gpuflow_workers.kernels.arguments import is_debugging, supported_dtype
-from gpuflow_workers.kernels.types import INT, ArrayOf, Scalar
+from gpuflow_workers.kernels.arguments import argument_names, supported_dtype
+from gpuflow_workers.kernels.types import ROW, ArrayOf, Scalar
 from gpuflow_workers.kernels.units import MAX_STEPS, Recipe, count_units, function_of, seed_word
-from gpuflow_workers.merger import argument_names
 from gpuflow_workers.splits import Split
 
 from ..engine.engine import current_engine
@@ -42,7 +41,7 @@ def launch(kernel: Any, *arrays: Any, out: Any) -> Any:
     function, outs = function_of(kernel), Likes(out, "out")
     rows, given = outs.rows, [*arrays, *outs.each]
     names, args = argument_names(function, len(given)), list(map(as_array, given))
-    types = (INT, *map(_kernel_type, names, given, args))
+    types = (ROW, *map(_kernel_type, names, given, args))
     summary = analyse(function, types)
     by_rows = []
     for position, (name, array, type_) in enumerate(zip(names, args, types[1:], strict=True), 1):
@@ -57,7 +56,7 @@ def launch(kernel: Any, *arrays: Any, out: Any) -> Any:
         if is_out and (line := summary.elsewhere.get(position)):
             raise InputError(f"{name} is in out=, so only its row i can be used, unlike at {line}")
         by_rows.append(array.shape[:1] == (rows,) and position not in summary.elsewhere)
-    op = Launch(tuple(by_rows), function, types, is_debugging(), _oracle(kernel))
+    op = Launch(tuple(by_rows), function, types, _oracle(kernel))
     return outs.arranged(call_node(op, list(map(as_value, args)), outs.types))
 
 
@@ -100,7 +99,7 @@ def run_units(
     ids = Array(build.resplit(build.iota(total), Split.cyclic(total, ranks, width)))
     by_rows = (False, True, *[True] * len(fields), *[False] * len(shared))
     described = tuple(field_types.items())
-    op = Consume(by_rows, recipe, described, written, shared_types, is_debugging(), _oracle(step))
+    op = Consume(by_rows, recipe, described, written, shared_types, _oracle(step))
     types = [Type(fields[name].shape, fields[name].dtype) for name in written]
     results = call_node(op, list(map(as_value, [seed, ids, *fields.values(), *shared])), types)
     return fields | dict(zip(written, results, strict=True))

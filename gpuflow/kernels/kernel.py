@@ -1,9 +1,9 @@
 """The `kernel` decorator."""
 
 from collections.abc import Callable
-from functools import cache, update_wrapper
+from functools import cache, partial, update_wrapper
 from types import CellType, FunctionType
-from typing import Any
+from typing import Any, overload
 
 from gpuflow_workers.kernels.ir import Function
 from gpuflow_workers.merger import Member
@@ -18,9 +18,10 @@ class Kernel:
 
     __name__: str
 
-    def __init__(self, python: Callable[..., Any]) -> None:
+    def __init__(self, python: Callable[..., Any], checked: bool) -> None:
         self._definition = read_definition(python)
-        parse(self._definition, None)
+        self._checked = checked
+        parse(self._definition, None, checked)
         self._python: Any = python
         self._parsed: tuple[Function, dict[tuple[str, ...], object]] | None = None
         update_wrapper(self, python, updated=())
@@ -40,7 +41,7 @@ class Kernel:
         return self._function(())
 
     def over(self, size: int, *args: Any) -> Member:
-        """The work of `for i in range(size): kernel(i, *args)`, in no order, for a merger."""
+        """The work of `for i in range(size): kernel(i, *args)`, to run in parallel."""
         return Member(self._ir, size, args)
 
     def _function(self, callers: tuple["Kernel", ...]) -> Function:
@@ -50,7 +51,7 @@ class Kernel:
         parsed = self._parsed
         if parsed is None or not names.still_are(parsed[1]):
             names = _Names(self, (*callers, self))
-            parsed = self._parsed = parse(self._definition, names), names.seen
+            parsed = self._parsed = parse(self._definition, names, self._checked), names.seen
         return parsed[0]
 
 
@@ -90,10 +91,16 @@ def frozen(kernel: Kernel) -> Callable[..., Any]:
     return FunctionType(code, python.__globals__ | scope, closure=cells)
 
 
-def kernel(fn: Callable[..., Any]) -> Kernel:
+@overload
+def kernel(fn: Callable[..., Any], *, checked: bool = True) -> Kernel: ...
+@overload
+def kernel(*, checked: bool = True) -> Callable[[Callable[..., Any]], Kernel]: ...
+def kernel(fn: Callable[..., Any] | None = None, *, checked: bool = True) -> Any:
     """Makes a kernel of a function of numbers and arrays; see docs/kernels.md for the language.
 
-    Its syntax is checked now, and its types when it meets its arguments.
+    Its syntax is checked now, and its types when it meets its arguments. Compiled, it gives what
+    its Python gives, or raises an error with its line. `checked=False` drops the checks that it
+    would make as it runs, after which a bad index can overwrite any memory.
 
     >>> @gf.kernel
     ... def square(i, a):
@@ -103,7 +110,11 @@ def kernel(fn: Callable[..., Any]) -> Kernel:
     >>> a
     array([0, 1, 4, 9])
     """
-    return fn if isinstance(fn, Kernel) else Kernel(fn)
+    if fn is None:
+        return partial(kernel, checked=checked)
+    if isinstance(fn, Kernel):
+        return fn if checked else Kernel(fn._python, False)
+    return Kernel(fn, bool(checked))
 
 
 @cache

@@ -2,7 +2,6 @@
 
 import ast
 from collections.abc import Iterable, Iterator
-from itertools import count
 from typing import Protocol
 
 import numpy as np
@@ -34,24 +33,23 @@ class Names(Protocol):
         """What `unit.random()` calls."""
 
 
-def parse(definition: Definition, names: Names | None) -> ir.Function:
+def parse(definition: Definition, names: Names | None, checked: bool) -> ir.Function:
     """Without `names` it checks the syntax alone, and the result is of no use."""
-    return _Parser(definition, names).function()
+    return _Parser(definition, names).function(checked)
 
 
 class _Parser:
     def __init__(self, definition: Definition, names: Names | None) -> None:
         self._definition = definition
         self._names = names
-        self._sites = count()
 
-    def function(self) -> ir.Function:
+    def function(self, checked: bool) -> ir.Function:
         tree = self._definition.tree
         given = tree.args
         if given.vararg or given.kwarg or given.kwonlyargs or given.defaults:
             raise self._error(tree, "a kernel's parameters are positional and have no defaults")
         parameters = tuple(parameter.arg for parameter in given.posonlyargs + given.args)
-        return ir.Function(tree.name, parameters, self._body(tree.body), self._line(tree))
+        return ir.Function(tree.name, parameters, self._body(tree.body), self._line(tree), checked)
 
     def _line(self, node: ast.stmt | ast.expr) -> ir.Line:
         return self._definition.lines[node.lineno]
@@ -161,7 +159,7 @@ class _Parser:
                 return ir.Conditional(*self._expressions([test, body, orelse]), line=line)
             case ast.Subscript(base, index):
                 indices = self._expressions(index.elts if isinstance(index, ast.Tuple) else [index])
-                return ir.Index(self._expression(base), indices, next(self._sites), line=line)
+                return ir.Index(self._expression(base), indices, line=line)
             case ast.Attribute(base, name):
                 return ir.Attribute(self._expression(base), name, line=line)
             case ast.Call():

@@ -2,7 +2,6 @@
 
 import re
 
-import dask.config
 import numpy as np
 import pytest
 
@@ -70,14 +69,35 @@ def test_a_bad_index_in_a_launch_names_the_line_and_ends_its_loop(engine):
     def step(state):
         return state[0] + 1, gf.launch(look_up, np.arange(3.0), state[0], out=state[1])
 
-    with dask.config.set({"gpuflow.debug": True}):
-        _, y = gf.loop(
-            step, (0, gf.zeros(2000)), steps=3 if engine.device == "reference" else 10**9
-        )
-        y = gf.launch(look_up, np.arange(3.0), 3, out=y)
+    _, y = gf.loop(step, (0, gf.zeros(2000)), steps=10**9)
     with pytest.raises(IndexError, match="index 3"):
         y.compute()
     assert float(gf.launch(look_up, np.arange(3.0), 2, out=gf.zeros(2000)).sum()) == 4000
+
+
+@gf.kernel
+def share(i, parts, n, y):
+    y[i] = max(parts[i], n) + 7 // int(parts[i])
+
+
+@gf.kernel
+def share_of_unit(unit):
+    unit.y = max(unit.parts, 5) * 100 + 7 // int(unit.parts)
+
+
+def test_kernels_compute_and_raise_as_their_python_does(engine):
+    parts, y = np.full(2000, 3, np.int32), np.zeros(2000, int)
+    units = {"parts": np.ones(2000, np.uint8), "y": y}
+    for bad in (True, False):
+        parts[1500], units["parts"][1500] = (0, 0) if bad else (3, 1)
+        results = gf.launch(share, parts, 2**40, out=y), gf.run_units(share_of_unit, units)["y"]
+        for result, expected in zip(results, (2**40 + 2, 507), strict=True):
+            if not bad:
+                assert result.compute().tolist() == [expected] * 2000
+                continue
+            with pytest.raises(ZeroDivisionError) as caught:
+                result.compute()
+            assert engine.device == "reference" or caught.match(r"row_wise.py:\d+: .*7 // int")
 
 
 @on("reference", "cpu")

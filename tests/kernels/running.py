@@ -3,6 +3,7 @@
 import inspect
 import linecache
 import math
+import re
 from itertools import count
 
 import numpy as np
@@ -12,9 +13,11 @@ import gpuflow as gf
 from gpuflow_workers.ctext.source import Source, c_type
 from gpuflow_workers.devices.compilers import CUDACompiler
 from gpuflow_workers.devices.local import local_device
+from gpuflow_workers.kernels.analysis import with_types
 from gpuflow_workers.kernels.emit import array_value, define
-from gpuflow_workers.kernels.faults import FAULT_WORDS
-from gpuflow_workers.kernels.types import ArrayOf, scalar_type
+from gpuflow_workers.kernels.faults import FAULT_WORDS, raise_fault
+from gpuflow_workers.kernels.proofs import Given, prove
+from gpuflow_workers.kernels.types import ROW, ArrayOf, scalar_type
 
 on_devices = pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 _cells = count()
@@ -74,15 +77,25 @@ def type_of(value):
     return ArrayOf(value.dtype, value.ndim) if isinstance(value, np.ndarray) else scalar_type(value)
 
 
-class Batch:
-    """Calls of `kernel(i, *arguments)` for each i below a size, on copies of the arrays."""
+def given(size, *arguments):
+    numbered = list(enumerate(arguments, 1))
+    integers = [(k, int(x)) for k, x in numbered if type(x) is int or isinstance(x, np.integer)]
+    shapes = [((k,), x.shape) for k, x in numbered if isinstance(x, np.ndarray)]
+    return Given(size, tuple(integers), tuple(shapes))
 
-    def __init__(self, kind, checked=True):
+
+class Batch:
+    """Calls of `kernel(i, *arguments)` for each i below a size, on copies of the arrays.
+
+    Each call has its own fault, so one run shows which rows raise and what the others compute.
+    """
+
+    def __init__(self, kind):
         self.device = local_device(kind)
         self.source = Source()
-        self.checked = checked
         self.memory = bytearray()
         self.calls = []
+        self.typed = []
         self.base = self.source.pointer(np.dtype("u1"), 0)
 
     def place(self, array):
@@ -102,19 +115,30 @@ class Batch:
         return text, (offset, array)
 
     def add(self, kernel, size, *arguments):
-        name = define(self.source, kernel._ir, (*map(type_of, (0, *arguments)),), self.checked)
+        typed = with_types(kernel._ir, (ROW, *map(type_of, arguments)))
+        name = define(self.source, typed, prove(typed, given(size, *arguments)).checks)
         texts, arrays = zip(*map(self.argument, arguments), strict=True)
-        words = np.zeros(FAULT_WORDS, np.int64)
+        words = np.zeros((size, FAULT_WORDS), np.int64)
         fault = self.place(words)
+        own = f"(int64 *)({self.base} + {fault}) + {FAULT_WORDS} * row"
         self.source.write(
-            f"EACH_BLOCK {{ EACH_ROW(int, row, {size}) "
-            f"{name}((int64 *)({self.base} + {fault}), row, {', '.join(texts)}); }}"
+            f"EACH_BLOCK {{ EACH_ROW(int, row, {size}) {name}({own}, row, {', '.join(texts)}); }}"
         )
+        self.typed.append(typed)
         self.calls.append([(fault, words), *filter(None, arrays)])
 
     @property
     def code(self):
         return self.source.finish(1).code
+
+    def errors(self, faults):
+        """By the rows that have one."""
+        found = {}
+        for row in np.flatnonzero(faults[:, 0]).tolist():
+            with pytest.raises(Exception, match=r"\n  .*:\d+: ") as caught:
+                raise_fault(faults[row], self.typed)
+            found[row] = caught.value
+        return found
 
     def run(self):
         """For each call, the fault words and then its arrays."""
@@ -131,15 +155,15 @@ class Batch:
 
 
 def in_python(kernel, size, *arguments):
-    """The arrays afterwards, and the calls that raised, for which Python has no answer."""
+    """The arrays afterwards, and the errors by the rows that raised them."""
     copies = [a.copy() if isinstance(a, np.ndarray) else a for a in arguments]
-    raised = []
+    raised = {}
     with np.errstate(all="ignore"):
         for i in range(size):
             try:
                 kernel(i, *copies)
-            except (ArithmeticError, ValueError):
-                raised.append(i)
+            except (ArithmeticError, ValueError, IndexError, TypeError) as error:
+                raised[i] = error
     return [a for a in copies if isinstance(a, np.ndarray)], raised
 
 
@@ -153,23 +177,32 @@ def same_bits(actual, expected):
     return equal | (np.isnan(actual) & np.isnan(expected))
 
 
-def assert_as_python(kind, calls, checked=True, may_raise=0.0, same=same_bits):
-    """Leaves out the rows of calls that raise in Python, which may be that share of them all."""
-    batch, left_out = Batch(kind, checked), 0
+def assert_as_python(kind, calls, may_raise=0.0, same=same_bits, limits=None):
+    """Each row gives Python's bits, or Python's kind of error, as that share of them all may.
+
+    `limits` matches the errors that a compiled kernel may raise where Python goes on.
+    """
+    batch, failures = Batch(kind), 0
     for call in calls:
         batch.add(*call)
-    for call, (fault, *arrays) in zip(calls, batch.run(), strict=True):
-        assert not fault.any(), call[0]
+    for call, (faults, *arrays) in zip(calls, batch.run(), strict=True):
+        text, errors = inspect.getsource(call[0].__wrapped__), batch.errors(faults)
         oracle, raised = in_python(*call)
-        left_out += len(raised)
+        failures += len(errors)
+        beyond = [row for row, error in errors.items() if limits and re.search(limits, str(error))]
+        for row in sorted({*errors, *raised} - {*beyond}):
+            values = [a[row] for a in oracle if len(a) == call[1]]
+            assert type(errors.get(row)) is type(raised.get(row)), (
+                f"{text}at {row}, of {values}: {errors.get(row)!r} for {raised.get(row)!r}"
+            )
         for actual, expected in zip(arrays, oracle, strict=True):
             wrong = ~same(actual, expected)
-            wrong[raised] = False
+            wrong[beyond] = False
             assert not wrong.any(), (
-                f"{inspect.getsource(call[0].__wrapped__)}"
-                f"at {np.argwhere(wrong)[:5].tolist()}: {actual[wrong][:5]} {expected[wrong][:5]}"
+                f"{text}at {np.argwhere(wrong)[:5].tolist()}: "
+                f"{actual[wrong][:5]} {expected[wrong][:5]}"
             )
-    assert left_out <= may_raise * sum(size for _, size, *_ in calls)
+    assert failures <= may_raise * sum(size for _, size, *_ in calls)
 
 
 def compile_as_cuda(code, folder):
@@ -179,8 +212,8 @@ def compile_as_cuda(code, folder):
     assert (folder / "cubin").read_bytes()[:4] == b"\x7fELF"
 
 
-def assert_compile_as_cuda(calls, folder, checked=True):
-    batch = Batch("cpu", checked)
+def assert_compile_as_cuda(calls, folder):
+    batch = Batch("cpu")
     for call in calls:
         batch.add(*call)
     compile_as_cuda(batch.code, folder)

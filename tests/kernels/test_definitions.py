@@ -10,8 +10,9 @@ import pytest
 
 import gpuflow as gf
 from gpuflow_workers.ctext.source import Source
-from gpuflow_workers.kernels.analysis import analyse
+from gpuflow_workers.kernels.analysis import analyse, with_types
 from gpuflow_workers.kernels.emit import define
+from gpuflow_workers.kernels.proofs import Given, prove
 from gpuflow_workers.kernels.types import FLOAT, INT, ArrayOf, Record, Scalar
 from tests.kernels.running import kernel_of, run_cell
 
@@ -88,10 +89,10 @@ def test_a_function_with_no_source():
         ("x = a.T", "no attribute 'T'"),
         ("x, y = 1, 2, 3", "cannot unpack"),
         ("x = a[i] & 1", "not defined for np.float32 and int"),
-        ("x = 2 ** i", "exponent's sign"),
-        ("x = i % 2**64", "does not fit"),
+        ("x = i // 2**70", "does not fit"),
+        ("x = math.trunc(a[i])", "not defined for np.float32"),
         ("x = unit.v + 256", "256 does not fit np.uint8"),
-        ("x = np.uint64(i) if i else -1", "does not fit"),
+        ("x = i if i else 2**70", "does not fit"),
         ("a[i] = 1j", "cannot make np.float32 of complex"),
         ("a.shape[0] = 1", "can be assigned"),
         ("unit.band = 0", "can be assigned"),
@@ -107,7 +108,7 @@ def test_errors_show_the_line(line, reason):
 
 
 def test_errors_in_calls():
-    cell = run_cell("@gf.kernel\ndef g(x): x[0] = 1\n@gf.kernel\ndef f(x): return g(x)")
+    cell = run_cell("@gf.kernel\ndef g(x): x[0] = 1\n@gf.kernel\ndef f(x): return -g(x)")
     with pytest.raises(gf.InputError, match=r":2: def g.*\n  called from .*:4: def f"):
         analyse(cell["f"]._ir, (INT,))
     with pytest.raises(gf.InputError, match="returns nothing"):
@@ -142,9 +143,9 @@ def test_closures_with_other_constants_are_other_kernels():
 def test_rebound_globals_are_followed():
     cell = run_cell("@gf.kernel\ndef f(): return g()\n@gf.kernel\ndef g(): return K\nK = 1")
     first = cell["f"]._ir
-    assert cell["f"]._ir is first and analyse(first, ()).returns == INT
+    assert cell["f"]._ir is first and with_types(first, ()).returns == {INT}
     cell["K"] = 1.0
-    assert analyse(cell["f"]._ir, ()).returns == FLOAT
+    assert with_types(cell["f"]._ir, ()).returns == {FLOAT}
     run_cell("@gf.kernel\ndef g(): pass", cell)
     assert cell["f"]._ir.callees == [cell["g"]._ir]
 
@@ -154,8 +155,7 @@ def test_equal_code_shares_its_text_but_not_its_lines():
     assert kernels[0]._ir == kernels[1]._ir
     lines = [analyse(kernel._ir, (VECTOR,)).writes[0,] for kernel in kernels]
     assert ":2: " in lines[0] and ":7: " in lines[1]
-    names = [define(Source(), k._ir, (VECTOR,), c) for c in (True, False) for k in kernels]
-    assert names[0] == names[1] != names[2] == names[3]
+    assert text_of(kernels[0], VECTOR) == text_of(kernels[1], VECTOR)
 
 
 def test_pickles_need_no_source():
@@ -184,7 +184,6 @@ def test_summary():
             return unit.v
 
     summary = analyse(f._ir, (INT, *[VECTOR] * 5, UNIT))
-    assert summary.returns == Scalar(np.dtype("u1"))
     assert summary.reads == {(1,), (4,), (6, "band"), (6, "v")}
     assert set(summary.writes) == {(2,), (3,), (6, "v")}
     assert set(summary.elsewhere) == {3, 4}
@@ -197,21 +196,29 @@ def test_cost_follows_the_trips():
     assert short == unknown and long == 100 * short
 
 
-def text_of(kernel, checked=False):
-    source = Source()
-    define(source, kernel._ir, (INT, VECTOR), checked)
+def text_of(kernel, *types):
+    source, typed = Source(), with_types(kernel._ir, types)
+    define(source, typed, prove(typed, Given()).checks)
     return "\n".join(source.finish(1).code.helpers)
 
 
 def test_the_text_has_only_the_tests_that_it_needs():
-    forward = kernel_of(
-        "i, secret", "for j in range(1, len(secret)): secret[j - 1] = secret[j // 2]"
+    forward = kernel_of("secret", "for j in range(1, len(secret)): secret[j - 1] = secret[j]")
+    assert not re.search(r"< 0 \?|fault\(|secret|ipython", text_of(forward, VECTOR))
+    backward = text_of(kernel_of("a", "for j in range(9): a[j - 1] = 0"), VECTOR)
+    assert "< 0 ?" in backward and "fault(" in backward
+
+
+def test_an_unchecked_kernel_and_those_it_calls_have_no_checks():
+    cell = run_cell(
+        "@gf.kernel\ndef g(a, n): a[n] = 1 // n\n"
+        "@gf.kernel(checked=False)\ndef f(a, n): g(a, n * n)\n"
+        "@gf.kernel\ndef h(a, n): f(a, n); a[0] = 1"
     )
-    assert not re.search(r"< 0 \?|fault\(|secret|ipython", text_of(forward))
-    assert "fault(" in text_of(forward, checked=True)
-    assert "< 0 ?" in text_of(kernel_of("i, a", "for j in range(9): a[j - 1] = 0"))
+    kernels = cell["f"], gf.kernel(cell["g"], checked=False), cell["g"], cell["h"]
+    assert [text_of(k, VECTOR, INT).count("record_fault(fault") for k in kernels] == [0, 0, 2, 1]
 
 
 def test_only_loops_that_stay_small_are_unrolled():
     loops = ["for j in range(64):", "    for k in range(64):", "        a[k] += j"]
-    assert len(re.findall(r"UNROLL_ON_GPU\s+for", text_of(kernel_of("i, a", *loops)))) == 1
+    assert len(re.findall(r"UNROLL_ON_GPU\s+for", text_of(kernel_of("a", *loops), VECTOR))) == 1

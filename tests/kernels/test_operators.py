@@ -8,15 +8,13 @@ import numpy as np
 import pytest
 
 import gpuflow as gf
-from gpuflow_workers.kernels.analysis import analyse
+from gpuflow_workers.kernels.analysis import with_types
 from gpuflow_workers.kernels.library import FUNCTIONS
 from gpuflow_workers.kernels.types import DTYPES, scalar_type
 from tests.kernels.running import (
-    Batch,
     assert_as_python,
     assert_compile_as_cuda,
     edges,
-    in_python,
     kernel_of,
     on_devices,
     same_bits,
@@ -47,10 +45,10 @@ def test_types_are_pythons(expression):
     for x, y in product(SAMPLES, repeat=2):
         types, expected = (scalar_type(x), scalar_type(y)), python_type(expression, x, y)
         if expected:
-            assert analyse(function, types).returns == expected, types
+            assert with_types(function, types).returns == {expected}, types
         else:
             with pytest.raises(gf.InputError, match="is not defined for"):
-                analyse(function, types)
+                with_types(function, types)
 
 
 def table(expressions, first, second, wrappers=("", "")):
@@ -87,13 +85,13 @@ def numpy_tables():
 
 @on_devices
 def test_numpy_scalars_at_their_edges(kind):
-    assert_as_python(kind, numpy_tables(), checked=False)
+    assert_as_python(kind, numpy_tables())
 
 
 def test_the_operators_compile_as_cuda(tmp_path):
     """One dtype of each kind, since the others have the same text."""
     tables = [numpy_tables()[ALL.index(code)] for code in ("?", "i1", "u8", "f4", "c16")]
-    assert_compile_as_cuda([*tables, *library_tables()], tmp_path, checked=False)
+    assert_compile_as_cuda([*tables, *library_tables()], tmp_path)
 
 
 @on_devices
@@ -141,22 +139,3 @@ def test_library_functions(kind):
         return np.isclose(actual, expected, rtol=16 * np.finfo(actual.dtype).eps, atol=0)
 
     assert_as_python(kind, library_tables(), same=close)
-
-
-@on_devices
-def test_where_python_raises_or_outgrows_64_bits(kind):
-    lowest = -(2**63)
-    cases = {
-        "n // zero": 0, "n % zero": 0, "low // (zero - 1)": lowest, "low % (zero - 1)": 0,
-        "-low": lowest, "abs(low)": lowest, "low - 1": 2**63 - 1, "n << (zero + 64)": 0,
-        "-n >> (zero + 99)": -1, "int(big)": lowest, "int(big * big - big * big)": lowest,
-        "np.uint8(n * 50)": 94, "np.int8(n * 50.0)": 94, "n * 0xFFFFFFFFFFFFFFFF": -7,
-        "n / zero == math.inf": 1, "math.isnan(math.sqrt(-n))": 1,
-        "np.uint64(n * 2.0**61) >> 61": 7,
-    }  # fmt: skip
-    lines = [f"out[{k}] = {expression}" for k, expression in enumerate(cases)]
-    call = kernel_of("i, out, n, zero, low, big", *lines), 1, np.zeros(len(cases), int)
-    assert in_python(*call, 7, 0, lowest, 1e300)[1] == [0]
-    batch = Batch(kind)
-    batch.add(*call, 7, 0, lowest, 1e300)
-    assert dict(zip(cases, batch.run()[0][1].tolist(), strict=True)) == cases

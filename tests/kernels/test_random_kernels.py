@@ -164,8 +164,7 @@ def calls():
 
 @on_devices
 def test_random_kernels(kind):
-    assert_as_python(kind, calls()[::2], checked=False, may_raise=0.4)
-    assert_as_python(kind, calls()[1::2], checked=True, may_raise=0.4)
+    assert_as_python(kind, calls(), may_raise=0.4)
 
 
 def test_random_kernels_compile_as_cuda(tmp_path):

@@ -1,12 +1,11 @@
 """Control flow, variables that change type, indexing, calls and faults."""
 
 import math
+import re
 
 import numpy as np
-import pytest
 
 import gpuflow as gf
-from gpuflow_workers.kernels.faults import FAULT_WORDS, raise_fault
 from tests.kernels.running import Batch, assert_as_python, assert_compile_as_cuda, on_devices
 
 N = 12
@@ -167,9 +166,8 @@ def calls():
 
 
 @on_devices
-@pytest.mark.parametrize("checked", [False, True])
-def test_statements(kind, checked):
-    assert_as_python(kind, calls(), checked)
+def test_statements(kind):
+    assert_as_python(kind, calls())
 
 
 def test_statements_compile_as_cuda(tmp_path):
@@ -200,20 +198,19 @@ def test_faults(kind):
         (0, 3): "index 3 is out of range for a length of 3",
         (-3, 0): "index -3 is out of range for a length of 2",
         (0, -LARGEST - 1): f"index {-LARGEST - 1} is out of range for a length of 3",
-        (np.uint64(2**64 - 1), 0): "is out of range for a length of 2",
+        (np.uint64(2**64 - 1), 0): f"index {2**64 - 1} is out of range for a length of 2",
     }
-    batch, functions = Batch(kind), [picks._ir, pokes._ir]
+    batch = Batch(kind)
     for indices in [*cases, (-2, -3)]:
         batch.add(pokes, 1, np.zeros((2, 3)), np.zeros(1), *indices)
     batch.add(picks, 5, np.zeros(5))
     *faulty, sound, picked = batch.run()
 
     for message, (words, a, after) in zip(cases.values(), faulty, strict=True):
-        with pytest.raises(IndexError, match=rf"{message}\n.*statements.py:\d+: a\[row, column\]"):
-            raise_fault(words, functions)
-        assert not a.any() and not after.any()
-    assert sound[0].tolist() == [0] * FAULT_WORDS and sound[1][0, 0] == 1 and sound[2] == 2
-    raise_fault(sound[0], functions)
-    with pytest.raises(IndexError, match=r"index [34] .* length of 3\n.*WEIGHTS\[i\]"):
-        raise_fault(picked[0], functions)
-    assert picked[1].tolist() == [*WEIGHTS, 0, 0]
+        error = batch.errors(words)[0]
+        assert isinstance(error, IndexError) and not a.any() and not after.any()
+        assert re.match(rf"{message}\n.*statements.py:\d+: a\[row, column\]", str(error))
+    assert not sound[0].any() and sound[1][0, 0] == 1 and sound[2] == 2
+    errors = batch.errors(picked[0])
+    assert re.match(r"index 3 .* length of 3\n.*WEIGHTS\[i\]", str(errors[3]))
+    assert list(errors) == [3, 4] and picked[1].tolist() == [*WEIGHTS, 0, 0]

@@ -6,7 +6,10 @@ from scipy import stats
 
 import gpuflow as gf
 from gpuflow_workers.ctext.dialects import render_cuda
+from gpuflow_workers.kernels.analysis import with_types
 from gpuflow_workers.kernels.emit import array_value, define, record_type
+from gpuflow_workers.kernels.faults import FAULT_WORDS
+from gpuflow_workers.kernels.proofs import Given, prove
 from gpuflow_workers.kernels.types import INT, ArrayOf, Record, Scalar
 from tests.kernels.running import Batch, on_devices
 
@@ -36,17 +39,18 @@ def step(unit):
         return True
 
 
-def run_to_the_end(kind, units, checked):
-    batch = Batch(kind, checked)
+def run_to_the_end(kind, units):
+    batch, typed = Batch(kind), with_types(step._ir, (RECORD,))
     source, out = batch.source, np.zeros((units, 2))
-    offset, name = batch.place(out), define(source, step._ir, (RECORD,), checked)
+    offset, name = batch.place(out), define(source, typed, prove(typed, Given()).checks)
+    fault = f"(int64 *)({batch.base} + {batch.place(np.zeros(FAULT_WORDS))})"
     batch.calls.append([(offset, out)])
     band = array_value(source, ROW, "band", [str(BAND)], ["1"])
     source.write(f"""
         EACH_BLOCK {{ EACH_ROW(int, row, {units}) {{
           int32 band[{BAND}] = {{0}};
           {record_type(source, RECORD)} unit = {{0, 0, {SEED}, 0, row, {band}}};
-          while ({name}(0, &unit)) {{}}
+          while ({name}({fault}, &unit)) {{}}
           float64 *out = (float64 *)({batch.base} + {offset}) + 2 * row;
           out[0] = unit.f0, out[1] = unit.f1;
         }} }}""")
@@ -60,14 +64,14 @@ def test_a_record_does_what_a_unit_does(kind):
         unit = gf.Unit(fields, row, scratch={"band": (BAND, "i4")}, seed=SEED)
         while step(unit):
             pass
-    [[out]] = run_to_the_end(kind, 6, checked=True).run()
+    [[out]] = run_to_the_end(kind, 6).run()
     assert out.T.tolist() == [fields["v"].tolist(), fields["runs"].tolist()]
     assert fields["runs"].max() > 1
 
 
 def test_a_band_stays_in_registers():
     nvrtc = pytest.importorskip("cupy", reason="install the nvrtc extra").cuda.nvrtc
-    text = render_cuda(run_to_the_end("cpu", 6, checked=False).code)
+    text = render_cuda(run_to_the_end("cpu", 6).code)
     program = nvrtc.createProgram(text, "kernel.cu", [], [])
     nvrtc.compileProgram(program, ["--std=c++17", "--gpu-architecture=compute_90"])
     ptx = nvrtc.getPTX(program)

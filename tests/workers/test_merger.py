@@ -1,12 +1,15 @@
 import math
+import subprocess
+import sys
 
-import dask.config
 import numpy as np
 import pytest
 
 import gpuflow as gf
 from gpuflow_workers.devices.local import local_device
+from gpuflow_workers.kernels.faults import assertion
 from tests.helpers import on_host
+from tests.kernels.running import compile_as_cuda, kernel_of
 
 
 @gf.kernel
@@ -105,11 +108,10 @@ def test_members_that_would_race_are_refused_unless_stated_disjoint(xp):
 
 def test_an_index_out_of_range_names_the_line_and_writes_nothing_there(xp):
     a, b = xp.zeros(6), xp.zeros(3)
-    with dask.config.set({"gpuflow.debug": True}):
-        merger = merged(fill.over(6, a[:5], 1.0), fill.over(3, b, 1.0))
-        for _ in range(2):
-            with pytest.raises(IndexError, match=r"index 5 .* length of 5\n.*a\[i\] = value"):
-                merger.compute()
+    merger = merged(fill.over(6, a[:5], 1.0), fill.over(3, b, 1.0))
+    for _ in range(2):
+        with pytest.raises(IndexError, match=r"index 5 .* length of 5\n.*a\[i\] = value"):
+            merger.compute()
     assert float(a[5]) == 0
 
 
@@ -142,7 +144,46 @@ def test_on_a_gpu_it_runs_on_the_current_stream_and_can_be_captured():
         merger.compute()
         graph = stream.end_capture()
         assert float(a.sum()) == 0
+        merger.setup()  # the graph keeps the table that it was captured with
         graph.launch(stream)
         assert (float(a.sum()), float(b.sum())) == (5, 6)
     with pytest.raises(gf.InputError, match="all be NumPy's, or all be on one GPU"):
         merger.add(fill.over(3, np.zeros(3), 1.0))
+
+
+CAPTURED_SCATTER = """
+import cupy, gpuflow as gf
+
+@gf.kernel
+def scatter(i, a, places):
+    a[places[i]] = i
+
+with cupy.cuda.Stream(non_blocking=True) as stream:
+    a, places, merger = cupy.zeros(3), cupy.array([2, 0, 1]), gf.KernelMerger()
+    merger.add(scatter.over(3, a, places))
+    merger.setup()
+    stream.begin_capture()
+    merger.compute()
+    graph = stream.end_capture()
+    for last in (1, 1, 3):
+        places[2] = last
+        graph.launch(stream)
+        print(a.tolist(), flush=True)
+"""
+
+
+@pytest.mark.gpu
+def test_a_fault_in_a_captured_graph_is_a_device_assertion_with_the_line(tmp_path):
+    (script := tmp_path / "scatter.py").write_text(CAPTURED_SCATTER)
+    run = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=120)
+    assert run.returncode and run.stdout.count("[1.0, 2.0, 0.0]") == 2, run.stderr
+    assert "cudaErrorAssert" in run.stderr
+    assert "scatter.py:6: a[places[i]] = i" in run.stderr + run.stdout
+
+
+def test_the_assertion_compiles_as_cuda_whatever_the_line_holds(tmp_path):
+    kernel = kernel_of("i, a, p", 'a[p[i]] = 1 // i  # "*/ \\n %s é')
+    launch = merged(kernel.over(3, np.zeros(3), np.arange(3)))._ready()
+    code = assertion(launch.sites, 0).code
+    assert code.body.count("__assertfail") == 3
+    compile_as_cuda(code, tmp_path)

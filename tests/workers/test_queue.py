@@ -1,4 +1,3 @@
-import dask.config
 import numpy as np
 import pytest
 
@@ -96,7 +95,7 @@ def test_a_unit_that_never_ends_is_named_and_the_queue_stays_usable(device):
 
 def test_an_index_out_of_range_names_the_line(device):
     scratch = {"near": (2, np.float32), "far": (90, float)}
-    with dask.config.set({"gpuflow.debug": True}), pytest.raises(IndexError, match=r"unit\.near"):
+    with pytest.raises(IndexError, match=r"unit\.near"):
         queue = gf.OrderedQueue(wander, scratch=scratch, device=device)
         queue.consume(wanderers(np.random.default_rng(0), 50), WEIGHTS, 0.1)
 

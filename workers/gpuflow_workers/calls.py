@@ -34,7 +34,6 @@ class Launch(RowWise):
 
     function: Function
     types: tuple[Scalar | ArrayOf, ...]
-    debugging: bool
     oracle: Oracle
 
 
@@ -67,7 +66,6 @@ class Consume(Call, RowWise):
     fields: tuple[tuple[str, ArrayOf], ...]
     written: tuple[str, ...]
     shared: tuple[Scalar | ArrayOf, ...]
-    debugging: bool
     oracle: Oracle
 
     def operands(self, values: Sequence[Any]) -> tuple[dict[str, Any], list[Any]]:

@@ -3,67 +3,32 @@
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 from .ctext.merging import merge
-from .ctext.source import Routine, Source
+from .ctext.source import Routine
 from .devices.base import Device
-from .devices.local import is_cupy, local_device
+from .devices.local import local_device
 from .errors import InputError
-from .kernels.analysis import analyse
-from .kernels.arguments import Form, Words, as_argument, is_array, is_debugging
-from .kernels.emit import define
-from .kernels.faults import FAULT_WORDS, raise_fault
+from .kernels.claims import CLAIM
+from .kernels.faults import FAULT_WORDS, assertion, raise_fault
 from .kernels.ir import Function
-from .kernels.types import INT
-from .settings import whole_number
+from .kernels.over import Over, Use
+from .kernels.typed import TypedFunction
 
-
-class _Access(NamedTuple):
-    name: str
-    memory: np.ndarray
-    """Where the array lies. If that is on a GPU, it must not be read."""
-    start: int
-    stop: int
-    writes: bool
-
-    def conflicts(self, other: "_Access") -> bool:
-        near = self.start < other.stop and other.start < self.stop
-        return (
-            near and (self.writes or other.writes) and np.shares_memory(self.memory, other.memory)
-        )
+_CAPTURED: "set[_Launch]" = set()
+"""A CUDA graph holds the addresses of their tables, and nothing says when it is dropped."""
 
 
 class Member:
     """A kernel with its size and its arguments, from `kernel.over(size, *args)`."""
 
     def __init__(self, function: Function, size: int, args: Sequence[Any]) -> None:
-        self._function = function
-        self.size = whole_number("size", size, least=0)
-        self._args = tuple(args)  # their words are valid only while they live
-        names = argument_names(function, len(args))
-        self._arguments = list(map(as_argument, names, args))
-        summary = analyse(function, (INT, *(form.type for form, _ in self._arguments)))
-        self._devices = {arg.device.id if is_cupy(arg) else None for arg in args if is_array(arg)}
-        self._accesses = []
-        for position, (name, arg) in enumerate(zip(names, args, strict=True), 1):
-            writes = (position,) in summary.writes
-            if writes and isinstance(arg, np.ndarray) and not arg.flags.writeable:
-                raise InputError(f"{name} is read-only, at {summary.writes[position,]}")
-            if self.size and (writes or (position,) in summary.reads):
-                memory = _memory(arg)
-                self._accesses.append(_Access(name, memory, *byte_bounds(memory), writes))
-
-    def _routine(self, device: Device, fault: int) -> Routine:
-        forms = tuple(form for form, _ in self._arguments)
-        routine = _over_range(self._function, forms, bool(fault))
-        words = [fault, self.size, *(word for _, own in self._arguments for word in own)]
-        return Routine(routine.code, tuple(routine.resolved(words)), device.blocks_for(self.size))
+        self._over = Over(function, size, args)
+        self.size = self._over.size
 
     def compute(self) -> None:
         """Launches it by itself."""
@@ -122,10 +87,11 @@ class KernelMerger:
         self._members += added
         self._launch = None
 
-    def _conflicts(self, added: list[Member]) -> Iterator[tuple[_Access, _Access, int]]:
-        for mine in (access for member in added for access in member._accesses):
+    def _conflicts(self, added: list[Member]) -> Iterator[tuple[Use, Use, int]]:
+        for mine in (use for member in added for use in member._over.uses.values()):
             for position, earlier in enumerate(self._members):
-                yield from ((mine, a, position) for a in earlier._accesses if mine.conflicts(a))
+                theirs = earlier._over.uses.values()
+                yield from ((mine, use, position) for use in theirs if mine.conflicts(use))
 
     def clear(self) -> None:
         """Removes all members."""
@@ -144,7 +110,10 @@ class KernelMerger:
         return self._launch
 
     def compute(self) -> None:
-        """Launches the members. It sets up first if they have changed."""
+        """Launches the members. It sets up first if they have changed.
+
+        On a GPU it waits only if a member has a check that could not be proved to pass.
+        """
         self._ready().run()
 
 
@@ -152,9 +121,12 @@ class KernelMerger:
 class _Launch:
     device: Device
     routine: Routine
-    functions: list[Function]
+    sites: dict[TypedFunction, set[int]]
+    """Where its kernels may fail."""
     fault: Any
-    """None if indices are not checked."""
+    """None if they cannot."""
+    claims: Any
+    """None if no cell needs one."""
     tables: list[Any]
     streams: set[Any] = field(default_factory=set)
 
@@ -172,58 +144,62 @@ class _Launch:
                 tables.append(device.to_device(host))
             return device.address(tables[-1])
 
-        checked = device.is_host or is_debugging()
-        fault = constant(np.zeros(FAULT_WORDS, np.int64)) if checked else 0
-        routine, *others = routines = [member._routine(device, fault) for member in members]
-        if others:
-            routine = merge(routines, sum(member.size for member in members), constant)
+        overs = [member._over for member in members]
+        sites: dict[TypedFunction, set[int]] = {}
+        for over in overs:
+            if over.may_fail:
+                sites.setdefault(over.typed, set()).update(over.sites())
+        fault_at = constant(np.zeros(FAULT_WORDS, np.int64)) if sites else 0
+        fault, claims, claims_at = tables[0] if sites else None, None, 0
+        if words := sum(over.claim_words for over in overs):
+            with device.borrowed():
+                claims = device.empty(words, CLAIM)
+            claims_at = device.address(claims)
+            tables.append(claims)
+        routines = []
+        for over in overs:
+            routines.append(over.routine(device, fault_at, claims_at))
+            claims_at += over.claim_words * CLAIM.itemsize
+        rows = sum(over.size for over in overs)
+        routine = merge(routines, rows, constant) if len(routines) > 1 else routines[0]
         device.load([routine.code])
-        functions = [member._function for member in members]
-        return cls(device, routine, functions, tables[0] if checked else None, tables)
+        return cls(device, routine, sites, fault, claims, tables)
 
     @property
     def source(self) -> str:
         return self.device.render(self.routine.code)
 
     def run(self) -> None:
-        device, routine, stream = self.device, self.routine, self.device.current_stream()
+        device, stream = self.device, self.device.current_stream()
         self.streams.add(stream)
-        device.launch(routine, (0, 0, *routine.arguments), stream)  # type: ignore[arg-type]
+        if self.claims is not None:
+            self.claims.fill(0)
+        self._launch(self.routine, stream)
         device.metrics.launches += 1
-        if self.fault is not None:
-            with device.borrowed():
-                words = device.to_host(self.fault)
-                self.fault[:] = 0
-            raise_fault(words, self.functions)
+        if not device.is_host and stream.is_capturing():
+            _CAPTURED.add(self)
+            if self.sites:
+                self._launch(self._assertion, stream)
+        elif self.sites:
+            words = self.fault.copy() if device.is_host else self.fault.get(stream)
+            if words[0]:
+                self.fault.fill(0)
+                stream.synchronize()
+                raise_fault(words, self.sites)
 
+    def _launch(self, routine: Routine, stream: Any) -> None:
+        self.device.launch(routine, (0, 0, *routine.arguments), stream)  # type: ignore[arg-type]
 
-def argument_names(function: Function, count: int) -> list[str]:
-    """For the arguments that follow the index or the unit."""
-    expected = function.parameters[1:]
-    if not function.parameters or count != len(expected):
-        raise InputError(
-            f"{function.name}({', '.join(function.parameters)}) is given its first argument by "
-            f"gpuflow and needs {len(expected)} more, not {count}"
-        )
-    return [f"{name} of {function.name}" for name in expected]
-
-
-@lru_cache(4096)
-def _over_range(function: Function, forms: tuple[Form, ...], checked: bool) -> Routine:
-    source = Source()
-    words = Words(source)
-    fault, size = words.pointer(np.int64), words.integer()
-    name = define(source, function, (INT, *(form.type for form in forms)), checked)
-    arguments = ", ".join([fault, "NOT_NEGATIVE(i)", *map(words.value, forms)])
-    unless_failed = f"if (!*{fault}) " * checked
-    source.write(
-        f"EACH_BLOCK {{ {unless_failed}{{ EACH_ROW(int64, i, {size}) {name}({arguments}); }} }}"
-    )
-    return source.finish(1)
+    @cached_property
+    def _assertion(self) -> Routine:
+        """No Python runs when a graph is launched, so only CUDA itself can report its fault."""
+        routine = assertion(self.sites, self.device.address(self.fault))
+        self.device.load([routine.code])
+        return routine
 
 
 def _common_device(members: Sequence[Member]) -> Device:
-    places = set().union(*(member._devices for member in members))
+    places = set().union(*(member._over.gpus for member in members))
     if len(places) > 1:
         raise InputError("the arrays of one launch must all be NumPy's, or all be on one GPU")
     if places <= {None}:
@@ -233,13 +209,3 @@ def _common_device(members: Sequence[Member]) -> Device:
     if places != {cupy.cuda.runtime.getDevice()}:
         raise InputError(f"the arrays are on GPU {places.pop()}, which is not CuPy's current one")
     return local_device("cuda")
-
-
-def _memory(array: Any) -> np.ndarray:
-    if not is_cupy(array):
-        return array
-    if not array.size:
-        return np.empty(0)
-    interface = {"shape": array.shape, "typestr": array.dtype.str, "strides": array.strides}
-    where = {**interface, "data": (array.data.ptr, True), "version": 3}
-    return np.asarray(SimpleNamespace(__array_interface__=where))

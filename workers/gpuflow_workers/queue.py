@@ -12,12 +12,14 @@ from .devices.base import Device, Event, Recording
 from .devices.local import is_cupy, local_device
 from .devices.replay import Reports
 from .errors import InputError
-from .kernels.arguments import Form, as_argument, is_array, is_debugging, supported_dtype
+from .kernels.arguments import Form, argument_names, as_argument, is_array, supported_dtype
 from .kernels.faults import FAULT_WORDS, raise_fault
+from .kernels.proofs import Given, prove
 from .kernels.rounds import Signature, Tally, round_kernels
+from .kernels.typed import Path
+from .kernels.types import ArrayOf
 from .kernels.units import MAX_STEPS, Recipe, count_units, never_ends, seed_word
 from .lru import Recent
-from .merger import argument_names
 from .transfers import Transfers
 
 _ROUNDS_IN_A_RUN = 8
@@ -103,7 +105,7 @@ class OrderedQueue:
             fields = {name: self._on_device(name, array, True) for name, array in units.items()}
             named = zip(argument_names(recipe.step, len(args)), args, strict=True)
             shared = [self._on_device(name, x, False) if is_array(x) else x for name, x in named]
-            yield Rounds(self._device, recipe, fields, shared, self._seed, is_debugging())
+            yield Rounds(self._device, recipe, fields, shared, self._seed)
 
     def _on_device(self, name: str, given: Any, own: bool) -> Any:
         device = self._device
@@ -136,6 +138,13 @@ def _slot_bytes(recipe: Recipe) -> int:
     return _COUNTERS_BYTES + sum(vector.nbytes for vector in recipe.scratch)
 
 
+def _shapes(recipe: Recipe, fields: Mapping[str, Any], shared: Sequence[Any]) -> Given:
+    shapes: dict[Path, tuple[int, ...]] = {(0, name): x.shape[1:] for name, x in fields.items()}
+    shapes |= {(0, vector.name): (vector.length,) for vector in recipe.scratch}
+    shapes |= {(position,): x.shape for position, x in enumerate(shared, 1) if is_array(x)}
+    return Given(shapes=tuple(shapes.items()))
+
+
 class Rounds:
     """One pass of units through a queue, in place on the device's arrays. Workers run this too."""
 
@@ -146,7 +155,6 @@ class Rounds:
         fields: Mapping[str, Any],
         shared: Sequence[Any],
         seed: int,
-        debugging: bool,
         ids: Any = None,
     ) -> None:
         self.fields = fields
@@ -156,11 +164,14 @@ class Rounds:
         arguments = [as_argument(name, array) for name, array in fields.items()]
         arguments += map(as_argument, argument_names(recipe.step, len(shared)), shared)
         forms: list[Form] = [form for form, _ in arguments]
+        arrays = {name: ArrayOf(array.dtype, array.ndim) for name, array in fields.items()}
+        typed = recipe.typed(arrays, tuple(form.type for form in forms[len(fields) :]))
         self._signature = signature = Signature(
             replace(recipe, capacity=None, steps_per_round=None, max_steps=0),
             tuple(zip(fields, forms, strict=False)),
             tuple(forms[len(fields) :]),
-            debugging or device.is_host,
+            typed,
+            prove(typed, _shapes(recipe, fields, shared)).checks,
             not device.is_host,
         )
         run, *scans = round_kernels(signature)
@@ -235,7 +246,7 @@ class Rounds:
         return Stats(rounds, runs, moves, runs / offered)
 
     def _has_ended(self, tally: np.ndarray) -> bool:
-        raise_fault(tally[Tally.FAULT :], [self._recipe.step])
+        raise_fault(tally[Tally.FAULT :], [self._signature.typed])
         if (stuck := int(tally[Tally.STUCK])) >= 0:
             unit = stuck if self._ids is None else int(self._ids[stuck])
             raise never_ends(unit, self._recipe.max_steps)

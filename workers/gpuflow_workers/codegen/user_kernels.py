@@ -1,23 +1,36 @@
 """Writes the launch of a user's kernel over one rank's rows."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from ..ctext.source import ENDED, Buffer, Routine, Source, c_type
-from ..ir import REGISTER_WIDTH, Equation, Var
+from ..ir import REGISTER_WIDTH, Equation, Shape, Var
+from ..kernels.analysis import with_types
 from ..kernels.arguments import Strided
 from ..kernels.emit import define
+from ..kernels.proofs import Given, prove
+from ..kernels.typed import Path, TypedFunction
 from .emitter import Surroundings
 from .statements import ROW, Statements
 
 
-def emit_launch(equation: Equation, around: Surroundings, faults: Buffer | None) -> Routine:
+def emit_launch(
+    equation: Equation, around: Surroundings, faults: Callable[[TypedFunction], Buffer]
+) -> Routine:
+    """`faults` is called if the kernel may fail, and gives the place where it says so."""
     op, source, first = equation.op, Source(), equation.results[0]
     statements = Statements(source, around.rank, around.buffer_of, around.table)
-    function = define(source, op.function, op.types, checked=bool(faults))
-    fault = source.pointer(np.dtype(np.int64), faults) if faults else "0"
+    typed = with_types(op.function, op.types)
+    shapes: dict[Path, Shape] = {(k,): var.shape for k, var in enumerate(equation.args, 1)}
+    checks = prove(typed, Given(first.shape[0], shapes=tuple(shapes.items()))).checks
+    function = define(source, typed, checks)
+    fault = source.pointer(np.dtype(np.int64), faults(typed)) if checks else "0"
     own = first.rows(around.rank)
     rows = source.integer(own.stop - own.start, first.split)
     source.write(f"if ({ENDED}) return;")
+    if checks:  # a replayed loop goes on for a while after a fault, with values that mean nothing
+        source.write(f"if (*{fault}) return;")
     with source.scope("EACH_BLOCK"), source.scope(f"EACH_ROW(int, {ROW}, {rows})"):
         statements.split = first.split or statements.split
         source.write(

@@ -15,7 +15,7 @@ from ..ctext.source import Buffer, Routine, Source
 from ..devices.base import Device, Recording
 from ..ir import Pick, Var
 from ..kernels.faults import FAULT_WORDS
-from ..kernels.ir import Function
+from ..kernels.typed import TypedFunction
 from ..lru import Recent
 from ..plan import (
     DeviceStep,
@@ -54,8 +54,8 @@ class Executable:
         self.constants: dict[Buffer, np.ndarray] = {}
         """What some scratch buffers start as."""
         self.faults: Buffer | None = None
-        """Where the `checked` kernels report an index out of range."""
-        self.checked: list[Function] = []
+        """Where the `checked` kernels report a fault. It lies among the scalars."""
+        self.checked: list[TypedFunction] = []
         self._rank = rank
         self.limit = self._add_scratch(8)
         self.enter, self.advance = _limit_kernels()
@@ -124,17 +124,19 @@ class Executable:
         if isinstance(step, Kernel):
             return launches(step, beside, around)
         if isinstance(step, UserKernel):
-            op = step.equation.op
-            if not (op.debugging or around.device.is_host):
-                return Launches([], [emit_launch(step.equation, around, None)])
-            self.faults = self.faults or self._add_constant(np.zeros(FAULT_WORDS, np.int64))
-            self.checked.append(op.function)
-            return Launches([], [emit_launch(step.equation, around, self.faults)])
+            return Launches([], [emit_launch(step.equation, around, self._faults_of)])
         each = [self._emit(member, None, around).late for member in step.members]
         stages = [routine for own in each for routine in own[:-1]]
         members = [routine for *_, routine in each if isinstance(routine, Routine)]
         rows = sum(member.split.sizes[self._rank] for member in step.members if member.split)
         return Launches([], [*stages, merge(members, rows, self._add_constant)])
+
+    def _faults_of(self, typed: TypedFunction) -> Buffer:
+        """Neighbouring cells, so that the copy of the scalars after each run brings them too."""
+        self.checked.append(typed)
+        if not self.faults:
+            self.faults, *_ = [self._add_scratch(CELL) for _ in range(8 * FAULT_WORDS // CELL)]
+        return self.faults
 
     def _add_constant(self, words: np.ndarray) -> Buffer:
         buffer = self._add_scratch(words.nbytes)

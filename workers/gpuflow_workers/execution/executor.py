@@ -271,7 +271,7 @@ class Executor:
         iterations = length + min(limit, 0)
         self._activity.reading.bytes_moved += iterations * self._executable.traffic[id(segment)]
         self._count(iterations, cells, is_innermost=True)
-        self._raise_any_failure()
+        self._raise_any_failure(cells)
         return iterations, limit <= 0
 
     def _drive_loop(self, loop: Repeat) -> None:
@@ -298,16 +298,19 @@ class Executor:
     def _read_cells(self) -> np.ndarray:
         """All the scalars, once the queued work has ended. A later call overwrites them."""
         cells = self._reports.get(self._reports.ask(), self._transport.wait)
-        self._raise_any_failure()
+        self._raise_any_failure(cells)
         return cells
 
     def _drain(self) -> None:
         self._transport.wait(self._streams.record(0))
-        self._raise_any_failure()
+        self._gang.inbox.raise_if_aborted()
+        if self._executable.faults:
+            self._read_cells()
 
-    def _raise_any_failure(self) -> None:
+    def _raise_any_failure(self, cells: np.ndarray) -> None:
         self._gang.inbox.raise_if_aborted()
         if faults := self._executable.faults:
-            self._transport.wait(self._streams.record(0))
-            words = self._device.to_host(self._frame.objects[faults.index])
-            raise_fault(words, self._executable.checked)
+            words = cells[(self._frame.addresses[faults.index] - self._frame.first_cell) // 8 :]
+            if words[0]:
+                self._transport.wait(self._streams.record(0))  # for a run that is still queued
+                raise_fault(words, self._executable.checked)

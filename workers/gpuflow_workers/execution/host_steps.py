@@ -50,7 +50,9 @@ class HostSteps:
                 self._consume(call, op)
 
     def _tap(self, call: HostCall, conditional: bool) -> None:
-        if self._frame.executable.faults:  # what follows a bad index is not for the user's eyes
+        if (
+            self._frame.executable.checked
+        ):  # what follows a kernel's fault is not for the user's eyes
             self._drain()
         if not conditional or self._scalar(call.args[1]):
             assert self._ports
@@ -85,7 +87,7 @@ class HostSteps:
         word = int(self._scalar(seed))
         if not self._is_in_loop:
             self._activity.begin_steps()
-        rounds = Rounds(self._device, op.recipe, fields, shared, word, op.debugging, frame[ids])
+        rounds = Rounds(self._device, op.recipe, fields, shared, word, frame[ids])
         self._metrics.queue_capacity = rounds.capacity
         try:
             stats = rounds.run(frame.executable.graphs, self._wait, self._note_queue)

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any, NamedTuple
 
-import dask.config
 import numpy as np
 
 from ..ctext.source import Buffer, Source, c_type
 from ..devices.local import is_cupy
 from ..errors import InputError
 from .emit import array_value
+from .ir import Function
 from .types import DTYPES, ArrayOf, Scalar, scalar_type
 
 _MOST_DIMENSIONS = 3
@@ -51,9 +51,15 @@ class Strided(NamedTuple):
         return Strided(self.dtype, start, self.shape[1:], self.strides[1:])
 
 
-def is_debugging() -> bool:
-    """Whether a GPU checks indices. The CPU always does."""
-    return bool(dask.config.get("gpuflow.debug", False))
+def argument_names(function: Function, count: int) -> list[str]:
+    """For the arguments that follow the index or the unit."""
+    expected = function.parameters[1:]
+    if not function.parameters or count != len(expected):
+        raise InputError(
+            f"{function.name}({', '.join(function.parameters)}) is given its first argument by "
+            f"gpuflow and needs {len(expected)} more, not {count}"
+        )
+    return [f"{name} of {function.name}" for name in expected]
 
 
 def is_array(value: Any) -> bool:

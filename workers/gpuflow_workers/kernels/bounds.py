@@ -1,4 +1,4 @@
-"""What is known of an integer's range: enough to spare wrap tests and to count trips."""
+"""What is known of an integer's range, which spares tests and counts a loop's trips."""
 
 from collections.abc import Iterable
 from functools import cache
@@ -14,9 +14,16 @@ class Bounds(NamedTuple):
     def within(self, other: "Bounds") -> bool:
         return other.low <= self.low and self.high <= other.high
 
+    def overlap(self, other: "Bounds") -> "Bounds | None":
+        low, high = max(self.low, other.low), min(self.high, other.high)
+        return Bounds(low, high) if low <= high else None
+
 
 UNKNOWN = Bounds(-(2**200), 2**200)
 LENGTH = Bounds(0, 2**48)
+INT64 = Bounds(-(2**63), 2**63 - 1)
+UINT64 = Bounds(0, 2**64 - 1)
+EXACT_IN_A_DOUBLE = Bounds(-(2**53), 2**53)
 
 
 @cache
@@ -61,8 +68,17 @@ def of_result(ufunc: str, a: Bounds, b: Bounds = UNKNOWN) -> Bounds | None:
             return _spanning([x // y for x in a for y in b])
         case "floor_divide" if a.low >= 0 and b.low >= 0:
             return Bounds(0, a.high)
-        case "remainder" if b.low >= 0:
-            return Bounds(0, max(b.high - 1, 0))
+        case "floor_divide":
+            return _spanning([0, *a, *(-x for x in a if b.low < 0)])
+        case "remainder":
+            return Bounds(min(b.low + 1, 0), max(b.high - 1, 0))
+        case "invert":
+            return Bounds(~a.high, ~a.low)
+        case "power" if b.within(Bounds(0, 64)):
+            largest = max(-a.low, a.high, 1) ** b.high
+            return Bounds(0 if a.low >= 0 or b == (2, 2) else -largest, largest)
+        case "minimum" | "maximum":
+            return Bounds(*map(min if ufunc == "minimum" else max, a, b))
         case "right_shift" if b.low >= 0:
             return _spanning([x >> min(y, 64) for x in a for y in b])
         case "left_shift" if b.within(Bounds(0, 63)):

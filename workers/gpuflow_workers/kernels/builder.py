@@ -1,19 +1,18 @@
-"""Appends steps to a block: constants, casts, and the values that stand where paths merge."""
+"""Appends steps to a block: constants, operations, checks and casts."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
 
 import numpy as np
 
 from . import bounds
-from .bounds import Bounds
+from .bounds import Bounds, limits
 from .ir import Line
-from .typed import Apply, Block, Choose, Move, Overflow, Refused, Value
-from .types import BOOL, FLOAT, INT, WEAK, Scalar
-
-_EXACT_IN_A_DOUBLE = Bounds(-(2**53), 2**53)
+from .typed import Apply, Block, Branch, Check, Move, Overflow, Refused, Value
+from .types import BOOL, FLOAT, WEAK, Scalar
 
 
 def constant(number: complex, type_: Scalar | None = None) -> Value:
@@ -23,25 +22,9 @@ def constant(number: complex, type_: Scalar | None = None) -> Value:
     return Value(type_, inexact=number)
 
 
-def common_type(values: Sequence[Value]) -> Scalar:
-    """Of a value that is one of these, depending on the path taken."""
-    if all(value.type.weak for value in values):
-        return Scalar(np.result_type(*(value.type.dtype for value in values)), weak=True)
-    dtype = np.result_type(*(v.type.python() if v.type.weak else v.type.dtype for v in values))
-    if dtype.kind in "iu" and any(v.type.weak and _may_outgrow(v.bounds, dtype) for v in values):
-        if dtype.itemsize == 8:
-            raise Refused(f"mixes np.{dtype} on one path with an int that does not fit it")
-        return Scalar(INT.dtype)
-    return Scalar(dtype)
-
-
-def _may_outgrow(known: Bounds, dtype: np.dtype) -> bool:
-    """An int of which nothing is known, such as a hash's seed, is trusted to fit 32 bits."""
-    whole = bounds.limits(dtype)
-    outside = [end for end in known if not whole.low <= end <= whole.high]
-    if dtype.itemsize < 4 or known.low == known.high:
-        return bool(outside)
-    return any(abs(end) < bounds.LENGTH.high // 2 for end in outside)
+def room_of(type_: Scalar) -> str:
+    """What a number did not fit, for a message."""
+    return "the 64 bits of a kernel's int" if type_.weak else str(type_)
 
 
 class Builder:
@@ -49,12 +32,24 @@ class Builder:
         self.line = line
         self.block: Block = []
         self.numbers = count()
+        self.checked = True
+        self.types_are_certain = True
+        """False while writing code for one of several types that a value may have."""
 
     @contextmanager
     def into(self, block: Block) -> Iterator[None]:
         outer, self.block = self.block, block
-        yield
-        self.block = outer
+        try:
+            yield
+        finally:
+            self.block = outer
+
+    @contextmanager
+    def when(self, test: Value) -> Iterator[None]:
+        branch = Branch(test, [], [])
+        self.block.append(branch)
+        with self.into(branch.then):
+            yield
 
     def variable(self, type_: Scalar, known: Bounds | None = None) -> Value:
         return Value(type_, next(self.numbers), bounds.wrapped(known, type_.dtype))
@@ -67,48 +62,98 @@ class Builder:
         self.block.append(Apply(target, ufunc, operands))
         return target
 
-    def truth(self, value: Value) -> Value:
-        return self.cast(value, BOOL)
+    def negation(self, test: Value) -> Value:
+        if test.constant is not None:
+            return constant(not test.constant)
+        return self.apply("logical_not", BOOL, test)
 
-    def cast(self, value: Value, type_: Scalar) -> Value:
+    def is_zero(self, value: Value) -> Value:
+        return self.negation(self.convert(value, BOOL))
+
+    def is_below(self, value: Value, limit: int) -> Value:
+        """For an integer."""
+        if not value.bounds.low < limit <= value.bounds.high:
+            return constant(value.bounds.high < limit)
+        return self.apply("less", BOOL, value, constant(limit, value.type))
+
+    def check(
+        self, fails: Value, error: type[Exception], reason: str, shown: Value | None = None
+    ) -> None:
+        self.add_check(Check(fails, error, reason, self.line, shown))
+
+    def add_check(self, check: Check) -> None:
+        if self.checked and check.fails.constant is not False:
+            self.block.append(replace(check))
+
+    def cast(self, value: Value, type_: Scalar, strict: bool = False) -> Value:
+        """As NumPy casts: its own integers wrap, unless `strict`, and Python's must fit."""
         if value.kind == "c" and type_.dtype.kind not in "bc":
             raise Refused(f"cannot make {type_} of {value.type}; take its .real or abs()")
+        if type_.dtype.kind in "iu":
+            strict = strict or value.type.weak or type_.weak
+            if value.kind == "f":
+                self._require_float_fits(value, type_, strict)
+            elif strict:
+                self._require_integer_fits(value, type_)
+                known = value.bounds.overlap(limits(type_.dtype)) if self.checked else None
+                value = replace(value, bounds=known or value.bounds)
+        return self.convert(value, type_)
+
+    def _require_integer_fits(self, value: Value, type_: Scalar) -> None:
+        low, high = whole = limits(type_.dtype)
+        if value.constant is None:
+            reason = f"{{}} does not fit {room_of(type_)}"
+            self.check(self.is_below(value, low), OverflowError, reason, value)
+            self.check(self.negation(self.is_below(value, high + 1)), OverflowError, reason, value)
+        elif not value.bounds.within(whole):
+            self._overflow(f"{value.constant} does not fit {room_of(type_)}")
+
+    def _overflow(self, reason: str) -> None:
+        if self.types_are_certain:
+            self.block.append(Overflow(reason, self.line))
+        else:
+            self.check(constant(True), OverflowError, reason)
+
+    def _require_float_fits(self, value: Value, type_: Scalar, strict: bool) -> None:
+        """NumPy wraps a float of its own that fits an int32. Beyond that it has no one answer."""
+        low, high = limits(type_.dtype)
+        if not strict:
+            low, high = bounds.union([limits(type_.dtype), limits(np.dtype(np.int32))])
+        if value.constant is not None and low - 1 < value.constant.real < high + 1:
+            return
+        real = value.type.dtype.type
+        below = min(real(low - 1), np.nextafter(real(low), real(-math.inf)))
+        tests = [
+            self.apply(name, BOOL, value, constant(float(limit), value.type))
+            for name, limit in (("greater", below), ("less", high + 1))
+        ]
+        with self.when(self.negation(self.apply("logical_and", BOOL, *tests))):
+            self.check(self.apply("isnan", BOOL, value), ValueError, "NaN cannot be an integer")
+            self.check(constant(True), OverflowError, f"a float does not fit {room_of(type_)}")
+
+    def convert(self, value: Value, type_: Scalar) -> Value:
+        """A cast with no check."""
         if value.constant is not None:
-            with suppress(OverflowError, ValueError), np.errstate(all="ignore"):
-                return self._cast_constant(value, value.constant, type_)
+            return self._convert_constant(value.constant, value.type, type_)
         if value.type.dtype == type_.dtype:
             return value if value.type == type_ else replace(value, type=type_)
         single = type_.dtype in (np.float32, np.complex64)
-        if single and value.type == INT and not value.bounds.within(_EXACT_IN_A_DOUBLE):
-            value = self.cast(value, FLOAT)  # NumPy rounds twice too.
+        is_int = value.type.weak and value.kind in "iu"
+        if single and is_int and not value.bounds.within(bounds.EXACT_IN_A_DOUBLE):
+            value = self.convert(value, FLOAT)  # NumPy rounds twice too.
         target = self.variable(type_, value.bounds)
         self.block.append(Move(target, value))
         return target
 
-    def _cast_constant(self, value: Value, number: complex, type_: Scalar) -> Value:
-        if type_.dtype.kind not in "iu":
-            return constant(type_.dtype.type(number).item(), type_)
-        whole, (low, high) = int(number.real), bounds.limits(type_.dtype)
-        if value.type == INT and not type_.weak and not low <= whole <= high:
-            self.block.append(Overflow(f"{whole} does not fit {type_}", self.line))
-        return constant((whole - low) % (high - low + 1) + low, type_)
-
-    def common(self, values: Sequence[Value]) -> Value:
-        """A variable that can hold any of them."""
-        return self.variable(common_type(values), bounds.union(value.bounds for value in values))
-
-    def merge(self, values: Sequence[Value], paths: Sequence[Block]) -> Value:
-        """Each path, at its end, sets the result to its own value."""
-        target = self.common(values)
-        for value, path in zip(values, paths, strict=True):
-            with self.into(path):
-                path.append(Move(target, self.cast(value, target.type)))
-        return target
-
-    def choose(self, position: Value, options: Sequence[Value]) -> Value:
-        if position.constant is not None:
-            return options[position.bounds.low]
-        target = self.common(options)
-        cast = tuple(self.cast(option, target.type) for option in options)
-        self.block.append(Choose(target, position, cast))
-        return target
+    def _convert_constant(self, number: complex, old: Scalar, new: Scalar) -> Value:
+        if new.dtype.kind in "iu":
+            low, high = limits(new.dtype)
+            whole = 0 if old.dtype.kind == "f" and not math.isfinite(number.real) else number.real
+            return constant((int(whole) - low) % (high - low + 1) + low, new)
+        try:
+            with np.errstate(all="ignore"):
+                given: object = number if old.weak else old.dtype.type(number)
+                return constant(new.dtype.type(given).item(), new)
+        except OverflowError:
+            self._overflow("this int is too large for a float")
+            return constant(0.0, new)

@@ -1,18 +1,17 @@
-"""Writes a typed kernel as text that is both C and CUDA C++.
-
-Each function becomes one that stores its result through a pointer and returns whether it faulted.
-Once inlined, neither the pointer nor the flag costs anything.
-"""
+"""Writes a typed kernel as text that is both C and CUDA C++."""
 
 from collections.abc import Iterator, Sequence
 from textwrap import indent
 
 from ..ctext import scalars
 from ..ctext.source import Source, c_type
+from . import exact
 from . import typed as t
-from .analysis import unrolls, with_types
+from .analysis import unrolls
+from .claims import CLAIM, claim
 from .faults import record_fault
-from .ir import Function, digest
+from .ir import digest
+from .races import Races
 from .types import ArrayOf, Record, Scalar, Type
 
 # A C compiler decides well enough by itself, and takes long over what it is told to unroll.
@@ -28,25 +27,32 @@ FUNCTION uint64 range_trips(int64 start, int64 stop, int64 step) {
   if (step < 0 && start > stop) return ((uint64)start - stop - 1) / (0 - (uint64)step) + 1;
   return 0;
 }"""
+_ADD_ATOMICALLY = """\
+#ifdef __CUDACC__
+#define ADD_ATOMICALLY atomicAdd
+#else
+#define ADD_ATOMICALLY __sync_fetch_and_add
+#endif"""
+_NO_RACES = Races()
 
 
-def define(source: Source, function: Function, types: tuple[Type, ...], checked: bool) -> str:
-    """Returns the name of a C function of `int64 *fault` and then the kernel's arguments.
+def define(
+    source: Source, typed: t.TypedFunction, checks: frozenset[int], races: Races = _NO_RACES
+) -> str:
+    """Returns the name of a C function that makes the checks at these sites, and no others.
 
-    Arrays go by value, as `array_value` makes them, and records by pointer. After a fault it
-    returns 0.
+    It takes `int64 *fault`, the kernel's arguments, and the words of each array that is claimed.
+    Arrays go by value, as `array_value` makes them, and records by pointer. It returns the truth
+    of the kernel's result, which after a fault is false.
     """
-    typed = with_types(function, types)
-    inner = _define(source, typed, checked, {})
-    parameters = [f"{_declared(source, type_)} p{k}" for k, type_ in enumerate(types)]
-    arguments = "".join(f", p{k}" for k in range(len(types)))
-    returns, body = "void", f"{inner}(fault{arguments});"
-    if typed.result:
-        returns = c_type(typed.result.type.dtype)
-        body = f"{returns} result = {{0}}; {inner}(fault{arguments}, &result); return result;"
-    name = f"call_{inner}"
-    head = f"FUNCTION {returns} {name}({', '.join(['int64 *fault', *parameters])})"
-    return source.helper(name, f"{head} {{\n  {body}\n}}")
+    parameters, body = _Writer(source, typed, checks, races).function()
+    name = f"user_{digest(parameters, body)}"
+    return source.helper(name, f"FUNCTION bool8 {name}({parameters}) {{\n{body}\n}}")
+
+
+def claims_type(type_: Type) -> ArrayOf:
+    assert isinstance(type_, ArrayOf)
+    return ArrayOf(CLAIM, type_.ndim)
 
 
 def array_value(
@@ -90,43 +96,28 @@ def _declared(source: Source, type_: Type) -> str:
     return f"{record_type(source, type_)} *"
 
 
-def _define(
-    source: Source, typed: t.TypedFunction, checked: bool, defined: dict[t.TypedFunction, str]
-) -> str:
-    if typed not in defined:
-        parameters, body = _Writer(source, typed, checked, defined).function()
-        name = f"user_{digest(parameters, body)}"
-        defined[typed] = source.helper(name, f"FUNCTION bool8 {name}({parameters}) {{\n{body}\n}}")
-    return defined[typed]
-
-
 class _Writer:
     def __init__(
-        self,
-        source: Source,
-        typed: t.TypedFunction,
-        checked: bool,
-        defined: dict[t.TypedFunction, str],
+        self, source: Source, typed: t.TypedFunction, checks: frozenset[int], races: Races
     ) -> None:
         self._source = source
         self._typed = typed
-        self._checked = checked
-        self._defined = defined
+        self._checks = checks
+        self._races = races
         self._locals: dict[str, str] = {}
-        self._loops: list[int] = []
+        self._labels: dict[str, list[int]] = {"break": [], "return": []}
 
     def function(self) -> tuple[str, str]:
         """Its parameters and its body. Variables are declared first, since `goto` may pass none."""
-        parameters = ["int64 *fault"]
-        for item in self._typed.parameters:
-            name = f"v{item.number}" if isinstance(item, t.Value) else self._read(item)
-            parameters.append(f"{_declared(self._source, item.type)} {name}")
-        if self._typed.result:
-            parameters.append(f"{c_type(self._typed.result.type.dtype)} *result")
-        body = self._block(self._typed.body)
+        source, typed, parameters = self._source, self._typed, ["int64 *fault"]
+        for item in typed.parameters:
+            parameters.append(f"{_declared(source, item.type)} {self._read(item)}")
+        for k in self._races.claimed:
+            parameters.append(f"{_declared(source, claims_type(typed.types[k]))} claims{k}")
+        body = f"{self._block(typed.body)}\n  return {self._read(typed.truth)};"
         by_type: dict[str, list[str]] = {}
         for name, type_ in self._locals.items():
-            by_type.setdefault(type_, []).append(name)
+            by_type.setdefault(type_, []).append(f"{name} = {{0}}")
         declarations = "".join(f"  {type_} {', '.join(v)};\n" for type_, v in by_type.items())
         return ", ".join(parameters), declarations + body
 
@@ -148,23 +139,26 @@ class _Writer:
         assert isinstance(record, Record)
         return f"p{item.path[0]}->f{list(dict(record.fields)).index(item.path[1])}"
 
-    def _place(self, place: t.Place) -> str:
-        name = self._read(place.reference)
+    def _place(self, place: t.Place, name: str | None = None) -> str:
+        name = name or self._read(place.reference)
         terms = [f"{self._read(at)} * {name}.stride{k}" for k, at in enumerate(place.positions)]
         return f"{name}.data[{' + '.join(terms)}]" if terms else name
 
     def _step(self, step: t.Step) -> Iterator[str]:
         match step:
-            case t.Apply() | t.Move() | t.Length() | t.Load():
+            case t.Apply() | t.Move() | t.Length():
                 yield f"{self._variable(step.target)} = {self._expression(step)};"
-            case t.Store(place, value):
-                yield f"{self._place(place)} = {self._read(value)};"
+            case t.Load() | t.Store():
+                yield from self._access(step)
             case t.Choose():
                 yield from self._choose(step)
             case t.Locate():
                 yield from self._locate(step)
-            case t.Invoke():
-                yield self._invoke(step)
+            case t.Check(fails, shown=shown) if self._is_checked(step):
+                yield self._fail_if(self._read(fails), step, *([shown] if shown else []))
+            case t.Inlined(label, body):
+                yield from self._left_by("return", label, body)
+                yield f"after{label}:;"
             case t.Branch(test, then, otherwise):
                 yield f"if ({self._read(test)}) {{\n{self._block(then)}"
                 yield f"}} else {{\n{self._block(otherwise)}\n}}" if otherwise else "}"
@@ -172,21 +166,50 @@ class _Writer:
                 yield from self._loop(step)
             case t.Jump(moves, to):
                 yield from (line for move in moves for line in self._step(move))
-                yield self._jump(to)
+                yield "continue;" if to == "continue" else f"goto after{self._labels[to][-1]};"
 
-    def _expression(self, step: t.Apply | t.Move | t.Length | t.Load) -> str:
+    def _left_by(self, jump: str, label: int, body: t.Block) -> Iterator[str]:
+        self._labels[jump].append(label)
+        yield self._block(body)
+        self._labels[jump].pop()
+
+    def _expression(self, step: t.Apply | t.Move | t.Length) -> str:
         match step:
             case t.Apply(_, ufunc, operands):
-                dtype = operands[0].type.dtype
-                return scalars.call(self._source, ufunc, dtype, *map(self._read, operands))
+                name = exact.function(self._source, ufunc)
+                name = name or scalars.function(self._source, ufunc, operands[0].type.dtype)
+                return f"{name}({', '.join(map(self._read, operands))})"
             case t.Move(target, value):
                 truncates = value.kind == "f" and target.kind in "iu"
                 cast = scalars.truncate if truncates else scalars.cast
                 return cast(self._source, self._read(value), value.type.dtype, target.type.dtype)
             case t.Length(_, array, axis):
                 return f"{self._read(array)}.length{axis}"
-            case t.Load(_, place):
-                return self._place(place)
+
+    def _is_checked(self, step: t.Step) -> bool:
+        return self._typed.site_of[id(step)] in self._checks
+
+    def _fail_if(self, test: str, step: t.Step, *shown: t.Value | t.Reference) -> str:
+        site = self._typed.site_of[id(step)]
+        record = record_fault(self._source, self._typed, site, *map(self._read, shown))
+        return f"if (__builtin_expect({test}, 0)) {{ {record} return 0; }}"
+
+    def _access(self, step: t.Load | t.Store) -> Iterator[str]:
+        """A cell that is summed reads as 0, so what is stored there is the amount to add."""
+        place, position = self._place(step.place), step.place.reference.path[0]
+        if position in self._races.claimed:
+            row, word = self._typed.parameters[0], self._place(step.place, f"claims{position}")
+            granted = claim(self._source, word, self._read(row), isinstance(step, t.Store))
+            yield self._fail_if(f"!{granted}", step, row)
+        is_summed = position in self._races.summed
+        if isinstance(step, t.Load):
+            yield f"{self._variable(step.target)} = {0 if is_summed else place};"
+        elif is_summed:
+            add = self._source.helper("ADD_ATOMICALLY", _ADD_ATOMICALLY)
+            word = f"uint{8 * step.place.type.dtype.itemsize}"
+            yield f"{add}(({word} *)&{place}, ({word}){self._read(step.value)});"
+        else:
+            yield f"{place} = {self._read(step.value)};"
 
     def _choose(self, step: t.Choose) -> Iterator[str]:
         target, position = self._variable(step.target), self._read(step.position)
@@ -204,29 +227,15 @@ class _Writer:
         index, length = self._read(step.index), self._read(step.length)
         wrapped = f"{index} < 0 ? {index} + {length} : " if step.wraps else ""
         yield f"{target} = {wrapped}{index};"
-        if self._checked:
-            fault = record_fault(self._source, self._typed.function, step.site, index, length)
-            yield f"if ((uint64){target} >= (uint64){length}) return {fault};"
-
-    def _invoke(self, step: t.Invoke) -> str:
-        name = _define(self._source, step.callee, self._checked, self._defined)
-        result = [f"&{self._variable(step.target)}"] if step.target else []
-        call = f"{name}({', '.join(['fault', *map(self._read, step.arguments), *result])})"
-        return f"if ({call}) return 1;" if self._checked else f"{call};"
-
-    def _jump(self, to: str) -> str:
-        if to != "return":
-            return "continue;" if to == "continue" else f"goto after{self._loops[-1]};"
-        result = self._typed.result
-        return f"*result = {self._read(result)}; return 0;" if result else "return 0;"
+        if self._is_checked(step):
+            test = f"(uint64){target} >= (uint64){length}"
+            yield self._fail_if(test, step, step.index, step.length)
 
     def _loop(self, loop: t.Loop) -> Iterator[str]:
         if unrolls(loop):
             yield self._source.helper("UNROLL_ON_GPU", _UNROLL_ON_GPU)
         yield self._opening(loop.range, f"k{loop.label}") if loop.range else "for (;;) {"
-        self._loops.append(loop.label)
-        yield self._block(loop.body)
-        self._loops.pop()
+        yield from self._left_by("break", loop.label, loop.body)
         yield "}"
         yield from (line for move in loop.exhausted for line in self._step(move))
         yield f"after{loop.label}:;"

@@ -1,41 +1,29 @@
 """Types expressions, and breaks them into steps in Python's order of evaluation."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from . import ir, library
-from .bounds import Bounds, limits
-from .builder import Builder, constant
+from . import bounds, ir, library
+from .builder import constant
+from .integers import as_int
 from .operators import operate
-from .typed import (
-    Block,
-    Branch,
-    Invoke,
-    Load,
-    Locate,
-    Object,
-    Place,
-    Reference,
-    Refused,
-    Signature,
-    TypedFunction,
-    Value,
-    describe,
-    scalar,
-)
-from .types import INT, ArrayOf, Record, Scalar
+from .paths import Paths, single
+from .typed import Load, Locate, Number, Object, Place, Reference, Refused, Value, describe, scalar
+from .types import INT, ROW, ArrayOf, Record, Scalar
 
 Variables = dict[str, Object | Refused]
 """A name that cannot be read maps to the reason."""
 
 
-class Expressions(Builder):
-    def __init__(
-        self, line: ir.Line, infer: Callable[[ir.Function, Signature], TypedFunction]
-    ) -> None:
+class Expressions(Paths, ABC):
+    def __init__(self, line: ir.Line) -> None:
         super().__init__(line)
         self.variables: Variables = {}
-        self._infer = infer
+
+    @abstractmethod
+    def inline(self, function: ir.Function, arguments: Sequence[Object]) -> Number:
+        """Writes out a call of another kernel."""
 
     def evaluate(self, node: ir.Node) -> Object:
         outer, self.line = self.line, node.line
@@ -43,13 +31,19 @@ class Expressions(Builder):
         self.line = outer
         return result
 
-    def number(self, node: ir.Node) -> Value:
+    def number(self, node: ir.Node) -> Number:
         return scalar(self.evaluate(node))
 
     def test(self, node: ir.Node) -> Value:
-        """Its truth alone, so that the operands of `and` and `or` need no common type."""
+        """Its truth alone, which has one type even if the operands of `and` and `or` do not."""
         if isinstance(node, ir.Logical):
-            return self._logical(node.is_and, self.test(node.left), partial(self.test, node.right))
+            right = partial(self.test, node.right)
+            return single(self._logical(node.is_and, self.test(node.left), right))
+        if isinstance(node, ir.Comparison):
+            outer, self.line = self.line, node.line
+            result = self._compare(self.number(node.operands[0]), node, 0, self.truth)
+            self.line = outer
+            return single(result)
         return self.truth(self.number(node))
 
     def _evaluate(self, node: ir.Node) -> Object:
@@ -65,61 +59,44 @@ class Expressions(Builder):
                 return tuple(map(self.evaluate, items))
             case ir.Operation(operator, operands):
                 return operate(self, operator, *map(self.number, operands))
-            case ir.Comparison(operators, operands):
-                return self._compare(self.number(operands[0]), operators, operands[1:])
+            case ir.Comparison(_, operands):
+                return self._compare(self.number(operands[0]), node, 0, self.settled)
             case ir.Not(operand):
-                return operate(self, "equal", self.test(operand), constant(False))
+                return self.negation(self.test(operand))
             case ir.Logical(is_and, left, right):
                 return self._logical(is_and, self.number(left), partial(self.number, right))
             case ir.Conditional(test, then, otherwise):
                 paths = partial(self.number, then), partial(self.number, otherwise)
-                return self._either(self.test(test), *paths)
+                return self.either(self.test(test), *paths)
             case ir.Index() | ir.Attribute():
                 part = self.part(node)
                 return self.load(part) if isinstance(part, Place) else part
         assert isinstance(node, ir.Call)
-        result = self.call(node)
-        if result is None:
-            raise Refused("this uses the result of a kernel that returns nothing")
-        return result
-
-    def _either(
-        self, test: Value, then: Callable[[], Value], otherwise: Callable[[], Value]
-    ) -> Value:
-        if test.constant is not None:
-            return then() if test.constant else otherwise()
-        paths: tuple[Block, Block] = [], []
-        self.block.append(Branch(test, *paths))
-        values = []
-        for path, compute in zip(paths, (then, otherwise), strict=True):
-            with self.into(path):
-                values.append(compute())
-        return self.merge(values, paths)
-
-    def _logical(self, is_and: bool, left: Value, right: Callable[[], Value]) -> Value:
-        paths = (right, lambda: left) if is_and else (lambda: left, right)
-        return self._either(self.truth(left), *paths)
-
-    def _compare(self, left: Value, operators: Sequence[str], rest: Sequence[ir.Node]) -> Value:
-        right = self.number(rest[0])
-        result = operate(self, operators[0], left, right)
-        if len(rest) == 1:
-            return result
-        return self._logical(True, result, partial(self._compare, right, operators[1:], rest[1:]))
-
-    def call(self, node: ir.Call) -> Value | None:
-        items = [self.evaluate(argument) for argument in node.arguments]
+        given = [self.evaluate(argument) for argument in node.arguments]
         if isinstance(node.callee, str):
-            return library.FUNCTIONS[node.callee].build(self, *items)
-        arguments = tuple(item if isinstance(item, Reference) else scalar(item) for item in items)
-        signature = tuple((a.type, a.bounds if isinstance(a, Value) else None) for a in arguments)
-        callee = self._infer(node.callee, signature)
-        target = callee.result and self.variable(callee.result.type, callee.result.bounds)
-        self.block.append(Invoke(target, callee, arguments))
-        return target
+            return library.FUNCTIONS[node.callee].build(self, *given)
+        return self.inline(node.callee, given)
+
+    def _logical(self, is_and: bool, left: Number, right: Callable[[], Number]) -> Number:
+        test = self.truth(left := self.settled(left))
+        if isinstance(left, Value) and left.kind == "b":
+            left = constant(not is_and, left.type)
+        paths = (right, lambda: left) if is_and else (lambda: left, right)
+        return self.either(test, *paths)
+
+    def _compare(
+        self, left: Number, node: ir.Comparison, link: int, finish: Callable[[Number], Number]
+    ) -> Number:
+        """A chain such as `a < b <= c`, from one of its links on."""
+        right = self.settled(self.number(node.operands[link + 1]))
+        result = finish(operate(self, node.operators[link], left, right))
+        if link + 1 == len(node.operators):
+            return result
+        return self._logical(True, result, partial(self._compare, right, node, link + 1, finish))
 
     def load(self, place: Place) -> Value:
-        target = self.variable(place.type)
+        is_row = place.type == ROW
+        target = self.variable(INT, bounds.LENGTH) if is_row else self.variable(place.type)
         self.block.append(Load(target, place))
         return target
 
@@ -128,35 +105,38 @@ class Expressions(Builder):
         base = self.evaluate(node.base)
         if isinstance(node, ir.Attribute):
             return self._attribute(base, node.name)
-        indices = [self.number(index) for index in node.indices]
-        for index in indices:
-            if index.kind not in "iu":
-                raise Refused(f"an index must be an integer, not {index.type}")
+        indices = [single(self.each(self._index, self.number(index))) for index in node.indices]
         if isinstance(base, tuple) and len(indices) == 1:
-            return self._item(base, indices[0], node.site)
+            return self._item(base, indices[0])
         if not (isinstance(base, Reference) and isinstance(base.type, ArrayOf)):
             raise Refused(f"cannot index {describe(base)} like this")
         if len(indices) != base.type.ndim:
             raise Refused(f"{base.type} takes one index an axis, not {len(indices)} in all")
         positions = tuple(
-            self._locate(index, library.length(self, base, axis), node.site)
+            self._locate(index, library.length(self, base, axis))
             for axis, index in enumerate(indices)
         )
         return Place(base, Scalar(base.type.dtype), positions, indices[0], node.line)
 
-    def _locate(self, index: Value, length: Value, site: int) -> Value:
-        if index.type.weak and not index.bounds.within(limits(INT.dtype)):
+    def _index(self, value: Value) -> Value:
+        if value.kind not in "iu":
+            raise Refused(f"an index must be an integer, not {value.type}")
+        return as_int(self, value)
+
+    def _locate(self, index: Value, length: Value) -> Value:
+        if index.constant is not None and not index.bounds.within(bounds.INT64):
             raise Refused(f"index {index.constant} is out of range for any array")
-        target = self.variable(INT, Bounds(0, 2**62))
-        self.block.append(Locate(target, self.cast(index, INT), length, index.bounds.low < 0, site))
+        target = self.variable(INT, bounds.LENGTH)
+        wraps = index.bounds.low < 0
+        self.block.append(Locate(target, index, length, wraps, self.checked, self.line))
         return target
 
-    def _item(self, items: tuple[Object, ...], index: Value, site: int) -> Object:
+    def _item(self, items: tuple[Object, ...], index: Value) -> Object:
         if index.constant is not None and -len(items) <= index.bounds.low < len(items):
             return items[index.bounds.low]
         if not items:
             raise Refused("cannot index an empty tuple")
-        return self._pick(items, self._locate(index, constant(len(items)), site))
+        return self._pick(items, self._locate(index, constant(len(items))))
 
     def _pick(self, items: Sequence[Object], position: Value) -> Object:
         rows = [item for item in items if isinstance(item, tuple)]
@@ -167,9 +147,9 @@ class Expressions(Builder):
         return tuple(self._pick(column, position) for column in zip(*rows, strict=True))
 
     def _attribute(self, base: Object, name: str) -> Place | Object:
+        if isinstance(base, Number) and name in ("real", "imag"):
+            return self.each(partial(self._component, name), base)
         match base:
-            case Value() if name in ("real", "imag"):
-                return self._component(base, name)
             case Reference(ArrayOf(ndim=ndim)) if name == "shape":
                 return tuple(library.length(self, base, axis) for axis in range(ndim))
             case Reference(Record(fields)):
@@ -183,9 +163,11 @@ class Expressions(Builder):
                 return Place(field, type_, (), None, self.line)
         raise Refused(f"{describe(base)} has no attribute {name!r} in a kernel")
 
-    def _component(self, value: Value, name: str) -> Value:
+    def _component(self, name: str, value: Value) -> Value:
         if value.kind == "c":
             real = Scalar(value.type.dtype.type().real.dtype, value.type.weak)
             return self.apply(name, real, value)
         type_ = INT if value.type.weak and value.kind == "b" else value.type
-        return self.cast(value if name == "real" else constant(0), type_)
+        if name == "imag":
+            return self.convert(constant(0), type_)
+        return value if value.type == type_ else self.convert(value, type_)

@@ -1,56 +1,57 @@
 """Types a function by following its statements.
 
 A name stands for the value last assigned to it, so it can change type. Where paths merge, a name
-whose values differ gets a variable of their common type. A loop's body is typed again until the
+whose values differ gets variables that hold any of them. A loop's body is typed again until the
 variables at its head have settled.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from ..errors import InputError
 from . import bounds, ir
 from .bounds import Bounds
-from .builder import constant
 from .expressions import Expressions, Variables
 from .operators import operate
+from .paths import is_fixed, single, variants
 from .typed import (
+    NOTHING,
     Block,
     Branch,
+    Inlined,
     Jump,
     Loop,
-    Move,
+    Mixed,
+    Number,
     Object,
     Place,
     Range,
     Reference,
     Refused,
-    Signature,
     Store,
     TypedFunction,
     Value,
     describe,
     scalar,
 )
-from .types import INT, Scalar
+from .types import INT, ROW, Scalar, Type
 
 _MAYBE_UNBOUND = Refused("may have no value here; give it one before the branch or loop")
 
 
-def infer(function: ir.Function, signature: Signature) -> TypedFunction:
-    return _infer(function, function.origin, signature)
+def infer(function: ir.Function, types: tuple[Type, ...]) -> TypedFunction:
+    return _infer(function, function.origin, types)
 
 
 @lru_cache(maxsize=1024)
-def _infer(function: ir.Function, origin: str, signature: Signature) -> TypedFunction:
-    statements = _Statements(function.line, infer)
-    try:
-        return statements.function(function, signature)
-    except Refused as refusal:
-        raise statements.line.error(refusal) from None
-    except InputError as error:
-        raise InputError(f"{error}\n  called from {statements.line}") from None
+def _infer(function: ir.Function, origin: str, types: tuple[Type, ...]) -> TypedFunction:
+    statements = _Statements(function.line)
+    parameters = tuple(map(statements.parameter, range(len(types)), types))
+    result = statements.body_of(function, parameters)
+    returns = frozenset(value.type for value in variants(result).values())
+    truth = statements.truth(result)
+    return TypedFunction(function, types, parameters, statements.block, returns, truth)
 
 
 @dataclass
@@ -68,27 +69,41 @@ class _Jumps:
 
 
 class _Statements(Expressions):
-    def function(self, function: ir.Function, signature: Signature) -> TypedFunction:
-        if len(signature) != len(function.parameters):
-            names = function.parameters
-            expected = f"{len(names)} argument{'s' * (len(names) != 1)} ({', '.join(names)})"
-            raise Refused(f"{function.name} takes {expected}, not {len(signature)}")
-        parameters = tuple(
-            Value(type_, next(self.numbers), known or bounds.limits(type_.dtype))
-            if isinstance(type_, Scalar)
-            else Reference(type_, (position,))
-            for position, (type_, known) in enumerate(signature)
-        )
-        self.variables = dict(zip(function.parameters, parameters, strict=True))
+    def __init__(self, line: ir.Line) -> None:
+        super().__init__(line)
         self._jumps = _Jumps()
-        self._returns: list[tuple[Value | None, Block]] = []
-        self._run([*function.body, ir.Return(None, line=function.line)])
-        result = None
-        if any(value for value, _ in self._returns):
-            self.line = function.line
-            values = [value or constant(False) for value, _ in self._returns]
-            result = self.merge(values, [path for _, path in self._returns])
-        return TypedFunction(function, signature, parameters, self.block, result)
+        self._returns: list[tuple[Number, Block]] = []
+
+    def parameter(self, position: int, type_: Type) -> Value | Reference:
+        if not isinstance(type_, Scalar):
+            return Reference(type_, (position,))
+        return self.variable(INT, bounds.LENGTH) if type_ == ROW else self.variable(type_)
+
+    def inline(self, function: ir.Function, arguments: Sequence[Object]) -> Number:
+        outer = self.line, self.variables, self._returns, self.checked
+        try:
+            result = self.body_of(function, arguments)
+        except InputError as error:
+            raise InputError(f"{error}\n  called from {outer[0]}") from None
+        self.line, self.variables, self._returns, self.checked = outer
+        return result
+
+    def body_of(self, function: ir.Function, arguments: Sequence[Object]) -> Number:
+        names = function.parameters
+        if len(arguments) != len(names):
+            expected = f"{len(names)} argument{'s' * (len(names) != 1)} ({', '.join(names)})"
+            raise function.line.error(f"{function.name} takes {expected}, not {len(arguments)}")
+        self.variables, self._returns = dict(zip(names, arguments, strict=True)), []
+        self.checked = self.checked and function.checked
+        call = Inlined(next(self.numbers), [])
+        self.block.append(call)
+        try:
+            with self.into(call.body):
+                self._run([*function.body, ir.Return(None, line=function.line)])
+        except Refused as refusal:
+            raise self.line.error(refusal) from None
+        items = [item for item, _ in self._returns] or [NOTHING]
+        return items[0] if len(items) == 1 else self.merge(items, [p for _, p in self._returns])
 
     def _run(self, body: Sequence[ir.Node]) -> bool:
         """Returns whether its end can be reached."""
@@ -97,8 +112,6 @@ class _Statements(Expressions):
     def _statement(self, node: ir.Node) -> bool:
         self.line = node.line
         match node:
-            case ir.Assign((), ir.Call() as call):
-                self.call(call)
             case ir.Assign(targets, value):
                 item = self.evaluate(value)
                 for target in targets:
@@ -118,9 +131,8 @@ class _Statements(Expressions):
             case ir.Continue():
                 self._jumps.repeats.append(_Edge(self._jump("continue"), self.variables))
             case ir.Return(result):
-                self._returns.append(
-                    (self.number(result) if result else None, self._jump("return"))
-                )
+                returned = self.number(result) if result else NOTHING
+                self._returns.append((returned, self._jump("return")))
         return not isinstance(node, ir.Break | ir.Continue | ir.Return)
 
     def _jump(self, to: str) -> Block:
@@ -148,8 +160,10 @@ class _Statements(Expressions):
             raise Refused("a unit's id is read-only")
         return place
 
-    def _store(self, place: Place, value: Value) -> None:
-        self.block.append(Store(place, self.cast(value, Scalar(place.type.dtype))))
+    def _store(self, place: Place, item: Number) -> None:
+        """NumPy lets its own integers wrap on their way into an unsigned array, but no other."""
+        dtype = place.type.dtype
+        self.block.append(Store(place, self.cast_each(item, Scalar(dtype), dtype.kind == "i")))
 
     def _if(self, node: ir.If) -> bool:
         test = self.test(node.test)
@@ -224,33 +238,32 @@ class _Statements(Expressions):
             except Refused as refusal:
                 grown[name] = refusal
                 continue
-            if name not in head or (new.type, new.bounds) != (old.type, old.bounds):
-                known = bounds.widened(old.bounds, new.bounds, new.type.dtype)
-                grown[name] = self.variable(new.type, known)
+            if name not in head or _shape(new) != _shape(old):
+                grown[name] = _widened(old, new)
         return grown
 
     def _enter(self, head: Variables, edge: _Edge) -> None:
         """Sets the variables at a loop's head, through copies because they may swap values."""
-        moves = []
+        copies = []
         with self.into(edge.block):
             for name, target in head.items():
-                if isinstance(target, Value):
-                    value, copy = edge.variables[name], self.variable(target.type)
-                    assert isinstance(value, Value)
-                    self.block.append(Move(copy, self.cast(value, target.type)))
-                    moves.append(Move(target, copy))
-        edge.block += moves
+                if isinstance(target, Value | Mixed):
+                    (item,) = _numbers([edge.variables[name]])
+                    copies.append((target, self.merge([item], [edge.block])))
+            for target, copy in copies:
+                self.assign(target, copy)
+
+    def _range_argument(self, value: Value) -> Value:
+        if value.kind not in "iu" and not (value.kind == "b" and value.type.weak):
+            raise Refused(f"range takes integers, not {value.type}")
+        return self.cast(value, INT)
 
     def _range(self, node: ir.For) -> Range:
         arguments = [self.number(argument) for argument in node.range]
-        for value in arguments:
-            if value.kind not in "iu" and not (value.kind == "b" and value.type.weak):
-                raise Refused(f"range takes integers, not {value.type}")
-            if value.type.weak and not value.bounds.within(bounds.limits(INT.dtype)):
-                raise Refused(f"{value.constant} does not fit a kernel's int")
-        start, stop, step = (self.cast(value, INT) for value in arguments)
+        start, stop, step = (single(self.each(self._range_argument, item)) for item in arguments)
         if step.constant == 0 and isinstance(node.range[2], ir.Constant):
             raise Refused("the step of a range cannot be 0")
+        self.check(self.is_zero(step), ValueError, "the step of a range cannot be 0")
         known = bounds.union([start.bounds, stop.bounds])
         if step.bounds.low > 0:
             known = Bounds(start.bounds.low, max(start.bounds.low, stop.bounds.high - 1))
@@ -262,14 +275,33 @@ class _Statements(Expressions):
         return Range(self.variable(INT, known), start, stop, step, trips)
 
 
-def _numbers(items: Sequence[Object | Refused]) -> list[Value]:
+def _numbers(items: Sequence[Object | Refused]) -> list[Number]:
     for item in items:
         if isinstance(item, Refused):
             raise Refused(*item.args)
-    values = [item for item in items if isinstance(item, Value)]
+    values = [item for item in items if isinstance(item, Number)]
     if len(values) < len(items):
         raise Refused("depends on the path taken, which only a number may")
     return values
+
+
+def _shape(item: Number) -> list[object]:
+    """All that the code which uses it depends on. Equal constants may differ in their type."""
+    return [
+        (tag, repr(value.constant) if is_fixed(value) else (value.type, value.bounds))
+        for tag, value in variants(item).items()
+    ]
+
+
+def _widened(old: Number, new: Value | Mixed) -> Value | Mixed:
+    earlier = variants(old)
+    each = tuple(
+        replace(value, bounds=bounds.widened(earlier[tag].bounds, value.bounds, value.type.dtype))
+        if tag in earlier and not is_fixed(value)
+        else value
+        for tag, value in variants(new).items()
+    )
+    return Mixed(new.tag, each) if isinstance(new, Mixed) else each[0]
 
 
 def _never_empty(range_: Range) -> bool:

@@ -87,8 +87,6 @@ class Conditional(Node):
 class Index(Node):
     base: Node
     indices: tuple[Node, ...]
-    site: int
-    """Tells it from the function's other indexings, in a fault."""
 
 
 @dataclass(frozen=True)
@@ -163,10 +161,12 @@ class Function:
     parameters: tuple[str, ...]
     body: tuple[Node, ...]
     line: Line
+    checked: bool
+    """Whether it, and the kernels that it calls, check what cannot be proved as they run."""
 
     @cached_property
     def digest(self) -> str:
-        return digest(self.name, self.parameters, self.body)
+        return digest(self.name, self.parameters, self.body, self.checked)
 
     @cached_property
     def origin(self) -> str:

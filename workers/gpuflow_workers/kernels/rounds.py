@@ -22,6 +22,7 @@ from ..ctext.source import Grid, Routine, Source, c_type
 from .analysis import Summary
 from .arguments import Form, Strided, Words
 from .emit import define, record_type
+from .typed import TypedFunction
 from .types import ArrayOf
 from .units import Recipe, Scratch
 
@@ -79,7 +80,9 @@ class Signature:
     recipe: Recipe
     fields: tuple[tuple[str, Form], ...]
     shared: tuple[Form, ...]
-    checked: bool
+    typed: TypedFunction
+    checks: frozenset[int]
+    """The sites of those that the step must make."""
     interleaved: bool
     """Whether neighbouring slots' scratch is interleaved, as a GPU's loads want it."""
 
@@ -200,20 +203,13 @@ class _Kernel:
 
     def _take_steps(self) -> None:
         source, signature = self._source, self._signature
-        shared = tuple(form.type for form in signature.shared)
-        types = (signature.recipe.record(signature.arrays), *shared)
-        step = define(source, signature.recipe.step, types, signature.checked)
+        step = define(source, signature.typed, signature.checks)
         fault = self._tally(Tally.FAULT)
         arguments = ", ".join([f"&{fault}", "&unit", *map(self._words.value, signature.shared)])
-        call = f"{step}({arguments})"
-        returns = signature.summary.returns
-        again = (
-            scalars.cast(source, call, returns.dtype, np.dtype(bool)) if returns else f"({call}, 0)"
-        )
         source.write(f"""
             const int allowed = LESSER(steps, {self._settings.max_steps} - before);
             int ran = 0, again;
-            do again = {again}; while (++ran < allowed && again);
+            do again = {step}({arguments}); while (++ran < allowed && again);
         """)
 
     def _report_if_stuck(self) -> None:

@@ -1,20 +1,21 @@
 """A kernel once it has met its arguments' types: one operation a step, each on one dtype.
 
-A `Value` is set by one step, unless it stands where paths merge. Then each path sets it.
+The kernels that it calls are written out in place. A `Value` is set by one step, unless it stands
+where paths merge. Then each path sets it.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from .bounds import UNKNOWN, Bounds
-from .ir import Function, Line
-from .types import Scalar, Type
+from .ir import Function, Line, digest
+from .types import NONE, Scalar, Type
 
 Path = tuple[int] | tuple[int, str]
 """An argument's position, and then the field if it is a record."""
-Signature = tuple[tuple[Type, Bounds | None], ...]
 
 
 class Refused(Exception):
@@ -42,6 +43,28 @@ class Value:
         return bool(self.bounds.low) if self.kind == "b" else self.bounds.low
 
 
+NOTHING = Value(NONE)
+
+
+@dataclass(frozen=True, eq=False)
+class Mixed:
+    """A number whose type depends on the path taken. Only the variant that `tag` names is set."""
+
+    tag: Value
+    variants: tuple[Value, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Unchecked:
+    """An int that may have outgrown 64 bits, which does not matter if it is masked next."""
+
+    low_bits: Value
+    bounds: Bounds
+    """They hold if the checks pass."""
+    checks: tuple[Check, ...]
+    """To be made wherever its whole value is used."""
+
+
 @dataclass(frozen=True, eq=False)
 class Reference:
     """An array, a record or a record's field."""
@@ -50,15 +73,20 @@ class Reference:
     path: Path
 
 
-Object = Value | Reference | tuple["Object", ...]
+Number = Value | Mixed | Unchecked
+Object = Number | Reference | tuple["Object", ...]
 
 
 def describe(item: Object) -> str:
-    return "a tuple" if isinstance(item, tuple) else str(item.type)
+    if isinstance(item, Mixed):
+        return " or ".join(map(describe, item.variants))
+    if isinstance(item, Unchecked):
+        return "int"
+    return "a tuple" if isinstance(item, tuple) else "None" if item is NOTHING else str(item.type)
 
 
-def scalar(item: Object) -> Value:
-    if not isinstance(item, Value):
+def scalar(item: Object) -> Number:
+    if not isinstance(item, Number):
         raise Refused(f"expected a number, not {describe(item)}")
     return item
 
@@ -94,13 +122,25 @@ class Length:
 
 @dataclass
 class Locate:
-    """Turns an index into a position from 0, or a fault."""
+    """Turns an index into a position from 0. If `checked`, one out of range is a fault."""
 
     target: Value
     index: Value
     length: Value
     wraps: bool
-    site: int
+    checked: bool
+    line: Line
+
+
+@dataclass
+class Check:
+    """A fault, if `fails` is true. The `reason` has a {} for the value that is `shown`."""
+
+    fails: Value
+    error: type[Exception]
+    reason: str
+    line: Line
+    shown: Value | None = None
 
 
 @dataclass
@@ -127,10 +167,11 @@ class Store:
 
 
 @dataclass
-class Invoke:
-    target: Value | None
-    callee: TypedFunction
-    arguments: tuple[Value | Reference, ...]
+class Inlined:
+    """The body of a call, which each of its returns leaves."""
+
+    label: int
+    body: Block
 
 
 @dataclass
@@ -179,9 +220,10 @@ Step = (
     | Choose
     | Length
     | Locate
+    | Check
     | Load
     | Store
-    | Invoke
+    | Inlined
     | Branch
     | Loop
     | Jump
@@ -193,10 +235,27 @@ Block = list[Step]
 @dataclass(eq=False)
 class TypedFunction:
     function: Function
-    signature: Signature
+    types: tuple[Type, ...]
     parameters: tuple[Value | Reference, ...]
     body: Block
-    result: Value | None
+    returns: frozenset[Scalar]
+    truth: Value
+    """Of what it returns, which is all that a queue or a launch asks."""
+
+    @cached_property
+    def sites(self) -> list[Step]:
+        """All its steps. A fault names one by its place here."""
+        return list(steps(self.body))
+
+    @cached_property
+    def site_of(self) -> dict[int, int]:
+        """By the id of a step."""
+        return {id(step): site for site, step in enumerate(self.sites)}
+
+    @cached_property
+    def mark(self) -> int:
+        """Tells it from other kernels in a fault. It is never 0."""
+        return int(digest(self.function.digest, self.types)[:15], 16) | 1
 
 
 def blocks_in(step: Step) -> tuple[Block, ...]:
@@ -205,6 +264,8 @@ def blocks_in(step: Step) -> tuple[Block, ...]:
             return step.then, step.otherwise
         case Loop():
             return step.body, step.exhausted
+        case Inlined():
+            return (step.body,)
         case Jump():
             return (step.moves,)
     return ()

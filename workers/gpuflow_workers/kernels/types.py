@@ -28,6 +28,11 @@ class Scalar:
 
 
 @dataclass(frozen=True)
+class Row(Scalar):
+    """An int that numbers a row, and so is neither negative nor huge."""
+
+
+@dataclass(frozen=True)
 class ArrayOf:
     dtype: np.dtype
     ndim: int
@@ -51,6 +56,11 @@ Type = Scalar | ArrayOf | Record
 
 BOOL, INT, FLOAT, COMPLEX = (Scalar(np.dtype(code), weak=True) for code in ("?", "i8", "f8", "c16"))
 WEAK = {bool: BOOL, int: INT, float: FLOAT, complex: COMPLEX}
+ROW = Row(INT.dtype, weak=True)
+UNSIGNED = Scalar(np.dtype(np.uint64), weak=True)
+"""An int that is not negative, and may need all 64 bits."""
+NONE = Scalar(np.dtype(object))
+"""Of what a kernel gives when it returns nothing."""
 
 
 def scalar_type(value: object) -> Scalar | None:

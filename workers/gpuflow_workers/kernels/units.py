@@ -9,13 +9,14 @@ import numpy as np
 from ..errors import Error, InputError
 from ..settings import whole_number
 from ..splits import MOST_ROWS
-from .analysis import Summary, analyse
+from .analysis import Summary, analyse, with_types
 from .arguments import supported_dtype
 from .ir import Function
-from .types import INT, ArrayOf, Record, Scalar, Type
+from .typed import TypedFunction
+from .types import ROW, ArrayOf, Record, Scalar, Type
 
 _WORD = np.dtype(np.int64)
-OWN_FIELDS = {"id": INT, "_seed": Scalar(_WORD), "_draws": Scalar(_WORD)}
+OWN_FIELDS = {"id": ROW, "_seed": Scalar(_WORD), "_draws": Scalar(_WORD)}
 MAX_STEPS = 1_000_000
 
 
@@ -63,6 +64,9 @@ class Recipe:
         }
         vectors = {vector.name: ArrayOf(vector.dtype, 1) for vector in self.scratch}
         return Record(tuple((OWN_FIELDS | rows | vectors).items()))
+
+    def typed(self, fields: Mapping[str, ArrayOf], shared: tuple[Type, ...]) -> TypedFunction:
+        return with_types(self.step, (self.record(fields), *shared))
 
     def summary(self, fields: Mapping[str, ArrayOf], shared: tuple[Type, ...]) -> Summary:
         summary = analyse(self.step, (self.record(fields), *shared))
