@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,15 +14,22 @@ from .engine.engine import Engine, backend_of, current_engine
 from .graph.constructors import new_matrix
 from .graph.matrix import Matrix
 
+if TYPE_CHECKING:
+    from .io.edge_parts import EdgeParts
+
 
 class Edges:
     """A graph's adjacency `matrix`, and the ids of its `nodes`, as `gf.read_edges` gives them."""
 
-    def __init__(self, matrix: Matrix, engine: Engine, lazy_nodes: Any) -> None:
+    def __init__(self, matrix: Matrix, engine: Engine, parts: "EdgeParts") -> None:
         self.matrix = matrix
         """`matrix[i, j]` is the edge from `nodes[i]` to `nodes[j]`."""
+        self.weighted = parts.weighted
+        """Whether the entries are weights from the files. Otherwise each is 1."""
+        self.unused_columns = parts.unused
+        """The columns that were not read, as `weight` would name them."""
         self._engine = engine
-        self._lazy_nodes = lazy_nodes
+        self._lazy_nodes = parts.nodes
 
     def __repr__(self) -> str:
         return f"<gpuflow.Edges with {self.matrix.shape[0]:,} .nodes and their .matrix>"
@@ -50,11 +57,12 @@ def read_edges(
     separator: str | None = None,
     skip_rows: int | None = None,
 ) -> Edges:
-    """Reads an edge list in text, Parquet or Matrix Market: a file, a glob, a folder or a list.
+    """Reads an edge list in text, Parquet or a matrix's format: a file, glob, folder or list.
 
     Columns go by name or by position; the default is the first two. Repeated edges count once,
     or have their weights summed. In text, the `separator` and any titles are found from the
-    contents unless given; `skip_rows` counts the lines above the table.
+    contents unless given; `skip_rows` counts the lines above the table. A header that declares
+    the graph undirected or bipartite is obeyed.
 
     >>> import pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -67,7 +75,7 @@ def read_edges(
     """
     # These import pandas, Arrow and Dask's arrays.
     from .graph.dask_sources import store_triples
-    from .io.edge_parts import EdgeParts, read_edge_parts
+    from .io.edge_parts import read_edge_parts
 
     engine = current_engine()
     backend = backend_of(engine)
@@ -83,9 +91,9 @@ def read_edges(
         scheduler=backend if backend.client else backend.scheduler,
     )
 
-    def store(parts: EdgeParts | None = None) -> Stored:
+    def store(parts: "EdgeParts | None" = None) -> Stored:
         parts = parts or read()
         return store_triples(parts.chunks, (parts.count, parts.count), dtype=np.float64)
 
     parts = read()
-    return Edges(new_matrix(store, parts=parts), engine, parts.nodes)
+    return Edges(new_matrix(store, parts=parts), engine, parts)

@@ -23,6 +23,12 @@ GPU_FORMATS = {"gpuflow.cpu.slice-height": 32}
 QUICK_CC = f"""sh -c 'exec {os.environ.get("CC") or "cc"} "$@" -O0' cc"""
 _STARTING_WORKERS = ("test_dask", "test_partition", "test_streams", "test_transports")
 
+# The tests of S3 have their own server. No process may look for an account or a metadata service.
+for _name in [name for name in os.environ if name.startswith("AWS_")]:
+    del os.environ[_name]
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["AWS_CONFIG_FILE"] = os.environ["AWS_SHARED_CREDENTIALS_FILE"] = os.devnull
+
 # Or a cluster closes a nanny whose worker is away at that time after an earlier loss.
 dask.config.set({"distributed.deploy.lost-worker-timeout": "1 day"})
 if why_no_cuda():  # a forked worker starts in a tenth of the time, but not in its own environment

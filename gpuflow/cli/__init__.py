@@ -10,6 +10,7 @@ from typing import NoReturn
 from gpuflow_workers import __version__
 from gpuflow_workers.errors import Error, WorkerLost
 
+from ..io.urls import redact
 from . import eigs, info, pagerank, solve
 
 BAD_INPUT, FAILED, INTERRUPTED, CLOSED_PIPE = 2, 3, 130, 141
@@ -17,7 +18,7 @@ BAD_INPUT, FAILED, INTERRUPTED, CLOSED_PIPE = 2, 3, 130, 141
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(BAD_INPUT, f"{self.prog}: {message} (see --help)\n")
+        self.exit(BAD_INPUT, f"{self.prog}: {redact(message)} (see --help)\n")
 
 
 def _show_warning(message: Warning | str, *source: object, **more: object) -> None:

@@ -15,6 +15,7 @@ from ..bars import progress
 from ..engine.engine import DEVICES, Engine, configured_device
 from ..engine.titles import job
 from ..io.output import check_not_input, check_output
+from ..io.urls import Redacted
 from ..linalg import Info
 
 
@@ -25,10 +26,10 @@ def positive(text: str) -> int:
 
 
 def file_name(text: str) -> str:
-    """An unset shell variable must not pass for an option that was left out."""
-    if not text:
+    """A path or URL, which can be shown anywhere: only the readers see a URL's secrets."""
+    if not text:  # An unset shell variable must not pass for an option that was left out.
         raise argparse.ArgumentTypeError("the name is empty")
-    return text
+    return Redacted(text)
 
 
 def add_layout_arguments(parser: argparse.ArgumentParser, table: str) -> None:

@@ -13,12 +13,12 @@ def notes_on(nodes: np.ndarray) -> Iterator[str]:
     import pandas as pd
 
     ids = pd.Series(nodes, dtype="string[pyarrow]")
-    plain = ids.str.normalize("NFKC").str.lower().str.rstrip(".")
+    plain = ids.str.normalize("NFKC").str.lower().str.strip().str.rstrip(".")
     if (repeats := plain[plain.duplicated()]).size:
         one, other = ids[plain == repeats.iloc[0]].iloc[:2]
         yield (
-            f"{len(repeats):,} id(s) differ from another only in letter case, width or a final "
-            f"point, and are separate nodes, such as {one!r:.40} and {other!r:.40}"
+            f"{len(repeats):,} id(s) differ from another only in letter case, width, spaces or a "
+            f"final point, and are separate nodes, such as {one!r:.40} and {other!r:.40}"
         )
     formatted = plain.str.fullmatch(_FORMATTED_INTEGER)
     if formatted.any() and (formatted | plain.str.fullmatch(r"-?\d+")).all():

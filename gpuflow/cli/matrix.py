@@ -10,13 +10,15 @@ from ..graph.constructors import csr
 from ..graph.matrix import Matrix
 from ..io.matrices import read_matrix
 from ..linalg.operators import as_operator, is_hermitian
-from .common import open_engine
+from .common import file_name, open_engine
 
 GALLERY = "gallery:"
 
 
 def add_matrix_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("matrix", metavar="MATRIX", help="a file, or gallery:poisson2d:1024")
+    parser.add_argument(
+        "matrix", type=file_name, metavar="MATRIX", help="a file, or gallery:poisson2d:1024"
+    )
 
 
 @contextmanager

@@ -21,6 +21,7 @@ from .common import (
     add_layout_arguments,
     add_shared_arguments,
     check_out,
+    file_name,
     open_engine,
     positive,
     report,
@@ -29,12 +30,15 @@ from .common import (
 from .ids import notes_on
 from .matrix import GALLERY
 
+_NAMED_COLUMNS = 5
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "edges",
+        type=file_name,
         metavar="EDGES",
-        help="text, Parquet or Matrix Market, as a file, a folder or a glob; or gallery:rmat:16",
+        help="text, Parquet or a matrix, as a file, a folder or a glob; or gallery:rmat:16",
     )
     for name, default in (("source", "the first"), ("target", "the second"), ("weight", "none")):
         help_ = f"a column's name, or its position from 0 (default: {default})"
@@ -59,7 +63,7 @@ def run(arguments: argparse.Namespace) -> int:
     require_settings(arguments.alpha, arguments.tol)
     check_out(arguments.out, arguments.edges)
     with open_engine(arguments) as engine:
-        matrix, nodes = _graph(arguments)
+        matrix, nodes, weighted, unused = _graph(arguments)
         seeds = arguments.seed and {_row_of(seed, nodes): 1 for seed in arguments.seed}
         for note in notes_on(nodes):
             print(f"gpuflow: note: {note}", file=sys.stderr)
@@ -75,8 +79,8 @@ def run(arguments: argparse.Namespace) -> int:
     best = np.argsort(-scores, kind="stable")[: arguments.top]
     top = list(zip(nodes[best].tolist(), scores[best].tolist(), strict=True))
     if not arguments.json:
-        print(f"{len(nodes):,} nodes, {matrix.nnz:,} directed edges")
-    report(arguments, engine, info, seconds, top=top)
+        print(f"{len(nodes):,} nodes, {matrix.nnz:,} directed edges{_weighting(weighted, unused)}")
+    report(arguments, engine, info, seconds, weighted=weighted, unused_columns=unused, top=top)
     if not arguments.json:
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
         for node, score in top:
@@ -84,24 +88,34 @@ def run(arguments: argparse.Namespace) -> int:
     return 0 if info.converged else 1
 
 
-def _graph(arguments: argparse.Namespace) -> tuple[Matrix, np.ndarray]:
-    """The adjacency matrix and the ids of its rows."""
+def _weighting(weighted: bool, unused: list[str]) -> str:
+    """A column of weights that was not asked for would otherwise be left out in silence."""
+    if weighted or not unused:
+        return ", weighted" * weighted
+    names = ", ".join(f"{name!r:.40}" for name in unused[:_NAMED_COLUMNS])
+    more = f" or {len(unused) - _NAMED_COLUMNS:,} more" * (len(unused) > _NAMED_COLUMNS)
+    return f", unweighted; --weight can choose the column {names}{more}"
+
+
+def _graph(arguments: argparse.Namespace) -> tuple[Matrix, np.ndarray, bool, list[str]]:
+    """The adjacency matrix, the ids of its rows, whether it has weights, and the unused columns."""
     names = ("source", "target", "weight", "separator", "skip_rows")
     options = {name: getattr(arguments, name) for name in names}
     if not arguments.edges.startswith(GALLERY):
         edges = read_edges(arguments.edges, directed=not arguments.undirected, **options)
-        return edges.matrix, edges.nodes
+        return edges.matrix, edges.nodes, edges.weighted, edges.unused_columns
     if arguments.undirected or any(value is not None for value in options.values()):
         raise InputError(f"{arguments.edges} is not a file, so it takes no option that reads one")
     matrix = gallery.by_name(arguments.edges.removeprefix(GALLERY))
-    return matrix, np.arange(matrix.shape[0])
+    return matrix, np.arange(matrix.shape[0]), False, []
 
 
 def _row_of(seed: str, nodes: np.ndarray) -> int:
     numbered = nodes.dtype.kind == "i"
     if not numbered or re.fullmatch(r"0|-?[1-9][0-9]{0,18}", seed):
-        node = int(seed) if numbered else as_id(seed)
-        row = bisect_left(nodes, node)
-        if row < len(nodes) and nodes[row] == node:
-            return row
+        # Parquet's ids are as they were stored, and those of text are normalised.
+        for node in [int(seed)] if numbered else [seed, as_id(seed)]:
+            row = bisect_left(nodes, node)
+            if row < len(nodes) and nodes[row] == node:
+                return row
     raise InputError(f"--seed {seed!r} is not a node of the graph")

@@ -12,14 +12,6 @@ from gpuflow.io.contents import BINARY_COPIES
 from gpuflow.io.limits import require_fits
 
 
-def is_npy(data: bytes) -> bool:
-    return data.startswith(npy.MAGIC_PREFIX)
-
-
-def is_npz(data: bytes) -> bool:
-    return data.startswith(b"PK\x03\x04")
-
-
 def check_npy(stream: IO[bytes], size: float = math.inf) -> int:
     """The bytes that the header accounts for, in a stream of `size` bytes."""
     first_version = npy.read_magic(stream) == (1, 0)

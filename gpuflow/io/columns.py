@@ -37,6 +37,15 @@ class Choice(NamedTuple):
     def names(self) -> list[str]:
         return [self.first[k].strip() for k in self.positions.values()]
 
+    def unused(self) -> list[str]:
+        """The other columns, as `weight` would name them."""
+        others = (k for k, cell in enumerate(self.first) if cell.strip())
+        return [
+            self.first[k].strip() if self.header else str(k)
+            for k in others
+            if k not in self.positions.values()
+        ]
+
 
 def choose(table: pd.DataFrame, chosen: Chosen, starts_here: bool) -> Choice:
     """Judges by the first row of a table and the `HEADER_SAMPLE` rows below it.
@@ -80,6 +89,28 @@ def by_name(names: list[str], chosen: Chosen) -> dict[str, int]:
             f"the source would be {names[0]!r} of {names}, which may number the rows; {_CHOOSE}"
         )
     return positions
+
+
+def names_both_ends(names: list[str], chosen: Chosen) -> bool:
+    """Whether the order of the columns has no say in which are the source and the target."""
+    if not chosen.keys() & ROLE_NAMES:
+        return _has_usual_names(names)
+    return all(
+        is_name(chosen[role], names) if role in chosen else _usual(role, names)
+        for role in ROLE_NAMES
+    )
+
+
+def displaced(keys: list[str], names: list[str] | None) -> ValueError:
+    """A column that became folders such as u=7 has left the file, and the others moved up."""
+    if names:
+        advice = f"{flags(source=..., target=...)} by name, from {names}"
+    else:
+        advice = f"{flags(source=0, target=1)} if the file holds both ends, or add a header"
+    return ValueError(
+        f"the column {keys[0]!r} is in the folders' names, so the first two in the file "
+        f"may not be the source and the target; give {advice}"
+    )
 
 
 def is_header(chosen: Chosen, cells: list[str]) -> bool:
@@ -245,5 +276,5 @@ def _check_not_counted(rows: pd.DataFrame) -> None:
 
 def check_not_repeated(choice: Choice, rows: pd.DataFrame) -> None:
     """Files that were joined end to end repeat their header, which would pass for an edge."""
-    for line in rows.index[(rows.to_numpy() == choice.first).all(axis=1)][:1]:
+    for line in rows.index[(rows.to_numpy() == choice.first[: rows.shape[1]]).all(axis=1)][:1]:
         raise LineError(line, " repeats the header; remove it, or rename the columns")

@@ -1,6 +1,5 @@
 """Reads an edge list from Parquet, some row groups at a time."""
 
-import re
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -12,10 +11,11 @@ import pyarrow.parquet as pq
 
 from gpuflow.io import columns, parts, spelling
 from gpuflow.io.columns import Choice, Chosen
+from gpuflow.io.contents import Span
 from gpuflow.io.files import LineError, flags
 from gpuflow.io.limits import require_fits
-from gpuflow.io.listing import File
-from gpuflow.io.parts import ROLES, Notes, Part, Span
+from gpuflow.io.parts import Notes, Part
+from gpuflow.io.storage import File
 
 BYTES_PER_ROW = 16
 """Two ids. The size in the file says little, since runs and dictionaries shrink it."""
@@ -30,28 +30,59 @@ class ParquetReader:
     choice: Choice
     spans: list[Span]
     """In row groups."""
+    ranges: dict[str, range]
+    """The levels of a pandas index that are stored only as their start, stop and step."""
     lines_above: int = 0
 
     def read(self, span: Span) -> Part:
         names = [self.choice.first[k] for k in self.choice.positions.values()]
-        with self.file.open() as file:
+        with self.file.open(seeking=True) as file:
+            metadata = pq.read_metadata(file)
+            fields = metadata.schema.to_arrow_schema().names
+            stored = [name for name in names if name in fields]
             # As dictionaries, a long id that many rows share takes its memory once.
             # If Arrow's own threads read a Python file, the interpreter can hang at its exit.
-            parquet = pq.ParquetFile(file, read_dictionary=names[:2], pre_buffer=False)
+            parquet = pq.ParquetFile(
+                file,
+                metadata=metadata,
+                read_dictionary=[name for name in names[:2] if name in fields],
+                pre_buffer=False,
+                page_checksum_verification=True,
+            )
             groups = range(parquet.num_row_groups)[slice(*span)]
-            table = parquet.read_row_groups(groups, names, use_threads=False)
-        declared = sum(parquet.metadata.row_group(k).num_rows for k in groups)
+            table = parquet.read_row_groups(groups, stored, use_threads=False)
+        sizes = [metadata.row_group(k).num_rows for k in range(groups.stop)]
+        above, declared = sum(sizes[: groups.start]), sum(sizes[groups.start :])
         if len(table) != declared:
             raise ValueError(
                 f"damaged: {declared:,} rows are declared where it holds {len(table):,}"
             )
-        source, target, *weight = map(_values, self.choice.positions, map(table.column, names))
+        source, target, *weight = (
+            _values(
+                role, table[name] if name in stored else self._made(role, name, above, declared)
+            )
+            for role, name in zip(self.choice.positions, names, strict=True)
+        )
         ids, ends = _number(_ids("source", source), _ids("target", target))
         weights = _weights(weight[0]) if weight else None
         rows = pd.RangeIndex(1, len(table) + 1)
         part = Part(ids, ends, weights, Notes(lines=len(table)), rows, unit="row")
         parts.refuse_ids(part, np.asarray(ids == "", bool), "is missing")
         return part
+
+    def _made(self, role: str, name: str, above: int, rows: int) -> pa.ChunkedArray:
+        """A column that the file does not store row by row."""
+        if name in self.ranges:
+            own = self.ranges[name][above : above + rows]
+            return pa.chunked_array([np.arange(own.start, own.stop, own.step)])
+        text = dict(self.file.partition)[name]
+        if text is None:
+            return pa.chunked_array([pa.nulls(rows)])
+        if role == "weight":
+            value = spelling.numbers(pd.Series([text], index=[1], dtype=object), role)[0]
+        else:  # A folder's name is text, so it follows the rule for text.
+            value = parts.integers_if_plain(np.array([text], object))[0]
+        return pa.chunked_array([pa.repeat(value, rows)])
 
 
 def _values(role: str, column: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -84,7 +115,7 @@ def _number(sources: pa.ChunkedArray, targets: pa.ChunkedArray) -> tuple[pd.Inde
     encoded = words.dictionary_encode()
     # A categorical may list values that no row has.
     places, used = pd.factorize(encoded.indices.to_numpy()[np.concatenate(indices)])
-    return parts.number_spellings(places, encoded.dictionary.take(used).to_pylist())
+    return parts.number_strings(places, encoded.dictionary.take(used))
 
 
 def _weights(column: pa.ChunkedArray) -> np.ndarray:
@@ -103,26 +134,58 @@ def _wrong_type(role: str, column: pa.ChunkedArray, wanted: str) -> LineError:
     return LineError(1, f": the {role} {str(column[0])[:40]!r} {problem}", "row")
 
 
-def is_parquet(name: str, start: bytes) -> bool:
-    """The byte after the magic word tells Parquet from text whose first id is PAR1."""
-    return name.lower().endswith(".parquet") or start.startswith(b"PAR1\x15")
-
-
 def survey(file: File, chosen: Chosen, block_size: int) -> ParquetReader:
-    with file.open() as opened:
+    with file.open(seeking=True) as opened:
         parquet = pq.ParquetFile(opened)
-    names = parquet.schema_arrow.names
+    own, ranges = _columns(parquet.schema_arrow)
+    keys = [key for key, _ in file.partition if key not in own]
+    names = own + keys
     if len(names) < 2:
         raise ValueError(f"has the columns {names}; an edge needs two")
+    if keys and not columns.names_both_ends(names, chosen):
+        raise columns.displaced(keys, names)
     choice = Choice(tuple(names), columns.by_name(names, chosen), header=True)
-    _check_not_displaced(file, choice, chosen)
+    _check_index(choice, chosen, ranges, parquet.metadata.num_rows)
     groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
     sizes = [_declared_rows(group, choice.names()) for group in groups]
     blocks = (np.cumsum(sizes) - sizes) * BYTES_PER_ROW // block_size
     cuts = [*np.unique(blocks, return_index=True)[1].tolist(), len(sizes)]
     if not file.on_cluster:  # Then one machine holds all the parts.
         require_fits(sum(sizes) * BYTES_PER_ROW, f"declares {sum(sizes):,} rows")
-    return ParquetReader(file, choice, [(a, b) for a, b in pairwise(cuts) if any(sizes[a:b])])
+    spans: list[Span] = [(a, b) for a, b in pairwise(cuts) if any(sizes[a:b])]
+    return ParquetReader(file, choice, spans, ranges)
+
+
+def _columns(schema: pa.Schema) -> tuple[list[str], dict[str, range]]:
+    """The names in the order of `to_csv`, and the levels of the index that are ranges.
+
+    pandas stores its index last. A single level with no name only numbers the rows, and stays so.
+    """
+    index, ranges = [], {}
+    levels = (schema.pandas_metadata or {}).get("index_columns", [])
+    for level in levels:
+        if isinstance(level, str):
+            if level in schema.names and (len(levels) > 1 or not _is_unnamed(level)):
+                index.append(level)
+        elif level["name"] is not None and (name := str(level["name"])) not in schema.names:
+            index.append(name)
+            ranges[name] = range(level["start"], level["stop"], level["step"])
+    return index + [name for name in schema.names if name not in index], ranges
+
+
+def _is_unnamed(column: str) -> bool:
+    return column.startswith(("__index_level_", "__null_dask_index__"))
+
+
+def _check_index(choice: Choice, chosen: Chosen, ranges: dict[str, range], rows: int) -> None:
+    for role, name in zip(choice.positions, choice.names(), strict=True):
+        if role not in chosen and _is_unnamed(name):
+            raise ValueError(
+                f"the {role} would be an index with no name; choose the columns with "
+                f"{flags(source=..., target=...)}, from {list(choice.first)}"
+            )
+        if name in ranges and len(ranges[name]) != rows:
+            raise ValueError(f"the index {name!r} was not stored; write it after .reset_index()")
 
 
 def _declared_rows(group: pq.RowGroupMetaData, names: list[str]) -> int:
@@ -132,17 +195,3 @@ def _declared_rows(group: pq.RowGroupMetaData, names: list[str]) -> int:
     claim = f"declares a row group of {group.num_rows:,} rows and {size:,} bytes"
     require_fits(group.num_rows * WORKING_BYTES_PER_ROW + size, claim)
     return group.num_rows
-
-
-def _check_not_displaced(file: File, choice: Choice, chosen: Chosen) -> None:
-    """A column that became folders such as source=7 is not in the file, and others move up."""
-    ends = zip(ROLES, choice.names(), strict=False)
-    sure = all(
-        str(chosen.get(role)).lower() == name.lower() or columns.ROLE_NAMES[role].fullmatch(name)
-        for role, name in ends
-    )
-    if not sure and (folder := re.search(r"([^/=]+)=[^/]*/[^/]+$", file.path or "")):
-        raise ValueError(
-            f"the column {folder[1]!r} is in the folders' names, which are not read; "
-            f"give {flags(source=..., target=...)} by name, from {list(choice.first)}"
-        )

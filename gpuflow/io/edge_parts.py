@@ -3,23 +3,38 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import dask.config
-import numpy as np
 from dask import delayed
 from dask.delayed import Delayed
 from dask.utils import parse_bytes
 
-from gpuflow.io import archives, edge_market, edge_parquet, edge_text, listing, market, parts
+from gpuflow.io import (
+    archives,
+    declarations,
+    edge_checks,
+    edge_dimacs,
+    edge_matrix,
+    edge_parquet,
+    edge_text,
+    formats,
+    listing,
+    parts,
+)
 from gpuflow.io.columns import Chosen, Column
+from gpuflow.io.contents import Span
+from gpuflow.io.edge_checks import Held, checked
+from gpuflow.io.edge_dimacs import DimacsReader
 from gpuflow.io.edge_text import TextReader
-from gpuflow.io.files import LineError, Location, naming
+from gpuflow.io.files import Location, decode, naming, whole_lines
+from gpuflow.io.formats import Format
 from gpuflow.io.layout import Layout, checked_layout
-from gpuflow.io.listing import File
 from gpuflow.io.numbering import Numbering
-from gpuflow.io.parts import Part, Reader, Span, Summary
+from gpuflow.io.parts import Reader
+from gpuflow.io.storage import File, locate
 from gpuflow.io.tasks import Scheduler, attempt, compute, persist
+from gpuflow.io.urls import redact
 from gpuflow_workers.errors import InputError
 
 
@@ -31,15 +46,9 @@ class EdgeParts:
     """The number of nodes."""
     nodes: Delayed
     """Computes to the sorted ids, as int64 or as strings."""
-
-
-class _Held(NamedTuple):
-    """A part that a worker holds."""
-
-    part: Delayed
-    summary: Summary
-    file: File
-    lines_above: int
+    weighted: bool
+    unused: list[str]
+    """What could have been chosen as the weight."""
 
 
 def read_edge_parts(
@@ -66,24 +75,22 @@ def read_edge_parts(
     if not any(each.summary.ids for each in held):
         others = ", nor do the other files" * (len(readers) > 1)
         raise InputError(f"{readers[0].file.name}: holds no edges{others}")
+    edge_checks.refuse_missing_ids(held)
+    edge_checks.refuse_counts(held, scheduler)
     held = [each for each in held if each.summary.ids]
     integers = all(each.summary.integers for each in held)
     numbering = Numbering([delayed(parts.ids_of)(each.part, integers) for each in held], scheduler)
-    if not integers and all(each.summary.numbers for each in held):
-        _check_twins([each for each in held if not each.summary.integers], numbering, scheduler)
+    if not integers:
+        edge_checks.refuse_twins(held, numbering, scheduler)
+        edge_checks.refuse_edges_as_comments(readers, numbering, scheduler)
     chunks = [
         delayed(parts.triples)(each.part, positions, directed)
         for each, positions in zip(held, numbering.positions, strict=True)
     ]
-    return EdgeParts(chunks, numbering.count, numbering.nodes)
-
-
-def _checked(result: Any, file: File, lines_above: int = 0) -> Any:
-    """A task's result, unless that is an error, which is raised with its true line number."""
-    with naming(file.name):
-        if isinstance(result, ValueError):
-            raise result.after(lines_above) if isinstance(result, LineError) else result
-    return result
+    weighted = any(each.summary.weighted for each in held)
+    unused = readers[0].choice.unused() if readers[0].choice else []
+    unused += ["values"] * any(each.summary.notes.unused_values for each in held)
+    return EdgeParts(chunks, numbering.count, numbering.nodes, weighted, unused)
 
 
 def _files(path: Location | Sequence[Location], scheduler: Scheduler) -> list[File]:
@@ -91,10 +98,11 @@ def _files(path: Location | Sequence[Location], scheduler: Scheduler) -> list[Fi
         raise InputError("an edge list is read from files: write this frame with .to_parquet()")
     paths: Sequence[Any] = path if isinstance(path, list | tuple) else [path]
     if not paths or not all(isinstance(each, str | os.PathLike) and each for each in paths):
-        raise InputError(f"expected a path, URL, glob or folder, or a list of them: {path!r:.80}")
-    given = [listing.absolute(each, on_cluster=not isinstance(scheduler, str)) for each in paths]
+        shown = redact(repr(path))
+        raise InputError(f"expected a path, URL, glob or folder, or a list of them: {shown:.80}")
+    given = [locate(each, on_cluster=not isinstance(scheduler, str)) for each in paths]
     found = compute([attempt(listing.expand, each) for each in given], scheduler)
-    return [file for files in map(_checked, found, given) for file in files]
+    return [file for files in map(checked, found, given) for file in files]
 
 
 def _block_size() -> int:
@@ -106,16 +114,22 @@ def _block_size() -> int:
 
 
 def _survey(file: File, chosen: Chosen, layout: Layout, block_size: int) -> Reader:
-    file = file.within(archives.main_matrix)
-    if not (start := file.head(64)):
+    file = file.examined(archives.main_matrix)
+    if not (start := file.head(formats.START)):
         raise ValueError("the file is empty")
-    if edge_parquet.is_parquet(file.name, start):
-        layout.require_unused("Parquet")
+    format_ = formats.format_of(file.own_name, start)
+    if format_ == Format.TEXT:
+        top = decode(whole_lines(start), errors="replace")
+        if layout.skip_rows or not (header := declarations.dimacs(top)):
+            return edge_text.survey(file, start, chosen, layout, block_size)
+        layout.require_unused("DIMACS")
+        return edge_dimacs.survey(file, header, start, chosen, block_size)
+    layout.require_unused(format_)
+    if format_ == Format.PARQUET:
         return edge_parquet.survey(file, chosen, block_size)
-    if market.is_market(file.name, start):
-        layout.require_unused("Matrix Market")
-        return edge_market.survey(file, chosen)
-    return edge_text.survey(file, chosen, layout, block_size)
+    if format_ == Format.NPY:
+        raise ValueError(f"is {format_}; save its edges as text or Parquet")
+    return edge_matrix.survey(file, chosen)
 
 
 def _readers(
@@ -123,7 +137,7 @@ def _readers(
 ) -> list[Reader]:
     size = _block_size()
     surveys = compute([attempt(_survey, file, chosen, layout, size) for file in files], scheduler)
-    readers = list(map(_checked, surveys, files))
+    readers = list(map(checked, surveys, files))
     for each in readers:
         if type(each) is not type(readers[0]):
             problem = f"is not in the format of {files[0].name}; choose the files with a glob"
@@ -135,10 +149,21 @@ def _readers(
         if str(names).lower() != str(named[0][1]).lower():
             problem = f"the columns would be {names}, but {named[0][1]} in {named[0][0].name}"
             raise InputError(f"{file.name}: {problem}; choose columns that all files have, by name")
-    return [*edge_text.share_headers(readers)] if isinstance(readers[0], TextReader) else readers
+    if not isinstance(readers[0], TextReader) or (len(readers) == 1 and not files[0].path):
+        return readers
+    texts = edge_text.share_headers(readers)
+    for text in texts:
+        with naming(text.file.name):
+            edge_text.check_not_displaced(text, chosen)
+            if text.declared != texts[0].declared:
+                raise ValueError(
+                    f"is {text.declared} by its first line, but {files[0].name} is "
+                    f"{texts[0].declared}; give all the files the same first line"
+                )
+    return [*texts]
 
 
-def _read(readers: list[Reader], scheduler: Scheduler) -> list[_Held]:
+def _read(readers: list[Reader], scheduler: Scheduler) -> list[Held]:
     """Reads every part, and again where a cut turns out to be inside a quoted value."""
     spans = [reader.spans for reader in readers]
     kept: dict[tuple[int, Span], Delayed] = {}
@@ -156,22 +181,10 @@ def _read(readers: list[Reader], scheduler: Scheduler) -> list[_Held]:
     for k, reader in enumerate(readers):
         above = reader.lines_above
         for span in spans[k]:
-            summary = _checked(summaries[k, span], reader.file, above)
-            held.append(_Held(kept[k, span], summary, reader.file, above))
+            summary = checked(summaries[k, span], reader.file, above)
+            held.append(Held(kept[k, span], summary, reader, above))
             above += summary.notes.lines
-        if isinstance(reader, TextReader):
+        if isinstance(reader, TextReader | DimacsReader):
             with naming(reader.file.name):
-                edge_text.check_whole(reader, [summaries[k, span].notes for span in spans[k]])
+                reader.check_whole([summaries[k, span] for span in spans[k]])
     return held
-
-
-def _check_twins(held: list[_Held], numbering: Numbering, scheduler: Scheduler) -> None:
-    """A column that passed through floats would split each of its nodes in two."""
-    twins = numbering.contains([delayed(parts.whole_numbers)(each.part) for each in held])
-    checks = [attempt(_refuse_twins, each.part, twins[k]) for k, each in enumerate(held)]
-    for each, result in zip(held, compute(checks, scheduler), strict=True):
-        _checked(result, each.file, each.lines_above)
-
-
-def _refuse_twins(part: Part, twins: np.ndarray) -> None:
-    parts.refuse_ids(part, twins, "is also spelled as a plain integer")

@@ -2,27 +2,38 @@
 
 import codecs
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from fsspec.utils import read_block
 
-from gpuflow.io import columns, parts, spelling, tables
+from gpuflow.io import columns, declarations, formats, parts, spelling, tables
 from gpuflow.io.columns import Choice, Chosen
-from gpuflow.io.contents import read_whole
-from gpuflow.io.files import whole_lines
-from gpuflow.io.layout import Layout
-from gpuflow.io.listing import File
-from gpuflow.io.parts import Notes, Part, Span, Summary
+from gpuflow.io.contents import Span, blocks_of, read_lines
+from gpuflow.io.declarations import Declared
+from gpuflow.io.files import decode, whole_lines
+from gpuflow.io.layout import SPACES, Layout
+from gpuflow.io.parts import Notes, Part, Summary
+from gpuflow.io.storage import File
 from gpuflow.io.tables import Dialect, OnlyComments, OpenQuote, Table
 
-HEAD_SIZES = (2**16, 2**18, 2**20, 2**23, 2**26)
+HEAD_SIZES = (formats.START, 2**18, 2**20, 2**23, 2**26)
 """Tried in turn. The last keeps a stray quote from pulling in a huge file."""
 # 007, +7 and -0, which pandas would read as 7 and 0. An exponent as in 1e-07 is harmless.
 ODD_INTEGERS = (rb"0(?<![\d.]0)(?<![eE][-+]0)\d", rb"\+(?<![eE]\+)", rb"-0(?<![eE]-0)(?!\.)")
+
+
+class Doubts(NamedTuple):
+    """What the top of a file leaves for the whole graph to settle."""
+
+    counts: tuple[int, int] | None = None
+    """The nodes and the edges that the first row would count, if it is no edge."""
+    comments: tuple[tuple[int, str], ...] = ()
+    """The lines and the ids of the comments above it that are shaped like edges."""
 
 
 @dataclass(frozen=True)
@@ -37,24 +48,34 @@ class TextReader:
     """For the first row and the second, the bytes and the lines above it."""
     numeric: bool
     """Whether the top of the file holds only numbers, which a header does not."""
+    declared: Declared
+    doubts: Doubts
 
     @property
     def lines_above(self) -> int:
         return self.top_rows[bool(self.choice.header)][1] - 1  # A block starts at its line 2.
 
     def read(self, span: Span) -> Part:
-        table = Table(self._bytes(span), self.dialect)
-        notes = Notes(lines=table.lines - 1, quoted=b'"' in table.data)
-        return self._from_numbers(table, notes) or self._from_cells(table, notes, span)
+        data = read_lines(self.file, span, self.newline)
+        if not span[0]:
+            data = data[self.top_rows[bool(self.choice.header)][0] :]
+        table = Table(data, self.dialect)
+        notes = Notes(lines=table.lines - 1, quoted=b'"' in data)
+        part = self._from_numbers(table, notes) or self._from_cells(table, notes, span)
+        part = parts.in_two_sets(part) if self.declared.bipartite else part
+        return replace(part, undirected=self.declared.undirected)
 
-    def _bytes(self, span: Span) -> bytes:
-        start, stop = span
-        if stop is None:
-            data = read_whole(self.file)
-        else:
-            with self.file.open() as file:
-                data = read_block(file, start, stop - start, self.newline)
-        return data if start else data[self.top_rows[bool(self.choice.header)][0] :]
+    def check_whole(self, summaries: list[Summary]) -> None:
+        """Makes the judgements that no block can make alone."""
+        notes = [each.notes for each in summaries]
+        if self.choice.header is None and not any(each.first_row_recurs for each in notes):
+            raise columns.undecided(self.choice, self.dialect.first_line)
+        if any(n.decimal_point for n in notes) or not any(n.decimal_comma for n in notes):
+            above = self.lines_above
+            for each in notes:
+                if each.first_comma:
+                    raise each.first_comma.after(above)
+                above += each.lines
 
     def _from_numbers(self, table: Table, notes: Notes) -> Part | None:
         """The fast way, for flawless blocks of numbers. Others are left to `_from_cells`."""
@@ -76,6 +97,8 @@ class TextReader:
         source, target, *weight = self.choice.positions.values()
         if self.choice.header:
             columns.check_not_repeated(self.choice, rows)
+            for k, name in enumerate(self.choice.first[rows.shape[1] :], rows.shape[1]):
+                rows[k] = pd.Series(dict(self.file.partition)[name] or "", rows.index, object)
         elif self.choice.header is None:
             below_first = rows if span[0] else rows.iloc[1:]
             notes = notes._replace(first_row_recurs=columns.recurs(self.choice, below_first))
@@ -87,6 +110,7 @@ class TextReader:
         if ids.dtype != np.int64:
             broken = np.asarray((ids == "") | ids.str.contains("\n", regex=False), bool)
             parts.refuse_ids(part, broken, "spans lines; close its quote")
+            notes = parts.noting_missing_ids(part)
         weights, notes = _weights(rows, weight, notes)
         return replace(part, weights=weights, notes=notes)
 
@@ -106,28 +130,83 @@ def _weights(
     return weights, notes._replace(decimal_point=spelling.has_point(cells))
 
 
-def survey(file: File, chosen: Chosen, layout: Layout, block_size: int) -> TextReader:
-    data, table, cells = _head(file, chosen, layout)
-    choice = columns.choose(cells, chosen, starts_here=layout.skip_rows is not None)
+def survey(file: File, start: bytes, chosen: Chosen, layout: Layout, block_size: int) -> TextReader:
+    top = decode(whole_lines(start), errors="replace")
+    declared = Declared() if layout.skip_rows else declarations.declared(top)
+    try:
+        data, table, cells = _head(file, start, chosen, layout)
+    except ValueError:
+        formats.refuse_metis(file.own_name, start)
+        raise
+    choice = _choose(file, cells, chosen, layout)
     lines = data.splitlines(keepends=True)
     mark = len(codecs.BOM_UTF8) * data.startswith(codecs.BOM_UTF8)
     above = [int(line) - 1 for line in [*cells.index[:2], len(lines) + 1][:2]]
     top_rows = [(max(mark, sum(map(len, lines[:count]))), count) for count in above]
-    size = file.seekable_size()
-    cuts = range(top_rows[1][0] + block_size, size, block_size)
-    spans: list[Span] = list(zip([0, *cuts], [*cuts, size], strict=True)) if cuts else [(0, None)]
+    spans = blocks_of(file, top_rows[1][0], block_size)
     first, *rest = (all(map(spelling.is_number, row)) for row in cells.to_numpy()[:100])
     dialect = Dialect(table.separator, cells.shape[1], table.first_line)
     newline = b"\n" if b"\n" in data else b"\r"
-    numeric = all(rest) and not (first and choice.header)
-    return TextReader(file, choice, dialect, spans, newline, top_rows, numeric)
+    in_file = max(choice.positions.values()) < dialect.width
+    numeric = all(rest) and not (first and choice.header) and in_file
+    doubts = Doubts()
+    if not choice.header:
+        skipped = layout.skip_rows or 0
+        settled = layout.skip_rows is not None or declared != Declared()
+        comments = _edge_like(lines[skipped : above[0]], skipped + 1, dialect, choice)
+        doubts = Doubts(None if settled else _counts(choice.first), tuple(comments))
+    return TextReader(file, choice, dialect, spans, newline, top_rows, numeric, declared, doubts)
 
 
-def _head(file: File, chosen: Chosen, layout: Layout) -> tuple[bytes, Table, pd.DataFrame]:
+def _choose(file: File, cells: pd.DataFrame, chosen: Chosen, layout: Layout) -> Choice:
+    """Partition columns follow the file's own, and only names can choose among them all."""
+    first = [cell.strip() for cell in cells.iloc[0]]
+    keys = [key for key, _ in file.partition if key not in first]
+    if keys and columns.names_both_ends(first + keys, chosen):
+        positions = columns.by_name(first + keys, chosen)
+        if min(positions.values()) < len(first) <= max(positions.values()):
+            return Choice((*cells.iloc[0], *keys), positions, header=True)
+    if keys and any(column in keys for column in chosen.values()):
+        raise columns.displaced(keys, first + keys if all(map(spelling.is_label, first)) else None)
+    choice = columns.choose(cells, chosen, starts_here=layout.skip_rows is not None)
+    if keys and choice.header and not columns.names_both_ends(first, chosen):
+        raise columns.displaced(keys, first + keys)
+    return choice
+
+
+def check_not_displaced(reader: TextReader, chosen: Chosen) -> None:
+    """For a file among others. With no header, only the caller knows if it holds both ends."""
+    unsure = not reader.choice.header and not chosen.keys() >= {"source", "target"}
+    if reader.file.partition and unsure:
+        raise columns.displaced([key for key, _ in reader.file.partition], None)
+
+
+def _counts(first: tuple[str, ...]) -> tuple[int, int] | None:
+    """From a row such as `nodes edges`, or `rows columns entries` for a square matrix."""
+    found = re.fullmatch(r"([0-9]{1,18})(?: \1)? ([0-9]{1,18})", " ".join(" ".join(first).split()))
+    return (int(found[1]), int(found[2])) if found else None
+
+
+def _edge_like(
+    lines: list[bytes], first_line: int, dialect: Dialect, choice: Choice
+) -> Iterator[tuple[int, str]]:
+    """The ids of lines such as `#a #b`, with their line numbers. A space marks a true comment."""
+    for number, line in enumerate(lines, first_line):
+        text = decode(line, errors="replace").strip()
+        if re.match(r"[#%]+[^-=*#%\s]", text):
+            cells = text.split(None if dialect.separator == SPACES else dialect.separator)
+            if len(cells) == dialect.width:
+                ends = list(choice.positions.values())[:2]
+                yield from ((number, spelling.as_id(cells[k].strip(' "'))) for k in ends)
+
+
+def _head(
+    file: File, start: bytes, chosen: Chosen, layout: Layout
+) -> tuple[bytes, Table, pd.DataFrame]:
     """Enough whole lines to settle the separator and the header as the whole file would."""
     is_header = partial(columns.is_header, chosen)
     for size in HEAD_SIZES:
-        data = file.head(size)
+        data = start if size == HEAD_SIZES[0] else file.head(size)
         whole = len(data) < size
         if not whole:
             data = whole_lines(data)
@@ -163,15 +242,3 @@ def mend_cuts(spans: list[Span], summaries: list[Summary | ValueError]) -> list[
         mended.append((spans[k][0], spans[last][1]))
         k = last + 1
     return mended
-
-
-def check_whole(reader: TextReader, notes: list[Notes]) -> None:
-    """Makes the judgements that no block can make alone."""
-    if reader.choice.header is None and not any(each.first_row_recurs for each in notes):
-        raise columns.undecided(reader.choice, reader.dialect.first_line)
-    if any(each.decimal_point for each in notes) or not any(each.decimal_comma for each in notes):
-        above = reader.lines_above
-        for each in notes:
-            if each.first_comma:
-                raise each.first_comma.after(above)
-            above += each.lines

@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from gpuflow.io.urls import Redacted, redact
 from gpuflow_workers.errors import InputError
 
 Location = str | os.PathLike[str]
@@ -31,11 +32,17 @@ def naming(path: Location) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # File systems, codecs and parsers share no narrower base.
-        raise InputError(" ".join(f"{os.fspath(path)}: {cause(error)}".splitlines())) from error
+        named = InputError(" ".join(f"{Redacted(path)}: {cause(error)}".splitlines()))
+        is_url = "://" in os.fspath(path)
+        try:
+            raise named from None if is_url else error
+        finally:
+            if is_url:  # The errors of a file system quote the whole URL.
+                named.__context__ = None
 
 
 def cause(error: BaseException) -> str:
-    words = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    words = redact(str(getattr(error, "strerror", None) or error) or type(error).__name__)
     return f"truncated: {words}" if isinstance(error, EOFError) else words
 
 
@@ -52,10 +59,7 @@ def flags(**options: object) -> str:
 def decode(data: bytes, errors: str = "strict") -> str:
     """UTF-8 text in which every line, the last included, ends in a line feed."""
     if b"\0" in data:
-        raise ValueError(
-            "has NUL bytes, so it is binary, damaged or UTF-16; save it as UTF-8 text, "
-            "and end the name of a compressed file in .gz, .bz2 or .xz"
-        )
+        raise ValueError("has NUL bytes, so it is binary, damaged or UTF-16; save it as UTF-8 text")
     try:
         text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", errors).read()
     except UnicodeDecodeError as error:

@@ -1,130 +1,164 @@
 """Turns a path, URL, glob or folder into the files that a worker finds there."""
 
+import glob
 import os
+import posixpath
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
-from typing import IO
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
 
-import fsspec
-from fsspec.implementations.local import LocalFileSystem, make_path_posix
-from fsspec.utils import infer_compression
+from fsspec import AbstractFileSystem
+from fsspec.implementations.local import LocalFileSystem
+from fsspec.utils import glob_translate
 
-from gpuflow.io import archives
-from gpuflow.io.archives import Member
-from gpuflow.io.files import Location, cause
+from gpuflow.io import systems, urls
+from gpuflow.io.files import cause
+from gpuflow.io.storage import File
+from gpuflow.io.urls import Redacted
+
+# Names such as _SUCCESS and .part-0.crc, and the objects that stand for folders in a store.
+_NOT_DATA = re.compile(r"(^|/)[_.]|/$|_\$folder\$$")
+_PARTITION_FOLDER = re.compile(r"([^=]+)=.*")
+# These tables keep the files of deleted rows, and only their logs say which files are live.
+_TABLE_LOGS = {"_delta_log": "a Delta", ".hoodie": "a Hudi"}
 
 
-@dataclass(frozen=True)
-class File:
-    name: str
-    """For messages."""
-    url: str
-    """What the caller gave, made absolute. It names the file system."""
-    on_cluster: bool
-    path: str | None = None
-    """Within the file system, if the URL is a glob or a folder."""
-    member: Member | None = None
-    """Within the file, if that is an archive."""
+class _LocalFolders(LocalFileSystem):
+    """fsspec's own walk passes over linked folders, and those that it cannot read, in silence."""
 
-    @contextmanager
-    def open(self) -> Iterator[IO[bytes]]:
-        """Decompresses, if the name asks for it."""
-        system, path = self._located()
+    def ls(self, path: str, detail: bool = False, **options: Any) -> list[Any]:
         try:
-            opened = system.open(path, compression=_compression(path))
-        except (FileNotFoundError, PermissionError) as error:
-            # For a URL, the cause tells a missing file from a refused connection.
-            usual = "no such file" if isinstance(error, FileNotFoundError) else cause(error)
-            raise self.unreachable(f"cannot be opened: {error.__cause__ or usual}") from error
-        with opened:
-            if self.member:
-                with archives.open_member(opened, path, self.member.name) as member:
-                    yield member
-            else:
-                yield opened
-
-    def within(self, choose: Callable[[list[Member]], Member]) -> "File":
-        """The chosen member if this is an archive, and otherwise the file itself."""
-        path = self._located()[1]
-        if not archives.is_archive(path):
-            return self
-        with self.open() as stream:
-            found = archives.members(stream, path)
-        member = found[0] if archives.is_zip(path) and len(found) == 1 else choose(found)
-        return replace(self, name=f"{self.name}: {member.name}", member=member)
-
-    def head(self, size: int) -> bytes:
-        with self.open() as stream:
-            return read_up_to(stream, size)
-
-    def is_packed(self) -> bool:
-        return bool(self.member or _compression(self._located()[1]))
-
-    def stored_size(self) -> int:
-        """0 if it is not known."""
-        system, path = self._located()
-        with suppress(OSError):  # Opening the file says what is wrong.
-            return system.size(path) or 0
-        return 0
-
-    def seekable_size(self) -> int:
-        """0 if the file can only be read from its start."""
-        return 0 if self.is_packed() else self.stored_size()
-
-    def unreachable(self, problem: str) -> ValueError:
-        advice = f"; the workers must be able to read it at {self.path or self.url}"
-        return ValueError(problem + advice * self.on_cluster)
-
-    def _located(self) -> tuple[fsspec.AbstractFileSystem, str]:
-        system, path = fsspec.url_to_fs(self.url)
-        return system, self.path or path
-
-
-def _compression(path: str) -> str | None:
-    if archives.is_zip(path):
-        return None  # fsspec would take its first member, whichever that is.
-    return "gzip" if path.lower().endswith(".tgz") else infer_compression(path)
-
-
-def read_up_to(stream: IO[bytes], size: int) -> bytes:
-    """A stream may hand out its bytes a few at a time."""
-    data = bytearray()
-    while len(data) < size and (more := stream.read(min(size - len(data), 2**20))):
-        data += more
-    return bytes(data)
-
-
-def absolute(location: Location, on_cluster: bool) -> File:
-    """The workers have their own working folder and home."""
-    name = os.fspath(location)
-    *wrappers, last = name.split("::")  # As in zip://edges.csv::graphs.zip
-    protocol, path = fsspec.core.split_protocol(last)
-    if protocol is None or protocol in LocalFileSystem.protocol:
-        last = "file://" * bool(wrappers) + make_path_posix(path)
-    return File(name, "::".join([*wrappers, last]), on_cluster)
+            entries = super().ls(path, detail=True)
+        except PermissionError as error:
+            raise ValueError(f"the folder {path} cannot be read: {cause(error)}") from error
+        found = []
+        for entry in entries:
+            name = Path(entry["name"])
+            if entry["islink"] and name.is_dir():
+                if any(map(name.samefile, name.parents)):
+                    continue  # The link leads back up.
+                entry["type"] = "directory"
+            if not name.name.startswith(("_", ".")):
+                found.append(entry if detail else entry["name"])
+        return found
 
 
 def expand(given: File) -> list[File]:
-    """In the order of their names, less those such as _SUCCESS and .part-0.crc."""
-    system, root = fsspec.url_to_fs(given.url)
-    if system.isfile(root):
-        return [given]
-    if system.isdir(root):
-        top, matches = root, [root]
-    elif magic := re.search(r"[^/]*[*?[]", root):
-        top, matches = root[: magic.start()], system.glob(root)
-    else:
-        with given.open():  # Which says what is wrong.
-            return [given]
-    paths = {
-        path
-        for match in matches
-        for path in system.find(match, on_error="raise")
-        if not re.search(r"(^|/)[_.]", path.removeprefix(top))
-    }
+    """The files in the order of their names, each with the partition that its folders name."""
+    with given.reaching():
+        system, root = given.address.resolve()
+        local = isinstance(system, LocalFileSystem)
+        top, paths = _found(_LocalFolders() if local else system, root)
+        if paths is None:
+            return [replace(given, partition=_partition(Redacted(root), top))]
+        _refuse_table_with_log(system, top, paths)
     if not paths:
         raise given.unreachable("no files were found")
-    label = str if isinstance(system, LocalFileSystem) else system.unstrip_protocol
-    return [replace(given, name=label(path), path=path) for path in sorted(paths)]
+    if local:  # A link may lead to a folder that is there already, as latest does to 2024.
+        real = {(os.path.realpath(Path(p).parent), Path(p).name): p for p in reversed(paths)}
+        paths = sorted(real.values())
+    return [
+        replace(
+            given,
+            name=path if local else Redacted(system.unstrip_protocol(path)),
+            path=Redacted(systems.percent_encoded(path) if urls.is_web(path) else path),
+            partition=_partition(path, top),
+        )
+        for path in paths
+    ]
+
+
+def _found(system: AbstractFileSystem, root: str) -> tuple[str, list[str] | None]:
+    """The folder that the search starts from, and its files. None says that `root` is the file."""
+    if urls.is_web(root):  # A server has no folders, though fsspec can follow a page's links.
+        magic = re.search(r"(?<=[^/]/)[^/]*[*[]", root)
+        if not magic or "?" in root or system.isfile(root):
+            return posixpath.dirname(Redacted(root)), None
+        top, matches = root[: magic.start() - 1], system.glob(root)
+    elif _is_folder(system, root):
+        top, matches = root, system.find(root)
+    elif glob.has_magic(root) and not system.isfile(root):
+        top, matches = _globbed(system, root)
+    else:
+        return posixpath.dirname(root), None
+    folders = {folder for path in matches for folder in _folders_above(path)}
+    data = (path for path in matches if not _NOT_DATA.search(path.removeprefix(top)))
+    return top, sorted(set(data) - folders)
+
+
+def _is_folder(system: AbstractFileSystem, path: str) -> bool:
+    try:
+        info = system.info(path)
+    except FileNotFoundError:
+        return False
+    # In a store, an empty object may have the name of a folder, to mark it.
+    return info["type"] == "directory" or (info["size"] == 0 and system.isdir(path))
+
+
+def _globbed(system: AbstractFileSystem, pattern: str) -> tuple[str, list[str]]:
+    """A folder that exists, such as br[1], is itself and no pattern."""
+    above = _folders_above(pattern)
+    top = next((each for each in above if not glob.has_magic(each) or system.isdir(each)), "")
+    if glob.has_magic(top):
+        below = pattern.removeprefix(top)
+        depth = None if "**" in below else below.count("/")
+        fits = re.compile(re.escape(top) + glob_translate(below)).match
+        entries = system.find(top, maxdepth=depth, withdirs=True, detail=True)
+        matches = {path: entry for path, entry in entries.items() if fits(path)}
+    else:
+        matches = system.glob(pattern, detail=True)
+    folders = {path for path, entry in matches.items() if entry["type"] == "directory"}
+    files = [path for path in matches if path not in folders]
+    for folder in folders:
+        if folders.isdisjoint(_folders_above(folder)):
+            files += system.find(folder)
+    return top, files
+
+
+def _folders_above(path: str) -> Iterator[str]:
+    """The nearest comes first."""
+    while path := path.rpartition("/")[0]:
+        yield path
+
+
+def _is_partition(folder: str) -> bool:
+    return bool(_PARTITION_FOLDER.fullmatch(posixpath.basename(folder)))
+
+
+def _partition(path: str, top: str) -> tuple[tuple[str, str | None], ...]:
+    """Folders such as year=2024 count below `top`, and above it until one has another name."""
+    within = takewhile(lambda f: len(f) > len(top) or _is_partition(f), _folders_above(path))
+    folders = [posixpath.basename(each) for each in within if _is_partition(each)][::-1]
+    if not folders:
+        return ()
+    import pyarrow as pa
+    import pyarrow.dataset as ds
+
+    keys = dict.fromkeys(unquote(folder.partition("=")[0]) for folder in folders)
+    hive = ds.HivePartitioning(pa.schema(dict.fromkeys(keys, pa.string())))
+    values = ds.get_partition_keys(hive.parse("/".join([*folders, ""])))
+    return tuple((key, values.get(key)) for key in keys)
+
+
+def _refuse_table_with_log(system: AbstractFileSystem, top: str, paths: list[str]) -> None:
+    """Every folder that could be the root of such a table is looked at, even above `top`."""
+    highest = next((each for each in _folders_above(f"{top}/") if not _is_partition(each)), "")
+    parquet = (path for path in paths if path.endswith(".parquet"))
+    folders = {each for path in parquet for each in _folders_above(path) if each >= highest}
+    for folder in sorted(each for each in folders if not _is_partition(each)):
+        kinds = [kind for log, kind in _TABLE_LOGS.items() if system.exists(f"{folder}/{log}")]
+        if kinds := kinds or ["an Iceberg"] * _is_iceberg_data(system, folder):
+            raise ValueError(
+                f"belongs to {kinds[0]} table, whose files hold deleted rows too; "
+                "read the table with its own library, and write its rows as plain Parquet"
+            )
+
+
+def _is_iceberg_data(system: AbstractFileSystem, folder: str) -> bool:
+    metadata = posixpath.join(posixpath.dirname(folder), "metadata")
+    beside = folder.endswith("/data") and system.exists(metadata)
+    return beside and any(path.endswith(".metadata.json") for path in system.find(metadata))

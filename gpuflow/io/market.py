@@ -6,15 +6,15 @@ crashes the process on some damaged files.
 
 import io
 import math
-import os
 import re
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 import scipy.io
 from scipy import sparse
 
-from gpuflow.io.files import Location, decode, line_at, whole_lines
+from gpuflow.io.files import decode, line_at, whole_lines
 from gpuflow.io.limits import require_fits, require_shape
 
 INDEX = r"\+?[0-9]+"
@@ -34,6 +34,9 @@ BANNER = re.compile(
     re.IGNORECASE,
 )
 SIZE_LINE = re.compile(r"\n[ \t]*([^%\s].*)")
+COMMENTED_SIZE_LINE = re.compile(
+    r"(?i).*coordinate.*\n(?:[ \t]*(?:%.*)?\n)*?(%+)[ \t]*\d+[ \t]+\d+[ \t]+(\d+)\s*\n(?=[ \t]*\d)"
+)
 BYTES_PER_ENTRY = 24
 """Two indices and a value, parsed and then as CSR."""
 LONGEST_LINE = 1024
@@ -54,16 +57,13 @@ class Header(NamedTuple):
     end: int  # The offset of the size line's line feed.
 
 
-def is_market(path: Location, data: bytes) -> bool:
-    """The name counts too, or a file that lost its banner would pass for a table."""
-    named = re.search(r"\.mtx(\.(gz|bz2|xz|zip))?$", os.fspath(path), re.IGNORECASE)
-    return bool(named) or b"%matrixmarket" in data[:64].lower()
-
-
 def most_bytes(start: bytes) -> float:
     """How long a file with this start may be. Raises if what it declares would not fit."""
+    text = decode(whole_lines(start), errors="replace")
+    if COMMENTED_SIZE_LINE.match(text):
+        return math.inf  # Only the whole file tells which line gives its size.
     try:
-        header = _header(decode(whole_lines(start), errors="replace"))
+        header = _header(text)
     except NoSizeLine:
         return math.inf
     require_shape(header.shape)
@@ -73,7 +73,7 @@ def most_bytes(start: bytes) -> float:
 
 def parse(data: bytes) -> tuple[Header, np.ndarray | sparse.coo_array]:
     """The header and the whole matrix, which is dense for the array layout."""
-    text = decode(data, errors="replace")  # Only comments may hold more than ASCII.
+    text = _with_size_line(decode(data, errors="replace"))  # Only comments hold more than ASCII.
     header = _header(text)
     body = _checked_body(text, header)
     require_shape(header.shape)
@@ -86,7 +86,23 @@ def parse(data: bytes) -> tuple[Header, np.ndarray | sparse.coo_array]:
     matrix = scipy.io.mmread(io.BytesIO(clean.encode()), spmatrix=False)
     if header.layout == "coordinate" and header.symmetry != "general":
         _check_one_triangle(matrix, header)
+    if header.symmetry in ("skew-symmetric", "hermitian"):
+        _check_diagonal(matrix, header, text)
     return header, matrix
+
+
+def _with_size_line(text: str) -> str:
+    """Network Repository makes a comment of the size line, so that the file is an edge list too.
+
+    Such a comment counts if no true size line follows it.
+    """
+    if not (comment := COMMENTED_SIZE_LINE.match(text)):
+        return text
+    lines = SIZE_LINE.finditer(text, comment.end() - 1)
+    first, below = next(lines)[1].split(), sum(1 for _ in lines)
+    if len(first) == 3 and (first[2] == str(below) or int(comment[2]) != below + 1):
+        return text
+    return text[: comment.start(1)] + text[comment.end(1) :]
 
 
 def _header(text: str) -> Header:
@@ -95,6 +111,9 @@ def _header(text: str) -> Header:
         example = "%%MatrixMarket matrix coordinate real general"
         raise ValueError(f"{line_at(text, 0)} is not a Matrix Market banner such as {example!r}")
     layout, field, symmetry = (word.lower() for word in banner.groups())
+    if symmetry == "skew-symmetric" and field in ("pattern", "unsigned-integer"):
+        problem = f"{field} entries have no sign, so they cannot be {symmetry}; correct the banner"
+        raise ValueError(f"{line_at(text, 0)}: {problem}")
     if not (size_line := SIZE_LINE.search(text, banner.end())):
         raise NoSizeLine("truncated: the file ends before its size line")
     start, end = size_line.span(1)
@@ -129,6 +148,23 @@ def _checked_body(text: str, header: Header) -> str:
             f"{fault}: it holds {found:,}, and ends at line {last}"
         )
     return body.replace("+", "").replace("D", "e").replace("d", "e")  # As Fortran prints them.
+
+
+def _check_diagonal(matrix: np.ndarray | sparse.coo_array, header: Header, text: str) -> None:
+    """An entry of the diagonal is its own mirror image."""
+    if isinstance(matrix, np.ndarray):  # The file holds the lower triangle, column by column.
+        k = np.arange(len(matrix))
+        values, places = matrix.diagonal(), k * len(k) - k * (k - 1) // 2
+    else:
+        places = np.flatnonzero(matrix.row == matrix.col)
+        values = matrix.data[places]
+    skew = header.symmetry == "skew-symmetric"
+    for place in places[(values if skew else values.imag) != 0][:1]:
+        entry = next(islice(SIZE_LINE.finditer(text, header.end), place, None))
+        raise ValueError(
+            f"{line_at(text, entry.start(1))}: the diagonal of a {header.symmetry} matrix is "
+            f"{'zero' if skew else 'real'}; correct the entry, or store the matrix as 'general'"
+        )
 
 
 def _check_one_triangle(matrix: sparse.coo_array, header: Header) -> None:

@@ -1,26 +1,67 @@
-"""Reads a sparse matrix from Matrix Market, a SuiteSparse archive or SciPy's .npz."""
+"""Reads a sparse matrix, in any of the formats that hold one."""
 
 import io
 import math
 import zipfile
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from gpuflow.io import archives, arrays, listing, market
+from gpuflow.io import archives, arrays, harwell_boeing, market, matlab
 from gpuflow.io.contents import read_whole
 from gpuflow.io.files import Location, cause, naming
+from gpuflow.io.formats import Format, format_of
 from gpuflow.io.limits import require_shape
+from gpuflow.io.storage import File, locate
 from gpuflow_workers.blocks.canonical import check_indices
+
+
+class Loaded(NamedTuple):
+    matrix: np.ndarray | sparse.sparray
+    has_values: bool = True
+    """Unlike a pattern."""
+    mirrored: bool = False
+    """Whether the file declares that one triangle stands for both."""
 
 
 def read_matrix(path: Location) -> sparse.csr_array:
     """The matrix at a path or URL, with explicit zeros kept and repeated entries summed."""
+    file = locate(path)
     with naming(path):
-        file = listing.absolute(path, on_cluster=False).within(archives.main_matrix)
+        file = file.examined(archives.main_matrix)
     with naming(file.name):
-        data = read_whole(file, _most_bytes)
-        return to_csr(_load_npz(data) if arrays.is_npz(data) else market.parse(data)[1])
+        return to_csr(load(*contents_of(file)).matrix)
+
+
+def contents_of(file: File) -> tuple[Format, bytes]:
+    def most_bytes(start: bytes) -> float:
+        is_market = _matrix_format(file, start) == Format.MARKET
+        return market.most_bytes(start) if is_market else math.inf
+
+    data = read_whole(file, most_bytes)
+    return _matrix_format(file, data), data
+
+
+def _matrix_format(file: File, start: bytes) -> Format:
+    format_ = format_of(file.own_name, start)
+    if format_ == Format.NPY:
+        raise ValueError(f"is {format_}, which is dense; save it with scipy.sparse.save_npz")
+    if format_ == Format.PARQUET:
+        raise ValueError(f"is {format_}, which is read as an edge list; use gf.read_edges")
+    return Format.MARKET if format_ == Format.TEXT else format_  # Its banner is found missing.
+
+
+def load(format_: Format, data: bytes) -> Loaded:
+    if format_ == Format.NPZ:
+        return Loaded(_load_npz(data))
+    if format_ == Format.MATLAB:
+        return Loaded(matlab.matrix_in(data))
+    if format_ == Format.HARWELL_BOEING:
+        kind, matrix = harwell_boeing.parse(data)
+        return Loaded(matrix, has_values=kind[0] != "P", mirrored=kind[1] not in "UR")
+    header, matrix = market.parse(data)
+    return Loaded(matrix, header.field != "pattern", mirrored=header.symmetry != "general")
 
 
 def to_csr(matrix: np.ndarray | sparse.sparray) -> sparse.csr_array:
@@ -32,10 +73,6 @@ def to_csr(matrix: np.ndarray | sparse.sparray) -> sparse.csr_array:
         row, column = np.searchsorted(result.indptr, k, "right"), result.indices[k] + 1
         raise ValueError(f"row {row}, column {column} (counted from 1) is {result.data[k]}")
     return result
-
-
-def _most_bytes(start: bytes) -> float:
-    return math.inf if arrays.is_npz(start) else market.most_bytes(start)
 
 
 def _load_npz(data: bytes) -> sparse.sparray:

@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike
 
 from gpuflow.io import listing
 from gpuflow.io.files import Location, cause, naming
+from gpuflow.io.storage import locate
 
 
 def check_output(path: Location, endings: tuple[str, ...] = (".npy", ".mtx", ".csv")) -> None:
@@ -47,9 +48,10 @@ def check_not_input(path: Location, source: Location) -> None:
     """Raise if writing `path` would replace `source`, or a file of that folder or glob."""
     file, is_input = _target(path), False
     with suppress(OSError, ValueError):  # Reading the source says what is wrong with it.
-        given = listing.absolute(source, on_cluster=False)
-        if file.exists() and "://" not in given.url:
-            is_input = any(file.samefile(each.path or each.url) for each in listing.expand(given))
+        given = locate(source)
+        if file.exists() and "://" not in given.address.url:
+            paths = (each.path or each.address.url for each in listing.expand(given))
+            is_input = any(map(file.samefile, paths))
     with naming(path):
         if is_input:
             raise ValueError("is an input, and would be overwritten; choose another name")

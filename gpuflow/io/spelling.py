@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 THOUSANDS = r"[-+]?[1-9]\d{0,2}(?:,\d{3})+"
 MISSING = {"", "na", "n/a", "#n/a", "null", "none", "-", "?"}
+MISSING_ID = r"(?:[-+]?nan|#?n/a|<?na>?|null|none|nil|\\N|[-?.]|#[a-z/0]+[!?])"
+NUMERIC_ID = r"[-+]?[0-9][0-9.,]*(?:[eE][-+]?[0-9]+)?"
 NOT_A_NUMBER = "is not a finite number written like 1234.5"
 
 

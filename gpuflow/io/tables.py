@@ -21,7 +21,10 @@ from gpuflow.io.layout import (
 MARK = r"[ \t]*(?:#|%(?![0-9A-F]{2}))"
 FIRST_ROW = re.compile(rf'^(?!(?!#N/A|#[A-Z/0]+[!?]){MARK}|"?sep=."?$|[ \t,;|"]*$)', re.MULTILINE)
 COMMENT_OR_BLANK = re.compile(r"\n(?=[ \t#%])[ \t]*(?:[#%]+(?:[-=* \t].*)?)?(?=\n)")
+MARKED_LINE = re.compile(rf"\n(?={MARK})")
 SEPARATOR_SAMPLE = 20_000
+_MOSTLY_COMMENTS = 50
+"""How much more text is looked at, to fill the sample."""
 
 
 class OnlyComments(ValueError):
@@ -55,20 +58,20 @@ class Table:
             data = f"{gap.join('0' * given.width)}\n".encode() + data
         skip_rows = given.skip_rows if isinstance(given, Layout) else 0
         self.skipped, text = _from_first_row(decode(data), skip_rows or 0)
-        text = COMMENT_OR_BLANK.sub("\n", text)
         if skip_rows is None:
             try:
-                titles = count_title_lines(text[:SEPARATOR_SAMPLE], given.separator, is_header)
+                titles = count_title_lines(_sample(text, given), given.separator, is_header)
             except LateHeader as error:
                 raise error.located(self.skipped) from None
             titles, text = _from_first_row(text, titles)
             self.skipped += titles
-        text = "\n" * self.skipped + text
-        if unclear := re.match(f"(?={MARK})", text) or re.search(rf"\n(?={MARK})", text):
-            advice = "put a space after a comment's mark, or quotes around a value"
-            raise error_at(text, unclear.end(), f" may be a comment or data; {advice}")
-        self.sample = text[self.skipped : self.skipped + SEPARATOR_SAMPLE]
+        self.sample = _sample(text, given)
         self.separator = given.separator or find_separator(self.sample)
+        text, unclear = _without_comments("\n" * (1 + self.skipped) + text, self.separator)
+        text = text[1:]
+        if unclear is not None:
+            advice = "put a space after a comment's mark, or quotes around a value"
+            raise error_at(text, unclear, f" may be a comment or data; {advice}")
         self.first_line = given.first_line if isinstance(given, Dialect) else self.skipped + 1
         self.lines = text.count("\n")
         self.data = text.encode()
@@ -128,6 +131,30 @@ class Table:
             f"skip a title with {flags(skip_rows=...)}, give {flags(separator=...)}, "
             "or quote values that hold the separator",
         )
+
+
+def _sample(text: str, given: Layout | Dialect) -> str:
+    """The top of the text, less its comments. Until the separator is known, any may be it."""
+    top = "\n" + text[: SEPARATOR_SAMPLE * _MOSTLY_COMMENTS]
+    return _without_comments(top, given.separator or "\t;,| ")[0][1 : 1 + SEPARATOR_SAMPLE]
+
+
+def _without_comments(text: str, separators: str) -> tuple[str, int | None]:
+    """The text, which starts with a line feed, with blank lines in place of its comments.
+
+    With it comes the offset of the first line feed that is still followed by a comment's mark.
+    Nothing in quotes is a comment, and a quote in a comment opens nothing.
+    """
+    if '"' not in text or not MARKED_LINE.search(text):
+        text = COMMENT_OR_BLANK.sub("\n", text)
+        unclear = MARKED_LINE.search(text)
+        return text, unclear and unclear.start()
+    marks = re.escape(" \t" if separators == SPACES else separators)
+    # As for pandas, a quote opens only at the start of a value.
+    quoted = rf'([\n{marks}] *+"(?:[^"]++|"")*+"?)'
+    text = re.sub(f"{quoted}|{COMMENT_OR_BLANK.pattern}", lambda found: found[1] or "\n", text)
+    rest = re.finditer(f"{quoted}|{MARKED_LINE.pattern}", text)
+    return text, next((found.start() for found in rest if not found[1]), None)
 
 
 def _from_first_row(text: str, skip_rows: int) -> tuple[int, str]:

@@ -1,17 +1,26 @@
-"""Reads a vector from .npy, Matrix Market, a SuiteSparse archive or text."""
+"""Reads a vector from .npy, Matrix Market, a MATLAB file, a SuiteSparse archive or text."""
 
 import io
 import math
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 from scipy import sparse
 
-from gpuflow.io import archives, arrays, listing, market
+from gpuflow.io import archives, arrays, market, matlab
 from gpuflow.io.contents import read_whole
 from gpuflow.io.files import Location, decode, flags, naming, whole_lines
+from gpuflow.io.formats import Format, format_of
 from gpuflow.io.layout import Layout, checked_layout
 from gpuflow.io.matrices import to_csr
+from gpuflow.io.storage import locate
+
+_LOADERS: dict[Format, Callable[[bytes], np.ndarray | sparse.sparray]] = {
+    Format.NPY: arrays.load_npy,
+    Format.MARKET: lambda data: market.parse(data)[1],
+    Format.MATLAB: matlab.vector_in,
+}
 
 
 def read_vector(
@@ -23,29 +32,35 @@ def read_vector(
 ) -> np.ndarray:
     """The finite real or complex values in a file's only column or row, or in `column`."""
     layout = checked_layout(separator, skip_rows)
+    file = locate(path)
     with naming(path):
-        file = listing.absolute(path, on_cluster=False).within(archives.right_hand_side)
+        file = file.examined(archives.right_hand_side)
     with naming(file.name):
-        data = read_whole(file, partial(_most_bytes, file.name))
-        if arrays.is_npy(data):
-            layout.require_unused("a NumPy array")
-            values = _vector_in(arrays.load_npy(data), column)
-        elif market.is_market(file.name, data):
-            layout.require_unused("Matrix Market")
-            values = _vector_in(market.parse(data)[1], column)
-        else:
+        data = read_whole(file, partial(_most_bytes, file.own_name))
+        if (format_ := _vector_format(file.own_name, data)) == Format.TEXT:
             values = _parse_text(data, column, layout)
+        else:
+            layout.require_unused(format_)
+            values = _vector_in(_LOADERS[format_](data), column)
         for k in np.flatnonzero(~np.isfinite(values))[:1]:
             raise ValueError(f"value {k + 1} (counted from 1) is {values[k]}")
         return values.astype(values.dtype.newbyteorder("="), copy=False)
 
 
+def _vector_format(name: str, start: bytes) -> Format:
+    if (format_ := format_of(name, start)) not in (Format.TEXT, *_LOADERS):
+        raise ValueError(f"is {format_}; save the vector as .npy, Matrix Market or text")
+    return format_
+
+
 def _most_bytes(name: str, start: bytes) -> float:
-    if arrays.is_npy(start):
+    format_ = _vector_format(name, start)
+    if format_ == Format.NPY:
         return arrays.check_npy(io.BytesIO(start))
-    if market.is_market(name, start):
+    if format_ == Format.MARKET:
         return market.most_bytes(start)
-    decode(whole_lines(start), errors="replace")  # Which refuses what is not text.
+    if format_ == Format.TEXT:
+        decode(whole_lines(start), errors="replace")  # Which refuses what is not text.
     return math.inf
 
 

@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from tests.cli.test_cli import run
@@ -67,3 +68,29 @@ def test_tol_and_maxiter_end_the_iteration(capsys):
 def test_bad_input_exits_with_2_and_one_line(capsys, options, cause):
     status, text, errors = run(capsys, f"pagerank {options}")
     assert (status, text) == (2, "") and cause in errors and errors.count("\n") == 1
+
+
+def test_the_report_says_when_a_column_was_left_out(capsys):
+    Path("w.csv").write_text("source,target,weight\na,b,100\na,c,1\nb,a,1\nc,a,1\n")
+    Path("w.txt").write_text("1 2 100\n2 1 1\n")
+    Path("w.mtx").write_text("%%MatrixMarket matrix coordinate real general\n2 2 1\n1 2 5\n")
+    for options, ending in {
+        "w.csv": "edges, unweighted; --weight can choose the column 'weight'",
+        "w.txt": "edges, unweighted; --weight can choose the column '2'",
+        "w.mtx": "edges, unweighted; --weight can choose the column 'values'",
+        "w.mtx --weight values": "edges, weighted",
+        "numbers.csv": "edges",
+    }.items():
+        assert run(capsys, f"pagerank {options}")[1].splitlines()[0].endswith(ending)
+    record = ranked(capsys, "w.csv")[1]
+    assert (record["weighted"], record["unused_columns"]) == (False, ["weight"])
+    record = ranked(capsys, "w.csv --weight weight")[1]
+    scores = dict(record["top"])
+    assert record["weighted"] and scores["b"] > 5 * scores["c"]
+
+
+@pytest.mark.parametrize("seed", ["e\u0301", "\xe9", "10"])
+def test_seeds_are_ids_as_parquet_stores_them(capsys, seed):
+    ids = ["e\u0301", "\xe9", "10"]
+    pd.DataFrame({"u": ids, "v": ids[1:] + ids[:1]}).to_parquet("a.parquet")
+    assert ranked(capsys, f"a.parquet --seed {seed}")[1]["top"][0][0] == seed

@@ -4,6 +4,7 @@ import dask
 import numpy as np
 from scipy import sparse
 
+import gpuflow as gf
 from gpuflow.io.edge_parts import read_edge_parts
 
 
@@ -13,7 +14,8 @@ def read_graph(path, block_size="64 MiB", scheduler="threads", **options):
         read = read_edge_parts(path, scheduler=scheduler, **options)
     nodes, *chunks = dask.compute(read.nodes, *read.chunks, scheduler=scheduler)
     data, row, col = map(np.concatenate, zip(*chunks, strict=True))
-    assert data.dtype == (bool if options.get("weight") is None else np.float64)
+    assert data.dtype == (np.float64 if read.weighted else bool)
+    assert read.weighted or options.get("weight") is None
     assert row.dtype == col.dtype == np.int32
     assert nodes.dtype in (np.int64, object) and len(nodes) == read.count
     assert nodes.tolist() == sorted(set(nodes.tolist()))
@@ -24,3 +26,11 @@ def read_graph(path, block_size="64 MiB", scheduler="threads", **options):
 def edges(path, **options):
     adjacency, nodes = read_graph(path, **options)
     return {(nodes[i], nodes[j]): value for (i, j), value in adjacency.todok().items()}
+
+
+def through_engine(path, **options):
+    """The same from `gf.read_edges`, with blocks so small that each worker gets some."""
+    with dask.config.set({"gpuflow.block-size": 16}):
+        read = gf.read_edges(path, **options)
+    entries = read.matrix.to_scipy().todok().items()
+    return {(read.nodes[i], read.nodes[j]): value for (i, j), value in entries}

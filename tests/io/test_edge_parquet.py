@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-import gpuflow as gf
-from tests.io.graphs import edges, read_graph
+from tests.conftest import on
+from tests.io.graphs import edges, read_graph, through_engine
 
 
 @pytest.fixture
@@ -42,7 +42,8 @@ def test_same_graph_as_the_table_in_text(tmp_path, kind):
         (pa.array([1, 2, 2**64 - 1], pa.uint64()), ["1", "10", str(2**64 - 1), "2"]),
         ([Decimal(1), Decimal(2), Decimal(10**30)], ["1", "10", str(10**30), "2"]),
         (pa.DictionaryArray.from_arrays([2, 2, 0], ["a", "unused", "b"]), ["10", "a", "b"]),
-        (["1", "2", "10"], [1, 2, 10]),
+        (["1", "2", "10"], ["1", "10", "2"]),
+        (["3", "3.0", "NaN"], ["10", "3", "3.0", "NaN"]),
         (["1", "10", "007"], ["007", "1", "10"]),
         ([b"a", b"b", b"NA"], ["10", "NA", "a", "b"]),
     ],
@@ -56,9 +57,8 @@ def test_ids(parquet, sources, nodes):
     [
         ({"u": [1, 2, 3, None]}, "row 4: the source is missing"),
         ({"u": pa.array(["a", "b", None, "a"]).dictionary_encode()}, "row 3: the source is miss"),
-        ({"v": ["a", "b", "c", " "]}, "row 4: the target is missing"),
+        ({"v": ["a", "b", "c", ""]}, "row 4: the target is missing"),
         ({"v": [1.0, 2, 3, 4]}, "row 1: the target '1.0' has the type double"),
-        ({"v": ["1", "2", "3.0", "4"]}, "row 3: the target '3.0' is also spelled"),
         ({"w": [1, 2, None, 4]}, "row 3: the weight is missing"),
         ({"w": [1, 2, 3, np.nan]}, "row 4: the weight 'nan' is not a finite"),
         ({"w": [1, 2, -3, 4]}, "row 3: the weight '-3.0' is negative"),
@@ -90,9 +90,59 @@ def test_empty_file_among_others(parquet, tmp_path):
     assert edges(tmp_path) == {(1, 2): 1}
 
 
-def test_column_in_the_names_of_folders(tmp_path):
-    table = pd.DataFrame({"year": [7, 8], "u": [1, 2], "v": [3, 4]})
-    table.to_parquet(tmp_path, partition_cols=["year"])
-    assert edges(tmp_path, source="u", target="v") == {(1, 3): 1, (2, 4): 1}
-    with pytest.raises(gf.InputError, match="'year' is in the folders' names"):
-        edges(tmp_path)
+@on("cpu", "cpu-3")
+def test_string_ids_are_as_stored_and_join_back(engine, tmp_path):
+    names = ["10", "ann ", "ann", "e\u0301", "\xe9", " "]
+    frame = pd.DataFrame({"u": names, "v": [*names[1:], names[0]]})
+    frame.to_parquet(tmp_path / "a.parquet", row_group_size=1)
+    assert through_engine(tmp_path / "a.parquet").keys() == set(zip(frame.u, frame.v, strict=True))
+
+
+TRIPS = pd.DataFrame({"u": [0, 1, 2], "v": [5, 6, 5], "w": [70, 80, 90]})
+TRIP_EDGES = {(0, 5): 70, (1, 6): 80, (2, 5): 90}
+
+
+@on("cpu", "cpu-3")
+@pytest.mark.parametrize(
+    "frame",
+    [
+        TRIPS.groupby(["u", "v"]).sum(),
+        TRIPS.iloc[[1, 0, 2]].set_index("u"),
+        TRIPS[["v", "w"]].set_index(pd.RangeIndex(3, name="u")),
+        TRIPS.set_index("u", drop=False),
+        TRIPS.iloc[[1, 0, 2]],
+    ],
+    ids=["two levels", "one level", "a range", "also a column", "row numbers"],
+)
+def test_an_index_comes_first_as_in_csv(engine, tmp_path, frame):
+    frame.to_parquet(tmp_path / "a", row_group_size=2)
+    assert through_engine(tmp_path / "a", weight="w") == TRIP_EDGES
+    assert through_engine(tmp_path / "a").keys() == TRIP_EDGES.keys()
+
+
+@pytest.mark.filterwarnings("ignore:The inplace keyword")
+def test_the_index_of_a_dask_frame(tmp_path):
+    dd.from_pandas(TRIPS, npartitions=2).to_parquet(tmp_path / "plain")
+    dd.from_pandas(TRIPS, npartitions=2).set_index("u").to_parquet(tmp_path / "indexed")
+    assert (
+        edges(tmp_path / "plain", weight=2) == edges(tmp_path / "indexed", weight=2) == TRIP_EDGES
+    )
+
+
+def test_an_index_that_cannot_be_told_is_refused(tmp_path, refusal):
+    TRIPS.set_index(["u", "v"]).rename_axis([None, None]).to_parquet(tmp_path / "a")
+    assert "an index with no name" in refusal(edges, tmp_path / "a")
+    assert edges(tmp_path / "a", source=0, target=1, weight="w") == TRIP_EDGES
+    ranged = pa.Table.from_pandas(TRIPS[["v", "w"]].set_index(pd.RangeIndex(3, name="u")))
+    pq.write_table(ranged.slice(1), tmp_path / "cut")
+    assert "the index 'u' was not stored" in refusal(edges, tmp_path / "cut")
+
+
+def test_page_checksums_are_compared(tmp_path, refusal):
+    path, node = tmp_path / "a.parquet", 0x1122334455
+    table = pa.table({"u": [1, node, 2**40], "v": [2, 3, 4]})
+    pq.write_table(table, path, write_page_checksum=True, compression="none")
+    assert (node, 3) in edges(path)
+    spelled = node.to_bytes(8, "little")
+    path.write_bytes(path.read_bytes().replace(spelled, (node ^ 1).to_bytes(8, "little"), 1))
+    assert "checksum" in refusal(edges, path)

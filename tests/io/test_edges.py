@@ -2,8 +2,9 @@ import pandas as pd
 import pytest
 
 import gpuflow as gf
+from tests.conftest import on
 from tests.data import DATA, REFERENCE, needs_data
-from tests.io.graphs import edges, read_graph
+from tests.io.graphs import edges, read_graph, through_engine
 
 MARKET = "%%MatrixMarket matrix coordinate real {}\n3 3 2\n2 1 {}\n2 2 4\n"
 
@@ -69,7 +70,7 @@ def test_ids_keep_their_spelling(save, content, nodes):
     assert read_graph(save(content))[1].tolist() == nodes
 
 
-@pytest.mark.parametrize("odd", ["007", "+7", "-0", "7.5", "1e3", "NA", str(2**63)])
+@pytest.mark.parametrize("odd", ["007", "+7", "-0", "7.5", "1e3", "x", str(2**63)])
 def test_odd_id_far_down_a_file_of_numbers(save, odd):
     assert read_graph(save("1 2\n" * 200 + f"1 {odd}\n"))[1].tolist() == sorted(["1", "2", odd])
 
@@ -178,3 +179,79 @@ def test_a_first_column_that_counts_can_still_be_the_source(save):
     assert edges(save(rows)).keys() == tree
     assert edges(save("id,parent,w\n" + rows), weight="w").keys() == tree
     assert edges(save("id,parent,w\n" + rows), source="id").keys() == tree
+
+
+@on("cpu", "cpu-3")
+def test_text_in_quotes_is_never_a_comment(engine, save):
+    rows = 'from,to,note\n1,2,"a\n# heading"\n2,3,x\n# a "note\n3,4,"b\n#tag\n% ""c"""\n4,1,5"\n'
+    assert through_engine(save(rows)).keys() == {(1, 2), (2, 3), (3, 4), (4, 1)}
+
+
+@pytest.mark.parametrize("separator", ",;\t |")
+def test_quotes_and_comments_in_blocks_of_any_size(save, separator):
+    rows = 'from,to,note\n1,2,"a\n# b"\n2,3,5"\n# c,"d\n3,4,"\n# e"\n4,1,x\n'
+    path = save(rows.replace(",", separator))
+    for size in (1, 4, 9, 100):
+        assert edges(path, block_size=size).keys() == {(1, 2), (2, 3), (3, 4), (4, 1)}
+
+
+@on("cpu", "cpu-3")
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("#a #b\n#b c\nc #a\nc d\nd c\n", "line 1 may be a comment, or an edge of the node '#a'"),
+        ("from,to\nNaN,2\n2,3\n3,1\n", "line 2: the source 'NaN' marks a missing id"),
+        ("3 3\n1 2\n2 0\n0 1\n", "line 1 ('3 3') may be an edge, or count the nodes and edges"),
+    ],
+)
+def test_a_row_that_may_mean_two_things_is_refused(engine, save, refusal, content, message):
+    assert message in refusal(through_engine, save(content))
+
+
+def test_an_edge_that_starts_like_a_comment(save, refusal):
+    path = save("# tags\n%x,c\nc,d\nd,c\n")
+    assert "line 2 may be a comment" in refusal(edges, path)
+    assert edges(path, skip_rows=2).keys() == {("c", "d"), ("d", "c")}
+    assert len(edges(save('"#a" #b\n"#b" c\nc #a\nc d\nd c\n'))) == 5
+
+
+@pytest.mark.parametrize("comment", ["#from to", "# a b", "#about a b", "#---- a", "## a"])
+def test_ordinary_comments_above_words(save, comment):
+    assert edges(save(f"{comment}\na b\nb a\n")).keys() == {("a", "b"), ("b", "a")}
+
+
+@pytest.mark.parametrize("mark", ["nan", "NA", "<NA>", "NULL", "None", "\\N", "#N/A", "#REF!", "?"])
+def test_a_missing_id_among_numbers(save, refusal, mark):
+    for rows in ("1,2\n", "1.0,2.0\n", "ann,2\n"):
+        path = save("from,to\n" + rows * 30 + f"3,{mark}\n")
+        assert f"line 32: the target {mark!r} marks a missing" in refusal(
+            edges, path, block_size=50
+        )
+
+
+def test_such_a_word_among_names_is_an_id(save):
+    path = save("from,to\n" + "1,NA\n" * 30 + "2,DE\n")
+    assert edges(path, block_size=50).keys() == {("1", "NA"), ("2", "DE")}
+
+
+@pytest.mark.parametrize(
+    "top", ["3 3", "# n m\n3 3", "3 3 3"], ids=["counts", "below a comment", "a matrix's size"]
+)
+def test_skip_rows_settles_a_row_of_counts(save, refusal, top):
+    weight, line = " 1" * (top == "3 3 3"), top.count("\n") + 1
+    path = save(f"{top}\n1 2{weight}\n2 0{weight}\n0 1{weight}\n")
+    assert f"(skip_rows={line}) if it counts them" in refusal(edges, path, block_size=4)
+    assert edges(path, skip_rows=line).keys() == {(1, 2), (2, 0), (0, 1)}
+    assert edges(path, skip_rows=0).keys() == {(3, 3), (1, 2), (2, 0), (0, 1)}
+
+
+@pytest.mark.parametrize("content", ["4 5\n1 2\n2 1\n1 4\n4 1\n2 4\n", "2 2\na b\nb a\n"])
+def test_counts_above_isolated_nodes_or_names(save, refusal, content):
+    assert "count the nodes and edges" in refusal(edges, save(content))
+
+
+@pytest.mark.parametrize(
+    "content", ["1 2\n2 3\n3 1\n", "3 4\n1 2\n2 0\n0 1\n", "0 0\n", "3 1\n1 2\n"]
+)
+def test_a_first_edge_that_counts_nothing_is_kept(save, content):
+    assert len(edges(save(content))) == content.count("\n")

@@ -50,6 +50,11 @@ def test_every_field_and_symmetry(case):
         ("coordinate complex hermitian", "2 2 1\n2 1 0 1\n", [[0, -1j], [1j, 0]]),
         ("coordinate integer general", "1 1 2\n1 1 2\n1 1 3\n", [[5]]),
         ("coordinate real general", "1 2 0\n", [[0, 0]]),
+        ("coordinate real skew-symmetric", "2 2 2\n1 1 0\n2 1 3\n", [[0, -3], [3, 0]]),
+        ("coordinate complex hermitian", "1 1 1\n1 1 2 -0\n", [[2]]),
+        ("coordinate pattern symmetric", "% 2 2 1\n2 1\n", [[0, 1], [1, 0]]),
+        ("coordinate integer general", "% note\n% 2 2 2\n2 1 5\n1 2 7\n", [[0, 7], [5, 0]]),
+        ("coordinate integer general", "% 9 9 2\n2 2 1\n1 2 7\n", [[0, 7], [0, 0]]),
         ("array real general", "0 0\n", []),
         ("array real symmetric", "2 2\n1\n2\n3\n", [[1, 2], [2, 3]]),
     ],
@@ -114,6 +119,12 @@ def test_large_column_index_survives(save, monkeypatch):
         (mtx("2 2 1\n1 1 1\0\n"), "damaged"),
         (mtx("2 2 1\n1 1 1.5\n", "coordinate integer general"), "one integer"),
         (mtx("2 2 2\n2 1 1\n1 2 1\n", "coordinate real symmetric"), "'2 1' and '1 2'"),
+        (mtx("2 2 2\n2 1 1\n\n2 2 5\n", "coordinate real skew-symmetric"), "line 5 ('2 2 5')"),
+        (mtx("2 2 1\n1 1 1 2\n", "coordinate complex hermitian"), "line 3 ('1 1 1 2'): the diag"),
+        (mtx("2 2\n1 0\n2 3\n4 5\n", "array complex hermitian"), "line 5 ('4 5'): the diag"),
+        (mtx("2 2 1\n2 1\n", "coordinate pattern skew-symmetric"), "have no sign"),
+        (mtx("2 2 1\n2 1 1\n", "coordinate unsigned-integer skew-symmetric"), "have no sign"),
+        (mtx("% 3 3 3\n2 1\n3 2\n", "coordinate pattern general"), "truncated"),
     ],
 )
 def test_refused(save, refusal, content, message):
@@ -159,4 +170,4 @@ def test_a_file_has_the_engines_row_limit(save):
 
 def test_a_dense_binary_array_is_refused(tmp_path, refusal):
     np.save(tmp_path / "matrix.npy", np.eye(2))
-    assert "it is binary" in refusal(read_matrix, tmp_path / "matrix.npy")
+    assert "is a NumPy array, which is dense" in refusal(read_matrix, tmp_path / "matrix.npy")

@@ -1,0 +1,51 @@
+"""The headers that say what a graph means: those of KONECT, Network Repository, SNAP and DIMACS."""
+
+import re
+from typing import NamedTuple
+
+from gpuflow.io.formats import not_read
+from gpuflow.io.limits import require_shape
+
+_KONECT = re.compile(r"%[ \t]*(sym|asym|bip)(?:[ \t]+([a-z]+))?[ \t,;]*\n")
+_SNAP_UNDIRECTED = re.compile(r"# Undirected graph[: ]")
+_DIMACS = re.compile(r"(?:c(?:[ \t].*)?\n|[ \t]*\n)*+p[ \t]+([a-z]+)[ \t]+(\d+)[ \t]+(\d+)[ \t]*\n")
+_DIMACS_EDGES = {"sp": "a", "max": "a", "edge": "e", "edges": "e", "col": "e"}
+"""For each problem, the letter that starts a line of an arc with its value, or of an edge."""
+
+
+class Declared(NamedTuple):
+    undirected: bool = False
+    bipartite: bool = False
+    """Whether sources and targets are numbered apart."""
+
+    def __str__(self) -> str:
+        return "bipartite" if self.bipartite else "undirected" if self.undirected else "directed"
+
+
+class Dimacs(NamedTuple):
+    letter: str
+    nodes: int
+    edges: int
+    line: int
+    """That of the problem, which ends the header."""
+
+
+def declared(top: str) -> Declared:
+    """What the first line says of the graph."""
+    if konect := _KONECT.match(top):
+        if konect[2] == "dynamic":
+            raise not_read("a KONECT log of added and removed edges; save the edges that remain")
+        return Declared(undirected=konect[1] != "asym", bipartite=konect[1] == "bip")
+    return Declared(undirected=bool(_SNAP_UNDIRECTED.match(top)))
+
+
+def dimacs(top: str) -> Dimacs | None:
+    if not (found := _DIMACS.match(top)):
+        return None
+    problem, nodes, edges = found[1], int(found[2]), int(found[3])
+    if problem in ("min", "asn", "mat", "cnf", "tw", "td"):
+        raise not_read(f"a DIMACS problem of the kind {problem!r}; convert it to an edge list")
+    if problem not in _DIMACS_EDGES:
+        return None
+    require_shape((nodes, nodes))
+    return Dimacs(_DIMACS_EDGES[problem], nodes, edges, found[0].count("\n"))

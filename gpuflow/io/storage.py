@@ -1,0 +1,168 @@
+"""Opens a file wherever it is stored, and however it is compressed or archived."""
+
+import io
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import IO, Any
+
+import fsspec
+from fsspec.compression import compr
+
+from gpuflow.io import archives, systems, urls
+from gpuflow.io.archives import Member
+from gpuflow.io.files import Location, cause, naming
+from gpuflow.io.limits import require_fits
+from gpuflow.io.systems import Address
+from gpuflow.io.urls import Redacted
+
+CHUNK = 2**20
+# A name says little: a URL may have none, and a server may unpack a .gz or pack a .csv.
+_CODECS = {
+    "gzip": rb"\x1f\x8b",
+    "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P)",
+    "xz": rb"\xfd7zXZ\0|\]\0\0",
+    "zstd": rb"\(\xb5/\xfd",
+    "lz4": rb'\x04"M\x18',
+}
+
+
+@dataclass(frozen=True)
+class File:
+    name: str
+    """For messages."""
+    address: Address
+    on_cluster: bool
+    path: Redacted | None = None
+    """Within the file system, if the address is a glob or a folder."""
+    partition: tuple[tuple[str, str | None], ...] = ()
+    """The columns and values that folders such as year=2024 give to all its rows."""
+
+    # The rest is known once the file is `examined`.
+    codec: str | None = None
+    stored_size: int = 0
+    """0 if it is not known."""
+    seekable: bool = True
+    """Whether its server can start in the middle."""
+    member: Member | None = None
+    """Within the file, if that is an archive."""
+
+    @property
+    def own_name(self) -> str:
+        """That which has the file's ending, unlike a chain of URLs or a query."""
+        return self.member.name if self.member else Redacted(self._located()[1])
+
+    def is_packed(self) -> bool:
+        return bool(self.member or self.codec)
+
+    def seekable_size(self) -> int:
+        """0 if the file can only be read from its start."""
+        return self.stored_size if self.seekable and not self.is_packed() else 0
+
+    def examined(self, choose: Callable[[list[Member]], Member]) -> "File":
+        """The file, ready to be read. For an archive, that is the chosen member."""
+        system, path = self._located()
+        with self.reaching():
+            size = system.size(path) or 0
+            file = replace(self, stored_size=size, seekable=_serves_ranges(system, path))
+        start = file.head(16)
+        codec = next((name for name, magic in _CODECS.items() if re.match(magic, start)), None)
+        if codec not in compr:
+            raise ValueError(f"is compressed with {codec}; install fsspec's package for that")
+        file, name = replace(file, codec=codec), self.own_name
+        if not archives.is_archive(name):
+            return file
+        with file.open(seeking=True) as stream:
+            found = archives.members(stream, name)
+        member = found[0] if archives.is_zip(name) and len(found) == 1 else choose(found)
+        return replace(file, name=f"{self.name}: {member.name}", member=member)
+
+    @contextmanager
+    def open(self, seeking: bool = False) -> Iterator[IO[bytes]]:
+        """Its contents, decompressed. For `seeking`, a file may have to be downloaded first."""
+        system, path = self._located()
+        with ExitStack() as stack:
+            with self.reaching():
+                stream = stack.enter_context(_opened(system, path, self.seekable))
+            if (seeking or self.member) and not self.seekable:
+                stream = _copied(stream, stack.enter_context(tempfile.TemporaryFile()))
+            if self.codec:
+                stream = stack.enter_context(compr[self.codec](stream, mode="rb"))
+            if self.member:
+                member = archives.open_member(stream, Redacted(path), self.member.name)
+                stream = stack.enter_context(member)
+            yield stream
+
+    def head(self, size: int) -> bytes:
+        with self.open() as stream:
+            return read_up_to(stream, size)
+
+    @contextmanager
+    def reaching(self) -> Iterator[None]:
+        """Says why the file could not be reached, if it cannot."""
+        try:
+            yield
+        except FileNotFoundError as error:
+            # For a URL, the cause tells a missing file from a refused connection.
+            why = cause(error.__cause__) if error.__cause__ else "no such file"
+            raise self.unreachable(f"cannot be opened: {why}") from error
+        except Exception as error:
+            # Each cloud's library has its own class for missing credentials.
+            if not (isinstance(error, PermissionError) or "Credential" in type(error).__name__):
+                raise
+            advice = "; put credentials in fsspec's settings" * ("://" in self.address.url)
+            elsewhere = ", or in every worker's environment" * bool(advice and self.on_cluster)
+            raise self.unreachable(
+                f"cannot be opened: {cause(error)}{advice}{elsewhere}"
+            ) from error
+
+    def unreachable(self, problem: str) -> ValueError:
+        advice = f"; the workers must be able to read it at {self.path or self.address.url}"
+        return ValueError(problem + advice * self.on_cluster)
+
+    def _located(self) -> tuple[fsspec.AbstractFileSystem, str]:
+        with self.reaching():
+            system, path = self.address.resolve()
+        return system, self.path.whole if self.path else path
+
+
+def locate(location: Location, on_cluster: bool = False) -> File:
+    """A file, folder or glob that nothing has looked at yet."""
+    with naming(location):
+        return File(Redacted(location), systems.address_of(location), on_cluster)
+
+
+def _serves_ranges(system: fsspec.AbstractFileSystem, path: str) -> bool:
+    """Servers need not say so, and some say so falsely, so one range is asked for."""
+    if not urls.is_web(path) or getattr(system, "local_file", False):
+        return True
+    with system.open(path, cache_type="none") as stream:
+        try:
+            stream.seek(1)
+            stream.read(1)
+        except ValueError:
+            return False
+    return True
+
+
+def _opened(system: fsspec.AbstractFileSystem, path: str, seekable: bool) -> Any:
+    # The buffer fills a short read, which a codec would take for the end.
+    return system.open(path) if seekable else io.BufferedReader(system.open(path, block_size=0))
+
+
+def _copied(stream: IO[bytes], copy: IO[bytes]) -> IO[bytes]:
+    while chunk := stream.read(CHUNK):
+        copy.write(chunk)
+        require_fits(copy.tell(), "its server sends it only whole")
+    copy.seek(0)
+    return copy
+
+
+def read_up_to(stream: IO[bytes], size: int) -> bytes:
+    """A stream may hand out its bytes a few at a time."""
+    data = bytearray()
+    while len(data) < size and (more := stream.read(min(size - len(data), CHUNK))):
+        data += more
+    return bytes(data)
