@@ -1,8 +1,11 @@
 """Calls a user's function of NumPy arrays, and holds it to the results that it declared."""
 
+import io
+import marshal
 import pickle
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -13,15 +16,24 @@ from ..errors import InputError
 from ..ir import Var
 
 
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        """cloudpickle would erase the name of the code's file, which a traceback needs."""
+        if isinstance(obj, CodeType):
+            return marshal.loads, (marshal.dumps(obj),)
+        return super().reducer_override(obj)
+
+
 class PickledFunction:
     """Unpickled by the rank that calls it: a task that fails to unpickle kills its Dask worker."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.__name__ = _name(function)
         try:
-            self._pickled = cloudpickle.dumps(function)
+            _Pickler(file := io.BytesIO()).dump(function)
         except (TypeError, pickle.PicklingError) as error:
             raise InputError(f"{self.__name__} cannot be sent to a worker: {error}") from error
+        self._pickled = file.getvalue()
 
     @cached_property
     def _function(self) -> Callable[..., Any]:
