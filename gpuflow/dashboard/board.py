@@ -7,7 +7,7 @@ from typing import Any
 
 from gpuflow_workers.activity import Reading
 
-from .jobs import JobRecord, Title
+from .jobs import SILENT_SECONDS, JobRecord, Title
 
 KEPT_JOBS = 32
 KEPT_RECOVERIES = 16
@@ -19,7 +19,7 @@ class Board:
     """One thread at a time changes it, and any may read it. Jobs go by their gangs' names."""
 
     def __init__(self, heartbeat_age: Callable[[str], float] = lambda worker: 0) -> None:
-        self.heartbeat_age = heartbeat_age
+        self._heartbeat_age = heartbeat_age
         """The seconds since Dask last heard from a worker."""
         self.workers: dict[str, dict[str, float]] = {}
         """The latest metrics of each."""
@@ -36,7 +36,7 @@ class Board:
         self, gang: str, title: Title, owner: str, members: Sequence[str], resumes: str = ""
     ) -> None:
         """If it `resumes` a gang that was interrupted, the two are one job."""
-        record = JobRecord(gang, gang, title, owner, tuple(members), self.heartbeat_age)
+        record = JobRecord(gang, gang, title, owner, tuple(members), self._heartbeat_age)
         if resumes and (earlier := self._set_apart(resumes)):
             self.endings["done"] -= earlier.state == "done"  # its results never arrived
             record.resume(earlier)
@@ -106,6 +106,11 @@ class Board:
         self.recovered += 1
         facts = {"time": time.time(), "lost": tuple(lost), "workers": workers, "message": message}
         self._recoveries.appendleft(facts)
+
+    def silent(self, workers: Sequence[str]) -> dict[str, float]:
+        """Of these workers, those whose heartbeat is overdue, each with its age."""
+        ages = {worker: self._heartbeat_age(worker) for worker in workers}
+        return {worker: age for worker, age in ages.items() if age > SILENT_SECONDS}
 
     def live(self, owner: str | None = None, ended: Collection[str] = ()) -> list[dict[str, Any]]:
         """The running jobs and then the waiting ones, from the oldest.

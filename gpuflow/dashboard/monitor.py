@@ -1,9 +1,12 @@
 """The scheduler plugin that keeps the board, and shows it on the scheduler's web server."""
 
+from dataclasses import asdict
 from typing import Any
 
 from distributed import SchedulerPlugin
 from distributed.metrics import time
+
+from gpuflow_workers.metrics import Metrics
 
 from .board import Board
 
@@ -26,6 +29,7 @@ class Monitor(SchedulerPlugin):
             gpuflow_live=board.live,
             gpuflow_conclude=board.conclude,
             gpuflow_fail=board.fail,
+            gpuflow_silent=self._last_metrics,
             gpuflow_note_recovery=board.note_recovery,
             gpuflow_place=lambda: place,
         )
@@ -38,6 +42,11 @@ class Monitor(SchedulerPlugin):
     def _heartbeat_age(self, address: str) -> float:
         worker = self._scheduler.workers.get(address)
         return time() - worker.last_seen if worker else 0
+
+    def _last_metrics(self, workers: list[str]) -> dict[str, dict[str, float]]:
+        """Of those among these workers that are silent."""
+        silent = self.board.silent(workers)
+        return {worker: self.board.workers.get(worker) or asdict(Metrics()) for worker in silent}
 
     def _pulse(
         self, worker: str, metrics: dict[str, float], job: str = "", reading: Any = None

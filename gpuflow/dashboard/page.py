@@ -12,7 +12,6 @@ from gpuflow_workers.activity import DOINGS
 
 from . import charts, words
 from .board import Board
-from .jobs import SILENT_SECONDS
 from .words import Record
 
 _MOST_WORKERS, _MOST_TIMELINES = 64, 4
@@ -46,7 +45,6 @@ class Page:
         job = {job["id"]: job for job in jobs}.get(chosen) if chosen else words.foremost(jobs)
         shares = job["workers"] if job else {}
         addresses = list(dict.fromkeys([*shares, *sorted(names)]))
-        ages = {address: self._board.heartbeat_age(address) for address in addresses}
         sampled = [(a, share["timeline"]) for a, share in shares.items() if share["timeline"]]
         return self._jinja.get_template("page.html").render(
             **self._navigation,
@@ -55,7 +53,7 @@ class Page:
             is_chosen=bool(chosen),
             names=names,
             metrics=self._board.workers,
-            silent={a: age for a, age in ages.items() if age > SILENT_SECONDS},
+            silent=self._board.silent(addresses),
             addresses=addresses[:_MOST_WORKERS],
             more_workers=len(addresses[_MOST_WORKERS:]),
             curve=job and charts.curve(job["residuals"], job["target"]),

@@ -2,7 +2,7 @@
 
 import asyncio
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import wait
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -21,7 +21,7 @@ from gpuflow_workers.ir import Var
 from gpuflow_workers.service import plugin
 from gpuflow_workers.storage.store import Job
 
-from ...dashboard.jobs import Title
+from ...dashboard.jobs import SILENT_SECONDS, Title
 from ...dashboard.monitor import Monitor
 from ..data import Resident
 from ..futures import result_of
@@ -251,8 +251,14 @@ class ClusterBackend(GangBackend):
             raise pickle.loads(failure.pickled_error)
 
     def stats(self) -> dict[str, dict[str, float]]:
+        """A silent worker is not waited for, and has the counters that it sent last."""
         released = [*self._released.pending(), *self._released.on_their_way]
-        return self._run_on_present(plugin.worker_stats, self.device, released)
+        call = plugin.worker_stats, self.device, released
+        while True:
+            silent = self._ask_board("silent", workers=list(self.crew.present.values()))
+            with suppress(TimeoutError):
+                answers = self._run_on_present(*call, but=silent, callback_timeout=SILENT_SECONDS)
+                return answers | silent
 
     def history(self) -> dict[str, Any]:
         wait(self._telling, _TELLING_SECONDS)
@@ -288,14 +294,17 @@ class ClusterBackend(GangBackend):
         with suppress(Error):
             self._telling = [self.crew.start(tell)]
 
-    def _run_on_present(self, *call: Any) -> dict[str, Any]:
+    def _run_on_present(
+        self, *call: Any, but: Collection[str] = (), **options: Any
+    ) -> dict[str, Any]:
         """It needs no turn, so another thread can call it while a gang runs."""
         crew = self.crew
         with crew.watched():
             while True:
                 crew.call_roll()
+                workers = {who: at for who, at in crew.present.items() if at not in but}
                 with suppress(Unreachable):
-                    answers = crew.run_on(crew.present, *call, on_error="return")
+                    answers = crew.run_on(workers, *call, on_error="return", **options)
                     return {a: x for a, x in answers.items() if not isinstance(x, BaseException)}
 
     def close(self) -> None:
