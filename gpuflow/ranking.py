@@ -9,6 +9,7 @@ import numpy as np
 
 from gpuflow_workers.errors import InputError, NotConverged
 
+from .engine.titles import blaming_last_job
 from .graph.array import Array
 from .graph.constructors import csr
 from .graph.loops import loop
@@ -127,9 +128,10 @@ def _inverse_out_weights(A: Matrix) -> Array:
         raise InputError(f"a graph's matrix is square and has a node, but this has shape {A.shape}")
     if A.dtype.kind == "c":
         raise InputError("edge weights must be real")
-    least, row = as_sparse(A).smallest() or (0, 0)
-    if least < 0:
-        raise InputError(f"edge weights cannot be negative, but row {row} has {least}")
+    with blaming_last_job():
+        least, row = as_sparse(A).smallest() or (0, 0)
+        if least < 0:
+            raise InputError(f"edge weights cannot be negative, but row {row} has {least}")
     totals = A.sum(axis=1, dtype=np.float64)
     inverse = np.where(totals > 0, 1 / totals, 0)
     error = InputError("a node's weights are too large or too small for float64; rescale them")
