@@ -60,7 +60,8 @@ def test_the_boards_queries_are_promql(tmp_path):
 def test_the_board_and_the_alerts_name_real_metrics():
     of_workers = {f.name if f.name in GAUGES else f"{f.name}_total" for f in fields(Metrics)}
     of_jobs = {"jobs", "jobs_ended_total", "solves_total", "recoveries_total"}
-    of_oldest = {f"job_{x}" for x in ("progress_ratio", "residual", "iterations", "left_seconds")}
+    gauges = "progress_ratio", "residual", "iterations", "left_seconds", "silent_seconds"
+    of_oldest = {f"job_{gauge}" for gauge in gauges}
     text = json.dumps([BOARD, read("prometheus/alerts.yml")])
     used = set(re.findall(r"gpuflow_(\w+)", text))
     assert used and used <= of_workers | of_jobs | of_oldest

@@ -21,6 +21,18 @@ groups:
         annotations:
           summary: The oldest running job has made no iteration for 15 minutes.
 
+      - alert: GpuflowJobSilent
+        expr: gpuflow_job_silent_seconds > 30
+        labels: { severity: warning }
+        annotations:
+          summary: A worker of the oldest running job has not been heard from for half a minute.
+
+      - alert: GpuflowJobEndedBadly
+        expr: increase(gpuflow_jobs_ended_total{outcome=~"failed|diverged"}[10m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: A job has {{ $labels.outcome }} in the last ten minutes.
+
       # Matrices are left out, since they are evicted to make room.
       - alert: GpuflowMemoryNearlyFull
         expr: (gpuflow_array_bytes + gpuflow_working_bytes) / (gpuflow_budget_bytes > 0) > 0.9
