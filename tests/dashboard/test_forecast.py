@@ -28,6 +28,16 @@ def test_a_limit_that_comes_first_bounds_the_time_left(factor, word):
     assert forecast(reading, True) == (0.75, 50, True)
 
 
+@pytest.mark.parametrize(
+    ("limit", "word"), [(10**6, "converging"), (30_000, "too slow"), (9000, "stalled")]
+)
+def test_a_residual_that_falls_too_slowly_for_the_limit_is_not_converging(limit, word):
+    curve = [(n, 10 ** (-n / 10_000)) for n in range(0, 3001, 100)]
+    solver = Reading(curve=curve, target=1e-6, most_iterations=limit)
+    loop = Reading(curve=curve, target=1e-6, steps=limit)
+    assert trend(solver, True) == trend(loop, False) == (word, pytest.approx(10_000))
+
+
 def test_a_solver_inside_a_users_loop_does_not_set_the_progress():
     reading = falling(0.9, target=1e-14, is_nested=True, step=1, steps=10, step_seconds=2)
     assert forecast(reading, False) == (0.1, 18, False)

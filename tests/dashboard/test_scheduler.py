@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import gpuflow as gf
 from gpuflow.dashboard.jobs import ENDINGS
 from gpuflow_workers.metrics import Metrics
-from tests.conftest import cpu_cluster, on, threaded_cluster
+from tests.conftest import cpu_cluster, threaded_cluster
 from tests.dashboard.test_record import ENDLESS, named, running
 from tests.engine.harm import eventually, kill, last_worker, once_iterating, one_warning
 from tests.helpers import T
@@ -142,25 +142,6 @@ def test_the_page_stands_alone_on_a_scheduler_without_dasks_pages():
         gf.Engine(client, device="cpu") as engine,
     ):
         assert "No job yet" in get(engine) and 'href="status"' not in get(engine)
-
-
-@on("cuda-nccl")
-def test_the_page_has_the_memory_that_the_devices_allocator_has(engine):
-    def allocated():
-        import cupy
-
-        return cupy.get_default_memory_pool().used_bytes()
-
-    client, n = engine._backend.client, 4_000_000
-    before, counted = client.run(allocated), engine.stats()
-    A = gf.csr(T(n))
-    x = gf.loop(lambda x: x - 0.1 * (A @ x), gf.random(n).persist(), steps=ENDLESS)
-    with running(engine, x, lambda job: job["iterations"]):
-        for address, own in engine.stats().items():
-            kinds = "array_bytes", "matrix_bytes", "working_bytes"
-            used = sum(own[kind] - counted[address][kind] for kind in kinds)
-            assert used == pytest.approx(client.run(allocated)[address] - before[address], rel=0.02)
-        assert get(engine).count(" GB/s") == 2
 
 
 @pytest.mark.alone

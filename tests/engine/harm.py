@@ -87,9 +87,9 @@ def doom(client, name, calls=1, choose=max):
     return address
 
 
-def doom_after_a_checkpoint(client):
+def doom_after_a_checkpoint(client, choose=max):
     """The client asks for a second once it has the first."""
-    return doom(client, "gpuflow_workers.gang.Outbox.take", 2)
+    return doom(client, "gpuflow_workers.gang.Outbox.take", 2, choose)
 
 
 @contextmanager
