@@ -137,5 +137,5 @@ def test_a_tls_cluster_is_reached_with_dasks_settings(tmp_path, capsys):
             text=True,
         )
     assert (run.returncode, run.stderr) == (0, "")
-    assert re.search("^transport +comms: the cluster uses TLS", run.stdout, re.M)
+    assert re.search("^transport +shared: ", run.stdout, re.M)
     assert re.search(r"^link +tls://\S+ <-> tls://\S+: [\d,.]+ us, [\d.]+ GB/s", run.stdout, re.M)

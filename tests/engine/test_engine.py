@@ -57,7 +57,7 @@ def test_an_address_or_the_current_client_is_used(client2):
 def test_an_engine_starts_its_workers_on_loopback(device, workers):
     with gf.Engine(workers=workers, device=device) as engine:
         assert_same(gf.linalg.cg(T(40), np.ones(40), rtol=1e-12)[0], T40)
-        assert [address[:16] for address in engine.stats()] == ["tcp://127.0.0.1:"] * workers
+        assert [address[:16] for address in engine.stats()] == ["tls://127.0.0.1:"] * workers
 
 
 def test_dask_logs_only_errors_until_the_last_started_cluster_has_closed(monkeypatch):

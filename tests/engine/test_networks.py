@@ -122,11 +122,15 @@ def test_workers_in_two_network_namespaces(namespaces, scheduler, transport):
     subprocess.run(client, cwd=ROOT, check=True, timeout=180)
 
 
-def test_a_tls_cluster_exchanges_through_its_encrypted_comms():
-    with cpu_cluster(2, security=Security.temporary(), protocol="tls://") as client:
+@pytest.mark.parametrize("transport", ["comms", "auto"])
+def test_a_tls_cluster_on_one_host_shares_memory_unless_told_not_to(transport):
+    with (
+        cpu_cluster(2, security=Security.temporary(), protocol="tls://") as client,
+        dask.config.set({"gpuflow.transport": transport}),
+    ):
         addresses = [client.scheduler.address, *client.nthreads()]
         assert all(address.startswith("tls://") for address in addresses)
-        assert min(check_answers(client)) > 0
+        assert [staged > 0 for staged in check_answers(client)] == [transport == "comms"] * 2
 
 
 if __name__ == "__main__":

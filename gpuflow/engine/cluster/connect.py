@@ -7,18 +7,17 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import dask.config
-from dask.system import CPU_COUNT
-from distributed import Client, LocalCluster, Nanny, Scheduler, SpecCluster
+from distributed import Client
 
 from gpuflow_workers.devices.probe import visible_gpus
 from gpuflow_workers.errors import Error
 
-from ...lines import warn
+from ...lines import user_line
 from ..backend import OWN_CLIENT
 from .inquiry import Member, require_on_scheduler
+from .private import start_cluster
 from .recovery import RecoveringBackend
 
-_LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 _TLS_SETTINGS = (
     "TLS needs ca-file, client.cert and client.key under distributed.comm.tls in Dask's config"
 )
@@ -41,7 +40,7 @@ def connect(
     with ExitStack() as owned:
         if workers:
             owned.enter_context(_only_errors_logged())
-            client = owned.enter_context(_start(workers, device))
+            client = owned.enter_context(start_cluster(workers, device))
         elif (
             current
             and current.scheduler
@@ -54,7 +53,7 @@ def connect(
         require_on_scheduler(client)
         backend = RecoveringBackend(client, device)
         if workers and device == "cuda":
-            _warn_of_idle_gpus(backend.crew.members.values())
+            _require_own_gpus(backend.crew.members.values())
         backend.owned = owned.pop_all()
         return backend
 
@@ -89,63 +88,12 @@ def _only_errors_logged() -> Iterator[None]:
         yield
 
 
-def _start(workers: int, device: str) -> Any:
-    # Dask's memory limit would pause or kill a rank in the middle of a gang.
-    options: dict[str, Any] = {
-        "n_workers": workers,
-        "memory_limit": 0,
-        "silence_logs": logging.ERROR,
-        **_LOOPBACK,
-    }
-    options["preload"] = _preloads(device)
-    if device == "cpu":
-        return LocalCluster(threads_per_worker=max(1, CPU_COUNT // workers), **options)
-    if workers > len(gpus := visible_gpus()):
-        return _sharing_gpus(workers, gpus)
-    try:
-        from dask_cuda import LocalCUDACluster
-    except ImportError as error:
-        raise Error("workers= needs dask-cuda: install gpuflow's cu12 or cu13 extra") from error
-    return LocalCUDACluster(CUDA_VISIBLE_DEVICES=gpus[:workers], **options)
-
-
-def _warn_of_idle_gpus(workers: Collection[Member]) -> None:
+def _require_own_gpus(workers: Collection[Member]) -> None:
     """A worker imports the main script before its nanny's CUDA_VISIBLE_DEVICES takes effect."""
     used = len({worker.abilities.gpu_uuid for worker in workers})
     if used < min(len(workers), len(visible_gpus())):
-        warn(
-            f"{len(workers)} workers are on only {used} GPU(s), because each used CUDA before it "
-            'was given its own; move the script\'s CUDA calls under `if __name__ == "__main__":`'
+        raise Error(
+            f"the {len(workers)} workers of {user_line()} are on only {used} GPU(s), because each "
+            "imported the script, which used CUDA before the worker was given its own GPU; move "
+            'the script\'s CUDA calls under `if __name__ == "__main__":`'
         )
-
-
-def _preloads(device: str) -> list[str]:
-    for_nccl = ["gpuflow_workers.service.loopback"] if device == "cuda" else []
-    return [
-        *dask.config.get("distributed.worker.preload"),
-        "gpuflow_workers.service.preload",
-        *for_nccl,
-    ]
-
-
-def _sharing_gpus(workers: int, gpus: list[str]) -> SpecCluster:
-    """dask-cuda refuses more workers than GPUs. Those that share one take turns on it."""
-    options = {
-        "host": _LOOPBACK["host"],
-        "nthreads": 1,
-        "memory_limit": 0,
-        "preload": _preloads("cuda"),
-    }
-    specs = {
-        rank: {
-            "cls": Nanny,
-            "options": {
-                **options,
-                "silence_logs": logging.ERROR,
-                "env": {"CUDA_VISIBLE_DEVICES": gpus[rank % len(gpus)]},
-            },
-        }
-        for rank in range(workers)
-    }
-    scheduler = {"cls": Scheduler, "options": {**_LOOPBACK, "port": 0}}
-    return SpecCluster(specs, scheduler, silence_logs=logging.ERROR)
