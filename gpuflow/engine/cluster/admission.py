@@ -16,6 +16,7 @@ from gpuflow_workers.errors import Unreachable
 
 from ...dashboard.jobs import Title
 from ...dashboard.monitor import Monitor
+from .epochs import Epochs
 from .roster import Roster
 
 
@@ -23,6 +24,7 @@ from .roster import Roster
 class _Gang:
     name: str
     client: str
+    owner: str
     members: tuple[str, ...]
     keys: tuple[str, ...]
     attempt: int = 0
@@ -82,13 +84,14 @@ class Admission(SchedulerPlugin):
         """The workers that have been in a gang. Others may not know our messages."""
         self._roster = Roster(scheduler, self._lose)
         self._attempts = 0
-        self._epoch = 0
+        self._epochs = Epochs()
         scheduler.handlers.update(
             gpuflow_admit=self.admit,
             gpuflow_watch=self.watch,
             gpuflow_dismiss=self.dismiss,
             gpuflow_release=self.release,
             gpuflow_roster=self.call_roll,
+            gpuflow_forget=self._epochs.forget,
         )
         scheduler.stream_handlers["gpuflow-failed"] = self._rank_failed
         scheduler.stream_handlers["gpuflow-holding"] = self._note_holding
@@ -108,7 +111,7 @@ class Admission(SchedulerPlugin):
         if client not in self._scheduler.clients or name in self._withdrawn:  # none will dismiss it
             self._withdrawn.discard(name)
             return {"cancelled": True}
-        gang = self._gangs[name] = _Gang(name, client, tuple(members), tuple(keys))
+        gang = self._gangs[name] = _Gang(name, client, owner, tuple(members), tuple(keys))
         self._board.submit(name, Title(*title), owner, gang.members, resumes)
         self._by_key.update(dict.fromkeys(keys, gang))
         self._owners.add(client)
@@ -170,7 +173,8 @@ class Admission(SchedulerPlugin):
         for gang in live:
             if not gang.attempt and taken.isdisjoint(gang.members):
                 self._attempts += 1
-                gang.attempt, gang.epoch = self._attempts, self._epoch
+                gang.attempt = self._attempts
+                gang.epoch = self._epochs.for_gang(gang.owner, gang.members)
                 gang.since = monotonic()
                 self._board.start(gang.name)
                 gang.started.set()
@@ -185,7 +189,7 @@ class Admission(SchedulerPlugin):
         gang.started.set()
         gang.ended.set()
         if failure and gang.attempt:
-            self._epoch += 1
+            self._epochs.advance()
             self._tell(gang.members, op="gpuflow-abort", attempt=gang.attempt, reason=str(failure))
         self._admit_waiting()
 
@@ -216,7 +220,7 @@ class Admission(SchedulerPlugin):
         self._lose(worker)
 
     def _lose(self, worker: str) -> None:
-        self._epoch += 1
+        self._epochs.advance()
         for gang in list(self._gangs.values()):
             if worker in gang.members:
                 self._end(gang, lost=worker)
@@ -226,4 +230,5 @@ class Admission(SchedulerPlugin):
             self._owners.remove(client)
             for name in [name for name, gang in self._gangs.items() if gang.client == client]:
                 self.dismiss(name)
+            self._epochs.forget(f"{client}/")
             self._tell(list(self._served), op="gpuflow-release", prefix=f"{client}/")

@@ -41,7 +41,7 @@ class Ticket:
     title: str
     attempt: int
     epoch: int
-    """How many gangs have failed on the cluster."""
+    """The links and connections of an earlier one are dropped."""
     rank: int
     members: tuple[str, ...]
     device: str

@@ -17,7 +17,7 @@ class Links:
         self._communicators: dict[tuple[str, ...], Any] = {}
 
     def open(self, kind: str, epoch: int, device: Device, gang: Gang) -> Transport:
-        """A link serves one epoch, since a failed gang may have left it in any state."""
+        """A link serves one epoch, which ends when a gang fails or an engine's workers change."""
         if epoch != self._epoch:
             self._epoch = epoch
             self._segments.clear()
