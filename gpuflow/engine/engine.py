@@ -135,10 +135,16 @@ def backend_of(engine: Engine) -> Backend:
 
 
 def current_engine() -> Engine:
-    """The latest that this thread opened, else the latest of all, else a new one."""
+    """The latest that this thread opened, else the one whose future it runs, else the latest.
+
+    If none is open, it is a new one.
+    """
     thread = threading.current_thread()
     for engine in reversed(_open):
         if engine._thread is thread:
+            return engine
+    for engine in reversed(_open):
+        if engine._backend.turns.serves_a_future():
             return engine
     with _opening_default:
         return _open[-1] if _open else Engine()

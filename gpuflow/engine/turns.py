@@ -93,6 +93,9 @@ class Turns:
                 "for them; work on the NumPy arrays, or keep them for afterwards"
             )
 
+    def serves_a_future(self) -> bool:
+        return self._thread.serves_a_future
+
     def is_busy(self) -> bool:
         return self._devices.locked()
 

@@ -8,6 +8,7 @@ from scipy.sparse.linalg import LinearOperator
 
 import gpuflow as gf
 from tests.conftest import on
+from tests.engine.harm import eventually
 from tests.engine.test_memory import budget
 from tests.helpers import T, assert_same, total
 
@@ -74,3 +75,20 @@ def test_a_future_that_it_asks_for_does_not_wait_for_the_running_plan(engine, ou
     x = gf.arange(N)
     doubled = gf.sync_out(gf.on_host(double, x, like=x), wait=outer_waits)
     assert_same(doubled if outer_waits else doubled.result(), 2 * np.arange(N))
+
+
+def test_a_futures_function_and_callback_use_the_engine_that_runs_it(engine):
+    later_is_open, called_back = threading.Event(), []
+
+    def add_ramp(v):
+        later_is_open.wait()
+        return (x + gf.sync_in(v)).compute()
+
+    x = gf.arange(N).persist()
+    future = gf.sync_out(gf.on_host(add_ramp, x, like=x), wait=False)
+    future.add_done_callback(lambda _: called_back.append(gf.sync_in(1)))
+    with gf.Engine(device="reference"):
+        later_is_open.set()
+        assert_same(future.result(), 2 * np.arange(N))
+        eventually(lambda: called_back, "no callback")
+    assert_same((x + called_back[0]).compute(), np.arange(N) + 1)
