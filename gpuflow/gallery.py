@@ -12,10 +12,10 @@ from itertools import product
 from numbers import Integral
 
 import numpy as np
-import psutil
 from scipy import sparse
 
 from gpuflow_workers.blocks.block import assembled
+from gpuflow_workers.devices.host_memory import memory_limit
 from gpuflow_workers.errors import InputError
 
 from .engine.engine import current_backend
@@ -72,7 +72,7 @@ def mesh2d(n: int, *, seed: int = 0) -> Matrix:
     from scipy.sparse.csgraph import reverse_cuthill_mckee
     from scipy.spatial import Delaunay
 
-    _require_size(n, 3, lambda: 14 * n, psutil.virtual_memory().total)
+    _require_size(n, 3, lambda: 14 * n, memory_limit())
     random = np.random.default_rng(counters.checked_seed(seed))
     indptr, indices = Delaunay(random.random((n, 2))).vertex_neighbor_vertices
     mesh = sparse.csr_array((np.ones(len(indices), bool), indices, indptr), shape=(n, n))

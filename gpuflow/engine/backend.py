@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 import dask
 import numpy as np
-import psutil
 
+from gpuflow_workers.devices.host_memory import memory_limit
 from gpuflow_workers.ir import Equation, Layout, Partition, Shape, Var
 from gpuflow_workers.splits import Relabelled, Split
 from gpuflow_workers.storage.store import Job
@@ -85,7 +85,7 @@ class Backend(ABC):
     @property
     def host_memory(self) -> int:
         """Over all the hosts of the workers."""
-        return psutil.virtual_memory().total
+        return memory_limit()
 
     @property
     def scheduler(self) -> Any:

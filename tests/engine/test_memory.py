@@ -2,6 +2,8 @@
 
 import gc
 import re
+import subprocess
+import sys
 import time
 from contextlib import contextmanager
 
@@ -147,6 +149,23 @@ def test_a_device_that_is_fuller_than_the_budget_says_so(engine):
         ):
             gf.zeros((10**9, 20_000)).persist()
         assert float(gf.zeros(9).sum()) == 0
+
+
+def test_the_cpus_budget_keeps_to_a_jobs_limit():
+    """Slurm tells a job its limit in this way. Dask reads a container's from its cgroup."""
+    script = """if True:
+        import resource, sys, gpuflow as gf, pytest
+        resource.setrlimit(resource.RLIMIT_RSS, (10**9, 10**9))
+        with gf.Engine(device="cpu") as engine:
+            assert engine.stats()["local"]["budget_bytes"] == 9 * 10**8
+            pytest.raises(gf.OutOfMemory, gf.zeros(2 * 10**8).persist)
+            pytest.raises(gf.Error, gf.gallery.poisson2d, 20_000)
+        assert "distributed" not in sys.modules
+        with gf.Engine(workers=2, device="cpu") as engine:
+            assert float(gf.zeros(9).sum()) == 0
+            assert [own["budget_bytes"] for own in engine.stats().values()] == [45 * 10**7] * 2
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 @pytest.mark.parametrize("limit", ["plenty", 0, 0.5, -3])

@@ -1,21 +1,23 @@
 """A job outlives its workers, or says at once what was lost. A hang trips pytest's timeout."""
 
+import asyncio
 import os
 import signal
 import time
 import weakref
-from unittest.mock import Mock
+from unittest.mock import AsyncMock, Mock
 
 import dask
 import dask.array as da
 import numpy as np
+import psutil
 import pytest
 from distributed.core import Status
 from scipy import sparse
 
 import gpuflow as gf
-from gpuflow.engine.cluster import progress
-from tests.conftest import nccl_cluster
+from gpuflow.engine.cluster import progress, roster
+from tests.conftest import cpu_cluster, nccl_cluster
 from tests.engine.harm import (
     assert_nothing_left,
     doom,
@@ -300,6 +302,64 @@ def test_new_matrices_use_new_workers_and_holders_are_not_scaled_down(client):
         assert_solves(old)
         assert_same(X.compute(), tall + 2)
         assert not closable()
+        del X, old
+        assert_nothing_left(client)  # such as the segment of the first two
+
+
+def test_links_last_while_an_open_engine_uses_them(client):
+    def segments():
+        def mapped():
+            return {m.path for m in psutil.Process().memory_maps() if "/shm/gpuflow" in m.path}
+
+        return set().union(*client.run(mapped).values())
+
+    def run_a_gang(engine):
+        assert engine._backend.ask(lambda rank: rank.gang.size) == [engine.workers] * engine.workers
+
+    settle(client, 2)
+    with open_engine(client) as early:
+        run_a_gang(early)
+        settle(client, 3)
+        with open_engine(client) as late:
+            run_a_gang(late)
+            both = segments()
+            for engine in (early, late, early):
+                run_a_gang(engine)
+            assert len(both) == 2 and segments() == both
+    with open_engine(client) as last:
+        run_a_gang(last)
+    assert len(segments()) == 1
+
+
+def test_dasks_limit_on_silence_never_comes_before_ours():
+    with cpu_cluster(1, scheduler_kwargs={"worker_ttl": "30 s"}) as client:
+        refusal = rf"frozen-after is 600 s .*{__file__}:\d+.* 30 s.*worker-ttl"
+        with (
+            dask.config.set({"gpuflow.frozen-after": "10 minutes"}),
+            pytest.raises(gf.InputError, match=refusal),
+        ):
+            gf.Engine(client, device="cpu")
+        for settings, patience in [({}, 15), ({"frozen_after": "30 s"}, 30)]:
+            with open_engine(client, **settings) as engine:
+                assert engine._backend.crew._patience == patience
+    with dask.config.set({"gpuflow.frozen-after": "1 day"}), gf.Engine(workers=1, device="cpu"):
+        assert int(gf.arange(4).sum()) == 6
+
+
+@pytest.mark.parametrize("is_at_work", [True, False])
+def test_work_counts_as_the_heartbeat_that_dask_waits_for(is_at_work, monkeypatch):
+    monkeypatch.setattr(roster, "_PROBE_SECONDS", 0.01)
+    monkeypatch.setattr(roster, "_used_by", Mock(side_effect=[0, is_at_work]))
+    worker, lost = Mock(address="silent", last_seen=0, nanny=None, host="here"), []
+    scheduler = Mock(workers={"silent": worker}, ip="here", restart_workers=AsyncMock())
+    scheduler.rpc().identity.side_effect = OSError
+
+    async def call_roll():
+        roster.Roster(scheduler, lost.append).call(patience=1)
+        await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
+
+    asyncio.run(call_roll())
+    assert (worker.last_seen > 0, lost) == ((True, []) if is_at_work else (False, ["silent"]))
 
 
 @pytest.mark.gpu

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import site
 import subprocess
 import sys
@@ -13,12 +14,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from distributed.core import Status
 
 import gpuflow as gf
+import gpuflow_workers
 from gpuflow.cli import main
+from gpuflow.dashboard.monitor import Monitor
 from gpuflow.engine.cluster import inquiry
+from gpuflow.engine.cluster.admission import Admission
+from gpuflow.engine.cluster.crew import Crew
 from gpuflow.engine.cluster.inquiry import Member
-from gpuflow.engine.cluster.survey import choose_device, choose_transport
+from gpuflow.engine.cluster.survey import choose_device, choose_transport, memory_sharers
 from gpuflow_workers.devices import probe
 from gpuflow_workers.devices.compilers import c_compiler
 from tests.conftest import cpu_cluster, threaded_cluster
@@ -29,10 +35,13 @@ CURE = f"install gpuflow {gf.__version__} in its environment and restart it"
 HERE = probe.Abilities("no GPU is visible", "", "it needs a GPU", False, None, "host", 1, (1, 1))
 CPU = {"no_cuda": "no GPU is visible", "has_gpu": False, "gpu": None}
 IDLE_GPU = {"no_cuda": "CuPy is not installed", "has_gpu": True, "gpu": None}
+NO_NCCL = {"no_nccl": "no NCCL", "nccl_version": 0}
+LOOPBACK = {"nccl_on_loopback": True}
 
 
-def gpu(bus):
-    return {"no_cuda": "", "no_nccl": "", "has_gpu": True, "gpu": ("host", bus)}
+def gpu(bus, **changes):
+    own = {"no_cuda": "", "no_nccl": "", "has_gpu": True, "gpu": ("host", bus)}
+    return own | {"nccl_version": 22809} | changes
 
 
 def install(folder, version):
@@ -135,6 +144,24 @@ def test_workers_without_this_version_are_named(tmp_path, capsys):
             gf.Engine(client, device="cpu")
 
 
+def test_a_worker_with_other_source_under_this_version_is_named(tmp_path):
+    for package in (gf, gpuflow_workers):
+        for folder in ("copied", "edited"):
+            shutil.copytree(package.__path__[0], tmp_path / folder / package.__name__)
+    (tmp_path / "copied/gpuflow/.#ranking.py").symlink_to("an editor's lock")
+    with (tmp_path / "edited/gpuflow/ranking.py").open("a") as source:
+        source.write("DAMPING = 0.9\n")
+    with (
+        cpu_cluster(0, processes=False, protocol="tcp://") as client,
+        stock_worker(client, tmp_path / "copied"),
+        stock_worker(client, tmp_path / "edited"),
+    ):
+        await_running(client, 2)
+        other = r"\(named 'edited'\) runs other source of gpuflow .* one commit .* its install$"
+        with pytest.raises(gf.Error, match=other):
+            gf.Engine(client, device="cpu")
+
+
 def pretended(dask_worker):
     return replace(probe.abilities(), **getattr(dask_worker, "pretence", CPU))
 
@@ -219,9 +246,12 @@ def test_gpus_are_not_left_idle_in_silence(asked, workers, message):
     [
         (members(gpu("1"), gpu("2")), "nccl", "a GPU of its own"),
         (members(gpu("1"), gpu("2"), gpu("1")), "comms", "w:0 .* and .*w:2 .* share a GPU"),
-        (members(gpu("1"), gpu("2") | {"no_nccl": "no NCCL"}), "comms", "w:1 .*no NCCL"),
+        (members(gpu("1"), gpu("2", **NO_NCCL)), "comms", "w:1 .*no NCCL"),
         (members(gpu("1"), gpu("2"), protocol="tls"), "comms", "TLS"),
+        (members(gpu("1", **LOOPBACK), gpu("2"), protocol="tls"), "comms", "TLS"),
+        (members(gpu("1", **LOOPBACK), gpu("2", **LOOPBACK), protocol="tls"), "nccl", "own"),
         (members(CPU, CPU), "shared", "one host"),
+        (members(CPU, CPU, protocol="tls"), "shared", "one host"),
         (members(CPU, {"host": "far"}), "comms", "w:0 .* and .*w:1 .* do not share"),
         (members({"shared_memory": None}, CPU), "comms", "w:0 .* cannot write"),
     ],
@@ -229,6 +259,61 @@ def test_gpus_are_not_left_idle_in_silence(asked, workers, message):
 def test_a_transport_comes_with_its_reason(workers, transport, reason):
     choice = choose_transport("auto", choose_device("auto", workers), workers)
     assert choice.transport == transport and re.search(reason, choice.reason)
+
+
+def test_a_tls_cluster_gets_nccl_between_hosts_if_it_asks():
+    workers = members(gpu("1"), gpu("2"), protocol="tls")
+    assert choose_transport("nccl", "cuda", workers).transport == "nccl"
+
+
+def test_workers_with_two_versions_of_nccl_are_refused_if_they_would_use_it():
+    mixed = gpu("1"), gpu("2", nccl_version=23007)
+    for asked in ("auto", "nccl"):
+        with pytest.raises(gf.Error, match=r"w:0 .* NCCL 22809 and .*w:1 .* NCCL 23007.*install"):
+            choose_transport(asked, "cuda", members(*mixed))
+    assert choose_transport("comms", "cuda", members(*mixed)).transport == "comms"
+    assert choose_transport("auto", "cuda", members(*mixed, protocol="tls")).transport == "comms"
+    assert choose_transport("auto", "cpu", members(*mixed)).transport == "shared"
+
+
+@pytest.mark.parametrize(
+    ("first", "newcomer", "transport", "refusal"),
+    [
+        ([gpu("1"), gpu("2")], gpu("3"), "nccl", None),
+        ([gpu("1"), gpu("2")], gpu("3", **NO_NCCL), "nccl", "no NCCL"),
+        ([gpu("1"), gpu("2")], gpu("3", nccl_version=23007), "nccl", "NCCL 23007"),
+        ([gpu("1"), gpu("2")], gpu("2"), "nccl", "share a GPU"),
+        ([gpu("1")], gpu("2"), "nccl", None),
+        ([gpu("1")], gpu("2", **NO_NCCL), "solo", "no NCCL"),
+        ([gpu("1")], gpu("1"), "comms", None),
+        ([gpu("1", **NO_NCCL)], gpu("2", **NO_NCCL), "comms", None),
+        ([gpu("1"), gpu("1")], gpu("2", **NO_NCCL), "comms", None),
+        ([CPU, CPU], {"host": "far"}, "comms", None),
+    ],
+)
+def test_a_newcomer_never_costs_the_others_their_nccl(
+    first, newcomer, transport, refusal, monkeypatch
+):
+    monkeypatch.setattr(inquiry, "abilities", pretended)
+    with threaded_cluster(len(first) + 1) as client:
+        *early, late = client.cluster.workers.values()
+        for worker, pretence in zip([*early, late], [*first, newcomer], strict=True):
+            worker.pretence = pretence
+        client.register_plugin(Monitor())
+        client.register_plugin(Admission())
+        client.cluster.scheduler.workers[late.address].status = Status.init
+        crew = Crew(client, "auto", raise_if_cancelled=lambda: None)
+        client.cluster.scheduler.workers[late.address].status = Status.running
+        with warnings.catch_warnings(record=True, action="always") as seen:
+            crew.regroup(needs_more=False, is_idle=True)
+        told = [str(w.message) for w in seen if w.category is RuntimeWarning]
+        assert (crew.transport, len(crew.members)) == (transport, len(first) + (not refusal))
+        assert [late.address in text and refusal in text for text in told] == [True] * bool(refusal)
+
+
+def test_workers_share_memory_only_within_a_container():
+    workers = members({"container": "a"}, {"container": "b"}, {"container": "a"}, CPU)
+    assert memory_sharers("cpu", workers) == [2, 1, 2, 1]
 
 
 @pytest.mark.parametrize(("status", "count"), [(0, 2), (0, 0), (100, 2)])

@@ -5,7 +5,6 @@ import socket
 import subprocess
 import sys
 import threading
-import warnings
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -14,7 +13,7 @@ import pytest
 from distributed import Client
 
 import gpuflow as gf
-from gpuflow.engine.cluster import connect
+from gpuflow.engine.cluster import connect, private
 from gpuflow.engine.cluster.inquiry import Member
 from gpuflow.engine.cluster.survey import choose_transport, memory_sharers
 from gpuflow_workers.ctext.dialects import UNEVEN_THREADS, render_cuda
@@ -96,10 +95,10 @@ def test_each_worker_is_given_its_gpu(listed, count, workers, given, monkeypatch
 
     dask_cuda = SimpleNamespace(LocalCUDACluster=lambda **own: own["CUDA_VISIBLE_DEVICES"])
     monkeypatch.setitem(sys.modules, "dask_cuda", dask_cuda)
-    monkeypatch.setattr(connect, "SpecCluster", sharing)
+    monkeypatch.setattr(private, "SpecCluster", sharing)
     monkeypatch.setattr(probe, "gpu_count", lambda: count)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed or "")
-    assert connect._start(workers, "cuda") == given
+    assert private._new_cluster(workers, "cuda") == given
 
 
 @pytest.fixture
@@ -116,6 +115,7 @@ def surveyed(monkeypatch):
     monkeypatch.setattr(socket, "gethostname", lambda: "clone")
     monkeypatch.setattr(probe, "why_no_cuda", str)
     monkeypatch.setattr(probe, "why_no_nccl", str)
+    monkeypatch.setattr(probe, "nccl_version", lambda: 22809)
     return member
 
 
@@ -130,14 +130,13 @@ def test_mig_instances_share_a_bus_address_but_no_memory(surveyed):
     assert memory_sharers("cuda", workers) == [2, 1, 2]
 
 
-def test_workers_that_missed_their_gpus_are_reported(surveyed, monkeypatch):
+def test_workers_that_missed_their_gpus_are_refused(surveyed, monkeypatch):
     monkeypatch.setattr(connect, "visible_gpus", lambda: ["0", "1"])
     workers = [surveyed("one", uuid, uuid) for uuid in "aab"]
-    with pytest.warns(RuntimeWarning, match="2 workers are on only 1 GPU"):
-        connect._warn_of_idle_gpus(workers[:2])
-    with warnings.catch_warnings(action="error"):
-        connect._warn_of_idle_gpus(workers)
-        connect._warn_of_idle_gpus(workers[:1])
+    with pytest.raises(gf.Error, match=rf"2 workers of {__file__}:\d+ are on only 1 GPU.*__main__"):
+        connect._require_own_gpus(workers[:2])
+    connect._require_own_gpus(workers)
+    connect._require_own_gpus(workers[:1])
 
 
 @pytest.mark.gpu

@@ -67,8 +67,8 @@ class ClusterBackend(GangBackend):
 
     @property
     def host_memory(self) -> int:
-        hosts = (member.abilities for member in self.crew.members.values())
-        return sum({worker.host: worker.memory for worker in hosts}.values())
+        each = (member.abilities for member in self.crew.members.values())
+        return sum({(worker.host, worker.container): worker.memory for worker in each}.values())
 
     def release(self, key: str) -> None:
         self._released.add(key)
@@ -312,6 +312,8 @@ class ClusterBackend(GangBackend):
         self._released.close()
         with self.owned, suppress(OSError, WorkerLost):
             self._run_on_present(plugin.release_all, self.prefix)
+            forget = partial(self.client.scheduler.gpuflow_forget, prefix=self.prefix)
+            self.crew.wait(forget, needed=())
 
 
 def _sendable(arg: Any) -> Any:

@@ -12,18 +12,20 @@ import dask.config
 from distributed import Client, Future
 from distributed.comm import CommClosedError
 
-from gpuflow_workers.errors import Error, Unreachable, WorkerLost
+from gpuflow_workers.errors import Error, InputError, Unreachable, WorkerLost
 
-from ...lines import warn
+from ...lines import user_line, warn
 from ..futures import result_of
 from .durations import configured_seconds
 from .inquiry import Member, Unfit, inquire, worker_names
-from .survey import choose_device, choose_transport, memory_sharers
+from .roster import worker_ttl
+from .survey import choose_device, choose_transport, memory_sharers, require_compatible
 
 RESTARTED = "the Dask scheduler has been replaced, and knows nothing of this engine; open a new one"
 GLANCE_SECONDS = 0.05
 _ROLL_CALL_SECONDS = 0.5
 _FIRST_WORKER_SECONDS = 30
+_FROZEN_SECONDS = 60
 _REPLACEMENT_SECONDS = 3
 """How long to wait when no worker is left, unless a nanny is starting one."""
 _RESTART_SECONDS = 120
@@ -35,7 +37,7 @@ class Crew:
     def __init__(self, client: Client, device: str, raise_if_cancelled: Callable[[], None]) -> None:
         self._client = client
         self._raise_if_cancelled = raise_if_cancelled
-        self._patience = configured_seconds("gpuflow.frozen-after", "1 minute")
+        self._patience = _frozen_after(client)
         self.addresses: dict[str, str] = {}
         """Of every worker that was ever seen."""
         self.departed: set[str] = set()
@@ -116,8 +118,7 @@ class Crew:
         members = {who: self.members[who] for who in self.present}
         for who, member in newcomers.items():
             try:
-                choose_device(self.device, [member])
-                choose_transport(self._asked_transport, self.device, [*members.values(), member])
+                require_compatible(self._asked_transport, self.device, [*members.values()], member)
                 members[who] = member
             except Error as error:
                 refusals[who] = (
@@ -249,6 +250,19 @@ class Crew:
             raise WorkerLost("the Dask client is closed, or has lost its scheduler")
         if gone := [self.addresses[who] for who in needed if who in self.departed]:
             raise Unreachable(f"{named(gone)} lost")
+
+
+def _frozen_after(client: Client) -> float:
+    """Dask has a limit of its own on a worker's silence, and ours must come first."""
+    ttl = client.run_on_scheduler(worker_ttl)
+    seconds = configured_seconds("gpuflow.frozen-after", f"{min(_FROZEN_SECONDS, ttl / 2):g} s")
+    if seconds > ttl:
+        raise InputError(
+            f"gpuflow.frozen-after is {seconds:g} s for the engine of {user_line()}, but this "
+            f"scheduler drops a worker that is silent for {ttl:g} s; lower it, or start the "
+            "scheduler with a longer distributed.scheduler.worker-ttl"
+        )
+    return seconds
 
 
 def named(addresses: Sequence[str]) -> str:

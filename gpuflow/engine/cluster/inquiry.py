@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 from distributed import Client
 from distributed.comm import CommClosedError
 
-from gpuflow_workers import __version__
+from gpuflow_workers import __digest__, __version__
 from gpuflow_workers.devices.probe import Abilities, abilities
 from gpuflow_workers.errors import Error
 
 _CURE = f"install gpuflow {__version__} in its environment and restart it"
+_DIGEST = "gpuflow_workers:__digest__"
 
 
 class Member(NamedTuple):
@@ -44,13 +45,18 @@ async def worker_names(client: Client) -> dict[str, str]:
 
 def require_on_scheduler(client: Client) -> None:
     """Plugins travel by their classes' names, so a scheduler's are of the version that it runs."""
-    try:
-        version = client.run_on_scheduler(pkgutil.resolve_name, "gpuflow:__version__")
-    except OSError as error:
-        raise Error(f"no Dask scheduler answers at {client.scheduler.address}: {error}") from error
-    except Exception as error:
-        version = error
-    _require_ours(f"the scheduler at {client.scheduler.address}", version)
+    address = client.scheduler.address
+
+    def ask(name: str) -> Any:
+        try:
+            return client.run_on_scheduler(pkgutil.resolve_name, name)
+        except OSError as error:
+            raise Error(f"no Dask scheduler answers at {address}: {error}") from error
+        except Exception as error:
+            return error
+
+    _require_our_version(f"the scheduler at {address}", ask("gpuflow:__version__"))
+    _require_our_source(f"the scheduler at {address}", ask(_DIGEST))
 
 
 async def inquire(client: Client, address: str, name: str) -> Abilities:
@@ -70,17 +76,28 @@ async def inquire(client: Client, address: str, name: str) -> Abilities:
             f"the scheduler cannot reach {who}: {version}; open its port, or restart it with a "
             "--host or an --interface that can be reached"
         )
-    _require_ours(who, version)
+    _require_our_version(who, version)
+    _require_our_source(who, await ask(pkgutil.resolve_name, _DIGEST))
     if isinstance(found := await ask(abilities), Exception):
         raise Unfit(_cannot_load(who, found), version)
     return found
 
 
-def _require_ours(who: str, version: str | Exception) -> None:
+def _require_our_version(who: str, version: str | Exception) -> None:
     if isinstance(version, Exception):
         raise Unfit(_cannot_load(who, version))
     if version != __version__:
         raise Unfit(f"{who} runs gpuflow {version}, but this is {__version__}; {_CURE}", version)
+
+
+def _require_our_source(who: str, digest: str | Exception) -> None:
+    """Many commits have one version number, and the plans of one mean nothing to another."""
+    if digest != __digest__:
+        raise Unfit(
+            f"{who} runs other source of gpuflow {__version__} than this process loaded; install "
+            "one commit everywhere, and restart whichever process is older than its install",
+            __version__,
+        )
 
 
 def _cannot_load(who: str, error: Exception) -> str:

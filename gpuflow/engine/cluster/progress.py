@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import psutil
 
+from gpuflow_workers.devices.host_memory import memory_limit
 from gpuflow_workers.execution.checkpoints import Saved, Schedule
 from gpuflow_workers.execution.frame import Piece
 from gpuflow_workers.plan import Plan, loops_of
@@ -60,7 +60,7 @@ class Progress:
         nbytes = sum(
             plan.buffers[b].size * plan.buffers[b].dtype.itemsize for b in (*own, *unsourced)
         )
-        if nbytes < 2**20 or _COPIES * nbytes < psutil.virtual_memory().total:
+        if nbytes < 2**20 or _COPIES * nbytes < memory_limit():
             return Schedule(interval, unsourced, self._reading)
         warn(f"gpuflow takes no checkpoints of this loop: the client cannot keep {nbytes:,} bytes")
         return None

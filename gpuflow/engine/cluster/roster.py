@@ -6,6 +6,7 @@ sees it use the processor.
 """
 
 import asyncio
+import math
 import pickle
 from collections.abc import Callable
 from contextlib import suppress
@@ -56,8 +57,9 @@ class Roster:
             with suppress(OSError):  # the silence may have been the scheduler's own
                 await asyncio.wait_for(scheduler.rpc(worker.address).identity(), _PROBE_SECONDS)
                 return
-            is_busy = await self._processor_time(worker) - before > _BUSY_SECONDS
-            if is_busy or worker.last_seen > seen or not self.has(worker.address, worker.server_id):
+            if await self._processor_time(worker) - before > _BUSY_SECONDS:
+                worker.last_seen = time()  # or Dask would still drop it after `worker-ttl`
+            if worker.last_seen > seen or not self.has(worker.address, worker.server_id):
                 return
             self._frozen.add(worker.server_id)
             self._lose(worker.address)
@@ -80,6 +82,11 @@ class Roster:
                 )
                 return _opened((await asyncio.wait_for(asked, _PROBE_SECONDS))["result"])
         return 0
+
+
+def worker_ttl(dask_scheduler: Any) -> float:
+    """Runs on the scheduler."""
+    return dask_scheduler.worker_ttl or math.inf
 
 
 def _opened(result: Any) -> Any:

@@ -57,10 +57,12 @@ def choose_transport(asked: str, device: str, workers: Collection[Member]) -> Ch
         raise InputError(f"gpuflow.transport must be auto, nccl, shared or comms, not {asked!r}")
     if asked == "comms":
         return Choice("comms", "gpuflow.transport asks for it")
+    if asked == "auto" and device == "cuda" and _would_bypass_tls(workers):
+        return Choice("comms", "the cluster uses TLS, and NCCL does not encrypt")
+    if device == "cuda":
+        _require_one_nccl(workers)
     direct = Choice(*_DIRECT[device])
     obstacle = _against_nccl(workers) if device == "cuda" else _against_shared(workers)
-    if not all(worker.address.partition("://")[0] in _INSECURE for worker in workers):
-        obstacle = "the cluster uses TLS, and only Dask's comms encrypt"
     if asked == "auto":
         return Choice("comms", obstacle) if obstacle else direct
     if asked != direct.transport or obstacle:
@@ -70,6 +72,33 @@ def choose_transport(asked: str, device: str, workers: Collection[Member]) -> Ch
             "set gpuflow.transport to auto"
         )
     return direct
+
+
+def require_compatible(asked: str, device: str, members: Sequence[Member], new: Member) -> None:
+    """Raises unless a worker can join these members, and leave them the NCCL that they have."""
+    choose_device(device, [new])
+    joint = choose_transport(asked, device, [*members, new])
+    if asked == "auto" and device == "cuda" and members and joint.transport == "comms":
+        present = choose_transport(asked, device, members).transport
+        lacks_it = new.abilities.no_nccl and not members[0].abilities.no_nccl
+        if present == "nccl" or (present == "solo" and lacks_it):
+            raise Error(f"NCCL could not join the workers: {joint.reason}")
+
+
+def _require_one_nccl(workers: Collection[Member]) -> None:
+    versions = {w.abilities.nccl_version: w for w in workers if not w.abilities.no_nccl}
+    if len(versions) > 1:
+        found = " and ".join(f"{w} has NCCL {version}" for version, w in versions.items())
+        raise Error(
+            f"{found}, but NCCL joins only workers of one version; install the same on all of "
+            "them and restart them"
+        )
+
+
+def _would_bypass_tls(workers: Collection[Member]) -> bool:
+    """Whether NCCL would put on a network, in the clear, what Dask encrypts."""
+    uses_tls = any(worker.address.partition("://")[0] not in _INSECURE for worker in workers)
+    return uses_tls and not all(worker.abilities.nccl_on_loopback for worker in workers)
 
 
 def _against_nccl(workers: Collection[Member]) -> str:
@@ -94,5 +123,5 @@ def _against_shared(workers: Collection[Member]) -> str:
 def memory_sharers(device: str, workers: Collection[Member]) -> list[int]:
     """For each rank, how many use the memory that it does."""
     each = [worker.abilities for worker in workers]
-    memories = [(w.host, w.gpu_uuid if device == "cuda" else "") for w in each]
+    memories = [(w.host, w.gpu_uuid if device == "cuda" else w.container) for w in each]
     return list(map(memories.count, memories))

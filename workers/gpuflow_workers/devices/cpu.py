@@ -21,6 +21,7 @@ from ..ir import MOST_BLOCKS
 from ..metrics import Metrics
 from .base import Device
 from .compilers import c_compiler
+from .host_memory import memory_limit
 from .lanes import Inline, Lane, LaneEvent
 
 _SLICE_HEIGHT = 8
@@ -60,7 +61,7 @@ class CPUDevice(Device):
         super().__init__(metrics, c_compiler())
         self.slice_height = dask.config.get("gpuflow.cpu.slice-height", _SLICE_HEIGHT)
         self.stream = Inline()
-        self.capacity = psutil.virtual_memory().total
+        self.capacity = memory_limit()
         self.threads = threads
         self._capture = _Capture()
 
@@ -74,7 +75,8 @@ class CPUDevice(Device):
         return self.stream
 
     def free_bytes(self) -> int:
-        return psutil.virtual_memory().available
+        unused = max(0, self.capacity - psutil.Process().memory_info().rss)
+        return min(unused, psutil.virtual_memory().available)
 
     def address(self, array: np.ndarray) -> int:
         return array.ctypes.data

@@ -57,4 +57,4 @@ def _cuda(gpus: Iterable[int]) -> dict[str, str]:
         memory, target = gpu["totalGlobalMem"] / 2**30, f"sm_{gpu['major']}{gpu['minor']}"
         found[f"gpu {index}"] = f"{gpu['name'].decode()}, {memory:.0f} GiB, {target}"
     reason = probe.why_no_nccl()
-    return found | {"nccl": f"missing: {reason}" if reason else str(cupy.cuda.nccl.get_version())}
+    return found | {"nccl": f"missing: {reason}" if reason else str(probe.nccl_version())}

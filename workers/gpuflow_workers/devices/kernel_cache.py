@@ -19,6 +19,7 @@ from typing import BinaryIO, NamedTuple, Protocol
 
 import dask.config
 import platformdirs
+from dask.system import CPU_COUNT
 from dask.utils import parse_bytes
 
 from ..ctext.source import Code
@@ -58,7 +59,7 @@ def binaries(compiler: Compiler, codes: Sequence[Code]) -> list[Binary]:
     folder, texts = _Folder(), [compiler.render(code) for code in codes]
     found = {text: folder.read(_name(compiler, text)) for text in texts}
     missing = [text for text, binary in found.items() if not binary]
-    pool, cancelled = ThreadPoolExecutor(os.cpu_count()), Event()
+    pool, cancelled = ThreadPoolExecutor(CPU_COUNT), Event()
     try:
         builds = {text: pool.submit(_build, folder, compiler, text, cancelled) for text in missing}
         for text, build in builds.items():

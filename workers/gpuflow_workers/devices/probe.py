@@ -13,6 +13,7 @@ import psutil
 from ..errors import Error
 from . import WORKERS_GPU
 from .compilers import c_compiler
+from .host_memory import memory_limit
 
 DRIVER = "libcuda.so.1"
 SHARED_MEMORY = "/dev/shm"
@@ -31,11 +32,15 @@ class Abilities:
     """The host and the bus address by which NCCL tells devices apart."""
     host: str
     memory: int
-    """The host's."""
+    """The host's, or the limit of the container or the job that the worker runs in."""
     shared_memory: tuple[int, int] | None
     """The file system of shared memory and the user. On one host, equal ones can share a file."""
     gpu_uuid: str = ""
     """MIG instances of one GPU have its bus address, but each has its own UUID and memory."""
+    nccl_version: int = 0
+    nccl_on_loopback: bool = False
+    container: str = ""
+    """Its name, if `memory` is a limit. The containers of one host each have their own."""
 
 
 @cache
@@ -95,6 +100,15 @@ def why_no_nccl() -> str:
     return "" if nccl.available else "NCCL is not installed: it comes with the cu12 and cu13 extras"
 
 
+def nccl_version() -> int:
+    """It is 0 where NCCL is missing."""
+    if why_no_nccl():
+        return 0
+    from cupy.cuda import nccl
+
+    return nccl.get_version()
+
+
 def abilities() -> Abilities:
     """Those of a worker."""
     gpu, uuid = None, ""
@@ -106,9 +120,20 @@ def abilities() -> Abilities:
     shared = (
         (os.stat(SHARED_MEMORY).st_dev, os.geteuid()) if os.access(SHARED_MEMORY, os.W_OK) else None
     )
-    missing = why_no_cuda(), why_no_compiler(), why_no_nccl()
-    has_gpu = gpu is not None or driver_has_gpu()
-    return Abilities(*missing, has_gpu, gpu, _host(), psutil.virtual_memory().total, shared, uuid)
+    return Abilities(
+        no_cuda=why_no_cuda(),
+        no_compiler=why_no_compiler(),
+        no_nccl=why_no_nccl(),
+        has_gpu=gpu is not None or driver_has_gpu(),
+        gpu=gpu,
+        host=_host(),
+        memory=memory_limit(),
+        shared_memory=shared,
+        gpu_uuid=uuid,
+        nccl_version=nccl_version(),
+        nccl_on_loopback=os.environ.get("NCCL_SOCKET_IFNAME") in ("lo", "=lo"),
+        container=socket.gethostname() if memory_limit() < psutil.virtual_memory().total else "",
+    )
 
 
 def _uuid(gpu: int) -> str:
