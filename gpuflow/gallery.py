@@ -177,7 +177,7 @@ class _Stencil:
         # An edge is numbered by its lower end and its direction, so both ends draw one weight.
         direction = abs(np.arange(len(steps)) - middle)[:, None]
         edges = np.minimum(nodes, neighbours) * len(steps) + direction
-        values = (-0.5 - counters.uniform(edges, self.seed)) * inside
+        values = (-0.5 - counters.uniform(edges, counters.start_of(self.seed))) * inside
         values[middle] = 0
         values[middle] = _SHIFT - sum(values)
         return values, neighbours, inside

@@ -23,7 +23,7 @@ LAYERS = {
         compiler dashboard display
         ir
         kernels
-        split lazy lines
+        split lazy lines closures
     """,
     "gpuflow_workers": """
         service
@@ -43,7 +43,7 @@ LAYERS = {
         devices
         ctext
         ir
-        splits dtypes settings
+        splits dtypes settings seeds
         errors lru metrics waiting __init__
     """,
 }

@@ -5,6 +5,7 @@ import threading
 import uuid
 import weakref
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from itertools import count
 from typing import Any, TypeVar
@@ -51,6 +52,8 @@ class Backend(ABC):
         self.prefix = f"{owner}/{uuid.uuid4().hex}/"
         """Starts the key of everything that this engine leaves on the workers."""
         self.turns = Turns()
+        self.assertions: deque[Any] = deque()
+        """The graph's checks outside loops, until it is known that their results are used."""
         self._numbers = count()
         self._tokens: weakref.WeakValueDictionary[str, Token] = weakref.WeakValueDictionary()
 

@@ -14,9 +14,10 @@ from dask.utils import parse_bytes
 
 from gpuflow_workers.errors import InputError, described
 from gpuflow_workers.execution.checkpoints import Schedule
+from gpuflow_workers.execution.frame import Piece
 from gpuflow_workers.ir import Partition, Var
 from gpuflow_workers.jobs.prepare import Wanted, prepare
-from gpuflow_workers.jobs.run import Outcome, run
+from gpuflow_workers.jobs.run import run
 from gpuflow_workers.lru import Recent
 from gpuflow_workers.plan import Plan
 from gpuflow_workers.settings import whole_number
@@ -154,14 +155,14 @@ class GangBackend(Backend):
             for rank, given in enumerate(self._shares(plan, inputs))
         ]
         outcomes = self._served(jobs, pumps)
-        values = {p: piece.values for p, piece in outcomes[0].pieces.items()}
+        values = {p: piece.values for p, piece in outcomes[0].items()}
         for p in in_pieces:
-            values[p] = joined([outcome.pieces[p] for outcome in outcomes], plan.outputs[p])
+            values[p] = joined([outcome[p] for outcome in outcomes], plan.outputs[p])
         if code := values.get(outputs):
             raise CheckFailed(int(code))
         return [(kept.get(p) or values[p].copy(), values.get(p)) for p in range(outputs)]
 
-    def _served(self, jobs: Sequence[Job], pumps: Pumps) -> list[Outcome]:
+    def _served(self, jobs: Sequence[Job], pumps: Pumps) -> list[dict[int, Piece]]:
         try:
             outcomes = self.launch(jobs, pumps)
         except BaseException as error:
@@ -171,7 +172,7 @@ class GangBackend(Backend):
                 self.fail(cause)
                 raise
             raise
-        pumps.finish(outcomes[0].fed)
+        pumps.finish()
         return outcomes
 
     def _shares(self, plan: Plan, inputs: Sequence[Any]) -> list[list[Any]]:

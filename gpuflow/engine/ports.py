@@ -1,28 +1,26 @@
 """The client's ends of feeds and taps: what they take from, and what they call."""
 
-import threading
 import warnings
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
-from copy import deepcopy
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, islice
 from math import inf
 from typing import Any
 
 import numpy as np
 
+from gpuflow_workers.devices.local import is_cupy
 from gpuflow_workers.errors import Error, InputError
 from gpuflow_workers.execution.host_calls import conformed
-from gpuflow_workers.execution.ports import RING
 
-_KEPT_READERS = 16
+from ..closures import Closure, copied, inputs_of
 
 
 @dataclass(eq=False)
 class Source:
-    iterable: Iterable[Any]
+    iterable: Any
     likes: Sequence[Any]
     origin: str
     most: float = 1
@@ -30,17 +28,45 @@ class Source:
     is_exact: bool = True
     """Whether they take just that many."""
     is_spent: bool = False
+    _inputs: dict[str, Any] = field(default_factory=dict, init=False)
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether reading it uses it up, for all that we can tell."""
+        return not (isinstance(self.iterable, Sequence | np.ndarray) or is_cupy(self.iterable))
 
     def repeat(self, steps: int | None, may_end_early: bool) -> None:
         """Notes a loop around it."""
         self.most = 0 if 0 in (self.most, steps) else self.most * (inf if steps is None else steps)
         self.is_exact &= steps is not None and not may_end_early
 
+    def expect_a_run(self) -> None:
+        """Its outermost loop is built. The program may refill an array before that loop runs."""
+        items, most = self.iterable, None if self.most == inf else int(self.most)
+        if isinstance(items, list | tuple | deque):
+            self.iterable = copied(list(islice(items, most and min(most, len(items)))))
+        elif isinstance(items, np.ndarray) or is_cupy(items):
+            self.iterable = copied(items[:most])
+        else:
+            self._inputs = inputs_of(items)
+
+    def begin(self, is_future: bool) -> None:
+        now = inputs_of(self.iterable) if self._inputs else {}
+        for name in [name for name, then in self._inputs.items() if now.get(name, then) != then]:
+            raise Error(
+                f"the feed at {self.origin} reads {name}, which has changed since its loop was "
+                "built. A loop runs only at a sync point, so call persist() on its result before "
+                "the change, or feed it a list or an array, which is copied"
+            )
+
 
 @dataclass(eq=False)
 class Sink:
-    function: Callable[..., Any]
+    closure: Closure
+    arrange: Callable[[Sequence[Any]], Sequence[Any]]
+    """Makes the function's arguments of the arrays."""
     origin: str
+    _fired: int = field(default=0, init=False)
     _reminder: Any = field(default=None, init=False)
 
     def expect_a_run(self) -> None:
@@ -49,92 +75,54 @@ class Sink:
         message = f"the tap at {self.origin} never fired, because its loop never ran; {remedy}"
         self._reminder = weakref.finalize(self, warnings.warn, message, RuntimeWarning)
 
-    def open(self) -> Callable[..., Any]:
+    def begin(self, is_future: bool) -> None:
+        self.closure.begin(is_future)
+
+    def open(self) -> Callable[..., None]:
+        """A loop that failed or was stopped starts again, and skips the taps that have fired."""
         if self._reminder:
             self._reminder.detach()
-        return self.function
+        numbers = count(1)
 
+        def fire(*arrays: Any) -> None:
+            if (number := next(numbers)) > self._fired:
+                self._fired = number
+                self.closure.function(*self.arrange(arrays))
 
-class _Reader:
-    """Numbers an iterator's items, and holds those that may have been read ahead in vain."""
-
-    def __init__(self, iterator: Iterator[Any]) -> None:
-        self.iterator = iterator
-        self.used = 0
-        self.read = 0
-        self.held: dict[int, Any] = {}
-        self._lock = threading.Lock()
-
-    def item(self, number: int, keep: Callable[[Any], Any]) -> Any:
-        """An error, `StopIteration` too, is returned in the item's place."""
-        self.held.pop(number - RING - 1, None)
-        if number >= self.read:
-            with self._lock:  # an earlier run's thread may still be waiting for this one
-                if number >= self.read:
-                    try:
-                        self.held[number] = keep(next(self.iterator))
-                    except Exception as error:
-                        self.held[number] = error
-                    self.read += 1
-        return self.held.get(number, StopIteration())
-
-
-_readers: dict[int, _Reader] = {}
-"""By the id of an iterator that a later feed may go on with."""
+        return fire
 
 
 class Feeding:
     """One run of a source."""
 
     def __init__(self, source: Source) -> None:
-        iterator = iter(source.iterable)
-        self.is_shared = not isinstance(source.iterable, Sequence | np.ndarray)
-        """Whether reading it uses it up, for all that we can tell."""
-        if self.is_shared and source.is_spent:
+        if source.is_shared and source.is_spent:
             raise Error(
                 f"the feed at {source.origin} was partly used by a run that failed; build the loop "
                 "again, from the item that you want"
             )
         source.is_spent = True
-        self.source = source
-        self.taken = 0
-        """How many items `__next__` has given."""
-        # An earlier run's thread may yet bring in an item, which a later feed must get.
-        self._reads_ahead = id(iterator) in _readers or not source.is_exact
-        self._reader = _readers.pop(id(iterator), _Reader(iterator))
-        self._first = self._reader.used
+        self._source, self._iterator, self._taken = source, iter(source.iterable), 0
+        self.reads_ahead = source.is_exact or not source.is_shared
+        """An item that was read in vain would be lost to the iterator's owner."""
 
     def numbers(self) -> Iterable[int]:
-        return count() if self.source.most == inf else range(int(self.source.most))
+        return count() if self._source.most == inf else range(int(self._source.most))
 
     def __next__(self) -> list[Any]:
         """The next item's arrays, NumPy's or CuPy's."""
-        source, number = self.source, self.taken
-        # A generator may fill one buffer again and again.
-        keep = deepcopy if self.is_shared and not source.is_exact else lambda item: item
-        item = self._reader.item(self._first + number, keep)
-        if isinstance(item, StopIteration):
+        source, number = self._source, self._taken
+        try:
+            item = next(self._iterator)
+        except StopIteration:
             raise InputError(
                 f"the feed at {source.origin} ended after {number:,} items, and its loop wants "
                 "more; lower steps=, or end the loop with until="
-            )
-        if isinstance(item, Exception):
-            raise item
-        self.taken += 1
+            ) from None
+        self._taken += 1
         return conformed(
             f"item {number} of the feed at {source.origin} is", item, source.likes, None
         )
-
-    def finish(self, used: int) -> None:
-        """A later feed from the same iterator starts with what this run did not use."""
-        reader = self._reader
-        reader.used = self._first + used
-        for number in [number for number in list(reader.held) if number < reader.used]:
-            reader.held.pop(number, None)
-        if self.is_shared and self._reads_ahead:
-            _readers[id(reader.iterator)] = reader
-            with suppress(IndexError):
-                del _readers[list(_readers)[-_KEPT_READERS - 1]]
 
 
 def open_ports(inputs: Sequence[Any]) -> dict[int, Any]:

@@ -59,7 +59,8 @@ class Pumps:
     def _feed(self, ask: Ask, port: int, device: Device | None) -> None:
         feeding, backend = self._feeds[port], self._backend
         for _ in feeding.numbers():
-            if self._is_over:
+            is_wanted = feeding.reads_ahead or all(ask([("await_demand", port)] * backend.ranks))
+            if self._is_over or not is_wanted:
                 return
             try:
                 item = next(feeding)
@@ -86,10 +87,8 @@ class Pumps:
             pairs = zip(by_variable, self._variables[port], strict=True)
             self._ports[port](*(joined([p for p in own if p], var)[()] for own, var in pairs))
 
-    def finish(self, used: Mapping[int, int]) -> None:
+    def finish(self) -> None:
         self._is_over = True
-        for port, feeding in self._feeds.items():
-            feeding.finish(used[port])
 
     def raise_cause_of(self, error: BaseException) -> None:
         """Ends the pumps of a gang that has failed. If it was because of them, raises why."""

@@ -14,7 +14,7 @@ from ..ir.printer import outline
 from ..ir.program import Program
 from .backend import Backend, Output
 from .data import MatrixData, Resident
-from .ports import Feeding, open_ports
+from .ports import open_ports
 
 
 class ReferenceBackend(Backend):
@@ -38,9 +38,6 @@ class ReferenceBackend(Backend):
         ports = open_ports(inputs)
         given = [ports.get(at, self._on_host(x)) for at, x in enumerate(inputs)]
         values = interpret(program, given, self.turns.raise_if_cancelled)
-        for feeding in ports.values():
-            if isinstance(feeding, Feeding):
-                feeding.finish(feeding.taken)
         return [(x, x.copy() if position in fetch else None) for position, x in enumerate(values)]
 
     def _on_host(self, given: Any) -> Any:

@@ -1,10 +1,12 @@
 """An engine's sync points take turns, in order. Those that are futures can be cancelled."""
 
+import logging
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from gpuflow_workers.errors import Aborted, Error
@@ -19,6 +21,7 @@ class Cancellable(Future[Any]):
     def __init__(self) -> None:
         super().__init__()
         self._has_started = False
+        self._unseen: Any = None
         self._cancellation: Future[None] = Future()
         self._settled = Latch()
         self._out_of_the_way = threading.Event()
@@ -32,6 +35,22 @@ class Cancellable(Future[Any]):
         else:
             self._out_of_the_way.set()
 
+    def set_exception(self, exception: BaseException | None) -> None:
+        message = "a future failed, and nobody asked for its result: %s: %s"
+        details = type(exception).__name__, str(exception)
+        self._unseen = weakref.finalize(self, logging.getLogger("gpuflow").error, message, *details)
+        super().set_exception(exception)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        try:
+            return super().exception(timeout)
+        finally:
+            self._mark_as_seen()
+
+    def _mark_as_seen(self) -> None:
+        if self._unseen and self.done():
+            self._unseen.detach()
+
     def running(self) -> bool:
         return self._has_started and not self.done()
 
@@ -43,6 +62,8 @@ class Cancellable(Future[Any]):
         except KeyboardInterrupt:
             self.cancel()
             raise
+        finally:
+            self._mark_as_seen()
 
 
 class _ThisThread(threading.local):
@@ -102,6 +123,8 @@ class Turns:
     def submit(self, work: Callable[[], Any]) -> Future[Any]:
         if self._thread.has_turn:  # in a host call, so it would wait for the caller's own plan
             return _done_at_once(work)
+        _finish_futures_at_exit()
+        _with_futures.add(self)
         future, ended = Cancellable(), Latch()
         future.add_done_callback(self._unfinished.discard)
         try:
@@ -168,6 +191,24 @@ class Turns:
     def _await_futures(self) -> None:
         for future in self._unfinished.copy():
             future._settled.wait()
+
+
+_with_futures: weakref.WeakSet[Turns] = weakref.WeakSet()
+
+
+@cache
+def _finish_futures_at_exit() -> None:
+    """Python closes its thread pools before it waits for threads, and a future's work needs them.
+
+    These hooks run from the last to the first, so ours is added after that of the pools.
+    """
+    import concurrent.futures.thread  # noqa: F401
+
+    def finish() -> None:
+        for turns in list(_with_futures):
+            turns.catch_up()
+
+    threading._register_atexit(finish)  # type: ignore[attr-defined]
 
 
 def _done_at_once(work: Callable[[], Any]) -> Future[Any]:

@@ -10,10 +10,11 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import DTypeLike
 
 from gpuflow_workers.dtypes import supported
-from gpuflow_workers.errors import InputError
+from gpuflow_workers.errors import Error, InputError
 from gpuflow_workers.ir import Shape
 
 from ..engine.engine import current_backend
+from ..lines import user_line
 from . import build, indexing
 from .evaluate import checkpointed, evaluate
 from .hosts import is_lazy, is_worth_a_direct_copy, snapshot
@@ -27,7 +28,7 @@ from .promotion import (
     unsupported,
 )
 from .tracing import is_deferred
-from .values import Value, leaf
+from .values import Value, Watched, leaf
 
 if TYPE_CHECKING:
     from .display.drawing import Drawing
@@ -48,6 +49,18 @@ def _operators(ufunc: np.ufunc) -> tuple[Callable[..., "Array"], Callable[..., "
     return forward, reflected
 
 
+def _augmented(ufunc: np.ufunc) -> Callable[..., "Array"]:
+    def update(self: "Array", other: Any) -> "Array":
+        result = _operate(ufunc, self, other)
+        if result is not NotImplemented and self.shape:  # NumPy's scalars are immutable too
+            self._update = Watched(result._own)
+            if self._base and (base := self._base()) is not None:
+                base._update = self._update
+        return result
+
+    return update
+
+
 class Array:
     """A lazy, immutable array of 0 to 2 dimensions. `gf.sync_in` makes one.
 
@@ -59,7 +72,7 @@ class Array:
     5.0
     """
 
-    __slots__ = ("__weakref__", "_value", "_weak")
+    __slots__ = ("__weakref__", "_base", "_original", "_own", "_update", "_weak")
 
     def __init__(self, value: Value, weak: bool = False, siblings: bool = False) -> None:
         """A `weak` array stands for a Python scalar, and promotes as one."""
@@ -67,23 +80,45 @@ class Array:
             raise TypeError("make an array with gf.sync_in, not by calling gf.Array")
         if value.is_held:  # one holder a value, so that the value can tell when it is let go
             value = build.view(value, tuple(range(len(value.shape))), value.shape)
-        self._value = value
+        self._own = value
         self._weak = weak
+        self._update: Watched | None = None
+        """The result of the latest `+=` or the like, which NumPy would have put in this array."""
+        self._base: weakref.ref[Array] | None = None
+        """The array of which NumPy would have made this a view."""
+        self._original: Array | None = None
+        """Of a copy: the array that holds their value."""
         value.holder = weakref.ref(self)
         if not siblings:
             self._limit_depth()
 
+    @property
+    def _value(self) -> Value:
+        if (update := self._update) and update.is_dropped:
+            self._update = None
+            raise Error(
+                f"{user_line()} uses an array that {update.origin} meant to update in place. "
+                "gpuflow's arrays are immutable, so `x += y` makes a new one, and that was "
+                "dropped; return it, and go on with it in place of the old one"
+            )
+        return self._own
+
+    def _view(self, value: Value) -> "Array":
+        view = Array(value)
+        view._base = self._base or weakref.ref(self)
+        return view
+
     def _limit_depth(self) -> None:
-        if self._value.depth > MOST_PENDING and not is_deferred():
+        if self._own.depth > MOST_PENDING and not is_deferred():
             self.persist()
 
     @property
     def shape(self) -> Shape:
-        return self._value.shape
+        return self._own.shape
 
     @property
     def dtype(self) -> np.dtype:
-        return self._value.dtype
+        return self._own.dtype
 
     @property
     def ndim(self) -> int:
@@ -99,14 +134,14 @@ class Array:
         return self.shape[0]
 
     def __repr__(self) -> str:
-        value = self._value
+        value = self._own
         state = "traced" if value.trace else "pending" if value.node else "computed"
         return f"<gpuflow.Array {self.dtype}{list(self.shape)}, {state}>"
 
     def _repr_html_(self) -> str:
         from .display.array import array_html
 
-        return array_html(self._value)
+        return array_html(self._own)
 
     def visualize(
         self,
@@ -163,9 +198,12 @@ class Array:
         """The only value, as a Python number. It is a sync point."""
         return self.compute().item()
 
-    def copy(self) -> Self:
-        """The array itself, since it is immutable."""
-        return self
+    def copy(self) -> "Array":
+        """An equal array. It shares this one's memory, since neither can change."""
+        copy = object.__new__(Array)
+        copy._own, copy._weak, copy._update, copy._base = self._value, self._weak, None, None
+        copy._original = self if self._original is None else self._original
+        return copy
 
     def __iter__(self) -> Iterator[Any]:
         raise TypeError("iterating would run the graph once a row; sync the array out first")
@@ -173,8 +211,8 @@ class Array:
     def __reduce__(self) -> Any:
         raise TypeError("a gpuflow array lives on its engine and cannot be pickled; sync it out")
 
-    def __copy__(self, memo: Any = None) -> Self:
-        return self
+    def __copy__(self, memo: Any = None) -> "Array":
+        return self.copy()
 
     __deepcopy__ = __copy__
 
@@ -191,6 +229,19 @@ class Array:
     __xor__, __rxor__ = _operators(np.bitwise_xor)
     __lshift__, __rlshift__ = _operators(np.left_shift)
     __rshift__, __rrshift__ = _operators(np.right_shift)
+    __iadd__ = _augmented(np.add)
+    __isub__ = _augmented(np.subtract)
+    __imul__ = _augmented(np.multiply)
+    __itruediv__ = _augmented(np.divide)
+    __ifloordiv__ = _augmented(np.floor_divide)
+    __imod__ = _augmented(np.remainder)
+    __ipow__ = _augmented(np.power)
+    __imatmul__ = _augmented(np.matmul)
+    __iand__ = _augmented(np.bitwise_and)
+    __ior__ = _augmented(np.bitwise_or)
+    __ixor__ = _augmented(np.bitwise_xor)
+    __ilshift__ = _augmented(np.left_shift)
+    __irshift__ = _augmented(np.right_shift)
     __lt__, __gt__ = _operators(np.less)
     __le__, __ge__ = _operators(np.less_equal)
     __eq__ = _operators(np.equal)[0]  # type: ignore[assignment]
@@ -224,11 +275,8 @@ class Array:
         """The values in another of gpuflow's dtypes."""
         if supported(dtype) != dtype:
             raise InputError(f"dtype {np.dtype(dtype)} is not supported; use {supported(dtype)}")
-        return (
-            self
-            if dtype == self.dtype and not self._weak
-            else Array(build.cast(self._value, dtype))
-        )
+        is_same = dtype == self.dtype and not self._weak
+        return self.copy() if is_same else Array(build.cast(self._value, dtype))
 
     def conj(self) -> "Array":
         """The complex conjugate."""
@@ -248,7 +296,7 @@ class Array:
 
     @property
     def T(self) -> "Array":
-        return Array(build.transpose(self._value)) if self.ndim == 2 else self
+        return self._view(build.transpose(self._value)) if self.ndim == 2 else self
 
     def dot(self, other: Any) -> "Array":
         """As `np.dot`, which does not conjugate."""
@@ -323,7 +371,9 @@ class Array:
         key = _unwrapped(key)
         if self.ndim == 2 and (count := indexing.traced_stop(key)):
             return FirstColumns(self, 1, indexing.from_the_end(count, self.shape[1]))
-        return Array(indexing.get(self._value, key))
+        value = indexing.get(self._value, key)
+        is_basic = all(item is None or item is ... or isinstance(item, int | slice) for item in key)
+        return self._view(value) if is_basic else Array(value)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         raise TypeError("a gpuflow array is immutable: write x = x.at[index].set(value)")
@@ -371,6 +421,9 @@ class FirstColumns:
     @property
     def T(self) -> "FirstColumns":
         return FirstColumns(self._array.T, 1 - self._axis, self._count)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        raise TypeError(f"{user_line()}: X[:, :j] with a traced j can only be multiplied, with @")
 
     def __matmul__(self, other: Any) -> Array:
         return Array(build.matmul(self._array._value, as_value(other), (self._axis, self._count)))

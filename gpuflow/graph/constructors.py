@@ -3,10 +3,11 @@
 import operator
 from collections.abc import Callable
 from functools import partial
+from threading import Event
 from typing import Any
 
 import numpy as np
-from scipy.sparse import csr_array, issparse
+from scipy.sparse import csr_array
 
 from gpuflow_workers import formats
 from gpuflow_workers.blocks.canonical import unchecked
@@ -20,7 +21,7 @@ from ..split import MatrixSplit, of_rows
 from . import recipes
 from .hosts import is_lazy
 from .matrix import Matrix, as_sparse, of_sparse, reformatted
-from .sources import canonical_csr
+from .sources import canonical_csr, is_sparse
 from .sparse import Sparse, placed
 
 
@@ -56,12 +57,16 @@ def _from_source(source: Any, shape: Shape | None, split: MatrixSplit | None) ->
             raise InputError(f"the matrix's shape is {source.shape}, not {shape}")
         return source if split is None else of_sparse(as_sparse(source).resplit(split))
     if not _comes_in_parts(source):
-        return adopt(canonical_csr(source, shape), split)
+        reordered = Event()
+        matrix = adopt(canonical_csr(source, shape, on_reordering=reordered.set), split)
+        as_sparse(matrix).keeps_order = not reordered.is_set()
+        return matrix
     from .dask_sources import store_lazy
 
-    return new_matrix(
-        store_lazy, _unshared(source) if current_backend().client else source, shape, split=split
-    )
+    kept = _unshared(source) if current_backend().client else source
+    matrix = new_matrix(store_lazy, kept, shape, split=split)
+    as_sparse(matrix).keeps_order = not (isinstance(source, tuple) and type(source[-1]) is tuple)
+    return matrix
 
 
 def borrowed_csr(source: Any) -> Matrix:
@@ -153,7 +158,7 @@ def _comes_in_parts(source: Any) -> bool:
         case tuple((data, (row, column))):
             return any(map(is_lazy, (data, row, column)))
         case list() | tuple():
-            return any(is_lazy(block) or issparse(block) for block in source)
+            return any(is_lazy(block) or is_sparse(block) for block in source)
     return is_lazy(source)
 
 
@@ -161,7 +166,7 @@ def _unshared(source: Any) -> Any:
     """A cluster's engine keeps it, to make the matrix again."""
     if isinstance(source, list | tuple):
         return (tuple if isinstance(source, tuple) else list)(map(_unshared, source))
-    return source.copy() if issparse(source) or isinstance(source, np.ndarray) else source
+    return source.copy() if is_sparse(source) or isinstance(source, np.ndarray) else source
 
 
 def _checked_rows(fn: Callable[[int, int], Any], shape: Shape, start: int, stop: int) -> csr_array:

@@ -21,15 +21,25 @@ def checked_seed(seed: int) -> int:
     return int(seed)
 
 
-def uniform(counter: Any, seed: int, dtype: Any = np.float64) -> Any:
-    """From 0 up to 1, for an int64 array of counters."""
-    start = np.random.SeedSequence(checked_seed(seed)).generate_state(1, np.uint64).view(np.int64)
-    z = counter * _GAMMA + int(start[0])
+def start_of(seed: int) -> int:
+    """Where a seed's stream begins."""
+    words = np.random.SeedSequence(checked_seed(seed)).generate_state(1, np.uint64)
+    return int(words.view(np.int64)[0])
+
+
+def bits(counter: Any, start: Any) -> Any:
+    """64 random bits for each of an int64 array of counters."""
+    z = counter * _GAMMA + start
     z = (z ^ _shifted(z, 30)) * _FIRST
     z = (z ^ _shifted(z, 27)) * _SECOND
+    return z ^ _shifted(z, 31)
+
+
+def uniform(counter: Any, start: Any, dtype: Any = np.float64) -> Any:
+    """From 0 up to 1."""
     digits = np.finfo(dtype).nmant + 1
-    return _shifted(z ^ _shifted(z, 31), 64 - digits).astype(dtype) * 2.0**-digits
+    return _shifted(bits(counter, start), 64 - digits).astype(dtype) * 2.0**-digits
 
 
-def _shifted(z: Any, bits: int) -> Any:
-    return (z >> bits) & ((1 << 64 - bits) - 1)
+def _shifted(z: Any, places: int) -> Any:
+    return (z >> places) & ((1 << 64 - places) - 1)

@@ -15,6 +15,7 @@ from ..split import Explicit
 from . import build, counters
 from .array import Array
 from .sync import sync_in
+from .tracing import current_streams, current_trace
 
 
 def zeros(shape: Any, dtype: DTypeLike = float, *, split: Explicit | None = None) -> Array:
@@ -50,7 +51,7 @@ def arange(
 
 def random(
     shape: Any,
-    seed: int = 0,
+    seed: int | None = None,
     dtype: DTypeLike = float,
     *,
     split: Explicit | None = None,
@@ -58,8 +59,9 @@ def random(
 ) -> Array:
     """Uniform numbers from 0 up to 1.
 
-    Each depends only on the seed and its index, so they are the same on any device and split.
-    `draw` counts the seed's arrays of this shape from 0. It may be traced, to differ by the step.
+    With no seed, each call and each step of a loop gets new numbers, and a script gets the same
+    ones at every run. With a seed they depend only on that and their index, and `draw`, which may
+    be traced, counts the seed's arrays of this shape from 0. The device and the split never matter.
 
     >>> bool((gf.random(4, 7) == gf.random(9, 7)[:4]).all())
     True
@@ -75,7 +77,18 @@ def random(
         if draw.shape or draw.dtype.kind != "i":
             raise InputError(f"draw must be one whole number, not {draw.dtype}{list(draw.shape)}")
         index = index + draw.astype(np.int64) * math.prod(shape)
-    return sync_in(counters.uniform(index, seed, dtype), split=split)
+    start = fresh_seed() if seed is None else counters.start_of(seed)
+    return sync_in(counters.uniform(index, start, dtype), split=split)
+
+
+def fresh_seed() -> Array:
+    """One that differs from call to call, and from step to step of every loop around the call."""
+    seed, trace = sync_in(np.int64(current_streams().next_seed())), current_trace()
+    while trace:
+        if trace.count:
+            seed = counters.bits(Array(trace.count), seed) & (2**63 - 1)
+        trace = trace.outer
+    return seed
 
 
 def _checked(shape: Any) -> Shape:

@@ -14,9 +14,10 @@ from gpuflow_workers.splits import Split
 
 from ..engine.data import Chunked, as_declared
 from ..engine.engine import backend_of, current_backend
+from ..lines import user_line
 from . import build
 from .evaluate import evaluate
-from .hosts import is_lazy, require_two_dimensions, snapshot
+from .hosts import is_lazy, is_shuffle, require_two_dimensions, snapshot
 from .values import Value, engine_of, leaf
 
 
@@ -28,6 +29,7 @@ def dask_arrays(*given: Any) -> list[da.Array]:
                 f"a {type(each).__name__} has no known shape; wrap it in dask.array.from_delayed"
             )
     arrays = list(given)
+    _forbid_unpaired([each for each in given if isinstance(each, da.Array)], len(given))
     if at := [k for k, each in enumerate(given) if hasattr(each, "to_dask_array")]:
         from .dask_frames import aligned, as_array
 
@@ -35,6 +37,23 @@ def dask_arrays(*given: Any) -> list[da.Array]:
         for k, frame in zip(at, held, strict=True):
             arrays[k] = as_array(frame)
     return list(map(_with_lengths, current_backend().persist(*map(_renamed, arrays))))
+
+
+def _forbid_unpaired(arrays: list[da.Array], together: int) -> None:
+    """Each `.values` of a shuffled frame has a shuffle of its own, and no way back to the frame."""
+    shuffles = [frozenset(filter(is_shuffle, _task_names(array))) for array in arrays]
+    if any(shuffles) and not (len(arrays) == together > 1 and len(set(shuffles)) == 1):
+        raise InputError(
+            f"{user_line()}: this Dask array comes from a frame that is sorted, merged or grouped. "
+            "Dask shuffles that anew for each array, so their rows would not match. Give the "
+            "frame's columns themselves, without .values, or call frame = frame.persist() first"
+        )
+
+
+def _task_names(array: da.Array) -> set[Any]:
+    """A frame's tasks are materialised already, and those of other layers need not be."""
+    layers = (layer for layer in array.dask.layers.values() if layer.is_materialized())
+    return {key[0] if isinstance(key, tuple) else key for layer in layers for key in layer}
 
 
 def _renamed(given: Any) -> da.Array:

@@ -1,15 +1,21 @@
 """Dask's series and frames as arrays of numbers."""
 
 from typing import Any
+from weakref import WeakKeyDictionary, finalize
 
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
+from dask.dataframe.dask_expr import new_collection
 
 from gpuflow_workers.errors import InputError
 
 from ..engine.engine import current_backend
+from .hosts import is_shuffle
+
+_shuffled: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
+"""By engine, the computed form of each shuffle, for as long as the user holds its frame."""
 
 
 def aligned(columns: list[Any]) -> list[Any]:
@@ -17,11 +23,38 @@ def aligned(columns: list[Any]) -> list[Any]:
     if len(columns) < 2 or any(
         c.ndim > 1 or c.npartitions != columns[0].npartitions for c in columns
     ):
-        return columns
+        return list(map(_with_shuffles_done, columns))
     frame = dd.map_partitions(_side_by_side, *columns, align_dataframes=False, clear_divisions=True)
     # `dask.persist` loses the partitions that its own optimising adds.
     (frame,) = current_backend().persist(frame.optimize())
     return [frame[name] for name in frame.columns]
+
+
+def _with_shuffles_done(frame: Any) -> Any:
+    """Its last shuffles are computed once, so that columns that are read apart stay paired."""
+    backend, expression = current_backend(), frame.expr
+    done = _shuffled.setdefault(backend, {})
+    for shuffle in _last_shuffles(frame.expr):
+        if (name := shuffle._name) not in done:
+            (held,) = backend.persist(new_collection(shuffle).optimize())
+            done[name] = held.expr
+            finalize(shuffle, done.pop, name)
+        expression = expression.substitute(shuffle, done[name])
+    return new_collection(expression)
+
+
+def _last_shuffles(expression: Any) -> list[Any]:
+    """The sorts, merges and groupings below which Dask would select columns before it shuffles."""
+    if not (own := _shuffle_names(expression)):
+        return []
+    parts = expression.dependencies()
+    if own - set().union(*map(_shuffle_names, parts)):
+        return [expression]
+    return [shuffle for part in parts for shuffle in _last_shuffles(part)]
+
+
+def _shuffle_names(expression: Any) -> set[str]:
+    return set(filter(is_shuffle, (each._name for each in expression.lower_completely().walk())))
 
 
 def _side_by_side(*columns: Any) -> pd.DataFrame:

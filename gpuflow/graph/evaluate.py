@@ -1,10 +1,11 @@
 """A sync point: runs the ancestors of some values, and turns those still held into leaves."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from copy import copy
 from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -12,14 +13,16 @@ import numpy as np
 
 from gpuflow_workers.lru import Recent
 
+from ..closures import Closure
 from ..engine.backend import Backend
 from ..engine.data import Chunked, Resident
 from ..engine.engine import backend_of
+from ..engine.ports import Sink, Source
 from ..ir.outline import Entry
 from ..ir.program import CheckFailed, Program, has_effect
 from ..ir.subprograms import inlined
 from .tracing import forbid_in_trace
-from .values import Node, Value, ancestry, engine_of, flatten, input_var, structure
+from .values import Node, Value, ancestry, engine_of, flatten, input_var, pending_results, structure
 
 _ARRAYS = np.ndarray, Chunked, Resident
 _KEPT_PROGRAMS = 128
@@ -46,7 +49,25 @@ _programs: Recent[_Inlined] = Recent(_KEPT_PROGRAMS)
 
 def evaluate(wanted: Sequence[Value], fetch: bool) -> list[Any]:
     """Returns the host arrays if `fetch`, and otherwise leaves the values on the devices."""
-    return evaluate_on(ready_backend(wanted), wanted, fetch)
+    return sync_point(wanted)(fetch)
+
+
+def sync_point(wanted: Sequence[Value], is_future: bool = False) -> Callable[[bool], list[Any]]:
+    """The work of `evaluate`, which another thread may do while this one goes on."""
+    backend = ready_backend(wanted)
+    return partial(_evaluate, backend, wanted, _dropped_assertions(backend), is_future)
+
+
+def _dropped_assertions(backend: Backend) -> list[Value]:
+    """Takes the checks whose results nobody can ask for any more, and forgets those that ran."""
+    dropped = []
+    for _ in range(len(backend.assertions)):
+        assertion, results = entry = backend.assertions.popleft()
+        if all(result.is_dropped for result in results):
+            dropped.append(assertion)
+        elif not any(result.is_used for result in results):
+            backend.assertions.append(entry)
+    return dropped
 
 
 @contextmanager
@@ -67,10 +88,18 @@ def ready_backend(wanted: Sequence[Value]) -> Backend:
     return backend
 
 
-def evaluate_on(backend: Backend, wanted: Sequence[Value], fetch: bool) -> list[Any]:
+def _evaluate(
+    backend: Backend,
+    wanted: Sequence[Value],
+    assertions: Sequence[Value],
+    is_future: bool,
+    fetch: bool,
+) -> list[Any]:
     with backend.turns.take():
-        for results in _effects(wanted):
+        for results in _begin([*assertions, *wanted], is_future):
             _run(backend, results, fetch=False)
+        if assertions:
+            _run(backend, assertions, fetch=False)
         copied = bool(backend.client) and _checkpointed.get()
         missing = [v for v in wanted if not _is_ready(v, fetch, copied)]
         hosts = {v: v.data.copy() for v in wanted if fetch and isinstance(v.data, np.ndarray)}
@@ -88,22 +117,23 @@ def _is_ready(value: Value, fetch: bool, copied: bool) -> bool:
     return bool(value.layout) and not copied
 
 
-def _effects(wanted: Sequence[Value]) -> list[list[Value]]:
-    """Each loop that feeds or taps has a gang to itself, in order.
+def _begin(wanted: Sequence[Value], is_future: bool) -> list[list[Value]]:
+    """Readies the users' functions and feeds, and gives the results of the loops with effects.
 
-    So two can share an iterator, and a later failure does not lose what one has done. It keeps
-    every result that a pending array needs, since it must not run again.
+    Each loop that feeds or taps has a gang to itself, in order. So two can share an iterator, and a
+    later failure does not lose what one has done. It keeps every result that a pending array needs,
+    since it must not run again.
     """
-    return [_pending_results(node) for node in _nodes(ancestry(wanted)) if has_effect(node.op)]
+    ancestors = ancestry(wanted)
+    for value in ancestors:
+        if isinstance(value.data, (Closure, Sink, Source)):
+            value.data.begin(is_future)
+    return [pending_results(node) for node in _nodes(ancestors) if has_effect(node.op)]
 
 
 def _nodes(values: Iterable[Value]) -> list[Node]:
     """In the order of their making."""
     return sorted({value.node for value in values if value.node}, key=attrgetter("order"))
-
-
-def _pending_results(node: Node) -> list[Value]:
-    return [value for ref in node.results if (value := ref()) and value.node]
 
 
 def _run(backend: Backend, wanted: Sequence[Value], fetch: bool) -> dict[Value, Any]:
@@ -136,7 +166,7 @@ def _program(backend: Backend, wanted: Sequence[Value]) -> tuple[_Inlined, list[
     inputs = [value for value in ancestors if value.node is None]
     backend.require([value.data for value in inputs])
     nodes = _nodes(ancestors)
-    computed = [value for node in nodes for value in _pending_results(node)]
+    computed = [value for node in nodes for value in pending_results(node)]
     unplaced = [v for v in inputs if v.shape and isinstance(v.data, _ARRAYS) and not v.layout]
     outputs = list(dict.fromkeys([*wanted, *[v for v in computed + unplaced if v.is_held]]))
 
@@ -151,6 +181,10 @@ def _program(backend: Backend, wanted: Sequence[Value]) -> tuple[_Inlined, list[
 
 def _as_data(inputs: Sequence[Any], first: int = 0) -> list[Any]:
     return [
-        np.array(position + 1, np.int32) if isinstance(data, Raises) else data
+        np.array(position + 1, np.int32)
+        if type(data) is Raises
+        else data.function
+        if type(data) is Closure
+        else data
         for position, data in enumerate(inputs, first)
     ]

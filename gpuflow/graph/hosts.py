@@ -1,5 +1,6 @@
 """Takes in what users hold on the host, or in CuPy, as NumPy arrays of the dtypes that we run."""
 
+import re
 import sys
 from typing import Any
 
@@ -11,6 +12,9 @@ from gpuflow_workers.dtypes import DTYPES, supported
 from gpuflow_workers.errors import InputError
 from gpuflow_workers.transfers import LARGE_BYTES
 
+_DLPACK_CPU = 1
+_SHUFFLE = re.compile("(disk|task|simple|p2p)shuffle|hashjoinp2p|broadcastjoin")
+
 
 def is_future(value: Any) -> bool:
     return "distributed" in sys.modules and isinstance(value, sys.modules["distributed"].Future)
@@ -19,6 +23,11 @@ def is_future(value: Any) -> bool:
 def is_lazy(value: Any) -> bool:
     """Whether it is one of Dask's collections or futures."""
     return hasattr(type(value), "__dask_graph__") or is_future(value)
+
+
+def is_shuffle(name: Any) -> bool:
+    """Whether a Dask task or expression deals out a frame's rows, in an order that may vary."""
+    return bool(_SHUFFLE.search(str(name)))
 
 
 def is_worth_a_direct_copy(value: Any) -> bool:
@@ -37,7 +46,9 @@ def snapshot(value: Any) -> np.ndarray:
     if is_cupy(value):
         value = value.get()
     elif hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
-        value = np.from_dlpack(value, device="cpu")
+        # An older producer takes no device, and needs none if its memory is the host's.
+        is_on_host = value.__dlpack_device__()[0] == _DLPACK_CPU
+        value = np.from_dlpack(value, device=None if is_on_host else "cpu")
     if np.ma.is_masked(value):
         raise InputError("the array has masked entries; fill them first")
     array = np.asarray(value)

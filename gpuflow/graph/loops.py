@@ -1,28 +1,43 @@
 """`gf.loop` and `gf.scan`: a step is traced, and becomes the body of one node."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from numbers import Integral
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from gpuflow_workers.errors import InputError
+from gpuflow_workers.errors import Error, InputError
 from gpuflow_workers.ir import Op, Put
+from gpuflow_workers.seeds import Key
 
 from ..engine.ports import Sink, Source
-from ..ir.program import Loop, has_effect
+from ..ir.program import Loop
 from . import build, indexing, trees
 from .array import Array, as_array, as_operand, as_value, hold
 from .evaluate import evaluate
 from .gauges import implied_gauges
-from .generators import warning_of_draws
 from .promotion import result_type
-from .tracing import Trace, current_condition, current_trace, only_if, tracing
-from .values import Type, Value, ancestry, apply, engine_of, flatten, input_var
+from .purity import difference
+from .tracing import Trace, current_condition, current_streams, current_trace, only_if, tracing
+from .values import (
+    Node,
+    Type,
+    Value,
+    ancestry,
+    apply,
+    engine_of,
+    flatten,
+    input_var,
+    pending_results,
+)
 
 Step = Callable[[Any], Any]
 MOST_STEPS = 1 << 62
+_latest_readers: weakref.WeakValueDictionary[int, Node] = weakref.WeakValueDictionary()
+"""By an iterator's id, the latest pending loop that it feeds."""
 
 
 def loop(step: Step, state: Any, *, steps: Any, until: Step | None = None) -> Any:
@@ -33,12 +48,13 @@ def loop(step: Step, state: Any, *, steps: Any, until: Step | None = None) -> An
     shapes, and its dtypes are promoted until the step leaves them alone. `steps` may be an array.
 
     `step` and `until` are traced, not called for each iteration, so they cannot ask for values.
+    They are traced at least twice, and refused if they do not do the same both times.
 
     >>> int(gf.loop(lambda x: 2 * x, 1, steps=50, until=lambda x: x > 100))
     128
     """
-    with warning_of_draws(step, until):
-        return _counted_loop(lambda count, state: step(state), state, steps, until)[1]
+    is_trusted = _is_ours(step) and _is_ours(until)
+    return _counted_loop(lambda count, state: step(state), state, steps, until, is_trusted)[1]
 
 
 def scan(
@@ -71,15 +87,21 @@ def scan(
         pairs = zip(trees.leaves(both[1]), trees.leaves(y), strict=True)
         return state, trees.rebuild(y, (_stacked(ys, count, item) for ys, item in pairs))
 
+    ys_seen = []  # a y that is let go would make the updates that led to it seem dropped
+
+    def trial(old: Any) -> Any:
+        new, y = _pair(step(old, row(count)))
+        ys_seen.append(y)
+        return _checked(old, new)
+
     with tracing() as trace:
         count = _parameter(as_array(0), trace)
-        _, y = _pair(
-            step(_settled(lambda s: _pair(step(s, row(count)))[0], state, trace), row(count))
-        )
+        _promote(trial, state, tuple)
+    y = ys_seen[-1]
     empty = trees.rebuild(y, (_empty_stack(item, capacity) for item in trees.leaves(y)))
+    is_trusted = _is_ours(step) and _is_ours(until)
     stop = until and (lambda both: until(both[0]))
-    with warning_of_draws(step, until):
-        count, (state, ys) = _counted_loop(stacking, (state, empty), steps, stop)
+    count, (state, ys) = _counted_loop(stacking, (state, empty), steps, stop, is_trusted)
     if trees.leaves(ys) and (until or isinstance(steps, Array)):
         ys = _trimmed(ys, count)
     return state, ys
@@ -105,9 +127,18 @@ class _Body:
     effects: list[Value]
     gauges: dict[str, Value]
 
+    @property
+    def roots(self) -> list[Value]:
+        return [*self.results, *self.effects, *self.gauges.values()]
+
+
+def _is_ours(function: Any) -> bool:
+    """gpuflow's own steps are pure, and tracing them twice would slow every solve."""
+    return function is None or getattr(function, "__module__", "").startswith("gpuflow.")
+
 
 def _counted_loop(
-    step: Callable[[Array, Any], Any], state: Any, steps: Any, until: Step | None
+    step: Callable[[Array, Any], Any], state: Any, steps: Any, until: Step | None, is_trusted: bool
 ) -> tuple[Array, Any]:
     """The condition is computed at the end of a step, where it fuses with the step's work."""
     plain_steps = max(0, int(steps)) if isinstance(steps, Integral) else None
@@ -130,12 +161,18 @@ def _counted_loop(
 
     def body(carried: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
         _, count, old = carried
+        trace = current_trace()
+        assert trace
+        trace.count = count._value
         new = _checked(old, step(count, old))
         count = count + 1
         return go(count, new), count, new
 
     start: Any = (np.True_, Array(build.scalar(0, np.int64)), state)
-    start, traced = _promote(body, start)
+    stream = cache(current_streams().next_key)
+    start, traced = _promote(body, start, stream)
+    if not is_trusted:
+        _require_same(traced, _promote(body, start, stream)[1])
     start = (go(*start[1:]), *start[1:])
     if not outer:
         traced.gauges["most_steps" if until else "steps"] = as_value(steps)
@@ -144,11 +181,11 @@ def _counted_loop(
     return count, state
 
 
-def _promote(step: Step, state: Any) -> tuple[Any, _Body]:
+def _promote(step: Step, state: Any, stream: Callable[[], Key]) -> tuple[Any, _Body]:
     """Traces `step` until the state's dtypes stop widening."""
     arrays = list(map(as_array, trees.leaves(state)))
     while True:
-        with tracing() as trace:
+        with tracing(stream) as trace:
             parameters = [_parameter(array, trace) for array in arrays]
             results = list(map(as_array, trees.leaves(step(trees.rebuild(state, parameters)))))
             widened = [_widened(*pair) for pair in zip(arrays, results, strict=True)]
@@ -160,10 +197,15 @@ def _promote(step: Step, state: Any) -> tuple[Any, _Body]:
         arrays = widened
 
 
-def _settled(step: Step, state: Any, trace: Trace) -> Any:
-    """Parameters for the state, of the dtypes that the loop will give it."""
-    state, _ = _promote(lambda old: _checked(old, step(old)), state)
-    return trees.rebuild(state, (_parameter(array, trace) for array in trees.leaves(state)))
+def _require_same(first: _Body, second: _Body) -> None:
+    pairs = zip(first.parameters, second.parameters, strict=True)
+    if found := difference(first.roots, second.roots, ((a._own, b._own) for a, b in pairs)):
+        raise Error(
+            f"the step of the loop at {first.trace.origin} is not pure: called a second time, it "
+            f"used {found}. A step is traced and then repeated on the devices, so its plain Python "
+            "does not run again. Keep a counter in the state, take items with gf.feed or gf.scan, "
+            "and draw numbers with gf.random; make what should not change before the loop"
+        )
 
 
 def _parameter(like: Array, trace: Trace) -> Array:
@@ -202,8 +244,7 @@ def _loop_node(
     """
     gauges = body.gauges
     state = [
-        (a._value, p._value, r)
-        for a, p, r in zip(start, body.parameters, body.results, strict=True)
+        (a._value, p._own, r) for a, p, r in zip(start, body.parameters, body.results, strict=True)
     ]
     state[2:2] = [_carried(value, body.trace) for value in gauges.values()]
     firsts, parameters, results = map(list, zip(*state, strict=True))
@@ -213,16 +254,35 @@ def _loop_node(
     nodes = (value.node for value in used if value.node and value.trace is body.trace)
     op = Loop(flatten(inputs, nodes, results), ("count", *gauges))
     outer = current_trace()
+    ports = [value.data for value in captured if isinstance(value.data, (Sink, Source))]
+    shared = [port for port in ports if isinstance(port, Source) and port.is_shared and not outer]
+    for source in shared:
+        firsts[0] = _after_earlier_reader(firsts[0], source)
     ends = apply(op, firsts + captured, [(value.shape, value.dtype) for value in firsts], outer)
     del ends[2 : 2 + len(gauges)]
-    if outer and has_effect(op):
+    if outer and body.effects:
         outer.effects.append(ends[0])
-    for port in (value.data for value in captured):
+    for port in ports:
         if isinstance(port, Source):
             port.repeat(steps, may_end_early)
-        elif isinstance(port, Sink) and not outer:
+        if not outer:
             port.expect_a_run()
+    for source in shared:
+        _latest_readers[id(source.iterable)] = cast(Node, ends[0].node)
     return hold(ends, [array._weak for array in start])
+
+
+def _after_earlier_reader(go: Value, source: Source) -> Value:
+    """Makes a loop depend on the pending one that reads its iterator, which must read first."""
+    node = _latest_readers.get(id(source.iterable))
+    if not (node and (results := pending_results(node))) or results[0].engine is not go.engine:
+        return go
+    if any(isinstance(arg.data, Source) and arg.data.is_spent for arg in node.args):
+        return go  # it has failed
+    if (still_going := node.results[0]()) is None:
+        still_going = Value((), go.dtype, go.engine, node, depth=results[0].depth)
+        node.results[0] = weakref.ref(still_going)
+    return build.elementwise("greater", [go, still_going], bool)
 
 
 def _carried(gauge: Value, trace: Trace) -> tuple[Value, Value, Value]:

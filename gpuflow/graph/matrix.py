@@ -14,10 +14,12 @@ from gpuflow_workers.errors import InputError
 from gpuflow_workers.ir import Shape
 from gpuflow_workers.splits import Split
 
+from ..lines import user_line
 from .array import Array, as_array, as_operand, as_value
 from .promotion import Operand, result_type
-from .sparse import Sparse
-from .sync import computed, sync_in
+from .sources import is_sparse
+from .sparse import Sparse, stored_copy
+from .sync import computed, known, sync_in
 from .terms import Term, merged
 from .tracing import forbid_traced
 from .values import Value
@@ -53,9 +55,12 @@ class Matrix:
 
     @property
     def nnz(self) -> int:
-        """A sum has an entry wherever a term has one, even if they cancel."""
+        """As in SciPy, sums and products drop their zeros. A traced factor drops none."""
         (first, *others) = self._terms
-        return first.entries if first.sparse and not others else self._sparse.stored.entries.total
+        is_multiple = first.left is None and first.right is None
+        if first.sparse and not others and (is_multiple or is_traced(self)):
+            return first.entries
+        return self._sparse.stored.entries.total
 
     @property
     def _stored(self) -> Sparse | None:
@@ -86,6 +91,12 @@ class Matrix:
     def __reduce__(self) -> Any:
         raise TypeError(
             "a gpuflow matrix lives on its engine and cannot be pickled; use to_scipy()"
+        )
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        raise TypeError(
+            f"{user_line()}: a gf.Matrix is sparse and lies on its engine, so NumPy and SciPy "
+            "cannot read it; use A.to_scipy(), or give the other operand to gf.csr"
         )
 
     def __copy__(self, memo: Any = None) -> "Matrix":
@@ -192,19 +203,38 @@ class Matrix:
         return (sums.sum() if axis is None else sums).astype(dtype)
 
     def with_values(self, values: Any) -> "Matrix":
-        """A matrix of this structure, with `values` in the order of `to_scipy().data`.
+        """A matrix of this structure with other values. It shares this one's split and halo.
 
-        It shares this one's split, halo and column indices.
+        `values` is a sparse matrix of the same structure, or a vector in the order of
+        `to_scipy().data`. If this matrix came from a source in another order, such as CSC, a host
+        vector is refused, since it may be in that order; `gf.sync_in(values)` says that it is not.
         """
-        values = sync_in(values)
+        if isinstance(values, Matrix) or is_sparse(values):
+            if values.shape != self.shape:
+                raise InputError(f"the matrix has shape {self.shape}, not {values.shape}")
+            other = values._sparse if isinstance(values, Matrix) else stored_copy(values)
+            return of_sparse(self._sparse.with_values_of(other))
+        is_bare, values = not isinstance(values, Array), sync_in(values)
         forbid_traced([as_value(values)])
         if values.shape != (self.nnz,):
             raise InputError(f"the matrix has {self.nnz:,} entries, but values has {values.shape}")
+        if is_bare and not self._sparse.keeps_order and not _is_constant(values):
+            raise InputError(
+                f"{user_line()}: this matrix keeps its values by row and then by column, but its "
+                "source had another order, so a bare array of values is ambiguous. Give "
+                "with_values a sparse matrix, as in A.with_values(2 * S); or gf.sync_in(values), "
+                "if they are in the order of A.to_scipy().data"
+            )
         return of_sparse(self._sparse.with_values(computed(values, self._sparse.stored.entries)))
 
     def to_scipy(self) -> csr_array:
         """The whole matrix, in this process."""
         return self._sparse.to_scipy()
+
+
+def _is_constant(values: Array) -> bool:
+    """Then their order does not matter."""
+    return len(values) < 2 or bool((known((values == values[0]).all()) or [False])[0])
 
 
 def _total(arrays: Iterable[Array]) -> Array:

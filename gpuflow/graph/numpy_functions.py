@@ -161,7 +161,7 @@ NUMPY_FUNCTIONS.update(
         np.zeros_like: zeros_like,
         np.ones_like: ones_like,
         np.full_like: full_like,
-        np.copy: lambda a: a,
+        np.copy: Array.copy,
         np.roll: roll,
         np.column_stack: column_stack,
         np.vdot: vdot,

@@ -1,6 +1,7 @@
 """`gf.feed` and `gf.tap`: sync in and sync out inside a loop."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from gpuflow_workers.calls import Feed, Tap
 from gpuflow_workers.errors import Error, InputError
 from gpuflow_workers.ir import Op
 
+from ..closures import Closure
 from ..engine.ports import Sink, Source
 from ..lines import user_line
 from . import trees
@@ -20,10 +22,10 @@ from .values import Type, Value, apply, leaf
 
 
 def feed(iterable: Iterable[Any], *, like: Any) -> Any:
-    """In a loop's step, the next item of `iterable`. The items after it travel meanwhile.
+    """In a loop's step, the next item of `iterable`.
 
     `like` has an item's shape and dtype, or is a tuple of such if items are tuples. A thread of
-    this process reads the iterable, up to four items ahead, and never more than `steps` allow.
+    this process reads the iterable while the loop runs, and takes only the items that it uses.
 
     >>> items = iter([1.0, 2.0, 4.0])
     >>> float(gf.loop(lambda total: total + gf.feed(items, like=total), 0.0, steps=3))
@@ -61,14 +63,12 @@ def tap(fn: Callable[..., Any], *arrays: Any, when: Any = None) -> None:
         raise InputError(f"when must be one truth value, not shape {condition[0].shape}")
     values, outline = list(map(as_value, trees.leaves(arrays))), trees.outline(arrays)
 
-    def call(*hosts: Any) -> None:
-        fn(*trees.rebuild(outline, hosts))
-
+    arrange = partial(trees.rebuild, outline)
     if current_trace() or current_condition():
-        token = Type((), np.dtype(bool))
-        _effect(Tap(bool(condition)), Sink(call, user_line()), [*condition, *values], [token])
+        sink = Sink(Closure(fn, copy_objects=False), arrange, user_line())
+        _effect(Tap(bool(condition)), sink, [*condition, *values], [Type((), np.dtype(bool))])
     elif all(evaluate(condition, fetch=True)):
-        call(*(host[()] for host in evaluate(values, fetch=True)))
+        fn(*arrange(host[()] for host in evaluate(values, fetch=True)))
 
 
 def _effect(op: Op, port: Source | Sink, args: list[Value], types: list[Type]) -> list[Value]:

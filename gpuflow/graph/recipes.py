@@ -61,6 +61,10 @@ def revalued(of: Stored, values: Any) -> Stored:
     return backend.store(matrices.with_values, of.home, of.shape[1], of.key, each=each)
 
 
+def revalued_as(of: Stored, other: Stored) -> Stored:
+    return current_backend().store(matrices.with_values_of, of.home, of.shape[1], of.key, other.key)
+
+
 def combined(shape: Shape, dtype: np.dtype, *factors: Any) -> Stored:
     """Each term has three: a left one, a matrix and a right one. Any may be None."""
     backend, first = current_backend(), factors[1]

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-
 from gpuflow_workers.calls import Consume, Launch, MapBlocks, Oracle
 from gpuflow_workers.errors import InputError
 from gpuflow_workers.kernels.analysis import analyse
@@ -17,9 +15,10 @@ from ..engine.engine import current_engine
 from ..kernels.kernel import frozen
 from . import build
 from .array import Array, as_array, as_value
+from .creation import fresh_seed
 from .likes import Likes
 from .loops import call_node
-from .values import Type, leaf
+from .values import Type, function_leaf
 
 _WIDEST_DEAL = 61
 """A prime, so that no usual period in the input gives one worker all the slow units."""
@@ -68,7 +67,7 @@ def run_units(
     capacity: int | None = None,
     steps_per_round: int | None = None,
     max_steps: int = MAX_STEPS,
-    seed: Any = 0,
+    seed: Any = None,
 ) -> dict[str, Array]:
     """`gf.OrderedQueue(step, ...).consume(units, *args)` as a node, with a queue on each worker.
 
@@ -92,6 +91,7 @@ def run_units(
     written = tuple(name for name in fields if (0, name) in writes)
     if not written:
         return fields
+    seed = fresh_seed() if seed is None else seed
     seed = as_array(seed if isinstance(seed, Array) else seed_word(seed))
     if seed.shape or seed.dtype.kind != "i":
         raise InputError(f"seed must be one whole number, not {seed!r}")
@@ -124,8 +124,7 @@ def map_blocks(fn: Callable[..., Any], *arrays: Any, like: Any) -> Any:
         raise InputError(
             f"like= has {likes.rows} rows, but no array has: their shapes are {shapes}"
         )
-    function = leaf(fn, (), np.dtype(object))
-    return likes.arranged(call_node(op, [function, *args], likes.types))
+    return likes.arranged(call_node(op, [function_leaf(fn), *args], likes.types))
 
 
 def _oracle(kernel: Any) -> Oracle:

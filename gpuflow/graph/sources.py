@@ -1,6 +1,7 @@
 """Turns what `gf.csr` is given into a canonical CSR matrix, or says what is wrong."""
 
 import os
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,10 +17,19 @@ from .hosts import snapshot
 
 
 def canonical_csr(
-    source: Any, shape: Shape | None, first_row: int = 0, copy: bool = True
+    source: Any,
+    shape: Shape | None,
+    first_row: int = 0,
+    copy: bool = True,
+    on_reordering: Callable[[], object] = tuple,
 ) -> sparse.csr_array:
     """Sorted, with duplicates summed. With `copy`, it shares no memory with `source`."""
-    return canonical(source, shape, first_row, partial(_as_scipy, shape=shape), copy)
+    return canonical(source, shape, first_row, partial(_as_scipy, shape=shape), copy, on_reordering)
+
+
+def is_sparse(source: Any) -> bool:
+    """Whether it is a sparse matrix of SciPy, of CuPy or of the `sparse` package."""
+    return sparse.issparse(source) or (hasattr(source, "nnz") and hasattr(source, "asformat"))
 
 
 def _as_scipy(source: Any, shape: Shape | None) -> Any:
@@ -31,6 +41,8 @@ def _as_scipy(source: Any, shape: Shape | None) -> Any:
         source = source.get()
     if sparse.issparse(source):
         return source
+    if is_sparse(source):
+        return source.asformat("coo").to_scipy_sparse().copy()
     match source:
         case tuple((data, (row, column))) if np.ndim(row):
             indices = index_array(row), index_array(column)

@@ -21,6 +21,7 @@ from ..engine.data import MatrixData, Placement, Resident, Stored
 from ..engine.engine import backend_of, current_backend
 from ..split import MatrixSplit, of_rows
 from . import recipes
+from .sources import canonical_csr
 from .values import Value, engine_of, leaf
 
 
@@ -50,8 +51,12 @@ def row_positions(split: Split) -> np.ndarray:
 
 
 class Sparse:
-    def __init__(self, data: MatrixData) -> None:
+    def __init__(self, data: MatrixData, keeps_order: bool = True) -> None:
         self.data = data
+        self.keeps_order = keeps_order
+        """Whether its source held the values as it does: by row, and then by column."""
+        self._vectors: weakref.WeakValueDictionary[Any, Value] = weakref.WeakValueDictionary()
+        """Its diagonal and its sums while they are in use, as by an earlier trace of a step."""
         self.stored = data.stored
         self.value = leaf(data, data.stored.shape, data.stored.dtype)
         self._transpose: Callable[[], Sparse | None] = lambda: None
@@ -65,7 +70,8 @@ class Sparse:
         data = self.data
         binding = not flip and (data.binding or data.prepared is not None)
         format = format or data.format
-        return Sparse(MatrixData(stored, data.placement, format, data.flipped != flip, binding))
+        relative = MatrixData(stored, data.placement, format, data.flipped != flip, binding)
+        return Sparse(relative, self.keeps_order and not flip)
 
     def reformatted(self, format: str) -> "Sparse":
         engine_of([self.value])
@@ -73,7 +79,7 @@ class Sparse:
 
     def resplit(self, split: MatrixSplit) -> "Sparse":
         engine_of([self.value])
-        return Sparse(placed(self.stored, split, self.data.format))
+        return Sparse(placed(self.stored, split, self.data.format), self.keeps_order)
 
     def row_split(self) -> Split:
         """It prepares the matrix. The workers keep a relabelling while the result is held."""
@@ -109,6 +115,10 @@ class Sparse:
     def with_values(self, values: Any) -> "Sparse":
         return self._relative(self._made(recipes.revalued, values))
 
+    def with_values_of(self, other: "Sparse") -> "Sparse":
+        engine_of([other.value])
+        return self._relative(self._made(recipes.revalued_as, other.stored))
+
     def inverse_blocks(self, size: int, dtype: np.dtype) -> "Sparse":
         """The inverses of the diagonal blocks of `size` rows."""
         return self._relative(self._made(recipes.inverse_blocks, size, dtype))
@@ -123,8 +133,10 @@ class Sparse:
         return self._vector(recipes.column_sums, dtype)
 
     def _vector(self, recipe: Callable[..., Resident], *args: Any) -> Value:
-        vector = self._made(recipe, *args)
-        return leaf(vector, vector.shape, vector.dtype)
+        if (value := self._vectors.get((recipe, *args))) is None:
+            vector = self._made(recipe, *args)
+            value = self._vectors[recipe, *args] = leaf(vector, vector.shape, vector.dtype)
+        return value
 
     def _made(self, recipe: Callable[..., H], *args: Any) -> H:
         return self._backend.make(recipe, self.stored, *args)
@@ -137,3 +149,8 @@ class Sparse:
     def to_scipy(self) -> csr_array:
         blocks = backend_of(self.value.engine).ask_about(self.stored, matrices.fetch)
         return vstack(blocks, "csr") if len(blocks) > 1 else blocks[0].copy()
+
+
+def stored_copy(source: Any) -> Sparse:
+    """Of a SciPy or CuPy matrix."""
+    return Sparse(placed(current_backend().make(recipes.whole, canonical_csr(source, None))))

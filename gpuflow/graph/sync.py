@@ -11,16 +11,17 @@ from gpuflow_workers.calls import Host
 from gpuflow_workers.errors import Error, InputError
 from gpuflow_workers.splits import Split
 
-from ..engine.engine import current_backend
+from ..engine.engine import backend_of, current_backend
 from ..ir.outline import as_text
+from ..lines import is_the_users
 from ..split import Explicit
 from . import build, trees
 from .array import Array, as_array, as_value
-from .evaluate import describe, evaluate, evaluate_on, ready_backend
+from .evaluate import describe, evaluate, sync_point
 from .likes import Likes
 from .loops import call_node
-from .tracing import outside_loops
-from .values import leaf
+from .tracing import current_condition, current_trace, outside_loops
+from .values import Watched, function_leaf
 
 if TYPE_CHECKING:
     from .display.drawing import Drawing
@@ -77,14 +78,14 @@ def sync_out(*arrays: Any, wait: bool = True) -> Any:
     given = [_part_by_part(x) for x in arrays]
     held = trees.leaves(given)
     wanted = list(map(as_value, held))
-    backend = ready_backend(wanted)
+    run = sync_point(wanted, is_future=not wait)
 
     def fetch() -> Any:
-        values = [host[()] for host in evaluate_on(backend, wanted, fetch=True)]
+        values = [host[()] for host in run(True)]
         results = trees.rebuild(given, values)
         return results[0] if len(given) == 1 else tuple(results)
 
-    return fetch() if wait else backend.turns.submit(fetch)
+    return fetch() if wait else current_backend().turns.submit(fetch)
 
 
 def _part_by_part(given: Any) -> Any:
@@ -146,7 +147,8 @@ def visualize(
 def check(ok: Any, value: Any, error: BaseException | type[BaseException] | str) -> Any:
     """Returns `value`. A sync point that needs it raises `error` if `ok` was not all true.
 
-    `value` may be a tuple or a dict of arrays. In a loop, a failed check ends the loop.
+    `value` may be a tuple or a dict of arrays, or None. In a loop, a failed check ends the loop.
+    If the result is dropped, the loop checks all the same; outside one, the next sync point does.
 
     >>> x = gf.arange(3)
     >>> gf.check(x > 0, 1 / x, ValueError("x has a zero")).compute()
@@ -159,17 +161,24 @@ def check(ok: Any, value: Any, error: BaseException | type[BaseException] | str)
         error = error()
     if not isinstance(error, BaseException):
         raise InputError(f"error must be an exception or a message, not {error!r}")
-    condition = as_value(ok)
-    arrays = map(as_array, trees.leaves(value))
-    return trees.rebuild(
-        value, (Array(build.check(condition, x._value, error), x._weak) for x in arrays)
-    )
+    condition, arrays = as_value(ok), list(map(as_array, trees.leaves(value)))
+    # gpuflow's own checks guard their results, and must not keep a dropped solve alive.
+    is_assertion, trace = is_the_users(sys._getframe(1).f_globals), current_trace()
+    assertion = build.check(condition, build.scalar(True, bool), error) if is_assertion else None
+    if assertion and trace:
+        trace.effects.append(assertion)
+        return trees.rebuild(value, arrays)
+    results = [build.check(condition, x._value, error) for x in arrays]
+    if assertion and not current_condition():
+        backend_of(assertion.engine).assertions.append((assertion, list(map(Watched, results))))
+    return trees.rebuild(value, (Array(r, x._weak) for r, x in zip(results, arrays, strict=True)))
 
 
 def on_host(fn: Callable[..., Any], *arrays: Any, like: Any) -> Any:
     """Calls a pure function of whole NumPy arrays, on the first worker, as a node of the graph.
 
     `like` has the shape and dtype of the result, or is a tuple of such for several results.
+    The function runs at the sync point, with its outer variables as they are now.
 
     >>> x = gf.sync_in([3, 1, 2])
     >>> gf.on_host(np.sort, x, like=x).compute()
@@ -177,5 +186,5 @@ def on_host(fn: Callable[..., Any], *arrays: Any, like: Any) -> Any:
     """
     if not callable(fn):
         raise InputError(f"gf.on_host needs a function, not {fn!r}")
-    likes, args = Likes(like), [leaf(fn, (), np.dtype(object)), *map(as_value, arrays)]
+    likes, args = Likes(like), [function_leaf(fn), *map(as_value, arrays)]
     return likes.arranged(call_node(Host(), args, likes.types))

@@ -109,7 +109,8 @@ def merged(terms: Sequence[Term], shape: Shape, dtype: np.dtype) -> Sparse:
         left = product(scale, None if left is None else left.astype(dtype))
         parents += [factor(left, home), sparse and sparse.stored, factor(right, columns)]
     stored = current_backend().make(partial(recipes.combined, shape, dtype), *parents)
-    result = Sparse(placed(stored, format=first.data.format if first else None))
+    keeps_order = all(term.sparse.keeps_order for term in terms if term.sparse)
+    result = Sparse(placed(stored, format=first.data.format if first else None), keeps_order)
     if first:
         result.follow(first)
     return result

@@ -1,12 +1,13 @@
 """The loops whose steps are being traced, and the errors for crossing their edge."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 from gpuflow_workers.errors import Error
+from gpuflow_workers.seeds import PROCESS, Key, Streams
 
 from ..lines import user_line
 
@@ -20,6 +21,12 @@ class Trace:
     """Values that the step must make even if its state does not use them."""
     gauges: dict[str, Any] = field(default_factory=dict)
     """By name, the values that show how far the loop has come."""
+    outer: "Trace | None" = None
+    count: Any = None
+    """The value that counts the loop's steps."""
+    streams: Streams = field(default_factory=Streams)
+    watched: list[Any] = field(default_factory=list)
+    """Each `Watched` result of the step. One that outlives the trace counts as used."""
 
 
 _innermost: ContextVar[Trace | None] = ContextVar("trace", default=None)
@@ -31,17 +38,27 @@ def current_trace() -> Trace | None:
     return _innermost.get()
 
 
+def current_streams() -> Streams:
+    trace = current_trace()
+    return trace.streams if trace else PROCESS
+
+
 @contextmanager
-def tracing() -> Iterator[Trace]:
+def tracing(stream: Callable[[], Key] = tuple) -> Iterator[Trace]:
+    """`stream` names the loop among the random streams, and is the same for each of its traces."""
     outer = current_trace()
-    trace = Trace(outer.depth + 1 if outer else 1, user_line())
+    depth = outer.depth + 1 if outer else 1
+    trace = Trace(depth, user_line(), outer=outer, streams=Streams(stream))
     token = _innermost.set(trace)
     try:
         with only_if(None):
             yield trace
     finally:
         trace.is_open = False
-        trace.effects, trace.gauges = [], {}  # a cycle through them would keep arrays alive
+        for result in trace.watched:
+            result.is_used |= not result.is_dropped
+        # A cycle through these would keep arrays alive.
+        trace.effects, trace.gauges, trace.count, trace.watched = [], {}, None, []
         _innermost.reset(token)
 
 

@@ -11,10 +11,12 @@ import numpy as np
 from gpuflow_workers.errors import Error
 from gpuflow_workers.ir import Equation, Layout, Op, Partition, Shape, Var
 
+from ..closures import Closure
 from ..engine.data import MatrixData, Resident
 from ..engine.engine import Engine, backend_of, current_engine
 from ..ir.program import Program
-from .tracing import Trace, forbid_escaped
+from ..lines import user_line
+from .tracing import Trace, current_trace, forbid_escaped
 
 _creation = count()
 
@@ -39,6 +41,7 @@ class Value:
     """The innermost loop on whose state it depends."""
     depth: int = 0
     holder: "weakref.ref[Any] | None" = None
+    watch: "Watched | None" = None
 
     @property
     def layout(self) -> Layout | None:
@@ -50,7 +53,26 @@ class Value:
         return self.holder is not None and self.holder() is not None
 
 
-@dataclass(eq=False, slots=True)
+class Watched:
+    """Tells whether the program has let go of a result without ever using it.
+
+    The graph runs only what a sync point needs, so `H += E` or a check would then do nothing.
+    """
+
+    def __init__(self, value: Value) -> None:
+        self.origin = user_line()
+        self.is_used = False
+        self._value = weakref.ref(value)
+        value.watch = self
+        if trace := current_trace():
+            trace.watched.append(self)
+
+    @property
+    def is_dropped(self) -> bool:
+        return not self.is_used and self._value() is None
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Node:
     op: Op
     args: tuple[Value, ...]
@@ -61,6 +83,11 @@ class Node:
 
 def leaf(data: Any, shape: Shape, dtype: np.dtype) -> Value:
     return Value(shape, dtype, current_engine(), data=data)
+
+
+def function_leaf(function: Callable[..., Any]) -> Value:
+    """For a pure function of the user's, which runs at a later sync point."""
+    return leaf(Closure(function, copy_objects=True), (), np.dtype(object))
 
 
 def engine_of(values: Iterable[Value]) -> Engine:
@@ -104,16 +131,25 @@ def apply(
     return results
 
 
+def pending_results(node: Node) -> list[Value]:
+    return [value for ref in node.results if (value := ref()) and value.node]
+
+
 def ancestry(
     outputs: Iterable[Value], inside: Callable[[Value], bool] | None = None
 ) -> dict[Value, None]:
-    """The outputs and what they are made from, stopping at leaves and at what is not `inside`."""
+    """The outputs and what they are made from, stopping at leaves and at what is not `inside`.
+
+    All of these count as used from now on.
+    """
     found: dict[Value, None] = {}
     opened: set[Node | None] = {None}
     stack = list(outputs)[::-1]
     while stack:
         value = stack.pop()
         found[value] = None
+        if value.watch:
+            value.watch.is_used = True
         if value.node not in opened and (not inside or inside(value)):
             assert value.node
             opened.add(value.node)

@@ -227,3 +227,15 @@ def test_a_dlpack_array_is_taken_as_it_is_at_the_call(engine):
     x = gf.sync_in(Foreign())
     host[:] = 0
     assert_same(x.checkpoint().compute(), np.arange(5, dtype=np.float32))
+
+
+@on("reference")
+def test_an_older_dlpack_producer_is_read(engine):
+    class Older:
+        def __dlpack__(self, stream=None):
+            return np.arange(3.0).__dlpack__()
+
+        def __dlpack_device__(self):
+            return 1, 0
+
+    assert gf.sync_in(Older()).compute().tolist() == [0, 1, 2]

@@ -1,8 +1,11 @@
+from itertools import count
+
 import numpy as np
 import pytest
 
 import gpuflow as gf
 from gpuflow.graph import counters
+from gpuflow_workers.seeds import PROCESS
 from tests.conftest import on
 from tests.helpers import assert_same, total
 
@@ -17,7 +20,7 @@ def test_zeros_and_arange_are_numpys_and_sync_nothing_in(engine):
 
 
 def test_random_numbers_are_the_same_on_any_engine_and_split(engine):
-    expected = counters.uniform(np.arange(6000), seed=7)
+    expected = counters.uniform(np.arange(6000), counters.start_of(7))
     made = [
         gf.random(6000, 7),
         gf.random(6000, 7, split=gf.split.Cyclic(3)),
@@ -29,7 +32,7 @@ def test_random_numbers_are_the_same_on_any_engine_and_split(engine):
 
 
 def test_random_numbers_are_uniform_and_unrelated():
-    x, y = (counters.uniform(np.arange(100_000), seed) for seed in (0, 1))
+    x, y = (counters.uniform(np.arange(100_000), counters.start_of(seed)) for seed in (0, 1))
     counts = np.bincount((100 * x).astype(int))
     assert len(counts) == 100 and ((counts - 1000) ** 2 / 1000).sum() < 150
     assert max(abs(np.corrcoef(x, other)[0, 1]) for other in (y, np.roll(x, 1))) < 0.012
@@ -77,3 +80,39 @@ def test_each_draw_goes_on_where_the_last_ended(engine):
     assert draws.compute().ravel().tolist() == stream.tolist()
     with pytest.raises(gf.InputError, match="draw must be one whole number"):
         gf.random(10, draw=0.5)
+
+
+@gf.kernel
+def draw(unit):
+    unit.x = unit.random()
+    return False
+
+
+DRAWS = {
+    "random": lambda n: gf.random(n),
+    "run_units": lambda n: gf.run_units(draw, {"x": gf.zeros(n)})["x"],
+}
+
+
+@on("cpu", "cpu-3", "cuda")
+@pytest.mark.parametrize("numbers", DRAWS.values(), ids=DRAWS)
+def test_with_no_seed_every_call_and_every_step_gets_numbers_of_its_own(engine, numbers):
+    n = 40_000
+    assert float(4 * (numbers(n) ** 2 + numbers(n) ** 2 < 1).mean()) == pytest.approx(np.pi, 0.02)
+
+    def outer(total):
+        return gf.loop(lambda t: t + numbers(n) + numbers(n), total, steps=2)
+
+    first, second = (gf.loop(outer, gf.zeros(n), steps=3).compute() for _ in range(2))
+    assert first.var() == pytest.approx(1, 0.05) and first.mean() == pytest.approx(6, 0.01)
+    assert abs(np.corrcoef(first, second)[0, 1]) < 0.03
+
+
+@on("reference")
+def test_a_script_gets_the_same_numbers_on_each_run_and_on_each_device(engine, monkeypatch):
+    def script(device):
+        monkeypatch.setattr(PROCESS, "_numbers", count())
+        with gf.Engine(device=device):
+            return gf.loop(lambda x: x + gf.random(5), gf.random(5), steps=3).compute().tolist()
+
+    assert script("cpu") == script("cpu") == script("reference")

@@ -1,5 +1,7 @@
 """Input from Dask and results to Dask, none of which passes through the client."""
 
+import gc
+
 import dask
 import dask.array as da
 import dask.dataframe as dd
@@ -12,6 +14,7 @@ from scipy import sparse
 
 import gpuflow as gf
 from gpuflow.engine.cluster.backend import ClusterBackend
+from gpuflow.graph import dask_frames
 from gpuflow_workers.blocks import block
 from tests.conftest import DISTRIBUTED, PARTITIONS, cpu_cluster, on
 from tests.helpers import T, assert_same, random_matrix, sample
@@ -244,3 +247,58 @@ def test_a_lost_chunk_is_an_error_and_not_a_wait():
         client.restart_workers([address])
         with pytest.raises(gf.WorkerLost, match=address):
             result.compute(scheduler=client)
+
+
+def ties():
+    random, n = np.random.default_rng(0), 3000
+    columns = {name: random.integers(40, size=n) for name in "krc"}
+    return pd.DataFrame({**columns, "v": random.random(n)})
+
+
+LOOKUP = pd.DataFrame({"k": np.arange(40), "z": 1})
+SHUFFLES = {
+    "sort": lambda f: f.sort_values("k"),
+    "merge": lambda f: f.merge(dd.from_pandas(LOOKUP, 5), on="k").assign(v=lambda g: g.v * g.z),
+    "index": lambda f: f.set_index("k").reset_index(),
+}
+
+
+@on("cpu", "cpu-3")
+@pytest.mark.parametrize("shuffle", SHUFFLES.values(), ids=SHUFFLES)
+def test_the_columns_of_a_shuffled_frame_stay_paired_or_are_refused(engine, scheduler, shuffle):
+    host = ties()
+    matrix = sparse.csr_array((host.v, (host.r, host.c)))
+    with dask.config.set(scheduler=scheduler):
+        f = shuffle(dd.from_pandas(host, 6))
+        v, r = gf.sync_in(f.v), gf.sync_in(f.r + 1) - 1
+        assert float(v @ r) == pytest.approx(host.v @ host.r)
+        assert (gf.sync_in(f[["v", "r"]])[:, 1] == r).all()
+        for read in lambda g: gf.sync_in(g.v.values), lambda g: gf.csr(as_triples(g)):
+            with pytest.raises(gf.InputError, match=r"test_dask\.py:\d+: .*frame\.persist\(\)"):
+                read(f)
+        assert_same(gf.csr(as_triples(f.optimize().persist())).to_scipy().data, matrix.data)
+        both = f[["r", "c"]].to_dask_array(lengths=True)
+        assert gf.csr((both[:, 0], (both[:, 0], both[:, 1]))).nnz == matrix.nnz
+
+
+def as_triples(frame):
+    return frame.v.values, (frame.r.values, frame.c.values)
+
+
+@on("cpu")
+def test_a_shuffled_frame_is_kept_no_longer_than_its_user_keeps_it(engine):
+    frame = dd.from_pandas(ties(), 6).sort_values("k")
+    gf.sync_in(frame.v)
+    assert len(dask_frames._shuffled[engine._backend]) == 1
+    del frame
+    gc.collect()
+    assert not dask_frames._shuffled[engine._backend]
+
+
+@on("cpu", "cpu-3")
+def test_chunks_of_the_sparse_package(engine):
+    pydata = pytest.importorskip("sparse")
+    assert_is_host(gf.csr(da.from_array(HOST.toarray(), (20, 30)).map_blocks(pydata.COO)))
+    assert_is_host(gf.csr(pydata.GCXS.from_scipy_sparse(HOST)))
+    with pytest.raises(gf.InputError, match="fill_value"):
+        gf.csr(pydata.COO.from_numpy(np.ones((2, 2)), fill_value=1))

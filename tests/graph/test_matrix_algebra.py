@@ -1,6 +1,8 @@
+import dask.array as da
 import numpy as np
 import pytest
 from scipy import sparse
+from scipy.sparse.csgraph import connected_components
 
 import gpuflow as gf
 from tests.conftest import COMPILED, on
@@ -144,3 +146,54 @@ def test_what_cannot_be_done_is_refused(engine):
             wrong()
     with pytest.raises(gf.Error, match="inside the loop"):
         gf.loop(lambda v: A.with_values(v) @ np.ones(3), np.ones(7), steps=1)
+
+
+def test_sums_and_products_drop_their_zeros_as_scipys_do(engine):
+    path, mask = T(5), np.array([1.0, 1, 0, 1, 1])
+    A, D, host_D = gf.csr(path), gf.diags(gf.sync_in(mask) * 1), sparse.diags_array(mask)
+    for ours, theirs in [
+        (D @ A @ D, host_D @ path @ host_D),
+        (A - gf.diags(A.diagonal()), path - sparse.diags_array(path.diagonal())),
+        (D @ A, host_D @ path),
+        (A - A, path - path),
+        (0 * A, 0 * path),
+        (D, host_D.tocsr()),
+    ]:
+        assert ours.nnz == ours.to_scipy().nnz == theirs.nnz and not (ours.to_scipy() != theirs).nnz
+        assert ours.with_values(np.arange(theirs.nnz)).nnz == theirs.nnz
+    assert connected_components((D @ A @ D).to_scipy())[0] == 3
+    counts = []
+    gf.loop(lambda v: (counts.append((gf.diags(v) @ A).nnz), v)[1], mask, steps=1)
+    assert set(counts) == {path.nnz}
+
+
+def test_new_values_come_as_a_matrix_where_the_source_had_another_order(engine):
+    S = random_matrix(np.random.default_rng(0), 30, 30)
+    shuffled = np.random.default_rng(1).permutation(S.nnz)
+    data, row, column = (x[shuffled] for x in (S.data, *S.tocoo().coords))
+    coo = sparse.coo_array((data, (row, column)), S.shape)
+    lazy = gf.csr((da.from_array(data), (row, column)), shape=S.shape)
+    pairs = [(gf.csr(x), x) for x in (S.tocsc(), S @ S, coo)]
+    for A, source in [*pairs, (lazy, coo), (gf.csr(S).T, S.T), (3 * gf.csr(coo), coo)]:
+        with pytest.raises(gf.InputError, match=r"algebra\.py:\d+: .* another order.*\(2 \* S\)"):
+            A.with_values(2 * source.data)
+        for values in (
+            2 * source,
+            2 * gf.csr(source),
+            gf.sync_in(2 * gf.csr(source).to_scipy().data),
+        ):
+            assert_same(A.with_values(values).to_scipy().toarray(), 2 * source.toarray())
+        assert float(A.with_values(np.ones(A.nnz)).sum()) == A.nnz
+    for source in S, S.tocoo(), S.astype(np.float32), S.toarray(), S.tolil():
+        assert_same(gf.csr(source).with_values(2 * S.data).to_scipy().toarray(), 2 * S.toarray())
+    with pytest.raises(gf.InputError, match=r"lacks the one at row (0|2), column 1"):
+        gf.csr(T(4)).with_values(sparse.eye_array(4))
+
+
+@on("reference")
+def test_numpy_cannot_read_a_matrix(engine):
+    A = gf.csr(T(3))
+    for convert in np.asarray, np.linalg.det, gf.sync_in, T(3).__matmul__, sparse.csr_array:
+        with pytest.raises((TypeError, ValueError)) as caught:
+            convert(A)
+        assert "use A.to_scipy()" in f"{caught.value} {caught.value.__cause__}"

@@ -1,6 +1,8 @@
 """`gf.feed`, `gf.tap` and `gf.sync_out(wait=False)`."""
 
 import gc
+import subprocess
+import sys
 import threading
 import time
 from array import array
@@ -137,25 +139,80 @@ def test_a_feed_may_wait_for_a_tap_or_for_an_item_that_never_comes(engine):
     over.set()
 
 
-@on("cpu", "cpu-2")
-def test_an_item_that_arrives_after_two_loops_have_ended_goes_to_the_third(engine):
-    asked, late = threading.Event(), threading.Event()
+def test_a_loop_that_may_end_early_leaves_its_iterator_at_the_next_item(engine):
+    items = iter(range(1, 100))
+    assert float(summing(items, 50, until=lambda total: total >= 6)) == 6 and next(items) == 4
+    assert float(summing(items, gf.sync_in(2))) == 11 and next(items) == 7
 
-    def slow():
-        yield from (1, 2)
-        asked.set()
-        late.wait(PATIENCE)
-        yield from (3, 4)
 
-    def step(total):
-        gf.tap(lambda: asked.wait(PATIENCE))
-        return total + gf.feed(items, like=0)
+def test_loops_take_a_shared_iterators_items_in_the_order_that_they_were_built(engine):
+    items = count(1)
+    first, second, third = (summing(items, 2) for _ in range(3))
+    assert (float(third), float(first), float(second)) == (11, 3, 7)
 
-    items = slow()
-    assert int(gf.loop(step, 0, steps=9, until=lambda total: total > 0)) == 1
-    assert float(summing(items, 1)) == 2
-    late.set()
-    assert float(summing(items, 1)) == 3
+
+def test_a_feed_gives_the_items_that_an_array_or_a_list_had_when_its_loop_was_built(engine):
+    buffer, rows, x = np.zeros((2, 5)), [np.zeros(5), np.zeros(5)], gf.zeros(5)
+    for k in (1, 2, 3):
+        buffer[:], rows[0][:], rows[1] = k, 10 * k, np.full(5, 100 * k)
+        x = gf.loop(lambda x: x + gf.feed(buffer, like=x) + gf.feed(rows, like=x), x, steps=2)
+    assert x.compute().tolist() == [2 * 6 + 60 + 600] * 5
+
+
+@on("reference")
+def test_an_iterator_whose_inputs_have_changed_is_refused_and_others_are_not(engine):
+    X, y, k = np.ones((3, 2)), np.ones(3), 1
+
+    def loops():
+        pair = lambda t: t + gf.feed(zip(X, y, strict=True), like=(X[0], 0.0))[0].sum()  # noqa: E731
+        scaled = lambda t: t + gf.feed((k * v for v in y), like=t)  # noqa: E731
+        return gf.loop(pair, 0.0, steps=3), gf.loop(scaled, 0.0, steps=3)
+
+    assert gf.sync_out(*loops()) == (6, 3)
+    paired, scaled = loops()
+    X[1], k = 5, 2
+    for result, name in (paired, "an array"), (scaled, "k"):
+        with pytest.raises(gf.Error, match=rf"test_ports\.py:\d+ reads {name}, which has changed"):
+            result.compute()
+    X[1], k = 1, 1
+    assert gf.sync_out(paired, scaled) == (6, 3)
+
+
+def test_a_loop_that_starts_again_after_a_tap_has_raised_fires_each_tap_once(engine):
+    seen = []
+
+    def step(k):
+        gf.tap(lambda k: (seen.append(int(k)), 1 // (int(k) - 2)), k)
+        return k + 1
+
+    end = gf.loop(step, 0, steps=4)
+    with pytest.raises(ZeroDivisionError):
+        end.compute()
+    assert int(end) == 4 and seen == [0, 1, 2, 3]
+
+
+UNAWAITED = """
+import time
+import gpuflow as gf
+
+def step(k):
+    gf.tap(lambda k: (time.sleep(0.1), print("tap", k, flush=True)), k)
+    return k + 1
+
+if __name__ == "__main__":
+    gf.Engine(workers={workers}, device="cpu")
+    gf.sync_out(gf.loop(step, 0, steps=3), wait=False)
+    gf.sync_out(gf.check(False, 0, "the last word"), wait=False)
+"""
+
+
+@pytest.mark.parametrize("workers", [None, pytest.param(3, marks=pytest.mark.alone)])
+def test_a_script_finishes_the_futures_that_nobody_awaited(tmp_path, workers):
+    script = tmp_path / "script.py"
+    script.write_text(UNAWAITED.format(workers=workers))
+    ran = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=200)
+    assert ran.stdout == "tap 0\ntap 1\ntap 2\n" and ran.returncode == 0
+    assert "nobody asked for its result: Error: the last word" in ran.stderr
 
 
 def broken(items):

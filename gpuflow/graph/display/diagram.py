@@ -13,6 +13,7 @@ from gpuflow_workers.calls import Consume, Feed, Host, Launch, MapBlocks, Tap
 from gpuflow_workers.errors import Error
 from gpuflow_workers.ir import Equation, Iota, Map, Product, Put, Reduce, Shift, Take, Var
 
+from ...closures import Closure
 from ...engine.data import Chunked, MatrixData, Resident
 from ...ir.program import Check, Loop, Program
 from ..values import Value, ancestry, flatten
@@ -77,6 +78,8 @@ class _Walk:
                 return self.add(Box("sync", ["sync in"], [_sized(value)]))
             case np.ndarray():
                 return self.add(Box("constant", ["sync in"], [str(data[()])]))
+            case Closure():
+                return data.function
             case None:
                 return self.add(Box("state", ["traced state"], [_typed(value)]))
         return data

@@ -48,7 +48,10 @@ def from_triples(
 def combined(
     terms: Sequence[Term], dtype: np.dtype, home: Split, columns: Split, gang: Gang
 ) -> csr_array:
-    """The sum, with an entry wherever a term has one. Factors are scalars or the rank's parts."""
+    """The sum. Factors are scalars or the rank's parts.
+
+    As in SciPy, zeros are dropped, unless it is only a multiple of one matrix.
+    """
     triples = []
     for left, block, right in terms:
         if block:
@@ -63,7 +66,11 @@ def combined(
             data *= left[row] if left.ndim else left
         triples.append((data, row, column))
     data, row, column = map(np.concatenate, zip(*triples, strict=True))
-    return from_triples(data, row, column, (home.sizes[gang.rank], columns.total))
+    total = from_triples(data, row, column, (home.sizes[gang.rank], columns.total))
+    left, block, right = terms[0]
+    if len(terms) > 1 or not block or np.ndim(left) or right is not None:
+        total.eliminate_zeros()
+    return total
 
 
 def diagonal(block: Block, rank: int) -> np.ndarray:

@@ -33,10 +33,12 @@ def canonical(
     first_row: int = 0,
     as_scipy: Callable[[Any], sparse.sparray] = _on_host,
     copy: bool = True,
+    on_reordering: Callable[[], object] = tuple,
 ) -> sparse.csr_array:
     """Sorted, with duplicates summed. With `copy`, it shares no memory with `source`.
 
     `as_scipy` returns `source` itself, or a new matrix that shares nothing with it.
+    `on_reordering` is called if that matrix holds a vector of values in another order.
     """
     try:
         matrix = as_scipy(source)
@@ -45,7 +47,11 @@ def canonical(
         if matrix.shape[0] > MOST_ROWS:
             raise ValueError(f"its shape {matrix.shape} is past the limit of {MOST_ROWS:,} rows")
         if not _is_sound(matrix):
-            matrix = _repaired(matrix.copy() if matrix is source else matrix, first_row)
+            matrix = matrix.copy() if matrix is source else matrix
+            check_indices(matrix)
+            if matrix.format in ("csr", "csc", "coo") and not _is_in_order(matrix):
+                on_reordering()
+            matrix = _repaired(matrix, first_row)
     except InputError:
         raise
     except (ValueError, TypeError) as error:
@@ -111,9 +117,23 @@ def _falls(bounds: np.ndarray) -> bool:
     return bool((bounds[1:] < bounds[:-1]).any())
 
 
+def _is_in_order(matrix: sparse.sparray) -> bool:
+    """Whether its entries come by row and then by column, and each once."""
+    if matrix.format == "coo":
+        row, column = matrix.coords
+    else:
+        if matrix.format == "csc" and _falls(matrix.indices[: matrix.nnz]):
+            return False
+        major = np.repeat(np.arange(len(matrix.indptr) - 1), np.diff(matrix.indptr))
+        pair = major, matrix.indices[: len(major)]
+        row, column = pair if matrix.format == "csr" else pair[::-1]
+    if _falls(row):
+        return False
+    return bool(((row[1:] > row[:-1]) | (column[1:] > column[:-1])).all())
+
+
 def _repaired(matrix: sparse.sparray, first_row: int) -> sparse.csr_array:
     """It may change `matrix`."""
-    check_indices(matrix)
     rows = sparse.csr_array(matrix, dtype=supported(matrix.dtype))
     rows.sum_duplicates()
     require_finite(rows, first_row)

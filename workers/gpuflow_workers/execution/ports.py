@@ -73,7 +73,8 @@ class Ports:
         self._tapped: deque[tuple[int, _Slot]] = deque()
         self._client_waits = not any(isinstance(call.op, Tap) for call in self._calls.values())
         self._closed = False
-        self.used = dict.fromkeys(self._calls, 0)
+        self._wanted: int | None = None
+        """The feed whose item the loop is waiting for."""
 
     def _new_slot(self, variables: Sequence[Var]) -> _Slot:
         device, rank = self._device, self._gang.rank
@@ -107,6 +108,14 @@ class Ports:
         self._changed.notify_all()
 
     # The client's side. Once the run is over, however it ended, these do nothing.
+
+    def await_demand(self, port: int) -> bool:
+        """Waits until the loop needs an item that it has not been given."""
+        with self._changed:
+            self._changed.wait_for(
+                lambda: self._closed or (self._wanted == port and not self._fed[port])
+            )
+            return not self._closed
 
     def put(self, port: int, item: Sequence[Any] | None) -> bool:
         """Takes the rank's rows of a feed's next item, or None for its end."""
@@ -157,11 +166,13 @@ class Ports:
 
     def receive(self, call: HostCall) -> None:
         device, frame, port = self._device, self._frame, self._port(call)
-        self._await(lambda: self._fed[port], "feed")
-        slot = self._fed[port].popleft()
+        with self._changed:
+            self._wanted = port
+            self._changed.notify_all()
+            self._await(lambda: self._fed[port], "feed")
+            slot, self._wanted = self._fed[port].popleft(), None
         if slot is None:
             raise FeedEnded(port)
-        self.used[port] += 1
         for copy in slot.copies:
             device.stream.wait_event(copy)
         for var, array in zip(call.results, slot.arrays, strict=True):

@@ -1,5 +1,6 @@
 """Stores a matrix's rows, and makes matrices and vectors from stored ones. None needs a device."""
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from scipy.sparse import csr_array
 from ..blocks import algebra, inverses
 from ..blocks.block import Block, assembled, fingerprint, row_of
 from ..blocks.canonical import require_finite
+from ..errors import InputError
 from ..splits import Split
 from ..storage.store import Rank, Store
 
@@ -77,6 +79,21 @@ def with_values(rank: Rank[Store], key: str, home: Split, of: str, values: Any) 
     return _keep(rank, key, rows, home, block.structure)
 
 
+def with_values_of(rank: Rank[Store], key: str, home: Split, of: str, other: str) -> Summary:
+    old = rank.store.blocks[of].rows()
+    new = algebra.at_home(rank.store.blocks[other], home, rank.gang)
+    if not (np.array_equal(old.indptr, new.indptr) and np.array_equal(old.indices, new.indices)):
+        ones = (csr_array((np.ones(x.nnz), x.indices, x.indptr), x.shape) for x in (new, old))
+        change = operator.sub(*ones).tocoo()
+        raise InputError(
+            f"with_values needs a matrix with the same entries, but this one "
+            f"{'has' if change.data[0] > 0 else 'lacks'} the one at row "
+            f"{home.bounds[rank.gang.rank] + change.row[0]}, column {change.col[0]}; "
+            "give a new pattern to gf.csr"
+        )
+    return with_values(rank, key, home, of, new.data)
+
+
 def combine(
     rank: Rank[Store],
     key: str,
@@ -121,6 +138,11 @@ def smallest(rank: Rank[Store], of: str) -> tuple[Any, int] | None:
         return None
     entry = int(rows.data.argmin())
     return rows.data[entry], block.home.bounds[rank.gang.rank] + row_of(rows, entry)
+
+
+def hashed(rank: Rank[Store], of: str) -> int:
+    block = rank.store.blocks[of]
+    return fingerprint(block.rows(), block.home.bounds[rank.gang.rank])
 
 
 def fetch(rank: Rank[Store], of: str) -> csr_array:

@@ -31,13 +31,6 @@ class Memory(NamedTuple):
     nbytes: int
 
 
-class Outcome(NamedTuple):
-    pieces: dict[int, Piece]
-    """By position among the outputs."""
-    fed: dict[int, int]
-    """By port, how many items the loop took."""
-
-
 def run(
     rank: Rank[Runtime],
     plan: Plan,
@@ -45,8 +38,8 @@ def run(
     schedule: Schedule | None,
     fetch: Sequence[int],
     *given: Any,
-) -> Outcome:
-    """Keeps the outputs that have a key, and returns those to `fetch`.
+) -> dict[int, Piece]:
+    """Keeps the outputs that have a key, and returns those to `fetch`, by their positions.
 
     Each input is given as the rank's part of a host array, a kept value's key, or a function.
     """
@@ -76,7 +69,7 @@ def run(
     pieces = dict(zip(fetch, map(frame.piece, wanted, fetched), strict=True))
     if isinstance(frame, StandingFrame):
         runtime.frames.put(frame)
-    return Outcome(pieces, ports.used if ports else {})
+    return pieces
 
 
 class _Inputs:
