@@ -41,7 +41,8 @@ _HANDLES = {*sys.stdlib_module_names, "gpuflow", "gpuflow_workers", "dask", "dis
 """An object of these packages, such as a lock, a file or a stream, is shared and never copied."""
 _LIBRARY_FOLDERS = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 _MODULE_DETAILS = {"__builtins__", "__name__", "__package__"}
-_WRAPPERS = zip, map, enumerate, islice, *(type(iter(x)) for x in ([], (), np.empty(0)))
+_SEQUENCE_ITERATORS = type(iter([])), type(iter(())), type(iter(np.empty(0)))
+_WRAPPERS: tuple[type, ...] = zip, map, enumerate, islice, *_SEQUENCE_ITERATORS
 _MISSING = object()
 
 _array_copies: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -307,7 +308,7 @@ def _is_the_users(thing: Any) -> bool:
     """Whether a function or a module is part of the user's program, and not of a library."""
     if type(thing) is FunctionType:
         name, file = thing.__globals__.get("__name__") or "", thing.__code__.co_filename
-    elif isinstance(thing, ModuleType) and (file := vars(thing).get("__file__")):
+    elif isinstance(thing, ModuleType) and (file := vars(thing).get("__file__") or ""):
         name = thing.__name__
     else:
         return False

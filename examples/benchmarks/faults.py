@@ -27,7 +27,7 @@ def total(engine, counter):
 
 
 def heat(A, steps):
-    return gf.loop(lambda u: u - 0.1 * (A @ u), gf.random(A.shape[0]), steps=steps)
+    return gf.loop(lambda u: u - 0.1 * (A @ u), gf.random(A.shape[0], 0), steps=steps)
 
 
 def timed(A, steps):

@@ -87,7 +87,8 @@ def scan(
         pairs = zip(trees.leaves(both[1]), trees.leaves(y), strict=True)
         return state, trees.rebuild(y, (_stacked(ys, count, item) for ys, item in pairs))
 
-    ys_seen = []  # a y that is let go would make the updates that led to it seem dropped
+    # A y that is let go would make the updates that led to it seem dropped.
+    ys_seen: list[Any] = []
 
     def trial(old: Any) -> Any:
         new, y = _pair(step(old, row(count)))

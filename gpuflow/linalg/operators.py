@@ -18,7 +18,8 @@ from ..graph.creation import random, zeros
 from ..graph.hosts import is_lazy
 from ..graph.matrix import Matrix
 from ..graph.sync import on_host, sync_in
-from ..graph.tracing import current_trace, deferred
+from ..graph.tracing import current_trace, deferred, tracing
+from ..lines import user_line
 
 Function = Callable[[Any], Any]
 
@@ -73,6 +74,12 @@ class Operator:
 
     __call__ = __matmul__
 
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        raise TypeError(
+            f"{user_line()}: {self.name} is a function and has no entries for NumPy or SciPy to "
+            "read; multiply by it with @"
+        )
+
     @cached_property
     def H(self) -> "Operator":
         """The conjugate transpose."""
@@ -94,8 +101,11 @@ class Operator:
 
 def product_dtype(A: Operator, dtype: DTypeLike) -> np.dtype:
     """That of its product with a vector of `dtype`."""
-    own = (A @ zeros(A.shape[1], dtype)).dtype if A._dtype is None else A._dtype
-    return np.result_type(own, dtype)
+    if A._dtype is not None:
+        return np.result_type(A._dtype, dtype)
+    # A trace of its own takes the operator's checks and taps, so that the probe fires none.
+    with tracing():
+        return np.result_type((A @ zeros(A.shape[1], dtype)).dtype, dtype)
 
 
 def as_operator(given: Any, name: str, rows: int | None = None, blocks: bool = False) -> Operator:

@@ -68,7 +68,7 @@ def combined(
     data, row, column = map(np.concatenate, zip(*triples, strict=True))
     total = from_triples(data, row, column, (home.sizes[gang.rank], columns.total))
     left, block, right = terms[0]
-    if len(terms) > 1 or not block or np.ndim(left) or right is not None:
+    if len(terms) > 1 or not block or (left is not None and left.ndim) or right is not None:
         total.eliminate_zeros()
     return total
 
