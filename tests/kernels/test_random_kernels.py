@@ -28,10 +28,10 @@ BINARY = ["+", "-", "*", "+", "-", "*", "/", "//", "%", "&", "|", "^", "<", "<="
 
 
 class RandomKernel:
-    """Keeps to where Python and the compiled code must agree: its ints stay small, and a name has
-    one type wherever paths merge."""
+    """With an even seed, a name keeps its type and ints stay small, so most rows run to the end."""
 
     def __init__(self, seed):
+        self.mixes_types = seed % 2
         self.random = random.Random(seed)
         self.numpy = np.random.default_rng(seed)
         self.arrays = {f"a{k}": self.array(self.random.choice(REAL)) for k in range(3)}
@@ -72,13 +72,15 @@ class RandomKernel:
             forms += [f"({choose(['-', '~', 'not '])}{a})", f"abs({a})", f"np.float32({a})"]
             forms += [f"({a} {choose(['<<', '>>'])} {choose(['1', '5', '(i & 3)'])})"]
             forms += [f"bool({a} < {b} <= {c})", f"helper(i, a0, {a})"]
-            if self.type(a) == self.type(b):
+            if self.mixes_types or self.type(a) == self.type(b):
                 forms += [f"{choose(['min', 'max'])}({a}, {b})", f"({a} if {c} else {b})"] * 2
                 forms += [f"({a} {choose(['and', 'or'])} {b})"]
             if self.type(text := choose(forms)):
                 return text
 
     def value_for(self, name):
+        if self.mixes_types:
+            return self.expression()
         wanted = self.type(name)
         while True:
             text = self.expression()
@@ -128,7 +130,8 @@ class RandomKernel:
         parameters = ", ".join([*self.arrays, *(f"out{k}" for k in range(len(results)))])
         body = "".join(f"    {line}\n" for line in lines)
         kernel = run_cell(f"{PRELUDE}\n@gf.kernel\ndef f(i, {parameters}):\n{body}")["f"]
-        outputs = [np.zeros(ROWS, self.type(name).dtype) for name in results]
+        dtypes = [float if self.mixes_types else self.type(name).dtype for name in results]
+        outputs = [np.zeros(ROWS, dtype) for dtype in dtypes]
         return kernel, ROWS, *self.arrays.values(), *outputs
 
 
@@ -144,13 +147,13 @@ def helper(i, a, x):
 """
 
 
-def constants_fit(call):
-    """Where one does not, Python raises on getting there, and the kernel is refused."""
+def is_accepted(call):
+    """One is refused if Python would raise whenever it reached some line."""
     kernel, *arguments = call
     try:
         analyse(kernel._ir, tuple(map(type_of, arguments)))
     except gf.InputError as error:
-        if not re.match(r"-?\d+ does not fit np", str(error)):
+        if not re.match(r"-?\d+ does not fit np|\w+ is not defined for", str(error)):
             raise
         return False
     return True
@@ -159,12 +162,12 @@ def constants_fit(call):
 @cache
 def calls():
     candidates = (RandomKernel(seed).call() for seed in count())
-    return list(islice(filter(constants_fit, candidates), KERNELS))
+    return list(islice(filter(is_accepted, candidates), KERNELS))
 
 
 @on_devices
 def test_random_kernels(kind):
-    assert_as_python(kind, calls(), may_raise=0.4)
+    assert_as_python(kind, calls(), may_raise=0.4, limits="64 bits of a kernel")
 
 
 def test_random_kernels_compile_as_cuda(tmp_path):
