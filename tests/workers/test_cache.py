@@ -91,13 +91,35 @@ def test_empty_matrices(setting):
 @usual
 @pytest.mark.parametrize(
     ("matrix", "vector", "alpha"),
-    [("f4", "f4", 0.5), ("f4", "c16", 2), ("c8", "f4", 1 - 2j), ("i4", "i2", -3), ("?", "?", 1)],
+    [("f4", "f4", 0.5), ("f4", "c16", 2), ("c8", "f4", 1 - 2j), ("i4", "i4", -3), ("?", "?", 1)],
 )
 def test_dtypes_are_promoted(setting, matrix, vector, alpha):
     random = np.random.default_rng(0)
     A, x = random_matrix(random, 301, 203, matrix), sample(random, 203, vector)
     y = setting.cache(A).matvec(setting.array(x), alpha=alpha)
     assert_same(host(y), A @ x if alpha == 1 else alpha * (A @ x), digits=4)
+
+
+@usual
+@pytest.mark.parametrize(("matrix", "vector"), [("u1", "u1"), ("i2", "i4"), ("i4", "u2")])
+def test_narrow_integers_do_not_wrap(setting, matrix, vector):
+    a, b = np.iinfo(matrix).max, np.iinfo(vector).max
+    cache = setting.cache(sparse.csr_array(np.full((3, 3), a, matrix)))
+    x = setting.array(np.full(3, b, vector))
+    assert cache.matvec(x, alpha=1000).tolist() == [3000 * a * b] * 3
+    assert cache.matvec(x, transpose=True).tolist() == [3 * a * b] * 3
+    with pytest.raises(gf.InputError, match="cannot take a product of dtype int64"):
+        cache.matvec(x, setting.array(np.zeros(3, "i4")))
+
+
+@usual
+@pytest.mark.parametrize("kind", ["coo", "csr", "csc"])
+def test_repeated_narrow_entries_are_summed_without_wrapping(setting, kind):
+    data, places = np.full(2, 200, "u1"), np.zeros(2, int)
+    arrays = (data, (places, places)) if kind == "coo" else (data, places, [0, 2])
+    A = getattr(sparse, f"{kind}_array")(arrays)
+    assert setting.cache(A).matvec(setting.array(np.ones(1))).tolist() == [400]
+    assert A.data.tolist() == [200, 200] and A.dtype == "u1"
 
 
 @usual

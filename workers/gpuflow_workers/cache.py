@@ -91,7 +91,7 @@ class CSRCache:
             except BaseException:
                 self.forget()  # or it might hold some of each matrix
                 raise
-        self._rows, self._dtype = rows, rows.dtype
+        self._rows, self._dtype = rows, matrix.dtype
 
     def forget(self) -> None:
         """Frees the plan, once the products in flight have ended."""

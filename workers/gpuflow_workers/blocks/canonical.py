@@ -134,7 +134,10 @@ def _is_in_order(matrix: sparse.sparray) -> bool:
 
 def _repaired(matrix: sparse.sparray, first_row: int) -> sparse.csr_array:
     """It may change `matrix`."""
-    rows = sparse.csr_array(matrix, dtype=supported(matrix.dtype))
+    dtype = supported(matrix.dtype)
+    if matrix.format == "coo":  # SciPy would sum its duplicates before it widens them
+        matrix.data = matrix.data.astype(dtype, copy=False)
+    rows = sparse.csr_array(matrix, dtype=dtype)
     rows.sum_duplicates()
     require_finite(rows, first_row)
     return rows

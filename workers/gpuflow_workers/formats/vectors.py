@@ -74,6 +74,12 @@ def check_result(y: Any, length: int) -> None:
         raise InputError("y is read-only or broadcast, so the product cannot be written to it")
 
 
+def counted_as(dtype: np.dtype) -> np.dtype:
+    """A narrow integer counts as int64, as in `np.sum`: three int16 products can overflow int32."""
+    is_narrow = dtype.kind in "iu" and dtype.itemsize < 4
+    return np.dtype(np.int64) if is_narrow else supported(dtype)
+
+
 def promoted(
     matrix: np.dtype, x: np.dtype, y: np.dtype | None, alpha: Any, beta: Any
 ) -> tuple[np.dtype, Scales]:
@@ -93,7 +99,7 @@ def _promoted(
     scales = [scale.item() if isinstance(scale, np.generic) else scale for scale in (alpha, beta)]
     # The defaults leave a product of booleans boolean.
     weak = [bool(s) if isinstance(s, int) and s in (0, 1) else s for s in scales]
-    dtype = np.result_type(matrix, supported(x), *weak)
+    dtype = np.result_type(counted_as(matrix), counted_as(x), *weak)
     if y is not None:
         if y not in _RUNNABLE or not np.can_cast(dtype, y):
             raise InputError(f"y has dtype {y}, which cannot take a product of dtype {dtype}")
