@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from gpuflow_workers.errors import InputError
+from gpuflow_workers.seeds import PROCESS
 
 from .kernel import random_kernel
 
@@ -16,7 +17,8 @@ _RESERVED = ("id", "random", "_seed", "_draws", "_fields", "_row")
 class Unit:
     """Row `id` of the arrays in `units`, as a step sees it. Assignments go to the arrays.
 
-    `while step(unit): pass` does in Python what a queue does with that row.
+    `while step(unit): pass` does in Python what a queue does with that row, given the same
+    `seed`. With none, each unit draws new numbers.
 
     >>> units = {"v": np.array([12, 5, 8])}
     >>> gf.Unit(units, 2).v //= 2
@@ -33,7 +35,7 @@ class Unit:
         id: int,
         *,
         scratch: Mapping[str, tuple[int, DTypeLike]] | None = None,
-        seed: int = 0,
+        seed: int | None = None,
     ) -> None:
         rows = {name: (array, id) for name, array in units.items()}
         for name, (length, dtype) in (scratch or {}).items():
@@ -43,6 +45,7 @@ class Unit:
         for name in _RESERVED:
             if name in rows:
                 raise InputError(f"a unit's field cannot be called {name!r}")
+        seed = PROCESS.next_seed() if seed is None else seed
         if not -(2**63) <= seed < 2**63:
             raise InputError(f"a seed must fit an int64, and {seed} does not")
         rows |= {"_seed": (np.array([seed], np.int64), 0), "_draws": (np.zeros(1, np.int64), 0)}

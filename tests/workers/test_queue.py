@@ -1,3 +1,5 @@
+from itertools import count
+
 import numpy as np
 import pytest
 
@@ -5,6 +7,7 @@ import gpuflow as gf
 from gpuflow_workers.devices.local import local_device
 from gpuflow_workers.kernels.units import Recipe
 from gpuflow_workers.queue import working_bytes
+from gpuflow_workers.seeds import PROCESS
 from tests.helpers import on_host
 from tests.steps import WANDERING, WEIGHTS, counting, halve, in_python, wander, wanderers
 
@@ -74,6 +77,33 @@ def test_it_agrees_with_a_plain_model_whatever_its_settings(device, xp, seed):
             assert isinstance(array, xp.ndarray) and array.dtype == units[name].dtype
             assert np.array_equal(on_host(array), expected[name])
     assert queue.stats[:3] == (len(rounds), sum(runs), sum(map(len, rounds)) - n)
+
+
+@gf.kernel
+def tosses(unit):
+    unit.runs += 1
+    return unit.random() < 0.7
+
+
+def test_with_no_seed_each_consume_draws_anew_and_each_script_alike(device, monkeypatch):
+    units = {"runs": np.zeros(50, int)}
+
+    def script(**seed):
+        monkeypatch.setattr(PROCESS, "_numbers", count())
+        first, second = (
+            gf.OrderedQueue(tosses, capacity=9, steps_per_round=1, device=device, **seed)
+            for _ in range(2)
+        )
+        draws = []
+        for queue in (first, first, second):
+            foreseen = queue.residents(units)
+            draws.append(tuple(queue.consume(units)["runs"]))
+            assert foreseen == modelled(draws[-1], 9, 1)
+        return [*draws, *(tuple(in_python(tosses, units, **seed)[1]) for _ in range(2))]
+
+    draws = script()
+    assert len(set(draws)) == 5 and script() == draws
+    assert len(set(script(seed=0))) == 1
 
 
 def test_working_memory_follows_the_capacity(device):

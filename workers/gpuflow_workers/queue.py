@@ -20,6 +20,7 @@ from .kernels.typed import Path
 from .kernels.types import ArrayOf
 from .kernels.units import MAX_STEPS, Recipe, count_units, never_ends, seed_word
 from .lru import Recent
+from .seeds import PROCESS
 from .transfers import Transfers
 
 _ROUNDS_IN_A_RUN = 8
@@ -50,7 +51,8 @@ class OrderedQueue:
 
     A unit is one row of a dict of arrays. `step` is a `gf.kernel` that changes its unit, and
     returns true to be run again. `scratch={name: (length, dtype)}` adds zeroed vectors to a unit,
-    which exist only while it has one of the `capacity` slots. `seed` is for `unit.random()`.
+    which exist only while it has one of the `capacity` slots. `seed` is for `unit.random()`:
+    with none, each `consume` draws new numbers, which are the same at every run of the script.
 
     >>> @gf.kernel
     ... def make_odd(unit):
@@ -70,13 +72,14 @@ class OrderedQueue:
         capacity: int | None = None,
         steps_per_round: int | None = None,
         max_steps: int = MAX_STEPS,
-        seed: int = 0,
+        seed: int | None = None,
         device: str | Device = "auto",
     ) -> None:
         self._step = step
         self._options = scratch, capacity, steps_per_round, max_steps
         Recipe.checked(step, *self._options)
-        self._seed = seed_word(seed)
+        self._is_seeded = seed is not None
+        self._seed = PROCESS.next_seed() if seed is None else seed_word(seed)
         self._device = local_device(device)
         self._transfers = Transfers(self._device)
         self._graphs: Recent[Recording] = Recent(_KEPT_GRAPHS)
@@ -89,11 +92,13 @@ class OrderedQueue:
         `args` follow the unit in each call of the step, and are shared and read-only.
         """
         with self._rounds(units, args) as rounds:
+            if not self._is_seeded:
+                self._seed = PROCESS.next_seed()
             self.stats = rounds.run(self._graphs)
             return {name: self._result(units[name], own) for name, own in rounds.fields.items()}
 
     def residents(self, units: Mapping[str, Any], *args: Any) -> list[list[int]]:
-        """The ids in the slots, for each round that `consume` would take."""
+        """The ids in the slots, for each round that the next `consume` would take."""
         with self._rounds(units, args) as rounds:
             return list(rounds.one_by_one())
 
@@ -184,7 +189,7 @@ class Rounds:
 
         least, most = self._steps_a_round()
         tally = np.zeros(Tally.FAULT + FAULT_WORDS, np.int64)
-        tally[[Tally.STEPS, Tally.STUCK]] = least, -1
+        tally[[Tally.STEPS, Tally.STUCK, Tally.SEED]] = least, -1, seed
         self._tally = device.to_device(tally)
         outcomes, self._origins = (device.empty(capacity, np.int32) for _ in range(2))
         self._board = [self._tally, outcomes, self._origins, device.empty(3 * blocks, np.int64)]
@@ -193,7 +198,7 @@ class Rounds:
             for _ in range(2)
         ]
         board = [*map(device.address, self._board), 0 if ids is None else device.address(ids)]
-        settings = [self._units, capacity, recipe.max_steps, seed, least, most, device.threads]
+        settings = [self._units, capacity, recipe.max_steps, least, most, device.threads]
         front, back = (list(map(device.address, buffer)) for buffer in self._buffers)
         rest = [word for _, words in arguments for word in words]
         self._words = [

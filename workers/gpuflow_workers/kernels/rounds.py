@@ -48,7 +48,9 @@ class Tally(IntEnum):
     STUCK = 8
     """The first unit to reach `max_steps`, as an unsigned word."""
     TICKET = 9
-    FAULT = 10
+    SEED = 10
+    """It is no argument of the kernels, so that one recorded graph serves every seed."""
+    FAULT = 11
 
 
 class Board(NamedTuple):
@@ -69,7 +71,6 @@ class Settings(NamedTuple):
     units: str
     capacity: str
     max_steps: str
-    seed: str
     least_steps: str
     most_steps: str
     threads: str
@@ -165,7 +166,7 @@ class _Kernel:
         member = {name: f"unit.f{number}" for number, (name, _) in enumerate(record.fields)}
         values = {
             "id": f"{ids} ? {ids}[place] : place",
-            "_seed": self._settings.seed,
+            "_seed": self._tally(Tally.SEED),
             "_draws": "0",
         }
         results, carried = [], []
