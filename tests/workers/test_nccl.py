@@ -50,11 +50,11 @@ def test_a_peer_lost_during_the_warm_up_leaves_no_kernel_waiting(library, gpu):
     assert freed.wait(30)
 
 
-@pytest.mark.parametrize("site", [{}, {"NCCL_GRAPH_REGISTER": "1"}])
-def test_buffers_are_registered_only_if_the_site_asks(library, gpu, site):
+@pytest.mark.parametrize("site", [{}, {"NCCL_GRAPH_REGISTER": "1"}, {"NCCL_NVLS_ENABLE": "1"}])
+def test_registered_buffers_and_nvlink_sharp_are_off_unless_the_site_asks(library, gpu, site):
     nccl.os.environ.update(site)
     nccl.Communicator(gpu, Gang())
-    assert nccl.os.environ == {"NCCL_GRAPH_REGISTER": "0"} | site
+    assert nccl.os.environ == {"NCCL_GRAPH_REGISTER": "0", "NCCL_NVLS_ENABLE": "0"} | site
 
 
 @pytest.mark.parametrize("call", ["get_unique_id", "NcclCommunicator", "groupEnd"])

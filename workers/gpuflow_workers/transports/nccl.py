@@ -32,6 +32,8 @@ class Communicator:
         self._aborting: threading.Thread | None = None
         # Registering each capture's buffers with the network can hang NCCL (its issue 2389).
         os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
+        # Only collectives use NVLink SHARP, yet NCCL fails to start if it cannot be set up.
+        os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
         try:
             self._connect(gang)
         except BaseException as error:
