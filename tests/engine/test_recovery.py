@@ -374,3 +374,13 @@ def test_a_kill_in_the_middle_of_an_nccl_graph_is_survived(workers):
             count_up(1001)
         assert total(engine, "graphs_replayed") and not total(engine, "bytes_staged")
         assert_nothing_left(client)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("call", ["join", "exchange"])
+def test_a_kill_while_nccl_connects_leaves_nothing_waiting(call):
+    with nccl_cluster(3) as client, open_engine(client, "cuda", transport="nccl"):
+        address = doom(client, f"gpuflow_workers.transports.nccl_ffi.Handle.{call}")
+        with one_warning(f"{address} was lost"):
+            count_up(11)
+        assert_nothing_left(client)

@@ -4,15 +4,13 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from typing import Any
-
-from cupy.cuda import nccl
 
 from ..devices.base import Device, Event
 from ..errors import Unreachable
 from ..gang import Gang
 from .base import Message, Transport
+from .nccl_ffi import Handle, NcclError, unique_id
 
 _SPIN_SECONDS = 0.002
 _NAP_SECONDS = 0.0001
@@ -27,7 +25,7 @@ class Communicator:
 
     def __init__(self, device: Device, gang: Gang) -> None:
         self._device = device
-        self._handle: Any = None
+        self._handle = Handle()
         self._lock = threading.Lock()
         self._aborting: threading.Thread | None = None
         # Registering each capture's buffers with the network can hang NCCL (its issue 2389).
@@ -35,56 +33,47 @@ class Communicator:
         # Only collectives use NVLink SHARP, yet NCCL fails to start if it cannot be set up.
         os.environ.setdefault("NCCL_NVLS_ENABLE", "0")
         try:
-            self._connect(gang)
+            with device.active():
+                self._connect(gang)
         except BaseException as error:
-            self.abort()  # or the warm-up's kernel could wait for a lost peer for ever
-            if isinstance(error, nccl.NcclError):
+            self.abort()  # or NCCL would wait for a lost peer for ever
+            if isinstance(error, NcclError):
                 raise Unreachable(f"NCCL cannot join the workers: {error}; {_CURE}") from error
             raise
 
     def _connect(self, gang: Gang) -> None:
-        """NCCL blocks if a peer dies now, so another thread makes the calls."""
-        identity = gang.broadcast(nccl.get_unique_id() if gang.rank == 0 else None)
-        connected: Future[None] = Future()
+        identity = gang.broadcast(unique_id() if gang.rank == 0 else None)
+        self._handle.join(identity, gang.size, gang.rank)
+        _poll(self._handle.is_ready, gang)
+        self._warm_up(gang)
 
-        def make() -> None:
-            try:
-                with self._device.active():
-                    with self._lock:
-                        if not self._aborting:
-                            self._handle = nccl.NcclCommunicator(gang.size, identity, gang.rank)
-                    self._warm_up(gang.size)
-                connected.set_result(None)
-            except Exception as error:
-                connected.set_exception(error)
-
-        threading.Thread(target=make, name="gpuflow-nccl-connect", daemon=True).start()
-        _poll(connected.done, gang)
-        connected.result()
-
-    def _warm_up(self, size: int) -> None:
+    def _warm_up(self, gang: Gang) -> None:
         """Two ranks connect on their first message, which must come before any capture."""
         stream = self._device.new_stream()
         with stream:
-            scratch = self._device.empty(2 * size, "int64")
-        at = self._device.address(scratch)
-        sends = [Message(peer, at + 16 * peer, 8) for peer in range(size)]
-        receives = [Message(peer, at + 16 * peer + 8, 8) for peer in range(size)]
-        self.exchange(sends, receives, stream)
-        stream.synchronize()
+            self._scratch = self._device.empty(2 * gang.size, "int64")  # it outlasts an abort
+        at = self._device.address(self._scratch)
+        sends = [Message(peer, at + 16 * peer, 8) for peer in range(gang.size)]
+        receives = [Message(peer, at + 16 * peer + 8, 8) for peer in range(gang.size)]
+        self._handle.exchange(sends, receives, stream.ptr)
+        _poll(lambda: self._handle.is_ready() and stream.done, gang)
+        del self._scratch
 
     def exchange(self, sends: Sequence[Message], receives: Sequence[Message], stream: Any) -> None:
+        """Returns once the kernel is on the stream. All are connected, so that awaits no peer."""
         with self._lock:
             if not self._aborting:
-                _queue(self._handle, sends, receives, stream)
+                self._handle.exchange(sends, receives, stream.ptr)
+                while not self._handle.is_ready():
+                    os.sched_yield()
 
     def fault(self) -> str:
         """When a link breaks, NCCL's kernels go on waiting, and it tells only those who ask."""
         with self._lock:
             try:
-                if self._handle:
-                    self._handle.check_async_error()
-            except nccl.NcclError as error:
+                if not self._aborting:
+                    self._handle.is_ready()
+            except NcclError as error:
                 return str(error)
         return ""
 
@@ -96,10 +85,9 @@ class Communicator:
 
     def _abort(self) -> None:
         with self._lock:
-            handle, self._handle = self._handle, None
-        if handle:
-            with self._device.active():
-                handle.abort()
+            handle, self._handle = self._handle, Handle()
+        with self._device.active():
+            handle.abort()
 
     def close(self) -> None:
         self.abort()
@@ -119,7 +107,7 @@ class NCCLTransport(Transport):
     def start(self, sends: Sequence[Message], receives: Sequence[Message], stream: Any) -> None:
         try:
             self._communicator.exchange(sends, receives, stream)
-        except nccl.NcclError as error:
+        except NcclError as error:
             raise Unreachable(f"NCCL cannot reach a worker: {error}") from error
         self._gang.inbox.raise_if_aborted()
 
@@ -133,17 +121,6 @@ class NCCLTransport(Transport):
             deadline = time.monotonic() + _TELLING_SECONDS
             _poll(lambda: time.monotonic() > deadline, self._gang)
             raise Unreachable(f"NCCL has lost a link between the workers: {fault()}; {_CURE}")
-
-
-def _queue(handle: Any, sends: Sequence[Message], receives: Sequence[Message], stream: Any) -> None:
-    nccl.groupStart()
-    try:
-        for peer, address, nbytes in sends:
-            handle.send(address, nbytes, nccl.NCCL_UINT8, peer, stream.ptr)
-        for peer, address, nbytes in receives:
-            handle.recv(address, nbytes, nccl.NCCL_UINT8, peer, stream.ptr)
-    finally:
-        nccl.groupEnd()
 
 
 def _poll(done: Callable[[], bool], gang: Gang) -> None:
