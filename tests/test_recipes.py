@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from dask.utils import parse_bytes
 from distributed.cli import dask_scheduler, dask_worker
 
 from gpuflow_workers.metrics import GAUGES, Metrics
@@ -22,7 +23,8 @@ def read(name):
 
 
 (COMPOSE,) = read("compose.yaml")
-CLUSTER, POLICY = read("kubernetes.yaml")
+SCHEDULER, SERVICE, WORKERS, POLICY = (part["spec"] for part in read("kubernetes.yaml"))
+PODS = [SCHEDULER["template"], WORKERS["template"]]
 BOARD = json.loads((DEPLOY / "grafana/boards/gpuflow.json").read_text())
 QUERIES = [target["expr"] for panel in BOARD["panels"] for target in panel["targets"]]
 
@@ -70,9 +72,25 @@ def test_the_board_and_the_alerts_name_real_metrics():
 def test_nothing_is_published_beyond_loopback():
     ports = [port for service in COMPOSE["services"].values() for port in service.get("ports", [])]
     assert ports and all(port.startswith("127.0.0.1:") for port in ports)
-    assert CLUSTER["spec"]["scheduler"]["service"]["type"] == "ClusterIP"
-    covered = POLICY["spec"]["podSelector"]["matchLabels"]
-    assert covered == {"dask.org/cluster-name": CLUSTER["metadata"]["name"]}
+    assert SERVICE["type"] == "ClusterIP"
+
+
+def test_kubernetes_selectors_find_their_pods():
+    def selected(labels):
+        return [pod for pod in PODS if labels.items() <= pod["metadata"]["labels"].items()]
+
+    assert selected(POLICY["podSelector"]["matchLabels"]) == PODS
+    assert selected(SERVICE["selector"]) == [SCHEDULER["template"]]
+    for deployment in (SCHEDULER, WORKERS):
+        assert selected(deployment["selector"]["matchLabels"]) == [deployment["template"]]
+
+
+def test_shared_memory_holds_nccls_buffers_for_16_gpus_without_peer_access():
+    """Each direction of a pair has two channels, with a buffer for each of three protocols."""
+    needed = 16 * 15 * 2 * (4 * 2**20 + 512 * 2**10 + 4800 * 2**10)
+    (volume,) = WORKERS["template"]["spec"]["volumes"]
+    assert parse_bytes(volume["emptyDir"]["sizeLimit"]) > needed
+    assert parse_bytes(COMPOSE["services"]["gpu-workers"]["shm_size"]) > needed
 
 
 def test_what_compose_mounts_and_the_image_installs_is_there():
@@ -91,7 +109,7 @@ def test_dask_has_the_options_that_the_recipes_use(kind):
     else:
         program = (dask_scheduler if kind == "scheduler" else dask_worker).main
     commands = [service.get("command", []) for service in COMPOSE["services"].values()]
-    commands += [role["spec"]["containers"][0]["args"] for role in CLUSTER["spec"].values()]
+    commands += [pod["spec"]["containers"][0]["args"] for pod in PODS]
     used = {word for words in commands if words[1:2] == [kind] for word in words if "--" in word}
     known = {name for option in program.params for name in (*option.opts, *option.secondary_opts)}
     assert used and used <= known

@@ -3,6 +3,8 @@
 import asyncio
 import os
 import signal
+import subprocess
+import sys
 import time
 import weakref
 from unittest.mock import AsyncMock, Mock
@@ -304,6 +306,26 @@ def test_new_matrices_use_new_workers_and_holders_are_not_scaled_down(client):
         assert not closable()
         del X, old
         assert_nothing_left(client)  # such as the segment of the first two
+
+
+def test_scaling_down_ends_a_pod_of_several_workers_that_hold_values():
+    """Kubernetes sends SIGTERM to the pod's first process, and asks Dask nothing."""
+    with cpu_cluster(1) as client:
+        command = [sys.executable, "-m", "dask", "worker", client.scheduler.address, "--nworkers=2"]
+        command += ["--host=127.0.0.1", "--no-dashboard", "--dashboard-address=127.0.0.1:0"]
+        pod = subprocess.Popen(command, stderr=subprocess.DEVNULL)
+        try:
+            client.wait_for_workers(3, timeout=120)
+            with open_engine(client) as engine:
+                x = gf.loop(lambda x: x + 1, RAMP, steps=2).checkpoint()
+                assert engine.workers == 3
+                pod.terminate()
+                pod.wait(30)
+                with one_warning("were lost.*goes on with 1 worker"):
+                    assert_same((x + 1).compute(), RAMP + 3)
+        finally:
+            pod.terminate()
+            pod.wait(30)
 
 
 def test_links_last_while_an_open_engine_uses_them(client):

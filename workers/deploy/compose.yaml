@@ -12,7 +12,7 @@ x-build: &build
 x-worker: &worker
   init: true
   restart: unless-stopped
-  shm_size: 1gb # NCCL and the shared transport both use /dev/shm
+  shm_size: 16gb # only a limit; NCCL needs 1.08 GB for 8 GPUs that lack peer access
   volumes: ["kernels:/home/gpuflow"]
   depends_on:
     scheduler: { condition: service_healthy }

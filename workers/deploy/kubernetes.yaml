@@ -1,11 +1,21 @@
-# For Dask's Kubernetes operator. Build the Dockerfile, put the image where your nodes can pull
-# it, and name it in both places below. Then: kubectl apply -f kubernetes.yaml
-apiVersion: kubernetes.dask.org/v1
-kind: DaskCluster
+# Build the Dockerfile, put the image where your nodes can pull it, and name it in both places
+# below. Give the workers' pod as many GPUs as a node has. Then:
+#   kubectl apply -f kubernetes.yaml
+#   kubectl scale deployment gpuflow-workers --replicas NODES
+# It does not use Dask's operator, which can remove only pods of one worker that holds no values.
+apiVersion: apps/v1
+kind: Deployment
 metadata:
-  name: gpuflow
+  name: gpuflow-scheduler
 spec:
-  scheduler:
+  replicas: 1
+  strategy: { type: Recreate } # two schedulers must never share the service
+  selector:
+    matchLabels: &scheduler
+      app.kubernetes.io/name: gpuflow
+      app.kubernetes.io/component: scheduler
+  template:
+    metadata: { labels: *scheduler }
     spec:
       automountServiceAccountToken: false
       securityContext: { runAsNonRoot: true }
@@ -21,33 +31,49 @@ spec:
             periodSeconds: 5
           resources:
             requests: { cpu: "1", memory: 2Gi }
-    service:
-      type: ClusterIP
-      selector:
-        dask.org/cluster-name: gpuflow
-        dask.org/component: scheduler
-      ports:
-        - { name: tcp-comm, port: 8786, targetPort: tcp-comm, protocol: TCP }
-        - { name: http-dashboard, port: 8787, targetPort: http-dashboard, protocol: TCP }
-  worker:
-    replicas: 2
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: gpuflow-scheduler
+spec:
+  type: ClusterIP
+  selector:
+    app.kubernetes.io/name: gpuflow
+    app.kubernetes.io/component: scheduler
+  ports:
+    - { name: tcp-comm, port: 8786, targetPort: tcp-comm, protocol: TCP }
+    - { name: http-dashboard, port: 8787, targetPort: http-dashboard, protocol: TCP }
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: gpuflow-workers
+spec:
+  replicas: 1
+  strategy: { type: Recreate } # the old pods hold the GPUs that the new ones need
+  selector:
+    matchLabels: &workers
+      app.kubernetes.io/name: gpuflow
+      app.kubernetes.io/component: workers
+  template:
+    metadata: { labels: *workers }
     spec:
       automountServiceAccountToken: false
       securityContext: { runAsNonRoot: true }
       containers:
-        # The operator sets DASK_SCHEDULER_ADDRESS, and finds a pod by its worker's name. That
-        # needs one GPU a pod, since dask-cuda numbers the names of several.
-        - name: worker
+        # One worker for each GPU. NCCL takes each pod for a host, and uses NVLink only within one.
+        - name: workers
           image: gpuflow:cu13
-          args: [dask, cuda, worker, --name, $(DASK_WORKER_NAME), --no-dashboard]
+          args: [dask, cuda, worker, "tcp://gpuflow-scheduler:8786", --no-dashboard]
           resources:
-            requests: { cpu: "2" }
-            limits: { nvidia.com/gpu: "1", memory: 32Gi }
+            requests: { cpu: "16" }
+            limits: { nvidia.com/gpu: "8", memory: 256Gi }
           volumeMounts:
             - { name: shared-memory, mountPath: /dev/shm }
       volumes:
         - name: shared-memory
-          emptyDir: { medium: Memory, sizeLimit: 1Gi }
+          emptyDir: { medium: Memory, sizeLimit: 16Gi }
 ---
 # Without this, every pod of every namespace can run code on the cluster.
 apiVersion: networking.k8s.io/v1
@@ -56,13 +82,11 @@ metadata:
   name: gpuflow
 spec:
   podSelector:
-    matchLabels: { dask.org/cluster-name: gpuflow }
+    matchLabels: { app.kubernetes.io/name: gpuflow }
   policyTypes: [Ingress]
   ingress:
     - from:
         - podSelector: {} # this namespace
-        - namespaceSelector:
-            matchLabels: { kubernetes.io/metadata.name: dask-operator }
     - from:
         - namespaceSelector:
             matchLabels: { kubernetes.io/metadata.name: monitoring }
