@@ -1,9 +1,11 @@
 """The files in workers/deploy, as far as they can be checked without running them."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
+import sys
 from dataclasses import fields
 from pathlib import Path
 
@@ -48,6 +50,23 @@ def check(tool, *arguments):
 )
 def test_its_own_tool_accepts_a_recipe(command):
     check(*command.split())
+
+
+def test_a_slurm_job_has_a_key_of_its_own(tmp_path):
+    (tmp_path / "srun").write_text('#!/bin/sh\nshift 2\nexec "$@"\n')
+    (tmp_path / "srun").chmod(0o755)
+    job = """if True:
+        import os, gpuflow as gf
+        with gf.Engine(os.environ["DASK_SCHEDULER_ADDRESS"]) as engine:
+            print(*engine.stats(), int(gf.arange(4).sum()))
+    """
+    path = os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]])
+    slurm = {"SLURM_JOB_NUM_NODES": "1", "SLURM_CPUS_PER_TASK": "1", "PATH": path}
+    command = ["bash", DEPLOY / "slurm.sbatch", "python", "-c", job]
+    run = subprocess.run(command, env=os.environ | slurm, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert re.search(r"^tls://127.0.0.1:\d+ 6$", run.stdout, re.M)
+    assert "tcp://" not in run.stderr and "PRIVATE KEY" not in run.stdout + run.stderr
 
 
 def test_the_boards_queries_are_promql(tmp_path):

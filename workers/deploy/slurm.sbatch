@@ -5,7 +5,7 @@
 #   GPUFLOW_INTERFACE=ib0 sbatch --nodes 2 --gpus-per-node 4 slurm.sbatch python job.py
 #
 # The command finds the scheduler in DASK_SCHEDULER_ADDRESS. Each GPU gets a worker; without GPUs,
-# each node gets one, with --cpus-per-task threads. Read docs/deployment.md on security first.
+# each node gets one, with --cpus-per-task threads. Only the job has the cluster's TLS key.
 #SBATCH --job-name=gpuflow
 #SBATCH --ntasks-per-node=1
 #SBATCH --cpus-per-task=8
@@ -19,6 +19,24 @@ else
     interface=${GPUFLOW_INTERFACE:-lo}
 fi
 export NCCL_SOCKET_IFNAME=${NCCL_SOCKET_IFNAME:-$interface}
+
+gpus=${SLURM_GPUS_ON_NODE:-0}
+
+is_configured() {
+    python -c 'import dask, sys; sys.exit(not dask.config.get(sys.argv[1], None))' "$1"
+}
+
+# Other users' jobs can reach these ports. The key travels in the environment, which srun passes on.
+if ! is_configured distributed.comm.tls.ca-file; then
+    key=$(openssl genpkey -algorithm EC -pkeyopt ec_paramgen_curve:P-256)
+    cert=$(openssl req -x509 -days 365 -subj /CN=gpuflow -key <(echo "$key"))
+    export DASK_DISTRIBUTED__COMM__{REQUIRE_ENCRYPTION=True,DEFAULT_SCHEME=tls,TLS__CA_FILE="$cert"}
+    export DASK_DISTRIBUTED__COMM__TLS__{SCHEDULER,WORKER,CLIENT}__{CERT="$cert",KEY="$key"}
+    # This key is meant to keep strangers out, so it need not cost the workers NCCL.
+    if ((gpus)) && [[ $NCCL_SOCKET_IFNAME != lo ]] && ! is_configured gpuflow.transport; then
+        export DASK_GPUFLOW__TRANSPORT=nccl
+    fi
+fi
 
 scratch=$(mktemp -d)
 started=()
@@ -36,7 +54,6 @@ import json, sys
 print(json.load(sys.stdin)["address"])' <"$scratch/scheduler.json")
 export DASK_SCHEDULER_ADDRESS
 
-gpus=${SLURM_GPUS_ON_NODE:-0}
 if ((gpus)); then
     worker=(dask cuda worker) device=cuda
 else
