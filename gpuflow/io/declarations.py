@@ -6,8 +6,9 @@ from typing import NamedTuple
 from gpuflow.io.formats import not_read
 from gpuflow.io.limits import require_shape
 
-_KONECT = re.compile(r"%[ \t]*(sym|asym|bip)(?:[ \t]+([a-z]+))?[ \t,;]*\n")
-_SNAP_UNDIRECTED = re.compile(r"# Undirected graph[: ]")
+_COMMENTS = re.compile(r"(?:[ \t]*[%#].*\n|[ \t,;]*\n)*+")
+_KONECT = re.compile(r"(?m)^[ \t]*%[ \t]*(sym|asym|bip)(?:[ \t]+([a-z]+))?[ \t,;]*$")
+_SNAP_UNDIRECTED = re.compile(r"(?m)^[ \t]*# Undirected graph\b")
 _DIMACS = re.compile(r"(?:c(?:[ \t].*)?\n|[ \t]*\n)*+p[ \t]+([a-z]+)[ \t]+(\d+)[ \t]+(\d+)[ \t]*\n")
 _DIMACS_EDGES = {"sp": "a", "max": "a", "edge": "e", "edges": "e", "col": "e"}
 """For each problem, the letter that starts a line of an arc with its value, or of an edge."""
@@ -30,13 +31,15 @@ class Dimacs(NamedTuple):
     """That of the problem, which ends the header."""
 
 
-def declared(top: str) -> Declared:
-    """What the first line says of the graph."""
-    if konect := _KONECT.match(top):
+def declared(top: str, skip_rows: int) -> Declared:
+    """What the comments above the first row say of the graph, less those that are skipped."""
+    found = _COMMENTS.match(top.split("\n", min(skip_rows, len(top)))[-1])
+    comments = found[0] if found else ""
+    if konect := _KONECT.search(comments):
         if konect[2] == "dynamic":
             raise not_read("a KONECT log of added and removed edges; save the edges that remain")
         return Declared(undirected=konect[1] != "asym", bipartite=konect[1] == "bip")
-    return Declared(undirected=bool(_SNAP_UNDIRECTED.match(top)))
+    return Declared(undirected=bool(_SNAP_UNDIRECTED.search(comments)))
 
 
 def dimacs(top: str) -> Dimacs | None:

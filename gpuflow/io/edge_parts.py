@@ -120,7 +120,9 @@ def _survey(file: File, chosen: Chosen, layout: Layout, block_size: int) -> Read
     format_ = formats.format_of(file.own_name, start)
     if format_ == Format.TEXT:
         top = decode(whole_lines(start), errors="replace")
-        if layout.skip_rows or not (header := declarations.dimacs(top)):
+        # Read as a table with the default columns, DIMACS would have its letter as every source.
+        as_table = layout.skip_rows and chosen.keys() >= {"source", "target"}
+        if as_table or not (header := declarations.dimacs(top)):
             return edge_text.survey(file, start, chosen, layout, block_size)
         layout.require_unused("DIMACS")
         return edge_dimacs.survey(file, header, start, chosen, block_size)
@@ -157,8 +159,8 @@ def _readers(
             edge_text.check_not_displaced(text, chosen)
             if text.declared != texts[0].declared:
                 raise ValueError(
-                    f"is {text.declared} by its first line, but {files[0].name} is "
-                    f"{texts[0].declared}; give all the files the same first line"
+                    f"is {text.declared} by its header, but {files[0].name} is "
+                    f"{texts[0].declared}; give all the files the same header"
                 )
     return [*texts]
 

@@ -132,7 +132,7 @@ def _weights(
 
 def survey(file: File, start: bytes, chosen: Chosen, layout: Layout, block_size: int) -> TextReader:
     top = decode(whole_lines(start), errors="replace")
-    declared = Declared() if layout.skip_rows else declarations.declared(top)
+    declared = declarations.declared(top, layout.skip_rows or 0)
     try:
         data, table, cells = _head(file, start, chosen, layout)
     except ValueError:

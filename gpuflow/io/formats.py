@@ -23,7 +23,7 @@ BINARY = (Format.PARQUET, Format.MATLAB, Format.NPY, Format.NPZ)
 _SIGNATURES = {
     Format.PARQUET: rb"PAR1\x15",  # The last byte tells it from text whose first id is PAR1.
     Format.MARKET: rb"(?is).{0,51}%matrixmarket",
-    Format.HARWELL_BOEING: rb".*\n[ \d]{56,}\r?\n(?i:[rcpiq][suhzr][ae]) {11}[ \d]{42}",
+    Format.HARWELL_BOEING: rb"(?i)[^\r\n]*[\r\n]+[ \d]{56,}[\r\n]+[rcpiq][suhzr][ae] {11}[ \d]{42}",
     Format.MATLAB: rb"MATLAB 5\.0 MAT-file",
     Format.NPY: rb"\x93NUMPY",
     Format.NPZ: rb"PK\x03\x04",

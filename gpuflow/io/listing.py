@@ -20,8 +20,9 @@ from gpuflow.io.files import cause
 from gpuflow.io.storage import File
 from gpuflow.io.urls import Redacted
 
-# Names such as _SUCCESS and .part-0.crc, and the objects that stand for folders in a store.
-_NOT_DATA = re.compile(r"(^|/)[_.]|/$|_\$folder\$$")
+# These are names such as _SUCCESS and .part-0.crc, and the objects that mark folders in a store.
+# As in Spark, a folder such as _day=1 is a partition all the same.
+_NOT_DATA = re.compile(r"(^|/)(\.|_[^/=]*(/|$))|/$|_\$folder\$$")
 _PARTITION_FOLDER = re.compile(r"([^=]+)=.*")
 # These tables keep the files of deleted rows, and only their logs say which files are live.
 _TABLE_LOGS = {"_delta_log": "a Delta", ".hoodie": "a Hudi"}
@@ -42,7 +43,7 @@ class _LocalFolders(LocalFileSystem):
                 if any(map(name.samefile, name.parents)):
                     continue  # The link leads back up.
                 entry["type"] = "directory"
-            if not name.name.startswith(("_", ".")):
+            if not _NOT_DATA.search(name.name):
                 found.append(entry if detail else entry["name"])
         return found
 

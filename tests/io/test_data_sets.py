@@ -52,6 +52,12 @@ def test_a_null_partition_is_a_missing_id(tmp_path):
         edges(tmp_path, **NAMED)
 
 
+def test_a_partition_column_may_start_with_an_underscore(tmp_path):
+    write(tmp_path, {"a.csv": "from,to\n1,2\n", "_day=2/a.csv": "from,to\n3,4\n"})
+    write(tmp_path, {"_temporary/day=3/a.csv": "from,to\n5,6\n"})
+    assert edges(tmp_path).keys() == {(1, 2), (3, 4)}
+
+
 def test_partitioned_text(tmp_path):
     write(tmp_path, {"a/source=1/x/p.csv": "target\n5\n6\n", "b/day=1/p.csv": "1,5\n"})
     write(tmp_path, {"run=3/links/p.csv": "u,v\n1,5\n", "c/day=1/p.csv": "from,to\n1,5\n"})

@@ -47,7 +47,7 @@ def test_undirected_twice_is_undirected_once(save):
     "comment",
     [
         "% symmetric links are rare",
-        "% a\n% sym unweighted",
+        "1 2\n% sym unweighted",
         "# Directed graph (each unordered pair)",
     ],
 )
@@ -55,10 +55,22 @@ def test_other_comments_declare_nothing(save, comment):
     assert edges(save(f"{comment}\n1 2\n")) == {(1, 2): 1}
 
 
+@pytest.mark.parametrize("header", ["% sym unweighted", "# Undirected graph"])
+def test_a_header_counts_anywhere_among_the_first_comments(save, header):
+    for above, skip_rows in (("\n", None), ("% saved in May\n ", None), ("Our links\n", 1)):
+        assert edges(save(f"{above}{header}\n1 2\n2 3\n"), skip_rows=skip_rows) == PATH
+
+
+def test_dimacs_is_a_table_only_where_its_columns_are_chosen(save, refusal):
+    assert "is DIMACS, so omit" in refusal(edges, save(ROADS), skip_rows=2)
+    found = edges(save(ROADS), skip_rows=2, source=1, target=2, weight=3)
+    assert found == {(1, 2): 7, (2, 3): 5}
+
+
 def test_files_must_declare_the_same(save, tmp_path):
     save("% sym unweighted\n1 2\n", "a.txt")
     save("2 3\n", "b.txt")
-    with pytest.raises(gf.InputError, match=r"b\.txt: is directed by its first line"):
+    with pytest.raises(gf.InputError, match=r"b\.txt: is directed by its header"):
         edges(tmp_path)
 
 

@@ -103,7 +103,7 @@ VALUES = ["0.400D+01-.150D+01-.200D-01"]
     ids=["RUA", "RSA", "RZA", "PSA", "RRA"],
 )
 def test_harwell_boeing_as_fortran_writes_it(save, content, rows):
-    for newline in ("\n", "\r\n"):
+    for newline in ("\n", "\r\n", "\r"):
         assert read_matrix(save(content.replace("\n", newline))).toarray().tolist() == rows
 
 
