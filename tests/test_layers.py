@@ -45,6 +45,7 @@ LAYERS = {
         ir
         splits dtypes settings seeds
         errors lru metrics waiting __init__
+        urls
     """,
 }
 LEVELS = {

@@ -9,8 +9,8 @@ from typing import NoReturn
 
 from gpuflow_workers import __version__
 from gpuflow_workers.errors import Error, WorkerLost
+from gpuflow_workers.urls import redact
 
-from ..io.urls import redact
 from . import eigs, info, pagerank, solve
 
 BAD_INPUT, FAILED, INTERRUPTED, CLOSED_PIPE = 2, 3, 130, 141

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from gpuflow_workers.errors import InputError
 from gpuflow_workers.storage.store import Job
+from gpuflow_workers.urls import redact
 
 from ..dashboard.board import KEPT_JOBS
 from ..dashboard.jobs import Title
@@ -40,7 +41,8 @@ _collectors: ContextVar[tuple[deque[EndedJob], ...]] = ContextVar("collectors", 
 def job(name: str) -> AbstractContextManager[None]:
     """Names the work whose sync points are inside, for the dashboard and progress bars.
 
-    Only the first 200 characters are kept. If the block raises, its last job is shown as failed.
+    Only the first 200 characters are kept, and no URL's secrets. If the block raises, its last job
+    is shown as failed.
 
     >>> with gf.job("plate"):
     ...     int(gf.arange(4).sum())
@@ -48,7 +50,7 @@ def job(name: str) -> AbstractContextManager[None]:
     """
     if not isinstance(name, str):
         raise InputError(f"a job's name must be a string, not {name!r}")
-    return _named(printable(name[:_LONGEST_NAME]))
+    return _named(printable(name)[:_LONGEST_NAME])
 
 
 @contextmanager
@@ -117,5 +119,5 @@ def is_aftermath(title: Title) -> bool:
 
 
 def printable(text: str) -> str:
-    """A terminal would act on control characters, and a file's name need not be Unicode."""
-    return _UNPRINTABLE.sub("?", text)
+    """The text without a URL's secrets, control characters or bytes that are not Unicode."""
+    return _UNPRINTABLE.sub("?", redact(text))

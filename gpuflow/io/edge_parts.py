@@ -34,8 +34,8 @@ from gpuflow.io.numbering import Numbering
 from gpuflow.io.parts import Reader
 from gpuflow.io.storage import File, locate
 from gpuflow.io.tasks import Scheduler, attempt, compute, persist
-from gpuflow.io.urls import redact
 from gpuflow_workers.errors import InputError
+from gpuflow_workers.urls import redact
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gpuflow.io.urls import Redacted, redact
 from gpuflow_workers.errors import InputError
+from gpuflow_workers.urls import Redacted, redact
 
 Location = str | os.PathLike[str]
 

@@ -15,10 +15,11 @@ from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import glob_translate
 
-from gpuflow.io import systems, urls
+from gpuflow.io import systems
 from gpuflow.io.files import cause
 from gpuflow.io.storage import File
-from gpuflow.io.urls import Redacted
+from gpuflow_workers import urls
+from gpuflow_workers.urls import Redacted
 
 # These are names such as _SUCCESS and .part-0.crc, and the objects that mark folders in a store.
 # As in Spark, a folder such as _day=1 is a partition all the same.

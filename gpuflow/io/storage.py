@@ -11,12 +11,12 @@ from typing import IO, Any
 import fsspec
 from fsspec.compression import compr
 
-from gpuflow.io import archives, systems, urls
+from gpuflow.io import archives, systems
 from gpuflow.io.archives import Member
 from gpuflow.io.files import Location, cause, naming
 from gpuflow.io.limits import require_fits
 from gpuflow.io.systems import Address
-from gpuflow.io.urls import Redacted
+from gpuflow_workers.urls import Redacted
 
 CHUNK = 2**20
 # A name says little: a URL may have none, and a server may unpack a .gz or pack a .csv.
@@ -66,7 +66,7 @@ class File:
         system, path = self._located()
         with self.reaching():
             size = system.size(path) or 0
-            file = replace(self, stored_size=size, seekable=_serves_ranges(system, path))
+            file = replace(self, stored_size=size, seekable=systems.serves_ranges(system, path))
         start = file.head(16)
         codec = next((name for name, magic in _CODECS.items() if re.match(magic, start)), None)
         if codec not in compr:
@@ -132,19 +132,6 @@ def locate(location: Location, on_cluster: bool = False) -> File:
     """A file, folder or glob that nothing has looked at yet."""
     with naming(location):
         return File(Redacted(location), systems.address_of(location), on_cluster)
-
-
-def _serves_ranges(system: fsspec.AbstractFileSystem, path: str) -> bool:
-    """Servers need not say so, and some say so falsely, so one range is asked for."""
-    if not urls.is_web(path) or getattr(system, "local_file", False):
-        return True
-    with system.open(path, cache_type="none") as stream:
-        try:
-            stream.seek(1)
-            stream.read(1)
-        except ValueError:
-            return False
-    return True
 
 
 def _opened(system: fsspec.AbstractFileSystem, path: str, seekable: bool) -> Any:

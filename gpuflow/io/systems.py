@@ -13,9 +13,9 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem, make_path_posix
 from fsspec.registry import known_implementations
 
-from gpuflow.io import urls
 from gpuflow.io.files import Location
-from gpuflow.io.urls import Redacted
+from gpuflow_workers import urls
+from gpuflow_workers.urls import Redacted
 
 _CACHES = ("simplecache", "filecache", "blockcache", "cached")
 
@@ -82,10 +82,23 @@ def _options(protocol: str, settings: dict[str, Any]) -> dict[str, Any]:
     return dict(settings)
 
 
+def serves_ranges(system: fsspec.AbstractFileSystem, path: str) -> bool:
+    """Servers need not say so, and some say so falsely, so one range is asked for."""
+    if not urls.is_web(path) or getattr(system, "local_file", False):
+        return True
+    with system.open(path, cache_type="none") as stream:
+        try:
+            stream.seek(1)
+            stream.read(1)
+        except ValueError:
+            return False
+    return True
+
+
 @lru_cache(maxsize=32)
 def _resolved(address: Address, thread: int) -> tuple[fsspec.AbstractFileSystem, str]:
     def resolve(chain: list[str]) -> tuple[fsspec.AbstractFileSystem, str]:
-        options = {p: _options(p, address.settings[p]) for p in map(_protocol, chain)}
+        options = {p: _options(p, address.settings.get(p, {})) for p in map(_protocol, chain)}
         if urls.is_web(chain[0]):  # fsspec would take two colons in it for a chain.
             return fsspec.filesystem("http", **options[_protocol(chain[0])]), chain[0]
         return fsspec.url_to_fs("::".join(chain), **options)
@@ -97,4 +110,8 @@ def _resolved(address: Address, thread: int) -> tuple[fsspec.AbstractFileSystem,
             f"{_protocol(chain[-1])} takes no credentials in its URL; put them in fsspec's settings"
         )
     system.invalidate_cache()  # fsspec shares this instance, and it remembers what it has listed.
-    return resolve(chain) if len(chain) > 1 else (system, path)
+    if len(chain) == 1:
+        return system, path
+    if _protocol(chain[-2]) not in _CACHES and not serves_ranges(system, path):
+        chain.insert(-1, "simplecache")  # An archive's file system must be able to seek.
+    return resolve(chain)

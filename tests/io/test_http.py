@@ -21,8 +21,8 @@ from gpuflow.cli import common
 from gpuflow.io import limits
 from gpuflow.io.edge_parts import read_edge_parts
 from gpuflow.io.matrices import read_matrix
-from gpuflow.io.urls import Redacted
 from gpuflow.io.vectors import read_vector
+from gpuflow_workers.urls import Redacted
 from tests.cli.test_cli import run
 from tests.conftest import on
 from tests.io.graphs import edges, through_engine
@@ -131,9 +131,7 @@ def test_archives(server, ranges):
     for cache in ("", "simplecache::"):
         assert read_matrix(cache + server.signed("/a.tar.gz")).nnz == 2
         assert read_vector(cache + server.signed("/a.tar.gz")).tolist() == [5, 6]
-    assert (
-        edges("zip://*.csv::" + "simplecache::" * (not ranges) + server.signed("/a.zip")) == EDGES
-    )
+        assert edges(f"zip://*.csv::{cache}{server.signed('/a.zip')}") == EDGES
 
 
 def test_spaces_redirects_and_pages_of_links(server):
@@ -224,6 +222,16 @@ def test_no_secret_on_a_cluster(server, client2):
     assert futures_of(read.chunks) and "e.csv" in tasks
     logs = client2.get_worker_logs(), client2.get_scheduler_logs()
     assert SECRET not in repr([caught.value, tasks, logs])
+
+
+@on("cpu")
+def test_no_secret_in_a_jobs_name_or_outcome(engine):
+    url = f"https://ann:{SECRET * 99}@host/e.csv?sig={SECRET}"
+    with pytest.raises(OSError), gf.job(f"rank {url}"):
+        float(gf.zeros(3).sum())
+        raise OSError(f"cannot upload to {url} now")
+    (job,) = (job for job in engine.stats().jobs if job["name"] == "rank https://host/e.csv")
+    assert "to https://host/e.csv now" in job["outcome"] and SECRET not in repr(job)
 
 
 def test_no_secret_in_what_the_commands_show(server, capsys, tmp_path, monkeypatch):

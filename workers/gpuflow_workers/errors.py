@@ -3,6 +3,8 @@
 import traceback
 from typing import Any
 
+from .urls import redact
+
 
 class Error(Exception):
     """The base of every gpuflow error.
@@ -76,4 +78,4 @@ class Aborted(Error):
 def described(error: BaseException) -> str:
     """One short line, for a job's outcome."""
     (first, *_) = traceback.format_exception_only(error)
-    return " ".join(first.removeprefix(f"{type(error).__module__}.").split())[:200]
+    return " ".join(redact(first).removeprefix(f"{type(error).__module__}.").split())[:200]

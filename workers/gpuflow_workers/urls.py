@@ -9,7 +9,7 @@ _USER = re.compile(r"(?<=://)(?:[^/?#]*|(?![^/]*:\d+/)[^/:\[]+:.*?)@(?![^/?#]*@)
 _WEB_QUERY = re.compile(r"[?#].*", re.DOTALL)
 # Elsewhere than on the web, a question mark may belong to a glob.
 _OTHER_QUERY = re.compile(r"\?[\w.-]+=.*", re.DOTALL)
-_URL_IN_TEXT = re.compile(r"""\w+://\S*[^\s'":,)>]""")
+_URL_IN_TEXT = re.compile(r"""\b\w+://\S*[^\s'":,)>]""")
 
 
 class Redacted(str):
