@@ -77,7 +77,7 @@ def test_operators_stay(objects, label, one_sided, two_sided):
     [
         ("solve gallery:poisson2d:3", "method precond attempts"),
         ("eigs gallery:poisson2d:3 -k 1", "which values"),
-        ("pagerank gallery:rmat:3", "top"),
+        ("pagerank gallery:rmat:3", "top weighted unused_columns"),
     ],
 )
 def test_the_keys_of_json_reports_stay(capsys, command, own):

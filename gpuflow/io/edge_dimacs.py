@@ -16,7 +16,11 @@ from gpuflow.io.parts import Notes, Part, Summary
 from gpuflow.io.storage import File
 
 _ENDS = r"[ \t]+[0-9]{1,18}[ \t]+[0-9]{1,18}"
-_FIELDS = [("source", np.int64), ("target", np.int64), ("weight", np.float64)]
+_FIELDS: list[tuple[str, type]] = [
+    ("source", np.int64),
+    ("target", np.int64),
+    ("weight", np.float64),
+]
 _LINES = {
     "a": (
         rf"a{_ENDS}[ \t]+[0-9]{{1,99}}(?:\.[0-9]*)?",

@@ -75,7 +75,7 @@ def _options(protocol: str, settings: dict[str, Any]) -> dict[str, Any]:
         return settings | {"cache_storage": "TMP", "skip_instance_cache": True}
     if protocol in ("http", "https"):
         # URLs go as they are given, and bytes come as they are stored.
-        session = {"auto_decompress": False, "requote_redirect_url": False}
+        session: dict[str, Any] = {"auto_decompress": False, "requote_redirect_url": False}
         session |= settings.get("client_kwargs", {})
         session["headers"] = {"Accept-Encoding": "identity"} | dict(session.get("headers", {}))
         return settings | {"encoded": True, "client_kwargs": session}

@@ -65,7 +65,7 @@ def test_pagerank_takes_a_graph_from_the_gallery(capsys):
 
 def test_pagerank_says_how_large_a_graph_it_read(files, capsys):
     _, text, _ = run(capsys, "pagerank edges.csv --undirected --device reference")
-    assert text.startswith("3 nodes, 4 directed edges\n")
+    assert text.startswith("3 nodes, 4 directed edges, unweighted;")
 
 
 def test_not_converging_exits_with_1_and_says_why(files, capsys):
