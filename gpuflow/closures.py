@@ -41,8 +41,8 @@ _HANDLES = {*sys.stdlib_module_names, "gpuflow", "gpuflow_workers", "dask", "dis
 """An object of these packages, such as a lock, a file or a stream, is shared and never copied."""
 _LIBRARY_FOLDERS = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 _MODULE_DETAILS = {"__builtins__", "__name__", "__package__"}
-_SEQUENCE_ITERATORS = type(iter([])), type(iter(())), type(iter(np.empty(0)))
-_WRAPPERS: tuple[type, ...] = zip, map, enumerate, islice, *_SEQUENCE_ITERATORS
+_SEQUENCES: tuple[Any, ...] = [], (), np.empty(0)
+_WRAPPERS: tuple[type, ...] = zip, map, enumerate, islice, *(type(iter(x)) for x in _SEQUENCES)
 _MISSING = object()
 
 _array_copies: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()

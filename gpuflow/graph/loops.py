@@ -135,7 +135,7 @@ class _Body:
 
 def _is_ours(function: Any) -> bool:
     """gpuflow's own steps are pure, and tracing them twice would slow every solve."""
-    return function is None or getattr(function, "__module__", "").startswith("gpuflow.")
+    return function is None or str(getattr(function, "__module__", "")).startswith("gpuflow.")
 
 
 def _counted_loop(
