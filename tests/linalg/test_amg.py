@@ -12,6 +12,7 @@ from scipy.sparse.csgraph import laplacian
 import gpuflow as gf
 from gpuflow.linalg import amg, bicgstab, cg, gmres
 from gpuflow.linalg.preconditioners.multigrid import levels as amg_levels
+from gpuflow.linalg.preconditioners.names import BY_NAME
 from gpuflow.split import Like
 from tests.conftest import on, on_partitions
 from tests.data import DATA, needs_data
@@ -218,3 +219,23 @@ def test_the_report(engine):
 def test_bad_input_is_named(engine, A, options, message):
     with pytest.raises(gf.InputError, match=message):
         amg(A, **options)
+
+
+@on("reference")
+@pytest.mark.parametrize("method", ["classical", "aggregation"])
+@pytest.mark.parametrize("wind", [0, 0.5])
+def test_the_default_set_up_leaves_numpys_generator_alone(engine, monkeypatch, method, wind):
+    A = gf.gallery.poisson2d(30).to_scipy() - wind * sparse.eye_array(900, k=1)
+    monkeypatch.delattr(np.random, "seed")
+    before = np.random.get_state()
+    gf.linalg.amg(A, method=method)
+    np.testing.assert_equal(np.random.get_state(), before)
+
+
+@on("reference")
+def test_a_named_preconditioner_is_set_up_once_for_a_loop(engine, monkeypatch):
+    A, built = gf.gallery.poisson2d(8), []
+    monkeypatch.setitem(BY_NAME, "amg", lambda A: built.append(A) or gf.linalg.amg(A))
+    u = gf.loop(lambda u: gf.linalg.cg(A, u, rtol=1e-10, M="amg")[0], np.ones(64, int), steps=2)
+    np.testing.assert_allclose((A @ (A @ u)).compute(), 1)
+    assert len(built) == 1

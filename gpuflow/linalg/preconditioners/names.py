@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from gpuflow_workers.errors import InputError
 
-from ...graph.matrix import share_splits
+from ...graph.matrix import Matrix, is_traced, share_splits
+from ...graph.tracing import Trace, current_trace
 from ..operators import Operator, as_square
 from .block_jacobi import block_jacobi
 from .chebyshev import chebyshev
@@ -18,6 +20,8 @@ BY_NAME: dict[str, Callable[[Any], Operator]] = {
     "chebyshev": chebyshev,
     "amg": amg,
 }
+_built: WeakKeyDictionary[Trace, dict[tuple[Matrix, str], Operator]] = WeakKeyDictionary()
+"""A step is traced more than once, and each trace is still alive while the next is made."""
 
 
 def as_preconditioner(M: Any, A: Operator, blocks: bool = False) -> Operator | None:
@@ -26,8 +30,18 @@ def as_preconditioner(M: Any, A: Operator, blocks: bool = False) -> Operator | N
     if isinstance(M, str):
         if M not in BY_NAME:
             raise InputError(f"M is {M!r}; by name there is: {', '.join(BY_NAME)}")
-        M = BY_NAME[M](A)
+        M = _by_name(M, A)
     M = as_square(M, "M", A.shape[0], blocks)
     if A._matrix and M._matrix:
         share_splits(A._matrix, M._matrix)
+    return M
+
+
+def _by_name(name: str, A: Operator) -> Operator:
+    trace = current_trace()
+    if not (trace and A._matrix) or is_traced(A._matrix):
+        return BY_NAME[name](A)
+    key = A._matrix, name
+    earlier = (built[key] for built in list(_built.values()) if key in built)
+    M = _built.setdefault(trace, {})[key] = next(earlier, None) or BY_NAME[name](A)
     return M

@@ -3,7 +3,7 @@
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -135,8 +135,9 @@ def _pyamg_levels(
         settings |= _aggregation_settings(A, hermitian)
         if "B" in options:  # PyAMG counts aggregates, which have a row for each of its columns
             settings["max_coarse"] = max(max_coarse // options["B"].shape[1], 1)
+    may_draw = not options.keys() <= {"B", "BH", "max_levels"}
     try:
-        with _seeded(), warnings.catch_warnings(action="ignore"):
+        with _seeded() if may_draw else nullcontext(), warnings.catch_warnings(action="ignore"):
             return build(A, **settings | options).levels
     except (TypeError, ValueError, NotImplementedError) as error:
         given = f" with these {', '.join(options)}" if options else ""
@@ -150,14 +151,14 @@ def _aggregation_settings(A: csr_array, hermitian: bool) -> dict[str, Any]:
     }
     if _has_hubs(A):  # smoothing P would join all the aggregates around each hub
         settings["smooth"] = None
-    elif hermitian:  # row sums do as well as a spectral radius, which would double the set-up
+    else:  # row sums do as well as a spectral radius, which is random and would double the set-up
         settings["smooth"] = ("jacobi", {"weighting": "local"})
     return settings
 
 
 @contextmanager
 def _seeded() -> Iterator[None]:
-    """PyAMG draws from NumPy's global generator, which is left as it was found."""
+    """Some of PyAMG's options draw from NumPy's global generator, which is then put back."""
     with _seeding:
         state = np.random.get_state(legacy=False)
         np.random.seed(0)
