@@ -1,5 +1,6 @@
 """PageRank, by power iteration."""
 
+import math
 from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import Any, NamedTuple
@@ -19,7 +20,8 @@ from .graph.tracing import deferred, outside_loops
 from .linalg.arguments import require_at_least_zero, step_limit, with_info
 from .linalg.info import Reason, TracedInfo
 
-ALPHA, TOL, MAXITER = 0.85, 1e-10, 1000
+ALPHA, TOL = 0.85, 1e-10
+_LEAST_LIMIT = 1000
 _ADVICE = {"maxiter": "raise maxiter, lower alpha or loosen tol"}
 _USABLE = "must be finite, not negative, and not all zero"
 
@@ -32,14 +34,15 @@ def pagerank(
     *,
     alpha: float = ALPHA,
     tol: float = TOL,
-    maxiter: int = MAXITER,
+    maxiter: int | None = None,
     personalization: Any = None,
 ) -> Any:
     """The nodes' scores, which sum to 1, in A's kind. `A[i, j]` weighs the edge from i to j.
 
     A walker follows an edge with probability `alpha`. Otherwise, and from a node with no edges, it
     jumps to a node drawn by `personalization`, uniformly by default. The iteration ends when the
-    scores change by at most `tol` in all, and raises `gf.NotConverged` after `maxiter` steps.
+    scores change by at most `tol` in all, and raises `gf.NotConverged` after `maxiter` steps. The
+    default allows as many as any graph can need with this `alpha` and `tol`.
 
     `personalization` is a weight for each node, or `{row: weight}`. Each column of an `(n, k)`
     array, dense or sparse, is one: they give `(n, k)` scores, and each meets `tol` on its own.
@@ -49,7 +52,11 @@ def pagerank(
     """
     scores, info = rank_nodes(A, alpha, tol, maxiter, personalization)
     if isinstance(info, TracedInfo):
-        return check(info.converged, scores, NotConverged(f"PageRank: over {maxiter} iterations"))
+        return check(
+            info.converged,
+            scores,
+            NotConverged(f"PageRank has not converged: {_ADVICE['maxiter']}"),
+        )
     if not info.converged:
         failed = [j for j, column in enumerate(info.columns) if not column.converged]
         where = f", first in column {failed[0]}" if failed else ""
@@ -58,12 +65,13 @@ def pagerank(
 
 
 def rank_nodes(
-    A: Any, alpha: float, tol: float, maxiter: int, personalization: Any = None
+    A: Any, alpha: float, tol: float, maxiter: int | None, personalization: Any = None
 ) -> tuple[Any, Any]:
     """The scores, converged or not, and an `Info` whose residual is their last change."""
     require_settings(alpha, tol)
+    limit = step_limit(_enough_steps(alpha, tol) if maxiter is None else maxiter)
     with deferred():
-        ending = _walk(csr(A), alpha, tol, step_limit(maxiter), personalization)
+        ending = _walk(csr(A), alpha, tol, limit, personalization)
     return with_info("pagerank", *ending, like=A, advice=_ADVICE)
 
 
@@ -71,6 +79,15 @@ def require_settings(alpha: float, tol: float) -> None:
     require_at_least_zero(tol=tol)
     if not 0 <= alpha <= 1:
         raise InputError(f"alpha must be from 0 to 1, not {alpha!r}")
+
+
+def _enough_steps(alpha: float, tol: Any) -> int:
+    """The first change is at most 2, and each is at most `alpha` of the last, but for rounding."""
+    if not 0 < alpha < 1:
+        return _LEAST_LIMIT
+    eps = float(np.finfo(float).eps)
+    least = eps if isinstance(tol, Array) else min(max(float(tol), eps), 1)
+    return max(_LEAST_LIMIT, math.ceil(math.log(least / 4) / math.log(alpha)))
 
 
 class _State(NamedTuple):

@@ -75,7 +75,7 @@ def test_operators_stay(objects, label, one_sided, two_sided):
 @pytest.mark.parametrize(
     ("command", "own"),
     [
-        ("solve gallery:poisson2d:3", "method precond attempts"),
+        ("solve gallery:poisson2d:3", "rhs method precond attempts"),
         ("eigs gallery:poisson2d:3 -k 1", "which values"),
         ("pagerank gallery:rmat:3", "top weighted unused_columns"),
     ],

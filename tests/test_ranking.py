@@ -210,3 +210,10 @@ def test_weights_that_overflow_when_summed_are_refused(engine, tmp_path):
     (tmp_path / "edges.txt").write_text("1 2 1e308\n1 2 1e308\n")
     with pytest.raises(gf.InputError, match="inf at row 0, column 1"):
         gf.read_edges(tmp_path / "edges.txt", weight=2)
+
+
+@on("reference", "cpu-3", "cuda")
+def test_the_default_limit_follows_from_alpha_and_tol(engine):
+    trap = edges(4, (0, 1), (1, 2), (2, 3), (3, 2))
+    expected = solved_directly(trap, np.ones(4), alpha=0.99)
+    np.testing.assert_allclose(gf.pagerank(trap, alpha=0.99), expected, atol=1e-8)

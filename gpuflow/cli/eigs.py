@@ -10,11 +10,11 @@ from gpuflow_workers.errors import InputError, NotConverged
 from ..graph.array import Array
 from ..graph.evaluate import checkpointed
 from ..graph.matrix import Matrix
-from ..io.output import write_vector
 from ..linalg import Info, eigsh
 from ..linalg.arguments import require_at_least_zero
 from .common import add_shared_arguments, check_out, finite_or_none, positive, report, watched
 from .matrix import add_matrix_argument, open_matrix, size_of
+from .out import write_out
 from .plot import History, add_plot_argument, check_plot, write_plot
 
 _K = 6
@@ -71,7 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
         values = w.compute().tolist()
         vectors = v.compute() if arguments.out else v
     if arguments.out:
-        write_vector(arguments.out, vectors)
+        write_out(arguments.out, vectors, info.converged)
     if arguments.plot:
         write_plot(arguments.plot, arguments.matrix, _history(info, residuals, values, arguments))
     if not arguments.json:

@@ -14,9 +14,8 @@ from .. import gallery
 from ..edges import read_edges
 from ..graph.evaluate import checkpointed
 from ..graph.matrix import Matrix
-from ..io.output import write_vector
 from ..io.spelling import as_id
-from ..ranking import ALPHA, MAXITER, TOL, rank_nodes, require_settings
+from ..ranking import ALPHA, TOL, rank_nodes, require_settings
 from .common import (
     add_layout_arguments,
     add_shared_arguments,
@@ -29,6 +28,7 @@ from .common import (
 )
 from .ids import notes_on
 from .matrix import GALLERY
+from .out import write_out
 
 _NAMED_COLUMNS = 5
 
@@ -51,10 +51,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, type_, value, meaning in (
         ("alpha", float, ALPHA, "the chance of following an edge"),
         ("tol", float, TOL, "the change of the scores, in all, at which to stop"),
-        ("maxiter", positive, MAXITER, "the step limit"),
     ):
         help_ = f"{meaning} (default: {value})"
         parser.add_argument(f"--{name}", type=type_, default=value, help=help_)
+    help_ = "the step limit (default: enough for this --alpha and --tol)"
+    parser.add_argument("--maxiter", type=positive, metavar="N", help=help_)
     parser.add_argument("--top", type=positive, default=10, metavar="N", help="default: 10")
     add_shared_arguments(parser)
 
@@ -75,7 +76,7 @@ def run(arguments: argparse.Namespace) -> int:
             scores = np.asarray(ranked)
         seconds = time.perf_counter() - start
     if arguments.out:
-        write_vector(arguments.out, scores, ids=nodes)
+        write_out(arguments.out, scores, info.converged, ids=nodes)
     best = np.argsort(-scores, kind="stable")[: arguments.top]
     top = list(zip(nodes[best].tolist(), scores[best].tolist(), strict=True))
     if not arguments.json:

@@ -13,11 +13,11 @@ from ..graph.array import Array
 from ..graph.evaluate import checkpointed
 from ..graph.matrix import Matrix
 from ..graph.sync import sync_in
-from ..io.output import write_vector
 from ..io.vectors import read_vector
 from ..linalg import Info
 from ..linalg.arguments import require_at_least_zero
-from ..linalg.automatic import METHODS, named, solve
+from ..linalg.attempts import METHODS
+from ..linalg.automatic import named, solve
 from ..linalg.preconditioners.names import BY_NAME
 from .common import (
     add_layout_arguments,
@@ -30,9 +30,11 @@ from .common import (
     watched,
 )
 from .matrix import add_matrix_argument, is_symmetric, open_matrix, size_of
+from .out import write_out
 from .plot import History, add_plot_argument, check_plot, write_plot
 
 _NEED_SYMMETRY = ("cg", "minres")
+_DEFAULT_RHS = "A @ ones"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -79,13 +81,16 @@ def run(arguments: argparse.Namespace) -> int:
         asymmetric = arguments.method in _NEED_SYMMETRY and not (info.converged or is_symmetric(A))
         x = x.compute() if arguments.out else x
     if arguments.out:
-        write_vector(arguments.out, x)
+        write_out(arguments.out, x, info.converged)
     if arguments.plot:
         write_plot(arguments.plot, arguments.matrix, _history(info, residuals, arguments.rtol))
     if not arguments.json:
         print(f"{_account(info)}, {size_of(A)}")
+        if not arguments.rhs:
+            print(f"no --rhs was given, so b is {_DEFAULT_RHS}")
     attempts = [_choice(attempt) | ending(attempt) for attempt in info.attempts]
-    report(arguments, engine, info, seconds, **_choice(info), attempts=attempts)
+    source = arguments.rhs or _DEFAULT_RHS
+    report(arguments, engine, info, seconds, rhs=source, **_choice(info), attempts=attempts)
     if asymmetric:
         cause = f"the matrix is not symmetric or Hermitian, which {arguments.method} needs"
         print(f"gpuflow: {cause}; leave out --method", file=sys.stderr)

@@ -8,7 +8,7 @@ import numpy as np
 from ..graph.loops import loop
 from .info import BREAKDOWN, NAN, RUNNING
 from .krylov import Given, run, solver_of
-from .system import Attempt, System, dot, norm, ratio
+from .system import Attempt, System, Valley, dot, norm, ratio
 
 
 def bicgstab(
@@ -44,6 +44,7 @@ class _State(NamedTuple):
     residual: Any
     iterations: Any
     fault: Any
+    valley: Valley
 
 
 def _iterate(system: System, start: Attempt, target: Any, maxiter: Any) -> _State:
@@ -51,12 +52,12 @@ def _iterate(system: System, start: Attempt, target: Any, maxiter: Any) -> _Stat
 
     def step(old: _State) -> _State:
         y = system.precondition(old.p)
-        v = system.A @ y
+        v = system.times(y)
         pivot = dot(shadow, v)
         alpha = ratio(old.rho, pivot)
         s = old.r - alpha * v
         z = system.precondition(s)
-        t = system.A @ z
+        t = system.times(z)
         omega = ratio(dot(t, s), dot(t, t).real)
         x = old.x + alpha * y + omega * z
         r = s - omega * t
@@ -67,14 +68,16 @@ def _iterate(system: System, start: Attempt, target: Any, maxiter: Any) -> _Stat
         vanished = (alpha == 0) | (omega == 0) | (abs(rho / residual) < least)
         broken = (vanished | (residual > greatest)) & (residual > target)
         fault = np.where(np.isfinite(residual), np.where(broken, BREAKDOWN, RUNNING), NAN)
-        return _State(x, r, p, rho, residual, old.iterations + 1, fault)
+        iterations = old.iterations + 1
+        valley = old.valley.after(residual, iterations)
+        return _State(x, r, p, rho, residual, iterations, fault, valley)
 
     # A residual that has grown past the greatest has lost every digit of b.
     least, greatest = system.eps**2 * start.residual, start.residual / system.eps
-    rho = dot(shadow, start.r)
+    rho, valley = dot(shadow, start.r), Valley(start.residual, start.iterations, start.residual)
     return loop(
         step,
-        _State(start.x, start.r, start.r, rho, start.residual, start.iterations, RUNNING),
+        _State(start.x, start.r, start.r, rho, start.residual, start.iterations, RUNNING, valley),
         steps=maxiter - start.iterations,
         until=lambda state: (state.residual <= target) | (state.fault != RUNNING),
     )

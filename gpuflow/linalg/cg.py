@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..graph.loops import loop
-from .info import INDEFINITE, NAN, RUNNING
+from .info import INDEFINITE, NAN, RUNNING, SINGULAR
 from .krylov import Given, run, solver_of
-from .system import Attempt, System, dot
+from .system import Attempt, System, Valley, dot, solved
 
 
 def cg(
@@ -42,6 +42,11 @@ def cg(
     return run("cg", _SOLVER, Given(A, b, x0, M, rtol, atol, maxiter, callback, residuals))
 
 
+def conjugate_gradients(A: Any, b: Any, M: Any, atol: Any, maxiter: int) -> Any:
+    """The best x, still pending, for a step of another algorithm. It has no outcome of its own."""
+    return solved(System(A, b, None, M, 0, atol, rescaled=False), _iterate, maxiter)[0]
+
+
 class _State(NamedTuple):
     x: Any
     r: Any
@@ -52,13 +57,14 @@ class _State(NamedTuple):
     fault: Any
     live: Any
     """A column that is not takes steps of zero."""
+    valley: Valley
 
 
 def _iterate(system: System, start: Attempt, target: Any, maxiter: Any) -> _State:
     """Without M, an iteration is three kernels and ten passes over a vector, besides the matrix."""
 
     def step(old: _State) -> _State:
-        q = system.A @ old.p
+        q = system.times(old.p)
         curvature = dot(old.p, q).real
         alpha = old.rz / curvature
         turned = np.sign(curvature) * np.sign(old.curvature) < 0
@@ -73,17 +79,24 @@ def _iterate(system: System, start: Attempt, target: Any, maxiter: Any) -> _Stat
         rz, residual = dot(r, z).real, np.sqrt(dot(r, r).real)
         p = z + np.where(moves, rz / old.rz, 0) * old.p
         system.report(x, residual)
-        # Only a singular matrix lets the residual grow until it has lost every digit of b.
+        # A residual that has grown until it has lost every digit of b will not come back.
         fault = np.where(moves & (system.eps * residual > start.residual), INDEFINITE, fault)
         iterations = old.iterations + old.live
         live = old.live & (fault == RUNNING) & ~(residual <= target) & (iterations < maxiter)
-        return _State(x, r, p, rz, curvature, iterations, fault, live)
+        valley = old.valley.after(residual, iterations)
+        return _State(x, r, p, rz, curvature, iterations, fault, live, valley)
 
     z = system.precondition(start.r)
     rz, live = dot(start.r, z).real, start.reason == RUNNING
-    fault = np.zeros_like(start.reason)
-    first = _State(start.x, start.r, z, rz, np.zeros_like(rz), start.iterations, fault, live)
-    return loop(step, first, steps=maxiter, until=lambda state: ~state.live.any())
+    fault, curvature = np.zeros_like(start.reason), np.zeros_like(rz)
+    valley = Valley(start.residual, start.iterations, start.residual)
+    first = _State(start.x, start.r, z, rz, curvature, start.iterations, fault, live, valley)
+    end = loop(step, first, steps=system.most_iterations, until=lambda state: ~state.live.any())
+    # An indefinite matrix shows itself at once. With a singular one, the residual climbs first.
+    has_soared = end.valley.highest * float(system.eps) ** (1 / 3) > end.valley.lowest
+    has_soared &= end.iterations > end.valley.iterations + 2
+    return end._replace(fault=np.where((end.fault == INDEFINITE) & has_soared, SINGULAR, end.fault))
 
 
-_SOLVER = solver_of(_iterate, columns=True)
+# CG never squares a product with A, so it can do without the extra product that scaling A takes.
+_SOLVER = solver_of(_iterate, columns=True, rescaled=False)

@@ -2,17 +2,11 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from gpuflow_workers.errors import InputError
 
 from ..engine.engine import current_engine
-from ..graph.matrix import Matrix, diags
-from ..graph.memo import traced_once
-from ..graph.sync import known
-from ..graph.tracing import deferred
-from .info import Info
-from .operators import Operator, as_operator, inexact, is_hermitian
+from .operators import Operator
+from .survey import Survey
 
 RESTART = 30
 _UNRESTARTED_ROWS = 1024
@@ -27,8 +21,8 @@ _MULTIGRID_COST = {"cuda": 30_000, "cpu": 300, "reference": 300}
 class Choice(NamedTuple):
     method: str
     M: Any
-    after: tuple[str, ...] = ("maxiter", "stagnation", "indefinite", "nan", "breakdown")
-    """The endings of the attempt before that it may cure."""
+    after: tuple[str, ...] | None = None
+    """The endings of the attempt before that it may cure, unless it may cure any."""
     patience: int | None = None
     """The iterations after which the next choice is the better."""
     restart: int = RESTART
@@ -37,26 +31,26 @@ class Choice(NamedTuple):
     def precond(self) -> str:
         return self.M if isinstance(self.M, str) else "none" if self.M is None else "given"
 
-    def follows(self, info: Info, rtol: float) -> bool:
+    def follows(self, reason: str, distance: float, rtol: float) -> bool:
         """Multigrid is not worth its set-up once half of the digits are there."""
-        is_late = self.precond == "amg" and info.residual**2 <= rtol
-        return info.reason in self.after and not is_late
+        is_late = self.precond == "amg" and distance**2 <= rtol
+        return (self.after is None or reason in self.after) and not is_late
 
     def __str__(self) -> str:
         return f"{self.method} with preconditioner {self.precond}"
 
 
-def choices(A: Operator, method: str, M: Any) -> list[Choice]:
-    """Whichever of `method` and `M` is not "auto" is kept to."""
+def choices(A: Operator, found: Survey, method: str, M: Any) -> list[Choice]:
+    """For a square matrix. Whichever of `method` and `M` is not "auto" is kept to."""
     free = isinstance(M, str) and M == "auto"
-    if method == "lsqr" or (method == "auto" and A.shape[0] != A.shape[1]):
-        return [Choice("lsqr", None if free else M)]
-    if A.shape[0] != A.shape[1]:
-        raise InputError(f"A has shape {A.shape}, but {method} needs a square matrix; use lsqr")
     if method != "auto" and not free:
         return [Choice(method, M)]
+    if found.is_hermitian is None:
+        raise InputError("A depends on a loop's state, so gf.solve needs both method= and M=")
 
-    hermitian, full, one_signed = _survey(A)
+    hermitian, full, one_signed = found.is_hermitian, found.has_full_diagonal, found.has_one_sign
+    if found.is_symmetrised and not isinstance(M, str | None):
+        hermitian = False  # the scaling that makes A Hermitian need not make the user's M so
     M = ("jacobi" if full else None) if free else M
     if method == "auto" and not hermitian:
         plain = [Choice("bicgstab", None), Choice("gmres", None)] if free and full else []
@@ -76,32 +70,14 @@ def choices(A: Operator, method: str, M: Any) -> list[Choice]:
         later = [Choice("cg", name, ("maxiter",)) for name in ("amg", M)]
         plan = [Choice("cg", M, patience=patience), *later]
     if method == "auto":
-        plan += [Choice("minres", M, ("indefinite", "maxiter")), *_if_not_definite(M, free)]
+        after = ("indefinite", "singular", "maxiter")
+        plan += [Choice("minres", M, after), *_if_not_definite(M, free)]
     return plan
 
 
 def _if_not_definite(M: Any, free: bool) -> list[Choice]:
     """MINRES needs a definite preconditioner, which the user's may not be."""
     return [] if free else [Choice("gmres", M, ("indefinite",))]
-
-
-def _survey(A: Operator) -> list[Any]:
-    """Whether A is Hermitian, has no zero on its diagonal, and has only one sign there."""
-    with deferred():
-        facts = (
-            traced_once(_facts, A._matrix, A._matrix.diagonal()) if A._matrix else [is_hermitian(A)]
-        )
-    if (found := known(*facts)) is None:
-        raise InputError("A depends on a loop's state, so gf.solve needs both method= and M=")
-    return found if A._matrix else [*found, False, True]
-
-
-def _facts(A: Matrix, diagonal: Any) -> tuple[Any, ...]:
-    diagonal = diagonal.astype(inexact(A.dtype))
-    # With a unit diagonal, one huge entry cannot hide the other rows.
-    scales = diags(np.where(diagonal == 0, 1, 1 / np.sqrt(abs(diagonal))))
-    one_signed = (diagonal.real > 0).all() | (diagonal.real < 0).all()
-    return is_hermitian(as_operator(scales @ A @ scales, "A")), diagonal.all(), one_signed
 
 
 def _suits_multigrid(A: Operator) -> bool:

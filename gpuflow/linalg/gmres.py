@@ -155,17 +155,18 @@ class Cycles:
         share = old.aim * system.tolerance / last.residual
 
         def report(left: Any, when: Any) -> None:
-            system.report(None, left * last.residual, when)
+            system.report_residual(last.x, last.residual, left, when)
             if self.watch:
-                tap(self.watch, left * first.size / system.size, when=when)
+                size = first.size * system.gain_of_M if system.M else first.size
+                tap(self.watch, left * size / system.size, when=when)
 
         steps = np.minimum(V.shape[1], self.most_iterations - last.iterations)
         (j, V, H, _, size, _), _, left = _minimised(system, first, steps, share, report)
         y, compressible = on_host(_least_squares, H, j, size, left, like=(H[0], np.False_))
         x = last.x + V[:, :j] @ y * first.size
-        r = system.b - system.A @ x
+        r = system.b - system.times(x)
         z = system.precondition(r)
-        system.report(x, None)
+        system.report_iterate(x)
 
         iterations, cycles = last.iterations + j, old.cycles + 1
         falls = norm(z).astype(float) < (1 - _LEAST_PROGRESS) * first.size.astype(float)
@@ -186,7 +187,7 @@ def _minimised(
 
     def step(state: tuple[arnoldi.Basis, Any, Any]) -> tuple[arnoldi.Basis, Any, Any]:
         old, row, left = state
-        basis, column = arnoldi.extended(old, lambda v: system.precondition(system.A @ v))
+        basis, column = arnoldi.extended(old, lambda v: system.precondition(system.times(v)))
         diagonal, grown = dot(row, column), basis.j > old.j
         length = np.hypot(abs(diagonal), basis.size)
         c, s = diagonal / length, np.where(grown & (length > 0), basis.size / length, 1)

@@ -17,10 +17,13 @@ class Reason(IntEnum):
     INDEFINITE = 4
     NAN = 5
     BREAKDOWN = 6
+    SINGULAR = 7
 
 
 # NumPy's scalars keep their dtype in a loop's state, which is therefore traced only once.
-RUNNING, CONVERGED, MAXITER, STAGNATION, INDEFINITE, NAN, BREAKDOWN = map(np.int32, Reason)
+RUNNING, CONVERGED, MAXITER, STAGNATION, INDEFINITE, NAN, BREAKDOWN, SINGULAR = map(
+    np.int32, Reason
+)
 
 _ADVICE = {
     "maxiter": "raise maxiter, or use a preconditioner",
@@ -30,7 +33,15 @@ _ADVICE = {
     "use minres for an indefinite matrix, and otherwise gmres",
     "nan": "a value became NaN or left the range of its dtype; check the scale of the input",
     "breakdown": "the method met a zero divisor; use gmres, or another x0 or preconditioner",
+    "singular": "the matrix is singular, or nearly so, and b is not in its range; remove b's part "
+    "in the null space, such as its mean, or use minres or lsqr for a least-squares answer",
 }
+ADVICE_WITH_M = {
+    "maxiter": "raise maxiter, or try another preconditioner",
+    "stagnation": "the residual has stopped falling; loosen the tolerance, use float64, try "
+    "another preconditioner, raise GMRES's restart, or check that the matrix is not singular",
+}
+"""For a solver that has a preconditioner already."""
 
 
 class Info(int):
@@ -39,8 +50,9 @@ class Info(int):
     It is 0 if converged, the iterations if the tolerance was not reached, and negative after a
     breakdown.
 
-    `reason` is "converged", "maxiter", "stagnation", "indefinite", "nan" or "breakdown". For a
-    linear system, `residual` is `|b - A x| / |b|`, recomputed from the `x` returned.
+    `reason` is "converged", "maxiter", "stagnation", "indefinite", "nan", "breakdown" or
+    "singular". For a linear system, `residual` is `|b - A x| / |b|`, recomputed from the `x`
+    returned.
 
     >>> A, b = gf.gallery.poisson2d(2), np.array([-1.0, 3, 7, 11])
     >>> x, info = gf.linalg.cg(A, b, maxiter=1)
@@ -112,6 +124,20 @@ def outcome(info: Info) -> str:
     return words
 
 
+def ending_of(info: Any) -> tuple[Any, Any, Any]:
+    """The code, the iterations and the residual that an info was made from."""
+    if isinstance(info, TracedInfo):
+        return info._code, info.iterations, info.residual
+    if info.columns:
+        codes, iterations, residuals = zip(*map(ending_of, info.columns), strict=True)
+        return np.array(codes), np.array(iterations), np.array(residuals)
+    return (
+        np.int32(Reason[info.reason.upper()]),
+        np.int64(info.iterations),
+        np.float64(info.residual),
+    )
+
+
 class TracedInfo(Array):
     """What a solver inside `gf.loop` returns in place of `Info`: the same integer, traced.
 
@@ -119,6 +145,7 @@ class TracedInfo(Array):
     """
 
     def __init__(self, code: Any, iterations: Any, residual: Any, steps: Any = None) -> None:
+        self._code = code
         self.converged = code == CONVERGED
         self.iterations = iterations
         self.residual = residual

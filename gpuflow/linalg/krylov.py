@@ -8,6 +8,7 @@ from ..graph.build import scalar
 from ..graph.matrix import Matrix
 from ..graph.memo import traced_once
 from .arguments import SWEEPS, require_at_least_zero, step_limit, with_info
+from .info import ADVICE_WITH_M
 from .operators import for_one_solve
 from .preconditioners.jacobi import built_early
 from .system import Method, System, solved
@@ -52,18 +53,18 @@ def run(
     ending = traced_once(
         solver, *settings, maxiter, A, early(M, A), rtol, atol, callback, residuals, b=b, x0=x0
     )
-    return with_info(name, *ending, like=b)
+    return with_info(name, *ending, like=b, advice=None if M is None else ADVICE_WITH_M)
 
 
 def _as_input(number: Any, kind: type) -> Array:
     return number if isinstance(number, Array) else Array(scalar(kind(number), kind), kind is int)
 
 
-def solver_of(method: Method, columns: bool = False) -> Solver:
-    """For a method with no settings of its own."""
+def solver_of(method: Method, **kind: Any) -> Solver:
+    """For a method with no settings of its own. `kind` is passed on to its `System`."""
 
     def solver(maxiter: Any, A: Any, *options: Any, b: Any, x0: Any) -> tuple[Any, ...]:
-        system = System(A, b, x0, *options, columns=columns)
+        system = System(A, b, x0, *options, **kind)
         return solved(system, method, system.step_limit(maxiter))
 
     return solver

@@ -8,7 +8,6 @@ import numpy as np
 
 from ..graph.gauges import gauge
 from ..graph.loops import loop
-from ..graph.ports import tap
 from ..graph.sync import sync_in
 from ..graph.tracing import current_trace, deferred
 from .arguments import (
@@ -16,7 +15,6 @@ from .arguments import (
     delivered,
     refuse,
     require_at_least_zero,
-    require_watchers,
     setting,
     step_limit,
 )
@@ -24,9 +22,10 @@ from .info import CONVERGED, MAXITER, NAN, RUNNING, STAGNATION
 from .least_squares import Fit, LeastSquares, Stacked, stacked_norm
 from .operators import for_one_solve
 from .system import dot, norm, ratio
+from .watcher import Watcher
 
 # SciPy's values of istop.
-_EXACT, _SOLVED, _FITTED, _CONLIM, _SOLVED_TO_ROUNDING, _FITTED_TO_ROUNDING, _SINGULAR, _GAVE_UP = (
+EXACT, SOLVED, FITTED, CONLIM, SOLVED_TO_ROUNDING, FITTED_TO_ROUNDING, ILL_CONDITIONED, GAVE_UP = (
     map(np.int32, range(8))
 )
 _PROGRESS = 0.9
@@ -91,11 +90,11 @@ def lsqr(
         raise refuse("show", "print the result's info.summary, or pass callback or residuals")
     atol, btol = (1e-6 if tolerance is None else tolerance for tolerance in (atol, btol))
     require_at_least_zero(damp=damp, atol=atol, btol=btol, conlim=conlim)
-    require_watchers(callback, residuals)
+    watcher = Watcher(callback, residuals)
     with deferred():
         problem = LeastSquares(for_one_solve(A, callback), b, damp, x0)
         limit = step_limit(2 * len(problem.x0) if iter_lim is None else iter_lim, "iter_lim")
-        solver = _Solver(problem, (atol, btol, conlim), limit, calc_var, callback, residuals)
+        solver = Solver(problem, (atol, btol, conlim), limit, calc_var, watcher)
         results, facts = solver.ending(solver.solved())
         del problem, solver
     (x, var), (istop, itn, *norms, reason, residual) = delivered("lsqr", results, facts, like=b)
@@ -135,18 +134,19 @@ class _State(NamedTuple):
     istop: Any
 
 
-class _Solver:
+class Solver:
     def __init__(
         self,
         problem: LeastSquares,
         tolerances: tuple[Any, Any, Any],
         limit: Any,
         calc_var: bool,
-        callback: Callable[[Any], Any] | None,
-        residuals: list[Any] | None,
+        watcher: Watcher,
+        most_terms: float | None = None,
     ) -> None:
+        """`most_terms` limits `|A| |x|`, in units of `|b|`, in the test of a solution."""
         self.problem, self.limit, self.calc_var = problem, limit, calc_var
-        self.callback, self.residuals = callback, residuals
+        self.watcher, self.most_terms = watcher, most_terms
         self.atol, self.btol, self.conlim = (setting(x, problem.real) for x in tolerances)
         self.start = problem.fit(problem.x0)
         size = norm(problem.b)
@@ -156,11 +156,13 @@ class _Solver:
         """The paper's rules S1 and S2, at the user's tolerances and at rounding's. 0 is neither."""
         eps, terms = aim * self.problem.eps / 2, anorm * xnorm
         # If A is singular, rounding may keep arnorm above eps, and further steps only swell x.
-        istop = np.where(arnorm <= 4 * eps * anorm * rnorm, _FITTED_TO_ROUNDING, np.int32(0))
-        istop = np.where(rnorm <= eps * (self.bnorm + terms), _SOLVED_TO_ROUNDING, istop)
-        istop = np.where(arnorm <= aim * self.atol * anorm * rnorm, _FITTED, istop)
+        istop = np.where(arnorm <= 4 * eps * anorm * rnorm, FITTED_TO_ROUNDING, np.int32(0))
+        istop = np.where(rnorm <= eps * (self.bnorm + terms), SOLVED_TO_ROUNDING, istop)
+        istop = np.where(arnorm <= aim * self.atol * anorm * rnorm, FITTED, istop)
+        if self.most_terms is not None:
+            terms = np.minimum(terms, self.most_terms * self.bnorm)
         allowed = self.btol * self.bnorm + self.atol * terms
-        return np.where(rnorm <= aim * allowed, _SOLVED, istop)
+        return np.where(rnorm <= aim * allowed, SOLVED, istop)
 
     def iterate(self, last: _Attempt) -> _State:
         problem, fit = self.problem, last.fit
@@ -179,20 +181,20 @@ class _Solver:
             d = (old.v * (1 / old.alpha) - old.theta * old.d) * (1 / rho)
             x, phibar = old.x + c * old.phibar * d, s * old.phibar
             var = old.var + (d.conj() * d).real if self.calc_var else None
-            if self.callback:
-                tap(self.callback, x * problem.unit)
+            if self.watcher.callback:
+                self.watcher.see_iterate(x * problem.unit)
             gauge(relative := phibar / self.bnorm, most_iterations=self.limit)
-            if self.residuals is not None:
-                tap(self.residuals.append, relative)
+            if self.watcher.residuals is not None:
+                self.watcher.see_residual(relative, x * problem.unit)
 
             anorm = np.hypot(old.anorm, np.hypot(old.alpha, beta))
             dnorm = np.sqrt(old.dnorm * old.dnorm + dot(d, d).real)
             arnorm, acond = phibar * alpha * abs(c), anorm * dnorm
             istop = self.verdict(phibar, arnorm, norm(x), np.maximum(anorm, last.anorm), aim)
-            istop = np.where((istop == 0) & (acond * problem.eps >= 2), _SINGULAR, istop)
+            istop = np.where((istop == 0) & (acond * problem.eps >= 2), ILL_CONDITIONED, istop)
             beyond = (self.conlim > 0) & (acond >= self.conlim)
-            istop = np.where(beyond & (istop != _SOLVED) & (istop != _FITTED), _CONLIM, istop)
-            istop = np.where(np.isfinite(arnorm + acond), istop, _GAVE_UP)
+            istop = np.where(beyond & (istop != SOLVED) & (istop != FITTED), CONLIM, istop)
+            istop = np.where(np.isfinite(arnorm + acond), istop, GAVE_UP)
             return _State(
                 *(x, u, beta, v, alpha, d, s * alpha, -c * alpha, phibar),
                 *(anorm, dnorm, var, old.iterations + 1, istop),
@@ -217,21 +219,21 @@ class _Solver:
 
         stalled = again & ~(backward_error(fit) <= _PROGRESS * backward_error(last.fit))
         noise = _ROUNDING * self.problem.eps * terms
-        floor = np.where(fit.arnorm <= anorm * noise, _FITTED_TO_ROUNDING, _GAVE_UP)
-        floor = np.where(fit.r2norm <= noise, _SOLVED_TO_ROUNDING, floor)
+        floor = np.where(fit.arnorm <= anorm * noise, FITTED_TO_ROUNDING, GAVE_UP)
+        floor = np.where(fit.r2norm <= noise, SOLVED_TO_ROUNDING, floor)
         met = self.verdict(fit.r2norm, fit.arnorm, fit.xnorm, anorm)
         broken = ~np.isfinite(fit.arnorm + fit.r2norm + terms)
 
-        istop: Any = _GAVE_UP
+        istop: Any = GAVE_UP
         reason: Any = RUNNING
         for holds, code, why in (  # a later line overrules an earlier one
-            (end.iterations >= self.limit, _GAVE_UP, MAXITER),
+            (end.iterations >= self.limit, GAVE_UP, MAXITER),
             (stalled & (end.istop != 0), floor, STAGNATION),
             (met != 0, met, STAGNATION),
-            ((end.istop == _CONLIM) | (end.istop == _SINGULAR), end.istop, STAGNATION),
-            (end.istop == _GAVE_UP, _GAVE_UP, NAN),
-            ((met == _SOLVED) | (met == _FITTED), met, CONVERGED),
-            (broken, _GAVE_UP, NAN),
+            ((end.istop == CONLIM) | (end.istop == ILL_CONDITIONED), end.istop, STAGNATION),
+            (end.istop == GAVE_UP, GAVE_UP, NAN),
+            ((met == SOLVED) | (met == FITTED), met, CONVERGED),
+            (broken, GAVE_UP, NAN),
         ):
             istop, reason = np.where(holds, code, istop), np.where(holds, why, reason)
         # A restart covers the same directions again, and would count them twice.
@@ -244,7 +246,7 @@ class _Solver:
         reason = np.where(sync_in(self.limit) > 0, RUNNING, MAXITER)
         reason = np.where(start.arnorm == 0, CONVERGED, reason)
         reason = np.where(np.isfinite(start.arnorm + start.r2norm), reason, NAN)
-        istop = np.where(reason == CONVERGED, _EXACT, _GAVE_UP)
+        istop = np.where(reason == CONVERGED, EXACT, GAVE_UP)
         var = np.zeros_like(start.x, zero.dtype) if self.calc_var else None
         first = _Attempt(start, zero, zero, var, np.int64(0), istop, reason)
         return loop(self.attempt, first, steps=self.limit, until=lambda a: a.reason != RUNNING)
@@ -257,7 +259,7 @@ class _Solver:
         var = end.var / problem.gain / problem.gain if self.calc_var else np.zeros_like(x.real)
         scale, gain = problem.scale.astype(float), problem.gain.astype(float)
         return [np.where(fit.xnorm == 0, 0, x), var], [
-            *(np.where(intact, end.istop, _GAVE_UP), end.iterations),
+            *(np.where(intact, end.istop, GAVE_UP), end.iterations),
             *(fit.r1norm * scale, fit.r2norm * scale, end.anorm * gain, end.acond),
             *(fit.arnorm * scale * gain, fit.xnorm * scale / gain),
             np.where(intact, end.reason, NAN),

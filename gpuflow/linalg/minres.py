@@ -16,7 +16,7 @@ from .info import INDEFINITE, NAN, RUNNING
 from .krylov import Given, run
 from .operators import Operator, as_square, is_hermitian
 from .preconditioners.jacobi import built_early, jacobi
-from .system import Attempt, System, dot, norm, ratio, solved
+from .system import Attempt, System, Valley, dot, norm, ratio, solved
 
 _SWEEPS = 5
 
@@ -100,7 +100,7 @@ class _Lanczos(NamedTuple):
     def next(self, system: System) -> tuple["_Lanczos", Any, Any]:
         """With alpha, and the square of beta, which is negative if M is not definite."""
         z = self.z if system.M else self.v
-        w = system.A @ z / self.beta - self.fading * self.earlier
+        w = system.times(z) / self.beta - self.fading * self.earlier
         alpha = dot(z, w).real / self.beta
         v = w - alpha / self.beta * self.v
         z = system.precondition(v)
@@ -138,6 +138,8 @@ class _State(NamedTuple):
     iterations: Any
     fault: Any
     done: Any
+    valley: Valley
+    """Of what a step gains, since the residual itself never rises."""
 
 
 def _iterate(system: System, start: Attempt, target: Any, maxiter: Any) -> _State:
@@ -152,7 +154,8 @@ def _iterate(system: System, start: Attempt, target: Any, maxiter: Any) -> _Stat
         # If A is singular, a step comes whose rounding costs more than it gains, and swells x.
         largest = np.maximum(old.largest, np.hypot(alpha, beta))
         rounding = system.eps * largest * np.sqrt(directions.gram[2])
-        moves = np.maximum(abs(diagonal / gamma), abs(c)) > 2 * rounding
+        gain = np.maximum(abs(diagonal / gamma), abs(c))
+        moves = gain > 2 * rounding
         c, s = np.where(moves, diagonal / gamma, 0), np.where(moves, beta / gamma, 1)
 
         x, phi = old.x + c * old.phi * directions.last, s * old.phi
@@ -164,8 +167,10 @@ def _iterate(system: System, start: Attempt, target: Any, maxiter: Any) -> _Stat
         fault = np.where(np.isfinite(largest), fault, NAN)
         done = (residual <= target) | (beta == 0) | ~moves | (fault != RUNNING)
         iterations = old.iterations + 1
+        # M magnifies that rounding, and then the gains fall to nothing and seem to rise again.
+        valley = old.valley.after(gain, iterations, residual)
         return _State(
-            x, r, lanczos, directions, (c, s), upper, phi, largest, iterations, fault, done
+            x, r, lanczos, directions, (c, s), upper, phi, largest, iterations, fault, done, valley
         )
 
     z = system.precondition(start.r)
@@ -183,5 +188,6 @@ def _iterate(system: System, start: Attempt, target: Any, maxiter: Any) -> _Stat
         iterations=start.iterations,
         fault=np.where(square <= 0, INDEFINITE, RUNNING),
         done=square <= 0,
+        valley=Valley(zero + 1, start.iterations, zero + 1, start.residual),
     )
     return loop(step, first, steps=maxiter - start.iterations, until=lambda state: state.done)

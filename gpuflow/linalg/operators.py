@@ -177,19 +177,25 @@ def inexact(dtype: np.dtype) -> np.dtype:
     return dtype if dtype.kind in "fc" else np.dtype(np.float64)
 
 
-def is_hermitian(A: Operator, dtype: DTypeLike = float) -> Array:
-    """Whether `A - A^H` is no larger than rounding makes it, in the Frobenius norm.
+def is_hermitian(A: Operator, dtype: DTypeLike = float, least: float = 1e-11) -> Array:
+    """Whether `A - A^H` is no larger than rounding makes it, or `least` of A, in Frobenius norm."""
+    return probe_symmetry(A, dtype, least)[0]
 
-    Two products with random vectors estimate that, so A need not be transposed or gathered.
+
+def probe_symmetry(A: Operator, dtype: DTypeLike = float, least: float = 1e-11) -> tuple[Any, Any]:
+    """`is_hermitian`, and roughly A's largest entry.
+
+    Two products with random vectors estimate both, so A need not be transposed or gathered.
     """
     own = inexact(A.dtype)
     real = np.finfo(product_dtype(A, dtype)).dtype
     x, y = (2 * random(A.shape[0], seed, real) - 1 for seed in (1, 2))
     Ax, Ay = A @ x, A @ y
-    scale = np.maximum(abs(Ax).max(), np.finfo(real).tiny) if A.shape[0] else 1
+    largest = np.maximum(abs(Ax), abs(Ay)).max() if A.shape[0] else sync_in(real.type(0))
+    scale = np.maximum(largest, np.finfo(real).tiny)
     Ax, Ay = Ax / scale, Ay / scale
-    tolerance = max(1e-11, 100 * np.finfo(own).eps, 100 * np.finfo(real).eps)
-    return ~(abs(np.vdot(y, Ax) - np.vdot(Ay, x)) > tolerance * np.linalg.norm(Ax))
+    tolerance = max(least, 100 * np.finfo(own).eps, 100 * np.finfo(real).eps)
+    return ~(abs(np.vdot(y, Ax) - np.vdot(Ay, x)) > tolerance * np.linalg.norm(Ax)), largest
 
 
 def _on_the_host(foreign: Any, name: str) -> Operator:

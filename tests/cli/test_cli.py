@@ -170,7 +170,7 @@ def test_the_headline_commands_are_right_and_quiet():
         "solve", DATA / "matrices/bcsstk16.mtx.gz", "--workers", 2, capture_output=True
     )
     assert (solved.returncode, solved.stderr) == (0, "")
-    assert re.search(r"\nconverged after 19\d iterations.*\n.* 2 worker", solved.stdout)
+    assert re.search(r"\nconverged after 20\d iterations.*\n.* 2 worker", solved.stdout)
     ranked = gpuflow("pagerank", DATA / "graphs/wiki-Vote.txt.gz", "--top", 5, capture_output=True)
     assert (ranked.returncode, ranked.stderr) == (0, "")
     assert ranked.stdout.splitlines()[3:5] == ["0.00460717  4037", "0.00367986  15"]

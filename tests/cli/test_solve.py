@@ -75,7 +75,7 @@ def test_maxiter_is_for_all_attempts_and_the_best_x_is_written(capsys):
     residual = np.linalg.norm(b - INDEFINITE @ x) / np.linalg.norm(b)
     assert record["residual"] == pytest.approx(residual) and "raise maxiter" in record["advice"]
     text = solve(capsys, "indefinite.mtx --maxiter 7")[1]
-    assert re.match("tried cg.*\ntried minres.*\nthe best was minres.*\nnot converged", text)
+    assert re.match("tried cg.*\ntried minres.*\nthe best was minres.*\n.*\nnot converged", text)
 
 
 @pytest.mark.parametrize("method", ["cg", "minres", "gmres"])
@@ -117,3 +117,29 @@ def test_the_change_to_multigrid_is_not_blamed_on_maxiter(capsys, monkeypatch):
     status, text, _ = run(capsys, "solve gallery:poisson2d:100 --device reference")
     slow, multigrid, *_ = text.splitlines()
     assert status == 0 and "jacobi: slow after 5 iterations" in slow and "amg" in multigrid
+
+
+def test_the_report_says_what_b_is(capsys):
+    np.save("b.npy", np.arange(20.0))
+    assert "b is A @ ones" in solve(capsys, "T.mtx")[1]
+    assert "ones" not in solve(capsys, "T.mtx --rhs b.npy")[1]
+    assert solved(capsys, "T.mtx")[1]["rhs"] == "A @ ones"
+    assert solved(capsys, "T.mtx --rhs b.npy")[1]["rhs"] == "b.npy"
+
+
+@pytest.mark.parametrize("command", ["solve T.mtx", "eigs gallery:poisson2d:20 -k 1"])
+def test_only_a_converged_result_replaces_a_file(capsys, tmp_path, command):
+    out, command = tmp_path / "x.csv", f"{command} --device reference --out x.csv"
+    out.write_text("7\n")
+    status, _, errors = run(capsys, f"{command} --maxiter 1")
+    assert (status, out.read_text()) == (1, "7\n") and "x.csv is kept" in errors
+    assert run(capsys, command)[0] == 0 and len(out.read_text().splitlines()) >= 20
+
+
+def test_the_answer_does_not_depend_on_units(capsys):
+    rows, columns = 10.0 ** np.random.default_rng(0).integers(-6, 7, (2, 20))
+    scipy.io.mmwrite("A.mtx", sparse.diags_array(rows) @ LOPSIDED @ sparse.diags_array(columns))
+    np.save("b.npy", rows * (LOPSIDED @ np.ones(20)))
+    status, _, x = solved(capsys, "A.mtx --rhs b.npy")
+    assert status == 0
+    np.testing.assert_allclose(x * columns, 1, rtol=1e-6)

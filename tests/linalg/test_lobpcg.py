@@ -144,9 +144,9 @@ def test_an_unconverged_search_warns_and_gives_its_best(engine):
     assert_same(norms[-1], residuals(GRID, values, X))
 
     with pytest.warns(UserWarning, match="nan"):
-        lobpcg(lambda V: V * np.nan, guess(100, 3))
+        lobpcg(lambda V: V * np.nan, guess(100, 3), maxiter=20)
     with pytest.warns(UserWarning, match="Exited"):
-        assert np.isfinite(lobpcg(GRID, guess(100, 3), M=lambda R: R * np.nan)[1]).all()
+        assert np.isfinite(lobpcg(GRID, guess(100, 3), M=lambda R: R * np.nan, tol=1e-6)[1]).all()
 
 
 @on("reference")
@@ -214,3 +214,22 @@ def test_a_second_search_is_one_gang_and_compiles_nothing(engine):
 def test_bad_input_names_the_cause(engine, message, changes):
     with pytest.raises(gf.InputError, match=message):
         lobpcg(**{"A": GRID, "X": guess(100, 2)} | changes)
+
+
+@on("reference", "cpu-3", "cuda", long=["cpu-3"])
+def test_the_default_tolerance_does_not_depend_on_units(engine):
+    values, _ = lobpcg(1e-8 * GRID, guess(100, 3), largest=False)
+    np.testing.assert_allclose(values, 1e-8 * np.array(LOWEST[:3]), rtol=1e-7)
+
+
+@on("reference", "cuda")
+def test_the_default_tolerance_does_not_grow_with_the_rows(engine):
+    A = sparse.kronsum(T(100), T(100)).astype("f4")
+    values, _ = lobpcg(A, guess(10_000, 3, "f4"), largest=False)
+    np.testing.assert_allclose(values, [0.0019349, 0.0048362, 0.0048362], rtol=2e-3)
+
+
+@on("reference")
+def test_a_search_with_the_default_limits_converges_or_raises(engine):
+    with pytest.raises(gf.NotConverged, match="check that A is Hermitian and finite"):
+        lobpcg(lambda V: V * np.nan, guess(100, 3))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy.sparse import diags_array
 from scipy.sparse.linalg import LinearOperator, splu
 
 import gpuflow as gf
@@ -59,6 +60,33 @@ def test_we_solve_what_scipy_solves_and_otherwise_say_so(engine, entry):
     assert info.residual == pytest.approx(residual(x), rel=1e-3)
     assert info.converged == (residual(x) <= 1e-8)
     assert info.converged or not iterations
+
+
+def error_in_units(A, expected, rows, columns):
+    """That of x, once it is back in the file's units. It is NaN if gf.solve gives up."""
+    try:
+        x = gf.solve(diags_array(rows) @ A @ diags_array(columns), rows * (A @ expected))
+    except gf.NotConverged:
+        return np.nan
+    return np.linalg.norm(columns * x - expected) / np.linalg.norm(expected)
+
+
+@on("cpu", "cuda")
+def test_units_over_twelve_decades_do_not_change_the_answer(engine):
+    random, errors = np.random.default_rng(0), {}
+    for entry in filter(fewest_iterations, REFERENCE["matrices"]):
+        if fewest_iterations(entry) > 10_000 and not (LONG or engine.device == "cuda"):
+            continue
+        A = gf.csr(DATA / entry["file"]).to_scipy()
+        expected, ones = random.uniform(1, 2, A.shape[0]), np.ones(A.shape[0])
+        unscaled = error_in_units(A, expected, ones, ones)
+        assert unscaled < 1e-4, entry["file"]
+        for draw in range(5 if LONG else 1):
+            rows, columns = 10.0 ** random.integers(-6, 7, (2, A.shape[0]))
+            errors[entry["file"], draw] = error_in_units(A, expected, rows, columns) / unscaled
+    # The last iteration lands anywhere under the tolerance, so a digit is as near as two runs come.
+    assert not {case: ratio for case, ratio in errors.items() if ratio > 10}
+    assert np.isfinite(list(errors.values())).mean() >= 0.9, errors
 
 
 @on("cpu", "cuda")

@@ -77,7 +77,7 @@ def test_a_failure_has_the_best_answer(engine):
         gf.solve(A.T, B)
     x, info = raised.value.x, raised.value.info
     assert info.residual == pytest.approx(np.linalg.norm(B - A.T @ x) / np.linalg.norm(B))
-    assert info.residual == min(1, *(attempt.residual for attempt in info.attempts))
+    assert info.residual == pytest.approx(min(1, *(attempt.residual for attempt in info.attempts)))
 
 
 @pytest.mark.parametrize("method", ["cg", "minres", "bicgstab", "gmres", "lsqr"])

@@ -3,19 +3,22 @@ preconditioned conjugate gradient method", SIAM J. Sci. Comput. 23, 2001)."""
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuflow_workers.errors import InputError
+from gpuflow_workers.errors import InputError, NotConverged
 
 from ...engine.engine import current_backend
 from ...graph.array import Array
 from ...graph.gauges import gauge
 from ...graph.loops import loop
 from ...graph.ports import tap
+from ...graph.sync import check
 from ...graph.tracing import current_trace, deferred
 from ..arguments import (
+    SWEEPS,
     delivered,
     refuse,
     require_at_least_zero,
@@ -23,6 +26,7 @@ from ..arguments import (
     setting,
     step_limit,
 )
+from ..info import MAXITER, NAN, STAGNATION, Info
 from .pencil import Block, Pencil, lengths
 
 _PROGRESS = 0.9
@@ -32,6 +36,9 @@ _DRIFT = 4
 """The carried `A X` is wrong by about this many roundings of the `A X` that it started from."""
 _ROUNDING = 100
 """Residuals that stop falling within this many roundings of `|A|` are as small as they will be."""
+_RTOL = 1e-8
+_PROBES = 2
+_LEAST_LIMIT = 1000
 
 
 def lobpcg(
@@ -57,12 +64,13 @@ def lobpcg(
     inverse and may be a name. Functions are given blocks. The vectors are orthonormal, and
     orthogonal to Y's columns, in B's inner product. After each iteration `callback` gets both.
 
-    Converged means `|A x - lambda B x| <= tol` for each pair, recomputed; `tol` is `n sqrt(eps)` by
-    default. Otherwise, after `maxiter + 1` iterations (21 by default) or once rounding stops the
-    progress, it warns and returns the iterate whose residuals were smallest.
+    Converged means `|A x - lambda B x| <= tol` for each pair, recomputed. By default each pair's
+    `tol` is `1e-8 |lambda B x|`, or the level of rounding, and `maxiter` is 10 n. A search that
+    ends short of that raises `gf.NotConverged`. If you gave `tol` or `maxiter` it warns, as SciPy
+    does, and returns the iterate whose residuals were smallest.
 
     >>> A, X = np.diag(np.arange(1.0, 13)), np.ones((12, 1))
-    >>> values, vectors = gf.linalg.lobpcg(A, X, maxiter=99)
+    >>> values, vectors = gf.linalg.lobpcg(A, X)
     >>> values.round(6)
     array([12.])
     """
@@ -76,12 +84,13 @@ def lobpcg(
     require_at_least_zero(restartControl=restartControl)
     require_callable(callback)
     history: list[Any] = []
+    must_converge = tol is None and maxiter is None
     with deferred():
         pencil = Pencil(A, X, B, M, Y, largest)
-        tol = setting(0 if tol is None else tol, float)
+        maxiter = max(_LEAST_LIMIT, SWEEPS * pencil.n) if maxiter is None else maxiter
         settings = _Settings(
-            tolerance=np.where(tol > 0, tol, pencil.default_tolerance),
-            limit=step_limit(20 if maxiter is None else maxiter) + 1,
+            tol=setting(0 if tol is None else tol, float),
+            limit=step_limit(maxiter) + 1,
             most_growth=np.exp2(setting(restartControl, float)),
             callback=callback,
             record=history.append if any(wanted) else None,
@@ -89,18 +98,26 @@ def lobpcg(
         end = _solved(pencil, settings)
         best = end.best
         results = [best.values, best.X]
-        facts = [best.residuals, settings.tolerance, end.iterations, best.number, best.values]
-        del pencil, settings, end, best, tol
-    results, (residuals, tolerance, iterations, number, values) = delivered(
+        facts = [best.residuals, best.tolerances, end.iterations, best.number, best.values]
+        del pencil, settings, end, best
+    results, (residuals, tolerances, iterations, number, values) = delivered(
         "lobpcg", results, facts, like=X
     )
-    missed = ~(residuals <= tolerance).all()
-    if current_trace():
-        tap(_warn, residuals, tolerance, iterations, when=missed)
+    missed, advice = ~(residuals <= tolerances).all(), _advice(has_M=M is not None)
+    if current_trace() and must_converge:
+        results = check(~missed, results, NotConverged(f"lobpcg has not converged: {advice}"))
+    elif current_trace():
+        tap(partial(_warn, advice), residuals, tolerances, iterations, when=missed)
     else:
         current_backend().conclude("not converged" if missed else "converged", not missed)
+        if missed and must_converge:
+            reason = MAXITER if iterations > maxiter else STAGNATION
+            reason = reason if np.isfinite(residuals).all() else NAN
+            info = Info(int(reason), iterations, residuals.max())
+            info.advice = advice
+            raise NotConverged(f"lobpcg: {info.summary}", tuple(results), info)
         if missed:
-            _warn(residuals, tolerance, iterations)
+            _warn(advice, residuals, tolerances, iterations)
     if not any(wanted):
         return tuple(results)
     last = values, residuals
@@ -113,36 +130,55 @@ def _is_real(number: Any) -> bool:
     return np.asarray(number).dtype.kind in "iuf" and not np.isnan(number)
 
 
-def _warn(residuals: Any, tolerance: Any, iterations: Any) -> None:
+def _advice(has_M: bool) -> str:
+    preconditioner = "try another preconditioner" if has_M else "give a preconditioner M"
+    return f"raise maxiter or tol, {preconditioner}, or check that A is Hermitian and finite"
+
+
+def _warn(advice: str, residuals: Any, tolerances: Any, iterations: Any) -> None:
     # It opens with the words that users' warning filters for SciPy match.
     warnings.warn(
         f"Exited at iteration {iterations} with residuals {residuals}, which are not all within "
-        f"the tolerance {tolerance:.3g}. lobpcg returns its best iterate; raise maxiter or tol, "
-        "give a preconditioner M, or check that A is Hermitian and finite",
+        f"the tolerances {tolerances}. lobpcg returns its best iterate; {advice}",
         UserWarning,
         stacklevel=3,
     )
 
 
 class _Settings(NamedTuple):
-    tolerance: Any
+    tol: Any
+    """The user's, or 0 for the default."""
     limit: Any
     most_growth: Any
     callback: Callable[[Any, Any], Any] | None
     record: Callable[[Any], Any] | None
+
+    def tolerances(self, values: Any, X: Block, rounding: Any) -> Any:
+        """The default does not depend on the units of A or B."""
+        default = np.maximum(
+            _RTOL * abs(values) * (lengths(X.B) if X.B is not None else 1), rounding
+        )
+        return np.where(self.tol > 0, self.tol, default)
 
 
 class _Iterate(NamedTuple):
     values: Any
     X: Any
     residuals: Any
+    tolerances: Any
     number: Any
+
+    @property
+    def has_converged(self) -> Any:
+        return (self.residuals <= self.tolerances).all()
 
 
 class _Restart(NamedTuple):
     values: Any
     X: Block
     residuals: Any
+    rounding: Any
+    """For each column, a residual that is as small as the dtype allows."""
     iterations: Any
     best: _Iterate
     fruitless: Any
@@ -155,45 +191,49 @@ class _State(NamedTuple):
     residuals: Any
     iterations: Any
     best: _Iterate
+    met: Any
     stalled: Any
 
 
 def _solved(pencil: Pencil, settings: _Settings) -> _Restart:
     """Only recomputed residuals end the search. If they are too large, it starts again."""
 
-    def refreshed(X: Any, number: Any) -> tuple[Block, _Iterate]:
+    def refreshed(X: Any, number: Any) -> tuple[Block, Any, _Iterate]:
         values, block = pencil.refreshed(X)
-        return block, _Iterate(values, block.V, lengths(pencil.residual(values, block)), number)
+        terms = pencil.terms(block, np.where(settings.tol > 0, 0, _PROBES))
+        rounding, residuals = (
+            _ROUNDING * pencil.eps * terms,
+            lengths(pencil.residual(values, block)),
+        )
+        tolerances = settings.tolerances(values, block, rounding)
+        return block, rounding, _Iterate(values, block.V, residuals, tolerances, number)
 
     def restart(last: _Restart) -> _Restart:
-        drift = _DRIFT * pencil.eps * lengths(last.X.A).max()
-        target = np.maximum(np.minimum(settings.tolerance, last.residuals.max() / 2), drift)
-        end = _iterate(pencil, settings, last, target)
-        met = (end.residuals <= target).all()
+        end = _iterate(pencil, settings, last)
+        met = end.met
         going = (end.iterations < settings.limit) & np.isfinite(end.residuals).all()
-        reached = _Iterate(end.values, end.X.V, end.residuals, end.iterations)
+        reached = _Iterate(end.values, end.X.V, end.residuals, end.best.tolerances, end.iterations)
         chosen = _either(met | (going & ~end.stalled), reached, end.best)
-        X, new = refreshed(chosen.X, chosen.number)
+        X, rounding, new = refreshed(chosen.X, chosen.number)
 
         size, least = new.residuals.sum(), last.best.residuals.sum()
-        better = (size < least) | (new.residuals <= settings.tolerance).all()
+        better = (size < least) | new.has_converged
         fruitless = np.where(size < _PROGRESS * least, 0, last.fruitless + (met | end.stalled))
         fruitless = np.where(going, fruitless, _PATIENCE)
         best = _either(better, new, last.best)
-        return _Restart(new.values, X, new.residuals, end.iterations, best, fruitless)
+        return _Restart(new.values, X, new.residuals, rounding, end.iterations, best, fruitless)
 
     def has_ended(state: _Restart) -> Any:
         hopeless = (state.fruitless >= _PATIENCE) | ~np.isfinite(state.residuals).all()
-        converged = (state.residuals <= settings.tolerance).all()
-        return converged | hopeless | (state.iterations >= settings.limit)
+        return state.best.has_converged | hopeless | (state.iterations >= settings.limit)
 
     zero = np.int64(0)
-    X, start = refreshed(pencil.start(), zero)
-    first = _Restart(start.values, X, start.residuals, zero, start, zero)
+    X, rounding, start = refreshed(pencil.start(), zero)
+    first = _Restart(start.values, X, start.residuals, rounding, zero, start, zero)
     return loop(restart, first, steps=settings.limit, until=has_ended)
 
 
-def _iterate(pencil: Pencil, settings: _Settings, start: _Restart, target: Any) -> _State:
+def _iterate(pencil: Pencil, settings: _Settings, start: _Restart) -> _State:
     """An iteration is one product each with A, B and M, and one call of the host.
 
     Converged columns stay in the search, since the products are k wide either way.
@@ -206,24 +246,32 @@ def _iterate(pencil: Pencil, settings: _Settings, start: _Restart, target: Any) 
         radius, values, X, P = pencil.improved([old.X, old.P, W])
         if settings.callback:
             tap(settings.callback, values, X.V)
-        new = _Iterate(values, X.V, lengths(pencil.residual(values, X)), old.iterations + 1)
-        gauge(new.residuals, settings.tolerance, settings.limit)
+        residuals = lengths(pencil.residual(values, X))
+        tolerances = settings.tolerances(values, X, start.rounding)
+        new = _Iterate(values, X.V, residuals, tolerances, old.iterations + 1)
+        gauge(residuals, tolerances, settings.limit)
+        targets = np.maximum(np.minimum(tolerances, start.residuals.max() / 2), drift)
         best = _either(new.residuals.sum() < old.best.residuals.sum(), new, old.best)
         waited = new.number - best.number >= np.maximum(
             _PATIENCE, (new.number - start.iterations) // 4
         )
         stalled = waited & (best.residuals.max() <= rounding * radius)
-        return _State(values, X, P, new.residuals, new.number, best, stalled)
+        met = (residuals <= targets).all()
+        return _State(values, X, P, residuals, new.number, best, met, stalled)
 
     def has_ended(state: _State) -> Any:
         astray = ~(state.residuals.sum() <= settings.most_growth * state.best.residuals.sum())
-        met = (state.residuals <= target).all()
-        return (state.iterations > start.iterations) & (met | astray | state.stalled)
+        return (state.iterations > start.iterations) & (state.met | astray | state.stalled)
 
+    drift = _DRIFT * pencil.eps * lengths(start.X.A).max()
     rounding = _ROUNDING * pencil.eps * lengths(start.X.weighted).max()
     P = Block(*(None if part is None else np.zeros_like(part) for part in start.X))
-    best = _Iterate(start.values, start.X.V, start.residuals, start.iterations)
-    first = _State(start.values, start.X, P, start.residuals, start.iterations, best, np.False_)
+    best = _Iterate(
+        start.values, start.X.V, start.residuals, start.best.tolerances, start.iterations
+    )
+    first = _State(
+        start.values, start.X, P, start.residuals, start.iterations, best, np.False_, np.False_
+    )
     return loop(step, first, steps=settings.limit - start.iterations, until=has_ended)
 
 

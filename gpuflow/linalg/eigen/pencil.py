@@ -14,6 +14,7 @@ from ...graph.creation import arange
 from ...graph.matrix import share_splits
 from ...graph.sync import check, on_host
 from ..arguments import finite, unit_scale
+from ..magnitudes import row_sizes
 from ..operators import as_square
 from ..preconditioners.names import as_preconditioner
 from ..system import norm
@@ -56,7 +57,6 @@ class Pencil:
         if self.M and (self.M @ blank).dtype.kind == "c":
             self.dtype = np.result_type(self.dtype, np.complex64)
         self.eps = np.finfo(self.dtype).eps
-        self.default_tolerance = self.n * float(np.finfo(X.dtype).eps) ** 0.5
         self.guess = X.astype(self.dtype)
 
         self.constraints: list[Block] = []
@@ -94,6 +94,15 @@ class Pencil:
         for Y in self.constraints:
             R = R - Y.weighted @ _inner(Y.V, R)
         return R
+
+    def terms(self, X: Block, probes: Any) -> Any:
+        """For each column about the norm of `|A| |x|`, which sets the rounding in `A x`.
+
+        Where x vanishes, as it does under a penalty, A's entries do not count.
+        """
+        sizes = abs(X.V)
+        weights = sizes + self.eps * sizes.max(axis=0)
+        return lengths(row_sizes(self.A, weights, probes))
 
     def search_block(self, R: Any, X: Block, P: Block) -> Block:
         """What the preconditioned residuals add to X and P."""

@@ -22,7 +22,11 @@ def jacobi(A: Any, *, absolute: bool = False) -> Operator:
     >>> (gf.linalg.jacobi(gf.gallery.poisson2d(2)) @ np.ones(4)).compute()
     array([0.25, 0.25, 0.25, 0.25])
     """
-    diagonal = nonzero_diagonal(A)
+    return of_diagonal(nonzero_diagonal(A), absolute)
+
+
+def of_diagonal(diagonal: Any, absolute: bool) -> Operator:
+    """For a diagonal that is known to have no zero."""
     return _Jacobi(1 / (abs(diagonal) if absolute else diagonal))
 
 

@@ -1,0 +1,167 @@
+"""Solves a badly scaled square system, to a test that its units cannot change.
+
+A few huge rows blind `|r| <= rtol |b|` to all the others, and so they do any fixed scaling of it if
+they hold a boundary by a penalty. So each row is also held to the size of its own terms,
+`w = |A| |x| + |b|`, which scales with the row and ignores the columns: `|r / w| <= rtol |b / w|`.
+Until both tests hold, the method is run again on the residual.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..graph.loops import loop
+from ..graph.sync import persist, sync_out
+from ..graph.tracing import current_trace, deferred
+from .arguments import setting
+from .info import CONVERGED, MAXITER, NAN, RUNNING, STAGNATION, ending_of
+from .magnitudes import PROBES, inverse, length, row_sizes, times
+from .operators import Operator, product_dtype
+from .survey import Units
+from .system import ratio
+from .watcher import Watcher
+
+_ROUNDING = 16
+"""A row's residual cannot be told from zero within this many roundings of its terms."""
+_MARGIN = 0.5
+"""A pass aims this far below what is needed, so that another is seldom wanted."""
+_MOST_PASSES = 16
+
+
+class InUsersUnits(Watcher):
+    """For a solver that finds y, where the user's x is `start + columns * y`."""
+
+    def __init__(self, watcher: Watcher, A: Operator, b: Any, start: Any, columns: Any) -> None:
+        super().__init__(watcher.callback, watcher.residuals)
+        self._A, self._b, self._start, self._columns = A, b, start, columns
+
+    def see_iterate(self, x: Any) -> None:
+        super().see_iterate(self._start + times(self._columns, x))
+
+    def see_residual(self, relative: Any, x: Any, share: Any = 1, when: Any = None) -> None:
+        r = self._b - self._A @ (self._start + times(self._columns, x))
+        own = share * ratio(length(r), length(self._b))
+        super().see_residual(own.astype(relative.dtype), x, when=when)
+
+
+class _Judged(NamedTuple):
+    """An answer, and what is left to do for it. With several columns, each scalar is a vector."""
+
+    x: Any
+    residual: Any
+    """Relative, in the user's units."""
+    distance: Any
+    """From the solution, by a measure that ignores the units, and is 1 for an x of zeros."""
+    is_small: Any
+    """Whether the whole residual meets the tolerance, in the user's units or in the scaled ones."""
+    is_solved: Any
+    is_final: Any
+    """Whether it also meets the tolerance in the user's units, as far as rounding allows."""
+    rest: Any
+    """The scaled residual that the next pass must reduce."""
+    aim: Any
+    """The share of that which it may leave."""
+
+
+class _State(NamedTuple):
+    best: _Judged
+    iterations: Any
+    reason: Any
+
+
+class Refinement:
+    def __init__(self, A: Operator, b: Any, units: Units, rtol: Any, atol: Any) -> None:
+        self._A, self._b, self._units = A, b, units
+        self._rtol, self._atol = setting(rtol, float), setting(atol, float)
+
+    def solved(
+        self, method: Callable[..., tuple[Any, Any]], x0: Any, limit: int, watcher: Watcher
+    ) -> tuple[Any, ...]:
+        """x, its distance, and then its ending. `method` solves the scaled system for a given b."""
+        is_watched = watcher.callback or watcher.residuals is not None
+
+        def step(old: _State) -> _State:
+            best, running, columns = old.best, old.reason == RUNNING, self._units.columns
+            seen = InUsersUnits(watcher, self._A, self._b, best.x, columns) if is_watched else None
+            left = limit - old.iterations.max() if old.iterations.shape else limit - old.iterations
+            y, info = method(np.where(running, best.rest, 0), best.aim, left, seen)
+            with deferred():
+                return self._after(old, y, *ending_of(info), limit)
+
+        def has_ended(state: _State) -> Any:
+            return (state.reason != RUNNING).all()
+
+        with deferred():
+            state = self._start(x0, limit)
+        if current_trace():
+            state = loop(step, state, steps=_MOST_PASSES, until=has_ended)
+        else:
+            for _ in range(_MOST_PASSES):
+                persist(*state.best, *state[1:])
+                if sync_out(has_ended(state)):
+                    break
+                state = step(state)
+        best, reason = state.best, np.where(state.reason == RUNNING, STAGNATION, state.reason)
+        reason = np.where(best.is_solved, CONVERGED, reason)
+        return best.x, best.distance, reason, state.iterations, best.residual
+
+    def _start(self, x0: Any, limit: int) -> _State:
+        b = self._b
+        dtype = product_dtype(self._A, b.dtype if x0 is None else np.result_type(b.dtype, x0.dtype))
+        x = np.zeros_like(b, dtype)
+        first = self._judged(x if x0 is None else np.where(length(b) > 0, x0, x))
+        reason = np.where(first.is_final, CONVERGED, RUNNING if limit else MAXITER)
+        return _State(first, np.zeros_like(reason, np.int64), reason)
+
+    def _after(self, old: _State, y: Any, fault: Any, steps: Any, share: Any, limit: int) -> _State:
+        """`y` is a pass's correction, and has left a `share` of the residual that it was given."""
+        last, running = old.best, old.reason == RUNNING
+        new = self._judged(last.x + times(self._units.columns, y))
+        iterations = old.iterations + steps
+        # The first pass may fail to meet its aim only because rounding hides it in the huge rows.
+        gains = np.where(new.is_small, share < 0.5, new.distance < last.distance / 2)
+        goes_on = gains & ((fault == CONVERGED) | new.is_small)
+        reason = np.where(goes_on, RUNNING, np.where(fault == CONVERGED, STAGNATION, fault))
+        reason = np.where(goes_on & (iterations >= limit), MAXITER, reason)
+        reason = np.where(np.isfinite(new.residual), reason, NAN)
+        is_better = running & (share < 1) & np.isfinite(new.residual)
+        is_better &= new.is_solved | ~last.is_solved
+        best = _Judged(*(np.where(is_better, *pair) for pair in zip(new, last, strict=True)))
+        reason = np.where(best.is_final, CONVERGED, reason)
+        return _State(best, iterations, np.where(running, reason, old.reason))
+
+    def _judged(self, x: Any) -> _Judged:
+        A, b, rtol, (rows, _, spread) = self._A, self._b, self._rtol, self._units
+        r, w, eps = b - A @ x, self._terms(x), np.finfo(x.dtype).eps
+        size, whole = length(b), length(r)
+        plain, even = ratio(whole, size), ratio(length(times(rows, r)), length(times(rows, b)))
+        is_small = np.minimum(plain, even) <= rtol
+
+        rest = np.where(is_small & (abs(r) <= _ROUNDING * eps * w), 0, r)
+        shares, unit = ratio(abs(rest), w), length(ratio(abs(b), w))
+        by_row = np.where(spread > 1, ratio(length(shares), unit), 0)
+        as_given, is_tiny = ratio(length(rest), size), whole <= self._atol
+        is_solved = is_tiny | (is_small & (by_row <= rtol))
+        is_final = is_tiny | (is_solved & (as_given <= rtol))
+
+        # The rows that fail may hold only a small part of the residual, and that part must fall.
+        rest = times(rows, rest)
+        failing = np.where(shares * len(b) ** 0.5 > rtol * unit, rest, 0)
+        aim = np.where(by_row > rtol, rtol / by_row * ratio(length(failing), length(rest)), 1)
+        aim = np.clip(np.minimum(aim, rtol / as_given), float(eps) ** 0.5, 0.2)
+        aim = np.maximum(np.where(is_small, aim, rtol / even), ratio(self._atol, whole))
+        aim = np.where(is_final, 1, _MARGIN * aim)
+        distance = np.maximum(even, by_row / (1 + by_row))
+        return _Judged(x, plain, distance, is_small, is_solved, is_final, rest, aim)
+
+    def _terms(self, x: Any) -> Any:
+        """About `|A| |x| + |b|`, but with a floor under x, since a solution may decay for ever.
+
+        The floor is so low that what lies under it is negligible in the user's units too.
+        """
+        _, columns, spread = self._units
+        y = x if columns is None else times(inverse(columns), x)
+        floor = (length(y) / max(len(y), 1) ** 0.5 / spread).astype(np.finfo(x.dtype).dtype)
+        weights = times(columns, abs(y) + floor)
+        return abs(self._b) + row_sizes(self._A, weights, np.where(spread > 1, PROBES, 0))

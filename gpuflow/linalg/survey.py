@@ -1,0 +1,146 @@
+"""What `gf.solve` finds out about a square matrix: its symmetry, its diagonal and its units."""
+
+import math
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from ..graph.creation import zeros
+from ..graph.evaluate import checkpointed
+from ..graph.matrix import Matrix, diags, is_traced
+from ..graph.memo import traced_once
+from ..graph.sync import known, persist
+from ..graph.tracing import deferred, outside_loops
+from .equilibration import equilibrations
+from .magnitudes import EVEN, PROBES, inverse, row_sizes, scaled, spread, unless_even
+from .operators import Operator, as_operator, inexact, is_hermitian, probe_symmetry
+
+_SWEEPS = 8
+_FITTED_SYMMETRY = 1e-9
+"""Symmetry that a fit has restored is a little less exact than rounding alone would leave it."""
+
+
+class Units(NamedTuple):
+    """`diag(rows) A diag(columns)` is well scaled. None stands for ones."""
+
+    rows: Any
+    columns: Any
+    spread: Any
+    """How far apart the user's units are."""
+
+
+class Survey(NamedTuple):
+    """The first three are about the matrix as `units` scale it, and are None if A is traced."""
+
+    is_hermitian: bool | None
+    has_full_diagonal: bool | None
+    has_one_sign: bool | None
+    units: Units | None = None
+    """None if A is well scaled as it is."""
+    has_real_diagonal: bool = False
+
+    @property
+    def is_symmetrised(self) -> bool:
+        """Whether it is Hermitian only once it is scaled."""
+        return bool(self.is_hermitian and self.units and self.units.rows is not self.units.columns)
+
+
+_surveys: WeakKeyDictionary[Matrix, Survey] = WeakKeyDictionary()
+
+
+def survey(A: Operator, diagonal: Any) -> Survey:
+    """`diagonal` is that of a matrix, and None for a function."""
+    matrix = A._matrix
+    if not matrix:
+        return _of_function(A)
+    if is_traced(matrix):
+        sizes = abs(diagonal.astype(inexact(A.dtype)))
+        ratio = np.where(diagonal.all(), spread(sizes), 1 / np.finfo(sizes.dtype).eps)
+        return Survey(None, None, None, Units(None, None, np.where(ratio > EVEN, ratio, 1)))
+    if matrix not in _surveys:
+        with outside_loops():
+            _surveys[matrix] = _of_matrix(A, matrix, diagonal)
+    return _surveys[matrix]
+
+
+def _of_matrix(A: Operator, matrix: Matrix, diagonal: Any) -> Survey:
+    hermitian, full, one_signed, is_real, is_even, is_bounded = _known(_facts, matrix, diagonal)
+    found = Survey(hermitian, full, one_signed, None, is_real)
+    if full and is_bounded and is_even:
+        return found
+    if full and is_bounded and hermitian:
+        factors = 1 / np.sqrt(abs(diagonal.astype(inexact(A.dtype))))
+        return found._replace(units=_kept(A, factors, factors))
+    if hermitian and not full and is_even and _known(_has_even_rows, matrix, diagonal)[0]:
+        return found
+
+    for rows, columns in equilibrations(matrix):
+        if hermitian:
+            both = np.sqrt(rows) * np.sqrt(columns)
+            if _is_hermitian(A, units := _kept(A, both, both)):
+                return found._replace(units=units)
+        if _is_hermitian(A, units := _kept(A, rows, columns)):
+            return found._replace(is_hermitian=True, units=units)
+    return found._replace(is_hermitian=False, units=units)
+
+
+def _known(function: Any, *args: Any) -> list[bool]:
+    return list(map(bool, known(*traced_once(function, *args)) or ()))
+
+
+def _facts(A: Matrix, diagonal: Any) -> tuple[Any, ...]:
+    diagonal = diagonal.astype(inexact(A.dtype))
+    sizes = abs(diagonal)
+    # With a unit diagonal, one huge entry cannot hide the other rows.
+    factors = diags(np.sqrt(inverse(sizes)))
+    hermitian, largest = probe_symmetry(as_operator(factors @ A @ factors, "A"))
+    one_signed = (diagonal.real > 0).all() | (diagonal.real < 0).all()
+    is_in_range = ((sizes == 0) | (np.isfinite(sizes * sizes) & (sizes * sizes > 0))).all()
+    is_even = is_in_range & (spread(sizes) <= EVEN)
+    return hermitian, diagonal.all(), one_signed, ~diagonal.imag.any(), is_even, largest <= EVEN
+
+
+def _has_even_rows(A: Matrix, diagonal: Any) -> tuple[Any]:
+    """In a saddle point, the diagonal may be small beside rows that are all alike."""
+    sizes = row_sizes(as_operator(A, "A"))
+    own = abs(diagonal).astype(sizes.dtype)
+    ratio = np.maximum(spread(sizes), np.where(own > 0, sizes / own, 0).max())
+    return (unless_even(ratio, len(sizes)) == 1,)
+
+
+def _of_function(A: Operator) -> Survey:
+    """Products show the sizes of its rows, and so those of its columns only if it is Hermitian."""
+    with deferred():
+        sizes = row_sizes(A)
+        ratio = unless_even(spread(sizes), len(sizes))
+        facts = known(is_hermitian(A), ratio > 1)
+    if facts is None:
+        return Survey(None, None, None, Units(None, None, ratio))
+    hermitian, is_uneven = facts
+    if not is_uneven:
+        return Survey(hermitian, False, True)
+    with outside_loops():
+        if hermitian:
+            both = zeros(len(sizes), sizes.dtype) + 1
+            for _ in range(_SWEEPS):
+                persist(both := both * np.sqrt(inverse(both * row_sizes(A, both, 4 * PROBES))))
+            if _is_hermitian(A, units := _kept(A, both, both)):
+                return Survey(True, False, True, units)
+        return Survey(False, False, True, _kept(A, inverse(row_sizes(A, None, 8 * PROBES)), None))
+
+
+def _kept(A: Operator, rows: Any, columns: Any) -> Units:
+    """On the devices, in A's precision, and safe from the loss of a worker."""
+    real, is_same = np.finfo(inexact(A.dtype)).dtype, rows is columns
+    rows = rows.astype(real)
+    columns = rows if is_same else None if columns is None else columns.astype(real)
+    sides = [side for side in (rows, columns) if side is not None]
+    with checkpointed():
+        persist(*sides)
+    return Units(rows, columns, math.prod(float(spread(side)) for side in sides))
+
+
+def _is_hermitian(A: Operator, units: Units) -> bool:
+    with deferred():
+        return bool(is_hermitian(scaled(A, units.rows, units.columns), least=_FITTED_SYMMETRY))
