@@ -38,7 +38,7 @@ def objective(A, b, x, penalty):
 
 def largest_curvature(A, steps):
     """The largest eigenvalue of A.T @ A, by power iteration, which approaches it from below."""
-    v = gf.loop(lambda v: A.T @ (A @ v) / norm(v), gf.random(A.shape[1]), steps=steps)
+    v = gf.loop(lambda v: A.T @ (A @ v) / norm(v), gf.random(A.shape[1], seed=0), steps=steps)
     return norm(v)
 
 

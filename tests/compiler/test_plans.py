@@ -137,7 +137,8 @@ def test_small_kernels_and_halo_packing_share_a_launch_and_keep_their_bits(
             x, y, z, total = state
             return A @ x / 2, np.sin(y), gf.launch(relax, z, 0.5, out=z), total + np.sin(y).sum()
 
-        return gf.loop(step, (gf.random(N), gf.random(9000), gf.random(2000), 0.0), steps=7)
+        starts = (gf.random(n, seed=0) for n in (N, 9000, 2000))
+        return gf.loop(step, (*starts, 0.0), steps=7)
 
     ends = results(gf.csr(host))
     merged = re.search(r"\n  one launch .* of \d merged:\n(    .*\n)+", explained(capsys, ends))[0]

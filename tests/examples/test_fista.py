@@ -16,7 +16,7 @@ def test_each_stage_has_the_history_of_a_plain_loop(engine):
     blur, seen = fista.make_problem(12)
     seen, penalties = 4 * seen, (0.1, 0.01)  # so bright that a few steps reach the bounds
     picture, histories = fista.sharpen(blur, seen, penalties, steps=6, power_steps=3)
-    v = gf.random(144).compute()
+    v = gf.random(144, seed=0).compute()
     for _ in range(3):
         v = blur.T @ blur @ v / np.linalg.norm(v)
     x, rate = np.zeros(144), 0.95 / np.linalg.norm(v)
