@@ -79,7 +79,9 @@ def test_units_over_twelve_decades_do_not_change_the_answer(engine):
             continue
         A = gf.csr(DATA / entry["file"]).to_scipy()
         expected, ones = random.uniform(1, 2, A.shape[0]), np.ones(A.shape[0])
-        unscaled = error_in_units(A, expected, ones, ones)
+        # One solve may overshoot the tolerance by a digit, so the measure is the worst of three.
+        solutions = expected, expected[::-1], 3 - expected
+        unscaled = np.max([error_in_units(A, x, ones, ones) for x in solutions])
         assert unscaled < 1e-4, entry["file"]
         for draw in range(5 if LONG else 1):
             rows, columns = 10.0 ** random.integers(-6, 7, (2, A.shape[0]))
