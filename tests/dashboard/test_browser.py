@@ -256,6 +256,8 @@ def test_scroll_focus_and_selection_stay_while_a_job_runs(engine, pages):
         brief_job(f"row {number}")
     with running(engine, converging_for_ever(), lambda job: job["iterations"]):
         for page in pages:
+            # The page may still show an earlier test's job of this name.
+            expect(page.locator("#jobs a").nth(1)).to_have_text("row 23: sync")
             expect(page.locator("#job")).to_contain_text("iterations")
             page.focus("#jobs >> text=under test")
             for name in ("row 23", "row 22"):

@@ -17,7 +17,7 @@ import gpuflow as gf
 from gpuflow.dashboard.board import Board
 from gpuflow.dashboard.jobs import Title
 from gpuflow.dashboard.prometheus import Collector
-from tests.conftest import on
+from tests.conftest import cpu_cluster, on
 from tests.dashboard.test_record import ENDLESS, named, running
 from tests.dashboard.test_scheduler import scrape
 from tests.engine.harm import eventually, last_worker
@@ -155,8 +155,21 @@ def test_an_error_after_the_gang_fails_the_last_job_of_its_block(engine):
     assert engine.stats().jobs[0]["state"] == "failed"
 
 
-@on("cpu-2")
-def test_metrics_count_a_job_by_its_last_state(engine):
+@pytest.fixture
+def newest_client():
+    """A process serves the metrics of its latest scheduler only, which a shared one may not be."""
+    with cpu_cluster(2) as client:
+        yield client
+
+
+@pytest.fixture
+def scraped_engine(newest_client):
+    with gf.Engine(newest_client, device="cpu") as engine:
+        yield engine
+
+
+def test_metrics_count_a_job_by_its_last_state(scraped_engine):
+    engine = scraped_engine
     before = scrape(engine)
     with pytest.raises(gf.Error, match="wrong"):
         gf.check(False, gf.zeros(3), "wrong").compute()
@@ -191,8 +204,9 @@ def test_late_verdicts_part_their_jobs_from_the_rest_and_no_counter_falls():
     assert done() == 2
 
 
-@on("cpu-2")
-def test_every_view_names_a_frozen_worker(engine):
+def test_every_view_names_a_frozen_worker(scraped_engine):
+    engine = scraped_engine
+
     def step(t):
         gf.watch(np.exp(-0.01 * t.sum()))
         return t + 1
