@@ -5,34 +5,34 @@ The names in `__all__` are public, and other modules are not. The examples in do
 """
 
 from gpuflow_workers import __version__
-from gpuflow_workers.cache import CSRCache
-from gpuflow_workers.errors import Error, InputError, NotConverged, OutOfMemory, WorkerLost
-from gpuflow_workers.merger import KernelMerger
-from gpuflow_workers.queue import OrderedQueue
-from gpuflow_workers.streams import StreamPool
+from gpuflow_workers.contract.errors import Error, InputError, NotConverged, OutOfMemory, WorkerLost
+from gpuflow_workers.parts.cache import CSRCache
+from gpuflow_workers.parts.merger import KernelMerger
+from gpuflow_workers.parts.queue import OrderedQueue
+from gpuflow_workers.parts.streams import StreamPool
 
 from . import gallery, linalg, split
-from .bars import progress
+from .array import numpy_functions as _numpy_functions  # noqa: F401
+from .array.array import Array
+from .array.creation import arange, random, zeros
+from .array.gauges import watch
+from .array.loops import loop, scan
+from .array.ports import feed, tap
+from .array.shifts import shift
+from .array.sync import check, explain, on_host, sync_in, sync_out, visualize
 from .edges import read_edges
 from .engine.engine import Engine
 from .engine.titles import job
-from .graph import numpy_functions as _numpy_functions  # noqa: F401
-from .graph.array import Array
-from .graph.constructors import csr, csr_from_rows
-from .graph.creation import arange, random, zeros
-from .graph.gauges import watch
-from .graph.loops import loop, scan
-from .graph.matrix import Matrix, diags
-from .graph.ports import feed, tap
-from .graph.row_wise import launch, map_blocks, run_units
-from .graph.shifts import shift
-from .graph.sync import check, explain, on_host, sync_in, sync_out, visualize
-from .graph.tracing import deferred
 from .kernels.kernel import kernel
 from .kernels.unit import Unit
 from .linalg.automatic import solve
+from .observe.progress import progress
 from .ranking import pagerank
 from .regions import region
+from .row_wise import launch, map_blocks, run_units
+from .sparse.constructors import csr, csr_from_rows
+from .sparse.matrix import Matrix, diags
+from .trace.tracing import deferred
 
 __all__ = [
     "Array",

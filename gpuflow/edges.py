@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gpuflow_workers.errors import Error, WorkerLost
+from gpuflow_workers.contract.errors import Error, WorkerLost
 
 from .engine.data import Stored
 from .engine.engine import Engine, backend_of, current_engine
-from .graph.constructors import new_matrix
-from .graph.matrix import Matrix
+from .sparse.constructors import new_matrix
+from .sparse.matrix import Matrix
 
 if TYPE_CHECKING:
     from .io.edge_parts import EdgeParts
@@ -74,8 +74,8 @@ def read_edges(
     ann
     """
     # These import pandas, Arrow and Dask's arrays.
-    from .graph.dask_sources import store_triples
     from .io.edge_parts import read_edge_parts
+    from .sparse.dask_sources import store_triples
 
     engine = current_engine()
     backend = backend_of(engine)

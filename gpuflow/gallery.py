@@ -14,14 +14,14 @@ from numbers import Integral
 import numpy as np
 from scipy import sparse
 
-from gpuflow_workers.blocks.block import assembled
-from gpuflow_workers.devices.host_memory import memory_limit
-from gpuflow_workers.errors import InputError
+from gpuflow_workers.contract.errors import InputError
+from gpuflow_workers.sparse.block import assembled
+from gpuflow_workers.support.host_memory import memory_limit
 
+from .array import rng
 from .engine.engine import current_backend
-from .graph import counters
-from .graph.constructors import adopt, generated, new_matrix
-from .graph.matrix import Matrix
+from .sparse.constructors import adopt, generated, new_matrix
+from .sparse.matrix import Matrix
 
 __all__ = ["by_name", "diffusion3d", "diffusion27", "mesh2d", "poisson2d", "rmat"]
 
@@ -51,7 +51,7 @@ def diffusion3d(n: int, *, seed: int = 0) -> Matrix:
     >>> gf.gallery.diffusion3d(2)
     <gpuflow.Matrix float64[8, 8], 32 entries>
     """
-    return _on_grid(n, dimensions=3, reach=1, seed=counters.checked_seed(seed))
+    return _on_grid(n, dimensions=3, reach=1, seed=rng.checked_seed(seed))
 
 
 def diffusion27(n: int, *, seed: int = 0) -> Matrix:
@@ -60,7 +60,7 @@ def diffusion27(n: int, *, seed: int = 0) -> Matrix:
     >>> gf.gallery.diffusion27(2)
     <gpuflow.Matrix float64[8, 8], 64 entries>
     """
-    return _on_grid(n, dimensions=3, reach=3, seed=counters.checked_seed(seed))
+    return _on_grid(n, dimensions=3, reach=3, seed=rng.checked_seed(seed))
 
 
 def mesh2d(n: int, *, seed: int = 0) -> Matrix:
@@ -73,7 +73,7 @@ def mesh2d(n: int, *, seed: int = 0) -> Matrix:
     from scipy.spatial import Delaunay
 
     _require_size(n, 3, lambda: 14 * n, memory_limit())
-    random = np.random.default_rng(counters.checked_seed(seed))
+    random = np.random.default_rng(rng.checked_seed(seed))
     indptr, indices = Delaunay(random.random((n, 2))).vertex_neighbor_vertices
     mesh = sparse.csr_array((np.ones(len(indices), bool), indices, indptr), shape=(n, n))
     order = reverse_cuthill_mckee(mesh, symmetric_mode=True)
@@ -95,10 +95,10 @@ def rmat(scale: int, *, seed: int = 0) -> Matrix:
     """
     import dask
 
-    from .graph.dask_sources import store_triples
+    from .sparse.dask_sources import store_triples
 
     _require_size(scale, 1, lambda: 32 << min(scale, 64), current_backend().host_memory)
-    n, seed = 1 << scale, counters.checked_seed(seed)
+    n, seed = 1 << scale, rng.checked_seed(seed)
     count = min(16 * n, max(_EDGES_AT_ONCE, n // 64))
     parts = [dask.delayed(_rmat_edges)(scale, seed, part, count) for part in range(16 * n // count)]
     return new_matrix(store_triples, parts, (n, n), None, np.float64)
@@ -177,7 +177,7 @@ class _Stencil:
         # An edge is numbered by its lower end and its direction, so both ends draw one weight.
         direction = abs(np.arange(len(steps)) - middle)[:, None]
         edges = np.minimum(nodes, neighbours) * len(steps) + direction
-        values = (-0.5 - counters.uniform(edges, counters.start_of(self.seed))) * inside
+        values = (-0.5 - rng.uniform(edges, rng.start_of(self.seed))) * inside
         values[middle] = 0
         values[middle] = _SHIFT - sum(values)
         return values, neighbours, inside

@@ -8,17 +8,17 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from gpuflow_workers.errors import InputError, NotConverged
+from gpuflow_workers.contract.errors import InputError, NotConverged
 
+from .array.array import Array
+from .array.loops import loop
+from .array.sync import check, on_host, sync_in
 from .engine.titles import blaming_last_job
-from .graph.array import Array
-from .graph.constructors import csr
-from .graph.loops import loop
-from .graph.matrix import Matrix, as_sparse, of_sparse
-from .graph.sync import check, on_host, sync_in
-from .graph.tracing import deferred, outside_loops
 from .linalg.arguments import require_at_least_zero, step_limit, with_info
 from .linalg.info import Reason, TracedInfo
+from .sparse.constructors import csr
+from .sparse.matrix import Matrix, as_sparse, of_sparse
+from .trace.tracing import deferred, outside_loops
 
 ALPHA, TOL = 0.85, 1e-10
 _LEAST_LIMIT = 1000

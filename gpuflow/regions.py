@@ -6,18 +6,18 @@ from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
-from gpuflow_workers.dtypes import supported
-from gpuflow_workers.errors import Error, InputError
+from gpuflow_workers.contract.dtypes import supported
+from gpuflow_workers.contract.errors import Error, InputError
+from gpuflow_workers.contract.splits import Relabelled
 from gpuflow_workers.jobs.run import locate
-from gpuflow_workers.splits import Relabelled
 
+from .array.array import Array, as_array, as_value
+from .array.hosts import require_two_dimensions
+from .array.sync import check, sync_in, sync_out
 from .engine.data import Resident
 from .engine.engine import backend_of, current_engine
-from .graph.array import Array, as_array, as_value
-from .graph.hosts import require_two_dimensions
-from .graph.sync import check, sync_in, sync_out
-from .graph.tracing import forbid_in_trace
 from .split import Block, Explicit
+from .trace.tracing import forbid_in_trace
 
 Side = Literal["host", "device", "neither"]
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from gpuflow_workers.errors import InputError
-from gpuflow_workers.splits import Split
+from gpuflow_workers.contract.errors import InputError
+from gpuflow_workers.contract.splits import Split
 
 __all__ = ["Block", "Cyclic", "GBlock", "Like"]
 

@@ -37,7 +37,7 @@ if why_no_cuda():  # a forked worker starts in a tenth of the time, but not in i
         [
             "cupy",
             "gpuflow.engine.cluster.connect",
-            "gpuflow.graph.dask_sources",
+            "gpuflow.sparse.dask_sources",
             "gpuflow.io.edge_parts",
         ]
     )

@@ -2,8 +2,8 @@ import numpy as np
 from scipy import sparse
 
 import gpuflow as gf
-from gpuflow.graph.matrix import as_sparse
-from gpuflow.graph.values import input_var
+from gpuflow.sparse.matrix import as_sparse
+from gpuflow.trace.values import input_var
 
 INEXACT = ("float32", "float64", "complex64", "complex128")
 

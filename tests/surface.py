@@ -15,12 +15,12 @@ from distributed.http.routing import RoutingApplication
 import gpuflow as gf
 import gpuflow_workers
 from gpuflow import cli
+from gpuflow.array.array import NUMPY_FUNCTIONS
 from gpuflow.dashboard.board import Board
 from gpuflow.dashboard.tab import add_tab
-from gpuflow.graph.array import NUMPY_FUNCTIONS
-from gpuflow.graph.display.drawing import Drawing
-from gpuflow_workers.ctext.ufuncs import UFUNCS
-from gpuflow_workers.metrics import Metrics
+from gpuflow.observe.drawing import Drawing
+from gpuflow_workers.contract.metrics import Metrics
+from gpuflow_workers.contract.ops.ufuncs import UFUNCS
 
 MADE_BY_GPUFLOW = gf.Array, gf.Matrix, gf.linalg.Info
 """Their constructors are internal."""

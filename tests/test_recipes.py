@@ -14,7 +14,7 @@ import yaml
 from dask.utils import parse_bytes
 from distributed.cli import dask_scheduler, dask_worker
 
-from gpuflow_workers.metrics import GAUGES, Metrics
+from gpuflow_workers.contract.metrics import GAUGES, Metrics
 
 ROOT = Path(__file__).parents[1]
 DEPLOY = ROOT / "workers/deploy"

@@ -20,10 +20,10 @@ from distributed import Client
 from measure import per_iteration, print_rows, require_close, right_hand_side, stopwatch
 
 import gpuflow as gf
-from gpuflow_workers.lru import Recent
+from gpuflow_workers.support.lru import LRUCache
 
 CG_PASSES = 10
-BARE_TRACES = Recent(8)
+BARE_TRACES = LRUCache(8)
 
 
 def strip(is_bare, dask_worker):
@@ -31,7 +31,7 @@ def strip(is_bare, dask_worker):
     vars(dask_worker).setdefault("patches", ExitStack()).close()
     if is_bare:
         for name in ("timeline.Sampler.turn", "executor.read_gauges"):
-            nothing = patch(f"gpuflow_workers.execution.{name}", lambda *args: None)
+            nothing = patch(f"gpuflow_workers.runtime.{name}", lambda *args: None)
             dask_worker.patches.enter_context(nothing)
         pulse = dask_worker.plugins["gpuflow"]._pulse
         for name, value in {"_runtime": None, "following": lambda *args: ExitStack()}.items():
@@ -43,7 +43,7 @@ def bare(client):
     client.run(strip, True)
     with (
         patch("gpuflow.linalg.system.gauge"),
-        patch("gpuflow.graph.memo._traced", BARE_TRACES),
+        patch("gpuflow.linalg.trace_cache._traced", BARE_TRACES),
         patch("gpuflow.engine.cluster.backend.ClusterBackend.conclude", lambda *args: None),
     ):
         yield

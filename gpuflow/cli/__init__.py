@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from gpuflow_workers import __version__
-from gpuflow_workers.errors import Error, WorkerLost
-from gpuflow_workers.urls import redact
+from gpuflow_workers.contract.errors import Error, WorkerLost
+from gpuflow_workers.support.urls import redact
 
 from . import eigs, info, pagerank, solve
 

@@ -10,13 +10,13 @@ from pathlib import PurePath
 from typing import Any
 
 from gpuflow_workers.devices.probe import gpu_count
-from gpuflow_workers.urls import Redacted
+from gpuflow_workers.support.urls import Redacted
 
-from ..bars import progress
 from ..engine.engine import DEVICES, Engine, configured_device
 from ..engine.titles import job
 from ..io.output import check_not_input, check_output
 from ..linalg import Info
+from ..observe.progress import progress
 
 
 def positive(text: str) -> int:

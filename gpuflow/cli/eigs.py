@@ -5,13 +5,13 @@ import time
 
 import numpy as np
 
-from gpuflow_workers.errors import InputError, NotConverged
+from gpuflow_workers.contract.errors import InputError, NotConverged
 
-from ..graph.array import Array
-from ..graph.evaluate import checkpointed
-from ..graph.matrix import Matrix
+from ..array.array import Array
 from ..linalg import Info, eigsh
 from ..linalg.arguments import require_at_least_zero
+from ..sparse.matrix import Matrix
+from ..trace.evaluate import checkpointed
 from .common import add_shared_arguments, check_out, finite_or_none, positive, report, watched
 from .matrix import add_matrix_argument, open_matrix, size_of
 from .out import write_out

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from dask.system import CPU_COUNT
 
+from gpuflow_workers.contract.errors import Error, InputError
 from gpuflow_workers.devices.facts import facts
 from gpuflow_workers.devices.probe import gpu_count
-from gpuflow_workers.errors import Error, InputError
 
 from ..engine.engine import configured_device
 from ..engine.titles import job

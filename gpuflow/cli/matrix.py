@@ -6,10 +6,10 @@ from contextlib import contextmanager
 
 from .. import gallery
 from ..engine.engine import Engine
-from ..graph.constructors import csr
-from ..graph.matrix import Matrix
 from ..io.matrices import read_matrix
 from ..linalg.operators import as_operator, is_hermitian
+from ..sparse.constructors import csr
+from ..sparse.matrix import Matrix
 from .common import file_name, open_engine
 
 GALLERY = "gallery:"

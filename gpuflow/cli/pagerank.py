@@ -8,14 +8,14 @@ from bisect import bisect_left
 
 import numpy as np
 
-from gpuflow_workers.errors import InputError
+from gpuflow_workers.contract.errors import InputError
 
 from .. import gallery
 from ..edges import read_edges
-from ..graph.evaluate import checkpointed
-from ..graph.matrix import Matrix
 from ..io.spelling import as_id
 from ..ranking import ALPHA, TOL, rank_nodes, require_settings
+from ..sparse.matrix import Matrix
+from ..trace.evaluate import checkpointed
 from .common import (
     add_layout_arguments,
     add_shared_arguments,

@@ -7,18 +7,18 @@ from itertools import islice
 
 import numpy as np
 
-from gpuflow_workers.errors import InputError, NotConverged
+from gpuflow_workers.contract.errors import InputError, NotConverged
 
-from ..graph.array import Array
-from ..graph.evaluate import checkpointed
-from ..graph.matrix import Matrix
-from ..graph.sync import sync_in
+from ..array.array import Array
+from ..array.sync import sync_in
 from ..io.vectors import read_vector
 from ..linalg import Info
 from ..linalg.arguments import require_at_least_zero
 from ..linalg.attempts import METHODS
 from ..linalg.automatic import named, solve
 from ..linalg.preconditioners.names import BY_NAME
+from ..sparse.matrix import Matrix
+from ..trace.evaluate import checkpointed
 from .common import (
     add_layout_arguments,
     add_shared_arguments,

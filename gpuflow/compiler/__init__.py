@@ -4,12 +4,12 @@ import uuid
 from collections.abc import Callable
 from functools import partial
 
-from gpuflow_workers.plan import Plan
+from gpuflow_workers.contract.plan import Plan
 
 from ..ir.checker import check
 from ..ir.program import Program
 from .buffers import assign_buffers
-from .caching import mark_uncached
+from .cache_hints import mark_uncached
 from .checks import thread_checks
 from .exchange import insert_exchanges
 from .fuse import fuse

@@ -7,8 +7,8 @@ has two buffers, which trade places after each iteration. Inputs are never overw
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from gpuflow_workers.ir import Var
-from gpuflow_workers.plan import Kernel, Transfer
+from gpuflow_workers.contract.ir import Var
+from gpuflow_workers.contract.plan import Kernel, Transfer
 
 from ..ir.program import Program
 from .fuse import FusedLoop, Step

@@ -7,7 +7,17 @@ from itertools import count
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpuflow_workers.ir import REPLICATED, Equation, Layout, Map, Op, Rows, Shape, Var, identity
+from gpuflow_workers.contract.ir import (
+    REPLICATED,
+    Equation,
+    Layout,
+    Map,
+    Op,
+    Rows,
+    Shape,
+    Var,
+    identity,
+)
 
 from ..ir.program import Loop, Program
 

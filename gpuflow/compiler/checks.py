@@ -1,12 +1,12 @@
-"""Turns checks into plain data: a status, 0 or the code of the first check that failed.
+"""SyncOrder checks into plain data: a status, 0 or the code of the first check that failed.
 
 The status is carried through loops, which it ends, and the host drives no step after it.
 """
 
 from dataclasses import replace
 
-from gpuflow_workers.calls import Call
-from gpuflow_workers.ir import Const, Equation, Var
+from gpuflow_workers.contract.ir import Const, Equation, Var
+from gpuflow_workers.contract.ops.calls import Call
 
 from ..ir.program import Check, Loop, Program
 from .builder import Builder, fresh

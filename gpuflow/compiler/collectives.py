@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from gpuflow_workers.ir import Gather
+from gpuflow_workers.contract.ir import Gather
 
 from ..ir.program import Program
 from .timing import Phase, Time

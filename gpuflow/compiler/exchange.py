@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from gpuflow_workers.ir import (
+from gpuflow_workers.contract.ir import (
     Equation,
     Gather,
     Halo,
@@ -15,7 +15,7 @@ from gpuflow_workers.ir import (
     Shift,
     Var,
 )
-from gpuflow_workers.splits import Split
+from gpuflow_workers.contract.splits import Split
 
 from ..ir.program import Program
 from .builder import Builder, fresh, rewrite

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from gpuflow_workers.calls import Call, Launch
-from gpuflow_workers.ir import Equation, Finish, Var
-from gpuflow_workers.plan import DeviceStep, HostCall, Kernel, Transfer, UserKernel
+from gpuflow_workers.contract.ir import Equation, Finish, Var
+from gpuflow_workers.contract.ops.calls import Call, Launch
+from gpuflow_workers.contract.plan import DeviceStep, HostCall, Kernel, Transfer, UserKernel
 
 from ..ir.program import Loop, Program
 from .builder import fresh
-from .partners import paired
+from .pair_reductions import paired
 from .stages import STAGE_CAPACITY, TRANSFERS, fits_head, time_equations
 from .timing import Phase
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import inf
 
-from gpuflow_workers.ir import Equation, Var
-from gpuflow_workers.plan import HostCall, Kernel, Merged, Transfer, UserKernel
+from gpuflow_workers.contract.ir import Equation, Var
+from gpuflow_workers.contract.plan import HostCall, Kernel, Merged, Transfer, UserKernel
 
 from ..ir.program import Program
 from .fuse import FusedLoop, Step

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gpuflow_workers.plan import Kernel, Merged, UserKernel
+from gpuflow_workers.contract.plan import Kernel, Merged, UserKernel
 
 from .fuse import FusedLoop, Step
 

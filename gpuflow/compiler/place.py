@@ -8,8 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, repeat
 
-from gpuflow_workers.calls import Consume, Feed, Host, Launch, MapBlocks, RowWise, Tap
-from gpuflow_workers.ir import (
+from gpuflow_workers.contract.ir import (
     REPLICATED,
     Axes,
     Const,
@@ -28,15 +27,16 @@ from gpuflow_workers.ir import (
     Take,
     Var,
 )
-from gpuflow_workers.splits import Split
+from gpuflow_workers.contract.ops.calls import Consume, Feed, Host, Launch, MapBlocks, RowWise, Tap
+from gpuflow_workers.contract.splits import Split
 
 from ..ir.program import Loop, Program, Resplit
 from .builder import Builder
-from .wishes import Wishes
+from .infer_splits import SplitInference
 
 
 def place(program: Program, ranks: int) -> Program:
-    wishes = Wishes(program, ranks)
+    wishes = SplitInference(program, ranks)
     inputs = [_laid_out(var, var.layout or _natural(wishes.layout(var))) for var in program.inputs]
     placer = _Placer(wishes, program, inputs)
     placed = placer.builder.program(inputs, placer.outputs())
@@ -57,7 +57,7 @@ def _laid_out(var: Var, layout: Layout | None) -> Var:
 
 
 class _Placer:
-    def __init__(self, wishes: Wishes, program: Program, inputs: Sequence[Var]) -> None:
+    def __init__(self, wishes: SplitInference, program: Program, inputs: Sequence[Var]) -> None:
         self.builder = Builder()
         self._wishes = wishes
         self._program = program

@@ -3,11 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from gpuflow_workers.calls import Consume, Feed, Host, MapBlocks, Tap
-from gpuflow_workers.execution.messages import shadow_runs
-from gpuflow_workers.execution.ports import carried
-from gpuflow_workers.ir import Equation, Gather, Halo, Partition, Shadow, Shuffle, Var
-from gpuflow_workers.plan import (
+from gpuflow_workers.contract.ir import Equation, Gather, Halo, Partition, Shadow, Shuffle, Var
+from gpuflow_workers.contract.ops.calls import Consume, Feed, Host, MapBlocks, Tap
+from gpuflow_workers.contract.plan import (
     Block,
     DeviceStep,
     HostCall,
@@ -18,7 +16,9 @@ from gpuflow_workers.plan import (
     Transfer,
     UserKernel,
 )
-from gpuflow_workers.splits import overlap
+from gpuflow_workers.contract.splits import overlap
+from gpuflow_workers.runtime.messages import shadow_runs
+from gpuflow_workers.runtime.ports import carried
 
 from ..ir.outline import Entry
 from ..ir.printer import Printer

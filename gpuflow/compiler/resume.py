@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from gpuflow_workers.ir import Equation, Var
+from gpuflow_workers.contract.ir import Equation, Var
 
 from ..ir.program import Loop, Program
 from .builder import Builder, fresh

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from gpuflow_workers.ir import Halo, Product
-from gpuflow_workers.plan import (
+from gpuflow_workers.contract.ir import Halo, Product
+from gpuflow_workers.contract.plan import (
     Block,
     DeviceStep,
     HostCall,

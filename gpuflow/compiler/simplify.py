@@ -6,7 +6,7 @@ not depend on a loop's state outside the loop.
 
 from dataclasses import replace
 
-from gpuflow_workers.ir import Equation, Map, Var
+from gpuflow_workers.contract.ir import Equation, Map, Var
 
 from ..ir.program import Loop, Program
 from .builder import Builder, fresh

@@ -7,13 +7,13 @@ stage wherever that moves fewer bytes.
 from collections import Counter, defaultdict
 from math import prod
 
-from gpuflow_workers.calls import Call, Launch
-from gpuflow_workers.ir import Equation, Gather, Halo, Move, Put, Shadow, Shuffle, Var
-from gpuflow_workers.splits import Split
+from gpuflow_workers.contract.ir import Equation, Gather, Halo, Move, Put, Shadow, Shuffle, Var
+from gpuflow_workers.contract.ops.calls import Call, Launch
+from gpuflow_workers.contract.splits import Split
 
 from ..ir.program import Loop, Program, has_effect
 from .collectives import delayed_gathers
-from .partners import delayed_partners
+from .pair_reductions import delayed_pairs
 from .timing import Phase, Time
 
 TRANSFERS = (Move, Shuffle, Shadow, Halo, Gather)
@@ -26,7 +26,7 @@ _HEAD_WORK = 64
 def time_equations(program: Program) -> list[Time]:
     timetable = _Timetable(program, {})
     delays: dict[int, int] = {}
-    for rule in (delayed_partners, delayed_gathers):
+    for rule in (delayed_pairs, delayed_gathers):
         if more := rule(program, timetable.times):
             delays |= more
             timetable = _Timetable(program, delays)

@@ -6,7 +6,7 @@ write state, because transfers still run in the iterations of a replayed run tha
 
 from dataclasses import replace
 
-from gpuflow_workers.ir import Equation, Move
+from gpuflow_workers.contract.ir import Equation, Move
 
 from ..ir.program import Loop, Program
 from .builder import Builder, rewrite

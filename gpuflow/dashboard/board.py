@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from gpuflow_workers.activity import Reading
+from gpuflow_workers.contract.activity import Reading
 
 from .jobs import SILENT_SECONDS, JobRecord, Title
 

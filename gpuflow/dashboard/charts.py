@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from gpuflow_workers.activity import Span
+from gpuflow_workers.contract.activity import Span
 
 _MOST_TICKS = 8
 

@@ -4,7 +4,7 @@ import math
 from statistics import linear_regression
 from typing import NamedTuple
 
-from gpuflow_workers.activity import Reading
+from gpuflow_workers.contract.activity import Reading
 
 _FEWEST_POINTS = 3
 _NOTICEABLE = 0.02

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from gpuflow_workers.activity import DIVERGED, Reading
+from gpuflow_workers.contract.activity import DIVERGED, Reading
 
 from .forecast import Forecast, forecast, trend
 

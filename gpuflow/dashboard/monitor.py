@@ -6,7 +6,7 @@ from typing import Any
 from distributed import SchedulerPlugin
 from distributed.metrics import time
 
-from gpuflow_workers.metrics import Metrics
+from gpuflow_workers.contract.metrics import Metrics
 
 from .board import Board
 

@@ -8,7 +8,7 @@ from typing import Any
 from dask.utils import format_bytes
 from jinja2 import Environment, FileSystemLoader
 
-from gpuflow_workers.activity import DOINGS
+from gpuflow_workers.contract.activity import DOINGS
 
 from . import charts, words
 from .board import Board

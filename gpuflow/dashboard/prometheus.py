@@ -8,7 +8,7 @@ from typing import ClassVar
 from prometheus_client import REGISTRY, Metric, registry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from gpuflow_workers.metrics import GAUGES, Metrics
+from gpuflow_workers.contract.metrics import GAUGES, Metrics
 
 from .board import Board
 from .jobs import ENDINGS

@@ -13,17 +13,17 @@ from typing import Any, TypeVar
 import dask
 import numpy as np
 
-from gpuflow_workers.devices.host_memory import memory_limit
-from gpuflow_workers.ir import Equation, Layout, Partition, Shape, Var
-from gpuflow_workers.splits import Relabelled, Split
-from gpuflow_workers.storage.store import Job
+from gpuflow_workers.contract.ir import Equation, Layout, Partition, Shape, Var
+from gpuflow_workers.contract.splits import Relabelled, Split
+from gpuflow_workers.runtime.store import Job
+from gpuflow_workers.support.host_memory import memory_limit
 
 from ..ir.outline import Entry
 from ..ir.program import Program, Resplit
 from ..split import resolved
 from .data import Held, MatrixData, Resident, Stored, Token
 from .futures import result_of
-from .turns import Turns
+from .sync_order import SyncOrder
 
 T = TypeVar("T")
 H = TypeVar("H", bound=Held)
@@ -51,7 +51,7 @@ class Backend(ABC):
     def __init__(self, owner: str) -> None:
         self.prefix = f"{owner}/{uuid.uuid4().hex}/"
         """Starts the key of everything that this engine leaves on the workers."""
-        self.turns = Turns()
+        self.sync_order = SyncOrder()
         self.assertions: deque[Any] = deque()
         """The graph's checks outside loops, until it is known that their results are used."""
         self._numbers = count()
@@ -152,11 +152,11 @@ class Backend(ABC):
     def ask(self, function: Callable[..., Any], *args: Any, each: Iterable[Any] = ()) -> list[Any]:
         """Runs a gang. If there is `each`, it has one more argument for each rank."""
         own = [(last,) for last in each] or [()] * self.ranks
-        with self.turns.take():
+        with self.sync_order.take():
             return self.launch([Job(function, (*args, *last)) for last in own])
 
     def ask_about(self, held: Held, function: Callable[..., Any]) -> list[Any]:
-        return self.persevere(lambda: self.ask(function, held.key), lambda: [held])
+        return self.retry_on_loss(lambda: self.ask(function, held.key), lambda: [held])
 
     def store(
         self,
@@ -187,12 +187,12 @@ class Backend(ABC):
 
     # Only a cluster's workers change, so only it has more to do in the methods below.
 
-    def persevere(self, work: Callable[[], T], needs: Callable[[], Sequence[Any]] = tuple) -> T:
+    def retry_on_loss(self, work: Callable[[], T], needs: Callable[[], Sequence[Any]] = tuple) -> T:
         """Does work whose gangs must all have the same workers, again if one is lost.
 
         First it brings the values that the work `needs` to those workers.
         """
-        with self.turns.take():
+        with self.sync_order.take():
             return work()
 
     def require(self, needs: Sequence[Any]) -> None:  # noqa: B027

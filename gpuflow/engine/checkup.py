@@ -10,8 +10,8 @@ import dask.config
 from distributed import Client
 
 from gpuflow_workers import __version__
+from gpuflow_workers.contract.errors import Error
 from gpuflow_workers.devices.facts import worker_facts
-from gpuflow_workers.errors import Error
 from gpuflow_workers.jobs.network import time_links
 
 from .cluster.connect import reach
@@ -89,15 +89,15 @@ async def _examine_all(client: Client, report: Checkup, patience: float) -> list
 def _links(client: Client, device: str, patience: float) -> list[dict[str, Any]]:
     with Engine(client, device=device) as engine:
         backend: Any = backend_of(engine)
-        timing = partial(backend.persevere, partial(backend.ask, time_links))
+        timing = partial(backend.retry_on_loss, partial(backend.ask, time_links))
         try:
-            links = backend.turns.submit(timing).result(patience) if engine.workers > 1 else []
+            links = backend.sync_order.submit(timing).result(patience) if engine.workers > 1 else []
         except TimeoutError:
             raise Error(
                 f"the links were not timed in {patience:g} s: another job has the workers, or they "
                 f"cannot reach each other by the {backend.transport} transport"
             ) from None
-        addresses = [member.address for member in backend.crew.members.values()]
+        addresses = [member.address for member in backend.group.members.values()]
     return [
         {
             "workers": [addresses[rank] for rank in link.ranks],

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpuflow_workers.errors import InputError
-from gpuflow_workers.ir import Layout, Partition, Shape
-from gpuflow_workers.splits import Split
+from gpuflow_workers.contract.errors import InputError
+from gpuflow_workers.contract.ir import Layout, Partition, Shape
+from gpuflow_workers.contract.splits import Split
 
 if TYPE_CHECKING:
     from .lineage import Lineage

@@ -9,8 +9,8 @@ from typing import Any, Self
 
 import dask.config
 
+from gpuflow_workers.contract.errors import Error, InputError
 from gpuflow_workers.devices.probe import why_no_compiler, why_no_cuda
-from gpuflow_workers.errors import Error, InputError
 
 from .backend import OWN_CLIENT, Backend, acting
 from .local import LocalBackend
@@ -93,11 +93,11 @@ class Engine:
     def close(self) -> None:
         """Waits for its futures, frees its values, and stops the cluster if it started it."""
         if not self.closed:
-            self._backend.turns.forbid_in_pump()
+            self._backend.sync_order.forbid_in_port_thread()
             try:
-                self._backend.turns.catch_up()
+                self._backend.sync_order.catch_up()
             finally:
-                self._backend.turns.cancel_all()  # after Ctrl-C
+                self._backend.sync_order.cancel_all()  # after Ctrl-C
                 if not self.closed:  # by a future's callback, meanwhile
                     _open.remove(self)
                     self._backend.close()
@@ -111,7 +111,7 @@ class Engine:
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         if kind:
-            self._backend.turns.cancel_all()
+            self._backend.sync_order.cancel_all()
         self.close()
 
     def __repr__(self) -> str:
@@ -119,7 +119,7 @@ class Engine:
         return f"<gpuflow.Engine on {self.device}, {self.workers} worker(s){state}>"
 
     def _repr_html_(self) -> str:
-        from .display import engine_html
+        from ..observe.engine import engine_html
 
         return engine_html(self, None if self.closed else backend_of(self))
 
@@ -144,7 +144,7 @@ def current_engine() -> Engine:
         if engine._thread is thread:
             return engine
     for engine in reversed(_open):
-        if engine._backend.turns.serves_a_future():
+        if engine._backend.sync_order.serves_a_future():
             return engine
     with _opening_default:
         return _open[-1] if _open else Engine()

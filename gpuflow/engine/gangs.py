@@ -12,17 +12,17 @@ from typing import Any
 import dask.config
 from dask.utils import parse_bytes
 
-from gpuflow_workers.errors import InputError, described
-from gpuflow_workers.execution.checkpoints import Schedule
-from gpuflow_workers.execution.frame import Piece
-from gpuflow_workers.ir import Partition, Var
+from gpuflow_workers.contract.errors import InputError, described
+from gpuflow_workers.contract.ir import Partition, Var
+from gpuflow_workers.contract.plan import Plan
+from gpuflow_workers.contract.splits import Split
 from gpuflow_workers.jobs.prepare import Wanted, prepare
 from gpuflow_workers.jobs.run import run
-from gpuflow_workers.lru import Recent
-from gpuflow_workers.plan import Plan
-from gpuflow_workers.settings import whole_number
-from gpuflow_workers.splits import Split
-from gpuflow_workers.storage.store import Job
+from gpuflow_workers.runtime.checkpoints import Schedule
+from gpuflow_workers.runtime.frame import Piece
+from gpuflow_workers.runtime.store import Job
+from gpuflow_workers.support.lru import LRUCache
+from gpuflow_workers.support.settings import whole_number
 
 from ..compiler import compile_program
 from ..compiler.report import Report
@@ -33,9 +33,9 @@ from ..lines import raising_line
 from .backend import Backend, Output
 from .data import Chunked, MatrixData, Placement, Prepared, Resident, Token, as_declared
 from .pieces import divided, joined
+from .port_threads import PortThreads
 from .ports import Sink, Source, open_ports
-from .pumps import Pumps
-from .titles import EndedJob, is_aftermath, note_end, printable, title_of
+from .titles import EndedJob, note_end, only_fetches_results, printable, title_of
 
 KEPT_PLANS = 128
 
@@ -54,14 +54,14 @@ class GangBackend(Backend):
         self.stripes = (
             None if stripes is None else whole_number("gpuflow.transfer-streams", stripes, most=64)
         )
-        self._plans: Recent[Any] = Recent(KEPT_PLANS)
+        self._plans: LRUCache[Any] = LRUCache(KEPT_PLANS)
         self._latest = _Latest()
         self._job_numbers = count(uuid.uuid4().int)
         self._interrupted: dict[Title, str] | None = None
         """During work that a loss would repeat, its failed gangs, for the repeats to resume."""
 
     @abstractmethod
-    def launch(self, jobs: Sequence[Job], pumps: Pumps | None = None) -> list[Any]: ...
+    def launch(self, jobs: Sequence[Job], port_threads: PortThreads | None = None) -> list[Any]: ...
 
     @abstractmethod
     def _tell_board(self, news: str, **details: Any) -> None:
@@ -80,7 +80,7 @@ class GangBackend(Backend):
                 self._interrupted[title] = name
             raise
         finally:
-            if not is_aftermath(title):
+            if not only_fetches_results(title):
                 self._latest.job = name
                 note_end(EndedJob(name, partial(self._fail, name)))
 
@@ -97,7 +97,7 @@ class GangBackend(Backend):
     def partition(self, matrix: MatrixData) -> Partition:
         if (prepared := matrix.prepared) and prepared.token.holders == self.holders:
             return prepared.partition
-        return self.persevere(lambda: self._prepared(matrix).partition, lambda: [matrix])
+        return self.retry_on_loss(lambda: self._prepared(matrix).partition, lambda: [matrix])
 
     def _prepared(self, matrix: MatrixData) -> Prepared:
         if not (matrix.prepared and matrix.prepared.token.holders == self.holders):
@@ -128,8 +128,8 @@ class GangBackend(Backend):
 
     def run(self, program: Program, inputs: Sequence[Any], fetch: set[int]) -> list[Output]:
         plan = self._plan(program, inputs)
-        pumps = Pumps(self, plan, open_ports(inputs) if plan.ports else {})
-        return self._execute(plan, len(program.outputs), inputs, fetch, pumps)
+        port_threads = PortThreads(self, plan, open_ports(inputs) if plan.ports else {})
+        return self._execute(plan, len(program.outputs), inputs, fetch, port_threads)
 
     def _execute(
         self,
@@ -137,7 +137,7 @@ class GangBackend(Backend):
         outputs: int,
         inputs: Sequence[Any],
         fetch: set[int],
-        pumps: Pumps,
+        port_threads: PortThreads,
         schedule: Schedule | None = None,
     ) -> list[Output]:
         """The plan may have one more output, the status of its checks."""
@@ -154,7 +154,7 @@ class GangBackend(Backend):
             Job(run, (plan, keys, schedule, in_pieces if rank else wanted, *given))
             for rank, given in enumerate(self._shares(plan, inputs))
         ]
-        outcomes = self._served(jobs, pumps)
+        outcomes = self._served(jobs, port_threads)
         values = {p: piece.values for p, piece in outcomes[0].items()}
         for p in in_pieces:
             values[p] = joined([outcome[p] for outcome in outcomes], plan.outputs[p])
@@ -162,17 +162,17 @@ class GangBackend(Backend):
             raise CheckFailed(int(code))
         return [(kept.get(p) or values[p].copy(), values.get(p)) for p in range(outputs)]
 
-    def _served(self, jobs: Sequence[Job], pumps: Pumps) -> list[dict[int, Piece]]:
+    def _served(self, jobs: Sequence[Job], port_threads: PortThreads) -> list[dict[int, Piece]]:
         try:
-            outcomes = self.launch(jobs, pumps)
+            outcomes = self.launch(jobs, port_threads)
         except BaseException as error:
             try:
-                pumps.raise_cause_of(error)
+                port_threads.raise_cause_of(error)
             except BaseException as cause:
                 self.fail(cause)
                 raise
             raise
-        pumps.finish()
+        port_threads.finish()
         return outcomes
 
     def _shares(self, plan: Plan, inputs: Sequence[Any]) -> list[list[Any]]:

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from scipy.sparse import issparse
 
-from gpuflow_workers.calls import Call
-from gpuflow_workers.ir import Var
+from gpuflow_workers.contract.ir import Var
+from gpuflow_workers.contract.ops.calls import Call
 
 from ..compiler.resume import sliced
 from ..ir.program import Loop, Program

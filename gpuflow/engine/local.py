@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
+from gpuflow_workers.contract.errors import Aborted, Error
+from gpuflow_workers.contract.ir import Var
 from gpuflow_workers.devices.local import cpu_threads
-from gpuflow_workers.errors import Aborted, Error
-from gpuflow_workers.execution.frame import unflatten
-from gpuflow_workers.gang import Gang
-from gpuflow_workers.ir import Var
-from gpuflow_workers.runtime import Runtime
-from gpuflow_workers.storage.store import Job
+from gpuflow_workers.runtime.frame import unflatten
+from gpuflow_workers.runtime.store import Job
+from gpuflow_workers.runtime.worker import Runtime
+from gpuflow_workers.transports.gang import Gang
 from gpuflow_workers.transports.solo import SoloTransport
 
 from ..dashboard.board import Board
 from .data import Resident
 from .gangs import GangBackend
-from .pumps import Pumps
+from .port_threads import PortThreads
 
 
 class LocalBackend(GangBackend):
@@ -33,7 +33,7 @@ class LocalBackend(GangBackend):
         self._running: tuple[Gang, ...] = ()
         """There are several while a host call uses this engine."""
 
-    def launch(self, jobs: Sequence[Job], pumps: Pumps | None = None) -> list[Any]:
+    def launch(self, jobs: Sequence[Job], port_threads: PortThreads | None = None) -> list[Any]:
         with self._runtime.device.lock, self._recorded(jobs[0]) as (name, title):
             gang, board = Gang(name=name, title=title.shown), self._board
             outer, ending = self._running, "done"
@@ -43,7 +43,7 @@ class LocalBackend(GangBackend):
             board.start(name)
             try:
                 self._running = (*outer, gang)
-                return [self._perform(jobs[0], gang, pumps)]
+                return [self._perform(jobs[0], gang, port_threads)]
             except BaseException as error:
                 is_stopped = isinstance(error, Aborted | KeyboardInterrupt)
                 ending = "cancelled" if is_stopped else "failed"
@@ -53,14 +53,14 @@ class LocalBackend(GangBackend):
                 self._note(gang)
                 board.end(name, ending)
 
-    def _perform(self, job: Job, gang: Gang, pumps: Pumps | None) -> Any:
+    def _perform(self, job: Job, gang: Gang, port_threads: PortThreads | None) -> Any:
         inbox = gang.inbox
-        self.turns.on_cancel(partial(inbox.abort, Aborted("the sync point was cancelled")))
+        self.sync_order.on_cancel(partial(inbox.abort, Aborted("the sync point was cancelled")))
         try:
-            if pumps:
+            if port_threads:
                 stop = partial(inbox.abort, Error("a feed or a tap failed"))
                 device = self._runtime.device
-                pumps.start(lambda requests: [inbox.serve(*requests[0])], stop, device)
+                port_threads.start(lambda requests: [inbox.serve(*requests[0])], stop, device)
             return self._runtime.perform(job, gang, self._transport)
         finally:
             inbox.publish(None)

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from gpuflow_workers.execution.frame import Piece
-from gpuflow_workers.ir import Var
+from gpuflow_workers.contract.ir import Var
+from gpuflow_workers.runtime.frame import Piece
 
 
 def divided(whole: Any, var: Var, ranks: int) -> list[Any]:

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from gpuflow_workers.contract.errors import Error, InputError
+from gpuflow_workers.contract.host_calls import conformed
 from gpuflow_workers.devices.local import is_cupy
-from gpuflow_workers.errors import Error, InputError
-from gpuflow_workers.execution.host_calls import conformed
 
 from ..closures import Closure, copied, inputs_of
 

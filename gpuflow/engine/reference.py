@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from gpuflow_workers.gang import Gang
-from gpuflow_workers.ir import Partition
-from gpuflow_workers.splits import Split
-from gpuflow_workers.storage.store import Job, Rank, Store
+from gpuflow_workers.contract.ir import Partition
+from gpuflow_workers.contract.splits import Split
+from gpuflow_workers.runtime.store import Job, Rank, Store
+from gpuflow_workers.transports.gang import Gang
 
 from ..ir.interpreter import interpret
 from ..ir.outline import Entry
@@ -37,7 +37,7 @@ class ReferenceBackend(Backend):
     def run(self, program: Program, inputs: Sequence[Any], fetch: set[int]) -> list[Output]:
         ports = open_ports(inputs)
         given = [ports.get(at, self._on_host(x)) for at, x in enumerate(inputs)]
-        values = interpret(program, given, self.turns.raise_if_cancelled)
+        values = interpret(program, given, self.sync_order.raise_if_cancelled)
         return [(x, x.copy() if position in fetch else None) for position, x in enumerate(values)]
 
     def _on_host(self, given: Any) -> Any:

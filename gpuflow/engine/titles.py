@@ -8,9 +8,9 @@ from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import Any, NamedTuple
 
-from gpuflow_workers.errors import InputError
-from gpuflow_workers.storage.store import Job
-from gpuflow_workers.urls import redact
+from gpuflow_workers.contract.errors import InputError
+from gpuflow_workers.runtime.store import Job
+from gpuflow_workers.support.urls import redact
 
 from ..dashboard.board import KEPT_JOBS
 from ..dashboard.jobs import Title
@@ -113,7 +113,7 @@ def title_of(work: Job) -> Title:
     return Title(_name.get(), kind, printable(_line.get() or user_line()))
 
 
-def is_aftermath(title: Title) -> bool:
+def only_fetches_results(title: Title) -> bool:
     """Whether it only fetches what an algorithm's loops have found."""
     return title.kind == "sync" and bool(_algorithm.get())
 

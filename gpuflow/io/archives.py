@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import PurePosixPath
 from typing import IO, Any, NamedTuple
 
-from gpuflow.io.limits import require_fits
+from .limits import require_fits
 
 MOST_MEMBERS = 10_000
 _LARGEST_READ = 2**24

@@ -8,8 +8,8 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from gpuflow.io.contents import BINARY_COPIES
-from gpuflow.io.limits import require_fits
+from .contents import BINARY_COPIES
+from .limits import require_fits
 
 
 def check_npy(stream: IO[bytes], size: float = math.inf) -> int:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from gpuflow.io.files import LineError, flags
-from gpuflow.io.layout import MOST_TITLES
-from gpuflow.io.spelling import is_label, is_number
+from .files import LineError, flags
+from .layout import MOST_TITLES
+from .spelling import is_label, is_number
 
 Column = str | int | None
 Chosen = dict[str, str | int]

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from fsspec.utils import read_block
 
-from gpuflow.io.formats import BINARY, format_of
-from gpuflow.io.limits import require_fits
-from gpuflow.io.storage import CHUNK, File, read_up_to
+from .formats import BINARY, format_of
+from .limits import require_fits
+from .storage import CHUNK, File, read_up_to
 
 # The memory that parsing takes for a byte of the file, and for a line of text.
 BINARY_COPIES, TEXT_COPIES, BYTES_PER_LINE = 3, 5, 48

@@ -3,8 +3,8 @@
 import re
 from typing import NamedTuple
 
-from gpuflow.io.formats import not_read
-from gpuflow.io.limits import require_shape
+from .formats import not_read
+from .limits import require_shape
 
 _COMMENTS = re.compile(r"(?:[ \t]*[%#].*\n|[ \t,;]*\n)*+")
 _KONECT = re.compile(r"(?m)^[ \t]*%[ \t]*(sym|asym|bip)(?:[ \t]+([a-z]+))?[ \t,;]*$")

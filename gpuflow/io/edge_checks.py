@@ -8,13 +8,13 @@ import pandas as pd
 from dask import delayed
 from dask.delayed import Delayed
 
-from gpuflow.io import parts
-from gpuflow.io.edge_text import TextReader
-from gpuflow.io.files import LineError, flags, naming
-from gpuflow.io.numbering import Numbering
-from gpuflow.io.parts import Part, Reader, Summary
-from gpuflow.io.storage import File
-from gpuflow.io.tasks import Scheduler, attempt, compute
+from . import parts
+from .edge_text import TextReader
+from .files import LineError, flags, naming
+from .numbering import Numbering
+from .parts import Part, Reader, Summary
+from .storage import File
+from .tasks import Scheduler, attempt, compute
 
 
 class Held(NamedTuple):

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from gpuflow.io import parts
-from gpuflow.io.columns import Chosen
-from gpuflow.io.contents import Span, blocks_of, read_lines
-from gpuflow.io.declarations import Dimacs
-from gpuflow.io.files import decode, error_at, flags
-from gpuflow.io.parts import Notes, Part, Summary
-from gpuflow.io.storage import File
+from . import parts
+from .columns import Chosen
+from .contents import Span, blocks_of, read_lines
+from .declarations import Dimacs
+from .files import decode, error_at, flags
+from .parts import Notes, Part, Summary
+from .storage import File
 
 _ENDS = r"[ \t]+[0-9]{1,18}[ \t]+[0-9]{1,18}"
 _FIELDS: list[tuple[str, type]] = [

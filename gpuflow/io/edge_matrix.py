@@ -7,14 +7,14 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from gpuflow.io import matrices
-from gpuflow.io.columns import Chosen
-from gpuflow.io.contents import Span
-from gpuflow.io.files import decode, flags, line_at
-from gpuflow.io.formats import Format
-from gpuflow.io.limits import require_shape
-from gpuflow.io.parts import Notes, Part
-from gpuflow.io.storage import File
+from . import matrices
+from .columns import Chosen
+from .contents import Span
+from .files import decode, flags, line_at
+from .formats import Format
+from .limits import require_shape
+from .parts import Notes, Part
+from .storage import File
 
 
 @dataclass(frozen=True)

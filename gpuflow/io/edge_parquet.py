@@ -9,13 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from gpuflow.io import columns, parts, spelling
-from gpuflow.io.columns import Choice, Chosen
-from gpuflow.io.contents import Span
-from gpuflow.io.files import LineError, flags
-from gpuflow.io.limits import require_fits
-from gpuflow.io.parts import Notes, Part
-from gpuflow.io.storage import File
+from . import columns, parts, spelling
+from .columns import Choice, Chosen
+from .contents import Span
+from .files import LineError, flags
+from .limits import require_fits
+from .parts import Notes, Part
+from .storage import File
 
 BYTES_PER_ROW = 16
 """Two ids. The size in the file says little, since runs and dictionaries shrink it."""

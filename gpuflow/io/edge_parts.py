@@ -10,7 +10,10 @@ from dask import delayed
 from dask.delayed import Delayed
 from dask.utils import parse_bytes
 
-from gpuflow.io import (
+from gpuflow_workers.contract.errors import InputError
+from gpuflow_workers.support.urls import redact
+
+from . import (
     archives,
     declarations,
     edge_checks,
@@ -22,20 +25,18 @@ from gpuflow.io import (
     listing,
     parts,
 )
-from gpuflow.io.columns import Chosen, Column
-from gpuflow.io.contents import Span
-from gpuflow.io.edge_checks import Held, checked
-from gpuflow.io.edge_dimacs import DimacsReader
-from gpuflow.io.edge_text import TextReader
-from gpuflow.io.files import Location, decode, naming, whole_lines
-from gpuflow.io.formats import Format
-from gpuflow.io.layout import Layout, checked_layout
-from gpuflow.io.numbering import Numbering
-from gpuflow.io.parts import Reader
-from gpuflow.io.storage import File, locate
-from gpuflow.io.tasks import Scheduler, attempt, compute, persist
-from gpuflow_workers.errors import InputError
-from gpuflow_workers.urls import redact
+from .columns import Chosen, Column
+from .contents import Span
+from .edge_checks import Held, checked
+from .edge_dimacs import DimacsReader
+from .edge_text import TextReader
+from .files import Location, decode, naming, whole_lines
+from .formats import Format
+from .layout import Layout, checked_layout
+from .numbering import Numbering
+from .parts import Reader
+from .storage import File, locate
+from .tasks import Scheduler, attempt, compute, persist
 
 
 @dataclass(frozen=True)

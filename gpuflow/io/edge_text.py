@@ -11,15 +11,15 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from gpuflow.io import columns, declarations, formats, parts, spelling, tables
-from gpuflow.io.columns import Choice, Chosen
-from gpuflow.io.contents import Span, blocks_of, read_lines
-from gpuflow.io.declarations import Declared
-from gpuflow.io.files import decode, whole_lines
-from gpuflow.io.layout import SPACES, Layout
-from gpuflow.io.parts import Notes, Part, Summary
-from gpuflow.io.storage import File
-from gpuflow.io.tables import Dialect, OnlyComments, OpenQuote, Table
+from . import columns, declarations, formats, parts, spelling, tables
+from .columns import Choice, Chosen
+from .contents import Span, blocks_of, read_lines
+from .declarations import Declared
+from .files import decode, whole_lines
+from .layout import SPACES, Layout
+from .parts import Notes, Part, Summary
+from .storage import File
+from .tables import Dialect, OnlyComments, OpenQuote, Table
 
 HEAD_SIZES = (formats.START, 2**18, 2**20, 2**23, 2**26)
 """Tried in turn. The last keeps a stray quote from pulling in a huge file."""

@@ -1,4 +1,4 @@
-"""Turns a file's bytes into text, and words whatever goes wrong with them."""
+"""SyncOrder a file's bytes into text, and words whatever goes wrong with them."""
 
 import io
 import os
@@ -6,8 +6,8 @@ import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gpuflow_workers.errors import InputError
-from gpuflow_workers.urls import Redacted, redact
+from gpuflow_workers.contract.errors import InputError
+from gpuflow_workers.support.urls import Redacted, redact
 
 Location = str | os.PathLike[str]
 

@@ -11,10 +11,11 @@ import numpy as np
 import scipy.io
 from scipy import sparse
 
-from gpuflow.io.files import decode
-from gpuflow.io.formats import not_read
-from gpuflow.io.limits import require_shape
-from gpuflow_workers.blocks.canonical import check_indices
+from gpuflow_workers.contract.canonical import check_indices
+
+from .files import decode
+from .formats import not_read
+from .limits import require_shape
 
 
 def parse(data: bytes) -> tuple[str, sparse.sparray]:

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from itertools import islice
 from typing import NamedTuple
 
-from gpuflow.io.files import LineError, flags
-from gpuflow.io.spelling import is_label, is_number
-from gpuflow_workers.errors import InputError
+from gpuflow_workers.contract.errors import InputError
+
+from .files import LineError, flags
+from .spelling import is_label, is_number
 
 SPACES = r"\s+"
 MOST_TITLES = 20

@@ -1,6 +1,6 @@
 """Refuses what a file claims before the memory for it is taken."""
 
-from gpuflow_workers.splits import MOST_ROWS
+from gpuflow_workers.contract.splits import MOST_ROWS
 
 BYTES_PER_ROW = 96
 """Or per column: the pointers of a matrix and its transpose, and the vectors of a solve."""

@@ -1,4 +1,4 @@
-"""Turns a path, URL, glob or folder into the files that a worker finds there."""
+"""SyncOrder a path, URL, glob or folder into the files that a worker finds there."""
 
 import glob
 import os
@@ -15,11 +15,12 @@ from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import glob_translate
 
-from gpuflow.io import systems
-from gpuflow.io.files import cause
-from gpuflow.io.storage import File
-from gpuflow_workers import urls
-from gpuflow_workers.urls import Redacted
+from gpuflow_workers.support import urls
+from gpuflow_workers.support.urls import Redacted
+
+from . import systems
+from .files import cause
+from .storage import File
 
 # These are names such as _SUCCESS and .part-0.crc, and the objects that mark folders in a store.
 # As in Spark, a folder such as _day=1 is a partition all the same.

@@ -14,8 +14,8 @@ import numpy as np
 import scipy.io
 from scipy import sparse
 
-from gpuflow.io.files import decode, line_at, whole_lines
-from gpuflow.io.limits import require_fits, require_shape
+from .files import decode, line_at, whole_lines
+from .limits import require_fits, require_shape
 
 INDEX = r"\+?[0-9]+"
 INTEGER = r"[-+]?[0-9]+"

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from gpuflow.io.contents import BINARY_COPIES
-from gpuflow.io.limits import require_fits
-from gpuflow_workers.blocks.canonical import check_indices
+from gpuflow_workers.contract.canonical import check_indices
+
+from .contents import BINARY_COPIES
+from .limits import require_fits
 
 _HEADER, _COMPRESSED = 128, 15
 _GROWTH = 16

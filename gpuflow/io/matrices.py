@@ -8,13 +8,14 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from gpuflow.io import archives, arrays, harwell_boeing, market, matlab
-from gpuflow.io.contents import read_whole
-from gpuflow.io.files import Location, cause, naming
-from gpuflow.io.formats import Format, format_of
-from gpuflow.io.limits import require_shape
-from gpuflow.io.storage import File, locate
-from gpuflow_workers.blocks.canonical import check_indices
+from gpuflow_workers.contract.canonical import check_indices
+
+from . import archives, arrays, harwell_boeing, market, matlab
+from .contents import read_whole
+from .files import Location, cause, naming
+from .formats import Format, format_of
+from .limits import require_shape
+from .storage import File, locate
 
 
 class Loaded(NamedTuple):

@@ -14,7 +14,7 @@ from dask import delayed
 from dask.delayed import Delayed
 from scipy import sparse
 
-from gpuflow.io.tasks import Scheduler, compute, persist
+from .tasks import Scheduler, compute, persist
 
 SAMPLES_PER_RANGE = 16
 

@@ -15,9 +15,9 @@ import numpy as np
 import scipy.io
 from numpy.typing import ArrayLike
 
-from gpuflow.io import listing
-from gpuflow.io.files import Location, cause, naming
-from gpuflow.io.storage import locate
+from . import listing
+from .files import Location, cause, naming
+from .storage import locate
 
 
 def check_output(path: Location, endings: tuple[str, ...] = (".npy", ".mtx", ".csv")) -> None:

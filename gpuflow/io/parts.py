@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from gpuflow.io import spelling
-from gpuflow.io.columns import Choice
-from gpuflow.io.contents import Span
-from gpuflow.io.files import LineError
-from gpuflow.io.storage import File
+from . import spelling
+from .columns import Choice
+from .contents import Span
+from .files import LineError
+from .storage import File
 
 ROLES = ("source", "target")
 TEXT = "string[pyarrow]"  # Sorts as Python's strings do, but faster, and is cheap to send.

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gpuflow.io.files import LineError
+from .files import LineError
 
 if TYPE_CHECKING:
     import pandas as pd

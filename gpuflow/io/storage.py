@@ -11,12 +11,13 @@ from typing import IO, Any
 import fsspec
 from fsspec.compression import compr
 
-from gpuflow.io import archives, systems
-from gpuflow.io.archives import Member
-from gpuflow.io.files import Location, cause, naming
-from gpuflow.io.limits import require_fits
-from gpuflow.io.systems import Address
-from gpuflow_workers.urls import Redacted
+from gpuflow_workers.support.urls import Redacted
+
+from . import archives, systems
+from .archives import Member
+from .files import Location, cause, naming
+from .limits import require_fits
+from .systems import Address
 
 CHUNK = 2**20
 # A name says little: a URL may have none, and a server may unpack a .gz or pack a .csv.

@@ -13,9 +13,10 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem, make_path_posix
 from fsspec.registry import known_implementations
 
-from gpuflow.io.files import Location
-from gpuflow_workers import urls
-from gpuflow_workers.urls import Redacted
+from gpuflow_workers.support import urls
+from gpuflow_workers.support.urls import Redacted
+
+from .files import Location
 
 _CACHES = ("simplecache", "filecache", "blockcache", "cached")
 

@@ -7,15 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from gpuflow.io.files import LineError, decode, error_at, flags
-from gpuflow.io.layout import (
-    SPACES,
-    IsHeader,
-    LateHeader,
-    Layout,
-    count_title_lines,
-    find_separator,
-)
+from .files import LineError, decode, error_at, flags
+from .layout import SPACES, IsHeader, LateHeader, Layout, count_title_lines, find_separator
 
 # A spreadsheet error such as #REF! and a URL escape such as %C3 only look like comments.
 MARK = r"[ \t]*(?:#|%(?![0-9A-F]{2}))"

@@ -9,8 +9,8 @@ import dask
 from dask.delayed import Delayed
 from distributed import Client
 
-from gpuflow.engine.backend import Backend
-from gpuflow.io.files import LineError, cause
+from ..engine.backend import Backend
+from .files import LineError, cause
 
 Scheduler: TypeAlias = Backend | Client | str
 """An engine's back end waits for its Dask client's tasks, and ends the wait if the workers go."""

@@ -8,13 +8,13 @@ from functools import partial
 import numpy as np
 from scipy import sparse
 
-from gpuflow.io import archives, arrays, market, matlab
-from gpuflow.io.contents import read_whole
-from gpuflow.io.files import Location, decode, flags, naming, whole_lines
-from gpuflow.io.formats import Format, format_of
-from gpuflow.io.layout import Layout, checked_layout
-from gpuflow.io.matrices import to_csr
-from gpuflow.io.storage import locate
+from . import archives, arrays, market, matlab
+from .contents import read_whole
+from .files import Location, decode, flags, naming, whole_lines
+from .formats import Format, format_of
+from .layout import Layout, checked_layout
+from .matrices import to_csr
+from .storage import locate
 
 _LOADERS: dict[Format, Callable[[bytes], np.ndarray | sparse.sparray]] = {
     Format.NPY: arrays.load_npy,
@@ -87,7 +87,7 @@ def _check_shape(shape: tuple[int, ...], advice: str = "") -> None:
 
 
 def _parse_text(data: bytes, column: int | str | None, layout: Layout) -> np.ndarray:
-    from gpuflow.io import columns, spelling, tables  # They load pandas, unlike the other formats.
+    from . import columns, spelling, tables  # They load pandas, unlike the other formats.
 
     chosen = {} if column is None else {"column": column}
     table = tables.Table(data, layout, partial(columns.holds_names, chosen)).cells()

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from gpuflow_workers.calls import Consume, Feed, Host, Launch, MapBlocks, Tap, as_seen
+from gpuflow_workers.contract.host_calls import call_on_blocks, call_on_host
+from gpuflow_workers.contract.ir import Equation
+from gpuflow_workers.contract.ops.calls import Consume, Feed, Host, Launch, MapBlocks, Tap, as_seen
 from gpuflow_workers.devices.local import is_cupy
-from gpuflow_workers.execution.host_calls import call_on_blocks, call_on_host
-from gpuflow_workers.ir import Equation
-from gpuflow_workers.kernels.units import never_ends
+from gpuflow_workers.language.units import never_ends
 
 from ..kernels.unit import Unit
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gpuflow_workers.ir import Equation, Map, Product, Put, Reduce, Take, Var
+from gpuflow_workers.contract.ir import Equation, Map, Product, Put, Reduce, Take, Var
 
 from .printer import Printer
 from .program import Loop, Program

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuflow_workers.calls import Call, Launch
-from gpuflow_workers.ir import (
+from gpuflow_workers.contract.ir import (
     Axes,
     Const,
     Equation,
@@ -19,6 +18,7 @@ from gpuflow_workers.ir import (
     Shift,
     Take,
 )
+from gpuflow_workers.contract.ops.calls import Call, Launch
 
 from .calls import interpret_call
 from .program import Check, CheckFailed, Loop, Program, Resplit

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from string import ascii_lowercase
 
-from gpuflow_workers.calls import Launch
-from gpuflow_workers.ir import Const, Equation, Map, Product, Put, Reduce, Shift, Take, Var
+from gpuflow_workers.contract.ir import Const, Equation, Map, Product, Put, Reduce, Shift, Take, Var
+from gpuflow_workers.contract.ops.calls import Launch
 
 from .outline import Entry, Kind
 from .program import Loop, Program

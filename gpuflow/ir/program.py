@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from gpuflow_workers.calls import Feed, Tap
-from gpuflow_workers.ir import Equation, Op, Var
-from gpuflow_workers.splits import Split
+from gpuflow_workers.contract.ir import Equation, Op, Var
+from gpuflow_workers.contract.ops.calls import Feed, Tap
+from gpuflow_workers.contract.splits import Split
 
 
 @dataclass(frozen=True)

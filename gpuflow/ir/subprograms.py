@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
-from gpuflow_workers.ir import Equation, Op, Var
+from gpuflow_workers.contract.ir import Equation, Op, Var
 
 from .program import Program
 

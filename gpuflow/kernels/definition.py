@@ -6,8 +6,8 @@ import inspect
 from dataclasses import dataclass
 from types import FunctionType
 
-from gpuflow_workers.errors import InputError
-from gpuflow_workers.kernels.ir import Line
+from gpuflow_workers.contract.errors import InputError
+from gpuflow_workers.language.ir import Line
 
 MISSING = object()
 

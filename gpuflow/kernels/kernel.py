@@ -5,8 +5,8 @@ from functools import cache, partial, update_wrapper
 from types import CellType, FunctionType
 from typing import Any, overload
 
-from gpuflow_workers.kernels.ir import Function
-from gpuflow_workers.merger import Member
+from gpuflow_workers.language.ir import Function
+from gpuflow_workers.parts.merger import Member
 
 from .definition import look_up, read_definition
 from .draws import define_next_uniform

@@ -6,9 +6,9 @@ from typing import Protocol
 
 import numpy as np
 
-from gpuflow_workers.errors import InputError
-from gpuflow_workers.kernels import ir, library
-from gpuflow_workers.kernels.types import INT, scalar_type
+from gpuflow_workers.contract.errors import InputError
+from gpuflow_workers.language import ir, library
+from gpuflow_workers.language.types import INT, scalar_type
 
 from .definition import MISSING, Definition
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpuflow_workers.errors import InputError
-from gpuflow_workers.seeds import PROCESS
+from gpuflow_workers.contract.errors import InputError
+from gpuflow_workers.support.seeds import PROCESS
 
 from .kernel import random_kernel
 

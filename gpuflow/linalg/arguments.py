@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from gpuflow_workers.contract.errors import InputError
 from gpuflow_workers.devices.local import is_cupy
-from gpuflow_workers.errors import InputError
 
+from ..array.array import Array, as_value
+from ..array.hosts import is_lazy
+from ..array.loops import MOST_STEPS
+from ..array.sync import check, persist, sync_in, sync_out
 from ..engine.engine import current_backend
 from ..engine.titles import algorithm
-from ..graph.array import Array, as_value
-from ..graph.hosts import is_lazy
-from ..graph.loops import MOST_STEPS
-from ..graph.matrix import Matrix
-from ..graph.sync import check, persist, sync_in, sync_out
-from ..graph.tracing import current_trace
+from ..sparse.matrix import Matrix
+from ..trace.tracing import current_trace
 from .info import TracedInfo, info_of, outcome
 from .operators import Operator
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..graph.creation import arange
+from ..array.creation import arange
 from .system import dot, norm
 
 

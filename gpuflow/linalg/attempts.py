@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from gpuflow_workers.errors import InputError
+from gpuflow_workers.contract.errors import InputError
 
-from ..graph.tracing import current_trace, deferred
+from ..trace.tracing import current_trace, deferred
 from .arguments import concluded, delivered, with_info
 from .bicgstab import bicgstab
 from .cg import cg

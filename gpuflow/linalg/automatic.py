@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from gpuflow_workers.errors import InputError, NotConverged
+from gpuflow_workers.contract.errors import InputError, NotConverged
 
-from ..graph.array import Array
-from ..graph.evaluate import checkpointed
-from ..graph.hosts import is_lazy
-from ..graph.sync import check, persist
-from ..graph.tracing import current_trace
+from ..array.array import Array
+from ..array.hosts import is_lazy
+from ..array.sync import check, persist
+from ..trace.evaluate import checkpointed
+from ..trace.tracing import current_trace
 from .arguments import delivered, require_at_least_zero, vector, whole
 from .attempts import METHODS, Problem, Result
 from .info import Info

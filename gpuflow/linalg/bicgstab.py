@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..graph.loops import loop
+from ..array.loops import loop
 from .info import BREAKDOWN, NAN, RUNNING
 from .krylov import Given, run, solver_of
 from .system import Attempt, System, Valley, dot, norm, ratio

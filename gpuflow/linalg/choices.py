@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from gpuflow_workers.errors import InputError
+from gpuflow_workers.contract.errors import InputError
 
 from ..engine.engine import current_engine
 from .operators import Operator

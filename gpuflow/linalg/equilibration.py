@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from ..graph.creation import zeros
-from ..graph.loops import loop
-from ..graph.matrix import Matrix, as_sparse, diags, of_sparse
-from ..graph.sync import persist
-from ..graph.tracing import deferred
+from ..array.creation import zeros
+from ..array.loops import loop
+from ..array.sync import persist
+from ..sparse.matrix import Matrix, as_sparse, diags, of_sparse
+from ..trace.tracing import deferred
 from .cg import conjugate_gradients
 from .magnitudes import inverse, spread
 from .system import norm

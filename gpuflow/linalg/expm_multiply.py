@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from scipy.sparse import issparse
 
-from gpuflow_workers.errors import InputError
+from gpuflow_workers.contract.errors import InputError
 
-from ..graph.array import Array
-from ..graph.loops import loop
-from ..graph.sync import sync_in
-from ..graph.tracing import current_trace, deferred
+from ..array.array import Array
+from ..array.loops import loop
+from ..array.sync import sync_in
+from ..trace.tracing import current_trace, deferred
 from .arguments import delivered, finite, refuse, require_callable, whole
 from .operators import as_square, product_dtype
 from .taylor import Exponential

@@ -5,13 +5,12 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ..graph.array import Array
-from ..graph.creation import random, zeros
-from ..graph.evaluate import checkpointed
-from ..graph.matrix import Matrix, is_traced
-from ..graph.memo import traced_once
-from ..graph.sync import known, persist
-from ..graph.tracing import current_trace, deferred, outside_loops
+from ..array.array import Array
+from ..array.creation import random, zeros
+from ..array.sync import known, persist
+from ..sparse.matrix import Matrix, is_traced
+from ..trace.evaluate import checkpointed
+from ..trace.tracing import current_trace, deferred, outside_loops
 from .arguments import with_info
 from .info import CONVERGED
 from .least_squares import LeastSquares
@@ -20,6 +19,7 @@ from .magnitudes import PROBES, inverse, length, row_sizes, scaled, spread, time
 from .operators import Operator, as_operator, inexact
 from .refinement import InUsersUnits
 from .system import ratio
+from .trace_cache import traced_once
 from .watcher import Watcher
 
 _MOST_TERMS = 30

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuflow_workers.errors import InputError
+from gpuflow_workers.contract.errors import InputError
 
-from ..graph.creation import arange
-from ..graph.loops import MOST_STEPS, loop
-from ..graph.ports import tap
-from ..graph.sync import on_host
+from ..array.creation import arange
+from ..array.loops import MOST_STEPS, loop
+from ..array.ports import tap
+from ..array.sync import on_host
 from . import arnoldi
 from .arguments import require_callable, whole
 from .info import RUNNING, STAGNATION

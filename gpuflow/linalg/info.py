@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..graph.array import Array, as_value
+from ..array.array import Array, as_value
 
 
 class Reason(IntEnum):

@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..graph.array import Array
-from ..graph.build import scalar
-from ..graph.matrix import Matrix
-from ..graph.memo import traced_once
+from ..array.array import Array
+from ..sparse.matrix import Matrix
+from ..trace.build import scalar
 from .arguments import SWEEPS, require_at_least_zero, step_limit, with_info
 from .info import ADVICE_WITH_M
 from .operators import for_one_solve
 from .preconditioners.jacobi import built_early
 from .system import Method, System, solved
+from .trace_cache import traced_once
 
 
 class Given(NamedTuple):

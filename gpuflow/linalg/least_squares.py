@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuflow_workers.errors import InputError
+from gpuflow_workers.contract.errors import InputError
 
-from ..graph.array import Array
-from ..graph.creation import random
-from ..graph.sync import sync_in
+from ..array.array import Array
+from ..array.creation import random
+from ..array.sync import sync_in
 from .arguments import setting, unit_scale, vector
 from .operators import as_operator, product_dtype, require_two_axes
 from .system import norm

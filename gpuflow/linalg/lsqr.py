@@ -6,18 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..graph.gauges import gauge
-from ..graph.loops import loop
-from ..graph.sync import sync_in
-from ..graph.tracing import current_trace, deferred
-from .arguments import (
-    concluded,
-    delivered,
-    refuse,
-    require_at_least_zero,
-    setting,
-    step_limit,
-)
+from ..array.gauges import gauge
+from ..array.loops import loop
+from ..array.sync import sync_in
+from ..trace.tracing import current_trace, deferred
+from .arguments import concluded, delivered, refuse, require_at_least_zero, setting, step_limit
 from .info import CONVERGED, MAXITER, NAN, RUNNING, STAGNATION
 from .least_squares import Fit, LeastSquares, Stacked, stacked_norm
 from .operators import for_one_solve

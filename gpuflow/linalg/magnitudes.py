@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from ..graph.creation import random, zeros
-from ..graph.loops import loop
-from ..graph.matrix import diags
-from ..graph.sync import sync_in
+from ..array.creation import random, zeros
+from ..array.loops import loop
+from ..array.sync import sync_in
+from ..sparse.matrix import diags
 from .arguments import unit_scale
 from .operators import Operator, as_operator, inexact
 from .preconditioners.jacobi import scaled_rows

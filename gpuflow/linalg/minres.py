@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuflow_workers.errors import InputError
+from gpuflow_workers.contract.errors import InputError
 
-from ..graph import sync
-from ..graph.creation import zeros
-from ..graph.loops import loop
-from ..graph.matrix import diags
+from ..array import sync
+from ..array.creation import zeros
+from ..array.loops import loop
+from ..sparse.matrix import diags
 from .arguments import refuse
 from .info import INDEFINITE, NAN, RUNNING
 from .krylov import Given, run

@@ -9,17 +9,17 @@ import numpy as np
 from numpy.typing import DTypeLike
 from scipy.sparse import issparse
 
-from gpuflow_workers.errors import InputError
-from gpuflow_workers.ir import Shape
+from gpuflow_workers.contract.errors import InputError
+from gpuflow_workers.contract.ir import Shape
 
-from ..graph.array import Array
-from ..graph.constructors import borrowed_csr, csr
-from ..graph.creation import random, zeros
-from ..graph.hosts import is_lazy
-from ..graph.matrix import Matrix
-from ..graph.sync import on_host, sync_in
-from ..graph.tracing import current_trace, deferred, tracing
+from ..array.array import Array
+from ..array.creation import random, zeros
+from ..array.hosts import is_lazy
+from ..array.sync import on_host, sync_in
 from ..lines import user_line
+from ..sparse.constructors import borrowed_csr, csr
+from ..sparse.matrix import Matrix
+from ..trace.tracing import current_trace, deferred, tracing
 
 Function = Callable[[Any], Any]
 

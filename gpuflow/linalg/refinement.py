@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..graph.loops import loop
-from ..graph.sync import persist, sync_out
-from ..graph.tracing import current_trace, deferred
+from ..array.loops import loop
+from ..array.sync import persist, sync_out
+from ..trace.tracing import current_trace, deferred
 from .arguments import setting
 from .info import CONVERGED, MAXITER, NAN, RUNNING, STAGNATION, ending_of
 from .magnitudes import PROBES, inverse, length, row_sizes, times

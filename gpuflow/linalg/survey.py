@@ -6,15 +6,15 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from ..graph.creation import zeros
-from ..graph.evaluate import checkpointed
-from ..graph.matrix import Matrix, diags, is_traced
-from ..graph.memo import traced_once
-from ..graph.sync import known, persist
-from ..graph.tracing import deferred, outside_loops
+from ..array.creation import zeros
+from ..array.sync import known, persist
+from ..sparse.matrix import Matrix, diags, is_traced
+from ..trace.evaluate import checkpointed
+from ..trace.tracing import deferred, outside_loops
 from .equilibration import equilibrations
 from .magnitudes import EVEN, PROBES, inverse, row_sizes, scaled, spread, unless_even
 from .operators import Operator, as_operator, inexact, is_hermitian, probe_symmetry
+from .trace_cache import traced_once
 
 _SWEEPS = 8
 _FITTED_SYMMETRY = 1e-9

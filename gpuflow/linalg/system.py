@@ -5,18 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuflow_workers.errors import InputError
+from gpuflow_workers.contract.errors import InputError
 
-from ..graph.gauges import gauge
-from ..graph.loops import loop
-from .arguments import (
-    SWEEPS,
-    require_at_least_zero,
-    setting,
-    step_limit,
-    unit_scale,
-    vector,
-)
+from ..array.gauges import gauge
+from ..array.loops import loop
+from .arguments import SWEEPS, require_at_least_zero, setting, step_limit, unit_scale, vector
 from .info import BREAKDOWN, CONVERGED, MAXITER, NAN, RUNNING, STAGNATION
 from .operators import as_square, product_dtype, require_two_axes
 from .preconditioners.names import as_preconditioner

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuflow_workers.errors import InputError
+from gpuflow_workers.contract.errors import InputError
 
-from ..graph.creation import random
-from ..graph.loops import MOST_STEPS, loop
-from ..graph.ports import tap
-from ..graph.sync import check, sync_in
+from ..array.creation import random
+from ..array.loops import MOST_STEPS, loop
+from ..array.ports import tap
+from ..array.sync import check, sync_in
 from .operators import Operator
 
 _MOST_TERMS = 55

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..graph.ports import tap
+from ..array.ports import tap
 from .arguments import require_watchers
 
 

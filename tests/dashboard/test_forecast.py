@@ -4,8 +4,8 @@ import pytest
 
 from gpuflow.dashboard import charts, words
 from gpuflow.dashboard.forecast import forecast, trend
-from gpuflow_workers.activity import Reading
-from gpuflow_workers.execution.timeline import waiting_share
+from gpuflow_workers.contract.activity import Reading
+from gpuflow_workers.runtime.timeline import waiting_share
 
 
 def falling(factor, **facts):

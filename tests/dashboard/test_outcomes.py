@@ -251,7 +251,7 @@ def test_a_bar_ends_as_its_work_did(engine):
 @on("cpu")
 def test_a_bar_says_when_the_scheduler_is_silent(engine, monkeypatch):
     screen, answer = io.StringIO(), threading.Event()
-    monkeypatch.setattr("gpuflow.bars.SILENT_SECONDS", 0.1)
+    monkeypatch.setattr("gpuflow.observe.progress.SILENT_SECONDS", 0.1)
     monkeypatch.setattr(engine._backend, "live_jobs", lambda ended: answer.wait() and [])
     with gf.progress(file=screen, leave=True):
         eventually(lambda: "no word from the scheduler for" in screen.getvalue(), screen.getvalue)

@@ -11,8 +11,8 @@ from scipy.sparse.linalg import cg as scipy_cg
 
 import gpuflow as gf
 from gpuflow.dashboard.board import KEPT_JOBS
-from gpuflow_workers.activity import MOST_POINTS
-from gpuflow_workers.execution.timeline import Sampler
+from gpuflow_workers.contract.activity import MOST_POINTS
+from gpuflow_workers.runtime.timeline import Sampler
 from gpuflow_workers.transports.shared import SharedTransport
 from tests.conftest import on, threaded_cluster
 from tests.engine.harm import eventually

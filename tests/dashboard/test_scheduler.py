@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import gpuflow as gf
 from gpuflow.dashboard.jobs import ENDINGS
-from gpuflow_workers.metrics import Metrics
+from gpuflow_workers.contract.metrics import Metrics
 from tests.conftest import cpu_cluster, threaded_cluster
 from tests.dashboard.test_record import ENDLESS, named, running
 from tests.engine.harm import eventually, kill, last_worker, once_iterating, one_warning
@@ -147,7 +147,7 @@ def test_the_page_stands_alone_on_a_scheduler_without_dasks_pages():
 @pytest.mark.alone
 def test_a_scheduler_that_has_forgotten_the_engine_is_named():
     def forget(dask_scheduler):
-        for name in ("gpuflow_roster", "gpuflow_place"):
+        for name in ("gpuflow_membership", "gpuflow_place"):
             del dask_scheduler.handlers[name]
 
     with threaded_cluster(1) as client, gf.Engine(client, device="cpu") as engine:

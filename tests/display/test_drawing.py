@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import gpuflow as gf
-from gpuflow.graph.display import diagram
-from gpuflow.graph.matrix import as_sparse
-from gpuflow.graph.sync import visualize
+from gpuflow.array.sync import visualize
+from gpuflow.observe import diagram
+from gpuflow.sparse.matrix import as_sparse
 from tests.conftest import on
 from tests.helpers import T, total
 

@@ -15,13 +15,13 @@ import pytest
 from scipy import sparse
 
 import gpuflow as gf
-from gpuflow.engine import patience
+from gpuflow.engine import summary_timeout
 from gpuflow.engine.engine import backend_of
-from gpuflow.graph.display import matrix as matrix_display
-from gpuflow.graph.matrix import as_sparse
-from gpuflow.graph.sparse import row_positions
-from gpuflow_workers.blocks import block
+from gpuflow.observe import matrix as matrix_display
+from gpuflow.sparse.matrix import as_sparse
+from gpuflow.sparse.patterns import row_positions
 from gpuflow_workers.jobs import sparsity
+from gpuflow_workers.sparse import block
 from tests.conftest import on, threaded_cluster
 from tests.helpers import T, explained, partition_of, random_matrix, total
 
@@ -30,7 +30,7 @@ MARKUP = '<img src="x">'
 
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
-    monkeypatch.setattr(patience, "PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(summary_timeout, "PATIENCE_SECONDS", 60)
 
 
 @pytest.fixture
@@ -189,7 +189,7 @@ def test_a_summary_does_not_wait_for_a_job(engine):
 def test_nor_for_another_engines_job(engine, client3, monkeypatch):
     A = gf.csr(T(50))
     with gf.Engine(client3, device="cpu"), running_a_job(), monkeypatch.context() as patch:
-        patch.setattr(patience, "PATIENCE_SECONDS", 0.2)
+        patch.setattr(summary_timeout, "PATIENCE_SECONDS", 0.2)
         assert "the workers are busy" in words(A._repr_html_())
     assert (A.to_scipy() != T(50)).nnz == 0
 
@@ -202,7 +202,7 @@ def test_lost_and_closed_values_still_have_summaries():
         with dask.config.set({"gpuflow.retries": 0}), gf.Engine(client, device="cpu") as frail:
             B, y = gf.csr(T(50)), gf.zeros(50, split=gf.split.Block()).persist()
             client.sync(client.cluster.workers[0].close)
-            assert backend_of(frail).crew.has_lost(within=30)
+            assert backend_of(frail).group.has_lost(within=30)
             assert "was lost" in words(B._repr_html_()) and "was lost" in words(y._repr_html_())
         assert re.search("148 entries .*No picture: .*lost", words(A._repr_html_()))
     for page in (A._repr_html_(), x._repr_html_(), engine._repr_html_()):
@@ -256,7 +256,7 @@ def test_a_notebook_gets_the_plan_once_with_the_words_of_its_text(engine, capsys
 
 
 def test_importing_gpuflow_imports_no_display():
-    script = "import gpuflow, sys; assert not {'gpuflow.display', 'graphviz'} & set(sys.modules)"
+    script = "import gpuflow, sys; assert not {'gpuflow.observe', 'graphviz'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
 
 

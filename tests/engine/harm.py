@@ -89,7 +89,7 @@ def doom(client, name, calls=1, choose=max):
 
 def doom_after_a_checkpoint(client, choose=max):
     """The client asks for a second once it has the first."""
-    return doom(client, "gpuflow_workers.gang.Outbox.take", 2, choose)
+    return doom(client, "gpuflow_workers.transports.gang.Outbox.take", 2, choose)
 
 
 @contextmanager

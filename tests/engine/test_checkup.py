@@ -108,7 +108,7 @@ def occupy(rank):
 def test_a_busy_cluster_is_described_and_its_job_is_left_alone(capsys):
     with threaded_cluster(2) as client, gf.Engine(client, device="cpu") as engine:
         backend = engine._backend
-        job = backend.turns.submit(lambda: backend.ask(occupy))
+        job = backend.sync_order.submit(lambda: backend.ask(occupy))
         eventually(_begun.is_set, "the job has not begun")
         status, text = info(capsys, client, "--device", "cpu", "--timeout", "1")
         _may_end.set()

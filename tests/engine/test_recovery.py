@@ -18,7 +18,7 @@ from distributed.core import Status
 from scipy import sparse
 
 import gpuflow as gf
-from gpuflow.engine.cluster import progress, roster
+from gpuflow.engine.cluster import membership, progress
 from tests.conftest import cpu_cluster, nccl_cluster
 from tests.engine.harm import (
     assert_nothing_left,
@@ -67,8 +67,8 @@ def count_up_until_after(harm, engine, folder):
 PHASES = {
     "joining": ("gpuflow_workers.transports.shared.mmap.mmap", 1, min),
     "loading": ("gpuflow_workers.jobs.matrices.store", 1),
-    "preparing": ("gpuflow_workers.blocks.halo.cut", 1),
-    "iterating": ("gpuflow_workers.execution.executor.Executor._replay", 20),
+    "preparing": ("gpuflow_workers.sparse.halo.cut", 1),
+    "iterating": ("gpuflow_workers.runtime.executor.Executor._replay", 20),
     "gathering": ("gpuflow_workers.jobs.run.Frame.read", 1),
     "delivering": ("distributed.worker.to_serialize", 3),
 }
@@ -251,7 +251,7 @@ def test_a_loop_that_has_fired_a_tap_is_not_repeated(client):
     seen = []
     with open_engine(client):
         A = gf.csr(T(N))
-        address = doom(client, "gpuflow_workers.execution.ports.Ports.send", 10)
+        address = doom(client, "gpuflow_workers.runtime.ports.Ports.send", 10)
         with pytest.raises(gf.WorkerLost, match=f"{address} was lost during a loop that has"):
             assert_solves(A, residuals=seen)
         assert 0 < len(seen) < 10
@@ -363,21 +363,21 @@ def test_dasks_limit_on_silence_never_comes_before_ours():
             gf.Engine(client, device="cpu")
         for settings, patience in [({}, 15), ({"frozen_after": "30 s"}, 30)]:
             with open_engine(client, **settings) as engine:
-                assert engine._backend.crew._patience == patience
+                assert engine._backend.group._patience == patience
     with dask.config.set({"gpuflow.frozen-after": "1 day"}), gf.Engine(workers=1, device="cpu"):
         assert int(gf.arange(4).sum()) == 6
 
 
 @pytest.mark.parametrize("is_at_work", [True, False])
 def test_work_counts_as_the_heartbeat_that_dask_waits_for(is_at_work, monkeypatch):
-    monkeypatch.setattr(roster, "_PROBE_SECONDS", 0.01)
-    monkeypatch.setattr(roster, "_used_by", Mock(side_effect=[0, is_at_work]))
+    monkeypatch.setattr(membership, "_PROBE_SECONDS", 0.01)
+    monkeypatch.setattr(membership, "_used_by", Mock(side_effect=[0, is_at_work]))
     worker, lost = Mock(address="silent", last_seen=0, nanny=None, host="here"), []
     scheduler = Mock(workers={"silent": worker}, ip="here", restart_workers=AsyncMock())
     scheduler.rpc().identity.side_effect = OSError
 
     async def call_roll():
-        roster.Roster(scheduler, lost.append).call(patience=1)
+        membership.Membership(scheduler, lost.append).call(patience=1)
         await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
 
     asyncio.run(call_roll())

@@ -10,7 +10,7 @@ import pytest
 from distributed.comm import CommClosedError
 
 import gpuflow as gf
-from gpuflow.engine.cluster import crew
+from gpuflow.engine.cluster import worker_group
 from gpuflow_workers.service import post
 from tests.conftest import threaded_cluster
 from tests.helpers import T
@@ -28,9 +28,9 @@ def test_a_roll_call_that_swallows_its_cancellation_still_ends_the_watch(client1
             raise CommClosedError from error
 
     with gf.Engine(client1, device="cpu") as engine, monkeypatch.context() as patch:
-        patch.setattr(crew, "_ROLL_CALL_SECONDS", 0.01)
-        patch.setattr(engine._backend.crew, "_call_roll", read_as_ucx_does)
-        with engine._backend.crew.watched():
+        patch.setattr(worker_group, "_ROLL_CALL_SECONDS", 0.01)
+        patch.setattr(engine._backend.group, "_call_roll", read_as_ucx_does)
+        with engine._backend.group.watched():
             assert reading.wait(30)
         time.sleep(0.2)
         assert len(calls) == 1

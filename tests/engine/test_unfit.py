@@ -22,9 +22,9 @@ from gpuflow.cli import main
 from gpuflow.dashboard.monitor import Monitor
 from gpuflow.engine.cluster import inquiry
 from gpuflow.engine.cluster.admission import Admission
-from gpuflow.engine.cluster.crew import Crew
 from gpuflow.engine.cluster.inquiry import Member
 from gpuflow.engine.cluster.survey import choose_device, choose_transport, memory_sharers
+from gpuflow.engine.cluster.worker_group import WorkerGroup
 from gpuflow_workers.devices import probe
 from gpuflow_workers.devices.compilers import c_compiler
 from tests.conftest import cpu_cluster, threaded_cluster
@@ -302,12 +302,12 @@ def test_a_newcomer_never_costs_the_others_their_nccl(
         client.register_plugin(Monitor())
         client.register_plugin(Admission())
         client.cluster.scheduler.workers[late.address].status = Status.init
-        crew = Crew(client, "auto", raise_if_cancelled=lambda: None)
+        group = WorkerGroup(client, "auto", raise_if_cancelled=lambda: None)
         client.cluster.scheduler.workers[late.address].status = Status.running
         with warnings.catch_warnings(record=True, action="always") as seen:
-            crew.regroup(needs_more=False, is_idle=True)
+            group.regroup(needs_more=False, is_idle=True)
         told = [str(w.message) for w in seen if w.category is RuntimeWarning]
-        assert (crew.transport, len(crew.members)) == (transport, len(first) + (not refusal))
+        assert (group.transport, len(group.members)) == (transport, len(first) + (not refusal))
         assert [late.address in text and refusal in text for text in told] == [True] * bool(refusal)
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import gpuflow as gf
-from gpuflow.graph import counters
-from gpuflow_workers.seeds import PROCESS
+from gpuflow.array import rng
+from gpuflow_workers.support.seeds import PROCESS
 from tests.conftest import on
 from tests.helpers import assert_same, total
 
@@ -20,7 +20,7 @@ def test_zeros_and_arange_are_numpys_and_sync_nothing_in(engine):
 
 
 def test_random_numbers_are_the_same_on_any_engine_and_split(engine):
-    expected = counters.uniform(np.arange(6000), counters.start_of(7))
+    expected = rng.uniform(np.arange(6000), rng.start_of(7))
     made = [
         gf.random(6000, 7),
         gf.random(6000, 7, split=gf.split.Cyclic(3)),
@@ -32,7 +32,7 @@ def test_random_numbers_are_the_same_on_any_engine_and_split(engine):
 
 
 def test_random_numbers_are_uniform_and_unrelated():
-    x, y = (counters.uniform(np.arange(100_000), counters.start_of(seed)) for seed in (0, 1))
+    x, y = (rng.uniform(np.arange(100_000), rng.start_of(seed)) for seed in (0, 1))
     counts = np.bincount((100 * x).astype(int))
     assert len(counts) == 100 and ((counts - 1000) ** 2 / 1000).sum() < 150
     assert max(abs(np.corrcoef(x, other)[0, 1]) for other in (y, np.roll(x, 1))) < 0.012

@@ -13,9 +13,9 @@ from distributed import Client
 from scipy import sparse
 
 import gpuflow as gf
+from gpuflow.array import dask_frames
 from gpuflow.engine.cluster.backend import ClusterBackend
-from gpuflow.graph import dask_frames
-from gpuflow_workers.blocks import block
+from gpuflow_workers.sparse import block
 from tests.conftest import DISTRIBUTED, PARTITIONS, cpu_cluster, on
 from tests.helpers import T, assert_same, random_matrix, sample
 

@@ -12,9 +12,10 @@ import pytest
 from scipy import sparse
 
 import gpuflow as gf
-from gpuflow.graph import memo
-from gpuflow.graph.constructors import borrowed_csr
-from gpuflow_workers.blocks import canonical, threaded
+from gpuflow.linalg import trace_cache
+from gpuflow.sparse.constructors import borrowed_csr
+from gpuflow_workers.contract import canonical
+from gpuflow_workers.support import threaded
 from tests.conftest import on
 from tests.helpers import T, assert_same, total
 
@@ -212,7 +213,7 @@ def test_new_values_are_seen_and_nothing_is_traced_or_compiled_again(engine, mon
     source, b = T(9), np.arange(9.0)
     x = SOLVERS["cg"](source, b)
     loaded = total(engine, "kernels_compiled") + total(engine, "kernels_from_disk")
-    monkeypatch.delattr(memo, "_trace")
+    monkeypatch.delattr(trace_cache, "_trace")
     source.data *= 2
     assert_same(SOLVERS["cg"](source, b), x / 2)
     assert total(engine, "kernels_compiled") + total(engine, "kernels_from_disk") == loaded

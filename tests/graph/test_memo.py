@@ -10,7 +10,7 @@ from scipy.sparse import diags
 from scipy.sparse.linalg import spsolve
 
 import gpuflow as gf
-from gpuflow.graph import memo
+from gpuflow.linalg import trace_cache
 from tests.conftest import on
 from tests.helpers import T, assert_same, total
 
@@ -23,7 +23,7 @@ def test_new_arrays_and_matrices_are_not_traced_again(engine, name, monkeypatch)
     solver, host = getattr(gf.linalg, name), T(N) + T(N).power(2) / 4
     A = gf.csr(host)
     solver(A, gf.zeros(N) + 2, rtol=1e-11)
-    monkeypatch.setattr(memo, "_trace", Mock(side_effect=AssertionError))
+    monkeypatch.setattr(trace_cache, "_trace", Mock(side_effect=AssertionError))
     for scale, b in enumerate([np.arange(N) / 2, gf.zeros(N) + 3, np.broadcast_to(5.0, N)], 1):
         x, info = solver(A.with_values(scale * host.data), b, rtol=1e-11)
         assert info == 0
@@ -81,7 +81,7 @@ def test_new_tolerances_and_diagonals_are_not_traced_again(engine, name, monkeyp
     solver, b = getattr(gf.linalg, name), np.ones(N)
     A, host = gf.csr(T(N) + diags(np.arange(1.0, N + 1))), T(N) + diags(np.arange(N, 0.0, -1))
     solver(A, b, M="jacobi")
-    monkeypatch.setattr(memo, "_trace", Mock(side_effect=AssertionError))
+    monkeypatch.setattr(trace_cache, "_trace", Mock(side_effect=AssertionError))
     A = gf.csr(host)
     loose, tight = (solver(A, b, rtol=rtol, M="jacobi") for rtol in (1e-2, 1e-12))
     assert 1e-2 > loose[1].residual > 1e-12 > tight[1].residual

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import gpuflow as gf
-from gpuflow_workers.execution.ports import RING
+from gpuflow_workers.runtime.ports import RING
 from tests.conftest import EVERY, on
 from tests.helpers import explained, total
 

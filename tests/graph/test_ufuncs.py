@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gpuflow as gf
-from gpuflow_workers.ctext.ufuncs import ARITY, UFUNCS
+from gpuflow_workers.contract.ops.ufuncs import ARITY, UFUNCS
 from tests.conftest import on
 from tests.helpers import INEXACT, assert_same
 

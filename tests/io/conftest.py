@@ -1,6 +1,6 @@
 import pytest
 
-from gpuflow_workers.errors import InputError
+from gpuflow_workers.contract.errors import InputError
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ from gpuflow.io import limits
 from gpuflow.io.edge_parts import read_edge_parts
 from gpuflow.io.matrices import read_matrix
 from gpuflow.io.vectors import read_vector
-from gpuflow_workers.urls import Redacted
+from gpuflow_workers.support.urls import Redacted
 from tests.cli.test_cli import run
 from tests.conftest import on
 from tests.io.graphs import edges, through_engine

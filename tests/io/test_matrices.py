@@ -12,7 +12,7 @@ from scipy import sparse
 
 from gpuflow.io import limits
 from gpuflow.io.matrices import read_matrix
-from gpuflow_workers.errors import InputError
+from gpuflow_workers.contract.errors import InputError
 from tests.data import DATA, REFERENCE, needs_data
 
 

@@ -7,7 +7,7 @@ import scipy.io
 
 from gpuflow.io.output import check_output, write_vector
 from gpuflow.io.vectors import read_vector
-from gpuflow_workers.errors import InputError
+from gpuflow_workers.contract.errors import InputError
 from tests.data import DATA, needs_data
 
 RANDOM = np.random.default_rng(0).normal(size=200) * np.logspace(-30, 30, 200)

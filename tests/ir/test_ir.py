@@ -6,7 +6,7 @@ import pytest
 import gpuflow as gf
 from gpuflow.ir.checker import InvalidProgram, check
 from gpuflow.ir.program import Program
-from gpuflow_workers.ir import Equation, Map, Var
+from gpuflow_workers.contract.ir import Equation, Map, Var
 from tests.conftest import on
 
 

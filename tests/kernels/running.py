@@ -10,14 +10,14 @@ import numpy as np
 import pytest
 
 import gpuflow as gf
-from gpuflow_workers.ctext.source import Source, c_type
+from gpuflow_workers.codegen.ctext.source import Source, c_type
 from gpuflow_workers.devices.compilers import CUDACompiler
 from gpuflow_workers.devices.local import local_device
-from gpuflow_workers.kernels.analysis import with_types
-from gpuflow_workers.kernels.emit import array_value, define
-from gpuflow_workers.kernels.faults import FAULT_WORDS, raise_fault
-from gpuflow_workers.kernels.proofs import Given, prove
-from gpuflow_workers.kernels.types import ROW, ArrayOf, scalar_type
+from gpuflow_workers.language.analysis import with_types
+from gpuflow_workers.language.emit import array_value, define
+from gpuflow_workers.language.faults import FAULT_WORDS, raise_fault
+from gpuflow_workers.language.proofs import Given, prove
+from gpuflow_workers.language.types import ROW, ArrayOf, scalar_type
 
 on_devices = pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 _cells = count()

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import gpuflow as gf
-from gpuflow_workers.ctext.source import Source
-from gpuflow_workers.kernels.analysis import analyse, with_types
-from gpuflow_workers.kernels.emit import define
-from gpuflow_workers.kernels.proofs import Given, prove
-from gpuflow_workers.kernels.types import FLOAT, INT, ArrayOf, Record, Scalar
+from gpuflow_workers.codegen.ctext.source import Source
+from gpuflow_workers.language.analysis import analyse, with_types
+from gpuflow_workers.language.emit import define
+from gpuflow_workers.language.proofs import Given, prove
+from gpuflow_workers.language.types import FLOAT, INT, ArrayOf, Record, Scalar
 from tests.kernels.running import kernel_of, run_cell
 
 VECTOR = ArrayOf(np.dtype("f4"), 1)

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import gpuflow as gf
-from gpuflow_workers.kernels.analysis import with_types
-from gpuflow_workers.kernels.library import FUNCTIONS
-from gpuflow_workers.kernels.types import DTYPES, scalar_type
+from gpuflow_workers.language.analysis import with_types
+from gpuflow_workers.language.library import FUNCTIONS
+from gpuflow_workers.language.types import DTYPES, scalar_type
 from tests.kernels.running import (
     assert_as_python,
     assert_compile_as_cuda,

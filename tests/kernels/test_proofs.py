@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gpuflow as gf
-from gpuflow_workers.kernels.over import Over
+from gpuflow_workers.language.over import Over
 from tests.kernels.running import kernel_of
 
 SEEDS = 50 * int(os.environ.get("GPUFLOW_TEST_SEEDS", 4))

@@ -9,8 +9,8 @@ from itertools import count, islice
 import numpy as np
 
 import gpuflow as gf
-from gpuflow_workers.kernels.analysis import analyse
-from gpuflow_workers.kernels.types import scalar_type
+from gpuflow_workers.language.analysis import analyse
+from gpuflow_workers.language.types import scalar_type
 from tests.kernels.running import (
     assert_as_python,
     assert_compile_as_cuda,

@@ -5,12 +5,12 @@ import pytest
 from scipy import stats
 
 import gpuflow as gf
-from gpuflow_workers.ctext.dialects import render_cuda
-from gpuflow_workers.kernels.analysis import with_types
-from gpuflow_workers.kernels.emit import array_value, define, record_type
-from gpuflow_workers.kernels.faults import FAULT_WORDS
-from gpuflow_workers.kernels.proofs import Given, prove
-from gpuflow_workers.kernels.types import INT, ArrayOf, Record, Scalar
+from gpuflow_workers.codegen.ctext.dialects import render_cuda
+from gpuflow_workers.language.analysis import with_types
+from gpuflow_workers.language.emit import array_value, define, record_type
+from gpuflow_workers.language.faults import FAULT_WORDS
+from gpuflow_workers.language.proofs import Given, prove
+from gpuflow_workers.language.types import INT, ArrayOf, Record, Scalar
 from tests.kernels.running import Batch, on_devices
 
 BAND = 31

@@ -9,10 +9,10 @@ import pytest
 from scipy import sparse
 
 import gpuflow as gf
-from gpuflow_workers import formats
+from gpuflow_workers.contract.metrics import Metrics
 from gpuflow_workers.devices.compilers import CUDACompiler
 from gpuflow_workers.devices.cpu import CPUDevice
-from gpuflow_workers.metrics import Metrics
+from gpuflow_workers.sparse import formats
 from tests.conftest import on
 from tests.helpers import T, assert_same, random_matrix, sample
 from tests.workers.caches import addresses, every, example, host, on_gpu, settings, usual

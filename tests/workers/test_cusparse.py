@@ -8,7 +8,7 @@ import pytest
 from scipy import sparse
 
 import gpuflow as gf
-from gpuflow.graph.matrix import as_sparse
+from gpuflow.sparse.matrix import as_sparse
 from tests.conftest import on
 from tests.helpers import INEXACT, T, assert_same, explained, random_matrix, sample, total
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import gpuflow as gf
-from gpuflow_workers.ctext.source import Grid
-from gpuflow_workers.ctext.ufuncs import ARITY, UFUNCS
+from gpuflow_workers.codegen.ctext.source import Grid
+from gpuflow_workers.contract.ops.ufuncs import ARITY, UFUNCS
 from gpuflow_workers.devices import cpu
 from gpuflow_workers.devices.compilers import CUDACompiler
 from tests.compiler.test_random_graphs import RandomProgram

@@ -7,7 +7,7 @@ import pytest
 from scipy import sparse
 
 import gpuflow as gf
-from gpuflow_workers import formats
+from gpuflow_workers.sparse import formats
 from tests.conftest import on
 from tests.helpers import assert_same, explained, on_host, sample
 

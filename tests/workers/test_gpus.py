@@ -16,13 +16,13 @@ import gpuflow as gf
 from gpuflow.engine.cluster import connect, private
 from gpuflow.engine.cluster.inquiry import Member
 from gpuflow.engine.cluster.survey import choose_transport, memory_sharers
-from gpuflow_workers.ctext.dialects import UNEVEN_THREADS, render_cuda
-from gpuflow_workers.ctext.source import Code, Grid, Routine
+from gpuflow_workers.codegen.ctext.dialects import UNEVEN_THREADS, render_cuda
+from gpuflow_workers.codegen.ctext.source import Code, Grid, Routine
+from gpuflow_workers.contract.metrics import Metrics
+from gpuflow_workers.contract.splits import MOST_ROWS
 from gpuflow_workers.devices import compilers, probe
 from gpuflow_workers.devices.local import local_device
-from gpuflow_workers.metrics import Metrics
 from gpuflow_workers.service import plugin
-from gpuflow_workers.splits import MOST_ROWS
 from tests.conftest import LOOPBACK, on
 
 cupy = pytest.importorskip("cupy", reason="install the nvrtc extra")

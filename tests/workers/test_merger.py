@@ -7,7 +7,7 @@ import pytest
 
 import gpuflow as gf
 from gpuflow_workers.devices.local import local_device
-from gpuflow_workers.kernels.faults import assertion
+from gpuflow_workers.language.faults import assertion
 from tests.helpers import on_host
 from tests.kernels.running import compile_as_cuda, kernel_of
 

@@ -8,9 +8,9 @@ from unittest.mock import MagicMock
 
 import pytest
 
-from gpuflow_workers.errors import Aborted, Unreachable
-from gpuflow_workers.gang import Gang
+from gpuflow_workers.contract.errors import Aborted, Unreachable
 from gpuflow_workers.transports import nccl, nccl_ffi
+from gpuflow_workers.transports.gang import Gang
 
 NEVER = SimpleNamespace(done=False)
 SUCCESS, SYSTEM_ERROR, REMOTE_ERROR, IN_PROGRESS = 0, 2, 6, 7

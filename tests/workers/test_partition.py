@@ -10,9 +10,9 @@ from scipy import sparse
 import gpuflow as gf
 from gpuflow.compiler import compile_program
 from gpuflow.ir.program import Program
-from gpuflow_workers.execution.executor import Executor
-from gpuflow_workers.ir import Equation, Partition, Product, Var
-from gpuflow_workers.splits import Split
+from gpuflow_workers.contract.ir import Equation, Partition, Product, Var
+from gpuflow_workers.contract.splits import Split
+from gpuflow_workers.runtime.executor import Executor
 from gpuflow_workers.transports.shared import SharedTransport
 from tests.conftest import DISTRIBUTED, on, threaded_cluster
 from tests.helpers import T, assert_same, explained, partition_of, random_matrix, sample

@@ -5,9 +5,9 @@ import pytest
 
 import gpuflow as gf
 from gpuflow_workers.devices.local import local_device
-from gpuflow_workers.kernels.units import Recipe
-from gpuflow_workers.queue import working_bytes
-from gpuflow_workers.seeds import PROCESS
+from gpuflow_workers.language.units import Recipe
+from gpuflow_workers.parts.queue import working_bytes
+from gpuflow_workers.support.seeds import PROCESS
 from tests.helpers import on_host
 from tests.steps import WANDERING, WEIGHTS, counting, halve, in_python, wander, wanderers
 

@@ -12,7 +12,7 @@ import pytest
 
 import gpuflow as gf
 from gpuflow_workers.devices.replay import runs
-from gpuflow_workers.execution import standing
+from gpuflow_workers.runtime import persistent_frames
 from tests.conftest import on
 from tests.engine.test_memory import budget
 from tests.helpers import T, assert_same, total
@@ -145,7 +145,7 @@ def test_an_idle_frame_holds_no_matrix_and_goes_with_its_engine(engine):
 
 @on("cpu", "cuda")
 def test_idle_frames_are_bounded_and_give_up_their_room(engine, monkeypatch):
-    monkeypatch.setattr(standing, "_MOST_IDLE_BYTES", 500_000)
+    monkeypatch.setattr(persistent_frames, "_MOST_IDLE_BYTES", 500_000)
     with budget(engine, 2**21) as small:
         for n in range(10_000, 10_008):
             assert_same((gf.zeros(n) + 1).compute(), np.ones(n))

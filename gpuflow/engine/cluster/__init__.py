@@ -1,1 +1,1 @@
-"""The engine on a Dask cluster: its crew, the admission of its gangs, and their recovery."""
+"""The engine on a Dask cluster: its group, the admission of its gangs, and their recovery."""

@@ -12,12 +12,12 @@ from typing import Any
 from distributed import SchedulerPlugin
 from distributed.core import Status
 
-from gpuflow_workers.errors import Unreachable
+from gpuflow_workers.contract.errors import Unreachable
 
 from ...dashboard.jobs import Title
 from ...dashboard.monitor import Monitor
 from .epochs import Epochs
-from .roster import Roster
+from .membership import Membership
 
 
 @dataclass(eq=False)
@@ -82,7 +82,7 @@ class Admission(SchedulerPlugin):
         self._holding: set[str] = set()
         self._served: set[str] = set()
         """The workers that have been in a gang. Others may not know our messages."""
-        self._roster = Roster(scheduler, self._lose)
+        self._membership = Membership(scheduler, self._lose)
         self._attempts = 0
         self._epochs = Epochs()
         scheduler.handlers.update(
@@ -90,7 +90,7 @@ class Admission(SchedulerPlugin):
             gpuflow_watch=self.watch,
             gpuflow_dismiss=self.dismiss,
             gpuflow_release=self.release,
-            gpuflow_roster=self.call_roll,
+            gpuflow_membership=self.call_roll,
             gpuflow_forget=self._epochs.forget,
         )
         scheduler.stream_handlers["gpuflow-failed"] = self._rank_failed
@@ -117,7 +117,7 @@ class Admission(SchedulerPlugin):
         self._owners.add(client)
         self._served.update(self._scheduler.workers.keys() & members)
         for address, identity in members.items():
-            if not self._roster.has(address, identity):
+            if not self._membership.has(address, identity):
                 self._end(gang, lost=address)
         self._admit_waiting()
         await gang.started.wait()
@@ -154,7 +154,7 @@ class Admission(SchedulerPlugin):
                     begun = key in gang.finished or tasks.get(key) in workers[address].long_running
                     if workers[address].status == Status.paused and not begun:
                         self._end(gang, paused=address)
-        return self._roster.call(patience)
+        return self._membership.call(patience)
 
     def release(self, members: list[str], keys: list[str]) -> None:
         self._tell(members, op="gpuflow-release", keys=keys)

@@ -14,23 +14,23 @@ from distributed import Client, Future, futures_of
 from distributed.protocol import to_serialize
 from scipy.sparse import issparse
 
-from gpuflow_workers.blocks.block import nbytes
-from gpuflow_workers.errors import Error, OutOfMemory, Unreachable, WorkerLost
-from gpuflow_workers.execution.host_calls import PickledFunction
-from gpuflow_workers.ir import Var
+from gpuflow_workers.contract.errors import Error, OutOfMemory, Unreachable, WorkerLost
+from gpuflow_workers.contract.host_calls import PickledFunction
+from gpuflow_workers.contract.ir import Var
+from gpuflow_workers.runtime.store import Job
 from gpuflow_workers.service import plugin
-from gpuflow_workers.storage.store import Job
+from gpuflow_workers.sparse.block import nbytes
 
 from ...dashboard.jobs import SILENT_SECONDS, Title
 from ...dashboard.monitor import Monitor
 from ..data import Resident
 from ..futures import result_of
 from ..gangs import GangBackend
-from ..pumps import Pumps
+from ..port_threads import PortThreads
 from .admission import Admission, deliver
-from .crew import GLANCE_SECONDS, RESTARTED, Crew
 from .durations import configured_seconds
 from .releases import Releases
+from .worker_group import GLANCE_SECONDS, RESTARTED, WorkerGroup
 
 _RELAYED_BYTES = 1 << 20
 """A larger job goes straight to its worker, and not by the scheduler."""
@@ -55,26 +55,26 @@ class ClusterBackend(GangBackend):
         self._in_order = asyncio.Lock()
         client.register_plugin(Monitor())
         client.register_plugin(Admission())
-        self.crew = Crew(client, device, self.turns.raise_if_cancelled)
-        self.device = self.crew.device
-        self._follow_crew()
-        self._released = Releases(client, self.crew)
+        self.group = WorkerGroup(client, device, self.sync_order.raise_if_cancelled)
+        self.device = self.group.device
+        self._follow_group()
+        self._released = Releases(client, self.group)
         client.register_plugin(plugin.RankPlugin())
 
-    def _follow_crew(self) -> None:
-        self.holders, self.transport = tuple(self.crew.members), self.crew.transport
-        self._members = tuple(member.address for member in self.crew.members.values())
+    def _follow_group(self) -> None:
+        self.holders, self.transport = tuple(self.group.members), self.group.transport
+        self._members = tuple(member.address for member in self.group.members.values())
 
     @property
     def host_memory(self) -> int:
-        each = (member.abilities for member in self.crew.members.values())
+        each = (member.abilities for member in self.group.members.values())
         return sum({(worker.host, worker.container): worker.memory for worker in each}.values())
 
     def release(self, key: str) -> None:
         self._released.add(key)
 
     def ready(self, future: Future) -> Future:
-        self.persevere(partial(self._await_all, [future]))
+        self.retry_on_loss(partial(self._await_all, [future]))
         return future
 
     def persist(self, *lazy: Any) -> list[Any]:
@@ -84,7 +84,7 @@ class ClusterBackend(GangBackend):
             self._await_all(futures_of(persisted))
             return persisted
 
-        return self.persevere(attempt)
+        return self.retry_on_loss(attempt)
 
     def compute(self, *lazy: Any) -> list[Any]:
         futures = self.client.compute(list(lazy))
@@ -93,7 +93,7 @@ class ClusterBackend(GangBackend):
             self._await_all(futures)
             return self._gather(futures)
 
-        return self.persevere(attempt)
+        return self.retry_on_loss(attempt)
 
     def for_ranks(self, function: Callable[..., Any], args: Sequence[Sequence[Any]]) -> list[Any]:
         """Loosely pinned, since a strictly pinned task would wait for ever for a lost worker."""
@@ -118,18 +118,18 @@ class ClusterBackend(GangBackend):
         self.client.sync(self.client.scheduler.set_restrictions, worker=unpinned)
         return futures
 
-    def launch(self, jobs: Sequence[Job], pumps: Pumps | None = None) -> list[Any]:
+    def launch(self, jobs: Sequence[Job], port_threads: PortThreads | None = None) -> list[Any]:
         # A gang is admitted only once its inputs are ready, and their errors are their own.
         self._await_all([arg for job in jobs for arg in job.args if isinstance(arg, Future)])
         with self._recorded(jobs[0]) as (name, title), ExitStack() as ending:
             ending.callback(self._dismiss, name)
             attempt, futures, released = self._submit(name, title, jobs)
-            if pumps:
+            if port_threads:
                 stop = partial(self._dismiss, name, "a feed or a tap failed")
-                pumps.start(partial(self._ask_ports, attempt), stop)
-            if pumps and pumps.on_checkpoint:
-                collect = partial(self._collect, attempt, self._members, pumps.on_checkpoint)
-                ending.callback(self.crew.start(collect).cancel)
+                port_threads.start(partial(self._ask_ports, attempt), stop)
+            if port_threads and port_threads.on_checkpoint:
+                collect = partial(self._collect, attempt, self._members, port_threads.on_checkpoint)
+                ending.callback(self.group.start(collect).cancel)
             self._raise_for(self._ask("watch", futures, name=name), futures)
             self._released.confirm(released)
             return self._gather(futures)
@@ -155,7 +155,7 @@ class ClusterBackend(GangBackend):
         admitted = self._ask("admit", name=name, title=list(title), owner=self.prefix, **details)
         self._raise_for(admitted, [])
         if direct:
-            self.crew.wait(partial(deliver, self.client.rpc, admitted["attempt"], direct))
+            self.group.wait(partial(deliver, self.client.rpc, admitted["attempt"], direct))
         return admitted
 
     def _submit(
@@ -178,7 +178,7 @@ class ClusterBackend(GangBackend):
                 self._timeout,
                 self.budget,
                 self.stripes,
-                self.crew.sharers[rank],
+                self.group.sharers[rank],
                 released,
             )
             awaited = {at: arg for at, arg in enumerate(job.args) if isinstance(arg, Future)}
@@ -201,7 +201,7 @@ class ClusterBackend(GangBackend):
                 ) from error
             return plugin.opened(answer)
 
-        return self.crew.wait(lambda: asyncio.gather(*map(ask, self._members, requests)))
+        return self.group.wait(lambda: asyncio.gather(*map(ask, self._members, requests)))
 
     async def _collect(
         self, attempt: int, members: Sequence[str], keep: Callable[[list[Any]], None]
@@ -218,7 +218,7 @@ class ClusterBackend(GangBackend):
     def _await_all(self, futures: list[Future]) -> None:
         for future in futures:
             while future.status != "finished":
-                self.crew.raise_if_stopped(self.holders)
+                self.group.raise_if_stopped(self.holders)
                 with suppress(TimeoutError):
                     future.exception(timeout=2 * GLANCE_SECONDS)
                 if future.status in ("error", "cancelled"):
@@ -227,12 +227,12 @@ class ClusterBackend(GangBackend):
     def _gather(self, futures: list[Future]) -> list[Any]:
         """A gather that may raise would log a traceback after it was abandoned."""
         gather = partial(self.client.gather, futures, errors="skip", asynchronous=True)
-        results = self.crew.wait(gather)
+        results = self.group.wait(gather)
         return results if len(results) == len(futures) else list(map(result_of, futures))
 
     def _ask(self, question: str, futures: Sequence[Future] = (), **details: Any) -> Any:
         name = f"gpuflow_{question}"
-        return self.crew.wait(lambda: getattr(self.client.scheduler, name)(**details), futures)
+        return self.group.wait(lambda: getattr(self.client.scheduler, name)(**details), futures)
 
     def _raise_for(self, outcome: dict[str, Any], futures: list[Future]) -> None:
         if "lost" in outcome:
@@ -255,7 +255,7 @@ class ClusterBackend(GangBackend):
         released = [*self._released.pending(), *self._released.on_their_way]
         call = plugin.worker_stats, self.device, released
         while True:
-            silent = self._ask_board("silent", workers=list(self.crew.present.values()))
+            silent = self._ask_board("silent", workers=list(self.group.present.values()))
             with suppress(TimeoutError):
                 answers = self._run_on_present(*call, but=silent, callback_timeout=SILENT_SECONDS)
                 return answers | silent
@@ -280,7 +280,7 @@ class ClusterBackend(GangBackend):
 
     def _ask_board(self, question: str, **details: Any) -> Any:
         asked = partial(getattr(self.client.scheduler, f"gpuflow_{question}"), **details)
-        if (answer := self.crew.wait(asked, needed=())) is None:
+        if (answer := self.group.wait(asked, needed=())) is None:
             raise WorkerLost(RESTARTED)
         return answer
 
@@ -292,19 +292,19 @@ class ClusterBackend(GangBackend):
                 await getattr(self.client.scheduler, f"gpuflow_{news}")(**details)
 
         with suppress(Error):
-            self._telling = [self.crew.start(tell)]
+            self._telling = [self.group.start(tell)]
 
     def _run_on_present(
         self, *call: Any, but: Collection[str] = (), **options: Any
     ) -> dict[str, Any]:
         """It needs no turn, so another thread can call it while a gang runs."""
-        crew = self.crew
-        with crew.watched():
+        group = self.group
+        with group.watched():
             while True:
-                crew.call_roll()
-                workers = {who: at for who, at in crew.present.items() if at not in but}
+                group.call_roll()
+                workers = {who: at for who, at in group.present.items() if at not in but}
                 with suppress(Unreachable):
-                    answers = crew.run_on(workers, *call, on_error="return", **options)
+                    answers = group.run_on(workers, *call, on_error="return", **options)
                     return {a: x for a, x in answers.items() if not isinstance(x, BaseException)}
 
     def close(self) -> None:
@@ -313,7 +313,7 @@ class ClusterBackend(GangBackend):
         with self.owned, suppress(OSError, WorkerLost):
             self._run_on_present(plugin.release_all, self.prefix)
             forget = partial(self.client.scheduler.gpuflow_forget, prefix=self.prefix)
-            self.crew.wait(forget, needed=())
+            self.group.wait(forget, needed=())
 
 
 def _sendable(arg: Any) -> Any:

@@ -9,8 +9,8 @@ from typing import Any
 import dask.config
 from distributed import Client
 
+from gpuflow_workers.contract.errors import Error
 from gpuflow_workers.devices.probe import visible_gpus
-from gpuflow_workers.errors import Error
 
 from ...lines import user_line
 from ..backend import OWN_CLIENT
@@ -53,7 +53,7 @@ def connect(
         require_on_scheduler(client)
         backend = RecoveringBackend(client, device)
         if workers and device == "cuda":
-            _require_own_gpus(backend.crew.members.values())
+            _require_own_gpus(backend.group.members.values())
         backend.owned = owned.pop_all()
         return backend
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 import dask.config
 from dask.utils import parse_timedelta
 
-from gpuflow_workers.errors import InputError
+from gpuflow_workers.contract.errors import InputError
 
 
 def configured_seconds(key: str, default: str) -> float:

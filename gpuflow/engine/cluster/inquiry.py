@@ -7,8 +7,8 @@ from distributed import Client
 from distributed.comm import CommClosedError
 
 from gpuflow_workers import __digest__, __version__
+from gpuflow_workers.contract.errors import Error
 from gpuflow_workers.devices.probe import Abilities, abilities
-from gpuflow_workers.errors import Error
 
 _CURE = f"install gpuflow {__version__} in its environment and restart it"
 _DIGEST = "gpuflow_workers:__digest__"

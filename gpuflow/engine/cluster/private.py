@@ -19,8 +19,8 @@ from distributed import LocalCluster, Nanny, Scheduler, SchedulerPlugin, Securit
 from distributed.deploy import Cluster
 from tornado import routing, web
 
+from gpuflow_workers.contract.errors import Error
 from gpuflow_workers.devices.probe import visible_gpus
-from gpuflow_workers.errors import Error
 
 _WORKER_TTL = "3650 days"
 """Dask has no value for never. `gpuflow.frozen-after` decides when a silent worker is lost."""

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuflow_workers.devices.host_memory import memory_limit
-from gpuflow_workers.execution.checkpoints import Saved, Schedule
-from gpuflow_workers.execution.frame import Piece
-from gpuflow_workers.plan import Plan, loops_of
+from gpuflow_workers.contract.plan import Plan, loops_of
+from gpuflow_workers.runtime.checkpoints import Saved, Schedule
+from gpuflow_workers.runtime.frame import Piece
+from gpuflow_workers.support.host_memory import memory_limit
 
 from ...compiler.resume import Path, remainder
 from ...ir.program import Program
@@ -18,7 +18,7 @@ from ...lines import warn
 from ..data import Resident
 from ..lineage import has_source
 from ..pieces import joined
-from ..pumps import Pumps
+from ..port_threads import PortThreads
 
 _COPIES = 4
 """Two checkpoints while one replaces the other, and what a recovery joins and sends."""
@@ -38,7 +38,7 @@ class Progress:
     ) -> None:
         self.program, self.inputs = program, list(inputs)
         self.saved_at: float | None = None
-        self.pumps: Pumps | None = None
+        self.port_threads: PortThreads | None = None
         """Those of the latest attempt."""
         self._remember = remember
         self._latest: tuple[Compiled, list[Saved]] | None = None

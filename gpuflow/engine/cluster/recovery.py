@@ -13,13 +13,13 @@ import numpy as np
 from distributed import Client
 from distributed.comm import CommClosedError
 
-from gpuflow_workers.errors import OutOfMemory, Unreachable, WorkerLost
-from gpuflow_workers.ir import Var
-from gpuflow_workers.lru import Recent
-from gpuflow_workers.plan import Plan
-from gpuflow_workers.settings import whole_number
-from gpuflow_workers.splits import Dealt, Relabelled, Split
-from gpuflow_workers.storage.store import Job
+from gpuflow_workers.contract.errors import OutOfMemory, Unreachable, WorkerLost
+from gpuflow_workers.contract.ir import Var
+from gpuflow_workers.contract.plan import Plan
+from gpuflow_workers.contract.splits import Dealt, Relabelled, Split
+from gpuflow_workers.runtime.store import Job
+from gpuflow_workers.support.lru import LRUCache
+from gpuflow_workers.support.settings import whole_number
 
 from ...compiler import compile_program
 from ...compiler.resume import resumable, retyped
@@ -31,12 +31,12 @@ from ..backend import H, Output, T, acting
 from ..data import MatrixData, Resident
 from ..gangs import KEPT_PLANS
 from ..lineage import descend, lineage_of, repeatable_parts
+from ..port_threads import PortThreads
 from ..ports import open_ports
-from ..pumps import Pumps
 from .backend import ClusterBackend, GangCancelled
-from .crew import named
 from .progress import Compiled, Progress
 from .restore import Restorer
+from .worker_group import named
 
 _NEWS_SECONDS = 1.5
 """How long after its peers the scheduler may notice that a worker has died."""
@@ -55,21 +55,21 @@ class RecoveringBackend(ClusterBackend):
         self._retries = whole_number("gpuflow.retries", dask.config.get("gpuflow.retries", 3), 0)
         super().__init__(client, device)
         self._former_sizes: set[int] = set()
-        self._repeatable: Recent[list[Any]] = Recent(KEPT_PLANS)
+        self._repeatable: LRUCache[list[Any]] = LRUCache(KEPT_PLANS)
         self._restorer: Restorer | None = None
         """That of the running attempt."""
         self._progress: Progress | None = None
         self._unreported: list[str] = []
         """Lost workers that the user has not been told of."""
 
-    def persevere(self, work: Callable[[], T], needs: Callable[[], Sequence[Any]] = tuple) -> T:
-        with self.turns.take():
+    def retry_on_loss(self, work: Callable[[], T], needs: Callable[[], Sequence[Any]] = tuple) -> T:
+        with self.sync_order.take():
             if self._restorer:  # the outermost work is the one to repeat
                 self._restorer.restore(needs())
                 return work()
             acting.backend, self._interrupted = self, {}
             try:
-                with self.crew.watched():
+                with self.group.watched():
                     result = self._until_done(work, needs)
                 self._report()
                 return result
@@ -80,20 +80,22 @@ class RecoveringBackend(ClusterBackend):
                 acting.backend = self._restorer = self._progress = self._interrupted = None
 
     def _until_done(self, work: Callable[[], T], needs: Callable[[], Sequence[Any]]) -> T:
-        if not self._tokens and self.crew.has_lost(within=0):
+        if not self._tokens and self.group.has_lost(within=0):
             self.welcome()
         losses, saved_at, progress, has_collected = 0, None, self._progress, False
         while True:
             self._restorer = restorer = Restorer(self)
             restorer.require(needed := needs())
-            if self.crew.lost:
+            if self.group.lost:
                 self._regroup()
             try:
                 restorer.restore(needed)
                 return work()
             except Exception as error:
-                had_effects = progress and progress.pumps and progress.pumps.has_had_effects
-                if not self.crew.has_lost(within=_NEWS_SECONDS * isinstance(error, _SYMPTOMS)):
+                had_effects = (
+                    progress and progress.port_threads and progress.port_threads.has_had_effects
+                )
+                if not self.group.has_lost(within=_NEWS_SECONDS * isinstance(error, _SYMPTOMS)):
                     if isinstance(error, OutOfMemory) and not had_effects:
                         has_freed = not has_collected and self._free_garbage()
                         has_collected = True
@@ -101,7 +103,7 @@ class RecoveringBackend(ClusterBackend):
                             continue
                     self._blame_lost_data(error)
                     raise
-            lost = f"{named(self.crew.lost)} lost"
+            lost = f"{named(self.group.lost)} lost"
             if had_effects:
                 raise WorkerLost(
                     f"{lost} during a loop that has read a feed or fired a tap, which cannot be "
@@ -123,20 +125,20 @@ class RecoveringBackend(ClusterBackend):
 
     def _blame_lost_data(self, error: Exception) -> None:
         """Dask cancels what needs scattered data that is gone."""
-        if isinstance(error, CancelledError) and self.crew.last_lost:
-            lost = named([member.address for member in self.crew.last_lost])
+        if isinstance(error, CancelledError) and self.group.last_lost:
+            lost = named([member.address for member in self.group.last_lost])
             raise WorkerLost(f"{lost} lost, with data that Dask cannot compute: {error}")
 
     def _regroup(self, needs_more: bool = False, is_idle: bool = False) -> bool:
         """Whether the workers have changed. An idle engine has lost nothing with them."""
         ranks = self.ranks
-        lost = self.crew.regroup(needs_more, is_idle)
+        lost = self.group.regroup(needs_more, is_idle)
         self._unreported += [] if is_idle else lost
-        if tuple(self.crew.members) == self.holders:
+        if tuple(self.group.members) == self.holders:
             return False
         self._former_sizes.add(ranks)
-        self._plans = Recent(KEPT_PLANS)
-        self._follow_crew()
+        self._plans = LRUCache(KEPT_PLANS)
+        self._follow_group()
         return True
 
     def _report(self) -> None:
@@ -150,16 +152,16 @@ class RecoveringBackend(ClusterBackend):
             self._tell_board("note_recovery", lost=lost, workers=self.ranks, message=message)
             warn(message)
 
-    def launch(self, jobs: Sequence[Job], pumps: Pumps | None = None) -> list[Any]:
+    def launch(self, jobs: Sequence[Job], port_threads: PortThreads | None = None) -> list[Any]:
         self._report()
-        return super().launch(jobs, pumps)
+        return super().launch(jobs, port_threads)
 
     def require(self, needs: Sequence[Any]) -> None:
-        if self.crew.departed:
+        if self.group.departed:
             Restorer(self).require(needs)
 
     def welcome(self) -> None:
-        with self.turns.take():
+        with self.sync_order.take():
             if not self._restorer:
                 self._regroup(is_idle=not self._tokens)
 
@@ -179,7 +181,7 @@ class RecoveringBackend(ClusterBackend):
         return self.fitted(resolved(split, rows, len(split.sizes) if is_former else self.ranks))
 
     def make(self, recipe: Callable[..., H], *parents: Any, **once: Any) -> H:
-        made = self.persevere(partial(recipe, *parents, **once), lambda: parents)
+        made = self.retry_on_loss(partial(recipe, *parents, **once), lambda: parents)
         made.origin = user_line()
         made.lineage = lineage_of(made, recipe, parents) if self._retries else None
         return made
@@ -190,7 +192,7 @@ class RecoveringBackend(ClusterBackend):
             descend(array, Program((var,), (), (var,)), [host], self.run)
 
     def explain(self, program: Program, inputs: Sequence[Any]) -> list[Entry]:
-        return self.persevere(partial(super().explain, program, inputs), lambda: inputs)
+        return self.retry_on_loss(partial(super().explain, program, inputs), lambda: inputs)
 
     def _plan(self, program: Program, inputs: Sequence[Any]) -> Plan:
         return self._compiled(program, inputs).plan
@@ -224,17 +226,19 @@ class RecoveringBackend(ClusterBackend):
         def attempt() -> list[Output]:
             compiled = self._compiled(progress.program, progress.inputs)
             schedule = progress.schedule(compiled, self._interval)
-            pumps = progress.pumps = Pumps(self, compiled.plan, ports)
-            pumps.on_checkpoint = progress.keeper(compiled) if schedule else None
+            port_threads = progress.port_threads = PortThreads(self, compiled.plan, ports)
+            port_threads.on_checkpoint = progress.keeper(compiled) if schedule else None
             count = len(program.outputs)
-            return self._execute(compiled.plan, count, progress.inputs, fetch, pumps, schedule)
+            return self._execute(
+                compiled.plan, count, progress.inputs, fetch, port_threads, schedule
+            )
 
-        with self.turns.take():
+        with self.sync_order.take():
             self._progress = self._progress if self._restorer else progress
             try:
-                outputs = self.persevere(attempt, progress.advance)
+                outputs = self.retry_on_loss(attempt, progress.advance)
             finally:
-                progress.pumps = None  # a cycle, which would keep the inputs
+                progress.port_threads = None  # a cycle, which would keep the inputs
             self._record_outputs(program, inputs, [kept for kept, _ in outputs])
         return outputs
 

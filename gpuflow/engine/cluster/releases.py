@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from distributed import Client
 
-from .crew import Crew
+from .worker_group import WorkerGroup
 
 _BATCH_SECONDS = 0.1
 
@@ -14,10 +14,10 @@ _BATCH_SECONDS = 0.1
 class Releases:
     """Keys go with the next gang, or by themselves if none comes soon. A repeat is harmless."""
 
-    def __init__(self, client: Client, crew: Crew) -> None:
+    def __init__(self, client: Client, group: WorkerGroup) -> None:
         self._client = client
         self._loop = client.loop
-        self._crew = crew
+        self._group = group
         self._keys: set[str] = set()
         self._sending = False
         self._closed = False
@@ -47,7 +47,7 @@ class Releases:
             while self._keys and self._is_open():
                 await asyncio.sleep(_BATCH_SECONDS)
                 if (keys := self.pending()) and self._is_open():
-                    members, self.on_their_way = list(self._crew.present.values()), keys
+                    members, self.on_their_way = list(self._group.present.values()), keys
                     with suppress(OSError):  # a lost scheduler is reported by the next gang
                         await self._client.scheduler.gpuflow_release(members=members, keys=keys)
                     self.confirm(keys)

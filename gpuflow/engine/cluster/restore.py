@@ -4,15 +4,15 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from gpuflow_workers.errors import Aborted, OutOfMemory, Unreachable, WorkerLost
-from gpuflow_workers.ir import Layout, Var
+from gpuflow_workers.contract.errors import Aborted, OutOfMemory, Unreachable, WorkerLost
+from gpuflow_workers.contract.ir import Layout, Var
+from gpuflow_workers.contract.splits import Split
 from gpuflow_workers.jobs import moves
-from gpuflow_workers.splits import Split
 
 from ..data import Held, MatrixData, Resident, Stored
 from ..lineage import Lineage, has_source, likeness
 from .backend import ClusterBackend, GangCancelled
-from .crew import named
+from .worker_group import named
 
 _MOST_NAMED = 5
 
@@ -22,7 +22,7 @@ class Restorer:
 
     def __init__(self, backend: ClusterBackend) -> None:
         self._backend = backend
-        self._crew = backend.crew
+        self._group = backend.group
         self._ancestors: list[Held] = []
 
     def require(self, needs: Iterable[Any]) -> None:
@@ -55,7 +55,7 @@ class Restorer:
 
     def _missing(self, held: Held) -> list[str]:
         """The departed workers whose parts no other has."""
-        holders, departed = held.token.holders, self._crew.departed
+        holders, departed = held.token.holders, self._group.departed
         split = held.home if isinstance(held, Stored) else getattr(held, "split", None)
         if split:
             return [
@@ -64,7 +64,7 @@ class Restorer:
         return list(holders) if departed.issuperset(holders) else []
 
     def _blame(self, lost: list[Held]) -> str:
-        addresses = {self._crew.addresses[who] for held in lost for who in self._missing(held)}
+        addresses = {self._group.addresses[who] for held in lost for who in self._missing(held)}
         return f"{named(sorted(addresses))} lost"
 
     def _moved(self, held: Held) -> Held:

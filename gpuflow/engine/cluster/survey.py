@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from gpuflow_workers.errors import Error, InputError
+from gpuflow_workers.contract.errors import Error, InputError
 
 from .inquiry import Member
 

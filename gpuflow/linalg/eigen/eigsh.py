@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from scipy.sparse.linalg import ArpackNoConvergence
 
-from gpuflow_workers.errors import InputError, NotConverged
+from gpuflow_workers.contract.errors import InputError, NotConverged
 
-from ...graph.gauges import gauge
-from ...graph.ports import tap
-from ...graph.sync import check
-from ...graph.tracing import current_trace, deferred
+from ...array.gauges import gauge
+from ...array.ports import tap
+from ...array.sync import check
+from ...trace.tracing import current_trace, deferred
 from .. import arguments
 from ..arguments import refuse, whole
 from ..operators import Operator, as_square

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...graph.loops import loop
+from ...array.loops import loop
 
 _HIGHEST_DEGREE = 127
 _GROWTH = 3.0

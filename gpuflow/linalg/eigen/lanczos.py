@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...graph import trees
-from ...graph.loops import loop
-from ...graph.sync import on_host
+from ...array.loops import loop
+from ...array.sync import on_host
+from ...trace import trees
 from .. import arnoldi
 from .ritz import FINISHED, FROM_FIRST, FROM_RANDOM, Restart, Rules, Search
 

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuflow_workers.errors import InputError, NotConverged
+from gpuflow_workers.contract.errors import InputError, NotConverged
 
+from ...array.array import Array
+from ...array.gauges import gauge
+from ...array.loops import loop
+from ...array.ports import tap
+from ...array.sync import check
 from ...engine.engine import current_backend
-from ...graph.array import Array
-from ...graph.gauges import gauge
-from ...graph.loops import loop
-from ...graph.ports import tap
-from ...graph.sync import check
-from ...graph.tracing import current_trace, deferred
+from ...trace.tracing import current_trace, deferred
 from ..arguments import (
     SWEEPS,
     delivered,

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.linalg
 
-from gpuflow_workers.errors import InputError
+from gpuflow_workers.contract.errors import InputError
 
-from ...graph.creation import arange, random
-from ...graph.loops import loop
-from ...graph.sync import check, on_host
+from ...array.creation import arange, random
+from ...array.loops import loop
+from ...array.sync import check, on_host
 from ..arguments import unit_scale, whole
 from ..info import BREAKDOWN, CONVERGED, MAXITER, NAN, RUNNING, STAGNATION
 from ..operators import Operator, inexact, is_hermitian

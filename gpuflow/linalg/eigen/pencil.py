@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuflow_workers.errors import InputError
+from gpuflow_workers.contract.errors import InputError
 
-from ...graph.creation import arange
-from ...graph.matrix import share_splits
-from ...graph.sync import check, on_host
+from ...array.creation import arange
+from ...array.sync import check, on_host
+from ...sparse.matrix import share_splits
 from ..arguments import finite, unit_scale
 from ..magnitudes import row_sizes
 from ..operators import as_square

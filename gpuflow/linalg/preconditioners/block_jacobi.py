@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from gpuflow_workers.errors import InputError
+from gpuflow_workers.contract.errors import InputError
 
-from ...graph.constructors import csr
-from ...graph.matrix import as_sparse, of_sparse
+from ...sparse.constructors import csr
+from ...sparse.matrix import as_sparse, of_sparse
 from ...split import Like
 from ..operators import Operator, inexact
 from .setup_checks import constant_matrix, require_whole

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from gpuflow_workers.errors import InputError
+from gpuflow_workers.contract.errors import InputError
 
-from ...graph.matrix import Matrix, is_traced
-from ...graph.sync import persist, sync_in
-from ...graph.tracing import outside_loops
+from ...array.sync import persist, sync_in
+from ...sparse.matrix import Matrix, is_traced
 from ...split import Like
+from ...trace.tracing import outside_loops
 from ..operators import Operator, inexact, matrix_of
 from .jacobi import nonzero_diagonal, scaled_rows
 from .setup_checks import constant_matrix, require_whole

@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from gpuflow_workers.errors import InputError
+from gpuflow_workers.contract.errors import InputError
 
-from ...graph.creation import arange
-from ...graph.matrix import Matrix
-from ...graph.memo import OfOneArray
-from ...graph.sync import check, known, sync_in
-from ...graph.tracing import current_trace
+from ...array.creation import arange
+from ...array.sync import check, known, sync_in
+from ...sparse.matrix import Matrix
+from ...trace.tracing import current_trace
 from ..operators import Operator, matrix_of
+from ..trace_cache import OfOneArray
 
 
 def jacobi(A: Any, *, absolute: bool = False) -> Operator:

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from gpuflow_workers.errors import InputError
+from gpuflow_workers.contract.errors import InputError
 
-from ...graph.matrix import Matrix, is_traced, share_splits
-from ...graph.tracing import Trace, current_trace
+from ...sparse.matrix import Matrix, is_traced, share_splits
+from ...trace.tracing import Trace, current_trace
 from ..operators import Operator, as_square
 from .block_jacobi import block_jacobi
 from .chebyshev import chebyshev

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from gpuflow_workers.errors import InputError
+from gpuflow_workers.contract.errors import InputError
 
-from ...graph.matrix import Matrix, is_traced
+from ...sparse.matrix import Matrix, is_traced
 from ..arguments import whole
 from ..operators import matrix_of
 

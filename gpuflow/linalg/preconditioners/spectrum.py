@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from ...graph.creation import random
-from ...graph.loops import scan
-from ...graph.matrix import Matrix
-from ...graph.sync import sync_out
+from ...array.creation import random
+from ...array.loops import scan
+from ...array.sync import sync_out
+from ...sparse.matrix import Matrix
 
 Bounds = tuple[float, float]
 

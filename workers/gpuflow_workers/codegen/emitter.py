@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..costs import label
-from ..ctext import scalars
-from ..ctext.source import ENDED, Buffer, Grid, Routine, Source
+from ..contract.ir import Equation, Finish, Pick, Var
+from ..contract.plan import Kernel
+from ..contract.splits import Split
 from ..devices.base import Device
-from ..formats.base import Format, Operand
-from ..ir import Equation, Finish, Pick, Var
-from ..plan import Kernel
-from ..splits import Split
+from ..sparse.formats.base import Format, Operand
+from .costs import label
+from .ctext import scalars
+from .ctext.source import ENDED, Buffer, Grid, Routine, Source
 from .reductions import RowReduction, finish_scalar
 from .statements import ROW, Statements
 from .tall import Tiles, each_member, sum_along_rows
@@ -26,7 +26,7 @@ _LIGHT_BYTES = 48
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class EmitContext:
     """What the emitter must know of the rank."""
 
     device: Device
@@ -58,8 +58,8 @@ class Sweep(NamedTuple):
     is_last: bool = True
 
 
-def emit(kernel: Kernel, sweep: Sweep | None, surroundings: Surroundings) -> Routine:
-    return _Emitter(kernel, surroundings).routine(sweep)
+def emit(kernel: Kernel, sweep: Sweep | None, context: EmitContext) -> Routine:
+    return _Emitter(kernel, context).routine(sweep)
 
 
 def _grid(kernel: Kernel, sweep: Sweep | None) -> Grid:
@@ -79,7 +79,7 @@ def _needs_registers(kernel: Kernel) -> bool:
 
 
 class _Emitter:
-    def __init__(self, kernel: Kernel, around: Surroundings) -> None:
+    def __init__(self, kernel: Kernel, around: EmitContext) -> None:
         self._kernel = kernel
         self._around = around
         self._source = Source()

@@ -6,11 +6,11 @@ need no halo, and once more over the rest. No value is stored or read twice for 
 
 from typing import NamedTuple
 
-from ..ctext.source import Buffer, LibraryCall, Routine
-from ..formats.base import Format, Operand
-from ..ir import Equation, Product, Var
-from ..plan import Kernel, Transfer
-from .emitter import Surroundings, Sweep, emit
+from ..contract.ir import Equation, Product, Var
+from ..contract.plan import Kernel, Transfer
+from ..sparse.formats.base import Format, Operand
+from .ctext.source import Buffer, LibraryCall, Routine
+from .emitter import EmitContext, Sweep, emit
 
 _MOST_PARTIALS = 1 << 22
 _SMALLEST_INTERIOR = 1024
@@ -23,7 +23,7 @@ class Launches(NamedTuple):
     late: list[Routine | LibraryCall]
 
 
-def launches(kernel: Kernel, beside: Transfer | None, around: Surroundings) -> Launches:
+def launches(kernel: Kernel, beside: Transfer | None, around: EmitContext) -> Launches:
     if not kernel.split:
         return Launches([], [emit(kernel, None, around)])
     early: list[Routine | LibraryCall] = []
@@ -56,13 +56,13 @@ def launches(kernel: Kernel, beside: Transfer | None, around: Surroundings) -> L
     return Launches(early, late)
 
 
-def _operand(x: Var, around: Surroundings) -> Operand:
+def _operand(x: Var, around: EmitContext) -> Operand:
     assert x.split
     return Operand(Buffer(around.buffer_of[x.id]), x.dtype, x.split.sizes[around.rank], x.width)
 
 
 def _interior(
-    kernel: Kernel, products: list[Equation], beside: Transfer, around: Surroundings
+    kernel: Kernel, products: list[Equation], beside: Transfer, around: EmitContext
 ) -> range:
     """Empty if the kernel needs more of the transfer than halos."""
     with_halo = [equation for equation in products if equation.needs_halo]
@@ -74,7 +74,7 @@ def _interior(
     return common if len(common) >= _SMALLEST_INTERIOR else range(0)
 
 
-def _partials(equation: Equation, slots: int, around: Surroundings) -> Buffer:
+def _partials(equation: Equation, slots: int, around: EmitContext) -> Buffer:
     result = equation.result
     if result.per_block:
         return Buffer(around.buffer_of[result.id])

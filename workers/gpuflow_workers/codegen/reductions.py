@@ -5,9 +5,9 @@ The order is fixed by the number of blocks, so the result is the same on every r
 
 import numpy as np
 
-from ..ctext import scalars
-from ..ctext.source import Buffer, c_type
-from ..ir import Equation, Var
+from ..contract.ir import Equation, Var
+from .ctext import scalars
+from .ctext.source import Buffer, c_type
 from .statements import ROW, Statements
 
 

@@ -6,10 +6,7 @@ from math import prod
 
 import numpy as np
 
-from ..ctext import scalars
-from ..ctext.source import Buffer, Source, c_type
-from ..ctext.tiles import each_column, each_tile
-from ..ir import (
+from ..contract.ir import (
     REGISTER_WIDTH,
     Axes,
     Const,
@@ -24,7 +21,10 @@ from ..ir import (
     Take,
     Var,
 )
-from ..splits import Split
+from ..contract.splits import Split
+from .ctext import scalars
+from .ctext.source import Buffer, Source, c_type
+from .ctext.tiles import each_column, each_tile
 
 ROW = "row"
 Index = dict[int, str]

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from math import prod
 
-from ..ctext import scalars
-from ..ctext.source import c_type
-from ..ir import REGISTER_WIDTH, Equation, Reduce
+from ..contract.ir import REGISTER_WIDTH, Equation, Reduce
+from .ctext import scalars
+from .ctext.source import c_type
 from .reductions import RowReduction
 from .statements import ROW, Index, Statements
 

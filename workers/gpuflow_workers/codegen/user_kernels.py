@@ -4,19 +4,19 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..ctext.source import ENDED, Buffer, Routine, Source, c_type
-from ..ir import REGISTER_WIDTH, Equation, Shape, Var
-from ..kernels.analysis import with_types
-from ..kernels.arguments import Strided
-from ..kernels.emit import define
-from ..kernels.proofs import Given, prove
-from ..kernels.typed import Path, TypedFunction
-from .emitter import Surroundings
+from ..contract.ir import REGISTER_WIDTH, Equation, Shape, Var
+from ..language.analysis import with_types
+from ..language.arguments import Strided
+from ..language.emit import define
+from ..language.proofs import Given, prove
+from ..language.typed import Path, TypedFunction
+from .ctext.source import ENDED, Buffer, Routine, Source, c_type
+from .emitter import EmitContext
 from .statements import ROW, Statements
 
 
 def emit_launch(
-    equation: Equation, around: Surroundings, faults: Callable[[TypedFunction], Buffer]
+    equation: Equation, around: EmitContext, faults: Callable[[TypedFunction], Buffer]
 ) -> Routine:
     """`faults` is called if the kernel may fail, and gives the place where it says so."""
     op, source, first = equation.op, Source(), equation.results[0]

@@ -3,7 +3,7 @@
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from ..metrics import Metrics
+from ..contract.metrics import Metrics
 from .base import Device
 
 WORKERS_GPU = 0

@@ -9,8 +9,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..ctext.source import Code, Routine, Source
-from ..metrics import Metrics
+from ..codegen.ctext.source import Code, Routine, Source
+from ..contract.metrics import Metrics
 from .kernel_cache import Compiler, binaries
 
 

@@ -17,9 +17,9 @@ from threading import Event
 import dask.config
 from dask.utils import parse_timedelta
 
-from ..ctext.dialects import render_c, render_cuda
-from ..ctext.source import Code
-from ..errors import Error, InputError
+from ..codegen.ctext.dialects import render_c, render_cuda
+from ..codegen.ctext.source import Code
+from ..contract.errors import Error, InputError
 
 # No implicit contraction, so fusing kernels never changes an elementwise result.
 _C_FLAGS = ["-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-fPIC", "-w"]

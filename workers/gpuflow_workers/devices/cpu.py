@@ -16,12 +16,12 @@ import numpy as np
 import psutil
 from numpy.typing import DTypeLike
 
-from ..ctext.source import Code, Routine
-from ..ir import MOST_BLOCKS
-from ..metrics import Metrics
+from ..codegen.ctext.source import Code, Routine
+from ..contract.ir import MOST_BLOCKS
+from ..contract.metrics import Metrics
+from ..support.host_memory import memory_limit
 from .base import Device
 from .compilers import c_compiler
-from .host_memory import memory_limit
 from .lanes import Inline, Lane, LaneEvent
 
 _SLICE_HEIGHT = 8

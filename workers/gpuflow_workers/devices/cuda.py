@@ -11,10 +11,10 @@ import numpy as np
 from cupy.cuda import nvtx, runtime
 from numpy.typing import DTypeLike
 
-from ..ctext.dialects import CUDA_THREADS, MOST_STRIDE, WARP, cuda_threads
-from ..ctext.source import Code, Grid, Routine
-from ..ir import MOST_BLOCKS
-from ..metrics import Metrics
+from ..codegen.ctext.dialects import CUDA_THREADS, MOST_STRIDE, WARP, cuda_threads
+from ..codegen.ctext.source import Code, Grid, Routine
+from ..contract.ir import MOST_BLOCKS
+from ..contract.metrics import Metrics
 from .base import Device, Event, Recording
 from .compilers import CUDACompiler
 from .cuda_kernels import CUDAKernel, bindings

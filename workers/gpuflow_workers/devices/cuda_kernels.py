@@ -7,8 +7,8 @@ from typing import Any
 import cupy
 from cupy.cuda import driver
 
-from ..ctext.dialects import cuda_name, cuda_threads
-from ..ctext.source import Code, Grid
+from ..codegen.ctext.dialects import cuda_name, cuda_threads
+from ..codegen.ctext.source import Code, Grid
 
 try:
     from cuda.bindings import driver as bindings

@@ -22,9 +22,9 @@ import platformdirs
 from dask.system import CPU_COUNT
 from dask.utils import parse_bytes
 
-from ..ctext.source import Code
-from ..errors import Error, InputError
-from ..waiting import Latch
+from ..codegen.ctext.source import Code
+from ..contract.errors import Error, InputError
+from ..support.waiting import Latch
 
 _ENTRY_NAME = re.compile("[0-9a-f]{64}")
 _DIGEST_BYTES = 32

@@ -6,9 +6,9 @@ from typing import Any
 import dask.config
 from dask.system import CPU_COUNT
 
-from ..errors import Error, InputError
-from ..metrics import Metrics
-from ..settings import whole_number
+from ..contract.errors import Error, InputError
+from ..contract.metrics import Metrics
+from ..support.settings import whole_number
 from . import open_device
 from .base import Device
 from .probe import why_no_cuda

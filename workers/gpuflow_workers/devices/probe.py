@@ -10,10 +10,10 @@ from pathlib import Path
 
 import psutil
 
-from ..errors import Error
+from ..contract.errors import Error
+from ..support.host_memory import memory_limit
 from . import WORKERS_GPU
 from .compilers import c_compiler
-from .host_memory import memory_limit
 
 DRIVER = "libcuda.so.1"
 SHARED_MEMORY = "/dev/shm"

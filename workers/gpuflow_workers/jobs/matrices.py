@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.sparse import csr_array
 
-from ..blocks import algebra, inverses
-from ..blocks.block import Block, assembled, fingerprint, row_of
-from ..blocks.canonical import require_finite
-from ..errors import InputError
-from ..splits import Split
-from ..storage.store import Rank, Store
+from ..contract.canonical import require_finite
+from ..contract.errors import InputError
+from ..contract.splits import Split
+from ..runtime.store import Rank, Store
+from ..sparse import algebra, inverses
+from ..sparse.block import Block, assembled, fingerprint, row_of
 
 
 class Summary(NamedTuple):

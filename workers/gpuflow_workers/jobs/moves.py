@@ -8,12 +8,12 @@ from dataclasses import replace
 import numpy as np
 from scipy.sparse import csr_array
 
-from ..blocks.block import Block, assembled
-from ..blocks.collectives import permute
-from ..execution.frame import flatten, unflatten
-from ..ir import Layout, Var
-from ..splits import Split
-from ..storage.store import Rank, Store
+from ..contract.ir import Layout, Var
+from ..contract.splits import Split
+from ..primitives.collectives import permute
+from ..runtime.frame import flatten, unflatten
+from ..runtime.store import Rank, Store
+from ..sparse.block import Block, assembled
 from .matrices import Summary
 
 

@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..contract.errors import Error
 from ..devices.base import Device
-from ..errors import Error
-from ..gang import Gang
-from ..runtime import Runtime
-from ..storage.store import Rank
+from ..runtime.store import Rank
+from ..runtime.worker import Runtime
 from ..transports.base import Message, Transport
+from ..transports.gang import Gang
 
 SMALL_BYTES, LARGE_BYTES = 8, 1 << 24
 _SAMPLES = 5

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.sparse import csr_array
 
-from ..blocks import halo, partition
-from ..blocks.block import Block, nbytes
-from ..cache import Allocate, CSRCache, adopt
-from ..formats import intake
-from ..formats.base import DeviceCSR
-from ..runtime import Runtime
-from ..splits import Split
-from ..storage.prepared import PreparedMatrix
-from ..storage.store import Rank
+from ..contract.splits import Split
+from ..parts.cache import Allocate, CSRCache, adopt
+from ..runtime.prepared import PreparedMatrix
+from ..runtime.store import Rank
+from ..runtime.worker import Runtime
+from ..sparse import halo, partition
+from ..sparse.block import Block, nbytes
+from ..sparse.formats import intake
+from ..sparse.formats.base import DeviceCSR
 
 
 class Wanted(NamedTuple):

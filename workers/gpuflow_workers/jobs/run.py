@@ -7,21 +7,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..calls import Consume
+from ..contract.errors import OutOfMemory
+from ..contract.ir import Var
+from ..contract.ops.calls import Consume
+from ..contract.plan import Plan
 from ..devices.base import Device
-from ..errors import OutOfMemory
-from ..execution.checkpoints import Schedule
-from ..execution.executable import Executable
-from ..execution.executor import Executor
-from ..execution.frame import Frame, Piece, bytes_needed, unflatten
-from ..execution.ports import Ports, ring_bytes
-from ..execution.standing import StandingFrame, can_stand, standing_bytes
-from ..ir import Var
-from ..plan import Plan
-from ..queue import working_bytes
-from ..runtime import Runtime
-from ..storage.prepared import PreparedMatrix
-from ..storage.store import Rank
+from ..parts.queue import working_bytes
+from ..runtime.checkpoints import Schedule
+from ..runtime.executable import Executable
+from ..runtime.executor import Executor
+from ..runtime.frame import Frame, Piece, bytes_needed, unflatten
+from ..runtime.persistent_frames import PersistentFrame, can_persist, persistent_bytes
+from ..runtime.ports import Ports, ring_bytes
+from ..runtime.prepared import PreparedMatrix
+from ..runtime.store import Rank
+from ..runtime.worker import Runtime
 from .prepare import rebuild
 
 
@@ -67,7 +67,7 @@ def run(
     fetched = frame.fetched(wanted)
     runtime.metrics.bytes_out += sum([array.nbytes for array in fetched])
     pieces = dict(zip(fetch, map(frame.piece, wanted, fetched), strict=True))
-    if isinstance(frame, StandingFrame):
+    if isinstance(frame, PersistentFrame):
         runtime.frames.put(frame)
     return pieces
 
@@ -147,7 +147,7 @@ def _load(rank: Rank[Runtime], plan: Plan, inputs: _Inputs) -> Memory:
         return Memory(frame, Ports(frame, device, transfers, gang) if plan.ports else None, needed)
 
     def standing() -> Memory:
-        frame = idle or StandingFrame(executable, device, transfers, routes)
+        frame = idle or PersistentFrame(executable, device, transfers, routes)
         frame.load(inputs.values, inputs.loose)
         return with_ports(frame)
 
@@ -156,8 +156,8 @@ def _load(rank: Rank[Runtime], plan: Plan, inputs: _Inputs) -> Memory:
         return with_ports(Frame.around(executable, device, transfers, gang.rank, routes, *given))
 
     idle, for_calls = runtime.frames.take(executable), _call_bytes(plan, gang.rank, device)
-    needed = standing_bytes(executable) + for_calls
-    if gang.size == 1 and can_stand(executable) and runtime.has_room(needed):
+    needed = persistent_bytes(executable) + for_calls
+    if gang.size == 1 and can_persist(executable) and runtime.has_room(needed):
         return runtime.obtain("the plan", needed, standing, pinned)
     idle, needed = None, bytes_needed(executable, gang.rank, inputs.loose) + for_calls
     return runtime.allocate("the plan", needed, passing, pinned)

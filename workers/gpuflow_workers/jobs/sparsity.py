@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csr_array
 
-from ..blocks.collectives import look_up
-from ..errors import Error
-from ..splits import Split
-from ..storage.store import Rank, Store
+from ..contract.errors import Error
+from ..contract.splits import Split
+from ..primitives.collectives import look_up
+from ..runtime.store import Rank, Store
 
 AT_ONCE = 1 << 18
 _NO_IDS = np.zeros(0, np.int64)

@@ -9,8 +9,8 @@ from contextlib import AbstractContextManager, suppress
 from queue import SimpleQueue
 from typing import Any
 
-from ..errors import Aborted, Error
-from ..gang import Inbox
+from ..contract.errors import Aborted, Error
+from ..transports.gang import Inbox
 
 
 class Caller:

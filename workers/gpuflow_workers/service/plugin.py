@@ -13,14 +13,14 @@ from distributed import WorkerPlugin, get_worker, secede
 from distributed.core import error_message
 from distributed.protocol import Serialize, to_serialize
 
+from ..contract.errors import Aborted, Unreachable, WorkerLost, described
+from ..contract.ir import Var
+from ..contract.metrics import Metrics
 from ..devices import workers_device
-from ..errors import Aborted, Unreachable, WorkerLost, described
-from ..gang import Gang, Inbox
-from ..ir import Var
 from ..jobs.run import read
-from ..metrics import Metrics
-from ..runtime import Runtime
-from ..storage.store import Job
+from ..runtime.store import Job
+from ..runtime.worker import Runtime
+from ..transports.gang import Gang, Inbox
 from ..transports.links import Links
 from .caller import Caller
 from .post import Post

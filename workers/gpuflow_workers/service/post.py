@@ -7,8 +7,8 @@ from typing import Any
 from distributed.comm import Comm, CommClosedError, connect
 from distributed.protocol import to_serialize
 
-from ..errors import Unreachable
-from ..gang import Inbox
+from ..contract.errors import Unreachable
+from ..transports.gang import Inbox
 
 _INLINE_BYTES = 1 << 16
 

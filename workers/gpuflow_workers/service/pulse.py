@@ -6,8 +6,8 @@ from typing import Any
 
 from tornado.ioloop import PeriodicCallback
 
-from ..gang import Gang
-from ..runtime import Runtime
+from ..runtime.worker import Runtime
+from ..transports.gang import Gang
 
 _MILLISECONDS = 250
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ..devices.base import Device
-from ..gang import Gang
 from .base import Message, Transport
+from .gang import Gang
 
 
 class CommsTransport(Transport):

@@ -3,9 +3,9 @@
 from typing import Any
 
 from ..devices.base import Device
-from ..gang import Gang
 from .base import Transport
 from .comms import CommsTransport
+from .gang import Gang
 from .shared import Segment, SharedTransport
 from .solo import SoloTransport
 

@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..contract.errors import Unreachable
 from ..devices.base import Device, Event
-from ..errors import Unreachable
-from ..gang import Gang
 from .base import Message, Transport
+from .gang import Gang
 from .nccl_ffi import Handle, NcclError, unique_id
 
 _SPIN_SECONDS = 0.002

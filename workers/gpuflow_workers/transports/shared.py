@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from ..ctext.source import Code, Routine
+from ..codegen.ctext.source import Code, Routine
+from ..contract.errors import Error
 from ..devices.base import Device, Event
 from ..devices.probe import SHARED_MEMORY
-from ..errors import Error
-from ..gang import Gang
 from .base import Message, Transport
+from .gang import Gang
 
 _ALL_RINGS = 1 << 25
 """Half of what Docker gives a container."""

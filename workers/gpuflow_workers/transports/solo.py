@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..ctext.source import Code, Routine
+from ..codegen.ctext.source import Code, Routine
 from ..devices.base import Device
 from .base import Message, Transport
 

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from gpuflow_workers.errors import InputError
+from gpuflow_workers.contract.errors import InputError
 
-from ....graph.array import Array
-from ....graph.hosts import snapshot
-from ....graph.tracing import outside_loops
+from ....array.array import Array
+from ....array.hosts import snapshot
+from ....trace.tracing import outside_loops
 from ...operators import Operator, inexact
 from ..jacobi import zero_diagonal
 from ..setup_checks import constant_matrix, require_whole

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ....graph.matrix import Matrix
+from ....sparse.matrix import Matrix
 from ..chebyshev import Chebyshev
 
 

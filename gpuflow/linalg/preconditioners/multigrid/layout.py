@@ -7,14 +7,14 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csr_array
 
-from gpuflow_workers.blocks.block import assembled, row_of_entries
-from gpuflow_workers.splits import Split
+from gpuflow_workers.contract.splits import Split
+from gpuflow_workers.sparse.block import assembled, row_of_entries
 
+from ....array.sync import sync_in
 from ....engine.engine import current_backend
-from ....graph.constructors import csr
-from ....graph.matrix import Matrix
-from ....graph.sparse import row_positions
-from ....graph.sync import sync_in
+from ....sparse.constructors import csr
+from ....sparse.matrix import Matrix
+from ....sparse.patterns import row_positions
 from ....split import Explicit, GBlock, Like
 
 
@@ -38,7 +38,7 @@ class Space:
             split = backend.resolved(Like(A), A.shape[0])
             return cls(Like(A), split, row_positions(split))
 
-        return backend.persevere(locate)
+        return backend.retry_on_loss(locate)
 
     @classmethod
     def replicated(cls, unknowns: int, ranks: int) -> "Space":

@@ -1,4 +1,4 @@
-"""Turns one level of a hierarchy on the host into its part of the cycle on the workers."""
+"""SyncOrder one level of a hierarchy on the host into its part of the cycle on the workers."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,9 +8,9 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csr_array
 
-from gpuflow_workers.blocks.block import row_of_entries
+from gpuflow_workers.sparse.block import row_of_entries
 
-from ....graph.matrix import Matrix
+from ....sparse.matrix import Matrix
 from ..chebyshev import Chebyshev
 from ..spectrum import Bounds, estimate_on_host
 from .cycle import FoldedLevel, Level

@@ -1,0 +1,1 @@
+"""Arrays in NumPy's style, with their loops and sync points."""

@@ -1,0 +1,493 @@
+"""`gf.Array`: a value in the user's hands, with NumPy's operators and promotion rules."""
+
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import DTypeLike
+
+from gpuflow_workers.contract.dtypes import supported
+from gpuflow_workers.contract.errors import Error, InputError
+from gpuflow_workers.contract.ir import Shape
+
+from ..engine.engine import current_backend
+from ..lines import user_line
+from ..trace import build
+from ..trace.evaluate import checkpointed, evaluate
+from ..trace.tracing import is_deferred
+from ..trace.values import Value, Watched, leaf
+from . import indexing
+from .hosts import is_lazy, is_worth_a_direct_copy, snapshot
+from .promotion import (
+    PYTHON_TYPES,
+    Operand,
+    as_python_would,
+    call,
+    convert,
+    result_type,
+    unsupported,
+)
+
+if TYPE_CHECKING:
+    from ..observe.drawing import Drawing
+
+MOST_PENDING = 32
+"""An array that lies more operations than this from its leaves is computed at once."""
+NUMPY_FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
+_Axis = int | tuple[int, ...] | None
+
+
+def _operators(ufunc: np.ufunc) -> tuple[Callable[..., "Array"], Callable[..., "Array"]]:
+    def forward(self: "Array", *other: Any) -> "Array":
+        return _operate(ufunc, self, *other)
+
+    def reflected(self: "Array", other: Any) -> "Array":
+        return _operate(ufunc, other, self)
+
+    return forward, reflected
+
+
+def _augmented(ufunc: np.ufunc) -> Callable[..., "Array"]:
+    def update(self: "Array", other: Any) -> "Array":
+        result = _operate(ufunc, self, other)
+        if result is not NotImplemented and self.shape:  # NumPy's scalars are immutable too
+            self._update = Watched(result._own)
+            if self._base and (base := self._base()) is not None:
+                base._update = self._update
+        return result
+
+    return update
+
+
+class Array:
+    """A lazy, immutable array of 0 to 2 dimensions. `gf.sync_in` makes one.
+
+    Nothing runs until a sync point: `gf.sync_out`, `compute`, `persist`, `float`, `bool` or
+    `np.asarray`.
+
+    >>> x = gf.sync_in([3.0, 4.0])
+    >>> float(np.sqrt(x @ x))
+    5.0
+    """
+
+    __slots__ = ("__weakref__", "_base", "_original", "_own", "_update", "_weak")
+
+    def __init__(self, value: Value, weak: bool = False, siblings: bool = False) -> None:
+        """A `weak` array stands for a Python scalar, and promotes as one."""
+        if type(value) is not Value:
+            raise TypeError("make an array with gf.sync_in, not by calling gf.Array")
+        if value.is_held:  # one holder a value, so that the value can tell when it is let go
+            value = build.view(value, tuple(range(len(value.shape))), value.shape)
+        self._own = value
+        self._weak = weak
+        self._update: Watched | None = None
+        """The result of the latest `+=` or the like, which NumPy would have put in this array."""
+        self._base: weakref.ref[Array] | None = None
+        """The array of which NumPy would have made this a view."""
+        self._original: Array | None = None
+        """Of a copy: the array that holds their value."""
+        value.holder = weakref.ref(self)
+        if not siblings:
+            self._limit_depth()
+
+    @property
+    def _value(self) -> Value:
+        if (update := self._update) and update.is_dropped:
+            self._update = None
+            raise Error(
+                f"{user_line()} uses an array that {update.origin} meant to update in place. "
+                "gpuflow's arrays are immutable, so `x += y` makes a new one, and that was "
+                "dropped; return it, and go on with it in place of the old one"
+            )
+        return self._own
+
+    def _view(self, value: Value) -> "Array":
+        view = Array(value)
+        view._base = self._base or weakref.ref(self)
+        return view
+
+    def _limit_depth(self) -> None:
+        if self._own.depth > MOST_PENDING and not is_deferred():
+            self.persist()
+
+    @property
+    def shape(self) -> Shape:
+        return self._own.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._own.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return int(np.prod(self.shape))
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a scalar has no length")
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        value = self._own
+        state = "traced" if value.trace else "pending" if value.node else "computed"
+        return f"<gpuflow.Array {self.dtype}{list(self.shape)}, {state}>"
+
+    def _repr_html_(self) -> str:
+        from ..observe.array import array_html
+
+        return array_html(self._own)
+
+    def visualize(
+        self,
+        filename: str | os.PathLike[str] | None = None,
+        *,
+        collapse: bool = True,
+        rankdir: str = "TB",
+        max_nodes: int = 300,
+    ) -> "Drawing":
+        """Draws the pending graph with its sync points, as `gf.visualize` does."""
+        from ..observe.drawing import draw
+
+        return draw([as_value(self)], filename, collapse, rankdir, max_nodes)
+
+    def compute(self) -> Any:
+        """The value on the host: a NumPy array, or a NumPy scalar."""
+        return evaluate([self._value], fetch=True)[0][()]
+
+    def persist(self) -> Self:
+        """Computes the array, and leaves it on the devices."""
+        evaluate([self._value], fetch=False)
+        return self
+
+    def checkpoint(self) -> Self:
+        """As `persist`. On a cluster, this process also keeps a copy that outlives the workers."""
+        with checkpointed():
+            return self.persist()
+
+    def to_dask(self) -> Any:
+        """Computes the array, and returns a Dask array of NumPy row chunks, one on each worker."""
+        from .dask_arrays import to_dask
+
+        return to_dask(self._value)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.compute(), dtype)
+
+    def __bool__(self) -> bool:
+        return bool(self.compute())
+
+    def __int__(self) -> int:
+        return int(self.compute())
+
+    def __float__(self) -> float:
+        return float(self.compute())
+
+    def __complex__(self) -> complex:
+        return complex(self.compute())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.compute(), spec) if spec else str(self)
+
+    def item(self) -> Any:
+        """The only value, as a Python number. It is a sync point."""
+        return self.compute().item()
+
+    def copy(self) -> "Array":
+        """An equal array. It shares this one's memory, since neither can change."""
+        copy = object.__new__(Array)
+        copy._own, copy._weak, copy._update, copy._base = self._value, self._weak, None, None
+        copy._original = self if self._original is None else self._original
+        return copy
+
+    def __iter__(self) -> Iterator[Any]:
+        raise TypeError("iterating would run the graph once a row; sync the array out first")
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a gpuflow array lives on its engine and cannot be pickled; sync it out")
+
+    def __copy__(self, memo: Any = None) -> "Array":
+        return self.copy()
+
+    __deepcopy__ = __copy__
+
+    __add__, __radd__ = _operators(np.add)
+    __sub__, __rsub__ = _operators(np.subtract)
+    __mul__, __rmul__ = _operators(np.multiply)
+    __truediv__, __rtruediv__ = _operators(np.divide)
+    __floordiv__, __rfloordiv__ = _operators(np.floor_divide)
+    __mod__, __rmod__ = _operators(np.remainder)
+    __pow__, __rpow__ = _operators(np.power)
+    __matmul__, __rmatmul__ = _operators(np.matmul)
+    __and__, __rand__ = _operators(np.bitwise_and)
+    __or__, __ror__ = _operators(np.bitwise_or)
+    __xor__, __rxor__ = _operators(np.bitwise_xor)
+    __lshift__, __rlshift__ = _operators(np.left_shift)
+    __rshift__, __rrshift__ = _operators(np.right_shift)
+    __iadd__ = _augmented(np.add)
+    __isub__ = _augmented(np.subtract)
+    __imul__ = _augmented(np.multiply)
+    __itruediv__ = _augmented(np.divide)
+    __ifloordiv__ = _augmented(np.floor_divide)
+    __imod__ = _augmented(np.remainder)
+    __ipow__ = _augmented(np.power)
+    __imatmul__ = _augmented(np.matmul)
+    __iand__ = _augmented(np.bitwise_and)
+    __ior__ = _augmented(np.bitwise_or)
+    __ixor__ = _augmented(np.bitwise_xor)
+    __ilshift__ = _augmented(np.left_shift)
+    __irshift__ = _augmented(np.right_shift)
+    __lt__, __gt__ = _operators(np.less)
+    __le__, __ge__ = _operators(np.less_equal)
+    __eq__ = _operators(np.equal)[0]  # type: ignore[assignment]
+    __ne__ = _operators(np.not_equal)[0]  # type: ignore[assignment]
+    __neg__ = _operators(np.negative)[0]
+    __pos__ = _operators(np.positive)[0]
+    __abs__ = _operators(np.absolute)[0]
+    __invert__ = _operators(np.invert)[0]
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        if ufunc is np.vecdot and method == "__call__" and options.keys() <= {"axis"}:
+            return NUMPY_FUNCTIONS[ufunc](*operands, **options)
+        if method != "__call__" or options:
+            what = f"{', '.join(options)}=" if method == "__call__" else f".{method}"
+            cure = "; write y = y + x for y += x, where y is NumPy's" * ("out" in options)
+            raise TypeError(
+                f"gpuflow arrays are immutable and lazy: np.{ufunc.__name__} has no {what}{cure}"
+            )
+        return Array(_call(ufunc, list(map(as_operand, operands))))
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function not in NUMPY_FUNCTIONS:
+            module = function.__module__.removeprefix("numpy")
+            error = unsupported(f"{module}.{function.__name__}".lstrip("."))
+            # SciPy's product with a vector calls np.ravel.
+            cure = ". To multiply by a SciPy matrix, wrap it in gf.csr()" * (function is np.ravel)
+            raise TypeError(f"{error}{cure}")
+        return NUMPY_FUNCTIONS[function](*args, **kwargs)
+
+    def astype(self, dtype: DTypeLike) -> "Array":
+        """The values in another of gpuflow's dtypes."""
+        if supported(dtype) != dtype:
+            raise InputError(f"dtype {np.dtype(dtype)} is not supported; use {supported(dtype)}")
+        is_same = dtype == self.dtype and not self._weak
+        return self.copy() if is_same else Array(build.cast(self._value, dtype))
+
+    def conj(self) -> "Array":
+        """The complex conjugate."""
+        return np.conjugate(self) if self.dtype.kind == "c" else self  # type: ignore[return-value]
+
+    conjugate = conj
+
+    @property
+    def real(self) -> "Array":
+        return self.astype(np.finfo(self.dtype).dtype) if self.dtype.kind == "c" else self
+
+    @property
+    def imag(self) -> "Array":
+        if self.dtype.kind != "c":
+            return Array(build.full(self.shape, 0, self.dtype))
+        return Array(build.elementwise("imag", [self._value], np.finfo(self.dtype).dtype))
+
+    @property
+    def T(self) -> "Array":
+        return self._view(build.transpose(self._value)) if self.ndim == 2 else self
+
+    def dot(self, other: Any) -> "Array":
+        """As `np.dot`, which does not conjugate."""
+        other = Array(as_value(other))  # unlike the operators, it takes no scalar as weak
+        return self @ other if self.ndim and other.ndim else self * other
+
+    def clip(self, min: Any = None, max: Any = None) -> "Array":
+        """As `np.clip`."""
+        if self.dtype.kind == "i":  # a Python integer beyond the dtype's range is no bound
+            limits = np.iinfo(self.dtype)
+            min = None if type(min) is int and min < limits.min else min
+            max = None if type(max) is int and max > limits.max else max
+        raised: Any = self if min is None else np.maximum(self, min)
+        return raised if max is None else np.minimum(raised, max)
+
+    def sum(self, axis: _Axis = None, *, keepdims: bool = False) -> "Array":
+        """As `np.sum`. Booleans and integers add up in int64."""
+        return self._reduce(
+            "add", np.int64 if self.dtype.kind in "bi" else self.dtype, axis, keepdims
+        )
+
+    def min(self, axis: _Axis = None, *, keepdims: bool = False) -> "Array":
+        """As `np.min`."""
+        return self._extreme("minimum", axis, keepdims)
+
+    def max(self, axis: _Axis = None, *, keepdims: bool = False) -> "Array":
+        """As `np.max`."""
+        return self._extreme("maximum", axis, keepdims)
+
+    def any(self, axis: _Axis = None, *, keepdims: bool = False) -> "Array":
+        """As `np.any`."""
+        return self._reduce("maximum", bool, axis, keepdims)
+
+    def all(self, axis: _Axis = None, *, keepdims: bool = False) -> "Array":
+        """As `np.all`."""
+        return self._reduce("minimum", bool, axis, keepdims)
+
+    def mean(self, axis: _Axis = None, *, keepdims: bool = False) -> "Array":
+        """The mean, which is float64 for integers."""
+        return NUMPY_FUNCTIONS[np.mean](self, axis, keepdims=keepdims)
+
+    def var(self, axis: _Axis = None, *, ddof: float = 0, keepdims: bool = False) -> "Array":
+        """The variance, over the count less `ddof`."""
+        return NUMPY_FUNCTIONS[np.var](self, axis, ddof=ddof, keepdims=keepdims)
+
+    def std(self, axis: _Axis = None, *, ddof: float = 0, keepdims: bool = False) -> "Array":
+        """The square root of `var`."""
+        return NUMPY_FUNCTIONS[np.std](self, axis, ddof=ddof, keepdims=keepdims)
+
+    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> "Array":
+        """The index of the first smallest value; with no axis, into the flattened array."""
+        return NUMPY_FUNCTIONS[np.argmin](self, axis, keepdims=keepdims)
+
+    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> "Array":
+        """The index of the first largest value; with no axis, into the flattened array."""
+        return NUMPY_FUNCTIONS[np.argmax](self, axis, keepdims=keepdims)
+
+    def _axes(self, axis: _Axis) -> tuple[int, ...]:
+        return normalize_axis_tuple(range(self.ndim) if axis is None else axis, self.ndim)
+
+    def _extreme(self, combine: str, axis: _Axis, keepdims: bool) -> "Array":
+        if 0 in [self.shape[a] for a in self._axes(axis)]:
+            raise InputError(f"an empty array has no {combine}")
+        return self._reduce(combine, self.dtype, axis, keepdims)
+
+    def _reduce(self, combine: str, dtype: DTypeLike, axis: _Axis, keepdims: bool) -> "Array":
+        return Array(
+            build.reduce(combine, build.cast(self._value, dtype), self._axes(axis), keepdims)
+        )
+
+    def __getitem__(self, key: Any) -> Any:
+        key = _unwrapped(key)
+        if self.ndim == 2 and (count := indexing.traced_stop(key)):
+            return FirstColumns(self, 1, indexing.from_the_end(count, self.shape[1]))
+        value = indexing.get(self._value, key)
+        is_basic = all(item is None or item is ... or isinstance(item, int | slice) for item in key)
+        return self._view(value) if is_basic else Array(value)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        raise TypeError("a gpuflow array is immutable: write x = x.at[index].set(value)")
+
+    @property
+    def at(self) -> "At":
+        """`X.at[:, j].set(v)` is X with that column replaced, in place if X is not used again."""
+        return At(self, ())
+
+
+class At:
+    """The cells that `x.at[index]` names."""
+
+    def __init__(self, array: Array, key: tuple[Any, ...]) -> None:
+        self._array = array
+        self._key = key
+
+    def __getitem__(self, key: Any) -> "At":
+        return At(self._array, _unwrapped(key))
+
+    def set(self, value: Any) -> Array:
+        """A new array with `value` in those cells."""
+        target = self._array._value
+        if as_value(value).dtype.kind == "c" and target.dtype.kind != "c":
+            raise InputError(
+                f"setting a complex value would lose its imaginary part in {target.dtype}"
+            )
+        return Array(indexing.put(target, self._key, as_value(value, target.dtype)))
+
+
+class FirstColumns:
+    """`X[:, :j]` with a traced `j`. It keeps X's shape, and the other columns count as zero."""
+
+    __array_ufunc__ = None
+
+    def __init__(self, array: Array, axis: int, count: Value) -> None:
+        self._array = array
+        self._axis = axis
+        self._count = count
+
+    def conj(self) -> "FirstColumns":
+        """The complex conjugate."""
+        return FirstColumns(self._array.conj(), self._axis, self._count)
+
+    @property
+    def T(self) -> "FirstColumns":
+        return FirstColumns(self._array.T, 1 - self._axis, self._count)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        raise TypeError(f"{user_line()}: X[:, :j] with a traced j can only be multiplied, with @")
+
+    def __matmul__(self, other: Any) -> Array:
+        return Array(build.matmul(self._array._value, as_value(other), (self._axis, self._count)))
+
+
+def hold(values: list[Value], weak: list[bool] | None = None) -> list[Array]:
+    """Arrays for the results of one node. All are held before any is computed, so it runs once."""
+    pairs = zip(values, weak or [False] * len(values), strict=True)
+    arrays = [Array(*pair, siblings=True) for pair in pairs]
+    arrays[0]._limit_depth()
+    return arrays
+
+
+def as_operand(given: Any) -> Operand:
+    """Something on the host becomes a new leaf, and promotes by the dtype that it came in."""
+    if isinstance(given, Array):
+        return Operand(given._value, PYTHON_TYPES[given.dtype.kind] if given._weak else given.dtype)
+    if type(given) in PYTHON_TYPES.values():
+        return Operand(given, type(given))
+    if is_lazy(given):
+        from .dask_arrays import from_dask
+
+        value = from_dask(given)
+        return Operand(value, value.dtype)
+    if is_worth_a_direct_copy(given) and (resident := current_backend().take_in(given)):
+        return Operand(leaf(resident, given.shape, given.dtype), given.dtype)
+    host = snapshot(given)
+    original = given.dtype if isinstance(given, np.ndarray | np.generic) else host.dtype
+    return Operand(leaf(host, host.shape, host.dtype), original)
+
+
+def as_value(given: Any, dtype: DTypeLike | None = None) -> Value:
+    if dtype is None and isinstance(given, Array) and not given._weak:
+        return given._value
+    operand = as_operand(given)
+    return convert(operand, result_type(operand) if dtype is None else np.dtype(dtype))
+
+
+def as_array(given: Any) -> Array:
+    if isinstance(given, Array):
+        return given
+    return Array(as_value(given), weak=type(given) in PYTHON_TYPES.values())
+
+
+def _unwrapped(key: Any) -> Any:
+    def unwrap(item: Any) -> Any:
+        if isinstance(item, slice):
+            return slice(unwrap(item.start), unwrap(item.stop), unwrap(item.step))
+        return item._value if isinstance(item, Array) else item
+
+    return tuple(map(unwrap, key if isinstance(key, tuple) else (key,)))
+
+
+def _operate(ufunc: np.ufunc, *given: Any) -> Array:
+    if any(getattr(x, "__array_ufunc__", True) is None for x in given):
+        return NotImplemented
+    operands = list(map(as_operand, given))
+    weak = all(operand.is_weak for operand in operands)
+    return Array(_call(ufunc, as_python_would(ufunc, operands) if weak else operands), weak)
+
+
+def _call(ufunc: np.ufunc, operands: list[Operand]) -> Value:
+    if ufunc is np.matmul:
+        dtype = result_type(*operands)
+        return build.matmul(convert(operands[0], dtype), convert(operands[1], dtype))
+    return call(ufunc, operands)

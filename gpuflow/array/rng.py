@@ -1,0 +1,45 @@
+"""Counter-based random numbers: SplitMix64 (Steele, Lea and Flood, 2014), at any position.
+
+It is written in wrapping int64, so that NumPy's arrays and ours give the same bits.
+"""
+
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from gpuflow_workers.contract.errors import InputError
+
+_GAMMA, _FIRST, _SECOND = (
+    word - 2**64 for word in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+)
+
+
+def checked_seed(seed: int) -> int:
+    if not isinstance(seed, Integral) or seed < 0:
+        raise InputError(f"a seed is a whole number of 0 or more, not {seed!r}")
+    return int(seed)
+
+
+def start_of(seed: int) -> int:
+    """Where a seed's stream begins."""
+    words = np.random.SeedSequence(checked_seed(seed)).generate_state(1, np.uint64)
+    return int(words.view(np.int64)[0])
+
+
+def bits(counter: Any, start: Any) -> Any:
+    """64 random bits for each of an int64 array of counters."""
+    z = counter * _GAMMA + start
+    z = (z ^ _shifted(z, 30)) * _FIRST
+    z = (z ^ _shifted(z, 27)) * _SECOND
+    return z ^ _shifted(z, 31)
+
+
+def uniform(counter: Any, start: Any, dtype: Any = np.float64) -> Any:
+    """From 0 up to 1."""
+    digits = np.finfo(dtype).nmant + 1
+    return _shifted(bits(counter, start), 64 - digits).astype(dtype) * 2.0**-digits
+
+
+def _shifted(z: Any, places: int) -> Any:
+    return (z >> places) & ((1 << 64 - places) - 1)

@@ -1,0 +1,190 @@
+"""The sync points: where data moves between the host and the devices."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gpuflow_workers.contract.errors import Error, InputError
+from gpuflow_workers.contract.ops.calls import Host
+from gpuflow_workers.contract.splits import Split
+
+from ..engine.engine import backend_of, current_backend
+from ..ir.outline import as_text
+from ..lines import is_the_users
+from ..split import Explicit
+from ..trace import build, trees
+from ..trace.evaluate import describe, evaluate, sync_point
+from ..trace.tracing import current_condition, current_trace, outside_loops
+from ..trace.values import Watched, function_leaf
+from .array import Array, as_array, as_value
+from .likes import Likes
+from .loops import call_node
+
+if TYPE_CHECKING:
+    from ..observe.drawing import Drawing
+
+
+def sync_in(host: Any, *, split: Explicit | None = None) -> Array:
+    """An array with the values that `host` has now. They travel when they are first needed.
+
+    A Dask array goes from worker to worker. Without `split`, the rows are split as the matrix
+    that they meet needs them. With it, a `gf.Array` is redistributed.
+
+    >>> 2 * gf.sync_in(np.ones(3))
+    <gpuflow.Array float64[3], pending>
+    """
+    array = host if isinstance(host, Array) else Array(as_value(host))
+    if split is None:
+        return array
+    if not array.shape:
+        raise InputError("a scalar has no rows to split")
+    return Array(build.resplit(as_value(array), current_backend().resolved(split, len(array))))
+
+
+def known(*arrays: Array) -> list[Any] | None:
+    """The arrays on the host, inside a loop too, unless they depend on a loop's state."""
+    values = list(map(as_value, arrays))
+    if any(value.trace for value in values):
+        return None
+    with outside_loops():
+        return [host[()] for host in evaluate(values, fetch=True)]
+
+
+def computed(x: Array, split: Split) -> Any:
+    """A scalar or a vector as a recipe's parent: on the host, or on the devices in this split."""
+    value = as_value(x)
+    if not isinstance(value.data, np.ndarray):
+        value = build.resplit(value, split) if x.shape else value
+        with outside_loops():
+            evaluate([value], fetch=False)
+    return value.data
+
+
+def sync_out(*arrays: Any, wait: bool = True) -> Any:
+    """Runs what the arrays need, together. Returns one NumPy array for one, and else a tuple.
+
+    With `wait=False` it returns a `concurrent.futures.Future` of that at once. Cancelling that
+    stops the work, even after it has begun.
+
+    >>> x = gf.arange(3)
+    >>> gf.sync_out(x + 1, x * x)
+    (array([1, 2, 3]), array([0, 1, 4]))
+    >>> gf.sync_out(-x, wait=False).result()
+    array([ 0, -1, -2])
+    """
+    given = [_part_by_part(x) for x in arrays]
+    held = trees.leaves(given)
+    wanted = list(map(as_value, held))
+    run = sync_point(wanted, is_future=not wait)
+
+    def fetch() -> Any:
+        values = [host[()] for host in run(True)]
+        results = trees.rebuild(given, values)
+        return results[0] if len(given) == 1 else tuple(results)
+
+    return fetch() if wait else current_backend().sync_order.submit(fetch)
+
+
+def _part_by_part(given: Any) -> Any:
+    """A loop's state keeps its form, while a list of plain numbers is one array."""
+    parts = trees.leaves(given)
+    if any(isinstance(part, Array) for part in parts):
+        return trees.rebuild(given, map(as_array, parts))
+    return as_array(given)
+
+
+def persist(*arrays: Array) -> None:
+    """Computes the arrays together, and leaves them on the devices."""
+    evaluate(list(map(as_value, arrays)), fetch=False)
+
+
+def explain(*arrays: Any) -> None:
+    """Prints the plan that `sync_out(*arrays)` would run. It only prepares the matrices.
+
+    A notebook shows it as HTML instead.
+
+    >>> with gf.Engine(device="cpu"):
+    ...     gf.explain(gf.arange(3).sum())
+    plan for 1 rank(s), ...
+    """
+    entries = describe(list(map(as_value, trees.leaves(arrays))))
+    if "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel"):
+        from ..observe.plan import display_plan
+
+        display_plan(entries)
+    else:
+        print(as_text(entries))
+
+
+def visualize(
+    *arrays: Any,
+    filename: str | os.PathLike[str] | None = None,
+    collapse: bool = True,
+    rankdir: str = "TB",
+    max_nodes: int = 300,
+) -> "Drawing":
+    """Draws what `sync_out(*arrays)` would run, with its sync points. It computes nothing.
+
+    A notebook shows the result. `filename` ends in .svg, .png, .pdf or .dot. Unless `collapse`,
+    each operation has its own node. `rankdir="LR"` draws from left to right.
+
+    >>> gf.visualize(gf.arange(3).sum()).source.split()[0]
+    'digraph'
+    """
+    from ..observe.drawing import draw
+
+    given = trees.leaves(arrays)
+    if not given or not all(isinstance(x, Array) for x in given):
+        raise InputError(
+            "gf.visualize draws gpuflow arrays, such as A @ x; name a file by filename="
+        )
+    return draw(list(map(as_value, given)), filename, collapse, rankdir, max_nodes)
+
+
+def check(ok: Any, value: Any, error: BaseException | type[BaseException] | str) -> Any:
+    """Returns `value`. A sync point that needs it raises `error` if `ok` was not all true.
+
+    `value` may be a tuple or a dict of arrays, or None. In a loop, a failed check ends the loop.
+    If the result is dropped, the loop checks all the same; outside one, the next sync point does.
+
+    >>> x = gf.arange(3)
+    >>> gf.check(x > 0, 1 / x, ValueError("x has a zero")).compute()
+    Traceback (most recent call last):
+    ValueError: x has a zero
+    """
+    if isinstance(error, str):
+        error = Error(error)
+    elif isinstance(error, type):
+        error = error()
+    if not isinstance(error, BaseException):
+        raise InputError(f"error must be an exception or a message, not {error!r}")
+    condition, arrays = as_value(ok), list(map(as_array, trees.leaves(value)))
+    # gpuflow's own checks guard their results, and must not keep a dropped solve alive.
+    is_assertion, trace = is_the_users(sys._getframe(1).f_globals), current_trace()
+    assertion = build.check(condition, build.scalar(True, bool), error) if is_assertion else None
+    if assertion and trace:
+        trace.effects.append(assertion)
+        return trees.rebuild(value, arrays)
+    results = [build.check(condition, x._value, error) for x in arrays]
+    if assertion and not current_condition():
+        backend_of(assertion.engine).assertions.append((assertion, list(map(Watched, results))))
+    return trees.rebuild(value, (Array(r, x._weak) for r, x in zip(results, arrays, strict=True)))
+
+
+def on_host(fn: Callable[..., Any], *arrays: Any, like: Any) -> Any:
+    """Calls a pure function of whole NumPy arrays, on the first worker, as a node of the graph.
+
+    `like` has the shape and dtype of the result, or is a tuple of such for several results.
+    The function runs at the sync point, with its outer variables as they are now.
+
+    >>> x = gf.sync_in([3, 1, 2])
+    >>> gf.on_host(np.sort, x, like=x).compute()
+    array([1, 2, 3])
+    """
+    if not callable(fn):
+        raise InputError(f"gf.on_host needs a function, not {fn!r}")
+    likes, args = Likes(like), [function_leaf(fn), *map(as_value, arrays)]
+    return likes.arranged(call_node(Host(), args, likes.types))

@@ -1,0 +1,44 @@
+"""Pairs wide reductions over one array, such as `V.T @ u` and `V.T @ w`, to read it once."""
+
+from collections.abc import Sequence
+
+from gpuflow_workers.contract.ir import Equation, Var
+
+from ..ir.program import Program
+from .timing import Time
+
+
+def paired(equations: Sequence[Equation]) -> dict[Var, Var]:
+    """By the result of the second of each pair, that of the first, which it does not need."""
+    waiting: dict[object, Var] = {}
+    needs: dict[Var, set[Var]] = {}
+    pairs = {}
+    for equation in equations:
+        needed = set().union(*(needs.get(arg, ()) for arg in equation.args))
+        if equation.is_tiled:
+            key, result = _likeness(equation), equation.result
+            if (first := waiting.pop(key, None)) and first not in needed:
+                pairs[result] = first
+            else:
+                waiting[key] = result
+            needed.add(result)
+        if needed:
+            needs.update(dict.fromkeys(equation.results, needed))
+    return pairs
+
+
+def delayed_pairs(program: Program, times: Sequence[Time]) -> dict[int, int]:
+    """By an equation's position, the stage in which its partner runs, if that is later."""
+    position = {e.result: index for index, e in enumerate(program.equations) if e.is_tiled}
+    delays = {}
+    for pair in paired(program.equations).items():
+        early, late = sorted((position[var] for var in pair), key=times.__getitem__)
+        if times[early].stage < times[late].stage:
+            delays[early] = times[late].stage
+    return delays
+
+
+def _likeness(equation: Equation) -> object:
+    op, result = equation.op, equation.result
+    limits = equation.args[len(op.axes) :]
+    return op, equation.rows, result.shape, result.dtype, equation.args[0], limits

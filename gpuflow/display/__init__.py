@@ -1,1 +1,0 @@
-"""Turns plain facts into the HTML that a notebook shows. It is imported on first use."""

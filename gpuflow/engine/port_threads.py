@@ -1,0 +1,100 @@
+"""Serves a running gang's feeds and taps from the client: a thread a feed, and one for the taps."""
+
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from typing import Any
+
+from gpuflow_workers.contract.errors import WorkerLost
+from gpuflow_workers.contract.plan import Plan
+from gpuflow_workers.devices.base import Device
+from gpuflow_workers.devices.local import is_cupy
+from gpuflow_workers.runtime.checkpoints import Saved
+from gpuflow_workers.runtime.ports import FeedEnded, carried
+
+from .backend import Backend
+from .pieces import divided, joined
+from .ports import Feeding
+
+Ask = Callable[[list[tuple[Any, ...]]], list[Any]]
+"""Sends each rank's `Ports` its request, a method's name and arguments, and gives the answers."""
+
+
+class PortThreads:
+    def __init__(self, backend: Backend, plan: Plan, ports: Mapping[int, Any]) -> None:
+        self._backend = backend
+        self._ports = ports
+        self._variables = {port: carried(call) for port, call in plan.ports.items()}
+        self._feeds = {port: end for port, end in ports.items() if isinstance(end, Feeding)}
+        self._endings: dict[int, Exception] = {}
+        """Why a feed gave no more. It matters only if the loop asks for more."""
+        self._failures: list[BaseException] = []
+        self._is_over = False
+        self._ending = threading.Lock()
+        self.has_had_effects = False
+        """Whether a feed may have been read or a tap has fired, so that the run cannot repeat."""
+        self.on_checkpoint: Callable[[list[Saved]], None] | None = None
+        """Takes each rank's part of a checkpoint, on a cluster."""
+
+    def start(self, ask: Ask, abort: Callable[[], None], device: Device | None = None) -> None:
+        """`device` is the gang's, if that is in this process."""
+        self.has_had_effects = bool(self._feeds)
+
+        def serve(work: Callable[..., None], *args: Any) -> None:
+            self._backend.sync_order.mark_as_port_thread()
+            try:
+                with device.selected() if device else nullcontext():  # a thread starts on GPU 0
+                    work(ask, *args)
+            except BaseException as error:
+                if not self._is_over:
+                    self._failures.append(error)
+                    abort()
+
+        work: list[tuple[Any, ...]] = [(self._feed, port, device) for port in self._feeds]
+        work += [(self._tap,)] * (len(self._feeds) < len(self._ports))
+        for args in work:
+            # A daemon, since a feed may be waiting for an item that the loop will never need.
+            threading.Thread(target=serve, args=args, name="gpuflow-port", daemon=True).start()
+
+    def _feed(self, ask: Ask, port: int, device: Device | None) -> None:
+        feeding, backend = self._feeds[port], self._backend
+        for _ in feeding.numbers():
+            is_wanted = feeding.reads_ahead or all(ask([("await_demand", port)] * backend.ranks))
+            if self._is_over or not is_wanted:
+                return
+            try:
+                item = next(feeding)
+            except Exception as error:
+                self._endings[port] = error
+                ask([("put", port, None)] * backend.ranks)
+                return
+            item = [
+                x.get() if is_cupy(x) and not (device and device.can_read(x)) else x for x in item
+            ]
+            pairs = zip(item, self._variables[port], strict=True)
+            by_rank = zip(*(divided(x, var, backend.ranks) for x, var in pairs), strict=True)
+            if not all(ask([("put", port, rows) for rows in by_rank])):
+                return
+
+    def _tap(self, ask: Ask) -> None:
+        while all(parts := ask([("take",)] * self._backend.ranks)):
+            with self._ending:
+                if self._is_over:
+                    return
+                self.has_had_effects = True
+            port = parts[0].port
+            by_variable = zip(*(part.pieces for part in parts), strict=True)
+            pairs = zip(by_variable, self._variables[port], strict=True)
+            self._ports[port](*(joined([p for p in own if p], var)[()] for own, var in pairs))
+
+    def finish(self) -> None:
+        self._is_over = True
+
+    def raise_cause_of(self, error: BaseException) -> None:
+        """Ends the threads of a gang that has failed. If it was because of them, raises why."""
+        with self._ending:
+            self._is_over = True
+        if isinstance(error, FeedEnded):
+            raise self._endings.pop(error.port) from None
+        if self._failures and isinstance(error, Exception) and not isinstance(error, WorkerLost):
+            raise self._failures.pop(0) from None

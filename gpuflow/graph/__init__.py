@@ -1,1 +1,0 @@
-"""The lazy graph that users build: arrays, matrices, loops and sync points."""

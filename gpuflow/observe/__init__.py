@@ -1,0 +1,1 @@
+"""What notebooks and terminals show: summaries, drawings and progress bars."""

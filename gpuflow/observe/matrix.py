@@ -1,0 +1,136 @@
+"""A matrix's summary. It prepares and recovers nothing, so looking changes no later result."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from gpuflow_workers.contract.errors import WorkerLost
+from gpuflow_workers.contract.ir import Shape
+from gpuflow_workers.contract.splits import Dealt, Split
+from gpuflow_workers.jobs.sparsity import Counts, count_entries
+
+from ..array.array import as_value
+from ..engine.backend import Backend
+from ..engine.data import MatrixData, Prepared
+from ..engine.engine import Engine, backend_of
+from ..engine.summary_timeout import Unavailable, between_jobs
+from ..engine.titles import job
+from ..sparse.terms import Term
+from .html import render
+from .sparsity import Picture, grid_for
+
+if TYPE_CHECKING:
+    from ..sparse.matrix import Matrix
+
+_ENTRIES_A_SECOND = 2e6
+"""A worker counts several times as many."""
+_MOST_SECONDS = 12
+
+
+@dataclass
+class Part:
+    """A stored matrix among the terms, as it lies on the ranks."""
+
+    data: MatrixData
+    splits: tuple[Split, Split]
+    is_settled: bool
+    prepared: Prepared | None = None
+    counted: Sequence[int] | None = None
+
+    @property
+    def entries(self) -> Sequence[int] | None:
+        stored = self.data.stored
+        return stored.entries.sizes if self.splits[0] == stored.home else self.counted
+
+
+def matrix_html(matrix: "Matrix") -> str:
+    terms = matrix._terms
+    engine = (terms[0].sparse.value if terms[0].sparse else as_value(terms[0].left)).engine
+    stored = dict.fromkeys(term.sparse.data for term in terms if term.sparse)
+    parts: list[Part] = []
+    pictures, note = [], ""
+    try:
+        backend = _backend_with(engine, list(stored))
+        parts = [_part(backend, data) for data in stored]
+        if all(matrix.shape):
+            pictures = _pictures(backend, matrix.shape, parts, not all(t.sparse for t in terms))
+    except Unavailable as why:
+        note = f"No picture: {why}."
+    return render(
+        "matrix",
+        matrix=matrix,
+        terms=len(terms),
+        entries=sum(term.entries if term.sparse else matrix.shape[0] for term in terms),
+        formula=_formula(terms, list(stored)),
+        parts=parts if engine.device != "reference" else [],
+        pictures=pictures,
+        note=note,
+    )
+
+
+def _backend_with(engine: Engine, stored: list[MatrixData]) -> Backend:
+    if engine.closed:
+        raise Unavailable("its engine is closed")
+    backend = backend_of(engine)
+    try:
+        backend.require(stored)
+    except WorkerLost as error:
+        raise Unavailable(str(error)) from error
+    if any(data.stored.token.holders != backend.holders for data in stored):
+        raise Unavailable("the workers have changed, and its next use brings it to them")
+    return backend
+
+
+def _part(backend: Backend, data: MatrixData) -> Part:
+    prepared, shared = data.prepared, data.placement
+    if prepared and prepared.token.holders == backend.holders:
+        return Part(data, (prepared.partition.rows, prepared.partition.columns), True, prepared)
+    if data.binding and shared.splits and shared.chosen_for in (None, backend.holders):
+        rows, columns = map(backend.fitted, shared.splits[:: -1 if data.flipped else 1])
+        return Part(data, (rows, columns), True)
+    columns = Split.even(data.stored.shape[1], backend.ranks)
+    return Part(data, (data.stored.home, columns), False)
+
+
+def _pictures(
+    backend: Backend, shape: Shape, parts: list[Part], has_diagonal: bool
+) -> list[Picture]:
+    """The largest term's splits give the lines, which are straight only in those splits' order."""
+    whole = Split(shape[:1]), Split(shape[1:])
+    splits = parts[0].splits if parts else (Split.even(shape[0], backend.ranks), whole[1])
+    terms = [(part.data.stored.key, part.splits[0]) for part in parts]
+    gang = partial(backend.ask, count_entries, grid_for(shape), splits, terms, has_diagonal)
+    work = sum(max(part.data.stored.entries.sizes) for part in parts) + has_diagonal * shape[0]
+    with job("matrix"):  # or it would go by a line of IPython's
+        by_rank = between_jobs(backend, gang, min(work / _ENTRIES_A_SECOND, _MOST_SECONDS))
+    counts = Counts(*(np.sum(own, axis=0) for own in zip(*by_rank, strict=True)))
+    for part, counted in zip(parts, counts.by_rank.tolist(), strict=True):
+        part.counted = counted
+    if not parts or backend.ranks == 1:
+        return [Picture(counts.by_id, whole, "")]
+    if not parts[0].is_settled:
+        return [Picture(counts.by_id, splits, "Dashed: as stored, until its first product", False)]
+    if not (order := splits[0].order or splits[1].order):
+        return [Picture(counts.by_id, splits, "Shaded: each rank's own columns")]
+    how = (
+        f"cyclic by {order.width}" if isinstance(order, Dealt) else f"relabelled by {order.method}"
+    )
+    return [
+        Picture(counts.by_id, whole, "In your order"),
+        Picture(counts.by_position, splits, f"On the ranks: {how}"),
+    ]
+
+
+def _formula(terms: Sequence[Term], stored: list[MatrixData]) -> str:
+    """Empty for a plain stored matrix."""
+
+    def factors(term: Term) -> str:
+        name = f"S{stored.index(term.sparse.data) + 1}" if term.sparse else ""
+        left, right = ("" if x is None else "diags" for x in (term.left, term.right))
+        scale = "" if term.scale is None else "scalar * "
+        return scale + " @ ".join(filter(None, [left, name, right]))
+
+    return "" if len(terms) == 1 and terms[0].is_plain else " + ".join(map(factors, terms))

@@ -1,0 +1,1 @@
+"""`gf.Matrix`, its constructors and its algebra."""

@@ -1,0 +1,179 @@
+"""`gf.csr` and `gf.csr_from_rows`: where a matrix comes from."""
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from threading import Event
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from gpuflow_workers.contract.canonical import unchecked
+from gpuflow_workers.contract.errors import InputError
+from gpuflow_workers.contract.ir import Shape
+from gpuflow_workers.jobs.prepare import check_rows
+from gpuflow_workers.sparse import formats
+
+from ..array.hosts import is_lazy
+from ..engine.data import Stored
+from ..engine.engine import current_backend
+from ..split import MatrixSplit, of_rows
+from . import recipes
+from .matrix import Matrix, as_sparse, of_sparse, reformatted
+from .patterns import Sparse, placed
+from .sources import canonical_csr, is_sparse
+
+
+def csr(
+    source: Any,
+    *,
+    shape: Shape | None = None,
+    split: MatrixSplit | None = None,
+    format: str | None = None,
+) -> Matrix:
+    """A matrix split by rows over the current engine's workers. `source` is not changed or kept.
+
+    It is a SciPy or CuPy sparse matrix, a dense array, a file's path or URL, or
+    `(data, (row, col))` in any order. Duplicates are summed. The default split balances cost.
+    A pair of splits is that of the rows and that of the vectors that it multiplies.
+
+    These never pass through this process: a list of row blocks as Dask futures or delayed values,
+    a two-dimensional Dask array, and `(data, (row, col))` as Dask arrays or series.
+
+    `format` is "auto", for gpuflow's own formats, or "cusparse". By default a `gf.Matrix` keeps
+    its format, and any other source takes `gpuflow.format` from Dask's config.
+
+    >>> gf.csr(([1.0, 2.0, 3.0], ([0, 1, 1], [0, 2, 2])), shape=(2, 3))
+    <gpuflow.Matrix float64[2, 3], 2 entries>
+    """
+    in_format = _formatter(format)
+    return in_format(_from_source(source, None if shape is None else _checked_shape(shape), split))
+
+
+def _from_source(source: Any, shape: Shape | None, split: MatrixSplit | None) -> Matrix:
+    if isinstance(source, Matrix):
+        if shape not in (None, source.shape):
+            raise InputError(f"the matrix's shape is {source.shape}, not {shape}")
+        return source if split is None else of_sparse(as_sparse(source).resplit(split))
+    if not _comes_in_parts(source):
+        reordered = Event()
+        matrix = adopt(canonical_csr(source, shape, on_reordering=reordered.set), split)
+        as_sparse(matrix).keeps_order = not reordered.is_set()
+        return matrix
+    from .dask_sources import store_lazy
+
+    kept = _unshared(source) if current_backend().client else source
+    matrix = new_matrix(store_lazy, kept, shape, split=split)
+    as_sparse(matrix).keeps_order = not (isinstance(source, tuple) and type(source[-1]) is tuple)
+    return matrix
+
+
+def borrowed_csr(source: Any) -> Matrix:
+    """`gf.csr` of a sparse matrix, with no copy: it must not change while the result is in use."""
+    return _checked_on_device(source) or adopt(canonical_csr(source, None, copy=False))
+
+
+def _checked_on_device(source: Any) -> Matrix | None:
+    """It comes prepared. With None, the host is left to check it, and to repair or refuse it."""
+    backend = current_backend()
+    if backend.client or backend.device == "reference" or (rows := unchecked(source)) is None:
+        return None
+    matrix = adopt(rows)
+    data = as_sparse(matrix).data
+    if not all(backend.ask_about(data.stored, check_rows)):
+        return None
+    backend.partition(data)
+    return matrix
+
+
+def csr_from_rows(
+    fn: Callable[[int, int], Any],
+    shape: Shape,
+    *,
+    split: MatrixSplit | None = None,
+    format: str | None = None,
+) -> Matrix:
+    """A matrix of which each worker makes its own rows, as `fn(start, stop)`.
+
+    That returns `stop - start` rows of all the columns, as anything that `gf.csr` takes from this
+    process. It must be pure: a CPU worker frees large rows once they are prepared, and calls it
+    again if it needs them.
+
+    >>> gf.csr_from_rows(lambda start, stop: np.eye(stop - start, 4, start), (4, 4))
+    <gpuflow.Matrix float64[4, 4], 4 entries>
+    """
+    if not callable(fn):
+        raise InputError(f"gf.csr_from_rows needs a function of (start, stop), not {fn!r}")
+    shape, in_format = _checked_shape(shape), _formatter(format)
+    rows = partial(_checked_rows, fn, shape)
+    rows.__name__ = getattr(fn, "__name__", repr(fn))  # type: ignore[attr-defined]
+    return in_format(generated(rows, shape, split))
+
+
+def generated(
+    rows: Callable[[int, int], csr_array], shape: Shape, split: MatrixSplit | None = None
+) -> Matrix:
+    """For a function that makes new, canonical rows."""
+    return new_matrix(recipes.generated, rows, shape, split=split)
+
+
+def adopt(matrix: csr_array, split: MatrixSplit | None = None) -> Matrix:
+    """For a canonical matrix that nothing else will change."""
+    return new_matrix(recipes.whole, matrix, split=split)
+
+
+def new_matrix(
+    recipe: Callable[..., Stored], *source: Any, split: MatrixSplit | None = None, **once: Any
+) -> Matrix:
+    """An explicit split was written for the present workers, so only the default takes on more."""
+    backend = current_backend()
+    if split is None:
+        backend.welcome()
+    else:
+        once["split"] = of_rows(split)
+    stored = backend.make(recipe, *source, **once)
+    return of_sparse(Sparse(placed(stored, split)))
+
+
+def _formatter(format: str | None) -> Callable[[Matrix], Matrix]:
+    """It refuses a format before any rows are read."""
+    if format is None:
+        return lambda matrix: matrix
+    return partial(reformatted, format=formats.checked(format, current_backend().device == "cpu"))
+
+
+def _checked_shape(shape: Any) -> Shape:
+    try:
+        rows, columns = map(operator.index, shape)
+        if min(rows, columns) >= 0:
+            return rows, columns
+    except (TypeError, ValueError):
+        pass
+    raise InputError(f"a matrix's shape is two whole numbers of 0 or more, not {shape!r}")
+
+
+def _comes_in_parts(source: Any) -> bool:
+    match source:
+        case tuple((data, (row, column))):
+            return any(map(is_lazy, (data, row, column)))
+        case list() | tuple():
+            return any(is_lazy(block) or is_sparse(block) for block in source)
+    return is_lazy(source)
+
+
+def _unshared(source: Any) -> Any:
+    """A cluster's engine keeps it, to make the matrix again."""
+    if isinstance(source, list | tuple):
+        return (tuple if isinstance(source, tuple) else list)(map(_unshared, source))
+    return source.copy() if is_sparse(source) or isinstance(source, np.ndarray) else source
+
+
+def _checked_rows(fn: Callable[[int, int], Any], shape: Shape, start: int, stop: int) -> csr_array:
+    if start == stop:  # bool leaves the dtype to the other ranks
+        return csr_array((0, shape[1]), dtype=bool if shape[0] else float)
+    rows = fn(start, stop)
+    try:
+        return canonical_csr(rows, (stop - start, shape[1]), start)
+    except InputError as error:
+        raise InputError(f"rows {start} to {stop} of gf.csr_from_rows: {error}") from error

@@ -1,0 +1,1 @@
+"""The graph of pending values, and how it is traced and run."""

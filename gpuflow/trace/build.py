@@ -1,0 +1,169 @@
+"""NumPy's operations on values: their shapes and dtypes, and the nodes that they add."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from gpuflow_workers.contract.errors import InputError
+from gpuflow_workers.contract.ir import Axes, Iota, Layout, Map, Op, Product, Reduce, Shape
+from gpuflow_workers.contract.splits import Split
+
+from ..ir.program import Check, Resplit
+from .evaluate import Raises
+from .tracing import current_condition, current_trace
+from .values import Value, apply, leaf
+
+
+def node(op: Op, args: Sequence[Value], shape: Shape, dtype: DTypeLike) -> Value:
+    if len(shape) > 2:
+        raise InputError(f"an array has at most 2 dimensions, but this would have shape {shape}")
+    return apply(op, args, [(shape, np.dtype(dtype))])[0]
+
+
+def scalar(number: Any, dtype: DTypeLike) -> Value:
+    """An argument of the plan, so a new number compiles nothing."""
+    host = np.asarray(number, dtype)
+    return leaf(host, (), host.dtype)
+
+
+def iota(length: int) -> Value:
+    return node(Iota(), [], (length,), np.int64)
+
+
+def resplit(value: Value, split: Split) -> Value:
+    if value.layout == Layout(0, split):
+        return value
+    return node(Resplit(split), [value], value.shape, value.dtype)
+
+
+def _look_through(
+    function: str, value: Value, axes: Axes, widened: bool = False
+) -> tuple[Value, Axes] | None:
+    """If `value` is `function` of one operand of its dtype, that operand and its labels.
+
+    With `widened`, an inexact operand may be of a narrower dtype.
+    """
+    made = value.node
+    if made and isinstance(made.op, Map) and made.op.function == function:
+        (operand,), (inner,) = made.args, made.op.axes
+        narrower = operand.dtype.kind in "fc" and np.can_cast(operand.dtype, value.dtype)
+        if operand.dtype == value.dtype or (widened and narrower):
+            return operand, tuple(None if label is None else axes[label] for label in inner)
+    return None
+
+
+def _unview(value: Value, axes: Axes, widened: bool = False) -> tuple[Value, Axes]:
+    """Readers index through a transpose or a broadcast, which so is never stored."""
+    return _look_through("copy", value, axes, widened) or (value, axes)
+
+
+def _map(
+    function: str, operands: list[tuple[Value, Axes]], shape: Shape, dtype: DTypeLike
+) -> Value:
+    args, axes = zip(*(_unview(*operand) for operand in operands), strict=True)
+    return node(Map(function, axes), args, shape, dtype)
+
+
+def view(value: Value, axes: Axes, shape: Shape) -> Value:
+    return _map("copy", [(value, axes)], shape, value.dtype)
+
+
+def transpose(value: Value) -> Value:
+    return view(value, (1, 0), value.shape[::-1]) if len(value.shape) == 2 else value
+
+
+@lru_cache
+def _broadcast_axes(own: Shape, shape: Shape) -> Axes:
+    first = len(shape) - len(own)
+    return tuple(label if n == shape[label] else None for label, n in enumerate(own, first))
+
+
+def broadcast(value: Value, shape: Shape) -> Value:
+    if common_shape(value.shape, shape) != shape:
+        raise InputError(f"shape {value.shape} cannot be broadcast to {shape}")
+    return (
+        value if value.shape == shape else view(value, _broadcast_axes(value.shape, shape), shape)
+    )
+
+
+def common_shape(*shapes: Shape) -> Shape:
+    try:
+        return np.broadcast_shapes(*shapes) if len({(), *shapes}) > 2 else max(shapes)
+    except ValueError:
+        listed = " and ".join(map(str, shapes))
+        raise InputError(f"shapes {listed} cannot be broadcast together") from None
+
+
+def full(shape: Shape, number: Any, dtype: DTypeLike) -> Value:
+    return broadcast(scalar(number, dtype), shape)
+
+
+def elementwise(function: str, operands: Sequence[Value], dtype: DTypeLike) -> Value:
+    shape = common_shape(*(value.shape for value in operands))
+    return _map(function, [(v, _broadcast_axes(v.shape, shape)) for v in operands], shape, dtype)
+
+
+def cast(value: Value, dtype: DTypeLike) -> Value:
+    dtype = np.dtype(dtype)
+    if value.dtype.kind == "c" and dtype.kind in "if":
+        value = elementwise("real", [value], np.finfo(value.dtype).dtype)
+    return value if value.dtype == dtype else elementwise("copy", [value], dtype)
+
+
+def reduce(combine: str, value: Value, axes: Sequence[int], keepdims: bool) -> Value:
+    kept = [axis for axis in range(len(value.shape)) if axis not in axes]
+    order = [*kept, *axes]
+    operand, labels = _unview(value, tuple(map(order.index, range(len(order)))))
+    op = Reduce(combine, "copy", (labels,), tuple(value.shape[axis] for axis in axes))
+    result = node(op, [operand], tuple(value.shape[axis] for axis in kept), value.dtype)
+    if keepdims:
+        shape = tuple(1 if axis in axes else n for axis, n in enumerate(value.shape))
+        return view(result, tuple(kept), shape)
+    return result
+
+
+def contract(
+    operands: Sequence[tuple[Value, Axes]],
+    shape: Shape,
+    over: Shape,
+    limits: dict[int, Value] | None = None,
+) -> Value:
+    """A sum of products of two operands. Each is widened, and conjugated, as it is read."""
+    dtype, limits = np.result_type(*(value.dtype for value, _ in operands)), limits or {}
+    first, second = (_unview(cast(value, dtype), axes, True) for value, axes in operands)
+    function = "multiply"
+    if plain := _look_through("conjugate", *first):
+        function, first = "vdot", plain
+    op = Reduce("add", function, (first[1], second[1]), over, tuple(limits))
+    return node(op, [first[0], second[0], *limits.values()], shape, dtype)
+
+
+def matmul(a: Value, b: Value, limit: tuple[int, Value] | None = None) -> Value:
+    """`limit` is an axis of `a`, and where to stop along it."""
+    if not a.shape or not b.shape or a.shape[-1] != b.shape[0]:
+        raise InputError(f"shapes {a.shape} and {b.shape} do not fit a matrix product")
+    shape = a.shape[:-1] + b.shape[1:]
+    summed = len(shape)
+    a_axes = (0, summed)[-len(a.shape) :]
+    b_axes = (summed, summed - 1)[: len(b.shape)]
+    limits = {a_axes[limit[0]]: limit[1]} if limit else None
+    return contract([(a, a_axes), (b, b_axes)], shape, b.shape[:1], limits)
+
+
+def product(matrix: Value, x: Value) -> Value:
+    dtype = np.result_type(matrix.dtype, x.dtype)
+    return node(Product(), [matrix, cast(x, dtype)], matrix.shape[:1] + x.shape[1:], dtype)
+
+
+def check(ok: Value, value: Value, error: BaseException) -> Value:
+    """It stays inside the loop that it is written in, so a loop of no steps checks nothing."""
+    ok = cast(ok, bool)
+    if ok.shape:
+        ok = reduce("minimum", ok, range(len(ok.shape)), keepdims=False)
+    if condition := current_condition():
+        ok = elementwise("greater_equal", [ok, condition], bool)
+    code = leaf(Raises(error), (), np.dtype(np.int32))
+    return apply(Check(), [ok, value, code], [(value.shape, value.dtype)], current_trace())[0]

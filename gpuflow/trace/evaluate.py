@@ -1,0 +1,190 @@
+"""A sync point: runs the ancestors of some values, and turns those still held into leaves."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from copy import copy
+from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuflow_workers.support.lru import LRUCache
+
+from ..closures import Closure
+from ..engine.backend import Backend
+from ..engine.data import Chunked, Resident
+from ..engine.engine import backend_of
+from ..engine.ports import Sink, Source
+from ..ir.outline import Entry
+from ..ir.program import CheckFailed, Program, has_effect
+from ..ir.subprograms import inlined
+from .tracing import forbid_in_trace
+from .values import Node, Value, ancestry, engine_of, flatten, input_var, pending_results, structure
+
+_ARRAYS = np.ndarray, Chunked, Resident
+_KEPT_PROGRAMS = 128
+_checkpointed: ContextVar[bool] = ContextVar("checkpointed", default=False)
+
+
+@dataclass(frozen=True)
+class Raises:
+    """The data of a check's leaf. On the device it is a code: the leaf's position, plus 1."""
+
+    error: BaseException
+
+
+class _Inlined(NamedTuple):
+    program: Program
+    constants: tuple[Any, ...]
+    """The data of its last inputs, which are its subprograms' own."""
+    sent: list[Any]
+    """The same, as an engine takes them."""
+
+
+_programs: LRUCache[_Inlined] = LRUCache(_KEPT_PROGRAMS)
+
+
+def evaluate(wanted: Sequence[Value], fetch: bool) -> list[Any]:
+    """Returns the host arrays if `fetch`, and otherwise leaves the values on the devices."""
+    return sync_point(wanted)(fetch)
+
+
+def sync_point(wanted: Sequence[Value], is_future: bool = False) -> Callable[[bool], list[Any]]:
+    """The work of `evaluate`, which another thread may do while this one goes on."""
+    backend = ready_backend(wanted)
+    return partial(_evaluate, backend, wanted, _dropped_assertions(backend), is_future)
+
+
+def _dropped_assertions(backend: Backend) -> list[Value]:
+    """Takes the checks whose results nobody can ask for any more, and forgets those that ran."""
+    dropped = []
+    for _ in range(len(backend.assertions)):
+        assertion, results = entry = backend.assertions.popleft()
+        if all(result.is_dropped for result in results):
+            dropped.append(assertion)
+        elif not any(result.is_used for result in results):
+            backend.assertions.append(entry)
+    return dropped
+
+
+@contextmanager
+def checkpointed(is_wanted: bool = True) -> Iterator[None]:
+    """Inside, a cluster's client keeps a copy of each array that a sync point is asked for."""
+    token = _checkpointed.set(is_wanted or _checkpointed.get())
+    try:
+        yield
+    finally:
+        _checkpointed.reset(token)
+
+
+def ready_backend(wanted: Sequence[Value]) -> Backend:
+    """The current one, once it is sure that a sync point can be here."""
+    forbid_in_trace()
+    backend = backend_of(engine_of(wanted))
+    backend.sync_order.forbid_in_port_thread()
+    return backend
+
+
+def _evaluate(
+    backend: Backend,
+    wanted: Sequence[Value],
+    assertions: Sequence[Value],
+    is_future: bool,
+    fetch: bool,
+) -> list[Any]:
+    with backend.sync_order.take():
+        for results in _begin([*assertions, *wanted], is_future):
+            _run(backend, results, fetch=False)
+        if assertions:
+            _run(backend, assertions, fetch=False)
+        copied = bool(backend.client) and _checkpointed.get()
+        missing = [v for v in wanted if not _is_ready(v, fetch, copied)]
+        hosts = {v: v.data.copy() for v in wanted if fetch and isinstance(v.data, np.ndarray)}
+        if missing:
+            hosts = _run(backend, missing, fetch or copied) | hosts
+        for value in missing if copied else ():
+            if isinstance(value.data, Resident):
+                backend.remember(value.data, hosts[value].copy() if fetch else hosts[value])
+    return [hosts[value] for value in wanted] if fetch else []
+
+
+def _is_ready(value: Value, fetch: bool, copied: bool) -> bool:
+    if fetch:
+        return isinstance(value.data, np.ndarray)
+    return bool(value.layout) and not copied
+
+
+def _begin(wanted: Sequence[Value], is_future: bool) -> list[list[Value]]:
+    """Readies the users' functions and feeds, and gives the results of the loops with effects.
+
+    Each loop that feeds or taps has a gang to itself, in order. So two can share an iterator, and a
+    later failure does not lose what one has done. It keeps every result that a pending array needs,
+    since it must not run again.
+    """
+    ancestors = ancestry(wanted)
+    for value in ancestors:
+        if isinstance(value.data, (Closure, Sink, Source)):
+            value.data.begin(is_future)
+    return [pending_results(node) for node in _nodes(ancestors) if has_effect(node.op)]
+
+
+def _nodes(values: Iterable[Value]) -> list[Node]:
+    """In the order of their making."""
+    return sorted({value.node for value in values if value.node}, key=attrgetter("order"))
+
+
+def _run(backend: Backend, wanted: Sequence[Value], fetch: bool) -> dict[Value, Any]:
+    (program, constants, sent), inputs, outputs = _program(backend, wanted)
+    positions = set(range(len(set(wanted)))) if fetch else set()
+    try:
+        results = backend.run(program, _as_data(inputs) + sent, positions)
+    except CheckFailed as failure:
+        error = [*inputs, *constants][failure.code - 1].error
+        if failure.code > len(inputs):  # an error that was raised twice would keep both tracebacks
+            error = copy(error)
+        backend.fail(error)
+        raise error from None
+    fetched = {}
+    for value, (kept, fetched[value]) in zip(outputs, results, strict=True):
+        value.data, value.node, value.depth = kept, None, 0
+    return fetched
+
+
+def describe(wanted: Sequence[Value]) -> list[Entry]:
+    backend = ready_backend(wanted)
+    with backend.sync_order.take():
+        (program, _, sent), inputs, _ = _program(backend, wanted)
+        return backend.explain(program, _as_data(inputs) + sent)
+
+
+def _program(backend: Backend, wanted: Sequence[Value]) -> tuple[_Inlined, list[Any], list[Value]]:
+    """With its leaves' data and its outputs, of which the first are those wanted."""
+    ancestors = ancestry(wanted)
+    inputs = [value for value in ancestors if value.node is None]
+    backend.require([value.data for value in inputs])
+    nodes = _nodes(ancestors)
+    computed = [value for node in nodes for value in pending_results(node)]
+    unplaced = [v for v in inputs if v.shape and isinstance(v.data, _ARRAYS) and not v.layout]
+    outputs = list(dict.fromkeys([*wanted, *[v for v in computed + unplaced if v.is_held]]))
+
+    def write() -> _Inlined:
+        variables = {value: input_var(i, value, value.layout) for i, value in enumerate(inputs)}
+        program, constants = inlined(flatten(variables, nodes, outputs))
+        return _Inlined(program, constants, _as_data(constants, len(inputs)))
+
+    program = _programs.get(structure(inputs, nodes, outputs), write)
+    return program, [value.data for value in inputs], outputs
+
+
+def _as_data(inputs: Sequence[Any], first: int = 0) -> list[Any]:
+    return [
+        np.array(position + 1, np.int32)
+        if type(data) is Raises
+        else data.function
+        if type(data) is Closure
+        else data
+        for position, data in enumerate(inputs, first)
+    ]

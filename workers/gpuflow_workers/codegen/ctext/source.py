@@ -1,0 +1,162 @@
+"""Collects a kernel's text and the arguments that it will be launched with."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import cache, lru_cache
+from textwrap import dedent, indent
+from typing import Any
+
+import numpy as np
+
+from ...contract.ir import REGISTER_WIDTH
+
+ENDED = "limit && position >= *limit"
+"""True if the kernel must do nothing, because its loop has ended; see `dialects`."""
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """An argument that is known only at launch. In a plan, it is the address of a buffer."""
+
+    index: int
+
+
+class Grid(Enum):
+    """How a kernel's blocks meet the device."""
+
+    WAVE = auto()
+    """No more run than a GPU holds at once, and they stride over the rows."""
+    ROOMY = auto()
+    """A wave of half as many, each with twice the registers."""
+    CROWDED = auto()
+    """A wave of at least one and a half times as many, with fewer registers each."""
+    EXACT = auto()
+    """All of them run, so that two kernels can agree on what each block has."""
+    MERGED = auto()
+    """All of them run, each as a block of some member, apart from that member's others."""
+    UNEVEN = auto()
+    """Rows differ in work, so blocks are small, and go to whichever processor is free."""
+    WHOLE = auto()
+    """All of them run, each with a whole multiprocessor and all of its shared memory."""
+
+
+@dataclass(frozen=True)
+class Code:
+    """All that decides what a kernel compiles to."""
+
+    parameters: tuple[tuple[str, str], ...]
+    helpers: tuple[str, ...]
+    body: str
+    grid: Grid = Grid.WAVE
+    name: str = field(default="kernel", compare=False)
+    """For profilers."""
+
+    def __hash__(self) -> int:
+        """Every launch asks for it, and a merged kernel has hundreds of helpers."""
+        return hash(self.body)
+
+
+@dataclass(frozen=True)
+class Routine:
+    code: Code
+    arguments: tuple[int | Buffer, ...]
+    blocks: int
+    """The most blocks that it has work for."""
+    is_light: bool = False
+    """Whether its blocks are too short to be worth a CPU's other threads."""
+
+    def resolved(self, words: Sequence[int]) -> list[int]:
+        """Its arguments, given what each `Buffer` stands for."""
+        return _resolved(self.arguments, words)
+
+
+@dataclass(frozen=True)
+class LibraryCall:
+    """Takes a kernel's place. It runs even when its loop has ended, so it writes only scratch."""
+
+    function: Callable[[Sequence[int], Any], None]
+    """Of the arguments' values and the stream."""
+    arguments: tuple[int | Buffer, ...]
+
+    def resolved(self, words: Sequence[int]) -> list[int]:
+        return _resolved(self.arguments, words)
+
+
+def _resolved(arguments: Sequence[int | Buffer], words: Sequence[int]) -> list[int]:
+    return [words[a.index] if isinstance(a, Buffer) else a for a in arguments]
+
+
+@cache  # NumPy works a dtype's name out each time
+def c_type(dtype: np.dtype) -> str:
+    """Types go by their NumPy names, which the prelude defines."""
+    return "bool8" if dtype.kind == "b" else dtype.name
+
+
+@lru_cache(1 << 12)  # a new matrix's kernels are written again, line for line
+def _indented(text: str, depth: int) -> str:
+    return indent(dedent(text).strip("\n").rstrip(), "  " * depth)
+
+
+class Source:
+    """Names are given in order of use, so that kernels of one structure have one text."""
+
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._depth = 1
+        self._helpers: dict[str, str] = {}
+        self._parameters: dict[Hashable, tuple[str, str, int | Buffer]] = {}
+        self._names = 0
+
+    def name(self, stem: str) -> str:
+        self._names += 1
+        return f"{stem}{self._names}"
+
+    def pointer(
+        self, dtype: np.dtype, address: int | Buffer, stem: str = "p", key: Hashable = None
+    ) -> str:
+        key = (dtype, address) if isinstance(address, Buffer) else key or object()
+        return self._parameter(key, f"{c_type(dtype)} *", stem, address)
+
+    def integer(self, value: int | Buffer, key: Hashable = None, stem: str = "n") -> str:
+        """A run-time integer. Uses with the same key share one parameter."""
+        return self._parameter(object() if key is None else key, "int64 ", stem, value)
+
+    def extent(self, value: int) -> str:
+        """Short loops are unrolled; long ones serve every size with one kernel."""
+        return str(value) if value <= REGISTER_WIDTH else self.integer(value, ("extent", value))
+
+    def _parameter(self, key: Hashable, type_: str, stem: str, value: int | Buffer) -> str:
+        if key not in self._parameters:
+            self._parameters[key] = (type_, self.name(stem), value)
+        return self._parameters[key][1]
+
+    def helper(self, name: str, definition: str) -> str:
+        self._helpers.setdefault(name, definition)
+        return name
+
+    def has_helper(self, name: str) -> bool:
+        return name in self._helpers
+
+    def write(self, text: str) -> None:
+        self._lines.append(_indented(text, self._depth))
+
+    @contextmanager
+    def scope(self, opening: str = "") -> Iterator[None]:
+        self.write(f"{opening} {{".lstrip())
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self.write("}")
+
+    def finish(self, blocks: int, grid: Grid = Grid.WAVE, name: str = "kernel") -> Routine:
+        parameters = self._parameters.values()
+        code = Code(
+            tuple((type_, name) for type_, name, _ in parameters),
+            tuple(self._helpers.values()),
+            "\n".join(self._lines),
+            grid,
+            name,
+        )
+        return Routine(code, tuple(value for _, _, value in parameters), blocks)

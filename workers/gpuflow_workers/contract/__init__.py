@@ -1,0 +1,1 @@
+"""What the client and the workers agree on: operations, plans, splits and errors."""

@@ -1,0 +1,211 @@
+"""`gf.CSRCache`: one matrix's prepared plan on one device."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from ..contract.canonical import canonical
+from ..contract.errors import Error, InputError
+from ..contract.splits import Split
+from ..devices.base import Device
+from ..devices.local import local_device
+from ..sparse import formats
+from ..sparse.formats import vectors
+from ..sparse.formats.base import DeviceCSR, Format
+from ..sparse.formats.intake import uploaded
+from ..sparse.formats.matvec import Multiplier, preparing
+from .transfers import Transfers
+
+Allocate = Callable[[str, int, Callable[[], Any]], Any]
+"""Of a purpose, its bytes and what allocates them. It makes room, and then calls that."""
+
+_shared_transfers = cache(Transfers)
+"""Their pinned buffers are slow to allocate, so the caches on a device take turns with them."""
+
+
+class CSRCache:
+    """A SciPy or CuPy sparse matrix, prepared once for many products. It needs no engine.
+
+    `format` is "auto", for one of gpuflow's own, or "cusparse". `device` is "cuda", "cpu" or
+    "auto". The matrix is copied, so a change to it takes effect at the next `update`.
+
+    Any number of streams and threads may call `matvec` at once, but not during another method.
+    A copy or a pickle has the same format and device, and is cold.
+
+    >>> from scipy import sparse
+    >>> cache = gf.CSRCache(sparse.csr_array([[1.0, 2], [0, 3]]))
+    >>> cache.matvec(np.ones(2)), cache.builds
+    (array([3., 3.]), 1)
+    """
+
+    def __init__(
+        self, matrix: Any = None, *, format: str = "auto", device: str | Device = "auto"
+    ) -> None:
+        self._device = local_device(device)
+        self._format = formats.checked(format, self._device.is_host)
+        self.builds = 0
+        """Preparations so far, the transpose's too. New values in the old places are not one."""
+        self._sides: dict[bool, Multiplier] = {}
+        """By whether it is the transpose."""
+        self._rows: csr_array | None = None
+        if matrix is not None:
+            self.update(matrix)
+
+    @property
+    def up_to_date(self) -> bool:
+        """Whether it holds a plan. It does not watch the matrix that it was given."""
+        return bool(self._sides)
+
+    @property
+    def descriptor(self) -> Format:
+        """The prepared format, whose `description` says what was chosen."""
+        return self._side(False).format
+
+    @property
+    def buffer(self) -> list[Any]:
+        """The arrays that it holds on the device: the format's, and every stream's workspace."""
+        return [array for side in list(self._sides.values()) for array in side.arrays]
+
+    @property
+    def buffer_size(self) -> int:
+        """The bytes of `buffer`."""
+        return sum(array.nbytes for array in self.buffer)
+
+    def update(self, matrix: Any) -> None:
+        """Takes a new matrix. With the structure and dtype of the last, only values are written.
+
+        It waits for the products in flight. A matrix that is refused changes nothing.
+        """
+        rows = canonical(matrix)
+        Split(rows.shape[1:]).require_within_limit()
+        with preparing(self._device):
+            try:
+                if self._rows is not None and _same_structure(self._rows, rows):
+                    self._refill(rows)
+                else:
+                    self.forget()
+                    self._sides[False] = self._build(self._uploaded(rows))
+            except BaseException:
+                self.forget()  # or it might hold some of each matrix
+                raise
+        self._rows, self._dtype = rows, matrix.dtype
+
+    def forget(self) -> None:
+        """Frees the plan, once the products in flight have ended."""
+        self._sides = {}
+        self._rows = None
+
+    def swap(self, other: "CSRCache") -> None:
+        """Trades everything with another cache, and copies nothing."""
+        if not isinstance(other, CSRCache):
+            raise InputError(f"a CSRCache swaps with another, not this {type(other).__name__}")
+        self.__dict__, other.__dict__ = other.__dict__, self.__dict__
+
+    def matvec(
+        self, x: Any, y: Any = None, alpha: Any = 1, beta: Any = 0, *, transpose: bool = False
+    ) -> Any:
+        """Returns `alpha * A @ x + beta * y`, in `y` or else in a new vector of `x`'s kind.
+
+        With a `beta` of 0, `y` is not read. `x` and `y` may be strided, and may overlap.
+        `transpose` multiplies by `A.T`, which is prepared at its first use.
+
+        Vectors on the GPU are multiplied on the current stream. After the first such call there,
+        it neither waits nor allocates if it is given `y`, and can be captured in a CUDA graph.
+        """
+        device, side = self._device, self._side(bool(transpose))
+        rows, columns = side.shape
+        x = vectors.checked_operand(x, columns)
+        if y is not None:
+            vectors.check_result(y, rows)
+        side.require_own_gpu(x, y)
+        given = None if y is None else y.dtype
+        dtype, scales = vectors.promoted(self._dtype, x.dtype, given, alpha, beta)
+        if y is None:
+            y = vectors.module_of(x).empty(rows, dtype)
+        operand, result = vectors.in_reach(x, device), vectors.in_reach(y, device)
+        if operand and result:
+            side.launch(operand, result, scales)
+        else:
+            self._through_copies(side, x, y, scales)
+        return y
+
+    def _through_copies(self, side: Multiplier, x: Any, y: Any, scales: vectors.Scales) -> None:
+        device = self._device
+        with preparing(device):
+            near_x, near_y = vectors.brought(x, device), vectors.brought(y, device)
+            operand, result = vectors.in_reach(near_x, device), vectors.in_reach(near_y, device)
+            assert operand and result
+            side.launch(operand, result, scales)
+            if near_y is not y:
+                y[...] = vectors.module_of(y).asarray(device.to_host(near_y))
+
+    def _side(self, transpose: bool) -> Multiplier:
+        if transpose not in self._sides:
+            if self._rows is None:
+                raise Error("this CSRCache holds no matrix; call update(matrix) first")
+            with preparing(self._device):
+                if transpose not in self._sides:  # another thread may have come first
+                    self._sides[transpose] = self._build(self._uploaded(_transposed(self._rows)))
+        return self._sides[transpose]
+
+    def _build(
+        self,
+        matrix: DeviceCSR,
+        like: Format | None = None,
+        allocate: Allocate = lambda purpose, nbytes, make: make(),
+    ) -> Multiplier:
+        device = self._device
+        held = matrix.indptr.nbytes + matrix.indices.nbytes + matrix.data.nbytes
+        peak, build = formats.choose(matrix, device, like, self._format)
+        format_ = allocate("preparing the matrix", held + peak, build)
+        device.stream.synchronize()
+        self.builds += 1
+        return Multiplier(format_, (matrix.rows, matrix.columns), device)
+
+    def _uploaded(self, rows: csr_array) -> DeviceCSR:
+        return uploaded(rows, _shared_transfers(self._device))
+
+    def _refill(self, rows: csr_array) -> None:
+        upload = _shared_transfers(self._device).to_device
+        for transpose, side in self._sides.items():
+            self.builds += not side.refill(upload((_transposed(rows) if transpose else rows).data))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(type(self), format=self._format, device=self._device_name), ()
+
+    @property
+    def _device_name(self) -> str:
+        return "cpu" if self._device.is_host else "cuda"
+
+    def __repr__(self) -> str:
+        plan = "cold"
+        if side := self._sides.get(False):
+            plan = f"{self._dtype}{list(side.shape)}, {side.format.description}"
+        return f"<gpuflow.CSRCache on {self._device_name}, {plan}>"
+
+
+def adopt(cache: CSRCache, rows: DeviceCSR, like: CSRCache | None, allocate: Allocate) -> None:
+    """A worker's `update`, for canonical rows whose values will not change.
+
+    It keeps no copy on the host, and shares the structure of `like`.
+    """
+    cache.forget()
+    side = cache._build(rows, like.descriptor if like else None, allocate)
+    side.format.seal()
+    cache._sides[False], cache._dtype = side, rows.data.dtype
+
+
+def _transposed(rows: csr_array) -> csr_array:
+    """The conversion keeps zeros, and leaves each row sorted."""
+    return rows.T.tocsr()
+
+
+def _same_structure(old: csr_array, new: csr_array) -> bool:
+    return (
+        (old.shape, old.dtype) == (new.shape, new.dtype)
+        and np.array_equal(old.indptr, new.indptr)
+        and np.array_equal(old.indices, new.indices)
+    )

@@ -1,0 +1,268 @@
+"""The ordered queue: many units, each of which needs an unknown number of steps."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..codegen.ctext.dialects import UNEVEN_THREADS
+from ..contract.errors import InputError
+from ..devices.base import Device, Event, Recording
+from ..devices.local import is_cupy, local_device
+from ..devices.replay import Reports
+from ..language.arguments import Form, argument_names, as_argument, is_array, supported_dtype
+from ..language.faults import FAULT_WORDS, raise_fault
+from ..language.proofs import Given, prove
+from ..language.rounds import Signature, Tally, round_kernels
+from ..language.typed import Path
+from ..language.types import ArrayOf
+from ..language.units import MAX_STEPS, Recipe, count_units, never_ends, seed_word
+from ..support.lru import LRUCache
+from ..support.seeds import PROCESS
+from .transfers import Transfers
+
+_ROUNDS_IN_A_RUN = 8
+"""Even, so that a run leaves the two buffers as it found them."""
+_KEPT_GRAPHS = 8
+_SLOTS_A_THREAD = 4
+_CPU_SLOTS = 4096
+_BUFFER_BYTES = 1 << 28
+_COUNTERS_BYTES = 32
+# In operations of a step: a round should outweigh a slot's move, and still end soon for Ctrl-C.
+_LEAST_WORK, _WORK_A_BYTE, _MOST_WORK = 1024, 4, 1 << 15
+
+
+class Stats(NamedTuple):
+    """What one `consume` took."""
+
+    rounds: int = 0
+    runs: int = 0
+    """Calls of the step."""
+    moves: int = 0
+    """Every survivor of every round."""
+    utilisation: float = 0.0
+    """The runs, over those of a queue whose slots all worked as long as each round's busiest."""
+
+
+class OrderedQueue:
+    """Runs units to their ends on one device, in rounds, keeping them in order and packed.
+
+    A unit is one row of a dict of arrays. `step` is a `gf.kernel` that changes its unit, and
+    returns true to be run again. `scratch={name: (length, dtype)}` adds zeroed vectors to a unit,
+    which exist only while it has one of the `capacity` slots. `seed` is for `unit.random()`:
+    with none, each `consume` draws new numbers, which are the same at every run of the script.
+
+    >>> @gf.kernel
+    ... def make_odd(unit):
+    ...     if unit.v % 2:
+    ...         return False
+    ...     unit.v //= 2
+    ...     return True
+    >>> gf.OrderedQueue(make_odd, capacity=2).consume({"v": np.array([12, 5, 8])})
+    {'v': array([3, 5, 1])}
+    """
+
+    def __init__(
+        self,
+        step: Any,
+        *,
+        scratch: Mapping[str, tuple[int, Any]] | None = None,
+        capacity: int | None = None,
+        steps_per_round: int | None = None,
+        max_steps: int = MAX_STEPS,
+        seed: int | None = None,
+        device: str | Device = "auto",
+    ) -> None:
+        self._step = step
+        self._options = scratch, capacity, steps_per_round, max_steps
+        Recipe.checked(step, *self._options)
+        self._is_seeded = seed is not None
+        self._seed = PROCESS.next_seed() if seed is None else seed_word(seed)
+        self._device = local_device(device)
+        self._transfers = Transfers(self._device)
+        self._graphs: LRUCache[Recording] = LRUCache(_KEPT_GRAPHS)
+        self.stats = Stats()
+        """Of the latest `consume`."""
+
+    def consume(self, units: Mapping[str, Any], *args: Any) -> dict[str, Any]:
+        """Returns the finished units, in input order, each array NumPy or CuPy as it was given.
+
+        `args` follow the unit in each call of the step, and are shared and read-only.
+        """
+        with self._rounds(units, args) as rounds:
+            if not self._is_seeded:
+                self._seed = PROCESS.next_seed()
+            self.stats = rounds.run(self._graphs)
+            return {name: self._result(units[name], own) for name, own in rounds.fields.items()}
+
+    def residents(self, units: Mapping[str, Any], *args: Any) -> list[list[int]]:
+        """The ids in the slots, for each round that the next `consume` would take."""
+        with self._rounds(units, args) as rounds:
+            return list(rounds.one_by_one())
+
+    @contextmanager
+    def _rounds(self, units: Mapping[str, Any], args: Sequence[Any]) -> Iterator["Rounds"]:
+        count_units(units)
+        recipe = Recipe.checked(self._step, *self._options)
+        with self._device.borrowed():
+            fields = {name: self._on_device(name, array, True) for name, array in units.items()}
+            named = zip(argument_names(recipe.step, len(args)), args, strict=True)
+            shared = [self._on_device(name, x, False) if is_array(x) else x for name, x in named]
+            yield Rounds(self._device, recipe, fields, shared, self._seed)
+
+    def _on_device(self, name: str, given: Any, own: bool) -> Any:
+        device = self._device
+        given = given if is_cupy(given) else np.asanyarray(given)
+        supported_dtype(name, given.dtype)
+        if np.ma.isMaskedArray(given):
+            raise InputError(f"{name} is a masked array; fill it first")
+        if not device.can_read(given):
+            raise InputError(f"{name} is on GPU {given.device.id}, and this queue is not")
+        if isinstance(given, device.xp.ndarray):
+            return given.copy("K") if own else given
+        return self._transfers.to_device(given)
+
+    def _result(self, given: Any, own: Any) -> Any:
+        return own if self._device.is_host or is_cupy(given) else self._transfers.to_host(own)
+
+
+def capacity_for(recipe: Recipe, units: int, device: Device) -> int:
+    """By default, enough to keep every processor busy while the slowest block of a round ends."""
+    wanted = _CPU_SLOTS if device.is_host else _SLOTS_A_THREAD * device.threads
+    fitting = max(1, _BUFFER_BYTES // _slot_bytes(recipe))
+    return min(units, recipe.capacity or min(wanted, fitting))
+
+
+def working_bytes(recipe: Recipe, units: int, device: Device) -> int:
+    return 2 * capacity_for(recipe, units, device) * _slot_bytes(recipe)
+
+
+def _slot_bytes(recipe: Recipe) -> int:
+    return _COUNTERS_BYTES + sum(vector.nbytes for vector in recipe.scratch)
+
+
+def _shapes(recipe: Recipe, fields: Mapping[str, Any], shared: Sequence[Any]) -> Given:
+    shapes: dict[Path, tuple[int, ...]] = {(0, name): x.shape[1:] for name, x in fields.items()}
+    shapes |= {(0, vector.name): (vector.length,) for vector in recipe.scratch}
+    shapes |= {(position,): x.shape for position, x in enumerate(shared, 1) if is_array(x)}
+    return Given(shapes=tuple(shapes.items()))
+
+
+class Rounds:
+    """One pass of units through a queue, in place on the device's arrays. Workers run this too."""
+
+    def __init__(
+        self,
+        device: Device,
+        recipe: Recipe,
+        fields: Mapping[str, Any],
+        shared: Sequence[Any],
+        seed: int,
+        ids: Any = None,
+    ) -> None:
+        self.fields = fields
+        self._device, self._recipe, self._shared, self._ids = device, recipe, shared, ids
+        self._units = count_units(fields)
+        self.capacity = capacity = capacity_for(recipe, self._units, device)
+        arguments = [as_argument(name, array) for name, array in fields.items()]
+        arguments += map(as_argument, argument_names(recipe.step, len(shared)), shared)
+        forms: list[Form] = [form for form, _ in arguments]
+        arrays = {name: ArrayOf(array.dtype, array.ndim) for name, array in fields.items()}
+        typed = recipe.typed(arrays, tuple(form.type for form in forms[len(fields) :]))
+        self._signature = signature = Signature(
+            replace(recipe, capacity=None, steps_per_round=None, max_steps=0),
+            tuple(zip(fields, forms, strict=False)),
+            tuple(forms[len(fields) :]),
+            typed,
+            prove(typed, _shapes(recipe, fields, shared)).checks,
+            not device.is_host,
+        )
+        run, *scans = round_kernels(signature)
+        blocks = device.blocks_for(capacity)
+        self._routines = [
+            replace(run, blocks=max(1, -(-capacity // UNEVEN_THREADS))),
+            *(replace(routine, blocks=blocks) for routine in scans),
+        ]
+        device.load(routine.code for routine in self._routines)
+
+        least, most = self._steps_a_round()
+        tally = np.zeros(Tally.FAULT + FAULT_WORDS, np.int64)
+        tally[[Tally.STEPS, Tally.STUCK, Tally.SEED]] = least, -1, seed
+        self._tally = device.to_device(tally)
+        outcomes, self._origins = (device.empty(capacity, np.int32) for _ in range(2))
+        self._board = [self._tally, outcomes, self._origins, device.empty(3 * blocks, np.int64)]
+        self._buffers = [
+            [device.empty(capacity * part.length, part.dtype) for part in signature.slot]
+            for _ in range(2)
+        ]
+        board = [*map(device.address, self._board), 0 if ids is None else device.address(ids)]
+        settings = [self._units, capacity, recipe.max_steps, least, most, device.threads]
+        front, back = (list(map(device.address, buffer)) for buffer in self._buffers)
+        rest = [word for _, words in arguments for word in words]
+        self._words = [
+            [*board, *settings, *a, *b, *rest] for a, b in ((front, back), (back, front))
+        ]
+
+    def _steps_a_round(self) -> tuple[int, int]:
+        """The fewest and the most. A CPU has no idle threads to gain by short rounds."""
+        recipe, signature = self._recipe, self._signature
+        if recipe.steps_per_round:
+            return recipe.steps_per_round, recipe.steps_per_round
+        cost = max(1, signature.summary.cost)
+        least = -(-(_LEAST_WORK + _WORK_A_BYTE * _slot_bytes(recipe)) // cost)
+        most = max(_MOST_WORK // cost, 8 * least)
+        return most if self._device.is_host else least, most
+
+    def _launch(self, number: int) -> None:
+        for routine in self._routines:
+            arguments = routine.resolved(self._words[number % 2])
+            self._device.launch(routine, [0, 0, *arguments], self._device.stream)
+
+    def run(
+        self,
+        graphs: LRUCache[Recording],
+        wait: Callable[[Event], None] | None = None,
+        note: Callable[[int, int, int], None] | None = None,
+    ) -> Stats:
+        """`note` gets the number of units that are resident, that have finished, and of all."""
+        device = self._device
+        if not self._units:
+            return Stats()
+
+        def one_run() -> None:
+            for number in range(_ROUNDS_IN_A_RUN):
+                self._launch(number)
+
+        graph = graphs.get((self._signature, *self._words[0]), lambda: device.record(one_run))
+        reports = Reports(device, device.address(self._tally), len(self._tally))
+        tallies = reports.after_each(
+            lambda: graph.launch(device.stream), wait or (lambda event: event.synchronize())
+        )
+        try:
+            while not self._has_ended(tally := next(tallies)):
+                if note:
+                    finished = tally[Tally.NEXT] - tally[Tally.SURVIVORS]
+                    note(int(tally[Tally.RANKED]), int(finished), self._units)
+        finally:
+            device.stream.synchronize()
+        rounds, runs, moves, offered = tally[Tally.ROUNDS : Tally.OFFERED + 1].tolist()
+        return Stats(rounds, runs, moves, runs / offered)
+
+    def _has_ended(self, tally: np.ndarray) -> bool:
+        raise_fault(tally[Tally.FAULT :], [self._signature.typed])
+        if (stuck := int(tally[Tally.STUCK])) >= 0:
+            unit = stuck if self._ids is None else int(self._ids[stuck])
+            raise never_ends(unit, self._recipe.max_steps)
+        return not tally[Tally.SURVIVORS] and tally[Tally.NEXT] == self._units
+
+    def one_by_one(self) -> Iterator[list[int]]:
+        """The residents of each round, which the host waits for."""
+        while not self._has_ended(before := self._device.to_host(self._tally)):
+            number = int(before[Tally.ROUNDS])
+            places = self._buffers[1 - number % 2][0]
+            survivors = self._device.to_host(places[self._origins[: before[Tally.SURVIVORS]]])
+            self._launch(number)
+            taken = range(before[Tally.NEXT], self._device.to_host(self._tally)[Tally.NEXT])
+            yield [*survivors.tolist(), *taken]

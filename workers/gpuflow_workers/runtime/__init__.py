@@ -1,0 +1,1 @@
+"""One rank's state between gangs, and how it runs a plan."""

@@ -1,0 +1,316 @@
+"""Runs a plan on one rank."""
+
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..codegen.costs import label
+from ..codegen.ctext.source import LibraryCall, Routine
+from ..contract.errors import WorkerLost
+from ..contract.ir import Var
+from ..contract.plan import Block, HostCall, Placed, Repeat, Segment, Transfer
+from ..devices.base import Device, Event, Recording
+from ..devices.replay import runs
+from ..language.faults import raise_fault
+from ..parts.streams import StreamPool
+from ..support.lru import LRUCache
+from ..transports.base import Transport
+from ..transports.gang import Gang
+from .checkpoints import Checkpoints, Schedule
+from .executable import KEPT_GRAPHS
+from .frame import Frame
+from .gauges import enter_loop, leave_loop, read_gauges
+from .host_steps import HostSteps
+from .messages import messages
+from .ports import Ports
+from .timeline import EARLY_END, END, LATE_START, START, Sampler, Stamps
+
+
+class Executor:
+    def __init__(
+        self,
+        frame: Frame,
+        ports: Ports | None,
+        device: Device,
+        streams: StreamPool,
+        gang: Gang,
+        transport: Transport,
+        schedule: Schedule | None,
+    ) -> None:
+        self._executable = executable = frame.executable
+        self._ports = ports
+        self._frame = frame
+        self._device = device
+        self._metrics = device.metrics
+        self._streams = streams
+        self._gang = gang
+        self._transport = transport
+        self._activity = gang.activity
+        self._reports = frame.reports
+        self._limit = frame.addresses[executable.limit.index]
+        stamps = frame.addresses[executable.stamps.index] if executable.stamps else 0
+        self._sampler = sampler = Sampler(device, transport, gang.activity, stamps)
+        gang.activity.exchanges_waited = lambda: (
+            sampler.waited if (waited := transport.waited()) is None else waited
+        )
+        # NCCL's abort waits for the graphs that hold its calls, so those end with the gang.
+        self._graphs: LRUCache[Recording] = (
+            LRUCache(KEPT_GRAPHS) if gang.size > 1 else executable.graphs
+        )
+        self._capturing = False
+        self._checkpoints = schedule and Checkpoints(schedule, frame, device, gang, transport)
+        self._loops: list[Repeat] = []
+        """Those that are running, from the outermost."""
+
+    def run(self, wanted: Sequence[Var]) -> None:
+        """The outputs that are `wanted` are bound for the host."""
+        try:
+            self._run_and_flush(wanted)
+        except BaseException as error:
+            self._gang.inbox.abort(error)
+            self._streams.wait_all()  # the frame must outlive the kernels that use it
+            raise
+        finally:
+            del self._graphs
+
+    def _run_and_flush(self, wanted: Sequence[Var]) -> None:
+        """Taps that have fired arrive even if the run then fails."""
+        try:
+            self._block(self._executable.plan.body, repeated=self._frame.has_run)
+            self._frame.send_off(wanted)
+            self._drain()
+            self._sampler.collect()
+        except Exception as error:
+            if self._ports and not isinstance(error, WorkerLost):
+                self._ports.flush()
+            raise
+        if self._ports:
+            self._ports.flush()
+
+    def _block(self, block: Block, repeated: bool, stamps: Stamps | None = None) -> None:
+        capturable = self._transport.capturable
+        for item in block:
+            match item:
+                case Segment():
+                    launches = partial(self._segment, item, stamps=stamps)
+                    if repeated and item.is_capturable(capturable):
+                        self._replay(self._key(item, 1, stamps), launches)
+                    else:
+                        launches()
+                    self._activity.reading.bytes_moved += self._executable.traffic[id(item)]
+                case HostCall():
+                    self._host_call(item, stamps)
+                case Repeat():
+                    self._loop(item)
+
+    def _host_call(self, call: HostCall, stamps: Stamps | None) -> None:
+        if stamps:
+            stamps.take(call, START, self._device.stream)
+        with self._device.named(label(call)):
+            self._host_steps().perform(call)
+        if stamps:
+            stamps.take(call, END, self._device.stream)
+
+    def _host_steps(self) -> HostSteps:
+        """Not kept, since a cycle through its callbacks would keep the frame's memory."""
+        frame, ports = self._frame, self._ports
+        steps = self._drain, self._scalar, bool(self._loops)
+        return HostSteps(frame, ports, self._device, self._gang, *steps)
+
+    def _segment(
+        self, segment: Segment, limit: int = 0, position: int = 0, stamps: Stamps | None = None
+    ) -> None:
+        """Queues the steps on their streams, which fork from stream 0 and join it again."""
+        streams, steps = self._streams, segment.steps
+        side_streams = sorted({placed.stream for placed in steps} - {0})
+        streams.grow(max(side_streams, default=0) + 1)
+        awaited = {index for placed in steps for index in (*placed.after, placed.beside)}
+        for stream in side_streams:
+            streams.follow(stream, streams.record(0))
+        events: dict[int, Event] = {}
+        travelling: list[int] = []
+
+        def stamp(placed: Placed, which: int) -> None:
+            if stamps:
+                stamps.take(placed, which, streams[placed.stream], limit, position)
+
+        def end(index: int) -> None:
+            stamp(steps[index], END)
+            if index in awaited:
+                events[index] = streams.mark(steps[index].stream)
+
+        def finish_transfer() -> None:
+            if travelling:
+                self._transport.finish(streams[steps[travelling[0]].stream])
+                end(travelling.pop())
+
+        for index, placed in enumerate(steps):
+            step, stream = placed.step, streams[placed.stream]
+            if placed.beside not in travelling:
+                finish_transfer()
+            for earlier in placed.after:
+                streams.follow(placed.stream, events[earlier])
+            stamp(placed, START)
+            with self._device.named(self._executable.labels[id(step)]):
+                if isinstance(step, Transfer):
+                    rank, ranks = self._gang.rank, self._gang.size
+                    self._transport.start(*messages(step, self._frame, rank, ranks), stream)
+                    travelling.append(index)
+                    continue
+                early, late = self._executable.launches(step)
+                self._launch(early, stream, limit, position)
+                if placed.beside is not None:
+                    stamp(placed, EARLY_END)
+                    finish_transfer()
+                    streams.follow(placed.stream, events[placed.beside])
+                    stamp(placed, LATE_START)
+                self._launch(late, stream, limit, position)
+            end(index)
+        finish_transfer()
+        for stream in side_streams:
+            streams.follow(0, streams.record(stream))
+
+    def _launch(
+        self, routines: list[Routine | LibraryCall], stream: object, limit: int, position: int
+    ) -> None:
+        addresses = self._frame.addresses
+        for routine in routines:
+            known = routine.resolved(addresses)
+            if isinstance(routine, LibraryCall):
+                routine.function(known, stream)
+            else:
+                self._device.launch(routine, [limit, position, *known], stream)
+            self._metrics.launches += not self._capturing
+
+    def _key(self, segment: Segment, iterations: int, stamps: Stamps | None) -> Hashable:
+        """A graph holds nothing but addresses, so they tell whether it is current."""
+        addresses = self._executable.named_by(segment, self._frame.addresses)
+        return id(segment), iterations, stamps and stamps.address, addresses
+
+    def _replay(self, key: Hashable, launches: Callable[[], None]) -> None:
+        def capture() -> Recording:
+            self._metrics.graphs_captured += 1
+            self._capturing = True
+            graph = self._device.record(launches)
+            self._capturing = False
+            return graph
+
+        self._gang.inbox.raise_if_aborted()
+        self._graphs.get(key, capture).launch(self._device.stream)
+        self._metrics.graphs_replayed += 1
+
+    def _loop(self, loop: Repeat) -> None:
+        self._loops.append(loop)
+        enter_loop(self._loops, self._activity)
+        with self._device.named("loop"):
+            match loop.body:
+                case (Segment() as segment,) if loop.is_replayable(self._transport.capturable):
+                    self._replay_loop(loop, segment)
+                case _:
+                    self._drive_loop(loop)
+        leave_loop(self._loops, self._activity)
+        self._loops.pop()
+
+    def _replay_loop(self, loop: Repeat, segment: Segment) -> None:
+        """Every rank sees the same limits, and so launches the same runs."""
+        frame, checkpoints = self._frame, self._checkpoints
+        history = {} if frame.iterations is None else frame.iterations
+        coming = runs(loop.run_length, history.get(id(loop)))
+        queued: deque[tuple[int, int]] = deque()
+        """The length of each run that is under way, and the number of its report."""
+        history[id(loop)], is_vote_due, holds_back = 0, False, False
+        self._enter(loop)
+        while True:
+            while not is_vote_due and len(queued) < 2 - holds_back:
+                length, holds_back = next(coming)
+                self._queue_run(loop, segment, length)
+                queued.append((length, self._reports.ask()))
+            iterations, has_ended = self._await_run(loop, segment, *queued.popleft())
+            history[id(loop)] += iterations
+            if has_ended:
+                return
+            if checkpoints:
+                is_vote_due = is_vote_due or checkpoints.count_turn()
+                if is_vote_due and not queued:
+                    checkpoints.vote(self._loops, self._drain)
+                    is_vote_due = False
+
+    def _enter(self, loop: Repeat) -> None:
+        device, arguments = self._device, (self._limit, 0, self._frame.address(loop.go))
+        launch = partial(device.launch, self._executable.enter, arguments, device.stream)
+        if self._frame.has_run:
+            self._replay(arguments, launch)
+        else:
+            launch()
+
+    def _queue_run(self, loop: Repeat, segment: Segment, length: int) -> None:
+        device, stamps = self._device, self._sampler.turn(loop, length)
+
+        def launches() -> None:
+            for position in range(length):
+                # The first iteration of a new graph waits for the other ranks to capture theirs.
+                self._segment(segment, self._limit, position, stamps if position == 1 else None)
+                self._frame.swap(loop.swaps)
+            device.launch(self._executable.advance, [self._limit, length], device.stream)
+
+        self._replay(self._key(segment, length, stamps), launches)
+        if stamps:
+            self._sampler.fetch(stamps)
+
+    def _await_run(
+        self, loop: Repeat, segment: Segment, length: int, report: int
+    ) -> tuple[int, bool]:
+        """How many of its iterations ran, and whether the loop has ended."""
+        cells = self._reports.get(report, self._transport.wait)
+        limit = cells.item((self._limit - self._frame.first_cell) // 8)
+        if limit <= 0 and limit % 2:
+            self._frame.swap(loop.swaps)
+        iterations = length + min(limit, 0)
+        self._activity.reading.bytes_moved += iterations * self._executable.traffic[id(segment)]
+        self._count(iterations, cells, is_innermost=True)
+        self._raise_any_failure(cells)
+        return iterations, limit <= 0
+
+    def _drive_loop(self, loop: Repeat) -> None:
+        is_innermost = not any(isinstance(item, Repeat) for item in loop.body)
+        self._count(0, cells := self._read_cells(), is_innermost)
+        while self._frame.number(cells, loop.go):
+            if self._checkpoints and self._checkpoints.count_turn():
+                self._checkpoints.vote(self._loops, self._drain)
+            stamps = self._sampler.turn(loop, 1) if is_innermost else None
+            self._block(loop.body, True, stamps)
+            if stamps:
+                self._sampler.fetch(stamps)
+            self._frame.swap(loop.swaps)
+            self._count(1, cells := self._read_cells(), is_innermost)
+
+    def _count(self, iterations: int, cells: np.ndarray, is_innermost: bool) -> None:
+        self._metrics.iterations += iterations * is_innermost
+        self._activity.reading.iterations += iterations * is_innermost
+        read_gauges(self._loops, iterations, self._frame, cells, self._activity)
+
+    def _scalar(self, var: Var) -> Any:
+        return self._frame.scalar(self._read_cells(), var)
+
+    def _read_cells(self) -> np.ndarray:
+        """All the scalars, once the queued work has ended. A later call overwrites them."""
+        cells = self._reports.get(self._reports.ask(), self._transport.wait)
+        self._raise_any_failure(cells)
+        return cells
+
+    def _drain(self) -> None:
+        self._transport.wait(self._streams.record(0))
+        self._gang.inbox.raise_if_aborted()
+        if self._executable.faults:
+            self._read_cells()
+
+    def _raise_any_failure(self, cells: np.ndarray) -> None:
+        self._gang.inbox.raise_if_aborted()
+        if faults := self._executable.faults:
+            words = cells[(self._frame.addresses[faults.index] - self._frame.first_cell) // 8 :]
+            if words[0]:
+                self._transport.wait(self._streams.record(0))  # for a run that is still queued
+                raise_fault(words, self._executable.checked)

@@ -1,0 +1,175 @@
+"""The memory of one run of a plan."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import compress
+from struct import unpack_from
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from ..contract.ir import Var
+from ..contract.splits import Split
+from ..devices.base import Device
+from ..devices.replay import Reports
+from ..parts.transfers import Transfers
+from ..primitives.routes import Route
+from .executable import CELL, Executable
+
+Routes = Callable[[Split], Route]
+
+
+class Piece(NamedTuple):
+    """A rank's part of an array, with the ids of its rows if their split has an order."""
+
+    values: np.ndarray
+    ids: np.ndarray | None
+
+
+class Frame:
+    """Scalars share one allocation, so they all come in, and all go out, in one copy."""
+
+    has_run = False
+    iterations: dict[int, int] | None = None
+    """By the id of a loop, those that it took last time, in a frame that stays to remember."""
+
+    def __init__(
+        self,
+        executable: Executable,
+        device: Device,
+        transfers: Transfers,
+        rank: int,
+        route: Routes,
+        cells: Any,
+        inputs: Mapping[int, Any],
+    ) -> None:
+        """`cells` and the arrays among the `inputs` are on the device, and flat."""
+        self.executable = executable
+        self.route = route
+        self._device = device
+        self._transfers = transfers
+        self._rank = rank
+        self._buffer_of = executable.plan.buffer_of
+        self.objects: list[Any] = list(map(inputs.get, range(executable.count)))
+        self._allocate()
+
+        self._cells = cells
+        self.first_cell = device.address(cells)
+        self.cell_words = cells.nbytes // 8
+        self.reports = Reports(device, self.first_cell, self.cell_words)
+        self.addresses = list(range(self.first_cell, self.first_cell + cells.nbytes, CELL))
+        for index, held in enumerate(self.objects):
+            if held is not None and isinstance(held, device.xp.ndarray):
+                self.addresses[index] = device.address(held)
+
+    @classmethod
+    def around(
+        cls,
+        executable: Executable,
+        device: Device,
+        transfers: Transfers,
+        rank: int,
+        route: Routes,
+        inputs: Sequence[Any],
+        loose: Sequence[bool],
+    ) -> Self:
+        """`loose` marks the inputs that are arrays in their own shape. The others are resident."""
+        cells = np.zeros(executable.count * CELL, np.uint8)
+        executable.place_scalars(inputs, cells)
+        placed = {at: inputs[at] for at in executable.plan.other_inputs}
+        for at in filter(loose.__getitem__, placed):
+            flat = flatten(inputs[at], executable.plan.inputs[at])
+            placed[at] = transfers.to_device(flat) if isinstance(flat, np.ndarray) else flat
+        return cls(executable, device, transfers, rank, route, device.to_device(cells), placed)
+
+    def _allocate(self) -> None:
+        executable, device, buffers = self.executable, self._device, self.executable.plan.buffers
+        for index, size in executable.sizes.items():
+            self.objects[index] = device.empty(size, buffers[index].dtype)
+        for buffer, words in executable.constants.items():
+            self.objects[buffer.index] = device.to_device(words.copy())
+        for (split, pick), table in executable.tables.items():
+            way = self.route(split)
+            entries = getattr(way.side(pick.ordered), pick.table) if pick else way.ids
+            self.objects[table.index] = device.to_device(entries)
+        for index, nbytes in enumerate(executable.scratch, len(buffers)):
+            if nbytes > CELL and self.objects[index] is None:
+                self.objects[index] = device.empty(nbytes, np.uint8)
+
+    def __getitem__(self, var: Var) -> Any:
+        """The array, matrix or function that a variable names."""
+        return self.objects[self._buffer_of[var.id]]
+
+    def view(self, var: Var) -> Any:
+        """This rank's part of an array, in its shape, on the device."""
+        return unflatten(self[var], var, self._rank)
+
+    def piece(self, var: Var, values: np.ndarray) -> Piece:
+        split = var.split
+        return Piece(values, self.route(split).ids if split and split.order else None)
+
+    def address(self, var: Var) -> int:
+        return self.addresses[self._buffer_of[var.id]]
+
+    def swap(self, pairs: Sequence[tuple[int, int]]) -> None:
+        for a, b in pairs:
+            self.addresses[a], self.addresses[b] = self.addresses[b], self.addresses[a]
+            self.objects[a], self.objects[b] = self.objects[b], self.objects[a]
+
+    def scalar(self, cells: np.ndarray, var: Var) -> Any:
+        """From the host's copy of all the scalars."""
+        return np.frombuffer(cells, var.dtype, 1, self.address(var) - self.first_cell)[0]
+
+    def number(self, cells: np.ndarray, var: Var) -> Any:
+        """As `scalar` for a real one, but as Python's own, which is quicker."""
+        place = self.addresses[self._buffer_of[var.id]] - self.first_cell
+        return unpack_from(var.dtype.char, cells.data, place)[0]
+
+    def read(self, variables: Sequence[Var]) -> list[np.ndarray]:
+        """This rank's part of each variable, on the host."""
+        if not all(var.shape for var in variables):
+            cells = self._device.to_host(self._cells)
+        return [
+            unflatten(self._transfers.to_host(self[var]), var, self._rank)
+            if var.shape
+            else np.asarray(self.scalar(cells, var))
+            for var in variables
+        ]
+
+    def send_off(self, wanted: Sequence[Var]) -> None:
+        """Comes after the plan's last step. Once the device is idle, the next two give results."""
+
+    def kept(self, var: Var) -> Any:
+        """An output array, which nothing will write again."""
+        return self[var]
+
+    def fetched(self, wanted: Sequence[Var]) -> list[np.ndarray]:
+        return self.read(wanted)
+
+    def write(self, var: Var, host: np.ndarray) -> None:
+        flat = flatten(host, var)
+        self._device.copy(self.address(var), flat.ctypes.data, flat.nbytes)
+
+    def clear(self, var: Var) -> None:
+        if var.shape:
+            self[var].fill(0)
+        else:
+            self.write(var, np.zeros((), var.dtype))
+
+
+def bytes_needed(executable: Executable, rank: int, loose: Sequence[bool]) -> int:
+    """What a frame holds, besides resident inputs."""
+    given = compress(executable.plan.inputs, loose)
+    return executable.nbytes + sum(var.nbytes(rank) for var in given if var.shape)
+
+
+def flatten(array: Any, var: Var) -> Any:
+    """An array in the order of the variable's memory."""
+    return array.ravel("C" if var.axis else "F")
+
+
+def unflatten(flat: Any, var: Var, rank: int) -> Any:
+    if not var.shape:
+        return flat.reshape(())
+    shape, rows = list(var.shape), var.rows(rank)
+    shape[var.axis] = rows.stop - rows.start
+    return flat.reshape(shape, order="C" if var.axis else "F")

@@ -1,0 +1,108 @@
+"""The steps of a plan that the host drives, on one rank."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..contract.host_calls import call_on_blocks, call_on_host
+from ..contract.ir import Var
+from ..contract.ops.calls import Consume, Feed, Host, MapBlocks, Tap
+from ..contract.plan import HostCall
+from ..devices.base import Device, Event
+from ..parts.queue import Rounds
+from ..transports.gang import Gang
+from .frame import Frame
+from .ports import Ports
+
+
+class HostSteps:
+    def __init__(
+        self,
+        frame: Frame,
+        ports: Ports | None,
+        device: Device,
+        gang: Gang,
+        drain: Callable[[], None],
+        scalar: Callable[[Var], Any],
+        is_in_loop: bool,
+    ) -> None:
+        self._frame, self._ports, self._device, self._gang = frame, ports, device, gang
+        self._drain, self._scalar = drain, scalar
+        self._metrics, self._activity = device.metrics, gang.activity
+        self._is_in_loop = is_in_loop
+
+    def perform(self, call: HostCall) -> None:
+        """After a failed check it does nothing, and its results are zero."""
+        if call.status and self._scalar(call.status):
+            for var in call.results:
+                self._frame.clear(var)
+            return
+        match call.op:
+            case Feed():
+                assert self._ports
+                self._ports.receive(call)
+            case Tap(conditional):
+                self._tap(call, conditional)
+            case Host():
+                self._on_host(call)
+            case MapBlocks():
+                self._map_blocks(call)
+            case Consume() as op:
+                self._consume(call, op)
+
+    def _tap(self, call: HostCall, conditional: bool) -> None:
+        if (
+            self._frame.executable.checked
+        ):  # what follows a kernel's fault is not for the user's eyes
+            self._drain()
+        if not conditional or self._scalar(call.args[1]):
+            assert self._ports
+            self._ports.send(call)
+
+    def _on_host(self, call: HostCall) -> None:
+        self._drain()
+        if self._gang.rank:
+            values = self._gang.broadcast(None)
+        else:
+            args = self._frame.read(call.args[1:])
+            self._metrics.bytes_out += sum(arg.nbytes for arg in args)
+            with self._activity.spending("host"):
+                values = call_on_host(self._frame[call.args[0]], args, call.results)
+            self._gang.broadcast(values)
+        for var, value in zip(call.results, values, strict=True):
+            self._frame.write(var, value)
+            self._metrics.bytes_in += value.nbytes
+
+    def _map_blocks(self, call: HostCall) -> None:
+        frame, (function, *args) = self._frame, call.args
+        targets = list(map(frame.view, call.results))
+        if len(targets[0]):
+            self._drain()
+            blocks = [frame.view(v).copy() if v.shape else self._scalar(v) for v in args]
+            with self._activity.spending("host"):
+                call_on_blocks(frame[function], blocks, targets, self._device.xp)
+
+    def _consume(self, call: HostCall, op: Consume) -> None:
+        frame, (seed, ids, *args) = self._frame, call.args
+        fields, shared = op.operands([frame.view(v) if v.shape else self._scalar(v) for v in args])
+        word = int(self._scalar(seed))
+        if not self._is_in_loop:
+            self._activity.begin_steps()
+        rounds = Rounds(self._device, op.recipe, fields, shared, word, frame[ids])
+        self._metrics.queue_capacity = rounds.capacity
+        try:
+            stats = rounds.run(frame.executable.graphs, self._wait, self._note_queue)
+        finally:
+            self._metrics.queue_units = self._metrics.queue_capacity = 0
+        for name, result in zip(op.written, call.results, strict=True):
+            frame.view(result)[...] = fields[name]
+        self._metrics.unit_rounds += stats.rounds
+        self._metrics.unit_runs += stats.runs
+
+    def _note_queue(self, resident: int, finished: int, units: int) -> None:
+        self._metrics.queue_units = resident
+        if not self._is_in_loop:
+            self._activity.reach(finished, units)
+
+    def _wait(self, event: Event) -> None:
+        event.synchronize()
+        self._gang.inbox.raise_if_aborted()

@@ -1,0 +1,211 @@
+"""The binned format, for rows that are long or of very different lengths, as a power-law graph's.
+
+Rows are cut into pieces, which stages of their own sum (`lanes`). The fused kernel then adds up
+each row's pieces. Where a few columns have most of the entries, the operand is first gathered in
+the order of falling use. Its first *panels* then serve from shared memory, several times faster
+than the cache, every row that has enough entries in one for a piece.
+"""
+
+from collections.abc import Callable
+from math import isqrt
+from typing import Any
+
+import numpy as np
+
+from ...codegen.ctext import scalars
+from ...codegen.ctext.dialects import WARP
+from ...codegen.ctext.source import ENDED, Buffer, Routine, Source, c_type
+from ...codegen.ctext.tiles import each_column, each_tile
+from ...devices.base import Device
+from ...primitives.arranging import Arranger
+from .base import DeviceCSR, Format, Operand
+from .lanes import Lanes, Pieces, dealing_order
+
+_SHORTEST_LANE, _LONGEST_LANE = 8, 32
+_LANES_WANTED = 1 << 18
+"""Lanes are short until there are enough to fill a GPU."""
+_POPULAR_SHARE = 1 / 8
+"""Columns are renumbered if so many of them have half of the entries."""
+_MOST_PANELS = 22
+_PANEL_USES = 8
+"""A panel is worth loading if it has so many entries for each column."""
+_FEWEST_USES = 64
+"""The same for the whole matrix, to repay one more launch."""
+_SHORTEST_PIECE = 4
+"""In a panel. The sum of a piece costs about as much as so many reads of the cache."""
+_MOST_PIECES = 32
+"""That one thread adds up. A row with more has them folded into one first."""
+_BATCH = 4
+_MOST_SCATTERED = 16
+"""Panels' worth of sums. More are written in the lanes' order, and looked up through a table."""
+
+
+class Binned(Format):
+    def __init__(self, matrix: DeviceCSR, device: Device, like: "Binned | None" = None) -> None:
+        """`like` has the same structure, whose entries are then shared."""
+        self._device, self._rows = device, matrix.rows
+        self._panel_width = device.shared_bytes // 8
+        lane_length = min(max(matrix.nnz // _LANES_WANTED, _SHORTEST_LANE), _LONGEST_LANE)
+        self._lane_length = 1 << lane_length.bit_length() - 1
+        self._lanes: dict[str, Lanes] = {}
+        work = Arranger(device, matrix.nnz)
+        for kind, pieces in self._cut(matrix, work).items():
+            data = device.to_device(np.ones(1, bool)) if kind == "folds" else matrix.data
+            twin = like._lanes[kind] if like else None
+            self._lanes[kind] = Lanes(pieces, data, self._lane_length, work, twin)
+
+    def _cut(self, matrix: DeviceCSR, work: Arranger) -> dict[str, Pieces]:
+        """The pieces in the panels, the rest, and the folds, in the order of their stages."""
+        xp, width = work.xp, self._panel_width
+        rows, columns = work.owners(work.fetched(matrix.indptr)), self._renumber(matrix, work)
+        if self._used is None:
+            places, panels = xp.arange(matrix.nnz), xp.full(matrix.nnz, _MOST_PANELS)
+        else:
+            places = xp.argsort(rows * len(self._used) + columns)
+            panels = self._panels(rows, columns[places], work)
+            order = work.rising(panels)
+            rows, places, panels = rows[order], places[order], panels[order]
+            columns = columns[places]
+        keys, counts = work.runs(panels * matrix.rows + rows)
+        # For a very long row, a lane of a piece and a lane of the fold are equally long.
+        longest = max(WARP * self._lane_length, isqrt(int(counts.max())))
+        run, earlier = work.spread(-(-counts // longest))
+        lengths = xp.minimum(counts[run] - earlier * longest, longest)
+        panels, rows = keys[run] // matrix.rows, keys[run] % matrix.rows
+        slots, folds = self._assign_slots(rows, work)
+        self._table = None
+        if len(slots) > _MOST_SCATTERED * width:
+            slots, folds = self._in_order(slots, folds, dealing_order(lengths, panels, work), work)
+
+        near = int(xp.count_nonzero(panels < _MOST_PANELS))
+        held = int(lengths[:near].sum())
+        total = matrix.columns if self._used is None else len(self._used)
+        own = lengths[:near], panels[:near], slots[:near], columns[:held] % width, places[:held]
+        rest = lengths[near:], 0 * panels[near:], slots[near:], columns[held:], places[held:]
+        pieces = {"panels": Pieces(*own, width), "rest": Pieces(*rest, total), "folds": folds}
+        return {kind: some for kind, some in pieces.items() if len(some.lengths)}
+
+    def _renumber(self, matrix: DeviceCSR, work: Arranger) -> Any:
+        """Each entry's column, in the operand that the lanes read."""
+        self._used, columns = None, work.fetched(matrix.indices)
+        if matrix.columns <= self._panel_width:
+            return columns
+        uses = work.xp.bincount(columns, minlength=matrix.columns)
+        by_use = work.rising(-uses)
+        if 2 * int(uses[by_use[: int(_POPULAR_SHARE * matrix.columns)]].sum()) < matrix.nnz:
+            return columns
+        self._used = work.sent(by_use[: int(work.xp.count_nonzero(uses))], np.int32)
+        return work.inverse(by_use).astype(np.int32)[columns]
+
+    def _panels(self, rows: Any, columns: Any, work: Arranger) -> Any:
+        """Each entry's, or `_MOST_PANELS` if it is read from the whole operand."""
+        xp, width = work.xp, self._panel_width
+        panels = xp.minimum(columns // width, _MOST_PANELS).astype(np.int64)
+        _, counts = work.runs(rows * (_MOST_PANELS + 1) + panels)
+        panels[(counts < _SHORTEST_PIECE)[work.owners(work.offsets(counts))]] = _MOST_PANELS
+        repays = xp.bincount(panels) >= _PANEL_USES * width
+        return xp.where(repays[panels] & (len(rows) >= _FEWEST_USES * width), panels, _MOST_PANELS)
+
+    def _assign_slots(self, rows: Any, work: Arranger) -> tuple[Any, Pieces]:
+        """Each piece's slot, and the folds. Rows' slots are in order, and those to fold follow."""
+        xp = work.xp
+        counts = xp.bincount(rows, minlength=self._rows)
+        is_folded = counts > _MOST_PIECES
+        first = 1 + work.offsets(xp.where(is_folded, 1, counts))
+        spilled = first[-1] + work.offsets(counts * is_folded)
+        self._first_slot, self._slots = work.sent(first, np.int32), int(spilled[-1])
+
+        moves = xp.where(is_folded, spilled[:-1], first[:-1]) - work.offsets(counts)[:-1]
+        slots = work.inverse(work.rising(rows)) + moves[rows]
+        lengths, folded = counts[is_folded], xp.arange(int(first[-1]), self._slots)
+        folds = Pieces(lengths, 0 * lengths, first[:-1][is_folded], folded, 0 * folded, self._slots)
+        return slots, folds
+
+    def _in_order(
+        self, slots: Any, folds: Pieces, order: Any, work: Arranger
+    ) -> tuple[Any, Pieces]:
+        """Moves the slots so that neighbouring lanes write neighbours."""
+        xp = work.xp
+        moved = work.inverse(xp.concatenate([xp.zeros(1, np.int64), slots[order], folds.slots]))
+        self._table = work.sent(moved[: self._slots - len(folds.columns)], np.int32)
+        return moved[slots], folds._replace(slots=moved[folds.slots], columns=moved[folds.columns])
+
+    @property
+    def arrays(self) -> list[Any]:
+        own = [array for array in (self._first_slot, self._table, self._used) if array is not None]
+        return [*own, *(array for lanes in self._lanes.values() for array in lanes.arrays)]
+
+    @property
+    def description(self) -> str:
+        traits = {
+            "renumbered": self._used is not None,
+            "panels": "panels" in self._lanes,
+            "folded": "folds" in self._lanes,
+        }
+        storage = self._lanes.get("rest") or self._lanes["panels"]
+        return ", ".join(["binned", storage.storage, *filter(traits.get, traits)])
+
+    def refill(self, data: Any) -> bool:
+        in_place = [lanes.refill(data) for kind, lanes in self._lanes.items() if kind != "folds"]
+        return all(in_place)
+
+    def seal(self) -> None:
+        for lanes in self._lanes.values():
+            lanes.seal()
+
+    def stages(
+        self, operand: Operand, scratch: Callable[[int], Buffer]
+    ) -> tuple[list[Routine], Operand]:
+        def like_operand(rows: int) -> Operand:
+            buffer = scratch(rows * operand.width * operand.dtype.itemsize)
+            return Operand(buffer, operand.dtype, rows, operand.width, True, origin=operand)
+
+        stages, x, sums = [], operand, like_operand(self._slots)
+        if self._used is not None:
+            x = like_operand(len(self._used))
+            stages.append(self._gather(operand, x))
+        for kind, lanes in self._lanes.items():
+            kernel = lanes.panels_kernel if kind == "panels" else lanes.kernel
+            stages.append(kernel(sums if kind == "folds" else x, sums))
+        return stages, sums
+
+    def _gather(self, operand: Operand, gathered: Operand) -> Routine:
+        source = Source()
+        source.write(f"if ({ENDED}) return;")
+        with (
+            source.scope("EACH_BLOCK"),
+            source.scope(f"EACH_ROW(int, row, {source.integer(gathered.rows)})"),
+            each_tile(source, operand.width),
+        ):
+            source.write(f"""
+                const int used = READ_ONCE({self._device.argument(source, self._used)} + row);
+                {each_column(source, operand.width)}
+                  *{gathered.at(source, "row")} = *{operand.at(source, "used")};
+            """)
+        return source.finish(self._device.blocks_for(gathered.rows), name="gather")
+
+    def is_light(self, operand: Operand) -> bool:
+        return operand.width * operand.dtype.itemsize <= 8
+
+    def write_row(self, source: Source, operand: Operand, row: str) -> str:
+        sums, dtype, argument = operand.zero_sums(source), operand.dtype, self._device.argument
+        first, slot = argument(source, self._first_slot), "(at + u)"
+        if self._table is not None:
+            slot = f"READ_OFTEN({argument(source, self._table)} + at + u)"
+        each, zero = (
+            f"UNROLL for (int u = 0; u < {_BATCH}; u++)",
+            scalars.constant(source, "0", dtype),
+        )
+        source.write(f"""
+            SELDOM_REPEATED
+            for (int at = {first}[{row}], stop = {first}[{row} + 1]; at < stop; at += {_BATCH}) {{
+              int slots[{_BATCH}];
+              {each} slots[u] = at + u < stop ? {slot} : 0;
+              {each_column(source, operand.width)} {{
+                {c_type(dtype)} pieces[{_BATCH}];
+                {each} pieces[u] = slots[u] ? *{operand.at(source, "slots[u]")} : {zero};
+                {each} {sums}[c] = {scalars.call(source, "add", dtype, f"{sums}[c]", "pieces[u]")};
+              }}
+            }}
+        """)
+        return sums

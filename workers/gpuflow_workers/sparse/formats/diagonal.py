@@ -1,0 +1,189 @@
+"""The diagonal format, for stencils and banded matrices. It stores no columns.
+
+A constant diagonal is one value, and one that mirrors another is read from that, mostly out of the
+cache. No load depends on another, and a CPU's loads are all contiguous.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ...codegen.ctext import scalars
+from ...codegen.ctext.dialects import WARP
+from ...codegen.ctext.source import Source, c_type
+from ...codegen.ctext.tiles import each_column
+from ...devices.base import Device
+from .bands import Bands, Traits
+from .base import DeviceCSR, Format, Operand
+from .values import StoredValues
+
+_BATCH = 9
+"""The most diagonals that a GPU's thread loads at once."""
+_LIGHT_DIAGONALS = 7
+_IN_FLIGHT = 24
+"""The most values that it gathers at once, over the columns of a tile."""
+
+
+class Diagonal(Format):
+    def __init__(
+        self, matrix: DeviceCSR, device: Device, offsets: list[int], like: "Diagonal | None" = None
+    ) -> None:
+        """`like` has the same structure, which is then shared."""
+        self._device = device
+        self._dtype = matrix.data.dtype
+        self._bands: Bands = like._bands if like else Bands(matrix, offsets, device)
+        self._indptr = matrix.indptr
+        # An odd number of lines, or all the diagonals might compete for one set of a cache.
+        self._stride = (-(-matrix.rows // WARP) | 1) * WARP
+        self._constants = device.empty(len(offsets), self._dtype)
+        self._lay_out(self._bands.traits(self._indptr, matrix.data, self._constants), matrix.data)
+
+    def _lay_out(self, traits: Traits, data: Any) -> None:
+        constant, mirrors = traits.is_constant, self._bands.mirrors
+        mirrored = [
+            is_mirrored and not constant[k] and not constant[mirrors[k]]
+            for k, is_mirrored in enumerate(traits.is_mirrored)
+        ]
+        self._traits = Traits(constant, mirrored)
+        self._stored = [k for k in range(len(mirrors)) if not (constant[k] or mirrored[k])]
+        self._values: StoredValues | None = None
+        if self._stored:
+            self._values = StoredValues(data, len(self._stored) * self._stride, self._device)
+            self._fill(data)
+
+    @property
+    def arrays(self) -> list[Any]:
+        values = [self._values.table, self._values.stored] if self._values else []
+        arrays = self._bands.masks, self._bands.table, self._constants, self._indptr, *values
+        return [array for array in arrays if array is not None]
+
+    @property
+    def description(self) -> str:
+        counts = {
+            "constant": sum(self._traits.is_constant),
+            "mirrored": sum(self._traits.is_mirrored),
+            f"of {self._values and self._values.kind} values": len(self._stored),
+        }
+        return "diagonals: " + ", ".join(f"{n} {kind}" for kind, n in counts.items() if n)
+
+    def refill(self, data: Any) -> bool:
+        """If the values do not repeat as they did, every diagonal is stored, for good."""
+        traits = self._bands.traits(self._indptr, data, self._constants)
+        if (np.array(self._traits) > np.array(traits)).any():
+            self._lay_out(Traits(*[[False] * len(self._constants)] * 2), data)
+            return False
+        in_place = not self._values or self._values.make_room(data)
+        self._fill(data)
+        return in_place
+
+    def seal(self) -> None:
+        self._indptr = None
+
+    def is_light(self, operand: Operand) -> bool:
+        is_narrow = operand.width * operand.dtype.itemsize <= 8
+        return is_narrow and not self._stored and len(self._constants) <= _LIGHT_DIAGONALS
+
+    def _fill(self, data: Any) -> None:
+        if not self._values:
+            return
+        source, rows = Source(), self._bands.rows
+        masks = self._bands.write_places(source, self._indptr)
+        chosen, stride = (
+            source.integer(sum(1 << k for k in self._stored)),
+            source.integer(self._stride),
+        )
+        with (
+            source.scope("EACH_BLOCK"),
+            source.scope(f"EACH_ROW(int, row, {source.integer(rows)})"),
+            source.scope(f"for (int64 k = 0, to = row; {chosen} >> k; k++) if ({chosen} >> k & 1)"),
+        ):
+            self._values.write_store(
+                source, data, "PLACE(row, k)", "to", f"({masks}[row] >> k & 1)"
+            )
+            source.write(f"to += {stride};")
+        self._device.run(source, rows)
+
+    def _pointer(self, source: Source, array: Any, start: int = 0) -> str:
+        """The products of one kernel share their parameters."""
+        address = self._device.address(array) + start * array.itemsize
+        return source.pointer(array.dtype, address, key=(self, address))
+
+    def _offset(self, source: Source, k: int) -> str:
+        return source.integer(self._bands.offsets[k], (self, "offset", k))
+
+    def _value(self, source: Source, k: int, row: str, column: str) -> str:
+        """Where the row has no entry, it is some finite value."""
+        if self._traits.is_constant[k]:
+            return f"READ_OFTEN({self._pointer(source, self._constants)} + {k})"
+        assert self._values
+        mirrors, mirrored = self._bands.mirrors, self._traits.is_mirrored
+        home, at = (mirrors[k], column) if mirrored[k] else (k, row)
+        is_shared = any(
+            mirror == home and flag for mirror, flag in zip(mirrors, mirrored, strict=True)
+        )
+        start = self._pointer(source, self._values.stored, self._stored.index(home) * self._stride)
+        read = f"{'READ_OFTEN' if is_shared else 'READ_ONCE'}({start} + {at})"
+        return self._values.decoded(source, read)
+
+    def _write_terms(
+        self, source: Source, operand: Operand, batch: Sequence[int], row: str, total: str
+    ) -> None:
+        """`mask` and each `column<k>` are defined. All loads are issued before the arithmetic."""
+        dtype, zero = operand.dtype, scalars.constant(source, "0", operand.dtype)
+        for k in batch:
+            value = self._value(source, k, row, f"column{k}")
+            source.write(f"const {c_type(self._dtype)} value{k} = {value};")
+        with source.scope(each_column(source, operand.width)):
+            for k in batch:
+                gathered = f"*{operand.at(source, f'column{k}')}"
+                source.write(f"const {c_type(dtype)} x{k} = {gathered};")
+            for k in batch:
+                x = f"(mask & {1 << k}u ? x{k} : {zero})"
+                added = scalars.multiply_add(source, f"value{k}", self._dtype, x, total, dtype)
+                source.write(f"{total} = {added};")
+
+    def write_row(self, source: Source, operand: Operand, row: str) -> str:
+        """A column outside the matrix wraps round to a large one, and is read as the last."""
+        sums, bands = operand.zero_sums(source), self._bands
+        last = source.integer(bands.columns - 1, (self, "last"))
+        with source.scope():
+            source.write(
+                f"const uint32 mask = READ_ONCE({self._pointer(source, bands.masks)} + {row});"
+            )
+            for batch in self._batches(min(_BATCH, max(1, _IN_FLIGHT // max(1, operand.width)))):
+                for k in batch:
+                    column = f"(uint32){row} + (uint32){self._offset(source, k)}"
+                    source.write(f"const uint32 column{k} = LESSER({column}, (uint32){last});")
+                self._write_terms(source, operand, batch, row, f"{sums}[c]")
+        return sums
+
+    def write_group(self, source: Source, operand: Operand, first: str, stop: str) -> str | None:
+        """A CPU vectorises down a group of rows, unless some diagonal leaves the matrix there."""
+        if self._device.slice_height == WARP or operand.width != 1:
+            return None
+        sums, bands = source.name("sums"), self._bands
+        lowest, highest = map(partial(self._offset, source), (0, len(bands.offsets) - 1))
+        last = source.integer(bands.columns - 1, (self, "last"))
+        each, total = f"for (int64 own = {first}; own < {stop}; own++)", f"{sums}[own - {first}]"
+        source.write(f"{c_type(operand.dtype)} {sums}[GROUP] = {{0}};")
+        with source.scope(f"if ({first} + {lowest} >= 0 && {stop} - 1 + {highest} <= {last})"):
+            # As wide as a value, or the compiler would take 64 rows at once, and spill them.
+            source.write(f"""
+                uint{8 * max(4, min(operand.dtype.itemsize, 8))} masks[GROUP];
+                {each} masks[own - {first}] = {self._pointer(source, bands.masks)}[own];
+            """)
+            for batch in self._batches(_BATCH):
+                with source.scope(f'_Pragma("GCC ivdep") {each}'):
+                    source.write(f"const __auto_type mask = masks[own - {first}];")
+                    for k in batch:
+                        source.write(f"const int64 column{k} = own + {self._offset(source, k)};")
+                    self._write_terms(source, operand, batch, "own", total)
+        with source.scope(f'else _Pragma("GCC unroll 1") {each}'):
+            source.write(f"{total} = {self.write_row(source, operand, 'own')}[0];")
+        return sums
+
+    def _batches(self, most: int) -> list[list[int]]:
+        count = len(self._bands.offsets)
+        return [batch.tolist() for batch in np.array_split(np.arange(count), -(-count // most))]

@@ -1,0 +1,277 @@
+"""The sliced format, for rows of similar length.
+
+Rows are grouped in slices. A slice is stored column by column and padded to its longest row, so
+that neighbouring threads, or the lanes of a CPU's vector, read neighbouring addresses. With
+slices of one row this is CSR. Columns take 16 bits if all fit, as they are or as offsets from the
+row. Values are one-byte codes where few are distinct, and are not stored where all are equal.
+
+A GPU skips the padding, but memory comes in sectors. So ragged rows take the lanes of their slice
+from the longest to the shortest, which gathers the padding into sectors that are never read.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ...codegen.ctext import scalars
+from ...codegen.ctext.dialects import WARP
+from ...codegen.ctext.source import Source, c_type
+from ...codegen.ctext.tiles import each_column
+from ...devices.base import Device
+from .base import DeviceCSR, Format, Operand
+from .values import StoredValues
+
+_REACH = np.iinfo(np.int16).max - WARP
+"""Padding borrows a column from another row of its slice, which must be within reach too."""
+_RAGGED = 1.1
+"""The ratio of places to entries from which lanes are sorted."""
+_BATCH, _BATCH_BYTES = 12, 160
+"""The most entries of a row that a GPU's thread loads at once, and their values and operands."""
+_AHEAD = 256
+"""Entries. Amid the gathers, a CPU does not fetch the matrix far enough ahead by itself."""
+_IN_FLIGHT = 24
+"""The most values that it gathers at once, over the columns of a tile."""
+
+
+@dataclass(frozen=True)
+class Survey:
+    height: int
+    starts: np.ndarray
+    """Where each slice starts, in columns of a slice."""
+    longest: int
+    near: bool
+    """Whether every column is within 16 bits of its row."""
+    columns: int
+
+    @property
+    def entries(self) -> int:
+        """With the padding."""
+        return int(self.starts[-1]) * self.height
+
+
+def survey_rows(matrix: DeviceCSR, device: Device, height: int) -> Survey:
+    slices = -(-matrix.rows // height)
+    widths, far = device.empty(slices, np.int32), device.to_device(np.zeros(1, np.int32))
+    source = Source()
+    indptr, indices = (device.argument(source, a) for a in (matrix.indptr, matrix.indices))
+    source.write(f"""
+        EACH_BLOCK {{
+          EACH_ROW(int, slice, {source.integer(slices)}) {{
+            const int stop = LESSER((slice + 1) * {height}, {source.integer(matrix.rows)});
+            int width = 0;
+            for (int row = slice * {height}; row < stop; row++) {{
+              const int64 first = {indptr}[row], length = {indptr}[row + 1] - first;
+              if (length > width) width = length;
+              if (length && (row - {indices}[first] > {_REACH}
+                             || {indices}[first + length - 1] - row > {_REACH}))
+                *{device.argument(source, far)} = 1;
+            }}
+            {device.argument(source, widths)}[slice] = width;
+          }}
+        }}
+    """)
+    device.run(source, slices)
+    widths = device.to_host(widths)
+    starts = np.zeros(slices + 1, np.int32 if widths.sum(dtype=np.int64) < 2**31 else np.int64)
+    np.cumsum(widths, dtype=starts.dtype, out=starts[1:])
+    near = not device.to_host(far)[0]
+    return Survey(height, starts, int(widths.max(initial=0)), near, matrix.columns)
+
+
+class Sliced(Format):
+    def __init__(
+        self, matrix: DeviceCSR, device: Device, survey: Survey, like: "Sliced | None" = None
+    ) -> None:
+        """`like` has the same structure, which is then shared."""
+        self._device = device
+        self._dtype = matrix.data.dtype
+        self._height = survey.height
+        self._near = survey.near
+        self._batch = min(survey.longest, _BATCH) if survey.height == WARP else 1
+        is_ragged = survey.height == WARP and survey.entries > _RAGGED * matrix.nnz
+        self._structure: tuple[Any, ...] = (
+            like._structure if like else _structure(survey, is_ragged, device)
+        )
+        self._starts, self._lengths, self._columns, self._lanes = self._structure
+        self._indptr = matrix.indptr
+        self._values = StoredValues(matrix.data, survey.entries, device)
+        self._fill(matrix.data, matrix.indices)
+
+    @property
+    def arrays(self) -> list[Any]:
+        arrays = (*self._structure, self._indptr, self._values.table, self._values.stored)
+        return [array for array in arrays if array is not None]
+
+    @property
+    def description(self) -> str:
+        return (
+            f"sliced by {self._height}, {self.storage}{'' if self._lanes is None else ', sorted'}"
+        )
+
+    @property
+    def storage(self) -> str:
+        return f"{8 * self._columns.itemsize}-bit columns, {self._values.kind} values"
+
+    def refill(self, data: Any) -> bool:
+        in_place = self._values.make_room(data)
+        if self._values.stored is not None:
+            self._fill(data)
+        return in_place
+
+    def seal(self) -> None:
+        self._indptr = None
+
+    def _locate(self, source: Source, row: str, lane: str = "") -> str:
+        """Writes `at`, the place of the row's first entry, and returns its slice's width."""
+        starts, height = self._device.argument(source, self._starts), self._height
+        lane = lane or f"(uint32){row} % {height}"
+        source.write(f"""
+            const uint32 slice = (uint32){row} / {height}, lane = {lane};
+            const int64 at = (int64)READ_OFTEN({starts} + slice) * {height} + lane;
+        """)
+        return f"{starts}[slice + 1] - {starts}[slice]"
+
+    def _fill(self, data: Any, indices: Any = None) -> None:
+        """Writes the values, and with `indices` the structure too."""
+        source, height, rows = Source(), self._height, len(self._indptr) - 1
+        argument = partial(self._device.argument, source)
+        indptr, count = argument(self._indptr), source.integer(rows)
+        with (
+            source.scope("EACH_BLOCK"),
+            source.scope(f"EACH_ROW(int, row, {source.integer(len(self._lengths))})"),
+        ):
+            source.write(f"""
+                #define LENGTH(row) (row < {count} ? {indptr}[row + 1] - {indptr}[row] : 0)
+                const int length = LENGTH(row);
+            """)
+            if self._lanes is not None:
+                source.write(f"""
+                    int longer = 0;
+                    for (int other = row / {WARP} * {WARP}; other < (row | {WARP - 1}) + 1; other++)
+                      longer += LENGTH(other) + (other < row) > length;
+                    {argument(self._lanes)}[row] = longer;
+                """)
+            width = self._locate(source, "row", "" if self._lanes is None else "longer")
+            if indices is not None:
+                source.write(f"{argument(self._lengths)}[row] = length;")
+            with source.scope(f"for (int k = 0, width = {width}; k < width; k++)"):
+                source.write(f"""
+                    const int64 to = at + (int64)k * {height};
+                    const int64 entry =
+                      k < length ? (int64){indptr}[row] + k : {indptr}[slice * {height}];
+                """)
+                if indices is not None:
+                    column = f"{argument(indices)}[entry]{' - row' if self._near else ''}"
+                    source.write(f"{argument(self._columns)}[to] = {column};")
+                self._values.write_store(source, data, "entry", "to", "k < length")
+        self._device.run(source, len(self._lengths))
+
+    def _point_at(self, source: Source, operand: Operand, row: str) -> None:
+        """Writes `x`, the address that the row's columns count from."""
+        origin = operand.at(source, row if self._near else "0")
+        source.write(f"const {c_type(operand.dtype)} *x = {origin};")
+
+    def _add_term(self, source: Source, stored: str, x: str, total: str, dtype: np.dtype) -> str:
+        value = self._values.decoded(source, stored)
+        return f"{total} = {scalars.multiply_add(source, value, self._dtype, x, total, dtype)};"
+
+    def is_empty(self, source: Source, row: str) -> str:
+        return f"!{self._lengths_pointer(source)}[{row}]"
+
+    def _lengths_pointer(self, source: Source) -> str:
+        address = self._device.address(self._lengths)
+        return source.pointer(self._lengths.dtype, address, key=(self, "lengths"))
+
+    def write_row(self, source: Source, operand: Operand, row: str) -> str:
+        sums = operand.zero_sums(source)
+        stored = self._values.stored
+        entry_bytes = operand.dtype.itemsize + (0 if stored is None else stored.itemsize)
+        batch = min(self._batch, _BATCH_BYTES // entry_bytes, _IN_FLIGHT // max(1, operand.width))
+        batch = max(1, batch)
+        with source.scope():
+            lanes = self._lanes is not None and self._device.argument(source, self._lanes)
+            self._locate(source, row, f"READ_ONCE({lanes} + {row})" if lanes else "")
+            source.write(f"const int length = READ_ONCE({self._lengths_pointer(source)} + {row});")
+            with source.scope(f"for (int k = 0; k < length; k += {batch})"):
+                self._write_batch(source, operand, row, batch, sums)
+        return sums
+
+    def _write_batch(
+        self, source: Source, operand: Operand, row: str, batch: int, sums: str
+    ) -> None:
+        """The matrix's loads are issued together, then the gathers, then the arithmetic."""
+        each, inside = f"UNROLL for (int u = 0; u < {batch}; u++)", "k + u < length"
+
+        def load(name: str, dtype: np.dtype, read: str) -> None:
+            source.write(f"""
+                {c_type(dtype)} {name}[{batch}];
+                {each} {name}[u] = {inside} ? {read} : {scalars.constant(source, "0", dtype)};
+            """)
+
+        def stored(array: Any) -> str:
+            start = f"{self._device.argument(source, array)} + at + (int64)k * {self._height}"
+            return f"READ_ONCE({start} + u * {self._height})"
+
+        load("columns", np.dtype(np.int32), stored(self._columns))
+        if (values := self._values.stored) is not None:
+            load("values", values.dtype, stored(values))
+        with source.scope(each_column(source, operand.width)):
+            self._point_at(source, operand, row)
+            offset = operand.offset(source, "columns[u]")
+            load("gathered", operand.dtype, f"x[{offset}]")
+            # Past the row's end this adds a finite value times zero.
+            add = self._add_term(source, "values[u]", "gathered[u]", f"{sums}[c]", operand.dtype)
+            source.write(f"{each} {add}")
+
+    def write_group(self, source: Source, operand: Operand, first: str, stop: str) -> str | None:
+        """A CPU takes a slice at a time, padding and all, with no branch to mispredict."""
+        stored = self._values.stored
+        if self._height in (1, WARP) or stored is None or operand.width != 1:
+            return None
+        sums, dtype, height = source.name("sums"), operand.dtype, self._height
+        columns, values = (self._device.argument(source, a) for a in (self._columns, stored))
+        each = f"UNROLL for (int u = 0; u < {height}; u++)"
+        gathered = f"x[{'u + ' if self._near else ''}(int64){columns}[place + u]]"
+        add_term = self._add_term(source, f"{values}[place + u]", gathered, "sum[u]", dtype)
+        source.write(f"{c_type(dtype)} {sums}[GROUP];")
+        with source.scope(f"for (int top = {first}; top < {stop}; top += {height})"):
+            width = self._locate(source, "top")
+            self._point_at(source, operand, "top")
+            source.write(f"""
+                {c_type(dtype)} sum[{height}] = {{0}};
+                for (int64 k = {width}, place = at; k > 0; k--, place += {height}) {{
+                  __builtin_prefetch({values} + place + {_AHEAD});
+                  __builtin_prefetch({columns} + place + {_AHEAD});
+                  {each} {add_term}
+                }}
+                {each} {sums}[top - {first} + u] = sum[u];
+            """)
+        if dtype.kind in "fc":
+            self._write_repair(source, operand, sums, first, stop)
+        return sums
+
+    def _write_repair(
+        self, source: Source, operand: Operand, sums: str, first: str, stop: str
+    ) -> None:
+        """Padding times an infinity is NaN, so rows that came to NaN are redone without it."""
+        is_nan = scalars.call(source, "isnan", operand.dtype, f"{sums}[redo - {first}]")
+        each = f"for (int redo = {first}; redo < {stop}; redo++)"
+        with source.scope():
+            source.write(f"int64 nans = 0;\n{each} nans += {is_nan};")
+            with source.scope(f"if (nans) {each} if ({is_nan})"):
+                exact = self.write_row(source, operand, "redo")
+                source.write(f"{sums}[redo - {first}] = {exact}[0];")
+
+
+def _structure(survey: Survey, is_ragged: bool, device: Device) -> tuple[Any, ...]:
+    rows = (len(survey.starts) - 1) * survey.height
+    return (
+        device.to_device(survey.starts),
+        device.empty(rows, np.uint8 if survey.longest < 256 else np.int32),
+        device.empty(
+            survey.entries, np.int16 if survey.near or survey.columns <= 2**15 else np.int32
+        ),
+        device.empty(rows, np.uint8) if is_ragged else None,
+    )

@@ -1,0 +1,63 @@
+"""Inverts a matrix's diagonal blocks. Every rank of the gang must call it."""
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from ..contract.errors import InputError
+from ..contract.splits import Split
+from ..primitives.collectives import send_to_owners
+from ..transports.gang import Gang
+from .block import Block, assembled, row_of_entries
+
+
+def of_diagonal_blocks(
+    block: Block, size: int, dtype: np.dtype, home: Split, gang: Gang
+) -> csr_array:
+    """The rank's rows of the block-diagonal inverse. No block straddles a cut of `home`."""
+    first, rows = home.bounds[gang.rank], home.sizes[gang.rank]
+    dense = _dense_blocks(block, size, np.result_type(dtype, np.float64), home, gang)
+    inverses, conditions = _inverted(dense)
+    singular = np.flatnonzero(~(conditions < 1 / np.finfo(dtype).eps))
+    start = min(gang.all_gather(first + int(singular[0]) * size if len(singular) else home.total))
+    if start < home.total:
+        last = min(start + size, home.total) - 1
+        raise InputError(
+            f"the diagonal block of rows {start} to {last} (from 0) is singular in {dtype}"
+        )
+    values = inverses.reshape(-1, size)[:rows].astype(dtype)
+    row, offset = np.nonzero(values)
+    indptr = np.concatenate([[0], np.cumsum(np.count_nonzero(values, axis=1))])
+    return assembled(values[row, offset], first + row - row % size + offset, indptr, home.total)
+
+
+def _dense_blocks(block: Block, size: int, dtype: np.dtype, home: Split, gang: Gang) -> np.ndarray:
+    """The identity fills up a short last one."""
+    rows, count = block.rows(), home.sizes[gang.rank]
+    ids = block.home.positions(gang.rank)[row_of_entries(rows)]
+    inside = ids // size == rows.indices // size
+    entries = [rows.indices[inside] % size, rows.data[inside]]
+    row, (offset, data) = send_to_owners(ids[inside], entries, home, gang)
+    dense = np.zeros((-(-count // size) * size, size), dtype)
+    dense[row, offset] = data
+    padding = np.arange(count, len(dense))
+    dense[padding, padding % size] = 1
+    return dense.reshape(-1, size, size)
+
+
+def _inverted(blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """With their condition numbers, after a scaling that takes out the unknowns' units."""
+    diagonal = abs(blocks.diagonal(axis1=1, axis2=2))
+    units = np.sqrt(np.where(diagonal > 0, diagonal, 1))
+    blocks = blocks / units[:, :, None] / units[:, None, :]
+    by_row = abs(blocks).max(axis=2)
+    blocks /= by_row[:, :, None]
+    by_column = abs(blocks).max(axis=1)
+    blocks /= by_column[:, None, :]
+    # One exactly singular block would stop NumPy from inverting the others.
+    singular = ~np.isfinite(np.linalg.slogdet(blocks).logabsdet)
+    blocks[singular] = np.eye(blocks.shape[1])
+    inverses = np.linalg.inv(blocks)
+    conditions = np.linalg.norm(blocks, 1, axis=(1, 2)) * np.linalg.norm(inverses, 1, axis=(1, 2))
+    inverses /= (units * by_column)[:, :, None]
+    inverses /= (units * by_row)[:, None, :]
+    return inverses, np.where(singular, np.inf, conditions)

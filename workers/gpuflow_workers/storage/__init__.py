@@ -1,1 +1,0 @@
-"""What a rank keeps between gangs: arrays, stored matrices and prepared ones."""
