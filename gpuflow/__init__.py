@@ -32,6 +32,7 @@ from .regions import region
 from .row_wise import launch, map_blocks, run_units
 from .sparse.constructors import csr, csr_from_rows
 from .sparse.matrix import Matrix, diags
+from .sparse.semirings import product
 from .trace.tracing import deferred
 
 __all__ = [
@@ -66,6 +67,7 @@ __all__ = [
     "map_blocks",
     "on_host",
     "pagerank",
+    "product",
     "progress",
     "random",
     "read_edges",

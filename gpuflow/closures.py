@@ -34,7 +34,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuflow_workers.devices.local import is_cupy
+from gpuflow_workers.support.arrays import is_cupy
 
 _PLAIN = Number, np.generic, str, bytes, type(None)
 _HANDLES = {*sys.stdlib_module_names, "gpuflow", "gpuflow_workers", "dask", "distributed", "cupy"}

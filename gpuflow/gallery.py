@@ -14,8 +14,8 @@ from numbers import Integral
 import numpy as np
 from scipy import sparse
 
+from gpuflow_workers.contract.csr import assembled
 from gpuflow_workers.contract.errors import InputError
-from gpuflow_workers.sparse.block import assembled
 from gpuflow_workers.support.host_memory import memory_limit
 
 from .array import rng

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpuflow_workers.contract.errors import InputError, NotConverged
 
-from .array.array import Array
+from .array.array import Array, as_value
 from .array.loops import loop
 from .array.sync import check, on_host, sync_in
 from .engine.titles import blaming_last_job
@@ -18,7 +18,7 @@ from .linalg.arguments import require_at_least_zero, step_limit, with_info
 from .linalg.info import Reason, TracedInfo
 from .sparse.constructors import csr
 from .sparse.matrix import Matrix, as_sparse, of_sparse
-from .trace.tracing import deferred, outside_loops
+from .trace.tracing import deferred, forbid_traced, outside_loops
 
 ALPHA, TOL = 0.85, 1e-10
 _LEAST_LIMIT = 1000
@@ -106,6 +106,7 @@ def _walk(
     A: Matrix, alpha: float, tol: float, maxiter: int, personalization: Any
 ) -> tuple[Any, Any, Any, Any]:
     edges = as_sparse(A)
+    forbid_traced([as_value(edges.values)])
     if A not in _spreads:
         with outside_loops():
             _spreads[A] = _inverse_out_weights(of_sparse(edges))
@@ -146,8 +147,8 @@ def _inverse_out_weights(A: Matrix) -> Array:
     if A.dtype.kind == "c":
         raise InputError("edge weights must be real")
     with blaming_last_job():
-        least, row = as_sparse(A).smallest() or (0, 0)
-        if least < 0:
+        if A.nnz and A.dtype != bool and (least := A.data.min().compute()) < 0:
+            row = int(A.coords[0][A.data.argmin()])
             raise InputError(f"edge weights cannot be negative, but row {row} has {least}")
     totals = A.sum(axis=1, dtype=np.float64)
     inverse = np.where(totals > 0, 1 / totals, 0)

@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from gpuflow_workers.contract.errors import InputError
-from gpuflow_workers.contract.ops.calls import Consume, Launch, MapBlocks, Oracle
+from gpuflow_workers.contract.ops.calls import MapBlocks
 from gpuflow_workers.contract.splits import Split
 from gpuflow_workers.language.analysis import analyse
 from gpuflow_workers.language.arguments import argument_names, supported_dtype
+from gpuflow_workers.language.operations import Consume, Launch, Oracle
 from gpuflow_workers.language.types import ROW, ArrayOf, Scalar
 from gpuflow_workers.language.units import MAX_STEPS, Recipe, count_units, function_of, seed_word
 
@@ -17,6 +18,7 @@ from .array.likes import Likes
 from .array.loops import call_node
 from .engine.engine import current_engine
 from .kernels.kernel import frozen
+from .kernels.unit import Unit
 from .trace import build
 from .trace.values import Type, function_leaf
 
@@ -128,7 +130,7 @@ def map_blocks(fn: Callable[..., Any], *arrays: Any, like: Any) -> Any:
 
 
 def _oracle(kernel: Any) -> Oracle:
-    return Oracle(frozen(kernel) if current_engine().device == "reference" else None)
+    return Oracle(frozen(kernel), Unit) if current_engine().device == "reference" else Oracle()
 
 
 def _kernel_type(name: str, given: Any, array: Array) -> Scalar | ArrayOf:

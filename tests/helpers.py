@@ -3,7 +3,6 @@ from scipy import sparse
 
 import gpuflow as gf
 from gpuflow.sparse.matrix import as_sparse
-from gpuflow.trace.values import input_var
 
 INEXACT = ("float32", "float64", "complex64", "complex128")
 
@@ -55,7 +54,7 @@ def explained(capsys, *arrays):
 
 
 def partition_of(matrix):
-    return input_var(0, as_sparse(matrix).value).partition
+    return (pattern := as_sparse(matrix).pattern).backend.partition(pattern.data)
 
 
 def total(engine, counter):

@@ -19,8 +19,8 @@ from ..trace import build
 from ..trace.evaluate import checkpointed, evaluate
 from ..trace.tracing import is_deferred
 from ..trace.values import Value, Watched, leaf
-from . import indexing
-from .hosts import is_lazy, is_worth_a_direct_copy, snapshot
+from . import indexing, updates
+from .hosts import is_lazy, is_worth_a_direct_copy, require_two_dimensions, snapshot
 from .promotion import (
     PYTHON_TYPES,
     Operand,
@@ -299,6 +299,19 @@ class Array:
     def T(self) -> "Array":
         return self._view(build.transpose(self._value)) if self.ndim == 2 else self
 
+    def reshape(self, *shape: Any) -> "Array":
+        """As NumPy's, in C's order. One length may be -1."""
+        try:
+            lengths = np.broadcast_to(False, self.shape).reshape(*shape).shape
+        except ValueError as error:
+            raise InputError(f"{user_line()}: {error}") from None
+        require_two_dimensions(lengths)
+        return self._view(build.reshape(self._value, lengths))
+
+    def ravel(self) -> "Array":
+        """The values as a vector, row after row."""
+        return self.reshape(-1)
+
     def dot(self, other: Any) -> "Array":
         """As `np.dot`, which does not conjugate."""
         other = Array(as_value(other))  # unlike the operators, it takes no scalar as weak
@@ -381,7 +394,10 @@ class Array:
 
     @property
     def at(self) -> "At":
-        """`X.at[:, j].set(v)` is X with that column replaced, in place if X is not used again."""
+        """`x.at[index]` has `set`, `add`, `min` and `max`, each of which gives a new array.
+
+        `X.at[:, j].set(v)` is done in place if X is not used again.
+        """
         return At(self, ())
 
 
@@ -396,13 +412,39 @@ class At:
         return At(self._array, _unwrapped(key))
 
     def set(self, value: Any) -> Array:
-        """A new array with `value` in those cells."""
+        """A new array with `value` in those cells. Of equal indices, the last counts."""
+        target = self._array.dtype
+        if as_value(value := as_array(value)).dtype.kind == "c" and target.kind != "c":
+            raise InputError(f"setting a complex value would lose its imaginary part in {target}")
+        return self._updated(value, None)
+
+    def add(self, value: Any) -> Array:
+        """A new array with `value` added to those cells, once for each time that they are named.
+
+        >>> gf.zeros(3).at[[0, 2, 2]].add([1, 2, 3]).compute()
+        array([1., 0., 5.])
+        """
+        return self._combined(value, "add")
+
+    def min(self, value: Any) -> Array:
+        """As `add`, with `np.minimum`."""
+        return self._combined(value, "minimum")
+
+    def max(self, value: Any) -> Array:
+        """As `add`, with `np.maximum`."""
+        return self._combined(value, "maximum")
+
+    def _combined(self, value: Any, combine: str) -> Array:
+        target, own = self._array.dtype, as_value(value := as_array(value)).dtype
+        if not np.can_cast(own, target, "same_kind"):
+            raise InputError(f"{user_line()}: an array of {target} cannot take in {own}; cast one")
+        if target.kind == "c" and combine != "add":
+            raise TypeError(f"{user_line()}: complex numbers have no {combine}")
+        return self._updated(value, combine)
+
+    def _updated(self, value: Array, combine: str | None) -> Array:
         target = self._array._value
-        if as_value(value).dtype.kind == "c" and target.dtype.kind != "c":
-            raise InputError(
-                f"setting a complex value would lose its imaginary part in {target.dtype}"
-            )
-        return Array(indexing.put(target, self._key, as_value(value, target.dtype)))
+        return Array(updates.update(target, self._key, as_value(value, target.dtype), combine))
 
 
 class FirstColumns:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpuflow_workers.contract.errors import Error, InputError
-from gpuflow_workers.contract.ir import Map, identity
+from gpuflow_workers.contract.ops.elementwise import Map, identity
 
 from ..lines import user_line
 from ..trace import build

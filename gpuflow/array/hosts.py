@@ -9,8 +9,7 @@ from scipy.sparse import issparse
 
 from gpuflow_workers.contract.dtypes import DTYPES, supported
 from gpuflow_workers.contract.errors import InputError
-from gpuflow_workers.devices.local import is_cupy
-from gpuflow_workers.parts.transfers import LARGE_BYTES
+from gpuflow_workers.support.arrays import LARGE_BYTES, is_cupy
 
 _DLPACK_CPU = 1
 _SHUFFLE = re.compile("(disk|task|simple|p2p)shuffle|hashjoinp2p|broadcastjoin")

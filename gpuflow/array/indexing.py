@@ -1,76 +1,100 @@
-"""`x[...]` and `x.at[...].set(v)`, on values. In a key, traced indices are values too."""
+"""`x[...]`, on values. In a key, traced indices are values too."""
 
-from functools import partial
-from typing import Any
-from weakref import WeakKeyDictionary
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.sparse import csr_array
 
-from gpuflow_workers.contract.ir import Put, Take
-from gpuflow_workers.sparse.block import assembled
-from gpuflow_workers.support.lru import LRUCache
+from gpuflow_workers.contract.csr import index_dtype
+from gpuflow_workers.contract.ops.gathers import Take
+from gpuflow_workers.contract.ops.index_maps import AxisMap
 
 from ..compiler.infer_splits import LONG_AXIS
-from ..engine.data import MatrixData
-from ..engine.engine import Engine, current_backend
+from ..engine.engine import current_backend
 from ..lines import user_line
-from ..sparse import recipes
-from ..sparse.patterns import placed
-from ..split import Block
 from ..trace import build
-from ..trace.values import Value, engine_of, leaf
+from ..trace.values import Value, leaf
 
-_ALL = slice(None)
-_KEPT_SLICES = 8
-_slices: WeakKeyDictionary[Engine, LRUCache[MatrixData]] = WeakKeyDictionary()
-"""A program tends to take the same slices again and again."""
+ALL = slice(None)
+
+
+class Positions(NamedTuple):
+    """Indices along an axis, none of them negative."""
+
+    ids: Value
+    are_inside: Value | None
+    """Unless the host has checked them."""
+    length: int
+
+    def guarding(self, result: Value) -> Value:
+        """The check is on the result, so that constant ids stay outside their loop."""
+        if self.are_inside is None:
+            return result
+        where = f"the index at {user_line()} is out of range for an axis of length {self.length}"
+        return build.check(self.are_inside, result, IndexError(where))
 
 
 def get(x: Value, key: tuple[Any, ...]) -> Value:
-    key = _spelled_out(key, len(x.shape))
-    picks = [item for item in key if item is not None and not isinstance(item, slice)]
-    arrays = sum(bool(np.shape(item)) for item in picks)
-    if arrays > 1 or (arrays and 1 < len(picks) < len(key)):
-        raise TypeError("with an array of indices, index a gpuflow array one axis at a time")
-    axis, labels = 0, []
-    shape: list[int] = []
-    for item in key:
-        if item is None:
-            shape.append(1)
-            continue
-        ndim = len(x.shape)
-        x = _select(x, axis, item)
-        if len(x.shape) == ndim:
-            labels.append(len(shape))
-            shape.append(x.shape[axis])
-            axis += 1
-    return x if len(shape) == len(x.shape) else build.view(x, tuple(labels), tuple(shape))
+    key = spelled_out(key, len(x.shape))
+    axis, ranges = 0, []
+    for item in (item for item in key if item is not None):
+        if isinstance(item, slice):
+            ranges.append(range_of(item, x.shape[axis]))
+        else:
+            x = _picked(x, axis, item)
+            ranges += [range(x.shape[axis])] if np.shape(item) else []
+        axis = len(ranges)
+    x = sliced(x, ranges)
+    kept = [item for item in key if item is None or isinstance(item, slice) or np.shape(item)]
+    if len(kept) == len(x.shape):
+        return x
+    extents, labels = iter(x.shape), tuple(at for at, item in enumerate(kept) if item is not None)
+    return build.view(x, labels, tuple(1 if item is None else next(extents) for item in kept))
 
 
-def put(x: Value, key: tuple[Any, ...], value: Value) -> Value:
-    key = _spelled_out(key, len(x.shape))
-    axes = [axis for axis, item in enumerate(key) if not _is_all(item)]
-    if any(key[a] is None or isinstance(key[a], slice) or np.shape(key[a]) for a in axes):
-        raise TypeError("at[...] takes single indices and ':', as in X.at[:, j] or H.at[i, j]")
-    if not axes:
-        return build.broadcast(value, x.shape)
-    axis = axes[-1]
-    index = _position(key[axis], x.shape[axis])
-    part = put(take(x, index, axis), key[:axis], value) if len(axes) > 1 else value
-    part = build.broadcast(part, x.shape[:axis] + x.shape[axis + 1 :])
-    return build.node(Put(axis), [x, index, part], x.shape, x.dtype)
+def range_of(item: slice, length: int) -> range:
+    if any(isinstance(end, Value) for end in (item.start, item.stop, item.step)):
+        raise TypeError("shapes are static, so the only traced slice is X[:, :j], in a product")
+    own = range(*item.indices(length))
+    return own if len(own) > 1 else range(own[0], own[0] + 1) if own else range(0)
+
+
+def sliced(x: Value, ranges: Sequence[range]) -> Value:
+    """A long step backwards is taken forwards and then reversed, so that only its rows move."""
+    if all(own == range(length) for own, length in zip(ranges, x.shape, strict=True)):
+        return x
+    if any(own.step < -1 for own in ranges):
+        x = sliced(x, [own[::-1] if own.step < 0 else own for own in ranges])
+        ranges = [range(len(own))[:: -1 if own.step < 0 else 1] for own in ranges]
+    maps = [AxisMap(((axis, own.step),), own.start) for axis, own in enumerate(ranges)]
+    return build.reindex(x, maps, tuple(map(len, ranges)))
+
+
+def _picked(x: Value, axis: int, item: Any) -> Value:
+    is_analysed = bool(np.shape(item)) and moves_rows(x.shape[axis])
+    at = positions(item, x.shape[axis], is_analysed)
+    return at.guarding(take(x, at.ids, axis))
+
+
+def moves_rows(length: int) -> bool:
+    """Whether a gather along an axis of this length may cross between workers."""
+    return length > LONG_AXIS and current_backend().ranks > 1
 
 
 def take(x: Value, index: Value, axis: int, steps: bool = False) -> Value:
+    """For indices that are known to be inside."""
+    if index.shape and not index.trace and moves_rows(x.shape[axis]):
+        index.goes_first = True
     shape = x.shape[:axis] + index.shape + x.shape[axis + 1 :]
+    if not x.shape[axis]:
+        return build.full(shape, 0, x.dtype)
     return build.node(Take(axis, steps), [x, index], shape, x.dtype)
 
 
 def traced_stop(key: tuple[Any, ...]) -> Value | None:
     """The `j` of a key `[:, :j]`, if it is traced."""
     match key:
-        case (rows, slice(start=None, stop=Value(shape=()) as stop, step=None)) if _is_all(rows):
+        case (rows, slice(start=None, stop=Value(shape=()) as stop, step=None)) if is_all(rows):
             return stop
     return None
 
@@ -88,47 +112,43 @@ def from_the_end(index: Value, length: int) -> Value:
     return build.elementwise("where", [negative, wrapped, index], np.int64)
 
 
-def _is_all(item: Any) -> bool:
-    return isinstance(item, slice) and item == _ALL
+def is_all(item: Any) -> bool:
+    return isinstance(item, slice) and item == ALL
 
 
-def _spelled_out(key: tuple[Any, ...], ndim: int) -> tuple[Any, ...]:
+def spelled_out(key: tuple[Any, ...], ndim: int) -> tuple[Any, ...]:
     missing = ndim - sum(item is not None and item is not ... for item in key)
     if missing < 0:
         raise IndexError(f"too many indices for an array of {ndim} dimension(s)")
     at = next((at for at, item in enumerate(key) if item is ...), len(key))
-    return key[:at] + (_ALL,) * missing + key[at + 1 :]
+    key = key[:at] + (ALL,) * missing + key[at + 1 :]
+    picks = [item for item in key if item is not None and not isinstance(item, slice)]
+    arrays = sum(bool(np.shape(item)) for item in picks)
+    if arrays > 1 or (arrays and 1 < len(picks) < len(key)):
+        raise TypeError("with an array of indices, index a gpuflow array one axis at a time")
+    return key
 
 
-def _select(x: Value, axis: int, item: Any) -> Value:
-    length = x.shape[axis]
-    if _is_all(item):
-        return x
-    if isinstance(item, slice):
-        if any(isinstance(end, Value) for end in (item.start, item.stop, item.step)):
-            raise TypeError("shapes are static, so the only traced slice is X[:, :j], in a product")
-        item = range(*item.indices(length))
-    elif isinstance(item, Value) or not np.ndim(item):
-        return take(x, _position(item, length), axis)
-    if axis == 0 and length > LONG_AXIS:
-        select = partial(_selection, item, length)
-        slices = _slices.setdefault(engine_of([x]), LRUCache(_KEPT_SLICES))
-        matrix = slices.get((item, length), select) if isinstance(item, range) else select()
-        return build.product(leaf(matrix, matrix.stored.shape, matrix.stored.dtype), x)
-    indices = _host_positions(item, length)
-    return take(x, leaf(indices, indices.shape, indices.dtype), axis)
-
-
-def _position(item: Any, length: int) -> Value:
+def positions(item: Any, length: int, is_analysed: bool = False) -> Positions:
+    """If they are to be analysed, an array's are made once, however often it is used."""
     if not isinstance(item, Value):
-        return build.scalar(_host_positions(item, length), np.int64)
-    if not length:
+        host = _host_positions(item, length)
+        host = host.astype(index_dtype(length)) if host.shape else host
+        return Positions(leaf(host, host.shape, host.dtype), None, length)
+    if item.as_index and item.as_index.length == length:
+        return item.as_index
+    if not length and item.shape != (0,):
         raise IndexError("an axis of length 0 has no element to index")
-    index = from_the_end(item, length)
-    low = build.elementwise("greater_equal", [index, build.scalar(0, np.int64)], bool)
-    high = build.elementwise("less", [index, build.scalar(length, np.int64)], bool)
-    error = IndexError(f"the index at {user_line()} is out of range for an axis of length {length}")
-    return build.check(build.elementwise("logical_and", [low, high], bool), index, error)
+    ids = from_the_end(item, length)
+    low = build.elementwise("greater_equal", [ids, build.scalar(0, np.int64)], bool)
+    high = build.elementwise("less", [ids, build.scalar(length, np.int64)], bool)
+    are_inside = build.all_of(build.elementwise("logical_and", [low, high], bool))
+    found = Positions(
+        build.cast(ids, index_dtype(length)) if ids.shape else ids, are_inside, length
+    )
+    if is_analysed and not item.trace:
+        item.as_index, are_inside.goes_first = found, True
+    return found
 
 
 def _host_positions(item: Any, length: int) -> np.ndarray:
@@ -142,18 +162,3 @@ def _host_positions(item: Any, length: int) -> np.ndarray:
     for outside in indices[(indices < -length) | (indices >= length)].flat:
         raise IndexError(f"index {outside} is out of range for an axis of length {length}")
     return np.asarray(indices.astype(np.int64) % max(length, 1))
-
-
-def _selection(item: Any, length: int) -> MatrixData:
-    """As a sparse product, picking rows moves only the rows picked."""
-    if isinstance(item, range):
-        rows = partial(_selecting_rows, item, length)
-        return placed(current_backend().make(recipes.generated, rows, (len(item), length)), Block())
-    indices = _host_positions(item, length)
-    selecting = _selecting_rows(indices, length, 0, len(indices))
-    return placed(current_backend().make(recipes.whole, selecting), Block())
-
-
-def _selecting_rows(item: Any, length: int, start: int, stop: int) -> csr_array:
-    indices, count = _host_positions(item[start:stop], length), stop - start
-    return assembled(np.ones(count, bool), indices, np.arange(count + 1), length)

@@ -10,7 +10,8 @@ from typing import Any, cast
 import numpy as np
 
 from gpuflow_workers.contract.errors import Error, InputError
-from gpuflow_workers.contract.ir import Op, Put
+from gpuflow_workers.contract.ir import Op
+from gpuflow_workers.contract.ops.gathers import Put
 from gpuflow_workers.support.seeds import Key
 
 from ..engine.ports import Sink, Source
@@ -345,5 +346,5 @@ def _trimmed(ys: Any, count: Array) -> Any:
             "run; drop until=, or fill an array with .at[i].set() in a gf.loop"
         )
     (run,) = evaluate([as_value(count)], fetch=True)
-    kept = (indexing.take(as_value(y), build.iota(int(run)), 0) for y in trees.leaves(ys))
+    kept = (indexing.get(as_value(y), (slice(int(run)),)) for y in trees.leaves(ys))
     return trees.rebuild(ys, map(Array, kept))

@@ -1,6 +1,7 @@
 """The NumPy functions that accept a `gf.Array`. Importing this module registers them."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,10 +12,12 @@ from numpy.typing import DTypeLike
 from gpuflow_workers.contract.dtypes import supported
 from gpuflow_workers.contract.errors import InputError
 
+from ..lines import user_line
 from ..trace import build
-from . import indexing, shifts
+from . import indexing, shifts, updates
 from .array import NUMPY_FUNCTIONS, Array, as_array, as_operand, as_value
 from .promotion import convert, result_type
+from .sync import known
 
 
 def where(condition: Any, x: Any = None, y: Any = None) -> Array:
@@ -72,8 +75,36 @@ def column_stack(tup: Sequence[Any]) -> Array:
     dtype = np.result_type(*(block.dtype for block in blocks))
     stacked = build.full((blocks[0].shape[0], len(columns)), 0, dtype)
     for j, column in enumerate(columns):
-        stacked = indexing.put(stacked, (..., j), build.cast(column, dtype))
+        stacked = updates.update(stacked, (..., j), build.cast(column, dtype))
     return Array(stacked)
+
+
+def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Array:
+    """Its length depends on the largest id, so it syncs that out, unless the ids are traced."""
+    x, length = as_array(x), operator.index(minlength)
+    if x.ndim != 1 or x.dtype.kind not in "bi" or length < 0:
+        raise InputError(f"{user_line()}: np.bincount counts a vector of whole numbers, not {x!r}")
+    x = x.astype(np.int32) if x.dtype == bool else x
+    items: Any = np.ones_like(x, np.int64) if weights is None else as_array(weights)
+    if items.shape != x.shape or items.dtype.kind == "c":
+        raise InputError(f"{user_line()}: np.bincount needs a real weight for each of {len(x)} ids")
+    items = items if weights is None else items.astype(np.float64)
+    if not len(x):
+        return Array(build.full((length,), 0, items.dtype))
+    if ends := known(x.min(), x.max()):
+        if ends[0] < 0:
+            raise InputError(f"{user_line()}: np.bincount has the negative id {ends[0]}")
+        return _counts(x, items, max(length, int(ends[1]) + 1))
+    limit = f"{user_line()}: ids that change in a loop must be from 0 and below minlength={length}"
+    if not length:
+        raise InputError(f"{limit}, since shapes are static")
+    counts = as_value(_counts(x, items, length))
+    return Array(build.check(as_value((x >= 0) & (x < length)), counts, InputError(limit)))
+
+
+def _counts(ids: Array, items: Array, length: int) -> Array:
+    sums = updates.segment_reduce(as_value(items), as_value(ids), length, "add")
+    return Array(sums) + 0  # which makes 0.0 of an empty bin's -0.0
 
 
 def vdot(a: Any, b: Any) -> Array:
@@ -165,6 +196,8 @@ NUMPY_FUNCTIONS.update(
         np.copy: Array.copy,
         np.roll: roll,
         np.column_stack: column_stack,
+        np.bincount: bincount,
+        np.reshape: lambda a, shape: a.reshape(shape),
         np.vdot: vdot,
         np.vecdot: vecdot,
         np.linalg.norm: norm,

@@ -6,19 +6,18 @@ from typing import Any
 import numpy as np
 
 from gpuflow_workers.contract.ir import Op
-from gpuflow_workers.jobs import matrices
+from gpuflow_workers.contract.ops.transfers import Resplit
 
 from ..closures import Closure
-from ..engine.data import Chunked, MatrixData, Resident
-from ..engine.engine import current_backend
+from ..engine.data import Chunked, Entries, PatternData, Resident
 from ..engine.ports import Sink, Source
-from ..ir.program import Loop, Resplit
+from ..ir.program import Loop
 from ..trace.evaluate import Raises, evaluate
 from ..trace.tracing import deferred, outside_loops
-from ..trace.values import Value
+from ..trace.values import Value, entries_of
 from .array import Array
 
-_ARRAYS = np.ndarray, Resident, Chunked
+_ARRAYS = np.ndarray, Resident, Entries, Chunked
 
 
 def difference(
@@ -47,9 +46,18 @@ def difference(
             return "other operations"
         elif _is_array(a) and _is_array(b) and not type(a.data) is type(b.data) is np.ndarray:
             on_devices.append(pair)
+        elif isinstance(a.data, PatternData) and isinstance(b.data, PatternData):
+            if a.data.stored.entries.total != b.data.stored.entries.total:
+                return "a matrix of other entries"
+            if a.data.stored is not b.data.stored:
+                on_devices += [(entries_of(a, n), entries_of(b, n)) for n in ("rows", "indices")]
         elif found := _of_leaves(a.data, b.data):
             return found
-    return None if _are_equal(on_devices) else "an array of other values"
+    for (a, _), is_equal in zip(on_devices, _are_equal(on_devices), strict=True):
+        if not is_equal:
+            is_matrix = isinstance(a.data, Entries)
+            return "a matrix of other entries" if is_matrix else "an array of other values"
+    return None
 
 
 def _meaning(op: Op) -> Any:
@@ -71,8 +79,6 @@ def _of_leaves(a: Any, b: Any) -> str | None:
     match a, b:
         case np.ndarray(), np.ndarray() if a.tobytes() != b.tobytes():
             return "an array of other values" if a.shape else f"{b} in place of {a}"
-        case MatrixData(), MatrixData() if a.stored is not b.stored and _hash(a) != _hash(b):
-            return "a matrix of other entries"
         case Raises(), Raises() if repr(a.error) != repr(b.error):
             return f"{b.error!r} in place of {a.error!r}"
         case Sink(), Sink():
@@ -84,16 +90,12 @@ def _of_leaves(a: Any, b: Any) -> str | None:
     return None if type(a) is type(b) else "other operations"
 
 
-def _hash(matrix: MatrixData) -> int:
-    return sum(current_backend().ask_about(matrix.stored, matrices.hashed)) % 2**64
-
-
-def _are_equal(pairs: Sequence[tuple[Value, Value]]) -> bool:
+def _are_equal(pairs: Sequence[tuple[Value, Value]]) -> list[Any]:
     """For arrays that are not both on the host. A NaN equals a NaN."""
     if not pairs:
-        return True
+        return []
     with outside_loops():
         with deferred():
             arrays = [(Array(a), Array(b)) for a, b in pairs]
             answers = [((a == b) | ((a != a) & (b != b))).all() for a, b in arrays]
-        return all(evaluate([answer._value for answer in answers], fetch=True))
+        return evaluate([answer._value for answer in answers], fetch=True)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpuflow_workers.contract.errors import InputError
-from gpuflow_workers.contract.ir import Shift
+from gpuflow_workers.contract.ops.index_maps import AxisMap
 
 from ..trace import build
 from .array import Array, as_array, as_value
@@ -29,7 +29,10 @@ def shift(x: Any, k: int, fill: Any = 0, periodic: bool = False) -> Array:
     by = (int(k) + n // 2) % max(n, 1) - n // 2 if periodic else max(-n, min(int(k), n))
     moved = x
     if 0 < abs(by) < n:
-        moved = Array(build.node(Shift(by, bool(periodic)), [as_value(x)], x.shape, x.dtype))
+        rows = AxisMap(((0, 1),), -by, 1, "wrap" if periodic else "edge")
+        moved = Array(
+            build.reindex(as_value(x), [rows, *map(AxisMap.plain, range(1, x.ndim))], x.shape)
+        )
     if periodic:
         return moved
     row: Any = Array(build.view(build.iota(n), (0,), (n, 1)[: x.ndim]))

@@ -11,13 +11,14 @@ from gpuflow_workers.contract.errors import Error, InputError
 from gpuflow_workers.contract.ops.calls import Host
 from gpuflow_workers.contract.splits import Split
 
+from ..engine.data import Resident
 from ..engine.engine import backend_of, current_backend
 from ..ir.outline import as_text
 from ..lines import is_the_users
 from ..split import Explicit
 from ..trace import build, trees
 from ..trace.evaluate import describe, evaluate, sync_point
-from ..trace.tracing import current_condition, current_trace, outside_loops
+from ..trace.tracing import current_condition, current_trace, forbid_traced, outside_loops
 from ..trace.values import Watched, function_leaf
 from .array import Array, as_array, as_value
 from .likes import Likes
@@ -54,10 +55,12 @@ def known(*arrays: Array) -> list[Any] | None:
 
 
 def computed(x: Array, split: Split) -> Any:
-    """A scalar or a vector as a recipe's parent: on the host, or on the devices in this split."""
+    """A vector as a recipe's parent: on the host, or on the devices in this split."""
     value = as_value(x)
+    forbid_traced([value])
     if not isinstance(value.data, np.ndarray):
-        value = build.resplit(value, split) if x.shape else value
+        is_own = isinstance(value.data, Resident)  # and not a part of a stored matrix
+        value = build.resplit(value if is_own else build.view(value, (0,), x.shape), split)
         with outside_loops():
             evaluate([value], fetch=False)
     return value.data
@@ -102,7 +105,7 @@ def persist(*arrays: Array) -> None:
 
 
 def explain(*arrays: Any) -> None:
-    """Prints the plan that `sync_out(*arrays)` would run. It only prepares the matrices.
+    """Prints the plan that `sync_out(*arrays)` would run. It only prepares what that needs.
 
     A notebook shows it as HTML instead.
 

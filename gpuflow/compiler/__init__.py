@@ -1,9 +1,10 @@
 """From a program to a plan, by named passes. No pass knows a solver."""
 
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
+from gpuflow_workers.contract.analyses import PatternType
 from gpuflow_workers.contract.plan import Plan
 
 from ..ir.checker import check
@@ -11,31 +12,37 @@ from ..ir.program import Program
 from .buffers import assign_buffers
 from .cache_hints import mark_uncached
 from .checks import thread_checks
-from .exchange import insert_exchanges
 from .fuse import fuse
+from .hoist import hoist
 from .merge import merge
 from .place import place
 from .schedule import schedule
 from .simplify import simplify
 from .state import isolate_state
+from .verify import check_schedule, check_steps
 
 
-def compile_program(program: Program, ranks: int) -> Plan:
-    """If the program has checks, the plan has one more output: the code of the first to fail."""
+def compile_program(program: Program, patterns: Mapping[int, PatternType], ranks: int) -> Plan:
+    """Of a program whose sizes have names; see `generalize`. The patterns go by their positions.
+
+    If the program has checks, the plan has one more output: the code of the first to fail.
+    """
     passes: dict[str, Callable[[Program], Program]] = {
         "simplify": simplify,
         "checks": thread_checks,
-        "place": partial(place, ranks=ranks),
-        "exchange": partial(insert_exchanges, ranks=ranks),
+        "place": partial(place, patterns=patterns, ranks=ranks),
+        "hoist": hoist,
         "state": isolate_state,
     }
-    check(program, "tracing")
+    check(program, "tracing", is_placed := False)
     for name, run in passes.items():
         program = run(program)
-        check(program, name)
-    steps = merge(fuse(program))
-    buffers = assign_buffers(program, steps)
-    body = schedule(mark_uncached(steps, buffers), buffers, ranks)
+        check(program, name, is_placed := is_placed or name == "place")
+    check_steps(program, steps := fuse(program), "fuse")
+    check_steps(program, steps := merge(steps, ranks), "merge")
+    check_steps(program, steps, "buffers", buffers := assign_buffers(program, steps))
+    check_steps(program, steps := mark_uncached(steps, buffers), "cache hints", buffers)
+    check_schedule(body := schedule(steps, buffers), buffers)
     return Plan(
         uuid.uuid4().hex, program.inputs, program.outputs, body, tuple(buffers.types), buffers.of
     )

@@ -4,15 +4,17 @@ A part of a loop's state is overwritten in place if its old value is dead by the
 has two buffers, which trade places after each iteration. Inputs are never overwritten.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from heapq import heappop, heappush
 
 from gpuflow_workers.contract.ir import Var
 from gpuflow_workers.contract.plan import Kernel, Transfer
 
 from ..ir.program import Program
 from .fuse import FusedLoop, Step
-from .lifetimes import Lifetime, lifetimes
+from .lifetimes import Lifetime, Moment, lifetimes
 
 
 @dataclass
@@ -35,17 +37,22 @@ class _Group:
     state: int | None = None
     """The position in the loop's state whose old or new value it holds."""
 
-    @property
-    def like(self) -> Var:
-        return self.lives[0].var
+    def __post_init__(self) -> None:
+        self.like, self.start, self.end = self.lives[0].var, self.lives[0].start, self.lives[0].end
+        self.type = self.like.shape, self.like.dtype, self.like.layout
 
     def fits(self, other: "_Group") -> bool:
-        a, b = self.like, other.like
+        are_apart = self.end < other.start or other.end < self.start
         return (
-            (a.shape, a.dtype, a.layout) == (b.shape, b.dtype, b.layout)
+            self.type == other.type
             and (self.state is None or other.state in (None, self.state))
-            and not any(x.overlaps(y) for x in self.lives for y in other.lives)
+            and (are_apart or not any(x.overlaps(y) for x in self.lives for y in other.lives))
         )
+
+    def absorb(self, other: "_Group") -> None:
+        self.lives += other.lives
+        self.start, self.end = min(self.start, other.start), max(self.end, other.end)
+        self.state = other.state if self.state is None else self.state
 
 
 def assign_buffers(program: Program, steps: Sequence[Step]) -> Buffers:
@@ -65,15 +72,12 @@ def _assign(buffers: Buffers, program: Program, steps: Sequence[Step], carried: 
             spare = placed[group_of[new.id]] = buffers.add(new)
             buffers.swaps[old.id] = (home, spare)
 
-    pool: dict[int, _Group] = {}
-    for group in dict.fromkeys(group_of.values()):
-        if group not in placed:
-            placed[group] = _reuse(buffers, pool, group)
+    placed |= _pooled(buffers, [g for g in dict.fromkeys(group_of.values()) if g not in placed])
     buffers.of.update({var_id: placed[group] for var_id, group in group_of.items()})
 
     for step in steps:
         if isinstance(step, FusedLoop):
-            loop = step.equation.op
+            loop = step.loop
             for inside, outside in zip(loop.body.inputs, step.equation.args, strict=True):
                 buffers.of[inside.id] = buffers.of[outside.id]
             _assign(buffers, loop.body, step.steps, loop.carried)
@@ -93,8 +97,7 @@ def _coalesce(program: Program, steps: Sequence[Step], carried: int) -> dict[int
         if first.id in group_of and second.id in group_of and first.id not in apart:
             group, other = group_of[first.id], group_of[second.id]
             if group.fits(other):
-                group.lives += other.lives
-                group.state = other.state if group.state is None else group.state
+                group.absorb(other)
                 group_of.update({life.var.id: group for life in other.lives})
 
     for step in steps:
@@ -111,11 +114,16 @@ def _coalesce(program: Program, steps: Sequence[Step], carried: int) -> dict[int
     return group_of
 
 
-def _reuse(buffers: Buffers, pool: dict[int, _Group], group: _Group) -> int:
-    """Prefers the buffer used last, which is the likeliest to be in the device's cache."""
-    if not group.like.shape:
-        return buffers.add(group.like)
-    free = [index for index, tenants in pool.items() if tenants.fits(group)]
-    index = free[-1] if free else buffers.add(group.like)
-    pool[index] = _Group([*pool.pop(index, _Group([])).lives, *group.lives])
-    return index
+def _pooled(buffers: Buffers, groups: list[_Group]) -> dict[_Group, int]:
+    """Each takes the buffer that was freed last, which is the likeliest to be in the cache."""
+    placed: dict[_Group, int] = {}
+    busy: list[tuple[Moment, int, _Group]] = []
+    free: dict[object, list[int]] = defaultdict(list)
+    for group in sorted(groups, key=lambda group: group.start):
+        while busy and busy[0][0] < group.start:
+            _, index, ended = heappop(busy)
+            free[ended.type].append(index)
+        placed[group] = free[group.type].pop() if free[group.type] else buffers.add(group.like)
+        if group.like.shape:
+            heappush(busy, (group.end, placed[group], group))
+    return placed

@@ -7,17 +7,8 @@ from itertools import count
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpuflow_workers.contract.ir import (
-    REPLICATED,
-    Equation,
-    Layout,
-    Map,
-    Op,
-    Rows,
-    Shape,
-    Var,
-    identity,
-)
+from gpuflow_workers.contract.ir import REPLICATED, Equation, Kind, Layout, Op, Shape, Var, rows_of
+from gpuflow_workers.contract.ops.elementwise import Map, identity
 
 from ..ir.program import Loop, Program
 
@@ -26,12 +17,7 @@ _ids = count()
 
 def fresh(var: Var) -> Var:
     """A new variable of the same type. From `simplify` on, no two variables share an id."""
-    return replace(var, id=next(_ids))
-
-
-def rows_of(var: Var) -> Rows | None:
-    """The rows of an equation that computes each element of `var` where it lies."""
-    return Rows(var.axis, var.split) if var.split else None
+    return Var(next(_ids), var.shape, var.dtype, var.layout)
 
 
 class Builder:
@@ -50,7 +36,8 @@ class Builder:
         layout: Layout | None = REPLICATED,
     ) -> Var:
         result = Var(next(_ids), shape, np.dtype(dtype), layout)
-        self.keep(Equation(op, tuple(args), (result,), rows_of(result)))
+        rows = rows_of(layout) if op.kind is Kind.FUSED else None
+        self.keep(Equation(op, tuple(args), (result,), rows))
         return result
 
     def copy(self, var: Var, layout: Layout | None) -> Var:

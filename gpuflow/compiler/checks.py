@@ -5,8 +5,9 @@ The status is carried through loops, which it ends, and the host drives no step 
 
 from dataclasses import replace
 
-from gpuflow_workers.contract.ir import Const, Equation, Var
+from gpuflow_workers.contract.ir import Equation, Var
 from gpuflow_workers.contract.ops.calls import Call
+from gpuflow_workers.contract.ops.elementwise import Const
 
 from ..ir.program import Check, Loop, Program
 from .builder import Builder, fresh

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from gpuflow_workers.contract.ir import Gather
+from gpuflow_workers.contract.ops.transfers import AllGather
 
 from ..ir.program import Program
 from .timing import Phase, Time
@@ -13,7 +13,7 @@ def delayed_gathers(program: Program, times: Sequence[Time]) -> dict[int, int]:
     """By an equation's position, the stage that its gather waits for. It adds no stage."""
     by_stage = defaultdict(list)
     for index, equation in enumerate(program.equations):
-        if isinstance(equation.op, Gather):
+        if isinstance(equation.op, AllGather):
             by_stage[times[index].stage].append(index)
     if len(by_stage) < 2:
         return {}

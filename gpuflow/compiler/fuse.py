@@ -5,14 +5,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from gpuflow_workers.contract.ir import Equation, Finish, Var
-from gpuflow_workers.contract.ops.calls import Call, Launch
-from gpuflow_workers.contract.plan import DeviceStep, HostCall, Kernel, Transfer, UserKernel
+from gpuflow_workers.contract.ir import Equation, Kind, Var
+from gpuflow_workers.contract.ops.calls import Call
+from gpuflow_workers.contract.ops.products import needs_halo
+from gpuflow_workers.contract.ops.reductions import Finish, Reduce
+from gpuflow_workers.contract.plan import DeviceStep, HostCall, Kernel, Standalone, Transfer
 
 from ..ir.program import Loop, Program
 from .builder import fresh
 from .pair_reductions import paired
-from .stages import STAGE_CAPACITY, TRANSFERS, fits_head, time_equations
+from .stages import STAGE_CAPACITY, fits_head, time_equations
 from .timing import Phase
 
 
@@ -20,6 +22,23 @@ from .timing import Phase
 class FusedLoop:
     equation: Equation
     steps: list["Step"]
+
+    @property
+    def loop(self) -> Loop:
+        assert isinstance(self.equation.op, Loop)
+        return self.equation.op
+
+    @property
+    def equations(self) -> tuple[Equation, ...]:
+        return (self.equation,)
+
+    @property
+    def reads(self) -> tuple[Var, ...]:
+        return self.equation.args
+
+    @property
+    def writes(self) -> tuple[Var, ...]:
+        return self.equation.results
 
 
 Step = DeviceStep | HostCall | FusedLoop
@@ -42,8 +61,8 @@ def fuse(program: Program, halt: Var | None = None) -> list[Step]:
         kernels = _kernels(phases, needed)
         needed.update(var.id for kernel in kernels for var in kernel.reads)
         kernels = [_with_stores(kernel, needed, kernel is kernels[-1], halt) for kernel in kernels]
-        steps[:0] = [*kernels, *_other_steps(phases[Phase.AFTER])]
-    return steps
+        steps += reversed([*kernels, *_other_steps(phases[Phase.AFTER])])
+    return steps[::-1]
 
 
 def _hand_over(stage: Stage, following: Stage) -> None:
@@ -59,14 +78,14 @@ def _hand_over(stage: Stage, following: Stage) -> None:
     if (
         stage[Phase.AFTER]
         or not following[Phase.SWEEP]
-        or (crossing and any(equation.needs_halo for equation in sweep))
+        or (crossing and any(map(needs_halo, sweep)))
         or any(equation.result.shape for equation in crossing)
         or not all(map(fits_head, tail))
         or len(crossing) + len(moved) + len(following[Phase.HEAD]) > STAGE_CAPACITY
     ):
         return
     for equation in crossing:
-        assert equation.rows
+        assert equation.rows and isinstance(equation.op, Reduce)
         partials = replace(fresh(equation.result), dtype=equation.accumulator, per_block=True)
         sweep[sweep.index(equation)] = replace(equation, results=(partials,))
         finish = Finish(equation.op.combine, equation.rows.split)
@@ -92,7 +111,8 @@ def _kernels(stage: Stage, needed: set[int]) -> list[Kernel]:
     heads = stage[Phase.HEAD]
     kernels = [Kernel(_feeding(heads, _args(sweep)), tuple(sweep), (), ()) for sweep in ordered]
 
-    for_tail = _feeding(heads, needed | _args(stage[Phase.TAIL]))
+    needed_later = {equation.result.id for equation in heads if equation.result.id in needed}
+    for_tail = _feeding(heads, needed_later | _args(stage[Phase.TAIL]))
     if for_tail or stage[Phase.TAIL]:
         last = kernels.pop() if kernels else Kernel((), (), (), ())
         tail = (*(e for e in for_tail if e not in last.head), *stage[Phase.TAIL])
@@ -116,8 +136,8 @@ def _with_stores(kernel: Kernel, needed: set[int], is_last: bool, halt: Var | No
 
 
 def _other_steps(equations: list[Equation]) -> list[Step]:
-    transfers = tuple(e for e in equations if isinstance(e.op, TRANSFERS))
-    steps: list[Step] = [UserKernel(e) for e in equations if isinstance(e.op, Launch)]
+    transfers = tuple(e for e in equations if e.op.kind is Kind.TRANSFER)
+    steps: list[Step] = [Standalone(e) for e in equations if e.op.kind is Kind.STANDALONE]
     steps += [Transfer(transfers)] if transfers else []
     for equation in equations:
         match equation.op:

@@ -1,51 +1,137 @@
-"""Finds the split that suits each axis of each variable.
+"""Finds the split that suits each axis of each array and each pattern.
 
-Axes that an operation aligns are joined into a class. A class takes the split of a matrix that
-it meets, else that of an input, else an even split if it is long. Classes that need different
-splits stay apart, the outermost joins giving way first. Any answer is correct: `place` moves
-rows wherever neighbours disagree.
+Axes that an operation aligns are joined into a class. A class takes the split of a pattern that it
+meets, else that of an input, else that of what it is sliced from, else an even split if it is long.
+Classes that need different splits stay apart, the outermost joins giving way first. Any answer is
+correct: `place` moves rows wherever neighbours disagree.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator
-from itertools import compress
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from math import prod
-from typing import Literal
 
-from gpuflow_workers.contract.ir import REPLICATED, Equation, Layout, Product, Put, Take, Var
-from gpuflow_workers.contract.ops.calls import Call, RowWise
+from gpuflow_workers.contract.analyses import (
+    COLUMNS,
+    ROWS,
+    STORED_ENTRIES,
+    STORED_ROWS,
+    Partition,
+    PatternType,
+)
+from gpuflow_workers.contract.ir import REPLICATED, Axis, Equation, Kind, Layout, Pin, Var
+from gpuflow_workers.contract.sizes import even
 from gpuflow_workers.contract.splits import Split
 
-from ..ir.program import Loop, Program, Resplit
+from ..ir.program import Loop, Program, origins
 
 LONG_AXIS = 1024
 _MANY_ELEMENTS = 16384
-Axis = tuple[int, int]
-"""A variable's id and one of its axes."""
+
+_Key = tuple[int, int]
+Prepare = Callable[[int, Split | None, Split | None], Partition]
+"""Has the workers partition a pattern, with these splits of its rows and columns if they suit."""
 
 
-class SplitInference:
-    def __init__(self, program: Program, ranks: int) -> None:
-        self.ranks = ranks
-        self._parent: dict[Axis, Axis] = {}
-        self._pins: dict[Axis, Split | Literal["whole"]] = {}
-        levels = _innermost_first(program)
-        equations = [equation for level in levels for equation in level.equations]
-        for equation in equations:
-            self._pin_needs(equation)
-        for equation in equations:
-            self._join_aligned(equation)
-        for var in program.inputs:
-            if var.split:
-                self._pins.setdefault(self._root((var.id, var.axis)), var.split)
-        for level in levels:
-            results = [var for equation in level.equations for var in equation.results]
-            for var in sorted([*level.inputs, *results], key=lambda var: -var.size):
-                self._pin_if_large(var, ranks)
+class _Classes:
+    """Of a simplified program's axes."""
+
+    def __init__(self, program: Program) -> None:
+        self.program, self.origins = program, origins(program)
+        loops = [equation.op for equation in program.walk() if isinstance(equation.op, Loop)]
+        self.levels = [*(loop.body for loop in loops), program]
+        self.equations = [equation for level in self.levels for equation in level.equations]
+        """From the innermost loops outward."""
+        self._parent: dict[_Key, _Key] = {}
+        self._pins: dict[_Key, Pin] = {}
+
+    def root(self, var: Var, axis: int) -> _Key:
+        key = self.program.inputs[self.origins[var.id]].id if var.is_pattern else var.id, axis
+        while (parent := self._parent.get(key, key)) != key:
+            self._parent[key] = self._parent.get(parent, parent)
+            key = parent
+        return key
 
     def split(self, var: Var, axis: int) -> Split | None:
-        pin = self._pins.get(self._root((var.id, axis)))
+        pin = self._pins.get(self.root(var, axis))
         return pin if isinstance(pin, Split) else None
+
+    def is_free(self, var: Var, axis: int) -> bool:
+        return self.root(var, axis) not in self._pins
+
+    def pin(self, var: Var, axis: int, pin: Pin) -> None:
+        self._pins.setdefault(self.root(var, axis), pin)
+
+    def join(self, first: Axis, second: Axis) -> None:
+        a, b = self.root(*first), self.root(*second)
+        pins = {self._pins[root] for root in (a, b) if root in self._pins}
+        if len(pins) < 2:
+            self._parent[b] = a
+            if pins:
+                self._pins[a] = pins.pop()
+
+    def join_all(self) -> None:
+        for equation in self.equations:
+            self._join_groups(equation, equation.op.bound(equation))
+        for equation in self.equations:
+            self._join_groups(equation, equation.op.aligned(equation))
+
+    def _join_groups(self, equation: Equation, groups: Iterable[Sequence[Axis]]) -> None:
+        for first, *others in groups:
+            # What counts a loop's steps is an ordinary axis outside the loop.
+            if equation.op.kind is not Kind.LOOP or self._pins.get(self.root(*first)) != "whole":
+                for other in others:
+                    self.join(first, other)
+
+
+def partition_patterns(
+    program: Program,
+    placed: Mapping[int, Partition],
+    pending: Sequence[int],
+    prepare: Prepare,
+) -> None:
+    """Each `pending` pattern in turn takes the splits of those that its vectors meet, if any."""
+    classes = _Classes(program)
+
+    def pin(position: int, partition: Partition) -> None:
+        for axis in (ROWS, COLUMNS):
+            classes.pin(program.inputs[position], axis, partition[axis])  # type: ignore[arg-type]
+
+    for var in map(program.inputs.__getitem__, pending):
+        if var.shape[0] == var.shape[1]:
+            classes.join((var, ROWS), (var, COLUMNS))
+    for position, partition in placed.items():
+        pin(position, partition)
+    classes.join_all()
+    for var in program.inputs:
+        if var.split and var.split.order:  # an earlier pattern chose it
+            classes.pin(var, var.axis, var.split)
+    for position in pending:
+        var = program.inputs[position]
+        pin(position, prepare(position, classes.split(var, ROWS), classes.split(var, COLUMNS)))
+
+
+class SplitInference(_Classes):
+    """For a program whose patterns have their partitions."""
+
+    def __init__(self, program: Program, patterns: Mapping[int, PatternType], ranks: int) -> None:
+        super().__init__(program)
+        for position, (_, stored, placed) in patterns.items():
+            splits = {STORED_ROWS: stored.rows, STORED_ENTRIES: stored.entries}
+            for axis, split in [*splits.items(), *enumerate(placed[:3] if placed else ())]:
+                self.pin(program.inputs[position], axis, split)
+        for equation in self.equations:
+            for axis_of, pin in equation.op.pins(equation):
+                self.pin(*axis_of, pin)
+        self.join_all()
+        for var in program.inputs:
+            if var.split:
+                self.pin(var, var.axis, var.split)
+        for equation in self.equations if ranks > 1 else ():
+            self._follow_operand(equation, ranks)
+        for level in self.levels:
+            results = [var for equation in level.equations for var in equation.results]
+            for var in sorted([*level.inputs, *results], key=lambda var: -var.size):
+                if var.shape and var.is_array:
+                    self._adopt(var, self._layout_or_even(var))
 
     def layout(self, var: Var) -> Layout:
         for axis in sorted(range(len(var.shape)), key=lambda axis: -var.shape[axis]):
@@ -53,72 +139,29 @@ class SplitInference:
                 return Layout(axis, split)
         return REPLICATED
 
-    def _root(self, axis: Axis) -> Axis:
-        while (parent := self._parent.get(axis, axis)) != axis:
-            self._parent[axis] = self._parent.get(parent, parent)
-            axis = parent
-        return axis
+    def alias(self, new: Var, old: Var) -> None:
+        """A variable that placement has made takes the wishes of the one that it replaces."""
+        for axis in range(len(new.shape) if new.id > old.id else 0):
+            self._parent.setdefault((new.id, axis), self.root(old, axis))
 
-    def _join(self, first: Axis, second: Axis) -> None:
-        first, second = self._root(first), self._root(second)
-        pins = {self._pins[root] for root in (first, second) if root in self._pins}
-        if len(pins) < 2:
-            self._parent[second] = first
-            if pins:
-                self._pins[first] = pins.pop()
+    def _adopt(self, var: Var, layout: Layout) -> None:
+        if layout.split:
+            self.pin(var, layout.axis, layout.split)
 
-    def _pin_needs(self, equation: Equation) -> None:
-        op, args = equation.op, equation.args
-        if isinstance(op, Product):
-            assert args[0].partition
-            self._pins.setdefault((args[1].id, 0), args[0].partition.columns)
-            self._pins[equation.result.id, 0] = args[0].partition.rows
-        elif isinstance(op, Resplit):
-            self._pins[equation.result.id, 0] = op.split
-        elif isinstance(op, Take | Put) and op.steps:
-            self._pins[args[0].id, op.axis] = "whole"
+    def _layout_or_even(self, var: Var) -> Layout:
+        free = [(n, axis) for axis, n in enumerate(var.shape) if self.is_free(var, axis)]
+        if (layout := self.layout(var)).split or not free:
+            return layout
+        longest, axis = max(free, key=lambda pair: pair[0])
+        is_large = longest > LONG_AXIS or prod(int(n) for n, _ in free) > _MANY_ELEMENTS
+        return Layout(axis, even(longest)) if is_large else REPLICATED
 
-    def _join_aligned(self, equation: Equation) -> None:
-        if isinstance(equation.op, Loop):
-            body = equation.op.body
-            for outer in (body.outputs, equation.results, equation.args):
-                for inside, outside in zip(body.inputs, outer, strict=False):
-                    for axis in range(len(inside.shape) if inside.is_array else 0):
-                        # What counts a loop's steps is an ordinary axis outside the loop.
-                        if self._pins.get(self._root((inside.id, axis))) != "whole":
-                            self._join((inside.id, axis), (outside.id, axis))
-        elif isinstance(equation.op, Resplit):
-            self._join((equation.result.id, 0), (equation.args[0].id, 0))
-        elif isinstance(equation.op, RowWise):
-            for var in (*compress(equation.args, equation.op.by_rows), *equation.results):
-                self._join((equation.results[0].id, 0), (var.id, 0))
-        elif not isinstance(equation.op, Call):
-            for first, *others in _aligned(equation):
-                for other in others:
-                    self._join(first, other)
-
-    def _pin_if_large(self, var: Var, ranks: int) -> None:
-        if not var.is_array or self.layout(var).split:
+    def _follow_operand(self, equation: Equation, ranks: int) -> None:
+        if len(equation.args) != 1 or len(equation.results) != 1 or not equation.args[0].shape:
             return
-        roots = [(extent, self._root((var.id, axis))) for axis, extent in enumerate(var.shape)]
-        free = [(extent, root) for extent, root in roots if root not in self._pins]
-        if free:
-            longest, root = max(free, key=lambda pair: pair[0])
-            if longest > LONG_AXIS or prod(extent for extent, _ in free) > _MANY_ELEMENTS:
-                self._pins[root] = Split.even(longest, ranks)
-
-
-def _innermost_first(program: Program) -> list[Program]:
-    loops = [equation.op for equation in program.walk() if isinstance(equation.op, Loop)]
-    return [*(loop.body for loop in loops), program]
-
-
-def _aligned(equation: Equation) -> Iterator[list[Axis]]:
-    by_label = defaultdict(list)
-    for axis in range(len(equation.result.shape)):
-        by_label[axis].append((equation.result.id, axis))
-    for var, axes in zip(equation.args, equation.operand_axes(), strict=True):
-        for axis, label in enumerate(axes):
-            if label is not None and var.is_array:
-                by_label[label].append((var.id, axis))
-    yield from by_label.values()
+        (operand,), result = equation.args, equation.result
+        layout = self._layout_or_even(operand)
+        suggested = equation.op.suggestion(equation, layout, ranks)
+        if suggested and result.size <= operand.size and result.shape[suggested.axis] > LONG_AXIS:
+            self._adopt(operand, layout)
+            self._adopt(result, suggested)

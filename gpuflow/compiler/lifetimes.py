@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from math import inf
 
 from gpuflow_workers.contract.ir import Equation, Var
-from gpuflow_workers.contract.plan import HostCall, Kernel, Merged, Transfer, UserKernel
+from gpuflow_workers.contract.plan import Kernel
 
 from ..ir.program import Program
 from .fuse import FusedLoop, Step
@@ -45,17 +45,16 @@ def _accesses(step: Step) -> Iterator[Access]:
     match step:
         case Kernel():
             in_registers = {e.result.id for e in step.equations if e.in_registers}
+            stored = {var.id for var in step.stored}
             for var, tick in _kernel_accesses(step):
-                if var.id not in in_registers or (tick % 2 == 0 and var in step.stored):
+                if var.id not in in_registers or (tick % 2 == 0 and var.id in stored):
                     yield var, tick
             return
-        case Transfer() | UserKernel() | Merged():
-            reads, writes = step.reads, step.writes
-        case HostCall(_, status, args, writes):
-            reads = (*args, *([status] if status else []))
         case FusedLoop(equation):
-            yield from ((var, -1) for var in equation.args[: equation.op.carried])
-            reads, writes = equation.args[equation.op.carried :], equation.results
+            yield from ((var, -1) for var in equation.args[: step.loop.carried])
+            reads, writes = equation.args[step.loop.carried :], equation.results
+        case _:
+            reads, writes = step.reads, step.writes
     yield from ((var, 0) for var in writes)
     yield from ((var, 1) for var in reads)
 

@@ -3,25 +3,29 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gpuflow_workers.contract.plan import Kernel, Merged, UserKernel
+from gpuflow_workers.contract.ops.products import needs_halo
+from gpuflow_workers.contract.plan import Kernel, Merged, Standalone
 
 from .fuse import FusedLoop, Step
 
-_SMALL_ROWS = 1 << 15
+SMALL_ROWS = 1 << 15
 """On a rank. A kernel of fewer takes a GPU less time to run than to launch."""
 _CAPACITY = 256
 """Of equations and variables. It keeps the arguments within CUDA's 4 KiB."""
 
-Member = Kernel | UserKernel
+_REACH = 16
+"""How many steps a kernel may pass, which keeps planning linear."""
+
+Member = Kernel | Standalone
 
 
-def merge(steps: Sequence[Step]) -> list[Step]:
+def merge(steps: Sequence[Step], ranks: int) -> list[Step]:
     """A kernel joins the earliest group that it can reach without passing what it needs."""
     placed: list[Step | list[Member]] = []
     for step in steps:
         if isinstance(step, FusedLoop):
-            placed.append(replace(step, steps=merge(step.steps)))
-        elif not (isinstance(step, Member) and _is_mergeable(step)):
+            placed.append(replace(step, steps=merge(step.steps, ranks)))
+        elif not (isinstance(step, Member) and _is_mergeable(step, ranks)):
             placed.append(step)
         elif group := _reachable_group(step, placed):
             group.append(step)
@@ -30,18 +34,18 @@ def merge(steps: Sequence[Step]) -> list[Step]:
     return [_joined(step) if isinstance(step, list) else step for step in placed]
 
 
-def _is_mergeable(kernel: Member) -> bool:
+def _is_mergeable(kernel: Member, ranks: int) -> bool:
     """Members share no memory, so an update in place stays apart, as does an overlapped halo."""
-    if kernel.split and max(kernel.split.sizes) > _SMALL_ROWS:
+    if kernel.split and kernel.split.total > SMALL_ROWS * ranks:
         return False
-    return isinstance(kernel, UserKernel) or not any(
-        (e.is_update and not e.in_registers) or e.needs_halo for e in kernel.equations
-    )
+    if isinstance(kernel, Standalone):
+        return kernel.op.is_one_kernel
+    return not any((e.is_update and not e.in_registers) or needs_halo(e) for e in kernel.equations)
 
 
 def _reachable_group(kernel: Member, placed: list[Step | list[Member]]) -> list[Member] | None:
     reads, found = {var.id for var in kernel.reads}, None
-    for earlier in reversed(placed):
+    for earlier in reversed(placed[-_REACH:]):
         if not isinstance(earlier, list | Member):
             break
         group = earlier if isinstance(earlier, list) else [earlier]

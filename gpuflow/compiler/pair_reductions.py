@@ -1,5 +1,6 @@
 """Pairs wide reductions over one array, such as `V.T @ u` and `V.T @ w`, to read it once."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from gpuflow_workers.contract.ir import Equation, Var
@@ -10,18 +11,24 @@ from .timing import Time
 
 def paired(equations: Sequence[Equation]) -> dict[Var, Var]:
     """By the result of the second of each pair, that of the first, which it does not need."""
+    counts = Counter(_likeness(equation) for equation in equations if equation.is_tiled)
+    if max(counts.values(), default=0) < 2:
+        return {}
     waiting: dict[object, Var] = {}
     needs: dict[Var, set[Var]] = {}
+    """Those of the waiting reductions that each variable needs."""
     pairs = {}
     for equation in equations:
-        needed = set().union(*(needs.get(arg, ()) for arg in equation.args))
+        needed = {first for arg in equation.args for first in needs.get(arg, ())}
+        needed.intersection_update(waiting.values())
         if equation.is_tiled:
             key, result = _likeness(equation), equation.result
+            counts[key] -= 1
             if (first := waiting.pop(key, None)) and first not in needed:
                 pairs[result] = first
-            else:
+            elif counts[key]:
                 waiting[key] = result
-            needed.add(result)
+                needed.add(result)
         if needed:
             needs.update(dict.fromkeys(equation.results, needed))
     return pairs
@@ -40,5 +47,5 @@ def delayed_pairs(program: Program, times: Sequence[Time]) -> dict[int, int]:
 
 def _likeness(equation: Equation) -> object:
     op, result = equation.op, equation.result
-    limits = equation.args[len(op.axes) :]
+    limits = equation.args[len(equation.args) - len(op.limited) :]
     return op, equation.rows, result.shape, result.dtype, equation.args[0], limits

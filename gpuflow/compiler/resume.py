@@ -56,6 +56,7 @@ def remainder(
     def finish(level: Program, known: dict[Var, Var], depth: int) -> list[Var]:
         equation, here = level.equations[path[depth]], path[: depth + 1]
         loop = equation.op
+        assert isinstance(loop, Loop)
         outer = equation.args[loop.carried :]
         for position, var in enumerate(outer, -len(outer)):
             if var not in known:
@@ -100,9 +101,7 @@ def retyped(program: Program, inputs: Sequence[Var], refit: Callable[[Any], Any]
     for equation in program.equations:
         op, args = equation.op, tuple(known.get(var, var) for var in equation.args)
         if isinstance(op, Loop):
-            pairs = zip(op.body.inputs, args, strict=True)
-            inside = [replace(var, partition=arg.partition) for var, arg in pairs]
-            op = replace(op, body=retyped(op.body, inside, refit))
+            op = replace(op, body=retyped(op.body, op.body.inputs, refit))
         equations.append(replace(equation, op=refit(op), args=args))
     outputs = tuple(known.get(var, var) for var in program.outputs)
     return Program(tuple(inputs), tuple(equations), outputs)

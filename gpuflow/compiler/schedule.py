@@ -1,9 +1,12 @@
-"""Cuts steps into segments, spreads independent ones over streams, and sizes replayed runs."""
+"""Cuts steps into segments, spreads independent ones over streams, and guesses a loop's cost."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from gpuflow_workers.contract.ir import Halo, Product
+from gpuflow_workers.contract.analyses import Formatted
+from gpuflow_workers.contract.ops.products import RowProduct
+from gpuflow_workers.contract.ops.transfers import TransferOp
 from gpuflow_workers.contract.plan import (
     Block,
     DeviceStep,
@@ -23,15 +26,11 @@ _HALO_STREAM = _STREAMS
 _TRANSPORT = -1
 """Stands for a buffer that every transfer writes, so all ranks run them in one order."""
 
-# A run should outlast the host's turn between runs. A longer one wastes launches when it ends.
-_RUN_SECONDS = 500e-6
-_LONGEST_RUN = 32
-_BYTES_PER_SECOND = 3e12
 _KERNEL_SECONDS = 3e-6
 _TRANSFER_SECONDS = 20e-6
 
 
-def schedule(steps: Sequence[Step], buffers: Buffers, ranks: int) -> Block:
+def schedule(steps: Sequence[Step], buffers: Buffers) -> Block:
     block: list[Segment | HostCall | Repeat] = []
     for on_device, run in groupby(steps, lambda step: isinstance(step, DeviceStep)):
         if on_device:
@@ -39,7 +38,7 @@ def schedule(steps: Sequence[Step], buffers: Buffers, ranks: int) -> Block:
             continue
         for step in run:
             assert isinstance(step, HostCall | FusedLoop)
-            block.append(step if isinstance(step, HostCall) else _repeat(step, buffers, ranks))
+            block.append(step if isinstance(step, HostCall) else _repeat(step, buffers))
     return tuple(block)
 
 
@@ -48,11 +47,17 @@ def _segment(steps: list[DeviceStep], buffers: Buffers) -> Segment:
     placed: list[Placed] = []
     accesses: list[tuple[set[int], set[int]]] = []
     last_on: dict[int, int] = {}
+    writer: dict[int, int] = {}
+    readers: dict[int, list[int]] = defaultdict(list)
     for index, step in enumerate(steps):
         reads, writes = ({buffers.of[var.id] for var in side} for side in (step.reads, step.writes))
         if isinstance(step, Transfer):
             writes.add(_TRANSPORT)
-        before = [i for i, (r, w) in enumerate(accesses) if w & (reads | writes) or r & writes]
+        written = {writer[buffer] for buffer in reads | writes if buffer in writer}
+        before = sorted(written.union(*(readers.pop(buffer, ()) for buffer in writes)))
+        writer.update(dict.fromkeys(writes, index))
+        for buffer in reads - writes:
+            readers[buffer].append(index)
         # A kernel can start beside its halo if it overwrites nothing that the transfer touches.
         halos = [i for i in before if _brings_halo(steps[i], step)]
         beside = next((i for i in reversed(halos) if not writes & set().union(*accesses[i])), None)
@@ -75,28 +80,27 @@ def _segment(steps: list[DeviceStep], buffers: Buffers) -> Segment:
 
 
 def _brings_halo(step: DeviceStep, reader: DeviceStep | None = None) -> bool:
-    halos = (equation.result for equation in step.equations if isinstance(equation.op, Halo))
+    halos = (e.result for e in step.equations if isinstance(e.op, TransferOp) and e.op.brings_halo)
     return any(reader is None or halo in reader.reads for halo in halos)
 
 
-def _repeat(loop: FusedLoop, buffers: Buffers, ranks: int) -> Repeat:
-    body = schedule(loop.steps, buffers, ranks)
-    op = loop.equation.op
+def _repeat(loop: FusedLoop, buffers: Buffers) -> Repeat:
+    body = schedule(loop.steps, buffers)
+    op, steps = loop.loop, list(steps_of(body))
     inputs = op.body.inputs
     swaps = tuple(buffers.swaps[var.id] for var in inputs if var.id in buffers.swaps)
-    seconds = sum(_seconds(step, ranks) for step in steps_of(body))
-    pairs = max(1, min(int(_RUN_SECONDS / max(seconds, _KERNEL_SECONDS)), _LONGEST_RUN) // 2)
-    state, captured = inputs[: op.carried], inputs[op.carried :]
+    state, captured = inputs[: op.carried], inputs[op.carried + op.hoisted :]
     gauges = dict(zip(op.gauges, state[1:], strict=False))
-    return Repeat(body, state[0], swaps, 2 * pairs, op.path, state, captured, gauges, seconds)
+    waits = (_TRANSFER_SECONDS if isinstance(s, Transfer) else _KERNEL_SECONDS for s in steps)
+    traffic = tuple(nbytes for step in steps for nbytes in _traffic(step))
+    latency = max(sum(waits), _KERNEL_SECONDS)
+    return Repeat(body, state[0], swaps, op.path, state, captured, gauges, latency, traffic)
 
 
-def _seconds(step: DeviceStep, ranks: int) -> float:
-    """A rough guess, for a GPU. It affects no result."""
-    if isinstance(step, Transfer):
-        return _TRANSFER_SECONDS
-    nbytes = sum(var.size * var.dtype.itemsize for var in step.reads + step.writes if var.split)
+def _traffic(step: DeviceStep) -> Iterator[int]:
+    """A rough guess. It affects no result."""
+    if not isinstance(step, Transfer):
+        yield from (var.size * var.dtype.itemsize for var in step.reads + step.writes if var.split)
     for equation in step.equations:
-        if isinstance(equation.op, Product) and (partition := equation.args[0].partition):
-            nbytes += 8 * partition.nnz * ("inner" in equation.op.parts)
-    return _KERNEL_SECONDS + nbytes / ranks / _BYTES_PER_SECOND
+        if isinstance(op := equation.op, RowProduct) and isinstance(op.via, Formatted):
+            yield 8 * op.via.rows.partition.entries.total

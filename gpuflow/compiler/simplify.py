@@ -6,7 +6,8 @@ not depend on a loop's state outside the loop.
 
 from dataclasses import replace
 
-from gpuflow_workers.contract.ir import Equation, Map, Var
+from gpuflow_workers.contract.ir import Equation, Var
+from gpuflow_workers.contract.ops.elementwise import Map
 
 from ..ir.program import Loop, Program
 from .builder import Builder, fresh

@@ -4,19 +4,19 @@ Every equation first goes as early as its operands allow. Row-wise work then sin
 stage wherever that moves fewer bytes.
 """
 
+from bisect import bisect_right
 from collections import Counter, defaultdict
-from math import prod
+from itertools import islice
+from math import inf, prod
 
-from gpuflow_workers.contract.ir import Equation, Gather, Halo, Move, Put, Shadow, Shuffle, Var
-from gpuflow_workers.contract.ops.calls import Call, Launch
+from gpuflow_workers.contract.ir import Equation, Kind, Var
 from gpuflow_workers.contract.splits import Split
 
-from ..ir.program import Loop, Program, has_effect
+from ..ir.program import Program
 from .collectives import delayed_gathers
 from .pair_reductions import delayed_pairs
 from .timing import Phase, Time
 
-TRANSFERS = (Move, Shuffle, Shadow, Halo, Gather)
 STAGE_CAPACITY = 64
 """Keeps a kernel's arguments within CUDA's 4 KiB, and its compilation short."""
 _HEAD_WORK = 64
@@ -30,8 +30,7 @@ def time_equations(program: Program) -> list[Time]:
         if more := rule(program, timetable.times):
             delays |= more
             timetable = _Timetable(program, delays)
-    for index in reversed(range(len(program.equations))):
-        timetable.sink(index)
+    timetable.sink_all()
     return timetable.times
 
 
@@ -53,7 +52,11 @@ class _Timetable:
         self._last_effect = 0
         self._load: Counter[int] = Counter()
         self._sweeps: dict[Split, Counter[int]] = defaultdict(Counter)
-        self._updated = {e.args[0].id for e in program.equations if isinstance(e.op, Put)}
+        self._reading: dict[int, Counter[object]] = defaultdict(Counter)
+        """By variable, how many of its readers each kernel has."""
+        self._open_from: dict[int, int] = {}
+        """By a full stage, a later one from which to look for room."""
+        self._updated = {e.args[0].id for e in program.equations if e.op.is_in_place}
         for index, equation in enumerate(program.equations):
             earliest = self._earliest(equation)
             self.times.append(earliest._replace(stage=max(earliest.stage, delays.get(index, 0))))
@@ -67,6 +70,12 @@ class _Timetable:
         self._load[stage] += change * (phase != Phase.AFTER)
         if phase == Phase.SWEEP and equation.rows and not equation.is_tiled:
             self._sweeps[equation.rows.split][stage] += change
+        kernel = self._kernel(index)
+        for var in equation.args:
+            reading = self._reading[var.id]
+            reading[kernel] += change
+            if not reading[kernel]:
+                del reading[kernel]
 
     def _ready(self, var: Var) -> Time:
         if var.id not in self._writer:
@@ -79,19 +88,22 @@ class _Timetable:
 
     def _earliest(self, equation: Equation) -> Time:
         stage, phase = max(map(self._ready, equation.args), default=Time(0, Phase.HEAD))
-        if has_effect(equation.op):
+        if equation.op.has_effect:
             stage = self._last_effect = max(stage, self._last_effect)
-        if isinstance(equation.op, (*TRANSFERS, Launch, Call, Loop)):
+        if equation.op.kind is not Kind.FUSED:
             return Time(stage, Phase.AFTER)
         if equation.rows:
             in_time = phase == Phase.HEAD or (phase == Phase.SWEEP and _reads_own_row(equation))
             stage, phase = stage + (not in_time), Phase.SWEEP
         elif not fits_head(equation):
             phase = Phase.TAIL
-        if isinstance(equation.op, Put):
+        if equation.op.is_in_place:
             stage = max([stage, *map(self._after_reader, self._readers[equation.args[0].id])])
+        first = stage
         while self._load[stage] >= STAGE_CAPACITY:
-            stage += 1
+            stage = self._open_from.get(stage, stage + 1)
+        if stage > first:
+            self._open_from[first] = stage
         return Time(stage, phase)
 
     def _after_reader(self, index: int) -> int:
@@ -99,20 +111,27 @@ class _Timetable:
         stage, phase = self.times[index]
         return stage + (phase == Phase.AFTER or not _reads_own_row(self._equations[index]))
 
-    def sink(self, index: int) -> None:
-        equation = self._equations[index]
-        if not self._can_sink(index):
-            return
-        assert equation.rows
-        stage = self.times[index].stage
-        later = sorted(s for s in +self._sweeps[equation.rows.split] if s > stage)
-        readers = self._readers[equation.result.id]
-        later = [s for s in later if all(s <= self._deadline(reader) for reader in readers)]
-        groups = [self._with_feeders(index), [index]] if later else []
+    def sink_all(self) -> None:
+        stages = {split: sorted(sweeps) for split, sweeps in self._sweeps.items()}
+        for index, equation in reversed(list(enumerate(self._equations))):
+            if equation.rows and self._can_sink(index):
+                self._sink(index, stages[equation.rows.split], self._sweeps[equation.rows.split])
+
+    def _sink(self, index: int, stages: list[int], sweeps: Counter[int]) -> None:
+        """It tries the next few stages that sweep the same rows, and the last that is in time."""
+        readers = self._readers[self._equations[index].result.id]
+        deadline = min(map(self._deadline, readers), default=inf)
+        later = range(bisect_right(stages, self.times[index].stage), bisect_right(stages, deadline))
+        targets = {
+            stage
+            for way, count in ((later, 3), (later[::-1], 1))
+            for stage in islice(filter(sweeps.get, map(stages.__getitem__, way)), count)
+        }
+        groups = [self._with_feeders(index), [index]] if targets else []
         moves = [
             (self._gain(group, target), group, target)
             for group in groups
-            for target in {*later[:3], later[-1]}
+            for target in targets
             if self._load[target] + len(group) <= STAGE_CAPACITY
         ]
         gain, group, target = max(moves, key=lambda move: (move[0], -move[2]), default=(0, [], 0))
@@ -161,12 +180,12 @@ class _Timetable:
 
     def _traffic(self, var: Var) -> int:
         """Its bytes moved: a load for each other kernel that reads it, and a store."""
-        kernels = {self._kernel(reader) for reader in self._readers[var.id]}
-        stores = 0
+        reading = self._reading[var.id]
+        loads, stores = len(reading), 0
         if var.id in self._writer:
-            kernels.discard(self._kernel(self._writer[var.id]))
-            stores = bool(kernels) or var.id in self._outputs
-        return (len(kernels) + stores) * var.size * var.dtype.itemsize
+            loads -= self._kernel(self._writer[var.id]) in reading
+            stores = bool(loads) or var.id in self._outputs
+        return (loads + stores) * int(var.size) * var.dtype.itemsize
 
     def _kernel(self, index: int) -> object:
         equation, time = self._equations[index], self.times[index]

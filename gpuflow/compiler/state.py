@@ -6,7 +6,7 @@ write state, because transfers still run in the iterations of a replayed run tha
 
 from dataclasses import replace
 
-from gpuflow_workers.contract.ir import Equation, Move
+from gpuflow_workers.contract.ir import Equation, Kind
 
 from ..ir.program import Loop, Program
 from .builder import Builder, rewrite
@@ -28,7 +28,7 @@ def _isolate(builder: Builder, equation: Equation) -> None:
 def _with_own_outputs(body: Program) -> Program:
     builder = Builder()
     builder.equations += body.equations
-    unclaimed = {var for e in body.equations if not isinstance(e.op, Move) for var in e.results}
+    unclaimed = {v for e in body.equations if e.op.kind is not Kind.TRANSFER for v in e.results}
     outputs = []
     for old, new in zip(body.inputs, body.outputs, strict=False):
         outputs.append(new if new == old or new in unclaimed else builder.copy(new, new.layout))

@@ -13,15 +13,18 @@ from typing import Any, TypeVar
 import dask
 import numpy as np
 
-from gpuflow_workers.contract.ir import Equation, Layout, Partition, Shape, Var
+from gpuflow_workers.contract.analyses import Partition
+from gpuflow_workers.contract.csr import index_dtype
+from gpuflow_workers.contract.ir import Equation, Layout, Shape, Var
+from gpuflow_workers.contract.ops.transfers import Resplit
 from gpuflow_workers.contract.splits import Relabelled, Split
 from gpuflow_workers.runtime.store import Job
 from gpuflow_workers.support.host_memory import memory_limit
 
 from ..ir.outline import Entry
-from ..ir.program import Program, Resplit
+from ..ir.program import Program
 from ..split import resolved
-from .data import Held, MatrixData, Resident, Stored, Token
+from .data import Held, PatternData, Resident, Stored, Token
 from .futures import result_of
 from .sync_order import SyncOrder
 
@@ -66,7 +69,7 @@ class Backend(ABC):
         """Called by the garbage collector, so it must not block."""
 
     @abstractmethod
-    def partition(self, matrix: MatrixData) -> Partition: ...
+    def partition(self, pattern: PatternData) -> Partition: ...
 
     @abstractmethod
     def run(self, program: Program, inputs: Sequence[Any], fetch: set[int]) -> list[Output]:
@@ -94,6 +97,10 @@ class Backend(ABC):
     def scheduler(self) -> Any:
         """For `dask.compute`."""
         return self.client or "threads"
+
+    def can_read(self, array: Any) -> bool:
+        """Whether a CuPy array is on this engine's GPU, in this process."""
+        return False
 
     def take_in(self, given: Any) -> Resident | None:
         """Copies an array straight to the device, if that is in this process and can take it."""
@@ -161,7 +168,7 @@ class Backend(ABC):
     def store(
         self,
         function: Callable[..., Any],
-        home: Split,
+        rows: Split,
         columns: int,
         *args: Any,
         each: Iterable[Any] = (),
@@ -169,10 +176,18 @@ class Backend(ABC):
         """Runs one of the jobs that leave a matrix's rows on the workers."""
         token = self.token()
         dtypes, entries, prints = zip(
-            *self.ask(function, token.key, home, *args, each=each), strict=True
+            *self.ask(function, token.key, rows, *args, each=each), strict=True
         )
-        shape, fingerprint = (home.total, columns), sum(prints) % 2**64
-        return Stored(token, shape, dtypes[0], home, Split(entries), fingerprint=fingerprint)
+        shape, fingerprint = (rows.total, columns), sum(prints) % 2**64
+        return Stored(token, shape, dtypes[0], rows, Split(entries), fingerprint=fingerprint)
+
+    def index_map(
+        self, function: Callable[..., Any], length: int, *args: Any, each: Any = ()
+    ) -> Resident:
+        """Runs one of the jobs that leave a vector of positions below `length` on the workers."""
+        token = self.token()
+        split = Split(tuple(self.ask(function, token.key, *args, each=each)))
+        return Resident(token, (split.total,), index_dtype(length), Layout(0, split))
 
     def laid_out(self, given: Any, split: Split) -> Any:
         """A resident array in this split, or anything else as it is. Hold it while it is used."""
@@ -217,10 +232,10 @@ class Backend(ABC):
 
 
 def shares(given: Any, split: Split) -> list[Any]:
-    """What each rank's job is given for a vector in this split, a scalar, or None."""
-    if given is None or isinstance(given, Resident):
-        return [given and given.key] * len(split.sizes)
-    return [np.array(given[run] if given.shape else given) for run in split.runs()]
+    """What each rank's job is given for a vector in this split."""
+    if isinstance(given, Resident):
+        return [given.key] * len(split.sizes)
+    return [given[run] for run in split.runs()]
 
 
 def _own_scheduler(lazy: Sequence[Any]) -> Any:

@@ -1,12 +1,14 @@
 """What a program's inputs can be, besides host arrays and functions."""
 
-from dataclasses import KW_ONLY, dataclass
+import weakref
+from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from gpuflow_workers.contract.analyses import Partition
 from gpuflow_workers.contract.errors import InputError
-from gpuflow_workers.contract.ir import Layout, Partition, Shape
+from gpuflow_workers.contract.ir import Layout, Shape
 from gpuflow_workers.contract.splits import Split
 
 if TYPE_CHECKING:
@@ -75,41 +77,58 @@ def as_declared(values: np.ndarray, shape: Shape) -> np.ndarray:
 
 @dataclass(eq=False)
 class Stored(Held):
-    """A matrix's rows, in the workers' host memory and the user's numbering."""
+    """A matrix's rows as they came, in the user's numbering: a pattern, and values of `dtype`."""
 
-    home: Split
+    rows: Split
     entries: Split
-
-
-@dataclass(eq=False)
-class Placement:
-    """The splits that related matrices would like to share. The first to be prepared decides."""
-
-    relabel: str
-    splits: tuple[Split, Split] | None = None
-    order: Token | None = None
-    chosen_for: tuple[str, ...] | None = None
-    """The workers, unless the splits are the user's."""
 
 
 @dataclass(frozen=True)
 class Prepared:
     token: Token
     partition: Partition
-    halo: str
-    formats: tuple[dict[str, str], ...]
-    """For each rank, the format of each part."""
+    halo: Split
+    orders: tuple[Token | None, ...] = ()
+    """Keeps those of its splits."""
 
 
 @dataclass(eq=False)
-class MatrixData:
-    """A matrix that nothing will change, prepared on the devices at its first product."""
+class OfStored:
+    """An input that a stored matrix gives. It lasts, and is recovered, with that."""
 
     stored: Stored
-    placement: Placement
-    format: str
-    flipped: bool = False
-    """Whether its rows are the placement's columns."""
-    binding: bool = False
-    """Whether it takes the placement's splits even if they are lopsided for it."""
+
+
+@dataclass(eq=False)
+class Entries(OfStored):
+    """An array with an item for each entry: its "data", its "indices" or its "rows"."""
+
+    name: str
+
+    @property
+    def key(self) -> str:
+        return f"{self.stored.key}#{self.name}"
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(0, self.stored.entries)
+
+
+@dataclass(eq=False)
+class PatternData(OfStored):
+    """It is partitioned by the first program that multiplies by it."""
+
+    relabel: str = "none"
+    splits: tuple[Split, Split] | None = None
+    """Those of the rows and the columns, if the user has chosen them."""
+    relatives: list[tuple["weakref.ref[PatternData]", bool]] = field(default_factory=list)
+    """Patterns whose vectors it is likely to meet, each with whether that is its transpose."""
     prepared: Prepared | None = None
+
+    def relate(self, other: "PatternData", is_transposed: bool) -> None:
+        for own, relative in ((self, other), (other, self)):
+            living = [pair for pair in own.relatives if pair[0]()]
+            own.relatives = [*living, (weakref.ref(relative), is_transposed)]
+
+    def prepared_for(self, holders: tuple[str, ...]) -> Prepared | None:
+        return self.prepared if self.prepared and self.prepared.token.holders == holders else None

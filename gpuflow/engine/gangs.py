@@ -12,26 +12,30 @@ from typing import Any
 import dask.config
 from dask.utils import parse_bytes
 
+from gpuflow_workers.contract.analyses import Partition, PatternKeys, PatternType
 from gpuflow_workers.contract.errors import InputError, described
-from gpuflow_workers.contract.ir import Partition, Var
+from gpuflow_workers.contract.ir import Var
+from gpuflow_workers.contract.pieces import Piece
 from gpuflow_workers.contract.plan import Plan
 from gpuflow_workers.contract.splits import Split
 from gpuflow_workers.jobs.prepare import Wanted, prepare
-from gpuflow_workers.jobs.run import run
+from gpuflow_workers.jobs.run import describe, run
 from gpuflow_workers.runtime.checkpoints import Schedule
-from gpuflow_workers.runtime.frame import Piece
 from gpuflow_workers.runtime.store import Job
 from gpuflow_workers.support.lru import LRUCache
 from gpuflow_workers.support.settings import whole_number
 
 from ..compiler import compile_program
-from ..compiler.report import Report
+from ..compiler.generalize import Form
+from ..compiler.infer_splits import partition_patterns
+from ..compiler.report import Findings, Report
+from ..compiler.simplify import simplify
 from ..dashboard.jobs import Title
 from ..ir.outline import Entry
 from ..ir.program import CheckFailed, Program
 from ..lines import raising_line
 from .backend import Backend, Output
-from .data import Chunked, MatrixData, Placement, Prepared, Resident, Token, as_declared
+from .data import Chunked, Entries, OfStored, PatternData, Prepared, Resident, as_declared
 from .pieces import divided, joined
 from .port_threads import PortThreads
 from .ports import Sink, Source, open_ports
@@ -55,6 +59,7 @@ class GangBackend(Backend):
             None if stripes is None else whole_number("gpuflow.transfer-streams", stripes, most=64)
         )
         self._plans: LRUCache[Any] = LRUCache(KEPT_PLANS)
+        self._generic_plans: LRUCache[Plan] = LRUCache(KEPT_PLANS)
         self._latest = _Latest()
         self._job_numbers = count(uuid.uuid4().int)
         self._interrupted: dict[Title, str] | None = None
@@ -94,37 +99,73 @@ class GangBackend(Backend):
         outcome, line = printable(described(error)), raising_line(error)
         self._tell_board("fail", gang=gang, outcome=outcome, raised_at=line and printable(line))
 
-    def partition(self, matrix: MatrixData) -> Partition:
-        if (prepared := matrix.prepared) and prepared.token.holders == self.holders:
+    def partition(self, pattern: PatternData) -> Partition:
+        if prepared := pattern.prepared_for(self.holders):
             return prepared.partition
-        return self.retry_on_loss(lambda: self._prepared(matrix).partition, lambda: [matrix])
+        return self.retry_on_loss(partial(self._partition, pattern), lambda: [pattern])
 
-    def _prepared(self, matrix: MatrixData) -> Prepared:
-        if not (matrix.prepared and matrix.prepared.token.holders == self.holders):
-            matrix.prepared = None  # its room is needed
-            matrix.prepared = self._prepare(matrix)
-        return matrix.prepared
+    def _partition(
+        self, pattern: PatternData, rows: Split | None = None, columns: Split | None = None
+    ) -> Partition:
+        """It takes these splits if they suit it, and else those of a relative, or its own."""
+        if prepared := pattern.prepared_for(self.holders):
+            return prepared.partition
+        pattern.prepared, token = None, self.token()  # the old one's room is needed
+        if self.ranks == 1:
+            stored = self._as_stored(pattern)
+            for split in (stored.rows, stored.columns):
+                split.require_within_limit()
+            pattern.prepared = Prepared(token, stored, Split((0,)))
+            return stored
+        for reference, is_transposed in pattern.relatives:
+            if (relative := reference()) and (prepared := relative.prepared_for(self.holders)):
+                theirs = prepared.partition[1::-1] if is_transposed else prepared.partition[:2]
+                rows, columns = rows or theirs[0], columns or theirs[1]
+        if pattern.splits:
+            rows, columns = map(self.fitted, pattern.splits)
+        orders = self.token(), self.token()
+        wanted = Wanted(
+            rows, columns, bool(pattern.splits), pattern.relabel, *(t.key for t in orders)
+        )
+        answers = self.ask(prepare, PatternKeys(pattern.stored.key, token.key), wanted)
+        (found, *_), halos = zip(*answers, strict=True)
+        kept = tuple(map(self.order_token, found[:3]))
+        pattern.prepared = Prepared(token, found, Split(halos), kept)
+        return found
 
-    def _prepare(self, matrix: MatrixData) -> Prepared:
-        token, order, shared = self.token(), self.token(), matrix.placement
-        if shared.chosen_for not in (None, self.holders):
-            shared.splits = shared.order = shared.chosen_for = None
-        splits = shared.splits and (self.fitted(shared.splits[0]), self.fitted(shared.splits[1]))
-        splits = splits and _flip(splits, matrix.flipped)
-        wanted = Wanted(splits, matrix.binding, shared.relabel, order.key, matrix.format)
-        summaries = self.ask(prepare, token.key, matrix.stored.key, wanted)
-        rows, columns, how, *_ = summaries[0]
-        if (rows, columns) != splits:
-            own = matrix.placement = Placement(shared.relabel) if splits else shared
-            own.splits, own.order = _flip((rows, columns), matrix.flipped), self.order_token(rows)
-            own.chosen_for = self.holders
-        packed = Split(tuple(summary.sent for summary in summaries)) if how == "packed" else None
-        halo = Split(tuple(summary.received for summary in summaries))
-        partition = Partition(rows, columns, packed, halo, matrix.stored.entries.total)
-        return Prepared(token, partition, how, tuple(summary.formats for summary in summaries))
+    def _as_stored(self, pattern: PatternData) -> Partition:
+        stored = pattern.stored
+        return Partition(stored.rows, Split.even(stored.shape[1], self.ranks), stored.entries)
+
+    def _patterns(self, program: Program, inputs: Sequence[Any]) -> dict[int, PatternType]:
+        """By position. Those that the program multiplies by are partitioned first."""
+        multiplied, placed = program.multiplied_patterns, {}
+        for at in multiplied:
+            if self.ranks == 1 or inputs[at].splits or inputs[at].prepared_for(self.holders):
+                placed[at] = self._partition(inputs[at])
+
+        def partition(at: int, rows: Split | None, columns: Split | None) -> Partition:
+            placed[at] = self._partition(inputs[at], rows, columns)
+            return placed[at]
+
+        if pending := [at for at in multiplied if at not in placed]:
+            pending.sort(key=lambda at: -inputs[at].stored.entries.total)
+            partition_patterns(simplify(program), dict(placed), pending, partition)
+        return {
+            at: PatternType(at, self._as_stored(inputs[at]), placed.get(at))
+            for at in program.patterns
+        }
 
     def _plan(self, program: Program, inputs: Sequence[Any]) -> Plan:
-        return self._plans.get(program, lambda: compile_program(program, self.ranks))
+        patterns = self._patterns(program, inputs)
+        return self._plans.get(
+            (program, *patterns.values()), partial(self._sized, program, patterns)
+        )
+
+    def _sized(self, program: Program, patterns: dict[int, PatternType]) -> Plan:
+        form = Form(program, patterns, self.ranks)
+        plan = self._generic_plans.get(form.key, lambda: compile_program(*form.generalized()))
+        return plan.at(form.sizes)
 
     def run(self, program: Program, inputs: Sequence[Any], fetch: set[int]) -> list[Output]:
         plan = self._plan(program, inputs)
@@ -185,10 +226,11 @@ class GangBackend(Backend):
 
     def _parts(self, var: Var, given: Any) -> list[Any]:
         """Of one input, by rank."""
-        if isinstance(given, MatrixData):
-            assert given.prepared
-            given = given.prepared.token
-        if isinstance(given, Resident | Token):
+        if isinstance(given, PatternData):
+            return [
+                PatternKeys(given.stored.key, given.prepared.token.key if given.prepared else "")
+            ] * self.ranks
+        if isinstance(given, Resident | Entries):
             return [given.key] * self.ranks
         if not var.is_array:
             return [None if isinstance(given, Source | Sink) else given] * self.ranks
@@ -199,11 +241,18 @@ class GangBackend(Backend):
         return parts if var.split else parts * self.ranks
 
     def explain(self, program: Program, inputs: Sequence[Any]) -> list[Entry]:
-        prepared = {p: x.prepared for p, x in enumerate(inputs) if isinstance(x, MatrixData)}
-        matrices = {p: (matrix.halo, matrix.formats) for p, matrix in prepared.items() if matrix}
+        plan, findings = self._plan(program, inputs), {}
         hosts = {p for p, var in enumerate(program.inputs) if var.is_array and not var.layout}
-        report = Report(self._plan(program, inputs), self.ranks, self.transport != "comms")
-        return list(report.entries(matrices, hosts))
+        if plan.analyses:
+            pairs = zip(plan.inputs, inputs, strict=True)
+            keys = [
+                self._parts(v, x)[0] if isinstance(x, Resident | OfStored) else None
+                for v, x in pairs
+            ]
+            for via, *by_rank in zip(plan.analyses, *self.ask(describe, plan, *keys), strict=True):
+                sent, received, formats = zip(*by_rank, strict=True)
+                findings[via] = Findings(Split(sent), Split(received), formats)
+        return list(Report(plan, findings, self.transport != "comms").entries(hosts))
 
 
 def _configured_budget() -> int | None:
@@ -214,7 +263,3 @@ def _configured_budget() -> int | None:
     except (ValueError, TypeError, AttributeError):
         pass
     raise InputError(f'gpuflow.memory-limit must be a size such as "40 GiB", not {limit!r}')
-
-
-def _flip(splits: tuple[Split, Split], flipped: bool) -> tuple[Split, Split]:
-    return splits[::-1] if flipped else splits

@@ -15,7 +15,7 @@ from gpuflow_workers.contract.ops.calls import Call
 
 from ..compiler.resume import sliced
 from ..ir.program import Loop, Program
-from .data import Chunked, Held, MatrixData, Placement, Resident
+from .data import Chunked, Entries, Held, OfStored, PatternData, Resident
 
 MOST_STEPS = 8
 """From a source. It bounds the work of a recovery."""
@@ -109,20 +109,20 @@ def descend(
     if not program.equations and isinstance(same := inputs[0], Resident):
         array.origin, array.lineage = same.origin, same.lineage
         return
-    matrices = {
-        position: (weakref.ref(given), given.format)
+    views = {
+        position: (weakref.ref(given), getattr(given, "name", None))
         for position, given in enumerate(inputs)
-        if isinstance(given, MatrixData)
+        if isinstance(given, OfStored)
     }
-    parents = [given.stored if isinstance(given, MatrixData) else given for given in inputs]
-    array.lineage = lineage_of(array, partial(_computed, run, program, matrices), parents)
+    parents = [given.stored if isinstance(given, OfStored) else given for given in inputs]
+    array.lineage = lineage_of(array, partial(_computed, run, program, views), parents)
 
 
 def _computed(
-    run: Callable[..., Any], program: Program, matrices: dict[int, Any], *parents: Any
+    run: Callable[..., Any], program: Program, views: dict[int, Any], *parents: Any
 ) -> Any:
-    """A matrix that is still held need not be prepared a second time."""
+    """A pattern that is still held need not be partitioned a second time."""
     inputs = list(parents)
-    for position, (living, format) in matrices.items():
-        inputs[position] = living() or MatrixData(parents[position], Placement("none"), format)
+    for at, (living, name) in views.items():
+        inputs[at] = living() or (Entries(parents[at], name) if name else PatternData(parents[at]))
     return run(program, inputs, set())[0][0]

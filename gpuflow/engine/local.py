@@ -8,10 +8,10 @@ import numpy as np
 
 from gpuflow_workers.contract.errors import Aborted, Error
 from gpuflow_workers.contract.ir import Var
-from gpuflow_workers.devices.local import cpu_threads
-from gpuflow_workers.runtime.frame import unflatten
+from gpuflow_workers.contract.pieces import unflatten
 from gpuflow_workers.runtime.store import Job
 from gpuflow_workers.runtime.worker import Runtime
+from gpuflow_workers.support.settings import cpu_threads
 from gpuflow_workers.transports.gang import Gang
 from gpuflow_workers.transports.solo import SoloTransport
 
@@ -65,6 +65,9 @@ class LocalBackend(GangBackend):
         finally:
             inbox.publish(None)
 
+    def can_read(self, array: Any) -> bool:
+        return self._runtime.device.can_read(array)
+
     def take_in(self, given: Any) -> Resident | None:
         array = self.resident(given.shape, given.dtype)
         return array if self._runtime.take_in(array.key, given) else None
@@ -74,7 +77,8 @@ class LocalBackend(GangBackend):
         if not isinstance(array, Resident):
             return device.xp.array(array)
         var = Var(0, array.shape, array.dtype, array.layout)
-        copy = unflatten(self._runtime.arrays[array.key], var, 0).copy("K")
+        held = self._runtime.arrays[array.key]
+        copy = device.xp.array(unflatten(getattr(held, "nearest", held), var, 0))
         device.current_stream().synchronize()  # the original may be freed at once
         return copy
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from gpuflow_workers.contract.ir import Var
-from gpuflow_workers.runtime.frame import Piece
+from gpuflow_workers.contract.pieces import Piece
 
 
 def divided(whole: Any, var: Var, ranks: int) -> list[Any]:

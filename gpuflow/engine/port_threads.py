@@ -6,11 +6,11 @@ from contextlib import nullcontext
 from typing import Any
 
 from gpuflow_workers.contract.errors import WorkerLost
+from gpuflow_workers.contract.pieces import FeedEnded
 from gpuflow_workers.contract.plan import Plan
 from gpuflow_workers.devices.base import Device
-from gpuflow_workers.devices.local import is_cupy
 from gpuflow_workers.runtime.checkpoints import Saved
-from gpuflow_workers.runtime.ports import FeedEnded, carried
+from gpuflow_workers.support.arrays import is_cupy
 
 from .backend import Backend
 from .pieces import divided, joined
@@ -24,7 +24,9 @@ class PortThreads:
     def __init__(self, backend: Backend, plan: Plan, ports: Mapping[int, Any]) -> None:
         self._backend = backend
         self._ports = ports
-        self._variables = {port: carried(call) for port, call in plan.ports.items()}
+        self._variables = {
+            port: [*map(plan.sizes.var, call.carried)] for port, call in plan.ports.items()
+        }
         self._feeds = {port: end for port, end in ports.items() if isinstance(end, Feeding)}
         self._endings: dict[int, Exception] = {}
         """Why a feed gave no more. It matters only if the loop asks for more."""

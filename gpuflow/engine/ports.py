@@ -13,7 +13,7 @@ import numpy as np
 
 from gpuflow_workers.contract.errors import Error, InputError
 from gpuflow_workers.contract.host_calls import conformed
-from gpuflow_workers.devices.local import is_cupy
+from gpuflow_workers.support.arrays import is_cupy
 
 from ..closures import Closure, copied, inputs_of
 

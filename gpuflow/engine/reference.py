@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from gpuflow_workers.contract.ir import Partition
+from gpuflow_workers.contract.analyses import Partition
 from gpuflow_workers.contract.splits import Split
 from gpuflow_workers.runtime.store import Job, Rank, Store
 from gpuflow_workers.transports.gang import Gang
@@ -13,7 +13,7 @@ from ..ir.outline import Entry
 from ..ir.printer import outline
 from ..ir.program import Program
 from .backend import Backend, Output
-from .data import MatrixData, Resident
+from .data import Entries, PatternData, Resident
 from .ports import open_ports
 
 
@@ -30,9 +30,9 @@ class ReferenceBackend(Backend):
     def release(self, key: str) -> None:
         self._store.release(key)
 
-    def partition(self, matrix: MatrixData) -> Partition:
-        rows, columns = (Split((length,)) for length in matrix.stored.shape)
-        return Partition(rows, columns, None, Split((0,)), matrix.stored.entries.total)
+    def partition(self, pattern: PatternData) -> Partition:
+        stored = pattern.stored
+        return Partition(stored.rows, Split(stored.shape[1:]), stored.entries)
 
     def run(self, program: Program, inputs: Sequence[Any], fetch: set[int]) -> list[Output]:
         ports = open_ports(inputs)
@@ -41,9 +41,9 @@ class ReferenceBackend(Backend):
         return [(x, x.copy() if position in fetch else None) for position, x in enumerate(values)]
 
     def _on_host(self, given: Any) -> Any:
-        if isinstance(given, MatrixData):
-            return self._store.blocks[given.stored.key].rows()
-        return self._store.arrays[given.key] if isinstance(given, Resident) else given
+        if isinstance(given, PatternData):
+            return self._store.rows(given.stored.key)
+        return self._store.on_host(given.key) if isinstance(given, Resident | Entries) else given
 
     def explain(self, program: Program, inputs: Sequence[Any]) -> list[Entry]:
         return outline(program)

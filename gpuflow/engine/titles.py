@@ -22,7 +22,8 @@ _KINDS = {
     "store": "load",
     "take": "load",
     "generate": "load",
-    "smallest": "check-weights",
+    "copy_from_device": "load",
+    "describe": "prepare",
     "count_entries": "summary",
 }
 

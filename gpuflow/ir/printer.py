@@ -1,10 +1,10 @@
 """Programs as text, in index notation: `v3: float64[] = add_i multiply(v1[i], v2[i])`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from string import ascii_lowercase
 
-from gpuflow_workers.contract.ir import Const, Equation, Map, Product, Put, Reduce, Shift, Take, Var
-from gpuflow_workers.contract.ops.calls import Launch
+from gpuflow_workers.contract.ir import Equation, Var
+from gpuflow_workers.contract.sizes import Sizes
 
 from .outline import Entry, Kind
 from .program import Loop, Program
@@ -15,52 +15,46 @@ _LABELS = ascii_lowercase[8:]
 class Printer:
     """Names variables in order of appearance. By id, `aliases` has those that share a name."""
 
-    def __init__(self, aliases: Mapping[int, int] | None = None) -> None:
-        self._aliases = aliases or {}
+    def __init__(
+        self,
+        aliases: Mapping[int, int] | None = None,
+        inputs: Sequence[Var] = (),
+        sizes: Sizes | None = None,
+    ) -> None:
+        self._aliases, self._inputs, self._sizes = aliases or {}, inputs, sizes
         self._names: dict[int, str] = {}
 
     def name(self, var: Var) -> str:
-        stem = "A" if var.partition else "v" if var.is_array else "f"
+        stem = "A" if var.is_pattern else "v" if var.is_array else "f"
         return self._names.setdefault(
             self._aliases.get(var.id, var.id), f"{stem}{len(self._names)}"
         )
 
-    def names(self, variables: tuple[Var, ...]) -> str:
+    def names(self, variables: Sequence[Var]) -> str:
         return ", ".join(map(self.name, variables))
+
+    def input(self, position: int) -> str:
+        return self.name(self._inputs[position]) if self._inputs else f"input{position}"
+
+    def label(self, label: int) -> str:
+        return _LABELS[label]
+
+    def extent(self, number: int) -> int:
+        return self._sizes.extent(number) if self._sizes else number
 
     def typed(self, var: Var) -> str:
         """A star marks the axis that is split."""
         if var.dtype.kind == "O":
             return self.name(var)
-        axes = [f"{n}{'*' if var.split and a == var.axis else ''}" for a, n in enumerate(var.shape)]
-        return f"{self.name(var)}: {var.dtype}[{', '.join(axes)}]"
+        shape = self._sizes.var(var).shape if self._sizes else var.shape
+        axes = [f"{n}{'*' if var.split and a == var.axis else ''}" for a, n in enumerate(shape)]
+        return f"{self.name(var)}: {'pattern' if var.is_pattern else var.dtype}[{', '.join(axes)}]"
 
     def equation(self, equation: Equation) -> str:
-        return f"{', '.join(map(self.typed, equation.results))} = {self._right(equation)}"
+        results = ", ".join(map(self.typed, equation.results))
+        return f"{results} = {equation.op.text(self, equation)}"
 
-    def _right(self, equation: Equation) -> str:
-        args = equation.args
-        match equation.op:
-            case Const(value):
-                return str(value)
-            case Map(function):
-                return f"{function}({self._indexed(equation)})"
-            case Reduce(combine, function, _, over):
-                first = len(equation.result.shape)
-                labels = _LABELS[first : first + len(over)]
-                return f"{combine}_{labels} {function}({self._indexed(equation)})"
-            case Take(axis) | Put(axis):
-                return f"{type(equation.op).__name__.lower()}({self.names(args)}, axis={axis})"
-            case Product(parts):
-                pairs = zip(parts, args[1:], strict=True)
-                return " + ".join(f"{self.name(args[0])}.{p} @ {self.name(x)}" for p, x in pairs)
-            case Launch(_, function):
-                return f"launch {function.name}({self.names(args)})"
-            case Shift(by):
-                return f"shift({self.names(args)}, by={by})"
-        return f"{type(equation.op).__name__.lower()}({self.names(args)})"
-
-    def _indexed(self, equation: Equation) -> str:
+    def indexed(self, equation: Equation) -> str:
         operands = []
         for var, axes in zip(equation.args, equation.operand_axes(), strict=True):
             index = ", ".join("0" if label is None else _LABELS[label] for label in axes)

@@ -1,15 +1,14 @@
-"""A program is a list of equations. It adds three operations to those that workers run.
+"""A program is a list of equations. Its loops and checks are operations that no worker runs.
 
 Programs hold no values and compare by structure, so a program is the key of its plan.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
-from gpuflow_workers.contract.ir import Equation, Op, Var
-from gpuflow_workers.contract.ops.calls import Feed, Tap
-from gpuflow_workers.contract.splits import Split
+from gpuflow_workers.contract.ir import Axes, Axis, Equation, Kind, Op, Var
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,23 @@ class Program:
 
     @cached_property
     def _hash(self) -> int:
-        return hash((self.inputs, self.equations, self.outputs))
+        return hash((self.inputs, len(self.equations), self.equations[-4:], self.outputs))
+
+    @cached_property
+    def patterns(self) -> tuple[int, ...]:
+        """The positions of those among the inputs."""
+        return tuple(at for at, var in enumerate(self.inputs) if var.is_pattern)
+
+    @cached_property
+    def multiplied_patterns(self) -> tuple[int, ...]:
+        """Those of them that need a partition and a halo."""
+        used: set[Var] = set()
+        for equation in self.equations if self.patterns else ():
+            if isinstance(equation.op, Loop):
+                used.update(equation.args[at] for at in equation.op.body.multiplied_patterns)
+            else:
+                used.update(equation.op.multiplied(equation))
+        return tuple(at for at in self.patterns if self.inputs[at] in used)
 
     def walk(self) -> Iterator[Equation]:
         """Every equation, those of a loop's body before the loop."""
@@ -42,31 +57,67 @@ class Loop(Op):
     """Names for the scalars that follow the condition in the state, which tell of its progress."""
     path: tuple[int, ...] = ()
     """In a resumable program, the position of each loop around it, and then its own."""
+    hoisted: int = 0
+    """How many of the first captures the compiler has derived from the others."""
+    kind = Kind.LOOP
 
     @property
     def carried(self) -> int:
         return len(self.body.outputs)
+
+    @cached_property
+    def has_effect(self) -> bool:  # type: ignore[override]
+        return any(equation.op.has_effect for equation in self.body.equations)
+
+    def faults(self, equation: Equation) -> Iterator[str]:
+        is_placed = all(var.layout for var in equation.results)
+
+        def types(variables: tuple[Var, ...]) -> list[object]:
+            return [(var.shape, var.dtype, is_placed and var.layout) for var in variables]
+
+        state = types(equation.args[: self.carried])
+        if types(equation.args) != types(self.body.inputs):
+            yield "the arguments are not of the body's types"
+        if not state == types(self.body.outputs) == types(equation.results):
+            yield "the state changes its type"
+
+    def aligned(self, equation: Equation) -> Iterable[Sequence[Axis]]:
+        for outer in (self.body.outputs, equation.results, equation.args):
+            for inside, outside in zip(self.body.inputs, outer, strict=False):
+                for axis in range(len(inside.shape) if inside.is_array else 0):
+                    yield [(inside, axis), (outside, axis)]
+
+
+class CheckFailed(Exception):
+    def __init__(self, code: int) -> None:
+        self.code = code
 
 
 @dataclass(frozen=True)
 class Check(Op):
     """Of `(ok, value, code)`: gives `value`, and fails the run with `code` unless `ok`."""
 
+    is_placed = False
 
-@dataclass(frozen=True)
-class Resplit(Op):
-    """Its operand, with the first axis in this split."""
+    def operand_axes(self, equation: Equation) -> tuple[Axes, ...]:
+        return (), tuple(range(len(equation.result.shape))), ()
 
-    split: Split
-
-
-def has_effect(op: Op) -> bool:
-    """Whether it takes from a feed or fires a tap, so that it must run once, and in its turn."""
-    if isinstance(op, Loop):
-        return any(has_effect(equation.op) for equation in op.body.equations)
-    return isinstance(op, Feed | Tap)
+    def interpret(self, equation: Equation, args: list[Any]) -> Any:
+        if not args[0]:
+            raise CheckFailed(int(args[2]))
+        return args[1]
 
 
-class CheckFailed(Exception):
-    def __init__(self, code: int) -> None:
-        self.code = code
+def origins(program: Program) -> dict[int, int]:
+    """By id, the position of each input, also where a loop has captured it. Ids must be unique."""
+    found = {var.id: position for position, var in enumerate(program.inputs)}
+
+    def follow(level: Program) -> None:
+        for equation in level.equations:
+            if isinstance(op := equation.op, Loop):
+                pairs = list(zip(op.body.inputs, equation.args, strict=True))[op.carried :]
+                found.update({own.id: found[arg.id] for own, arg in pairs if arg.id in found})
+                follow(op.body)
+
+    follow(program)
+    return found

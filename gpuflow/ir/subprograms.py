@@ -1,6 +1,6 @@
 """A program as one operation of another, so that the graph need not hold or hash its equations."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
@@ -26,7 +26,7 @@ def inlined(program: Program) -> tuple[Program, tuple[Any, ...]]:
     constants: list[Any] = []
 
     def renumbered(var: Var) -> Var:
-        return replace(var, id=next(ids))
+        return Var(next(ids), var.shape, var.dtype)
 
     def write(level: Program, given: list[Var]) -> list[Var]:
         known = dict(zip(level.inputs, given, strict=True))

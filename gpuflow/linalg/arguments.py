@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpuflow_workers.contract.errors import InputError
-from gpuflow_workers.devices.local import is_cupy
+from gpuflow_workers.support.arrays import is_cupy
 
 from ..array.array import Array, as_value
 from ..array.hosts import is_lazy

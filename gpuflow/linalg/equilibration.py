@@ -6,7 +6,6 @@ gives back the symmetry of a matrix that has lost it to them. So it goes first w
 """
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ import numpy as np
 from ..array.creation import zeros
 from ..array.loops import loop
 from ..array.sync import persist
-from ..sparse.matrix import Matrix, as_sparse, diags, of_sparse
+from ..sparse.matrix import Matrix, diags
 from ..trace.tracing import deferred
 from .cg import conjugate_gradients
 from .magnitudes import inverse, spread
@@ -34,7 +33,7 @@ _NOISE = 1e-10
 
 def equilibrations(A: Matrix) -> Iterator[Factors]:
     """Each is better than the one before, and takes more work."""
-    magnitudes = _mapped(A, _magnitudes)
+    magnitudes = A.with_values(abs(A.data.astype(np.result_type(A.dtype, float))))
     ones = zeros(A.shape[0]) + 1
     best = nearby = _sinkhorn(magnitudes, (ones, ones))
     # Entries that are only rounding would pull the fit off symmetry, so the second leaves them out.
@@ -77,8 +76,9 @@ def _sinkhorn(magnitudes: Matrix, start: Factors) -> Factors:
 
 def _curtis_reid(magnitudes: Matrix, floor: float) -> Factors:
     """The factors that minimise the squares of the logarithms of the entries above `floor`."""
-    pattern = _mapped(magnitudes, partial(_pattern, floor))
-    logarithms = _mapped(magnitudes, partial(_logarithms, floor))
+    is_kept = magnitudes.data > floor
+    pattern = magnitudes.with_values(is_kept.astype(float))
+    logarithms = magnitudes.with_values(np.log(np.where(is_kept, magnitudes.data, 1)))
     transposed, of_rows, of_columns = pattern.T, logarithms.sum(1), logarithms.sum(0)
     with deferred():
         ones = zeros(pattern.shape[0]) + 1
@@ -94,19 +94,3 @@ def _curtis_reid(magnitudes: Matrix, floor: float) -> Factors:
             normal, b, lambda r: inverse(counts) * r, rounding, _MOST_ITERATIONS
         )
         return np.exp(-per_row * (of_rows + pattern @ columns)), np.exp(columns)
-
-
-def _mapped(A: Matrix, function: Any) -> Matrix:
-    return of_sparse(as_sparse(A).mapped(function))
-
-
-def _magnitudes(values: np.ndarray) -> np.ndarray:
-    return abs(values.astype(np.result_type(values.dtype, float)))
-
-
-def _pattern(floor: float, magnitudes: np.ndarray) -> np.ndarray:
-    return (magnitudes > floor).astype(float)
-
-
-def _logarithms(floor: float, magnitudes: np.ndarray) -> np.ndarray:
-    return np.log(np.where(magnitudes > floor, magnitudes, 1))

@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from gpuflow_workers.devices.local import is_cupy
+from gpuflow_workers.support.arrays import is_cupy
 from gpuflow_workers.support.lru import LRUCache
 
 from ..array.array import Array, as_array, as_value, hold
 from ..ir.subprograms import Subprogram
-from ..sparse.matrix import Matrix, stored_value
+from ..sparse.matrix import Matrix, as_plain, of_sparse
 from ..trace.tracing import current_trace, deferred
-from ..trace.values import Value, ancestry, apply, flatten, input_var, leaf, prepared_partition
+from ..trace.values import Value, ancestry, apply, flatten, input_var, leaf
 
 _KEPT_TRACES = 128
 _SETTINGS = type(None), int, float, complex, np.number, np.bool_
 
-_traced: LRUCache[Subprogram] = LRUCache(_KEPT_TRACES)
+_traced: LRUCache[tuple[Subprogram, list[bool]]] = LRUCache(_KEPT_TRACES)
 _tracing = Lock()
 
 
@@ -42,11 +42,13 @@ def traced_once(
         if current_trace() or not (_are_plain(args) and all(map(_is_vector, vectors.values()))):
             return function(*args, **vectors)
         given = [*args, *[x if x is None else as_array(x) for x in vectors.values()]]
-        key = function, *vectors, *map(_signature, given)  # it may wait to prepare a matrix
+        key = function, *vectors, *map(_signature, given)
         with _tracing:
-            op = _traced.get(key, lambda: _trace(function, given, list(vectors)))
+            op, firsts = _traced.get(key, lambda: _trace(function, given, list(vectors)))
         types = [(var.shape, var.dtype) for var in op.body.outputs]
-        return hold(apply(op, _values(given), types))
+        for value, goes_first in zip(values := _values(given), firsts, strict=True):
+            value.goes_first |= goes_first
+        return hold(apply(op, values, types))
 
 
 def _are_plain(args: Sequence[Any]) -> bool:
@@ -55,7 +57,7 @@ def _are_plain(args: Sequence[Any]) -> bool:
         case []:
             return True
         case [Matrix() as matrix]:
-            return stored_value(matrix) is not None
+            return as_plain(matrix) is not None
     return False
 
 
@@ -66,24 +68,25 @@ def _is_vector(x: Any) -> bool:
 def _signature(arg: Any) -> tuple[Any, ...]:
     if isinstance(arg, Array):
         return arg._value.shape, arg._value.dtype, arg._weak
-    if isinstance(arg, Matrix) and (value := stored_value(arg)):
-        return arg.dtype, value.shape, value.dtype, prepared_partition(value)
+    if isinstance(arg, Matrix) and (own := as_plain(arg)):
+        return arg.dtype, arg.shape, own.pattern.nnz, own.values.dtype, own.format
     return type(arg), _signature(arg._array) if isinstance(arg, OfOneArray) else arg
 
 
 def _values(args: Sequence[Any]) -> list[Value]:
-    return list(filter(None, map(_value, args)))
+    return [value for arg in args for value in _values_of(arg)]
 
 
-def _value(arg: Any) -> Value | None:
-    if isinstance(arg, Array):
-        return arg._value
-    if isinstance(arg, OfOneArray):
-        return arg._array._value
-    return stored_value(arg) if isinstance(arg, Matrix) else None
+def _values_of(arg: Any) -> list[Value]:
+    if isinstance(arg, Array | OfOneArray):
+        return [(arg if isinstance(arg, Array) else arg._array)._value]
+    own = as_plain(arg) if isinstance(arg, Matrix) else None
+    return [own.pattern.value, own.values._value] if own else []
 
 
 def _stand_in(arg: Any) -> Any:
+    if isinstance(arg, Matrix) and (own := as_plain(arg)):
+        return of_sparse(own.with_values(_stand_in(own.values)))
     if isinstance(arg, OfOneArray):
         return type(arg)(_stand_in(arg._array))
     return Array(leaf(None, arg.shape, arg.dtype), arg._weak) if isinstance(arg, Array) else arg
@@ -91,10 +94,10 @@ def _stand_in(arg: Any) -> Any:
 
 def _trace(
     function: Callable[..., Sequence[Any]], args: Sequence[Any], names: Sequence[str]
-) -> Subprogram:
+) -> tuple[Subprogram, list[bool]]:
     """Over stand-ins for the arrays, or operations would look through to what made those.
 
-    The last arguments go by `names`.
+    The last arguments go by `names`. It also says which of its inputs go first.
     """
     args = list(map(_stand_in, args))
     first = len(args) - len(names)
@@ -108,7 +111,8 @@ def _trace(
     inputs = {value: input_var(i, value) for i, value in enumerate([*given, *distinct.values()])}
     aliases = {value: inputs[distinct[kind]] for value, kind in kinds.items()}
     body = flatten(inputs, (value.node for value in used if value.node), outputs, aliases)
-    return Subprogram(body, tuple(value.data for value in distinct.values()))
+    op = Subprogram(body, tuple(value.data for value in distinct.values()))
+    return op, [value.goes_first for value in given]
 
 
 def _kind(constant: Value) -> Hashable:

@@ -10,16 +10,32 @@ import numpy as np
 from dask.utils import format_bytes, funcname
 
 from gpuflow_workers.contract.errors import Error
-from gpuflow_workers.contract.ir import Equation, Iota, Map, Product, Put, Reduce, Shift, Take, Var
-from gpuflow_workers.contract.ops.calls import Consume, Feed, Host, Launch, MapBlocks, Tap
+from gpuflow_workers.contract.ir import Equation, Var
+from gpuflow_workers.contract.ops.calls import Feed, Host, MapBlocks, Tap
+from gpuflow_workers.contract.ops.elementwise import Iota, Map
+from gpuflow_workers.contract.ops.gathers import Put, SegmentReduce, Take
+from gpuflow_workers.contract.ops.index_maps import Reindex
+from gpuflow_workers.contract.ops.products import Product, RowReduce
+from gpuflow_workers.contract.ops.reductions import Reduce
+from gpuflow_workers.language.operations import Consume, Launch
 
 from ..closures import Closure
-from ..engine.data import Chunked, MatrixData, Resident
+from ..engine.data import Chunked, Entries, PatternData, Resident
 from ..ir.program import Check, Loop, Program
 from ..trace.values import Value, ancestry, flatten
 
 MOST_OPERATIONS = 50_000
 _REDUCTIONS = {"add": "sum", "minimum": "min", "maximum": "max"}
+
+
+_NAMES = {
+    Iota: "arange",
+    Take: "index",
+    Put: "set",
+    Reindex: "slice",
+    SegmentReduce: "scatter",
+    RowReduce: "row sums",
+}
 
 
 @dataclass(eq=False)
@@ -67,10 +83,10 @@ class _Walk:
 
     def leaf(self, value: Value) -> Any:
         match data := value.data:
-            case MatrixData():
+            case PatternData():
                 entries = f"{data.stored.entries.total:,} entries"
                 return self.add(Box("resident", ["matrix"], [_typed(value), entries]))
-            case Resident():
+            case Resident() | Entries():
                 return self.add(Box("resident", ["resident"], [_sized(value)]))
             case Chunked():
                 return self.add(Box("sync", ["sync in from Dask"], [_sized(value)]))
@@ -154,9 +170,11 @@ def _name(equation: Equation) -> str:
             return "all" if combine == "minimum" else "any"
         case Reduce(combine, function):
             return _REDUCTIONS.get(combine, combine) if function == "copy" else "dot"
-        case Shift(by):
-            return f"shift by {by}"
-    return {Iota: "arange", Take: "index", Put: "set"}.get(type(op), type(op).__name__.lower())
+        case Reindex((rows, *_)) if (
+            rows.beyond != "never" and equation.args[0].shape == equation.result.shape
+        ):
+            return f"shift by {-rows.start}"
+    return _NAMES.get(type(op), type(op).__name__.lower())
 
 
 def _place(origin: str) -> str:

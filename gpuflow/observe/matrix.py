@@ -14,7 +14,7 @@ from gpuflow_workers.jobs.sparsity import Counts, count_entries
 
 from ..array.array import as_value
 from ..engine.backend import Backend
-from ..engine.data import MatrixData, Prepared
+from ..engine.data import PatternData, Prepared
 from ..engine.engine import Engine, backend_of
 from ..engine.summary_timeout import Unavailable, between_jobs
 from ..engine.titles import job
@@ -34,7 +34,7 @@ _MOST_SECONDS = 12
 class Part:
     """A stored matrix among the terms, as it lies on the ranks."""
 
-    data: MatrixData
+    data: PatternData
     splits: tuple[Split, Split]
     is_settled: bool
     prepared: Prepared | None = None
@@ -43,13 +43,13 @@ class Part:
     @property
     def entries(self) -> Sequence[int] | None:
         stored = self.data.stored
-        return stored.entries.sizes if self.splits[0] == stored.home else self.counted
+        return stored.entries.sizes if self.splits[0] == stored.rows else self.counted
 
 
 def matrix_html(matrix: "Matrix") -> str:
     terms = matrix._terms
-    engine = (terms[0].sparse.value if terms[0].sparse else as_value(terms[0].left)).engine
-    stored = dict.fromkeys(term.sparse.data for term in terms if term.sparse)
+    engine = (terms[0].sparse.pattern.value if terms[0].sparse else as_value(terms[0].left)).engine
+    stored = dict.fromkeys(term.sparse.pattern.data for term in terms if term.sparse)
     parts: list[Part] = []
     pictures, note = [], ""
     try:
@@ -71,7 +71,7 @@ def matrix_html(matrix: "Matrix") -> str:
     )
 
 
-def _backend_with(engine: Engine, stored: list[MatrixData]) -> Backend:
+def _backend_with(engine: Engine, stored: list[PatternData]) -> Backend:
     if engine.closed:
         raise Unavailable("its engine is closed")
     backend = backend_of(engine)
@@ -84,15 +84,14 @@ def _backend_with(engine: Engine, stored: list[MatrixData]) -> Backend:
     return backend
 
 
-def _part(backend: Backend, data: MatrixData) -> Part:
-    prepared, shared = data.prepared, data.placement
-    if prepared and prepared.token.holders == backend.holders:
+def _part(backend: Backend, data: PatternData) -> Part:
+    if prepared := data.prepared_for(backend.holders):
         return Part(data, (prepared.partition.rows, prepared.partition.columns), True, prepared)
-    if data.binding and shared.splits and shared.chosen_for in (None, backend.holders):
-        rows, columns = map(backend.fitted, shared.splits[:: -1 if data.flipped else 1])
+    if data.splits:
+        rows, columns = map(backend.fitted, data.splits)
         return Part(data, (rows, columns), True)
     columns = Split.even(data.stored.shape[1], backend.ranks)
-    return Part(data, (data.stored.home, columns), False)
+    return Part(data, (data.stored.rows, columns), False)
 
 
 def _pictures(
@@ -124,11 +123,11 @@ def _pictures(
     ]
 
 
-def _formula(terms: Sequence[Term], stored: list[MatrixData]) -> str:
+def _formula(terms: Sequence[Term], stored: list[PatternData]) -> str:
     """Empty for a plain stored matrix."""
 
     def factors(term: Term) -> str:
-        name = f"S{stored.index(term.sparse.data) + 1}" if term.sparse else ""
+        name = f"S{stored.index(term.sparse.pattern.data) + 1}" if term.sparse else ""
         left, right = ("" if x is None else "diags" for x in (term.left, term.right))
         scale = "" if term.scale is None else "scalar * "
         return scale + " @ ".join(filter(None, [left, name, right]))

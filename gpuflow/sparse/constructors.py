@@ -3,26 +3,26 @@
 import operator
 from collections.abc import Callable
 from functools import partial
-from threading import Event
 from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_array
 
-from gpuflow_workers.contract.canonical import unchecked
 from gpuflow_workers.contract.errors import InputError
 from gpuflow_workers.contract.ir import Shape
-from gpuflow_workers.jobs.prepare import check_rows
-from gpuflow_workers.sparse import formats
+from gpuflow_workers.contract.ops.products import checked_format
 
+from ..array.array import Array
 from ..array.hosts import is_lazy
 from ..engine.data import Stored
 from ..engine.engine import current_backend
-from ..split import MatrixSplit, of_rows
-from . import recipes
+from ..split import MatrixSplit
+from ..trace.values import engine_of
+from . import intake, recipes
 from .matrix import Matrix, as_sparse, of_sparse, reformatted
-from .patterns import Sparse, placed
+from .patterns import Pattern
 from .sources import canonical_csr, is_sparse
+from .valued import Sparse
 
 
 def csr(
@@ -35,7 +35,8 @@ def csr(
     """A matrix split by rows over the current engine's workers. `source` is not changed or kept.
 
     It is a SciPy or CuPy sparse matrix, a dense array, a file's path or URL, or
-    `(data, (row, col))` in any order. Duplicates are summed. The default split balances cost.
+    `(data, (row, col))` in any order. Duplicates are summed. `data` may be a `gf.Array`, also a
+    traced one, as when finite elements are assembled in a loop. The default split balances cost.
     A pair of splits is that of the rows and that of the vectors that it multiplies.
 
     These never pass through this process: a list of row blocks as Dask futures or delayed values,
@@ -55,12 +56,13 @@ def _from_source(source: Any, shape: Shape | None, split: MatrixSplit | None) ->
     if isinstance(source, Matrix):
         if shape not in (None, source.shape):
             raise InputError(f"the matrix's shape is {source.shape}, not {shape}")
-        return source if split is None else of_sparse(as_sparse(source).resplit(split))
+        return source if split is None else of_sparse(_resplit(as_sparse(source), split))
+    match source:
+        case tuple((data, (row, column))) if intake.stays_on_devices(data, row, column):
+            checks_now = not isinstance(data, Array)
+            return of_sparse(intake.assemble(data, row, column, shape, split, checks_now))
     if not _comes_in_parts(source):
-        reordered = Event()
-        matrix = adopt(canonical_csr(source, shape, on_reordering=reordered.set), split)
-        as_sparse(matrix).keeps_order = not reordered.is_set()
-        return matrix
+        return of_sparse(intake.taken_in(source, shape, split))
     from .dask_sources import store_lazy
 
     kept = _unshared(source) if current_backend().client else source
@@ -69,22 +71,15 @@ def _from_source(source: Any, shape: Shape | None, split: MatrixSplit | None) ->
     return matrix
 
 
+def _resplit(own: Sparse, split: MatrixSplit) -> Sparse:
+    engine_of([own.pattern.value])
+    pattern = Pattern(own.pattern.stored, split)
+    return Sparse(pattern, None if own.is_stored else own.values, own.format, own.keeps_order)
+
+
 def borrowed_csr(source: Any) -> Matrix:
     """`gf.csr` of a sparse matrix, with no copy: it must not change while the result is in use."""
-    return _checked_on_device(source) or adopt(canonical_csr(source, None, copy=False))
-
-
-def _checked_on_device(source: Any) -> Matrix | None:
-    """It comes prepared. With None, the host is left to check it, and to repair or refuse it."""
-    backend = current_backend()
-    if backend.client or backend.device == "reference" or (rows := unchecked(source)) is None:
-        return None
-    matrix = adopt(rows)
-    data = as_sparse(matrix).data
-    if not all(backend.ask_about(data.stored, check_rows)):
-        return None
-    backend.partition(data)
-    return matrix
+    return of_sparse(intake.borrowed(source))
 
 
 def csr_from_rows(
@@ -126,21 +121,14 @@ def adopt(matrix: csr_array, split: MatrixSplit | None = None) -> Matrix:
 def new_matrix(
     recipe: Callable[..., Stored], *source: Any, split: MatrixSplit | None = None, **once: Any
 ) -> Matrix:
-    """An explicit split was written for the present workers, so only the default takes on more."""
-    backend = current_backend()
-    if split is None:
-        backend.welcome()
-    else:
-        once["split"] = of_rows(split)
-    stored = backend.make(recipe, *source, **once)
-    return of_sparse(Sparse(placed(stored, split)))
+    return of_sparse(Sparse(intake.new_pattern(recipe, *source, split=split, **once)))
 
 
 def _formatter(format: str | None) -> Callable[[Matrix], Matrix]:
     """It refuses a format before any rows are read."""
     if format is None:
         return lambda matrix: matrix
-    return partial(reformatted, format=formats.checked(format, current_backend().device == "cpu"))
+    return partial(reformatted, format=checked_format(format, current_backend().device == "cpu"))
 
 
 def _checked_shape(shape: Any) -> Shape:

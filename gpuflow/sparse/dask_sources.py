@@ -12,20 +12,18 @@ from numpy.typing import DTypeLike
 from scipy import sparse
 
 from gpuflow_workers.contract.canonical import require_finite
+from gpuflow_workers.contract.csr import assembled, by_owner, from_triples
 from gpuflow_workers.contract.errors import InputError
 from gpuflow_workers.contract.ir import Shape
 from gpuflow_workers.contract.splits import Split, overlap
 from gpuflow_workers.jobs import matrices
-from gpuflow_workers.primitives.collectives import by_owner
-from gpuflow_workers.sparse.algebra import from_triples
-from gpuflow_workers.sparse.block import assembled
 
 from ..array.dask_arrays import dask_arrays
 from ..array.hosts import is_future, snapshot
 from ..engine.data import Stored
 from ..engine.engine import current_backend
 from ..split import Explicit
-from .recipes import home_split
+from .recipes import stored_split
 from .sources import canonical_csr, index_array
 
 Triples = tuple[np.ndarray, np.ndarray, np.ndarray]
@@ -64,13 +62,13 @@ def _store_blocks(blocks: Sequence[Any], shape: Shape | None, split: Explicit | 
     if shape not in (None, (given.total, widths[0])):
         raise InputError(f"the row blocks have shape {(given.total, widths[0])}, not {shape}")
 
-    home = home_split((given.total, widths[0]), split)
+    stored = stored_split((given.total, widths[0]), split)
     own = []
-    for run in home.runs():
+    for run in stored.runs():
         cuts = zip(checked, (overlap(rows, run) for rows in given.runs()), strict=True)
         pieces = [block[cut] for block, cut in cuts if cut.start < cut.stop]
         own.append((widths[0], dtype, *pieces))
-    return backend.store(matrices.take, home, widths[0], each=backend.for_ranks(_stacked, own))
+    return backend.store(matrices.take, stored, widths[0], each=backend.for_ranks(_stacked, own))
 
 
 def _checked_block(block: Any, number: int) -> sparse.csr_array:
@@ -116,13 +114,13 @@ def store_triples(
     dtype: DTypeLike | None = None,
 ) -> Stored:
     """Each chunk gives `(data, row, col)`. Duplicates are summed before the cast to `dtype`."""
-    backend, home = current_backend(), home_split(shape, split)
-    dealt = backend.persist(*(dask.delayed(_dealt)(chunk, home.sizes, shape) for chunk in chunks))
+    backend, stored = current_backend(), stored_split(shape, split)
+    dealt = backend.persist(*(dask.delayed(_dealt)(chunk, stored.sizes, shape) for chunk in chunks))
     own = [
         (run.start, (run.stop - run.start, shape[1]), dtype, *(pieces[rank] for pieces in dealt))
-        for rank, run in enumerate(home.runs())
+        for rank, run in enumerate(stored.runs())
     ]
-    return backend.store(matrices.take, home, shape[1], each=backend.for_ranks(_summed, own))
+    return backend.store(matrices.take, stored, shape[1], each=backend.for_ranks(_summed, own))
 
 
 def _dealt(triples: Triples, sizes: tuple[int, ...], shape: Shape) -> list[Triples]:

@@ -16,17 +16,17 @@ from gpuflow_workers.contract.splits import Split
 
 from ..array.array import Array, as_array, as_operand, as_value
 from ..array.promotion import Operand, result_type
-from ..array.sync import computed, known, sync_in
+from ..array.sync import known, sync_in
 from ..lines import user_line
-from ..trace.tracing import forbid_traced
-from ..trace.values import Value
-from .patterns import Sparse, stored_copy
+from ..trace.values import engine_of
+from .intake import taken_in
 from .sources import is_sparse
 from .terms import Term, merged
+from .valued import Sparse, finite
 
 
 class Matrix:
-    """An immutable sparse matrix, made by `gf.csr`. It is prepared once, at its first product.
+    """An immutable sparse matrix, made by `gf.csr`: a pattern on the devices, and its values.
 
     `a * A`, `A + B`, `A - B` and products with `gf.diags(v)` store nothing: their product with
     a vector is that of their terms.
@@ -40,7 +40,6 @@ class Matrix:
     ndim = 2
 
     def __init__(self, terms: Iterable[Term], shape: Shape, dtype: np.dtype) -> None:
-        # The largest term is prepared first, and so chooses the splits.
         self._terms = sorted(terms, key=lambda term: -term.entries)
         self._shape = shape
         self._dtype = dtype
@@ -56,11 +55,19 @@ class Matrix:
     @property
     def nnz(self) -> int:
         """As in SciPy, sums and products drop their zeros. A traced factor drops none."""
-        (first, *others) = self._terms
-        is_multiple = first.left is None and first.right is None
-        if first.sparse and not others and (is_multiple or is_traced(self)):
-            return first.entries
-        return self._sparse.stored.entries.total
+        return self._sparse.pattern.nnz
+
+    @property
+    def data(self) -> Array:
+        """The values of the entries, by row and then by column. They may be traced."""
+        values = self._sparse.values
+        return Array(as_value(values)) if self._sparse.is_stored else values.copy()
+
+    @property
+    def coords(self) -> tuple[Array, Array]:
+        """The row and the column of each item of `data`."""
+        rows, columns = (Array(as_value(x)) for x in self._sparse.pattern.coords)
+        return rows, columns
 
     @property
     def _stored(self) -> Sparse | None:
@@ -74,7 +81,7 @@ class Matrix:
 
     def _row_split(self) -> Split:
         """For `gf.split.Like`."""
-        return (self._terms[0].sparse or self._sparse).row_split()
+        return (self._terms[0].sparse or self._sparse).pattern.row_split()
 
     def __repr__(self) -> str:
         (first, *others) = self._terms
@@ -164,7 +171,6 @@ class Matrix:
             raise InputError(f"matrices of shapes {self.shape} and {other.shape} cannot be added")
         dtype = np.result_type(self.dtype, other.dtype)
         result = Matrix([*self._terms, *other._terms], self.shape, dtype)
-        share_splits(result)
         # True + True is True, which a sum of products would count twice.
         return of_sparse(result._sparse) if dtype.kind == "b" else result
 
@@ -179,7 +185,7 @@ class Matrix:
 
     @cached_property
     def T(self) -> "Matrix":
-        """The transpose. The workers store it as a matrix of its own."""
+        """The transpose. The workers make its pattern once, and its values follow lazily."""
         return Matrix([term.transposed() for term in self._terms], self.shape[::-1], self.dtype)
 
     @cached_property
@@ -202,20 +208,29 @@ class Matrix:
         sums = _total(term.sums(along, wide) for term in self._terms)
         return (sums.sum() if axis is None else sums).astype(dtype)
 
-    def with_values(self, values: Any) -> "Matrix":
-        """A matrix of this structure with other values. It shares this one's split and halo.
+    def astype(self, dtype: DTypeLike) -> "Matrix":
+        """The matrix with its values in another of gpuflow's dtypes."""
+        if dtype == self.dtype:
+            return self
+        values = self._sparse.values.astype(dtype)
+        is_safe = np.can_cast(self.dtype, values.dtype)
+        return of_sparse(self._sparse.with_values(values if is_safe else finite(values)))
 
-        `values` is a sparse matrix of the same structure, or a vector in the order of
-        `to_scipy().data`. If this matrix came from a source in another order, such as CSC, a host
-        vector is refused, since it may be in that order; `gf.sync_in(values)` says that it is not.
+    def with_values(self, values: Any) -> "Matrix":
+        """A matrix of this structure with other values, which may be traced. It shares the pattern.
+
+        `values` is a sparse matrix of the same structure, or a vector in the order of `data`. If
+        this matrix came from a source in another order, such as CSC, a host vector is refused,
+        since it may be in that order; `gf.sync_in(values)` says that it is not.
         """
         if isinstance(values, Matrix) or is_sparse(values):
             if values.shape != self.shape:
                 raise InputError(f"the matrix has shape {self.shape}, not {values.shape}")
-            other = values._sparse if isinstance(values, Matrix) else stored_copy(values)
-            return of_sparse(self._sparse.with_values_of(other))
+            other = values._sparse if isinstance(values, Matrix) else taken_in(values)
+            self._sparse.pattern.require_same(other.pattern)
+            return of_sparse(self._sparse.with_values(other.values))
         is_bare, values = not isinstance(values, Array), sync_in(values)
-        forbid_traced([as_value(values)])
+        engine_of([as_value(values), self._sparse.pattern.value])
         if values.shape != (self.nnz,):
             raise InputError(f"the matrix has {self.nnz:,} entries, but values has {values.shape}")
         if is_bare and not self._sparse.keeps_order and not _is_constant(values):
@@ -223,9 +238,14 @@ class Matrix:
                 f"{user_line()}: this matrix keeps its values by row and then by column, but its "
                 "source had another order, so a bare array of values is ambiguous. Give "
                 "with_values a sparse matrix, as in A.with_values(2 * S); or gf.sync_in(values), "
-                "if they are in the order of A.to_scipy().data"
+                "if they are in the order of A.data"
             )
-        return of_sparse(self._sparse.with_values(computed(values, self._sparse.stored.entries)))
+        if not is_bare:
+            return of_sparse(self._sparse.with_values(finite(Array(as_value(values)))))
+        result = self._sparse.with_values(values)
+        if not all(known(np.isfinite(values).all()) or ()):
+            result.stored()  # which says where
+        return of_sparse(result)
 
     def to_scipy(self) -> csr_array:
         """The whole matrix, in this process."""
@@ -242,34 +262,33 @@ def _total(arrays: Iterable[Array]) -> Array:
 
 
 def of_sparse(sparse: Sparse) -> Matrix:
-    return Matrix([Term(sparse)], sparse.stored.shape, sparse.stored.dtype)
+    return Matrix([Term(sparse)], sparse.pattern.shape, sparse.values.dtype)
 
 
 def as_sparse(matrix: Matrix) -> Sparse:
-    """The workers add up a matrix that has several terms or factors."""
+    """A matrix that has several terms or factors is added up."""
     return matrix._sparse
 
 
-def stored_value(matrix: Matrix) -> Value | None:
-    return matrix._stored.value if matrix._stored else None
+def as_plain(matrix: Matrix) -> Sparse | None:
+    """Unless it has several terms, or factors."""
+    return matrix._stored
 
 
 def is_traced(matrix: Matrix) -> bool:
     """Whether it depends on a loop's state."""
-    return any(as_value(x).trace for term in matrix._terms for x in term[1:] if x is not None)
+    return any(term.is_traced for term in matrix._terms)
 
 
 def reformatted(matrix: Matrix, format: str) -> Matrix:
     """Term by term, so that a sum stays lazy."""
-    terms = [t._replace(sparse=t.sparse and t.sparse.reformatted(format)) for t in matrix._terms]
+    terms = [
+        term._replace(sparse=Sparse(own.pattern, own.values, format, own.keeps_order))
+        if (own := term.sparse)
+        else term
+        for term in matrix._terms
+    ]
     return Matrix(terms, matrix.shape, matrix.dtype)
-
-
-def share_splits(*matrices: Matrix) -> None:
-    """For matrices of one shape, whose products will meet. Those with no splits yet take a side."""
-    parts = [term.sparse for matrix in matrices for term in matrix._terms if term.sparse]
-    for part in parts:
-        part.follow(next((other for other in parts if other.data.placement.splits), parts[0]))
 
 
 def diags(v: Any) -> Matrix:

@@ -11,7 +11,7 @@ from scipy import sparse
 from gpuflow_workers.contract.canonical import canonical
 from gpuflow_workers.contract.errors import InputError
 from gpuflow_workers.contract.ir import Shape
-from gpuflow_workers.devices.local import is_cupy
+from gpuflow_workers.support.arrays import is_cupy
 
 from ..array.hosts import snapshot
 

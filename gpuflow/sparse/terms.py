@@ -1,23 +1,18 @@
 """A matrix is a sum of terms, and stays one when scaled, added or multiplied by a diagonal."""
 
+import operator
 from collections.abc import Sequence
-from functools import partial
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpuflow_workers.contract.ir import Shape
-from gpuflow_workers.contract.splits import Split
 
 from ..array.array import Array, as_value
-from ..array.sync import computed
-from ..engine.engine import current_backend
-from ..trace import build
-from ..trace.tracing import forbid_traced
-from ..trace.values import engine_of
-from . import recipes
-from .patterns import Sparse, placed
-from .recipes import home_split
+from ..array.updates import segment_reduce
+from .patterns import Pattern, identity
+from .valued import Sparse, finite, picked
 
 
 class Term(NamedTuple):
@@ -37,7 +32,23 @@ class Term(NamedTuple):
 
     @property
     def entries(self) -> int:
-        return self.sparse.stored.entries.total if self.sparse else 0
+        return self.sparse.pattern.nnz if self.sparse else 0
+
+    @property
+    def is_traced(self) -> bool:
+        arrays = self.sparse and self.sparse.values, *self[1:]
+        return any(as_value(x).trace for x in arrays if x is not None)
+
+    def values(self, dtype: np.dtype) -> Array:
+        """With the factors multiplied in."""
+        if not self.sparse:
+            return product(self.scale, self.left.astype(dtype))
+        values, (rows, columns) = self.sparse.values.astype(dtype), self.sparse.pattern.coords
+        if self.right is not None:
+            values = values * picked(self.right, columns)
+        if self.left is None:
+            return product(values, self.scale)
+        return values * picked(product(self.scale, self.left.astype(dtype)), rows)
 
     def times(self, x: Array) -> Array:
         def rows(factor: Any) -> Any:
@@ -45,7 +56,7 @@ class Term(NamedTuple):
 
         x = product(rows(self.right), x)
         if self.sparse:
-            x = Array(build.product(self.sparse.value, as_value(x)))
+            x = self.sparse.times(x)
         return self._weighted(x, rows(self.left))
 
     def _weighted(self, x: Any, *vectors: Any) -> Array:
@@ -62,7 +73,9 @@ class Term(NamedTuple):
 
     def conjugated(self) -> "Term":
         factors = (None if x is None else x.conj() for x in self[1:])
-        return Term(self.sparse and self.sparse.conjugated(), *factors)
+        if (sparse := self.sparse) and sparse.values.dtype.kind == "c":
+            sparse = sparse.with_values(sparse.values.conj())
+        return Term(sparse, *factors)
 
     def scaled(self, scale: Any = None, left: Any = None, right: Any = None) -> "Term":
         if not self.sparse:
@@ -72,7 +85,7 @@ class Term(NamedTuple):
 
     def diagonal(self, length: int, dtype: np.dtype) -> Array:
         ends = [x if x is None or len(x) == length else x[:length] for x in (self.left, self.right)]
-        first: Any = Array(self.sparse.diagonal()) if self.sparse else ends.pop(0)
+        first: Any = self.sparse.diagonal() if self.sparse else ends.pop(0)
         return self._weighted(first.astype(dtype), *ends)
 
     def sums(self, axis: int, dtype: np.dtype) -> Array:
@@ -82,8 +95,7 @@ class Term(NamedTuple):
         if summed is not None:
             plain = Term(self.sparse if axis else self.sparse.transposed())
             return self._weighted(plain.times(summed.astype(dtype)), kept)
-        sums = self.sparse.row_sums(dtype) if axis else self.sparse.column_sums(dtype)
-        return self._weighted(Array(sums), kept)
+        return self._weighted(self.sparse.sums(axis, dtype), kept)
 
 
 def product(*factors: Any) -> Any:
@@ -96,22 +108,24 @@ def product(*factors: Any) -> Any:
 
 
 def merged(terms: Sequence[Term], shape: Shape, dtype: np.dtype) -> Sparse:
-    """The sum as one stored matrix. The workers compute it now."""
-    engine_of(term.sparse.value for term in terms if term.sparse)
-    forbid_traced(as_value(x) for term in terms for x in term[1:] if x is not None)
-    first = terms[0].sparse
-    home, columns = first.stored.home if first else home_split(shape), home_split(shape[::-1])
-
-    def factor(x: Any, split: Split) -> Any:
-        return None if x is None else computed(x.astype(dtype), split)
-
-    parents = []
-    for sparse, scale, left, right in terms:
-        left = product(scale, None if left is None else left.astype(dtype))
-        parents += [factor(left, home), sparse and sparse.stored, factor(right, columns)]
-    stored = current_backend().make(partial(recipes.combined, shape, dtype), *parents)
+    """The sum as one matrix. As in SciPy, it drops its zeros, unless it is traced or a multiple."""
+    by_pattern: dict[Pattern | None, Array] = {}
+    for term in terms:
+        key, values = term.sparse.pattern if term.sparse else None, term.values(dtype)
+        by_pattern[key] = by_pattern[key] + values if key in by_pattern else values
+    pattern, *others = (key or identity(shape[0]) for key in by_pattern)
+    values, *_ = parts = list(by_pattern.values())
+    if others:
+        pattern, places = pattern.union(others)
+        pairs = zip(map(as_value, parts), map(as_value, places), strict=True)
+        spread = [
+            Array(segment_reduce(*pair, pattern.nnz, "add")) for pair in pairs if pair[1].shape[0]
+        ]
+        values = reduce(operator.add, spread or [values])
+    first, *rest = terms
     keeps_order = all(term.sparse.keeps_order for term in terms if term.sparse)
-    result = Sparse(placed(stored, format=first.data.format if first else None), keeps_order)
-    if first:
-        result.follow(first)
-    return result
+    result = Sparse(pattern, values, first.sparse.format if first.sparse else None, keeps_order)
+    is_multiple = not rest and first.left is None and first.right is None
+    if is_multiple or any(term.is_traced for term in terms):
+        return result.with_values(finite(values))
+    return result.stored(drops_zeros=True)

@@ -2,16 +2,21 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from math import prod
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from gpuflow_workers.contract.errors import InputError
-from gpuflow_workers.contract.ir import Axes, Iota, Layout, Map, Op, Product, Reduce, Shape
+from gpuflow_workers.contract.ir import Axes, Layout, Op, Shape
+from gpuflow_workers.contract.ops.elementwise import Iota, Map
+from gpuflow_workers.contract.ops.index_maps import AxisMap, Reindex
+from gpuflow_workers.contract.ops.reductions import Reduce
+from gpuflow_workers.contract.ops.transfers import Resplit
 from gpuflow_workers.contract.splits import Split
 
-from ..ir.program import Check, Resplit
+from ..ir.program import Check
 from .evaluate import Raises
 from .tracing import current_condition, current_trace
 from .values import Value, apply, leaf
@@ -153,17 +158,53 @@ def matmul(a: Value, b: Value, limit: tuple[int, Value] | None = None) -> Value:
     return contract([(a, a_axes), (b, b_axes)], shape, b.shape[:1], limits)
 
 
-def product(matrix: Value, x: Value) -> Value:
-    dtype = np.result_type(matrix.dtype, x.dtype)
-    return node(Product(), [matrix, cast(x, dtype)], matrix.shape[:1] + x.shape[1:], dtype)
+def reindex(value: Value, maps: Sequence[AxisMap], shape: Shape) -> Value:
+    """A slice of a pending slice reads through it."""
+    made = value.node
+    if made and isinstance(made.op, Reindex) and all(map(_is_slice, (*maps, *made.op.maps))):
+        both = [
+            AxisMap(
+                ((outer.label, inner.step * outer.step),), inner.start + inner.step * outer.start
+            )
+            for inner in made.op.maps
+            for outer in [maps[inner.label]]
+        ]
+        if all(by.step >= -1 for by in both):
+            value, maps = made.args[0], both
+    return node(Reindex(tuple(maps)), [value], shape, value.dtype)
 
 
-def check(ok: Value, value: Value, error: BaseException) -> Value:
-    """It stays inside the loop that it is written in, so a loop of no steps checks nothing."""
-    ok = cast(ok, bool)
-    if ok.shape:
-        ok = reduce("minimum", ok, range(len(ok.shape)), keepdims=False)
-    if condition := current_condition():
+def _is_slice(by: AxisMap) -> bool:
+    return (len(by.steps), by.divisor, by.beyond) == (1, 1, "never")
+
+
+def reshape(value: Value, shape: Shape) -> Value:
+    """In C's order, by way of a vector."""
+    if value.shape == shape or not prod(shape):
+        return value if value.shape == shape else full(shape, 0, value.dtype)
+    if prod(shape) == 1:
+        return view(value, (None,) * len(value.shape), shape)
+    if len(value.shape) > 1:
+        maps = [
+            AxisMap(((0, 1),), 0, prod(value.shape[axis + 1 :]), "modulo" if axis else "never")
+            for axis in range(len(value.shape))
+        ]
+        return reshape(reindex(value, maps, (prod(shape),)), shape)
+    steps = tuple((axis, prod(shape[axis + 1 :])) for axis in range(len(shape)))
+    return reindex(value, [AxisMap(steps)], shape)
+
+
+def check(ok: Value, value: Value, error: BaseException, is_in_step: bool = True) -> Value:
+    """If `is_in_step`, it stays in the loop that it is written in: no steps then check nothing."""
+    ok = all_of(ok)
+    if is_in_step and (condition := current_condition()):
         ok = elementwise("greater_equal", [ok, condition], bool)
-    code = leaf(Raises(error), (), np.dtype(np.int32))
-    return apply(Check(), [ok, value, code], [(value.shape, value.dtype)], current_trace())[0]
+    code, within = leaf(Raises(error), (), np.dtype(np.int32)), is_in_step and current_trace()
+    return apply(Check(), [ok, value, code], [(value.shape, value.dtype)], within or None)[0]
+
+
+def all_of(value: Value) -> Value:
+    value = cast(value, bool)
+    return (
+        reduce("minimum", value, range(len(value.shape)), keepdims=False) if value.shape else value
+    )

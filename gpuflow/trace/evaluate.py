@@ -1,6 +1,6 @@
 """A sync point: runs the ancestors of some values, and turns those still held into leaves."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from copy import copy
@@ -19,7 +19,7 @@ from ..engine.data import Chunked, Resident
 from ..engine.engine import backend_of
 from ..engine.ports import Sink, Source
 from ..ir.outline import Entry
-from ..ir.program import CheckFailed, Program, has_effect
+from ..ir.program import CheckFailed, Program
 from ..ir.subprograms import inlined
 from .tracing import forbid_in_trace
 from .values import Node, Value, ancestry, engine_of, flatten, input_var, pending_results, structure
@@ -96,8 +96,7 @@ def _evaluate(
     fetch: bool,
 ) -> list[Any]:
     with backend.sync_order.take():
-        for results in _begin([*assertions, *wanted], is_future):
-            _run(backend, results, fetch=False)
+        _run_in_turn(backend, _earlier_runs(_begin([*assertions, *wanted], is_future)))
         if assertions:
             _run(backend, assertions, fetch=False)
         copied = bool(backend.client) and _checkpointed.get()
@@ -117,18 +116,48 @@ def _is_ready(value: Value, fetch: bool, copied: bool) -> bool:
     return bool(value.layout) and not copied
 
 
-def _begin(wanted: Sequence[Value], is_future: bool) -> list[list[Value]]:
-    """Readies the users' functions and feeds, and gives the results of the loops with effects.
-
-    Each loop that feeds or taps has a gang to itself, in order. So two can share an iterator, and a
-    later failure does not lose what one has done. It keeps every result that a pending array needs,
-    since it must not run again.
-    """
+def _begin(wanted: Sequence[Value], is_future: bool) -> dict[Value, None]:
+    """Readies the users' functions and feeds among the ancestors, which it returns."""
     ancestors = ancestry(wanted)
     for value in ancestors:
         if isinstance(value.data, (Closure, Sink, Source)):
             value.data.begin(is_future)
-    return [pending_results(node) for node in _nodes(ancestors) if has_effect(node.op)]
+    return ancestors
+
+
+def _earlier_runs(ancestors: Collection[Value]) -> list[list[Value]]:
+    """The ancestors that get runs of their own, in order.
+
+    Each loop that feeds or taps has one. So two can share an iterator, and a later failure does not
+    lose what one has done. It keeps every result that a pending array needs, since it must not run
+    again. Values that go first share a run, unless one is made from another.
+    """
+    firsts = {v: None for v in ancestors if v.goes_first and (v.node or (v.shape and not v.layout))}
+    if not firsts and not any(value.node and value.node.op.has_effect for value in ancestors):
+        return []
+    runs = [[value for value in firsts if not value.node]]
+    waiting, dependent = set(runs[0]), set()
+    for node in _nodes(ancestors):
+        if any(arg in waiting or arg.node in dependent for arg in node.args):
+            dependent.add(node)
+        results = pending_results(node)
+        if node.op.has_effect:
+            runs += results, []
+            waiting, dependent = set(), set()
+        elif results := [value for value in results if value in firsts]:
+            if node in dependent:
+                runs.append([])
+                waiting, dependent = set(), set()
+            runs[-1] += results
+            waiting.update(results)
+    return list(filter(None, runs))
+
+
+def _run_in_turn(backend: Backend, runs: list[list[Value]]) -> None:
+    """It lets go of each, whose memory may then be freed."""
+    runs.reverse()
+    while runs:
+        _run(backend, runs.pop(), fetch=False)
 
 
 def _nodes(values: Iterable[Value]) -> list[Node]:
@@ -156,6 +185,11 @@ def _run(backend: Backend, wanted: Sequence[Value], fetch: bool) -> dict[Value, 
 def describe(wanted: Sequence[Value]) -> list[Entry]:
     backend = ready_backend(wanted)
     with backend.sync_order.take():
+        runs = _earlier_runs(ancestry(wanted))
+        if not any(node.op.has_effect for run in runs for node in _nodes(run)):
+            for run in runs:
+                _begin(run, is_future=False)
+            _run_in_turn(backend, runs)
         (program, _, sent), inputs, _ = _program(backend, wanted)
         return backend.explain(program, _as_data(inputs) + sent)
 

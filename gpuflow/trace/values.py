@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuflow_workers.contract.csr import index_dtype
 from gpuflow_workers.contract.errors import Error
-from gpuflow_workers.contract.ir import Equation, Layout, Op, Partition, Shape, Var
+from gpuflow_workers.contract.ir import Equation, Layout, Op, Shape, Var
 
 from ..closures import Closure
-from ..engine.data import MatrixData, Resident
+from ..engine.data import Entries, Resident
 from ..engine.engine import Engine, backend_of, current_engine
 from ..ir.program import Program
 from ..lines import user_line
@@ -42,10 +43,14 @@ class Value:
     depth: int = 0
     holder: "weakref.ref[Any] | None" = None
     watch: "Watched | None" = None
+    goes_first: bool = False
+    """Whether to compute it before the program that reads it, for the workers to analyse."""
+    as_index: Any = None
+    """What indexing has made of it, kept so that its analysis is too."""
 
     @property
     def layout(self) -> Layout | None:
-        return self.data.layout if isinstance(self.data, Resident) else None
+        return self.data.layout if isinstance(self.data, (Resident, Entries)) else None
 
     @property
     def is_held(self) -> bool:
@@ -83,6 +88,13 @@ class Node:
 
 def leaf(data: Any, shape: Shape, dtype: np.dtype) -> Value:
     return Value(shape, dtype, current_engine(), data=data)
+
+
+def entries_of(pattern: Value, name: str) -> Value:
+    """The stored values of a pattern's entries, their "rows" or their "indices"."""
+    stored, (rows, columns) = pattern.data.stored, pattern.shape
+    dtype = {"rows": index_dtype(rows), "indices": index_dtype(columns)}.get(name, stored.dtype)
+    return Value((stored.entries.total,), dtype, pattern.engine, data=Entries(stored, name))
 
 
 def function_leaf(function: Callable[..., Any]) -> Value:
@@ -194,18 +206,9 @@ def structure(inputs: Sequence[Value], nodes: Iterable[Node], outputs: Sequence[
     for node in nodes:
         places[node] = len(places)
         equations.append((node.op, named(node.args), *node.types))
-    types = [
-        (value.shape, value.dtype, value.layout, prepared_partition(value)) for value in inputs
-    ]
+    types = [(value.shape, value.dtype, value.layout) for value in inputs]
     return tuple(types), tuple(equations), named(outputs)
 
 
 def input_var(position: int, value: Value, layout: Layout | None = None) -> Var:
-    return Var(position, value.shape, value.dtype, layout, prepared_partition(value))
-
-
-def prepared_partition(value: Value) -> Partition | None:
-    """A matrix's splits and halo. The workers choose them as they prepare it, the first time."""
-    if isinstance(value.data, MatrixData):
-        return backend_of(value.engine).partition(value.data)
-    return None
+    return Var(position, value.shape, value.dtype, layout)

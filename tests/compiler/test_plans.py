@@ -8,8 +8,8 @@ from scipy import sparse
 
 import gpuflow as gf
 from tests.conftest import on
-from tests.graph.test_row_wise import relax
 from tests.helpers import T, assert_same, explained, random_matrix
+from tests.test_row_wise import relax
 
 N = 5000
 

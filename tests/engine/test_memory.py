@@ -13,8 +13,8 @@ import pytest
 from distributed import Client
 
 import gpuflow as gf
+from gpuflow_workers.contract.csr import nbytes
 from gpuflow_workers.service import plugin
-from gpuflow_workers.sparse.block import nbytes
 from tests.conftest import LOOPBACK, on
 from tests.helpers import T, assert_same, random_matrix, total
 

@@ -15,9 +15,9 @@ from gpuflow_workers.devices import cpu
 from gpuflow_workers.devices.compilers import CUDACompiler
 from tests.compiler.test_random_graphs import RandomProgram
 from tests.conftest import GPU_FORMATS, on, threaded_cluster
-from tests.graph.test_row_wise import relax
 from tests.helpers import T, total
 from tests.steps import WANDERING, WEIGHTS, wander, wanderers
+from tests.test_row_wise import relax
 
 MET_BY_CAPABILITY = {"75": set(), "80": set(), "90": set(), "100": set()}
 

@@ -14,12 +14,12 @@ from distributed import Client, Future, futures_of
 from distributed.protocol import to_serialize
 from scipy.sparse import issparse
 
+from gpuflow_workers.contract.csr import nbytes
 from gpuflow_workers.contract.errors import Error, OutOfMemory, Unreachable, WorkerLost
 from gpuflow_workers.contract.host_calls import PickledFunction
 from gpuflow_workers.contract.ir import Var
 from gpuflow_workers.runtime.store import Job
 from gpuflow_workers.service import plugin
-from gpuflow_workers.sparse.block import nbytes
 
 from ...dashboard.jobs import SILENT_SECONDS, Title
 from ...dashboard.monitor import Monitor

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuflow_workers.contract.pieces import Piece
 from gpuflow_workers.contract.plan import Plan, loops_of
 from gpuflow_workers.runtime.checkpoints import Saved, Schedule
-from gpuflow_workers.runtime.frame import Piece
 from gpuflow_workers.support.host_memory import memory_limit
 
 from ...compiler.resume import Path, remainder
@@ -57,9 +57,8 @@ class Progress:
         )
         live = (var for loop in loops_of(plan.body) for var in (*loop.state, *loop.captured))
         own = {b for var in live if (b := plan.buffer_of[var.id]) >= len(plan.inputs)}
-        nbytes = sum(
-            plan.buffers[b].size * plan.buffers[b].dtype.itemsize for b in (*own, *unsourced)
-        )
+        kept = (plan.sizes.var(plan.buffers[buffer]) for buffer in (*own, *unsourced))
+        nbytes = sum(var.size * var.dtype.itemsize for var in kept)
         if nbytes < 2**20 or _COPIES * nbytes < memory_limit():
             return Schedule(interval, unsourced, self._reading)
         warn(f"gpuflow takes no checkpoints of this loop: the client cannot keep {nbytes:,} bytes")
@@ -93,7 +92,7 @@ class Progress:
                 return (
                     self.inputs[buffer]
                     if buffer < len(plan.inputs)
-                    else joined(pieces[buffer], var)
+                    else joined(pieces[buffer], plan.sizes.var(var))
                 )
 
             self.program, self.inputs = remainder(program, self.inputs, parts[0].path, saved)

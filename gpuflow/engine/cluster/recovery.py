@@ -15,20 +15,20 @@ from distributed.comm import CommClosedError
 
 from gpuflow_workers.contract.errors import OutOfMemory, Unreachable, WorkerLost
 from gpuflow_workers.contract.ir import Var
+from gpuflow_workers.contract.ops.transfers import Resplit
 from gpuflow_workers.contract.plan import Plan
 from gpuflow_workers.contract.splits import Dealt, Relabelled, Split
 from gpuflow_workers.runtime.store import Job
 from gpuflow_workers.support.lru import LRUCache
 from gpuflow_workers.support.settings import whole_number
 
-from ...compiler import compile_program
 from ...compiler.resume import resumable, retyped
 from ...ir.outline import Entry
-from ...ir.program import Loop, Program, Resplit, has_effect
+from ...ir.program import Loop, Program
 from ...lines import user_line, warn
 from ...split import GBlock, resolved
 from ..backend import H, Output, T, acting
-from ..data import MatrixData, Resident
+from ..data import Entries, Resident
 from ..gangs import KEPT_PLANS
 from ..lineage import descend, lineage_of, repeatable_parts
 from ..port_threads import PortThreads
@@ -56,6 +56,8 @@ class RecoveringBackend(ClusterBackend):
         super().__init__(client, device)
         self._former_sizes: set[int] = set()
         self._repeatable: LRUCache[list[Any]] = LRUCache(KEPT_PLANS)
+        self._current: LRUCache[Program] = LRUCache(KEPT_PLANS)
+        """Programs as they are for the present workers."""
         self._restorer: Restorer | None = None
         """That of the running attempt."""
         self._progress: Progress | None = None
@@ -137,7 +139,7 @@ class RecoveringBackend(ClusterBackend):
         if tuple(self.group.members) == self.holders:
             return False
         self._former_sizes.add(ranks)
-        self._plans = LRUCache(KEPT_PLANS)
+        self._plans, self._current = LRUCache(KEPT_PLANS), LRUCache(KEPT_PLANS)
         self._follow_group()
         return True
 
@@ -205,20 +207,20 @@ class RecoveringBackend(ClusterBackend):
             return Resplit(self.fitted(op.split)) if isinstance(op, Resplit) else op
 
         def build() -> Compiled:
-            current = retyped(program, variables, refit)
-            loops = [equation.op for equation in current.equations if isinstance(equation.op, Loop)]
-            if not (self._retries and loops) or any(map(has_effect, loops)):
-                return Compiled(compile_program(current, self.ranks), None)
-            current = resumable(current)
-            return Compiled(compile_program(current, self.ranks), current)
+            if not (self._retries and loops) or any(loop.has_effect for loop in loops):
+                return Compiled(self._sized(current, patterns), None)
+            return Compiled(self._sized(saved := resumable(current), patterns), saved)
 
-        return self._plans.get((program, variables), build)
+        current = self._current.get(
+            (program, variables), partial(retyped, program, variables, refit)
+        )
+        loops = [equation.op for equation in current.equations if isinstance(equation.op, Loop)]
+        patterns = self._patterns(current, inputs)
+        return self._plans.get((current, *patterns.values()), build)
 
     def _as_it_lies(self, var: Var, given: Any) -> Var:
-        if isinstance(given, MatrixData):
-            return replace(var, partition=self._prepared(given).partition)
-        layout = given.layout if isinstance(given, Resident) else None
-        return var if var.layout is layout else replace(var, layout=layout)
+        layout = given.layout if isinstance(given, Resident | Entries) else None
+        return var if var.layout == layout else replace(var, layout=layout)
 
     def run(self, program: Program, inputs: Sequence[Any], fetch: set[int]) -> list[Output]:
         progress, ports = Progress(program, inputs, self.remember), open_ports(inputs)

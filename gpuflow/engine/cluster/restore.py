@@ -9,7 +9,7 @@ from gpuflow_workers.contract.ir import Layout, Var
 from gpuflow_workers.contract.splits import Split
 from gpuflow_workers.jobs import moves
 
-from ..data import Held, MatrixData, Resident, Stored
+from ..data import Held, OfStored, Resident, Stored
 from ..lineage import Lineage, has_source, likeness
 from .backend import ClusterBackend, GangCancelled
 from .worker_group import named
@@ -56,7 +56,7 @@ class Restorer:
     def _missing(self, held: Held) -> list[str]:
         """The departed workers whose parts no other has."""
         holders, departed = held.token.holders, self._group.departed
-        split = held.home if isinstance(held, Stored) else getattr(held, "split", None)
+        split = held.rows if isinstance(held, Stored) else getattr(held, "split", None)
         if split:
             return [
                 who for who, n in zip(holders, split.sizes, strict=True) if n and who in departed
@@ -72,8 +72,8 @@ class Restorer:
         was = [before.index(who) if who in before else None for who in backend.holders]
         if isinstance(held, Stored):
             (rows, columns), job = held.shape, moves.move_rows
-            home = Split.even(rows, backend.ranks)
-            return backend.store(job, home, columns, held.key, columns, held.dtype, each=was)
+            even = Split.even(rows, backend.ranks)
+            return backend.store(job, even, columns, held.key, columns, held.dtype, each=was)
         assert isinstance(held, Resident) and held.layout
         split = held.split and Split.even(held.split.total, backend.ranks)
         moved = backend.resident(held.shape, held.dtype, Layout(held.layout.axis, split))
@@ -102,7 +102,7 @@ class Restorer:
 
 
 def _held(needs: Iterable[Any]) -> list[Held]:
-    values = (given.stored if isinstance(given, MatrixData) else given for given in needs)
+    values = (given.stored if isinstance(given, OfStored) else given for given in needs)
     return list(dict.fromkeys(value for value in values if isinstance(value, Held)))
 
 

@@ -12,7 +12,6 @@ from gpuflow_workers.contract.errors import InputError
 
 from ...array.creation import arange
 from ...array.sync import check, on_host
-from ...sparse.matrix import share_splits
 from ..arguments import finite, unit_scale
 from ..magnitudes import row_sizes
 from ..operators import as_square
@@ -46,8 +45,6 @@ class Pencil:
             raise InputError(f"Y of shape {Y.shape} does not fit beside X of shape {X.shape}")
         self.A = as_square(A, "A", self.n, blocks=True)
         self.B = None if B is None else as_square(B, "B", self.n, blocks=True)
-        if self.B and self.A._matrix and self.B._matrix:
-            share_splits(self.A._matrix, self.B._matrix)
         self.M = as_preconditioner(M, self.A, blocks=True)
 
         blank = np.zeros_like(X, X.dtype if Y is None else np.result_type(X.dtype, Y.dtype))

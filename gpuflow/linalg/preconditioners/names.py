@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 from gpuflow_workers.contract.errors import InputError
 
-from ...sparse.matrix import Matrix, is_traced, share_splits
+from ...sparse.matrix import Matrix, is_traced
 from ...trace.tracing import Trace, current_trace
 from ..operators import Operator, as_square
 from .block_jacobi import block_jacobi
@@ -32,8 +32,6 @@ def as_preconditioner(M: Any, A: Operator, blocks: bool = False) -> Operator | N
             raise InputError(f"M is {M!r}; by name there is: {', '.join(BY_NAME)}")
         M = _by_name(M, A)
     M = as_square(M, "M", A.shape[0], blocks)
-    if A._matrix and M._matrix:
-        share_splits(A._matrix, M._matrix)
     return M
 
 

@@ -1,99 +1,76 @@
 """What a plan's steps are called, and how many bytes they move, for those who watch."""
 
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 
-from ..contract.ir import Equation, Gather, Halo, Product, Put, Reduce, Shadow, Shift, Take, Var
-from ..contract.ops.calls import Consume, Feed, Host, MapBlocks, Tap
-from ..contract.plan import (
-    DeviceStep,
-    HostCall,
-    Kernel,
-    Merged,
-    Plan,
-    Transfer,
-    UserKernel,
-    segments_of,
-)
-
-HOST_STEPS = {
-    Feed: ("feed", "feed"),
-    Tap: ("tap", "tap"),
-    Host: ("host", "on_host"),
-    MapBlocks: ("host", "map_blocks"),
-    Consume: ("compute", "queue"),
-}
-"""What the time of each counts as, and its label."""
-_EXCHANGES = {Halo: "halo", Shadow: "halo", Gather: "all-gather"}
+from ..contract.ir import Var
+from ..contract.ops.products import RowProduct
+from ..contract.plan import DeviceStep, HostCall, Kernel, Merged, Plan, Transfer, segments_of
+from ..contract.sizes import Late, Sizes
 
 
 def label(step: DeviceStep | HostCall) -> str:
-    match step:
-        case HostCall(op):
-            return HOST_STEPS[type(op)][1]
-        case UserKernel(equation):
-            return equation.op.function.name
-        case Merged(members):
-            return f"{len(members)} merged"
-        case Transfer(equations):
-            words = [_EXCHANGES.get(type(equation.op), "redistribute") for equation in equations]
-        case Kernel(_, sweep):
-            words = list(filter(None, map(_word, sweep)))
-            if any(var.split for var in step.stored) and "product" not in words:
-                words.insert(0, "update")
+    if isinstance(step, HostCall):
+        return step.op.name
+    if isinstance(step, Merged):
+        return f"{len(step.members)} merged"
+    equations = step.sweep if isinstance(step, Kernel) else step.equations
+    words = [word for equation in equations if (word := equation.op.word(equation))]
+    if (
+        isinstance(step, Kernel)
+        and any(var.split for var in step.stored)
+        and "product" not in words
+    ):
+        words.insert(0, "update")
     return " + ".join(dict.fromkeys(words)) or "scalars"
 
 
-def _word(equation: Equation) -> str:
-    match equation.op:
-        case Product(parts):
-            return "pack" if parts == ("pack",) else "product"
-        case Shift():
-            return "shift"
-        case Reduce(_, function) if equation.crosses_rows:
-            return "reduce" if function == "copy" else "dot"
-    return ""
+def traffic(steps: Iterable[DeviceStep]) -> Late:
+    """The least that steps read and write of split arrays and matrices: each of them once."""
+    shares: Counter[Var] = Counter()
+    matrices = []
+    for step in steps:
+        for member in step.members if isinstance(step, Merged) else [step]:
+            if not isinstance(member, Transfer):
+                shares.update(_shares(member))
+                matrices += [e.op.via for e in member.equations if isinstance(e.op, RowProduct)]
+    arrays = _nbytes(shares)
+    return Late(lambda s: arrays.value(s) + sum(s.analysed[via].read_bytes for via in matrices))
 
 
-def traffic(step: DeviceStep, rank: int, part_bytes: Callable[[Var, str], int]) -> int:
-    """The least that a step reads and writes of split arrays and matrices: each of them once.
-
-    Of a traced number of columns it counts half of the most, which is their mean in a basis.
-    """
-    if isinstance(step, Transfer):
-        return 0
-    if isinstance(step, Merged):
-        return sum(traffic(member, rank, part_bytes) for member in step.members)
-    shares = dict.fromkeys(step.reads, 0.0) | dict.fromkeys(step.writes, 1.0)
-    read, matrices = set(step.reads), 0
+def _shares(step: DeviceStep) -> dict[Var, float]:
+    shares = dict.fromkeys(step.reads + step.writes, 0.0)
+    read = set(step.reads)
     for equation in step.equations:
-        op = equation.op
-        for var in read.intersection(equation.args):
-            shares[var] = max(shares[var], _share(equation, var))
-        if isinstance(op, Put) and op.axis != equation.result.axis:
-            shares[equation.result] = 1 / max(1, equation.result.shape[op.axis])
-        if isinstance(op, Product):
-            matrices += sum(part_bytes(equation.args[0], part) for part in op.parts)
-    return matrices + int(sum(v.nbytes(rank) * share for v, share in shares.items() if v.split))
+        for var in (*read.intersection(equation.args), *shares.keys() & equation.results):
+            shares[var] = max(shares[var], equation.op.share(equation, var))
+    return shares
 
 
-def _share(equation: Equation, var: Var) -> float:
-    op, is_first = equation.op, var == equation.args[0]
-    if isinstance(op, Put) and is_first:
-        return 0
-    if isinstance(op, Take) and is_first and op.axis != var.axis:
-        return equation.result.size / max(1, var.size)
-    return 0.5 if isinstance(op, Reduce) and op.limits and var.width > 1 else 1
+def _nbytes(shares: "dict[Var, float] | Counter[Var]") -> Late:
+    """Arrays of one type are counted together, since this is worked out for each new size."""
+    types: dict[object, Var] = {}
+    totals: dict[Var, float] = defaultdict(float)
+    for var, share in shares.items():
+        if var.split:
+            totals[types.setdefault((var.shape, var.layout), var)] += share * var.dtype.itemsize
+    return Late(lambda sizes: int(sum(sizes.count(var) * n for var, n in totals.items())))
 
 
-def most_rows(plan: Plan, rank: int) -> int:
-    return max((var.split.sizes[rank] for var in plan.buffers if var.split), default=0)
+def most_rows(plan: Plan) -> Late:
+    splits = {var.split for var in plan.buffers if var.split}
+    return Late(lambda sizes: max(map(sizes.rows, splits), default=0))
 
 
-def halo_bytes(plan: Plan, rank: int) -> int:
+def halo_bytes(plan: Plan) -> Late:
     """What a rank receives in the segment in which that is most, as a rule an iteration."""
+    each = []
+    for segment in segments_of(plan.body):
+        equations = (e for placed in segment.steps for e in placed.step.equations)
+        if halos := {e.result: 1.0 for e in equations if e.op.word(e) == "halo"}:
+            each.append(_nbytes(halos))
 
-    def received(step: DeviceStep) -> int:
-        return sum(e.result.nbytes(rank) for e in step.equations if isinstance(e.op, Halo | Shadow))
+    def most(sizes: Sizes) -> int:
+        return max(map(sizes, each), default=0)
 
-    each = (sum(received(p.step) for p in segment.steps) for segment in segments_of(plan.body))
-    return max(each, default=0)
+    return Late(most)

@@ -1,22 +1,19 @@
 """Writes one launch of a plan's kernel for one rank, over some or all of its rows."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from functools import partial, reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..contract.ir import Equation, Finish, Pick, Var
+from ..contract.ir import Equation, Var
 from ..contract.plan import Kernel
-from ..contract.splits import Split
-from ..devices.base import Device
-from ..sparse.formats.base import Format, Operand
+from ..contract.rules import ROW
+from ..sparse.formats.base import Kernels, Operand
+from .context import EmitContext
 from .costs import label
-from .ctext import scalars
 from .ctext.source import ENDED, Buffer, Grid, Routine, Source
-from .reductions import RowReduction, finish_scalar
-from .statements import ROW, Statements
+from .reductions import RowReduction
+from .statements import Statements
 from .tall import Tiles, each_member, sum_along_rows
 
 _WIDE_BYTES = 64
@@ -25,36 +22,22 @@ _LIGHT_BYTES = 48
 """Of a row's results. So few leave a thread with registers to spare."""
 
 
-@dataclass(frozen=True)
-class EmitContext:
-    """What the emitter must know of the rank."""
-
-    device: Device
-    rank: int
-    buffer_of: Mapping[int, int]
-    format_of: Callable[[Var, str], Format]
-    interior_of: Callable[[Var], range]
-    scratch: Callable[[int], Buffer]
-    """Adds a buffer of so many bytes. One of a scalar's size starts as zero."""
-    table: Callable[[Split, Pick | None], Buffer]
-    """The buffer of a route's table, or of its ids."""
-
-    def blocks_for(self, split: Split) -> int:
-        return self.device.blocks_for(split.sizes[self.rank])
+Factors = list[tuple[Kernels, Operand]]
 
 
 class Sweep(NamedTuple):
-    """So many `rows` from the rank's first, not counting those `skipped`."""
+    """So many `rows` from the rank's first, not counting those `skipped`. The numbers are late."""
 
-    rows: int
-    skipped: range
-    blocks: int
-    factors: Mapping[int, list[tuple[Format, Operand]]]
+    rows: Any
+    skipped: tuple[Any, Any] | None
+    """Where they start, and how many they are."""
+    blocks: Any
+    factors: Mapping[int, Factors]
     """By the id of each product, the parts that these rows need."""
     partials: Mapping[int, Buffer]
     """By the id of each reduction; and see `RowReduction`."""
-    slots: int
-    taken: int = 0
+    slots: Any
+    taken: Any = None
     is_last: bool = True
 
 
@@ -79,11 +62,11 @@ def _needs_registers(kernel: Kernel) -> bool:
 
 
 class _Emitter:
-    def __init__(self, kernel: Kernel, around: EmitContext) -> None:
+    def __init__(self, kernel: Kernel, context: EmitContext) -> None:
         self._kernel = kernel
-        self._around = around
+        self._context = context
         self._source = Source()
-        self._statements = Statements(self._source, around.rank, around.buffer_of, around.table)
+        self._statements = Statements(self._source, context)
         self._reductions: dict[int, RowReduction] = {}
 
     def routine(self, sweep: Sweep | None) -> Routine:
@@ -92,7 +75,7 @@ class _Emitter:
         # The head writes nothing, so the guard's load can be in flight with the head's own.
         source.write(f"const int ended = {ENDED};")
         for equation in kernel.head:
-            self._assign(equation)
+            self._statements.assign(equation)
         source.write("if (ended) return;")
         if sweep:
             self._sweep(sweep)
@@ -101,30 +84,20 @@ class _Emitter:
             self._tail()
         return source.finish(self._blocks(sweep), _grid(kernel, sweep), label(kernel))
 
-    def _blocks(self, sweep: Sweep | None) -> int:
+    def _blocks(self, sweep: Sweep | None) -> Any:
         """A GPU with room for one more, which has no rows, runs the tail beside the sweep."""
         if not sweep:
             return 1
         is_apart = bool(self._kernel.tail) and not self._reductions
-        return sweep.blocks + (is_apart and not self._around.device.is_host)
+        return sweep.blocks + int(is_apart and not self._context.device.is_host)
 
     def _choose_one_block(self) -> None:
         source = self._source
         if self._kernel.tail_waits:
-            ticket = source.pointer(np.dtype("uint32"), self._around.scratch(4), "ticket")
+            ticket = source.pointer(np.dtype("uint32"), self._context.scratch(4), "ticket")
             source.write(f"if (!LAST_BLOCK({ticket})) return;")
         else:
             source.write("if (!ONE_BLOCK) return;")
-
-    def _assign(self, equation: Equation) -> None:
-        statements, op = self._statements, equation.op
-        if not isinstance(op, Finish):
-            statements.assign(equation)
-            return
-        (partials,) = equation.args
-        count = self._source.integer(self._around.blocks_for(op.split))
-        pointer = statements.pointer(partials)
-        finish_scalar(statements, equation.result, op.combine, partials.dtype, pointer, count)
 
     def _read_by(self, equations: Iterable[Equation]) -> list[Var]:
         outside = {var.id for var in self._kernel.reads}
@@ -158,11 +131,11 @@ class _Emitter:
                     reduction.pad(sweep.blocks)
 
     def _groups(self, sweep: Sweep) -> None:
-        source, whole = self._source, sweep.is_last and not sweep.taken
+        source, whole = self._source, sweep.skipped is None
         count = source.integer(sweep.rows, self._kernel.split if whole else None)
         with source.scope(f"EACH_GROUP({'first' if whole else 'counted'}, {count})"):
-            if not whole:
-                start, length = map(source.integer, (sweep.skipped.start, len(sweep.skipped)))
+            if sweep.skipped:
+                start, length = map(source.integer, sweep.skipped)
                 source.write(f"MOVE_GROUP(first, counted, counted < {start} ? 0 : {length})")
             for product, factors in sweep.factors.items():
                 self._statements.products[product] = self._start_product(factors)
@@ -185,7 +158,7 @@ class _Emitter:
             if var.split and var.id in statements.registers:
                 statements.store(var, var in kernel.uncached)
 
-    def _start_product(self, factors: list[tuple[Format, Operand]]) -> Callable[[], str]:
+    def _start_product(self, factors: Factors) -> Callable[[], str]:
         """Does what a group of rows shares, and returns what writes one row."""
         source = self._source
         groups = [f.write_group(source, x, "first", "GROUP_STOP(first)") for f, x in factors]
@@ -195,7 +168,7 @@ class _Emitter:
                 f"{group}[member]" if group else f"{format_.write_row(source, x, ROW)}[c]"
                 for group, (format_, x) in zip(groups, factors, strict=True)
             ]
-            return reduce(partial(scalars.call, source, "add", factors[0][1].dtype), terms)
+            return f"{factors[0][1].adder(source)}({', '.join(terms)})" if terms[1:] else terms[0]
 
         return write_row
 
@@ -206,7 +179,7 @@ class _Emitter:
             reduction.finish()
         for equation in kernel.tail:
             if equation.in_registers:
-                self._assign(equation)
+                self._statements.assign(equation)
             else:
                 source.write("BARRIER();")
                 statements.assign(equation)

@@ -4,15 +4,21 @@ A format's own stages come first. Then the whole fused kernel runs over the inte
 need no halo, and once more over the rest. No value is stored or read twice for it.
 """
 
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from ..contract.ir import Equation, Product, Var
+from ..contract.ir import Equation, Var
+from ..contract.ops.products import RowProduct
 from ..contract.plan import Kernel, Transfer
-from ..sparse.formats.base import Format, Operand
+from ..contract.sizes import Late, Sizes, late, rows_in
+from ..sparse.formats.base import Operand
+from .context import EmitContext
 from .ctext.source import Buffer, LibraryCall, Routine
-from .emitter import EmitContext, Sweep, emit
+from .ctext.stand_ins import LateArray
+from .emitter import Factors, Sweep, emit
 
 _MOST_PARTIALS = 1 << 22
+_UNREAD = Buffer(-1), 0
 _SMALLEST_INTERIOR = 1024
 """Fewer rows take less time than one more launch."""
 
@@ -23,59 +29,101 @@ class Launches(NamedTuple):
     late: list[Routine | LibraryCall]
 
 
-def launches(kernel: Kernel, beside: Transfer | None, around: EmitContext) -> Launches:
+class _Product(NamedTuple):
+    op: RowProduct
+    factors: Factors
+    inner: Factors | None
+    """Those that rows with no halo need, unless all rows must wait for it."""
+    halo: Var | None
+
+
+def launches(kernel: Kernel, beside: Transfer | None, context: EmitContext) -> Launches:
     if not kernel.split:
-        return Launches([], [emit(kernel, None, around)])
-    early: list[Routine | LibraryCall] = []
-    late: list[Routine | LibraryCall] = []
-    products = [equation for equation in kernel.sweep if isinstance(equation.op, Product)]
-    factors: dict[int, list[tuple[Format, Operand]]] = {e.result.id: [] for e in products}
-    for equation in products:
-        matrix, *operands = equation.args
-        for part, x in zip(equation.op.parts, operands, strict=True):
-            format_ = around.format_of(matrix, part)
-            stages, operand = format_.stages(_operand(x, around), around.scratch)
-            (early if beside and x not in beside.writes else late).extend(stages)
-            factors[equation.result.id].append((format_, operand))
-
-    rows = kernel.split.sizes[around.rank]
-    interior = _interior(kernel, products, beside, around) if beside else range(0)
+        return Launches([], [emit(kernel, None, context)])
+    stages = Launches([], [])
+    products = {
+        equation.result.id: _product(equation.op, equation, beside, stages, context)
+        for equation in kernel.sweep
+        if isinstance(equation.op, RowProduct)
+    }
     crossing = [equation for equation in kernel.sweep if equation.crosses_rows]
-    most_blocks = max(1, _MOST_PARTIALS // max([1, *(e.result.size for e in crossing)]))
-    taken = min(around.device.blocks_for(len(interior)), most_blocks) if interior else 0
-    blocks = min(around.device.blocks_for(rows - len(interior)), most_blocks)
-    partials = {e.result.id: _partials(e, taken + blocks, around) for e in crossing}
 
-    rest = Sweep(rows - len(interior), interior, blocks, factors, partials, taken + blocks, taken)
-    if interior:
+    def blocks_for(rows: int, *results: int) -> int:
+        return min(context.device.blocks_for(rows), max(1, _MOST_PARTIALS // max([1, *results])))
+
+    def sweep(rows: Any, skipped: Any, factors: dict[int, Any]) -> Sweep:
+        blocks = late(blocks_for, rows, *(equation.result.size for equation in crossing))
+        return Sweep(rows, skipped, blocks, factors, {}, blocks)
+
+    rows, factors = rows_in(kernel.split), {at: p.factors for at, p in products.items()}
+    sweeps = [sweep(rows, None, factors)]
+    if beside and (interior := _interior(kernel, list(products.values()), beside, context)):
         assert not any(equation.result.per_block for equation in crossing)
-        inner = {product: parts[:1] for product, parts in factors.items()}
-        first = Sweep(len(interior), range(interior.start), taken, inner, partials, rest.slots)
-        early.append(emit(kernel, first._replace(is_last=False), around))
-    late.append(emit(kernel, rest, around))
-    return Launches(early, late)
+        start, length = interior
+        first = sweep(length, (0, start), {at: p.inner for at, p in products.items()})
+        rest = sweep(rows - length, interior, factors)._replace(taken=first.blocks)
+        sweeps = [s._replace(slots=first.blocks + rest.blocks) for s in (first, rest)]
+    partials = {e.result.id: _partials(e, sweeps[0].slots, context) for e in crossing}
+    for each in sweeps:
+        is_last = each is sweeps[-1]
+        routine = emit(kernel, each._replace(partials=partials, is_last=is_last), context)
+        stages[is_last].append(routine)
+    return stages
 
 
-def _operand(x: Var, around: EmitContext) -> Operand:
-    assert x.split
-    return Operand(Buffer(around.buffer_of[x.id]), x.dtype, x.split.sizes[around.rank], x.width)
+def _product(
+    op: RowProduct,
+    equation: Equation,
+    beside: Transfer | None,
+    stages: Launches,
+    context: EmitContext,
+) -> _Product:
+    """It adds the formats' own kernels to `stages`."""
+    (values, x, halo), parts, result = op.operands(equation), context.parts(op.via), equation.result
+
+    def operand(var: Var | None) -> Operand:
+        buffer, rows = (context.buffer(var), rows_in(var.split)) if var and var.split else _UNREAD
+        return Operand(buffer, result.dtype, rows, result.width, op.semiring)
+
+    def factor(part: str, operand: Operand, *reads: Var | None) -> Any:
+        own, operand = parts[part].stages(operand, context.scratch)
+        stages[not beside or not set(reads).isdisjoint(beside.writes)].extend(own)
+        return parts[part], operand
+
+    if "rows" not in parts:
+        inner = [factor("inner", operand(x), x)]
+        return _Product(
+            op, inner + ([factor("outer", operand(halo), halo)] if halo else []), inner, halo
+        )
+    own = replace(
+        operand(x), values=LateArray(values.dtype, context.buffer(values)) if values else None
+    )
+    whole = [factor("rows", replace(own, halo=operand(halo) if halo else None), values, x, halo)]
+    if not parts["rows"].is_staged:
+        return _Product(op, whole, [(parts["rows"], own)], halo)
+    return _Product(op, whole, None if halo else whole, halo)
 
 
 def _interior(
-    kernel: Kernel, products: list[Equation], beside: Transfer, around: EmitContext
-) -> range:
-    """Empty if the kernel needs more of the transfer than halos."""
-    with_halo = [equation for equation in products if equation.needs_halo]
+    kernel: Kernel, products: list[_Product], beside: Transfer, context: EmitContext
+) -> tuple[Any, Any] | None:
+    """Its start and length. There is none if the kernel needs more of the transfer than halos."""
+    vias = [product.op.via for product in products if product.halo]
     arriving = set(kernel.reads) & set(beside.writes)
-    if not arriving <= {equation.args[2] for equation in with_halo}:
-        return range(0)
-    runs = [around.interior_of(equation.args[0]) for equation in with_halo]
-    common = range(max(run.start for run in runs), min(run.stop for run in runs))
-    return common if len(common) >= _SMALLEST_INTERIOR else range(0)
+    if not arriving <= {p.halo for p in products} or not all(p.inner for p in products):
+        return None
+
+    def common(sizes: Sizes) -> range:
+        runs = [sizes.analysed[via].interior for via in vias]
+        return range(max(run.start for run in runs), min(run.stop for run in runs))
+
+    if not context.decide(Late(lambda sizes: len(common(sizes)) >= _SMALLEST_INTERIOR)):
+        return None
+    return Late(lambda sizes: common(sizes).start), Late(lambda sizes: len(common(sizes)))
 
 
-def _partials(equation: Equation, slots: int, around: EmitContext) -> Buffer:
+def _partials(equation: Equation, slots: Any, context: EmitContext) -> Buffer:
     result = equation.result
     if result.per_block:
-        return Buffer(around.buffer_of[result.id])
-    return around.scratch(slots * result.size * equation.accumulator.itemsize)
+        return context.buffer(result)
+    return context.scratch(slots * result.size * equation.accumulator.itemsize)

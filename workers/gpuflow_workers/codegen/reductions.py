@@ -3,12 +3,14 @@
 The order is fixed by the number of blocks, so the result is the same on every run.
 """
 
-import numpy as np
+from math import prod
+from typing import Any
 
-from ..contract.ir import Equation, Var
+from ..contract.ir import Equation
+from ..contract.rules import ROW
 from .ctext import scalars
 from .ctext.source import Buffer, c_type
-from .statements import ROW, Statements
+from .statements import Statements, reduction_of
 
 
 class RowReduction:
@@ -23,8 +25,8 @@ class RowReduction:
         equation: Equation,
         cells: int,
         partials: Buffer,
-        slots: int,
-        taken: int,
+        slots: Any,
+        taken: Any,
     ) -> None:
         self._statements = statements
         self._source = source = statements.source
@@ -32,11 +34,11 @@ class RowReduction:
         self._shape = list(equation.result.shape)
         self._dtype = equation.accumulator
         self._type = c_type(self._dtype)
-        self._combine = scalars.function(source, equation.op.combine, self._dtype)
-        self._neutral = scalars.neutral(source, equation.op.combine, self._dtype)
+        self._combine = scalars.function(source, reduction_of(equation).combine, self._dtype)
+        self._neutral = scalars.neutral(source, reduction_of(equation).combine, self._dtype)
         self._partials = source.pointer(self._dtype, partials, "partials")
         self._slots = source.integer(slots, "slots")
-        self._taken = source.integer(taken, "taken") if taken else "0"
+        self._taken = "0" if taken is None else source.integer(taken, "taken")
         self._totals = source.name("totals")
         self._cells = cells
         self._each_cell = f"EACH_CELL(a, {cells}, {cells})"
@@ -64,8 +66,9 @@ class RowReduction:
         totals, element, wanted = self._totals, "a", "1"
         if at:
             wanted, element = self._within_limits(at), at[0]
-            if len(at) > 1:
-                element = f"({at[0]} + {at[1]} * {self._source.extent(self._shape[0])})"
+            for axis in range(1, len(at)):
+                stride = self._source.extent(prod(self._shape[:axis]))
+                element = f"({element} + {at[axis]} * {stride})"
         if self._cells:
             self._source.write(f"""
                 for (int a = 0; GROUP > 1 && a < {self._cells}; a++) for (int m = 1; m < GROUP; m++)
@@ -82,7 +85,7 @@ class RowReduction:
     def _slot(self, element: str, block: str) -> str:
         return f"{self._partials}[{element} * {self._slots} + {block}]"
 
-    def pad(self, count: int) -> None:
+    def pad(self, count: Any) -> None:
         """A later launch reads `count` results, but the device may hold fewer blocks at once."""
         stop = self._source.integer(count)
         self._source.write(f"""
@@ -92,10 +95,11 @@ class RowReduction:
 
     def finish(self) -> None:
         """Combines the blocks' results: a scalar by the whole block, an element by a warp."""
-        source, result, combine = self._source, self._equation.result, self._equation.op.combine
+        source, result = self._source, self._equation.result
+        combine = reduction_of(self._equation).combine
         count = f"{self._taken} + blocks"
         if not result.shape:
-            finish_scalar(self._statements, result, combine, self._dtype, self._partials, count)
+            self._statements.finish_scalar(result, combine, self._dtype, self._partials, count)
             return
         value, size = scalars.cast(source, "total", self._dtype, result.dtype), result.size
         each = f"for (int e = THREAD / LANES; e < {source.extent(size)}; e += THREADS / LANES)"
@@ -114,23 +118,3 @@ class RowReduction:
                 if (THREAD % LANES == 0) {self._statements.pointer(result)}[e] = {value};
             """)
         source.write("BARRIER();")
-
-
-def finish_scalar(
-    statements: Statements, result: Var, combine: str, dtype: np.dtype, partials: str, count: str
-) -> None:
-    """Leaves the result in a register of every thread of the block."""
-    source = statements.source
-    function, neutral = (
-        scalars.function(source, combine, dtype),
-        scalars.neutral(source, combine, dtype),
-    )
-    statements.declare(result)
-    with source.scope():
-        source.write(f"""
-            {c_type(dtype)} total = {neutral};
-            _Pragma("unroll 2") for (int b = THREAD; b < {count}; b += THREADS)
-              total = {function}(total, READ_FRESH({partials} + b));
-            BLOCK_REDUCE({c_type(dtype)}, total, {function}, {neutral});
-            {statements.element(result, [])} = {scalars.cast(source, "total", dtype, result.dtype)};
-        """)

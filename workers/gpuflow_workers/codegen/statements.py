@@ -1,46 +1,32 @@
-"""Writes one equation as C, given where its operands live."""
+"""Writes one equation as C, given where its operands live. `rules.Writer` is its interface."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from math import prod
+from typing import Any
 
 import numpy as np
 
-from ..contract.ir import (
-    REGISTER_WIDTH,
-    Axes,
-    Const,
-    Equation,
-    Iota,
-    Map,
-    Pick,
-    Product,
-    Put,
-    Reduce,
-    Shift,
-    Take,
-    Var,
-)
+from ..contract.analyses import Analysis, RowIds
+from ..contract.ir import REGISTER_WIDTH, Axes, Equation, Var
+from ..contract.ops.reductions import Reduce
+from ..contract.rules import ROW, Index
+from ..contract.sizes import first_row_in, late, rows_in
 from ..contract.splits import Split
+from .context import EmitContext
 from .ctext import scalars
-from .ctext.source import Buffer, Source, c_type
+from .ctext.source import Source, c_type
 from .ctext.tiles import each_column, each_tile
 
-ROW = "row"
-Index = dict[int, str]
-"""The C expression of each label. The split label's is `ROW`, counted from the rank's first."""
+
+def reduction_of(equation: Equation) -> Reduce:
+    assert isinstance(equation.op, Reduce)
+    return equation.op
 
 
 class Statements:
-    def __init__(
-        self,
-        source: Source,
-        rank: int,
-        buffer_of: Mapping[int, int],
-        table: Callable[[Split, Pick | None], Buffer],
-    ) -> None:
+    def __init__(self, source: Source, context: EmitContext) -> None:
         self.source = source
-        self.rank = rank
         self.registers: dict[int, str] = {}
         self.split = Split(())
         """That of the sweep."""
@@ -48,16 +34,39 @@ class Statements:
         """By result, what writes a sparse product's row, and returns its value in `tile + c`."""
         self.sums: dict[int, str] = {}
         """By result, the array of a reduction that has been done for a whole group of rows."""
-        self._table = table
-        self._buffer_of = buffer_of
+        self._context = context
 
     def pointer(self, var: Var) -> str:
-        return self.source.pointer(var.dtype, Buffer(self._buffer_of[var.id]))
+        return self.source.pointer(var.dtype, self._context.buffer(var))
+
+    def table(self, via: Analysis, name: str) -> str:
+        table = self._context.table(via, name)
+        return self.source.pointer(table.dtype, table.address, key=(via, name))
+
+    def number(self, value: Any, key: Hashable = None) -> str:
+        return self.source.integer(value, key)
+
+    def let(self, value: str) -> str:
+        self.source.write(f"int64 {(name := self.source.name('at'))} = {value};")
+        return name
+
+    def statement(self, text: str) -> None:
+        self.source.write(text)
+
+    def call(self, function: str, dtype: np.dtype, *operands: str) -> str:
+        return scalars.call(self.source, function, dtype, *operands)
+
+    def cast(self, value: str, old: np.dtype, new: np.dtype) -> str:
+        return scalars.cast(self.source, value, old, new)
+
+    def constant(self, number: int, dtype: np.dtype) -> str:
+        return scalars.constant(self.source, str(number), dtype)
 
     def declare(self, var: Var) -> None:
-        name = self.registers[var.id] = self.source.name("v")
-        width = f"[{var.width}]" if len(var.shape) > 1 else ""
-        self.source.write(f"{c_type(var.dtype)} {name}{width};")
+        if var.id not in self.registers:
+            name = self.registers[var.id] = self.source.name("v")
+            width = f"[{var.width}]" if len(var.shape) > 1 else ""
+            self.source.write(f"{c_type(var.dtype)} {name}{width};")
 
     def load(self, var: Var, once: bool = False) -> None:
         """Reads a scalar, or this row of a vector, into a register."""
@@ -76,13 +85,12 @@ class Statements:
                 f"WRITE_ONCE(&{target}, {value});" if once else f"{target} = {value};"
             )
 
-    def element(self, var: Var, at: list[str]) -> str:
-        if var.id not in self.registers:
+    def element(self, var: Var, at: Sequence[str]) -> str:
+        if var.id not in self.registers or (var.split and at[var.axis] != ROW):
             return self.in_memory(var, at)
-        column = f"[{at[1 - var.axis]}]" if len(var.shape) > 1 else ""
-        return self.registers[var.id] + column
+        return self.registers[var.id] + f"[{_in_row(var, at)}]" * (len(var.shape) > 1)
 
-    def in_memory(self, var: Var, at: list[str]) -> str:
+    def in_memory(self, var: Var, at: Sequence[str]) -> str:
         terms: list[str] = []
         strides: list[str] = []
         for axis in sorted(range(len(at)), key=lambda axis: axis != var.axis):
@@ -94,7 +102,7 @@ class Statements:
 
     def length(self, var: Var, axis: int) -> str:
         if var.split and axis == var.axis:
-            return self.source.integer(var.split.sizes[self.rank], var.split)
+            return self.source.integer(rows_in(var.split), var.split)
         return self.source.extent(var.shape[axis])
 
     def id_of(self, position: str) -> str:
@@ -102,10 +110,8 @@ class Statements:
         if position != ROW:
             return position
         if self.split.order:
-            return (
-                f"{self.source.pointer(np.dtype(np.int64), self._table(self.split, None))}[{ROW}]"
-            )
-        return f"({self.source.integer(self.split.bounds[self.rank], 'first row')} + {ROW})"
+            return f"{self.table(RowIds(self.split), 'ids')}[{ROW}]"
+        return f"({self.source.integer(first_row_in(self.split), ('first', self.split))} + {ROW})"
 
     @contextmanager
     def loops(self, extents: tuple[int, ...], index: Index) -> Iterator[None]:
@@ -139,25 +145,21 @@ class Statements:
 
     def assign(self, equation: Equation) -> None:
         """Computes a scalar in every thread, a thread's own row, or a block's replicated array."""
-        result = equation.result
         if equation.in_registers:
-            self.declare(result)
-        if isinstance(equation.op, Product):
-            self._product(result)
-            return
-        bound = {equation.rows.label: ROW} if equation.rows else {}
-        each = self.loops if equation.rows or not result.shape else self.shared_loop
-        index = dict(bound)
-        with self._unless_in_place(equation), each(result.shape, index):
-            self._set(result, index, self._value(equation, index))
-        if isinstance(equation.op, Put):
-            if not equation.rows:
-                self.source.write("BARRIER();")
-            index = {**bound, equation.op.axis: self._position(equation, {})}
-            with each(result.shape, index):
-                self._set(result, index, self._operands(equation, index)[2])
+            self.declare(equation.result)
+        equation.op.write(self, equation)
 
-    def _product(self, result: Var) -> None:
+    def fill(
+        self, equation: Equation, value: Callable[[Index], str], at: Index | None = None
+    ) -> None:
+        result = equation.result
+        index = {**({equation.rows.label: ROW} if equation.rows else {}), **(at or {})}
+        each = self.loops if equation.rows or not result.shape else self.shared_loop
+        with nullcontext() if at else self._unless_in_place(equation), each(result.shape, index):
+            self._set(result, index, value(index))
+
+    def product(self, equation: Equation) -> None:
+        result = equation.result
         with each_tile(self.source, result.width):
             value = self.products[result.id]()
             with self.source.scope(each_column(self.source, result.width)):
@@ -180,68 +182,51 @@ class Statements:
     def operand(self, var: Var, axes: Axes, index: Index, unlabelled: str = "0") -> str:
         return self.element(var, [unlabelled if a is None else index[a] for a in axes])
 
-    def _operands(self, equation: Equation, index: Index) -> list[str]:
+    def operands(self, equation: Equation, index: Index) -> list[str]:
         pairs = zip(equation.args, equation.operand_axes(), strict=True)
         return [self.operand(var, axes, index) for var, axes in pairs]
 
-    def _position(self, equation: Equation, index: Index) -> str:
-        """The index of a `Take` or `Put`. A bad one is reported by a check, but must not crash."""
-        position = self.operand(equation.args[1], equation.operand_axes()[1], index)
-        return f"CLAMP({position}, {self.length(equation.args[0], equation.op.axis)} - 1)"
+    def reduced(self, equation: Equation, index: Index) -> str:
+        source, result, wide = self.source, equation.result, equation.accumulator
+        if result.id in self.sums:
+            return self.cast(self.sum_at(result, index), wide, result.dtype)
+        total, neutral = (
+            source.name("total"),
+            scalars.neutral(source, reduction_of(equation).combine, wide),
+        )
+        source.write(f"{c_type(wide)} {total} = {neutral};")
+        self.accumulate(equation, dict(index), total)
+        return self.cast(total, wide, result.dtype)
 
-    def _value(self, equation: Equation, index: Index) -> str:
-        source, args, dtype = self.source, equation.args, equation.result.dtype
-        match equation.op:
-            case Const(number):
-                return scalars.constant(source, str(number), dtype)
-            case Iota():
-                return self.id_of(index[0])
-            case Map("copy") | Put():
-                value = self.operand(args[0], equation.operand_axes()[0], index)
-                return scalars.cast(source, value, args[0].dtype, dtype)
-            case Map("where"):
-                return "{} ? {} : {}".format(*self._operands(equation, index))
-            case Map(name):
-                return scalars.call(source, name, args[0].dtype, *self._operands(equation, index))
-            case Take():
-                axes = equation.operand_axes()[0]
-                return self.operand(args[0], axes, index, self._position(equation, index))
-            case Shift(by):
-                return self._shifted(equation, by, [index[a] for a in range(len(args[0].shape))])
-            case Pick(split) as pick:
-                table = source.pointer(np.dtype(np.int32), self._table(split, pick))
-                at = {**index, args[0].axis: f"{table}[{ROW}]"}
-                return self.in_memory(args[0], [at[axis] for axis in range(len(at))])
-            case Reduce() if equation.result.id in self.sums:
-                total = self.sum_at(equation.result, index)
-                return scalars.cast(source, total, equation.accumulator, dtype)
-            case Reduce(combine):
-                total, wide = source.name("total"), equation.accumulator
-                source.write(f"{c_type(wide)} {total} = {scalars.neutral(source, combine, wide)};")
-                self.accumulate(equation, dict(index), total)
-                return scalars.cast(source, total, wide, dtype)
-        raise AssertionError(f"a kernel cannot run {equation.op}")
+    def finished(self, equation: Equation, combine: str, split: Split) -> None:
+        (partials,) = equation.args
+        count = self.source.integer(late(self._context.device.blocks_for, rows_in(split)))
+        self.finish_scalar(equation.result, combine, partials.dtype, self.pointer(partials), count)
 
-    def _shifted(self, equation: Equation, by: int, at: list[str]) -> str:
-        source, (x, *shadow), (row, *rest) = self.source, equation.args, at
-        length, old = self.length(x, 0), source.name("old")
-        first = row if x.split else self.id_of(row)
-        source.write(f"const int64 {old} = {first} - {source.integer(by)};")
-        outside = f"{old} < 0" if by > 0 else f"{old} >= {length}"
-        if not shadow:
-            wrapped = f"({outside} ? {old} {'+' if by > 0 else '-'} {length} : {old})"
-            return self.in_memory(x, [wrapped, *rest])
-        in_shadow = row if by > 0 else f"({row} - {length} + {self.length(shadow[0], 0)})"
-        beyond, own = self.in_memory(shadow[0], [in_shadow, *rest]), self.in_memory(x, [old, *rest])
-        return f"{outside} ? {beyond} : {own}"
+    def finish_scalar(
+        self, result: Var, combine: str, dtype: np.dtype, partials: str, count: str
+    ) -> None:
+        """Combines the blocks' results, and leaves that in a register of every thread."""
+        source = self.source
+        function = scalars.function(source, combine, dtype)
+        neutral = scalars.neutral(source, combine, dtype)
+        self.declare(result)
+        with source.scope():
+            source.write(f"""
+                {c_type(dtype)} total = {neutral};
+                _Pragma("unroll 2") for (int b = THREAD; b < {count}; b += THREADS)
+                  total = {function}(total, READ_FRESH({partials} + b));
+                BLOCK_REDUCE({c_type(dtype)}, total, {function}, {neutral});
+                {self.element(result, [])} = {self.cast("total", dtype, result.dtype)};
+            """)
 
     def sum_at(self, result: Var, index: Index) -> str:
-        column = index[1 - result.axis] if len(result.shape) > 1 else 0
-        return f"{self.sums[result.id]}[{column}][member]"
+        cell = _in_row(result, [index[axis] for axis in range(len(result.shape))])
+        return f"{self.sums[result.id]}[{cell}][member]"
 
     def stop(self, equation: Equation, label: int) -> str:
         """Where a label of a reduction ends."""
-        op, extent = equation.op, self.source.extent(equation.extents[label])
+        op, extent = reduction_of(equation), self.source.extent(equation.extents[label])
         if label not in op.limits:
             return extent
         limit = self.element(equation.args[len(op.axes) + op.limits.index(label)], [])
@@ -251,7 +236,7 @@ class Statements:
         """Folds into `total` the terms of a reduction over the labels that `index` lacks."""
         with ExitStack() as stack:
             # Not unrolled under a test: GCC takes minutes to vectorise a chain of those.
-            for label in equation.op.limits:
+            for label in equation.op.limited:
                 stop, i = self.stop(equation, label), index.get(label)
                 opening = f"if ({i} < {stop})"
                 if i is None:
@@ -265,7 +250,7 @@ class Statements:
         self, equation: Equation, index: Index, total: str, loaded: Mapping[str, str] = {}
     ) -> None:
         """`loaded` has the names of elements that are in registers already."""
-        source, op, wide = self.source, equation.op, equation.accumulator
+        source, op, wide = self.source, reduction_of(equation), equation.accumulator
         terms = []
         for var, axes in zip(equation.args, op.axes, strict=False):
             element = self.operand(var, axes, index)
@@ -274,3 +259,13 @@ class Statements:
             terms[0] = scalars.call(source, "conjugate", wide, terms[0])
         name = op.combine if op.function == "copy" else "fma"
         source.write(f"{total} = {scalars.call(source, name, wide, *terms, total)};")
+
+
+def _in_row(var: Var, at: Sequence[str]) -> str:
+    """Where an element lies among those of its row."""
+    terms, stride = [], 1
+    for axis, extent in enumerate(var.shape):
+        if axis != var.axis:
+            terms.append(at[axis] if stride == 1 else f"{at[axis]} * {stride}")
+            stride *= extent
+    return " + ".join(terms) or "0"

@@ -8,11 +8,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from math import prod
 
-from ..contract.ir import REGISTER_WIDTH, Equation, Reduce
+from ..contract.ir import REGISTER_WIDTH, Equation
+from ..contract.ops.reductions import Reduce
+from ..contract.rules import ROW, Index
 from .ctext import scalars
 from .ctext.source import c_type
 from .reductions import RowReduction
-from .statements import ROW, Index, Statements
+from .statements import Statements, reduction_of
 
 _TILE_BYTES = 256
 """Of accumulators: half of a thread's registers, in a `Grid.ROOMY` kernel."""
@@ -54,7 +56,7 @@ def _stream(
     """Loads the tall array of a product with a vector, past the cache, which keeps the vectors."""
     if len(equation.extents) != 2:
         return
-    for var, axes in zip(equation.args, equation.op.axes, strict=False):
+    for var, axes in zip(equation.args, reduction_of(equation).axes, strict=False):
         if var.split and var.width > REGISTER_WIDTH:
             element = statements.operand(var, axes, index)
             if element not in names:
@@ -78,7 +80,10 @@ def _is_long_sum(equation: Equation) -> bool:
 
 def _started(statements: Statements, equation: Equation) -> str:
     source, wide, width = statements.source, equation.accumulator, equation.result.width
-    name, neutral = source.name("sums"), scalars.neutral(source, equation.op.combine, wide)
+    name, neutral = (
+        source.name("sums"),
+        scalars.neutral(source, reduction_of(equation).combine, wide),
+    )
     source.write(f"""
         {c_type(wide)} {name}[{width}][GROUP];
         UNROLL for (int a = 0; a < {width}; a++)

@@ -1,33 +1,34 @@
 """Writes the launch of a user's kernel over one rank's rows."""
 
-from collections.abc import Callable
-
 import numpy as np
 
-from ..contract.ir import REGISTER_WIDTH, Equation, Shape, Var
+from ..contract.ir import REGISTER_WIDTH, Equation, Var
+from ..contract.rules import ROW
+from ..contract.sizes import Late, Sizes, rows_in
 from ..language.analysis import with_types
 from ..language.arguments import Strided
 from ..language.emit import define
+from ..language.operations import Launch
 from ..language.proofs import Given, prove
-from ..language.typed import Path, TypedFunction
-from .ctext.source import ENDED, Buffer, Routine, Source, c_type
-from .emitter import EmitContext
-from .statements import ROW, Statements
+from .context import EmitContext
+from .ctext.source import ENDED, Routine, Source, c_type
+from .statements import Statements
 
 
-def emit_launch(
-    equation: Equation, around: EmitContext, faults: Callable[[TypedFunction], Buffer]
-) -> Routine:
-    """`faults` is called if the kernel may fail, and gives the place where it says so."""
+def emit_launch(equation: Equation, context: EmitContext) -> Routine:
     op, source, first = equation.op, Source(), equation.results[0]
-    statements = Statements(source, around.rank, around.buffer_of, around.table)
-    typed = with_types(op.function, op.types)
-    shapes: dict[Path, Shape] = {(k,): var.shape for k, var in enumerate(equation.args, 1)}
-    checks = prove(typed, Given(first.shape[0], shapes=tuple(shapes.items()))).checks
+    assert isinstance(op, Launch)
+    statements, typed = Statements(source, context), with_types(op.function, op.types)
+
+    def needed_checks(sizes: Sizes) -> object:
+        shapes = [((k,), sizes.var(var).shape) for k, var in enumerate(equation.args, 1)]
+        return prove(typed, Given(sizes.extent(first.shape[0]), shapes=tuple(shapes))).checks
+
+    checks = context.decide(Late(needed_checks))
     function = define(source, typed, checks)
-    fault = source.pointer(np.dtype(np.int64), faults(typed)) if checks else "0"
-    own = first.rows(around.rank)
-    rows = source.integer(own.stop - own.start, first.split)
+    fault = source.pointer(np.dtype(np.int64), context.faults(typed)) if checks else "0"
+    count = rows_in(first.split) if first.split else first.shape[0]
+    rows = source.integer(count, first.split)
     source.write(f"if ({ENDED}) return;")
     if checks:  # a replayed loop goes on for a while after a fault, with values that mean nothing
         source.write(f"if (*{fault}) return;")
@@ -46,7 +47,7 @@ def emit_launch(
         source.write(f"{function}({', '.join([fault, 'id', *arguments])});")
         for result in filter(_fits_registers, equation.results):
             _copy_row(statements, result, _whole(statements, result), _held(statements, result))
-    return source.finish(around.device.blocks_for(own.stop - own.start), name=op.function.name)
+    return context.device.routine(source, count, op.function.name)
 
 
 def _whole(statements: Statements, var: Var) -> Strided:

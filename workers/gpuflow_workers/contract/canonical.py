@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from ..devices.local import is_cupy
-from ..sparse.block import assembled, nbytes, row_of
+from ..support.arrays import is_cupy
 from ..support.threaded import in_runs, saturated
+from .csr import assembled, nbytes, row_of
 from .dtypes import DTYPES, supported
 from .errors import InputError
 from .ir import Shape

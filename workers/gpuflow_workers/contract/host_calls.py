@@ -11,7 +11,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from ..devices.local import is_cupy
+from ..support.arrays import is_cupy
 from .errors import InputError
 from .ir import Var
 

@@ -1,62 +1,65 @@
-"""The kernel IR: typed variables, and the operations that kernels can run.
+"""The IR: typed variables, equations, and the rules that every operation has.
 
 An operation is written in index notation. It runs over *labels*, numbered from 0, of which the
 first are its result's axes. Each operand says which label each of its own axes follows.
 """
 
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 
+from .generic import Extent, Resize
 from .splits import Split
+
+if TYPE_CHECKING:
+    from .analyses import Analysis
+    from .rules import Index, Launcher, Namer, Placer, Writer
 
 Shape = tuple[int, ...]
 Axes = tuple[int | None, ...]
-"""The label of each axis of an operand, or None for an axis of length 1 that is broadcast."""
+"""The label of each axis of an operand, or None for one that follows no label."""
 
 REGISTER_WIDTH = 16
 """The most values of one row, or accumulators of one reduction, that a thread keeps at once."""
+MOST_BLOCKS = 1024
+"""No kernel has more blocks."""
+PATTERN = np.dtype("V1")
+"""The dtype of a sparse pattern: where a matrix has entries, without their values."""
 _LONG_SUM = 64
 
 
-@dataclass(frozen=True)
-class Layout:
-    """`axis` is contiguous in memory, and is split over the ranks unless `split` is None."""
+class Layout(NamedTuple):
+    """`axis` is contiguous in memory, and is split over the ranks unless `split` is None.
+
+    The other axes follow it in their order.
+    """
 
     axis: int = 0
     split: Split | None = None
 
 
 REPLICATED = Layout()
-MOST_BLOCKS = 1024
-"""No kernel has more blocks."""
 
 
-@dataclass(frozen=True)
-class Partition:
-    """How a sparse matrix lies on the ranks, and how many entries each packs and receives."""
-
-    rows: Split
-    columns: Split
-    packed: Split | None
-    """None if the halo is sent from where it lies."""
-    halo: Split
-    nnz: int
-
-
-@dataclass(frozen=True)
+# Variables and equations are never changed. They are not frozen only since that is slow to make.
+@dataclass(slots=True)
 class Var:
-    """An array, a matrix (it has a partition) or a host function (its dtype is object)."""
+    """An array, a pattern, or a host function, whose dtype is object."""
 
     id: int
     shape: Shape
     dtype: np.dtype
     layout: Layout | None = None
-    partition: Partition | None = None
     per_block: bool = False
     """Marks a scalar that is still one partial result for each block of a kernel; see `Finish`."""
+
+    def __hash__(self) -> int:
+        return hash((self.id, self.shape))
 
     @property
     def size(self) -> int:
@@ -64,11 +67,15 @@ class Var:
 
     @property
     def is_array(self) -> bool:
-        return self.partition is None and self.dtype.kind != "O"
+        return self.dtype.kind not in "OV"
+
+    @property
+    def is_pattern(self) -> bool:
+        return self.dtype.kind == "V"
 
     @property
     def is_scalar(self) -> bool:
-        return self.is_array and not self.shape and not self.per_block
+        return not self.shape and not self.per_block and self.is_array
 
     @property
     def axis(self) -> int:
@@ -81,12 +88,18 @@ class Var:
     @property
     def width(self) -> int:
         """How many values lie at each position of the contiguous axis."""
+        if len(self.shape) < 2:
+            return 1
         return prod(extent for axis, extent in enumerate(self.shape) if axis != self.axis)
+
+    def laid_out(self, layout: Layout | None) -> "Var":
+        return Var(self.id, self.shape, self.dtype, layout) if self.is_array else self
 
     def rows(self, rank: int) -> slice:
         """The part of the contiguous axis that a rank holds."""
         if self.split:
             return self.split.rows(rank)
+        assert Extent not in map(type, self.shape), "it has not been given its sizes"
         return slice(0, self.shape[self.axis] if self.shape else 1)
 
     def nbytes(self, rank: int) -> int:
@@ -94,147 +107,174 @@ class Var:
         return (rows.stop - rows.start) * self.width * self.dtype.itemsize
 
 
-class Op:
-    """The base of all operations, each a frozen dataclass."""
-
-
-@dataclass(frozen=True)
-class Const(Op):
-    """A whole number that the compiler needs. The user's scalars are inputs instead."""
-
-    value: int
-
-
-@dataclass(frozen=True)
-class Iota(Op):
-    """0, 1, 2 and so on."""
-
-
-@dataclass(frozen=True)
-class Map(Op):
-    """A NumPy ufunc by name, "where", or "copy", which also casts, transposes and broadcasts."""
-
-    function: str
-    axes: tuple[Axes, ...]
-
-
-@dataclass(frozen=True)
-class Reduce(Op):
-    """Folds `function` of the operands with the ufunc `combine`, over labels of extents `over`.
-
-    `function` is "copy", "multiply" or "vdot". Each label in `limits` stops at a scalar, given
-    after the operands; the result is zero past a limit.
-    """
-
-    combine: str
-    function: str
-    axes: tuple[Axes, ...]
-    over: Shape
-    limits: tuple[int, ...] = ()
-
-
-@dataclass(frozen=True)
-class Finish(Op):
-    """Combines the partial results that the blocks of an earlier sweep over `split` left."""
-
-    combine: str
-    split: Split
-
-
-@dataclass(frozen=True)
-class Take(Op):
-    """`np.take(x, index, axis)`, for a scalar or a vector of indices, clipped to the axis.
-
-    `steps` marks an axis that counts a loop's steps. Such an axis is never split.
-    """
-
-    axis: int
-    steps: bool = False
-
-
-@dataclass(frozen=True)
-class Put(Op):
-    """`x`, with `value` at the scalar `index` of an axis. `steps` is as in `Take`."""
-
-    axis: int
-    steps: bool = False
-
-
-@dataclass(frozen=True)
-class Product(Op):
-    """The sum of parts of a sparse matrix, each times its own vector or (n, k) array.
-
-    "inner" has a rank's own columns and "outer" those of its halo. "pack" selects the entries
-    that the other ranks need. Until the exchange pass, the one part is "whole".
-    """
-
-    parts: tuple[str, ...] = ("whole",)
-
-
-@dataclass(frozen=True)
-class Shift(Op):
-    """`np.roll(x, by, 0)`. Unless `periodic`, the rows that wrap round may hold anything.
-
-    After the exchange pass, a second operand has the `Shadow` if one is needed.
-    """
-
-    by: int
-    periodic: bool
-
-
-@dataclass(frozen=True)
-class Pick(Op):
-    """Permutes a rank's rows by a table of the route of `split`; see `routes.Side`."""
-
-    split: Split
-    ordered: bool
-    table: str
-
-
-@dataclass(frozen=True)
-class Move(Op):
-    """Sends rows between ranks, from the operand's split to the result's."""
-
-
-@dataclass(frozen=True)
-class Shuffle(Op):
-    """Sends packed rows along the route of `split`: into its order, or out of it."""
-
-    split: Split
-    into: bool
-
-
-@dataclass(frozen=True)
-class Shadow(Op):
-    """Brings each rank the rows that a `Shift` moves in from beyond its own."""
-
-    shift: Shift
-
-
-@dataclass(frozen=True)
-class Halo(Op):
-    """Brings each rank its halo of a matrix, from the vector or from what was packed of it."""
-
-
-@dataclass(frozen=True)
-class Gather(Op):
-    """Stacks every rank's partial result along a new last axis."""
-
-
-@dataclass(frozen=True)
-class Rows:
+class Rows(NamedTuple):
     """The label that an equation's threads run over, and its split."""
 
     label: int
     split: Split
 
 
-@dataclass(frozen=True)
+class Kind(Enum):
+    """What runs an operation."""
+
+    FUSED = auto()
+    """A kernel that it shares with others, by its `element`."""
+    STANDALONE = auto()
+    """Kernels of its own."""
+    TRANSFER = auto()
+    HOST = auto()
+    LOOP = auto()
+
+
+Axis = tuple[Var, int]
+Pin = Split | Literal["whole"]
+
+
+class Op:
+    """The base of all operations, each a frozen dataclass with its own rules.
+
+    The defaults are those of an operation with one result that follows its `operand_axes`.
+    """
+
+    kind: ClassVar[Kind] = Kind.FUSED
+    is_traced: ClassVar[bool] = True
+    """Whether it may be in a program before that is placed."""
+    is_placed: ClassVar[bool] = True
+    """Whether it may be there afterwards."""
+    is_in_place: ClassVar[bool] = False
+    """Whether it changes a few cells of its first operand, in memory."""
+    has_effect: ClassVar[bool] = False
+    """Whether it must run once, and in its turn."""
+
+    # Shape
+
+    @property
+    def summed(self) -> Shape:
+        """The extents of the labels that follow the result's."""
+        return ()
+
+    @property
+    def limited(self) -> tuple[int, ...]:
+        """The labels that stop at a traced number."""
+        return ()
+
+    def operand_axes(self, equation: "Equation") -> tuple[Axes, ...]:
+        raise NotImplementedError
+
+    def faults(self, equation: "Equation") -> Iterator[str]:
+        """What is wrong with an equation's types, for the checker."""
+        extents, rows, all_axes = equation.extents, equation.rows, self.operand_axes(equation)
+        if len(all_axes) != len(equation.args):
+            yield "it has the wrong number of operands"
+        for var, axes in zip(equation.args, all_axes, strict=False):
+            pairs = zip(axes, var.shape, strict=False)
+            if len(axes) != len(var.shape):
+                yield "an operand has the wrong number of axes"
+            elif any(label is not None and extents[label] != n for label, n in pairs):
+                yield "an operand's extent is not its label's"
+            elif equation.result.layout and var.split:
+                is_aligned = rows == (axes[var.axis], var.split)
+                if not is_aligned and not (rows and self.gathers(equation)):
+                    yield "an operand is not split as the equation is"
+
+    def resized(self, resize: Resize) -> Self:
+        """With every size that it holds mapped."""
+        return self
+
+    # Interpretation
+
+    def interpret(self, equation: "Equation", args: list[Any]) -> Any:
+        """Its result, by NumPy. Unless its kind is `FUSED`, a list of its results."""
+        raise NotImplementedError
+
+    # Split
+
+    def pins(self, equation: "Equation") -> Iterable[tuple[Axis, Pin]]:
+        """The axes that it needs in a certain split, or whole."""
+        return ()
+
+    def multiplied(self, equation: "Equation") -> Iterable[Var]:
+        """The patterns that it needs partitioned, with their halos."""
+        return ()
+
+    def bound(self, equation: "Equation") -> Iterable[Sequence[Axis]]:
+        """The groups of axes that it needs in one split."""
+        return ()
+
+    def aligned(self, equation: "Equation") -> Iterable[Sequence[Axis]]:
+        """The groups of axes that it would like in one split."""
+        result, by_label = equation.result, defaultdict(list)
+        for axis in range(len(result.shape)):
+            by_label[axis].append((result, axis))
+        for var, axes in zip(equation.args, self.operand_axes(equation), strict=True):
+            for axis, label in enumerate(axes):
+                if label is not None:
+                    by_label[label].append((var, axis))
+        return by_label.values()
+
+    def suggestion(self, equation: "Equation", layout: Layout, ranks: int) -> Layout | None:
+        """The layout that suits its result, given that of its first operand."""
+        return None
+
+    def place(self, placer: "Placer", equation: "Equation") -> Sequence[Var]:
+        """Emits what computes it from operands that have layouts, and returns its results."""
+        return [placer.aligned(equation, placer.rows_for(equation))]
+
+    # Code
+
+    @property
+    def analysis(self) -> "Analysis | None":
+        """What the workers must have derived before it runs."""
+        return None
+
+    def gathers(self, equation: "Equation") -> bool:
+        """Whether a row of the result needs other rows of the operands."""
+        return False
+
+    def updates(self, equation: "Equation") -> bool:
+        """Whether the result starts as the first operand, so that one buffer can hold both."""
+        return self.is_in_place
+
+    def element(self, writer: "Writer", equation: "Equation", index: "Index") -> str:
+        """The C expression for the result at `index`."""
+        raise NotImplementedError
+
+    def write(self, writer: "Writer", equation: "Equation") -> None:
+        """Writes all of the result that one thread, or one block, is to make."""
+        writer.fill(equation, lambda index: self.element(writer, equation, index))
+
+    # Text
+
+    def word(self, equation: "Equation") -> str:
+        """What a profiler calls a step that holds it, if that is worth a word."""
+        return ""
+
+    def share(self, equation: "Equation", var: Var) -> float:
+        """The part of an operand or of the result that it touches."""
+        return 1
+
+    def text(self, namer: "Namer", equation: "Equation") -> str:
+        return f"{type(self).__name__.lower()}({namer.names(equation.args)})"
+
+
+class StandaloneOp(Op):
+    kind = Kind.STANDALONE
+    is_one_kernel: ClassVar[bool] = False
+    """Whether it can share a launch."""
+
+    def routines(self, launcher: "Launcher", equation: "Equation") -> list[Any]:
+        raise NotImplementedError
+
+
+@dataclass(slots=True)
 class Equation:
-    op: Any
+    op: Op
     args: tuple[Var, ...]
     results: tuple[Var, ...]
     rows: Rows | None = None
+
+    def __hash__(self) -> int:
+        return hash((self.op, self.results))
 
     @property
     def result(self) -> Var:
@@ -244,7 +284,7 @@ class Equation:
     @property
     def extents(self) -> Shape:
         """The extent of each label."""
-        return self.result.shape + (self.op.over if isinstance(self.op, Reduce) else ())
+        return self.result.shape + self.op.summed
 
     @property
     def crosses_rows(self) -> bool:
@@ -253,62 +293,35 @@ class Equation:
 
     @property
     def gathers(self) -> bool:
-        """Whether a row of the result needs other rows of the operands."""
-        return isinstance(self.op, Product | Shift | Pick)
+        return self.op.gathers(self)
 
     @property
-    def needs_halo(self) -> bool:
-        return isinstance(self.op, Product) and "outer" in self.op.parts
+    def is_update(self) -> bool:
+        return self.op.updates(self)
 
     @property
     def is_tiled(self) -> bool:
         """Whether it has too many accumulators for one pass over the rows, or a varying number."""
-        return self.crosses_rows and (self.result.size > REGISTER_WIDTH or bool(self.op.limits))
+        return self.crosses_rows and (self.result.size > REGISTER_WIDTH or bool(self.op.limited))
 
     @property
     def in_registers(self) -> bool:
         """Whether the result needs memory only if another step reads it."""
         if self.rows is None or self.crosses_rows:
             return self.result.is_scalar
-        return not isinstance(self.op, Put) and 0 < self.result.width <= REGISTER_WIDTH
+        return not self.op.is_in_place and 0 < self.result.width <= REGISTER_WIDTH
 
     @property
     def accumulator(self) -> np.dtype:
         """The dtype of a reduction's running total. Long sums are taken in double precision."""
-        dtype, op = self.result.dtype, self.op
-        long = op.combine == "add" and (self.crosses_rows or prod(op.over) > _LONG_SUM)
-        return np.result_type(dtype, np.float64) if long and dtype.kind in "fc" else dtype
-
-    @property
-    def is_update(self) -> bool:
-        """Whether the result starts as the first operand, so that one buffer can hold both."""
-        if isinstance(self.op, Map):
-            same = self.op == identity(len(self.result.shape))
-            return same and self.args[0].dtype == self.result.dtype
-        return isinstance(self.op, Put)
+        dtype, is_sum = self.result.dtype, getattr(self.op, "combine", "") == "add"
+        is_long = is_sum and (self.crosses_rows or prod(self.op.summed) > _LONG_SUM)
+        return np.result_type(dtype, np.float64) if is_long and dtype.kind in "fc" else dtype
 
     def operand_axes(self) -> tuple[Axes, ...]:
-        """The labels of each argument's axes, with None where an axis follows no label."""
-        labels = tuple(range(len(self.result.shape)))
-        match self.op:
-            case Map(_, axes):
-                return axes
-            case Reduce(_, _, axes, _, limits):
-                return axes + ((),) * len(limits)
-            case Take(axis) if self.args[1].shape:
-                return (*labels[:axis], None, *labels[axis + 1 :]), (axis,)
-            case Take(axis):
-                return (*labels[:axis], None, *labels[axis:]), ()
-            case Put(axis):
-                return labels, (), labels[:axis] + labels[axis + 1 :]
-            case Finish():
-                return ((),)
-            case Product():
-                return (0, None), (None, *labels[1:])
-            case Shift():
-                return (labels,)
-        return ()
+        return self.op.operand_axes(self)
 
 
-def identity(ndim: int) -> Map:
-    return Map("copy", (tuple(range(ndim)),))
+def rows_of(layout: Layout | None) -> Rows | None:
+    """Those of an equation that computes each element of an array where it lies."""
+    return Rows(layout.axis, layout.split) if layout and layout.split else None

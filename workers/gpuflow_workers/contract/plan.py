@@ -1,12 +1,21 @@
-"""The contract between the compiler and the workers: frozen, picklable data."""
+"""What the compiler makes and the workers run: frozen, picklable data that serves every size."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from copy import copy
+from dataclasses import dataclass, field
 from functools import cached_property
 
-from .ir import Equation, Var
-from .ops.calls import Call, Feed, Tap
-from .splits import Split
+from .analyses import Analysis, RowIds
+from .ir import Equation, StandaloneOp, Var
+from .ops.calls import Call, Tap
+from .sizes import Sizes
+from .splits import MOST_ROWS, Split
+
+# A run should outlast the host's turn between runs. A longer one wastes launches when it ends.
+_RUN_SECONDS = 500e-6
+_LONGEST_RUN = 32
+_BYTES_PER_SECOND = 3e12
 
 
 @dataclass(frozen=True)
@@ -40,7 +49,7 @@ class Kernel:
     def equations(self) -> tuple[Equation, ...]:
         return self.head + self.sweep + self.tail
 
-    @property
+    @cached_property
     def reads(self) -> tuple[Var, ...]:
         own = {equation.result.id for equation in self.equations}
         args = {arg.id: arg for equation in self.equations for arg in equation.args}
@@ -52,10 +61,15 @@ class Kernel:
 
 
 @dataclass(frozen=True)
-class UserKernel:
-    """One `Launch`."""
+class Standalone:
+    """An operation that has kernels of its own."""
 
     equation: Equation
+
+    @property
+    def op(self) -> StandaloneOp:
+        assert isinstance(self.equation.op, StandaloneOp)
+        return self.equation.op
 
     @property
     def split(self) -> Split | None:
@@ -78,7 +92,7 @@ class UserKernel:
 class Merged:
     """Independent kernels in one launch."""
 
-    members: tuple[Kernel | UserKernel, ...]
+    members: tuple[Kernel | Standalone, ...]
 
     @property
     def equations(self) -> tuple[Equation, ...]:
@@ -108,7 +122,7 @@ class Transfer:
         return tuple(equation.result for equation in self.equations)
 
 
-DeviceStep = Kernel | UserKernel | Merged | Transfer
+DeviceStep = Kernel | Standalone | Merged | Transfer
 
 
 @dataclass(frozen=True)
@@ -141,6 +155,19 @@ class HostCall:
     args: tuple[Var, ...]
     results: tuple[Var, ...]
 
+    @property
+    def reads(self) -> tuple[Var, ...]:
+        return (*self.args, self.status) if self.status else self.args
+
+    @property
+    def writes(self) -> tuple[Var, ...]:
+        return self.results
+
+    @property
+    def carried(self) -> tuple[Var, ...]:
+        """What passes through the port of a feed or a tap."""
+        return self.args[1 + self.op.conditional :] if isinstance(self.op, Tap) else self.results
+
 
 @dataclass(frozen=True)
 class Repeat:
@@ -149,16 +176,22 @@ class Repeat:
     body: "Block"
     go: Var
     swaps: tuple[tuple[int, int], ...]
-    run_length: int
-    """Iterations in a replayed run. It is even, so a run leaves every pair as it found it."""
     path: tuple[int, ...]
     """Where the loop is in its program, if that can be resumed from a checkpoint."""
     state: tuple[Var, ...]
     captured: tuple[Var, ...]
     gauges: Mapping[str, Var]
     """By name, the scalars of the state that tell how far the loop has come."""
-    seconds: float
-    """A rough guess of an iteration on a GPU."""
+    latency: float
+    traffic: tuple[int, ...]
+    """A rough guess of an iteration on a GPU: so many seconds, and these bytes over all ranks."""
+
+    def seconds(self, sizes: Sizes) -> float:
+        return self.latency + sum(map(sizes.extent, self.traffic)) / sizes.ranks / _BYTES_PER_SECOND
+
+    def run_length(self, sizes: Sizes) -> int:
+        """Iterations in a replayed run. It is even, so a run leaves every pair as it found it."""
+        return 2 * max(1, min(int(_RUN_SECONDS / self.seconds(sizes)), _LONGEST_RUN) // 2)
 
     def is_replayable(self, with_transfers: bool) -> bool:
         first, *rest = self.body
@@ -168,8 +201,10 @@ class Repeat:
 Block = tuple[Segment | HostCall | Repeat, ...]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Plan:
+    """Its variables have names for their sizes. `at` gives a plan that can run."""
+
     key: str
     inputs: tuple[Var, ...]
     outputs: tuple[Var, ...]
@@ -178,26 +213,44 @@ class Plan:
     """For each buffer, a variable of the type that it holds. The inputs come first."""
     buffer_of: Mapping[int, int]
     """The buffer of each variable that reaches memory, by the variable's id."""
+    sizes: Sizes = field(default=Sizes((), (), 1))
 
-    @cached_property
-    def calls(self) -> tuple[HostCall, ...]:
+    def __post_init__(self) -> None:
+        items, steps = list(_items_of(self.body)), list(steps_of(self.body))
+        self.calls = tuple(item for item in items if isinstance(item, HostCall))
         """Those in loops too."""
-        return tuple(item for item in _items_of(self.body) if isinstance(item, HostCall))
-
-    @cached_property
-    def ports(self) -> dict[int, HostCall]:
+        self.ports = {self.buffer_of[c.args[0].id]: c for c in self.calls if c.op.has_effect}
         """Its feeds and taps, by the position of the port among the inputs."""
-        calls = (call for call in self.calls if isinstance(call.op, Feed | Tap))
-        return {self.buffer_of[call.args[0].id]: call for call in calls}
-
-    @cached_property
-    def other_inputs(self) -> tuple[int, ...]:
+        self.other_inputs = tuple(at for at, var in enumerate(self.inputs) if not var.is_scalar)
         """The positions of those that are not scalars, which are often the few."""
-        return tuple(at for at, var in enumerate(self.inputs) if not var.is_scalar)
+        read = [*self.outputs, *(var for step in (*steps, *self.calls) for var in step.reads)]
+        self.unread = frozenset(self.other_inputs) - {self.buffer_of[var.id] for var in read}
+        """The positions of those that only analyses use, which need not be on the device."""
+        self.has_loops = any(loops_of(self.body))
+        equations = [equation for step in steps for equation in step.equations]
+        splits = [e.rows.split for e in equations if e.rows] + [v.split for v in self.buffers]
+        self.splits = tuple(filter(None, dict.fromkeys(splits)))
+        analyses = [equation.op.analysis for equation in equations]
+        analyses += [RowIds(split) for split in self.splits if split.order]
+        self.analyses: tuple[Analysis, ...] = tuple(filter(None, dict.fromkeys(analyses)))
 
-    @cached_property
-    def has_loops(self) -> bool:
-        return any(loops_of(self.body))
+    def at(self, sizes: Sizes) -> "Plan":
+        """With the true sizes in its inputs and outputs. `sizes.var` gives those of the rest."""
+        plan = copy(self)
+        plan.sizes = sizes
+        plan.inputs = tuple(map(sizes.var, self.buffers[: len(self.inputs)]))
+        plan.outputs = tuple(map(sizes.var, self.outputs))
+        if max(sizes.numbers, default=0) > MOST_ROWS:
+            self._require_within_limit(sizes)
+        return plan
+
+    def _require_within_limit(self, sizes: Sizes) -> None:
+        for split in self.splits:
+            with suppress(KeyError):  # the rows of an exchange are counted where it is planned
+                sizes.split(split).require_within_limit()
+        for var in self.buffers:
+            if var.is_array and var.shape and not var.split:
+                Split((max(map(sizes.extent, var.shape)),)).require_within_limit()
 
 
 def loops_of(block: Block) -> Iterator[Repeat]:

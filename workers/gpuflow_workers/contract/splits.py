@@ -1,12 +1,13 @@
 """How the rows of an array or a matrix lie on the ranks.
 
 A row has an *id*, by which the user knows it, and a *position*. Each rank holds a run of
-positions. In a natural split the two are the same; otherwise the split's `order` relates them.
+positions. In a contiguous split the two are the same; otherwise the split's `order` relates them.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -14,6 +15,9 @@ from .errors import InputError
 
 MOST_ROWS = 2**31 - 2**24
 """On one rank. Local indices have 32 bits, and a thread steps past the last row before it stops."""
+
+
+RELABELLINGS = "auto", "none", "rcm", "metis", "degree"
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,7 @@ class Dealt:
 
 @dataclass(frozen=True)
 class Relabelled:
-    """An order that was chosen for a matrix. The ranks keep it under `key`."""
+    """An order that was chosen for a matrix's rows or entries. The ranks keep it under `key`."""
 
     key: str
     method: str
@@ -44,6 +48,10 @@ class Split:
         return cls(tuple(max(0, min(width, rows - rank * width)) for rank in range(ranks)))
 
     @classmethod
+    def between(cls, bounds: Iterable[int]) -> "Split":
+        return cls(tuple(int(stop - start) for start, stop in pairwise(bounds)))
+
+    @classmethod
     def cyclic(cls, rows: int, ranks: int, width: int) -> "Split":
         rounds, rest = divmod(rows, width * ranks)
         sizes = (rounds * width + max(0, min(width, rest - rank * width)) for rank in range(ranks))
@@ -58,8 +66,11 @@ class Split:
         return self.bounds[-1]
 
     @property
-    def natural(self) -> "Split":
+    def contiguous(self) -> "Split":
         return Split(self.sizes) if self.order else self
+
+    def size(self, rank: int) -> int:
+        return self.bounds[rank + 1] - self.bounds[rank]
 
     def rows(self, rank: int) -> slice:
         return slice(self.bounds[rank], self.bounds[rank + 1])

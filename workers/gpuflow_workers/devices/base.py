@@ -10,7 +10,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..codegen.ctext.source import Code, Routine, Source
+from ..codegen.ctext.stand_ins import LateArray
 from ..contract.metrics import Metrics
+from ..contract.sizes import late
 from .kernel_cache import Compiler, binaries
 
 
@@ -90,12 +92,22 @@ class Device(ABC):
 
     def run(self, source: Source, rows: int) -> None:
         """Launches a kernel whose arguments are all known."""
-        routine = source.finish(self.blocks_for(rows))
-        self.load([routine.code])
-        self.launch(routine, [0, 0, *routine.arguments], self.stream)  # type: ignore[list-item]
+        self.start(self.routine(source, rows))
+
+    def routine(self, source: Source, rows: Any, name: str = "kernel") -> Routine:
+        return source.finish(late(self.blocks_for, rows), name=name)
+
+    def start(self, *routines: Routine) -> None:
+        self.load(routine.code for routine in routines)
+        for routine in routines:
+            self.launch(routine, [0, 0, *routine.arguments], self.stream)
+
+    def locate(self, array: Any) -> Any:
+        """The address of an array, or of a stand-in."""
+        return array.address if isinstance(array, LateArray) else self.address(array)
 
     def argument(self, source: Source, array: Any) -> str:
-        return source.pointer(array.dtype, self.address(array))
+        return source.pointer(array.dtype, self.locate(array))
 
     def empty(self, size: int, dtype: DTypeLike) -> Any:
         return self.xp.empty(size, dtype)

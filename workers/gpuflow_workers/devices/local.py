@@ -4,23 +4,13 @@ from functools import cache
 from typing import Any
 
 import dask.config
-from dask.system import CPU_COUNT
 
 from ..contract.errors import Error, InputError
 from ..contract.metrics import Metrics
-from ..support.settings import whole_number
+from ..support.settings import cpu_threads
 from . import open_device
 from .base import Device
 from .probe import why_no_cuda
-
-
-def is_cupy(value: Any) -> bool:
-    return type(value).__module__.partition(".")[0] in ("cupy", "cupyx")
-
-
-def cpu_threads() -> int:
-    threads = dask.config.get("gpuflow.cpu.threads", None)
-    return CPU_COUNT if threads is None else whole_number("gpuflow.cpu.threads", threads, most=4096)
 
 
 def local_device(device: str | Device) -> Device:

@@ -3,52 +3,49 @@
 `was` is the rank that this worker had when the value was made, or None if it has joined since.
 """
 
-from dataclasses import replace
-
 import numpy as np
 from scipy.sparse import csr_array
 
+from ..contract.csr import assembled, index_dtype
 from ..contract.ir import Layout, Var
+from ..contract.pieces import flatten, unflatten
 from ..contract.splits import Split
-from ..primitives.collectives import permute
-from ..runtime.frame import flatten, unflatten
+from ..primitives.orders import own_ids
 from ..runtime.store import Rank, Store
-from ..sparse.block import Block, assembled
-from .matrices import Summary
+from ..sparse.patterns import Rows, permuted
+from .matrices import StoredRowsInfo, store
 
 
 def move_array(rank: Rank[Store], key: str, of: str, var: Var, was: int | None) -> None:
-    store, gang, _ = rank
     assert var.split
     rows = np.empty((0, *np.delete(var.shape, var.axis)), var.dtype)
     ids = np.empty(0, np.int64)
     if was is not None:
-        rows = np.moveaxis(unflatten(store.on_host(of), var, was), var.axis, 0)
-        ids = store.route(was, var.split).ids if var.split.order else var.split.positions(was)
-    moved = replace(var, layout=Layout(var.axis, split := Split.even(var.split.total, gang.size)))
-    store.keep(key, flatten(np.moveaxis(permute(rows, ids, split, gang), 0, var.axis), moved))
+        rows = np.moveaxis(unflatten(rank.store.on_host(of, was), var, was), var.axis, 0)
+        ids = own_ids(var.split, was, rank.store.orders).astype(np.int64)
+    split = Split.even(var.split.total, rank.gang.size)
+    rows = np.moveaxis(rank.communicator().permute(rows, ids, split), 0, var.axis)
+    rank.store.keep(key, flatten(rows, var.laid_out(Layout(var.axis, split))))
 
 
 def copy_array(rank: Rank[Store], key: str, of: str, sender: int) -> None:
     """For one that is replicated."""
-    store, gang, _ = rank
-    own = store.on_host(of) if gang.rank == sender else None
-    store.keep(key, gang.all_gather(own)[sender])
+    own = rank.store.on_host(of) if rank.gang.rank == sender else None
+    rank.store.keep(key, rank.gang.all_gather(own)[sender])
 
 
 def move_rows(
     rank: Rank[Store],
     key: str,
-    home: Split,
+    split: Split,
     of: str,
     columns: int,
     dtype: np.dtype,
     was: int | None,
-) -> Summary:
-    store, gang, _ = rank
-    rows, ids = csr_array((0, columns), dtype=dtype), np.empty(0, np.int64)
+) -> StoredRowsInfo:
+    old, ids = csr_array((0, columns), dtype=dtype), np.empty(0, np.int64)
     if was is not None:
-        rows, ids = store.blocks[of].rows(), store.blocks[of].home.positions(was)
-    rows = permute(rows, ids, home, gang)
-    store.blocks[key] = Block(assembled(rows.data, rows.indices, rows.indptr, columns), home, key)
-    return Summary(dtype, int(rows.nnz))
+        old, ids = rank.store.rows(of), rank.store.block(of).split.positions(was)
+    own = Rows(old.indptr, old.indices.astype(index_dtype(columns), copy=False), old.data)
+    indptr, indices, data = permuted(rank.communicator(), own, ids, split)
+    return store(rank, key, split, assembled(data, indices, indptr, columns))

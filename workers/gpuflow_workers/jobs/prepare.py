@@ -1,135 +1,74 @@
-"""Gets a stored matrix ready for products: its splits, its halo and its formats."""
+"""Partitions a stored pattern for products over several ranks: its splits and its halo."""
 
-from collections.abc import Callable, Collection
-from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-from scipy.sparse import csr_array
-
-from ..contract.splits import Split
-from ..parts.cache import Allocate, CSRCache, adopt
-from ..runtime.prepared import PreparedMatrix
-from ..runtime.store import Rank
+from ..contract.analyses import Partition, PatternKeys
+from ..contract.splits import Relabelled, Split
+from ..primitives.communicator import Communicator
+from ..primitives.orders import positions_of
+from ..runtime.analyser import Analyser
+from ..runtime.store import Rank, entries_to_work_on
 from ..runtime.worker import Runtime
-from ..sparse import halo, partition
-from ..sparse.block import Block, nbytes
-from ..sparse.formats import intake
-from ..sparse.formats.base import DeviceCSR
+from ..sparse import partition
 
 
 class Wanted(NamedTuple):
-    splits: tuple[Split, Split] | None
-    """Of the rows and the columns. Unless `binding`, they are used only if they suit the matrix."""
+    rows: Split | None
+    columns: Split | None
     binding: bool
+    """Otherwise they are used only if they suit the pattern."""
     relabel: str
     order_key: str
-    """Names a new relabelling."""
-    format: str
+    entries_key: str
+    """These name a new order of the rows, and the order of the entries that follows from any."""
 
 
-class Summary(NamedTuple):
-    rows: Split
-    columns: Split
-    how: str
-    sent: int
-    received: int
-    formats: dict[str, str]
+def prepare(rank: Rank[Runtime], keys: PatternKeys, wanted: Wanted) -> tuple[Partition, int]:
+    """With the rows of the rank's halo."""
+    runtime, analyser = rank.store, Analyser(rank)
+    block, (rows, columns, *_) = runtime.block(keys.block), wanted
+    is_square, stored = block.split.total == block.columns, block.split
+    is_ordered = any(split and split.order for split in (rows, columns))
+    entries = 0 if is_ordered else entries_to_work_on(block)
+    comm = analyser.communicator("placing the matrix", entries, block.entries)
+    own, even = rank.pattern(block, comm), Split.even(block.columns, comm.size)
+    placed = None
+    if rows:
+        placed = partition.place(comm, own, stored, rows, columns or even, runtime.orders)
+    if not placed or not (wanted.binding or partition.suits(comm, placed)):
+        placed, rows = None, partition.by_cost(comm, own, stored)
+        columns = rows if is_square else columns or even
+        placed = partition.place(comm, own, stored, rows, columns, runtime.orders)
+        if is_square and (to_beat := partition.halo_to_beat(comm, placed, wanted.relabel)):
+            host = rank.communicator()
+            own, method = rank.pattern(block, host), wanted.relabel
+            if better := partition.relabelled(host, own, stored, method, wanted.order_key, to_beat):
+                comm, placed = host, better
+    return _keep(rank, analyser, comm, keys, wanted, placed)
 
 
-def check_rows(rank: Rank[Runtime], of: str) -> bool:
-    """Whether the rows of a gang of one are canonical and finite. If so, `prepare` must follow."""
-    runtime, block = rank.store, rank.store.blocks[of]
-    rows = _on_device(runtime, block, block.rows(), partial(runtime.allocate, pinned=()))
-    if is_sound := intake.is_sound(rows, runtime.device):
-        block.uploaded = rows
-    return is_sound
-
-
-def prepare(rank: Rank[Runtime], key: str, of: str, wanted: Wanted) -> Summary:
-    matrix = _build(rank, rank.store.blocks[of], wanted, None, ())
-    rank.store.cache.matrices[key], plan = matrix, matrix.halo
-    sent = sum(run.stop - run.start for run in plan.sends)
-    chosen = {name: part.descriptor.description for name, part in matrix.parts.items()}
-    return Summary(matrix.rows, matrix.columns, plan.how, sent, plan.receives.total, chosen)
-
-
-def rebuild(
-    rank: Rank[Runtime], matrix: PreparedMatrix, pinned: Collection[PreparedMatrix]
-) -> None:
-    """All ranks must call it, since rows may have to move, but only evicted formats are built."""
-    wanted = Wanted((matrix.rows, matrix.columns), True, "none", "", matrix.format)
-    _build(rank, matrix.block, wanted, matrix, pinned)
-
-
-def positions(rank: Rank[Runtime], split: Split) -> np.ndarray:
-    """Where the rank's run of ids lies, in a split with an order."""
-    return rank.store.route(rank.gang.rank, split).positions
-
-
-def _placed(rank: Rank[Runtime], block: Block, wanted: Wanted) -> partition.Placed:
-    runtime, gang, _ = rank
-    routes = partial(runtime.route, gang.rank)
-    if wanted.splits:
-        placed = partition.place(block, *wanted.splits, routes, gang)
-        if wanted.binding or partition.suits(placed, gang):
-            return placed
-        del placed
-    placed = partition.choose(block, wanted.relabel, wanted.order_key, routes, gang)
-    if placed.route:
-        runtime.relabellings[wanted.order_key] = placed.route
-    return placed
-
-
-def _build(
+def _keep(
     rank: Rank[Runtime],
-    block: Block,
+    analyser: Analyser,
+    comm: Communicator,
+    keys: PatternKeys,
     wanted: Wanted,
-    matrix: PreparedMatrix | None,
-    pinned: Collection[PreparedMatrix],
-) -> PreparedMatrix:
-    with block.in_use():
-        held = [_placed(rank, block, wanted)]  # passed on, so that two copies at most are alive
-    runtime, splits = rank.store, (held[0].rows, held[0].columns)
-    if runtime.device.is_host:
-        block.drop()
-    parts, plan = halo.cut([held.pop().block], splits[1], rank.gang)
-    matrix = matrix or PreparedMatrix(block, *splits, plan, wanted.format)
-    if not matrix.parts:
-        _fill(runtime, matrix, parts, pinned)
-    return matrix
+    placed: partition.Placement,
+) -> tuple[Partition, int]:
+    entries = Split(tuple(rank.gang.all_gather(len(placed.own.indices))))
+    if placed.ids is not None:
+        rank.store.orders[wanted.order_key] = placed.ids
+    if placed.own.data is not None:
+        rank.store.orders[wanted.entries_key] = placed.own.data
+        entries = Split(entries.sizes, Relabelled(wanted.entries_key, "their rows"))
+    analysed = analyser.with_halo(comm, placed.own, placed.columns)
+    assert analysed.exchange
+    found = Partition(placed.rows, placed.columns, entries, analysed.exchange.how)
+    analyser.keep(analyser.placed_rows(keys, found), analysed)
+    return found, analysed.exchange.receives.total
 
 
-def _fill(
-    runtime: Runtime,
-    matrix: PreparedMatrix,
-    parts: dict[str, csr_array],
-    pinned: Collection[PreparedMatrix],
-) -> None:
-    """It empties `parts`, to free each one once it is on the device."""
-    twin, uploaded = runtime.cache.twin(matrix), sum(map(nbytes, parts.values()))
-    matrix.entries = sum(part.nnz for name, part in parts.items() if name != "pack")
-    if twin:
-        matrix.halo, pinned = twin.halo, [*pinned, twin]
-    built = {name: CSRCache(format=matrix.format, device=runtime.device) for name in parts}
-
-    def allocate(purpose: str, needed: int, make: Callable[[], Any]) -> Any:
-        earlier = sum(cache.buffer_size for cache in built.values())
-        return runtime.allocate(purpose, earlier + needed, make, pinned)
-
-    for name, cache in built.items():
-        like = twin.parts[name] if twin else None
-        adopt(cache, _on_device(runtime, matrix.block, parts.pop(name), allocate), like, allocate)
-    if matrix.built:
-        runtime.metrics.bytes_rebuilt += uploaded
-    else:
-        runtime.metrics.bytes_prepared += uploaded
-    runtime.cache.fill(matrix, built)
-
-
-def _on_device(runtime: Runtime, block: Block, part: csr_array, allocate: Allocate) -> DeviceCSR:
-    waiting, block.uploaded = block.uploaded, None
-    if waiting and part is block.kept_rows:
-        return waiting
-    upload = partial(intake.uploaded, part, runtime.transfers)
-    return allocate("loading the matrix", nbytes(part), upload)
+def positions(rank: Rank[Runtime], split: Split) -> Any:
+    """Where the rank's run of ids lies, in a split with an order."""
+    comm = rank.communicator()
+    return positions_of(comm, comm.positions(split), split, rank.store.orders)

@@ -2,33 +2,37 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..contract.analyses import Analysis
 from ..contract.errors import OutOfMemory
 from ..contract.ir import Var
-from ..contract.ops.calls import Consume
+from ..contract.pieces import Piece, unflatten
 from ..contract.plan import Plan
 from ..devices.base import Device
+from ..language.operations import Consume
 from ..parts.queue import working_bytes
+from ..runtime.analyser import Analyser
 from ..runtime.checkpoints import Schedule
+from ..runtime.emitted import Emitted
+from ..runtime.evictable import Analysed
 from ..runtime.executable import Executable
 from ..runtime.executor import Executor
-from ..runtime.frame import Frame, Piece, bytes_needed, unflatten
+from ..runtime.frame import Frame, bytes_needed
 from ..runtime.persistent_frames import PersistentFrame, can_persist, persistent_bytes
 from ..runtime.ports import Ports, ring_bytes
-from ..runtime.prepared import PreparedMatrix
 from ..runtime.store import Rank
 from ..runtime.worker import Runtime
-from .prepare import rebuild
 
 
-class Memory(NamedTuple):
+class Loaded(NamedTuple):
     frame: Frame
     ports: Ports | None
     nbytes: int
+    analysed: Mapping[Analysis, Analysed]
+    """The kernels hold their addresses, so these must outlive the run."""
 
 
 def run(
@@ -46,11 +50,9 @@ def run(
     runtime, gang, transport = rank
     assert transport
     gang.activity.switch("copy")
-    inputs = _Inputs(runtime, plan, given)
-    frame, ports, nbytes = _load_on_every_rank(rank, plan, inputs)
-    runtime.reserve(inputs.matrices.values(), nbytes)
-    runtime.metrics.bytes_in += inputs.host_bytes + frame.executable.scalar_bytes
-    _note_share(rank, frame, inputs)
+    frame, ports, nbytes, analysed = _load_on_every_rank(rank, plan, given, schedule)
+    runtime.metrics.working_bytes += nbytes  # its host calls may use this engine too
+    _note_share(rank, frame.executable, analysed)
     wanted = [plan.outputs[position] for position in fetch]
     executor = Executor(frame, ports, runtime.device, runtime.streams, gang, transport, schedule)
     try:
@@ -60,8 +62,8 @@ def run(
     finally:
         gang.activity.switch("copy")
         gang.inbox.publish(None)
-
     runtime.metrics.working_bytes -= nbytes
+    frame.executable.has_run = True
     for position, key in keys.items():
         runtime.arrays[key] = frame.kept(plan.outputs[position])
     fetched = frame.fetched(wanted)
@@ -72,119 +74,164 @@ def run(
     return pieces
 
 
-class _Inputs:
-    """What a run was given, with each key replaced by its value."""
-
-    def __init__(self, runtime: Runtime, plan: Plan, given: Sequence[Any]) -> None:
-        self.values = list(given)
-        self.loose = [False] * len(given)
-        """Marks the arrays that are in their own shape, and not resident."""
-        self.matrices: dict[int, PreparedMatrix] = {}
-        self.host_bytes = 0
-        for at in plan.other_inputs:
-            if plan.inputs[at].partition:
-                self.values[at] = self.matrices[at] = runtime.cache.get(given[at])
-                continue
-            value = given[at]
-            value = runtime.snapshots.get(value, value) if isinstance(value, str) else value
-            self.values[at] = runtime.arrays[value] if isinstance(value, str) else value
-            self.loose[at] = isinstance(value, (np.ndarray, runtime.device.xp.ndarray))
-            self.host_bytes += value.nbytes if isinstance(value, np.ndarray) else 0
-
-
-def _note_share(rank: Rank[Runtime], frame: Frame, inputs: _Inputs) -> None:
-    executable, reading, metrics = frame.executable, rank.gang.activity.reading, rank.store.metrics
-    entries = sum([matrix.entries for matrix in inputs.matrices.values()])
-    share = executable.rows, entries, executable.halo_bytes
-    reading.rows, reading.entries, reading.halo_bytes = share
-    if entries or executable.stamps:
-        metrics.rows, metrics.entries, metrics.halo_bytes = share
+def describe(rank: Rank[Runtime], plan: Plan, *given: Any) -> list[tuple[int, int, dict[str, str]]]:
+    """Carries out the analyses. For each: the rows sent and received, and the parts' formats."""
+    analyser, found = Analyser(rank), []
+    for via in plan.analyses:
+        analysed = analyser.needed(analyser.request(via, plan, given))
+        formats = {name: part.description for name, part in analysed.parts.items()}
+        found.append((analysed.facts.sent.total, analysed.facts.received.total, formats))
+    return found
 
 
 def locate(rank: Rank[Runtime], key: str) -> tuple[int, int]:
     """The address and the bytes of the rank's part of a resident array."""
-    array = rank.store.arrays[key]
+    array = rank.store.on_device(rank.store.arrays[key])
     return rank.store.device.address(array), array.nbytes
 
 
 def read(runtime: Runtime, key: str, var: Var, rank: int) -> np.ndarray:
     """A rank's part of a resident array, outside any gang."""
     with runtime.device.lock, runtime.device.active():
-        return unflatten(runtime.on_host(key), var, rank)
+        return unflatten(runtime.on_host(key, rank), var, rank)
 
 
-def _load_on_every_rank(rank: Rank[Runtime], plan: Plan, inputs: _Inputs) -> Memory:
-    """No rank launches anything unless all have their matrices and their memory."""
-    matrices = inputs.matrices
-    if rank.gang.size == 1 and all(matrix.parts for matrix in matrices.values()):
-        return _load(rank, plan, inputs)
+def _note_share(
+    rank: Rank[Runtime], executable: Executable, analysed: Mapping[Analysis, Analysed]
+) -> None:
+    reading, metrics = rank.gang.activity.reading, rank.store.metrics
+    entries = sum([each.entries for each in analysed.values()])
+    share = executable.rows, entries, executable.halo_bytes
+    reading.rows, reading.entries, reading.halo_bytes = share
+    if entries or executable.plan.has_loops:
+        metrics.rows, metrics.entries, metrics.halo_bytes = share
+
+
+def _load_on_every_rank(
+    rank: Rank[Runtime], plan: Plan, given: Sequence[Any], schedule: Schedule | None
+) -> Loaded:
+    """No rank launches anything unless all have their analyses and their memory."""
+    runtime, gang, analyser = rank.store, rank.gang, Analyser(rank)
+    requests = [analyser.request(via, plan, given) for via in plan.analyses]
+    found = [runtime.evictable.get(request.key) for request in requests]
+    runtime.metrics.matrix_hits += sum(bool(each and each.caches) for each in found)
     while True:
-        evicted = {position for position, matrix in matrices.items() if not matrix.parts}
-        memory = refusal = None
+        missing = {at for at, analysed in enumerate(found) if not analysed}
+        loaded = refusal = None
         try:
-            memory = None if evicted else _load(rank, plan, inputs)
+            if not missing:
+                analysed: Any = dict(zip(plan.analyses, found, strict=True))
+                loaded = _load(rank, plan, given, analysed, schedule.inputs if schedule else ())
         except OutOfMemory as error:
             refusal = str(error)
-        anywhere, refusals = zip(*rank.gang.all_gather((evicted, refusal)), strict=True)
+        if loaded and gang.size == 1:
+            return loaded
+        anywhere, refusals = zip(*gang.all_gather((missing, refusal)), strict=True)
         for message in filter(None, refusals):
             raise OutOfMemory(message)
-        if memory and not any(anywhere):
-            return memory
-        del memory
-        for position in sorted(set().union(*anywhere)):
-            with rank.gang.activity.spending("prepare"):
-                rebuild(rank, matrices[position], list(matrices.values()))
+        if loaded and not any(anywhere):
+            return loaded
+        del loaded
+        for at in sorted(set().union(*anywhere)):
+            found[at] = analyser.build(requests[at])
 
 
-def _load(rank: Rank[Runtime], plan: Plan, inputs: _Inputs) -> Memory:
+def _inputs(
+    rank: Rank[Runtime], plan: Plan, given: Sequence[Any], saved: Sequence[int]
+) -> tuple[list[Any], list[bool]]:
+    """With each key replaced by its value; and which are loose arrays, in their own shape."""
+    runtime, values, loose = rank.store, list(given), [False] * len(given)
+    for at in plan.other_inputs:
+        value = given[at]
+        if not plan.inputs[at].is_array:
+            continue
+        if at in plan.unread and at not in saved:
+            values[at] = None
+        elif not isinstance(value, str):
+            loose[at] = True
+        elif snapshot := runtime.snapshots.get(value):
+            runtime.evictable.use(snapshot)
+            values[at], loose[at] = snapshot.nearest, True
+        else:
+            values[at] = runtime.on_device(runtime.held_as(value, rank.gang.rank))
+        if loose[at] and isinstance(values[at], np.ndarray):
+            runtime.metrics.bytes_in += values[at].nbytes
+    return values, loose
+
+
+def _load(
+    rank: Rank[Runtime],
+    plan: Plan,
+    given: Sequence[Any],
+    analysed: Mapping[Analysis, Analysed],
+    saved: Sequence[int],
+) -> Loaded:
     """Compiles the plan's kernels, allocates its frame, and copies the inputs in."""
-    runtime, gang, pinned = rank.store, rank.gang, list(inputs.matrices.values())
+    runtime, gang = rank.store, rank.gang
     device, transfers = runtime.device, runtime.transfers
-    executable = _executable(rank, plan, inputs)
-    routes = partial(runtime.route, gang.rank)
+    executable = _executable(rank, plan, analysed)
+    values, loose = _inputs(rank, plan, given, saved)
+    runtime.metrics.bytes_in += executable.emitted.scalars.nbytes
 
-    def with_ports(frame: Frame) -> Memory:
-        return Memory(frame, Ports(frame, device, transfers, gang) if plan.ports else None, needed)
+    def loaded(frame: Frame) -> Loaded:
+        ports = Ports(frame, device, transfers, gang) if plan.ports else None
+        return Loaded(frame, ports, needed, analysed)
 
-    def standing() -> Memory:
-        frame = idle or PersistentFrame(executable, device, transfers, routes)
-        frame.load(inputs.values, inputs.loose)
-        return with_ports(frame)
+    def persistent() -> Loaded:
+        frame = idle or PersistentFrame(executable, device, transfers, runtime.orders)
+        frame.load(values, loose)
+        return loaded(frame)
 
-    def passing() -> Memory:
-        given = inputs.values, inputs.loose
-        return with_ports(Frame.around(executable, device, transfers, gang.rank, routes, *given))
+    def passing() -> Loaded:
+        return loaded(Frame.around(executable, device, transfers, runtime.orders, values, loose))
 
-    idle, for_calls = runtime.frames.take(executable), _call_bytes(plan, gang.rank, device)
+    idle, for_calls = runtime.frames.take(executable), _call_bytes(executable.plan, device)
     needed = persistent_bytes(executable) + for_calls
-    if gang.size == 1 and can_persist(executable) and runtime.has_room(needed):
-        return runtime.obtain("the plan", needed, standing, pinned)
-    idle, needed = None, bytes_needed(executable, gang.rank, inputs.loose) + for_calls
-    return runtime.allocate("the plan", needed, passing, pinned)
+    is_all_read = plan.unread.isdisjoint(saved)
+    if gang.size == 1 and is_all_read and can_persist(executable) and runtime.has_room(needed):
+        return runtime.obtain("the plan", needed, persistent)
+    idle, needed = None, bytes_needed(executable, gang.rank, loose) + for_calls
+    return runtime.allocate("the plan", needed, passing)
 
 
-def _executable(rank: Rank[Runtime], plan: Plan, inputs: _Inputs) -> Executable:
+def _executable(
+    rank: Rank[Runtime], plan: Plan, analysed: Mapping[Analysis, Analysed]
+) -> Executable:
     runtime, number = rank.store, rank.gang.rank
 
-    def build() -> Executable:
-        living = runtime.cache.builds()
-        runtime.executables.discard(lambda key: not living.issuperset(key[2:]))
+    def bind() -> Executable:
+        _forget_the_dead(runtime)
+        sizes = plan.sizes.on_rank(number, {via: each.facts for via, each in analysed.items()})
+        signatures = [each.signature for each in analysed.values()]
+        variants = runtime.emitted.get((plan.key, *signatures), list)
+        emitted = next((variant for variant in variants if variant.serves(sizes)), None)
+        if not emitted:
+            with rank.gang.activity.spending("compile"):
+                variants.append(emitted := Emitted(plan, runtime.device, sizes, analysed))
+            runtime.evictable.changed()  # cuSPARSE takes its workspaces now
+        return Executable(emitted, plan, sizes)
+
+    serials = [each.serial for each in analysed.values()]
+    return runtime.executables.get((plan.key, plan.sizes, number, *serials), bind)
+
+
+def _forget_the_dead(runtime: Runtime) -> None:
+    """The graphs and the frames of matrices that are gone would hold memory in vain."""
+    if runtime.evictable.has_lost_some:
+        runtime.evictable.has_lost_some = False
+        living = {analysed.serial for _, analysed in runtime.evictable.items()}
+        runtime.executables.discard(lambda key: not living.issuperset(key[3:]))
         runtime.frames.keep_only(runtime.executables.values())
-        with rank.gang.activity.spending("compile"):
-            return Executable(plan, runtime.device, number, inputs.matrices)
-
-    builds = [matrix.built for matrix in inputs.matrices.values()]
-    return runtime.executables.get((plan.key, number, *builds), build)
 
 
-def _call_bytes(plan: Plan, rank: int, device: Device) -> int:
+def _call_bytes(plan: Plan, device: Device) -> int:
     """For the rings of its feeds and taps, and the largest of its queues."""
     if not plan.calls:
         return 0
     queues = [
-        working_bytes(call.op.recipe, call.args[1].nbytes(rank) // 8, device)
-        + sum(var.nbytes(rank) for var in call.results)
+        working_bytes(call.op.recipe, plan.sizes.count(call.args[1]), device)
+        + sum(plan.sizes.count(var) * var.dtype.itemsize for var in call.results)
         for call in plan.calls
         if isinstance(call.op, Consume)
     ]
-    return ring_bytes(plan, rank) + max(queues, default=0)
+    return ring_bytes(plan) + max(queues, default=0)

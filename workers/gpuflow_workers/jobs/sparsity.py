@@ -9,7 +9,7 @@ from scipy.sparse import csr_array
 
 from ..contract.errors import Error
 from ..contract.splits import Split
-from ..primitives.collectives import look_up
+from ..primitives.orders import positions_of
 from ..runtime.store import Rank, Store
 
 AT_ONCE = 1 << 18
@@ -64,9 +64,9 @@ def count_entries(
 
     for (key, split), held in zip(terms, by_rank, strict=True):
         block = rank.store.blocks[key]
-        if (own := block.kept_rows) is None:  # to make them again would take their time and memory
+        if not block.arrays:  # to make them again would take their time and memory
             raise Error("the workers have freed its rows, which are large")
-        first = block.home.bounds[gang.rank]
+        own, first = rank.store.rows(key), block.split.bounds[gang.rank]
         for rows, columns in _in_step(rank, _entries(own, first), own.nnz):
             add(rows, columns)
             held += np.bincount(split.owners(_placed(rank, rows, split)), minlength=gang.size)
@@ -100,6 +100,4 @@ def _in_step(rank: Rank[Store], pieces: Iterator[_Ids], entries: int) -> Iterato
 
 
 def _placed(rank: Rank[Store], ids: np.ndarray, split: Split) -> np.ndarray:
-    if not split.order:
-        return ids
-    return look_up(rank.store.route(rank.gang.rank, split).positions, split, ids, rank.gang)
+    return positions_of(rank.communicator(), ids, split, rank.store.orders)

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..codegen.ctext.source import Buffer, Source, c_type
 from ..contract.errors import InputError
-from ..devices.local import is_cupy
+from ..support.arrays import is_cupy
 from .emit import array_value
 from .ir import Function
 from .types import DTYPES, ArrayOf, Scalar, scalar_type

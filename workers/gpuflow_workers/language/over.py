@@ -12,7 +12,7 @@ from numpy.lib.array_utils import byte_bounds
 from ..codegen.ctext.source import Routine, Source
 from ..contract.errors import InputError
 from ..devices.base import Device
-from ..devices.local import is_cupy
+from ..support.arrays import is_cupy
 from ..support.settings import whole_number
 from . import claims
 from .analysis import analyse, with_types

@@ -9,6 +9,7 @@ from scipy.sparse import csr_array
 
 from ..contract.canonical import canonical
 from ..contract.errors import Error, InputError
+from ..contract.ops.products import checked_format
 from ..contract.splits import Split
 from ..devices.base import Device
 from ..devices.local import local_device
@@ -17,10 +18,16 @@ from ..sparse.formats import vectors
 from ..sparse.formats.base import DeviceCSR, Format
 from ..sparse.formats.intake import uploaded
 from ..sparse.formats.matvec import Multiplier, preparing
+from ..support.arrays import is_cupy
 from .transfers import Transfers
 
 Allocate = Callable[[str, int, Callable[[], Any]], Any]
 """Of a purpose, its bytes and what allocates them. It makes room, and then calls that."""
+
+
+def _at_once(purpose: str, nbytes: int, make: Callable[[], Any]) -> Any:
+    return make()
+
 
 _shared_transfers = cache(Transfers)
 """Their pinned buffers are slow to allocate, so the caches on a device take turns with them."""
@@ -45,7 +52,7 @@ class CSRCache:
         self, matrix: Any = None, *, format: str = "auto", device: str | Device = "auto"
     ) -> None:
         self._device = local_device(device)
-        self._format = formats.checked(format, self._device.is_host)
+        self._format = checked_format(format, self._device.is_host)
         self.builds = 0
         """Preparations so far, the transpose's too. New values in the old places are not one."""
         self._sides: dict[bool, Multiplier] = {}
@@ -74,24 +81,57 @@ class CSRCache:
         """The bytes of `buffer`."""
         return sum(array.nbytes for array in self.buffer)
 
-    def update(self, matrix: Any) -> None:
+    def update(self, matrix: Any, *, allocate: Allocate = _at_once) -> None:
         """Takes a new matrix. With the structure and dtype of the last, only values are written.
 
         It waits for the products in flight. A matrix that is refused changes nothing.
+        A worker gives rows that are on its device, and an `allocate` that keeps to its budget.
         """
-        rows = canonical(matrix)
-        Split(rows.shape[1:]).require_within_limit()
+        rows = None if isinstance(matrix, DeviceCSR) else canonical(matrix)
+        Split((matrix.columns,) if rows is None else rows.shape[1:]).require_within_limit()
         with preparing(self._device):
             try:
-                if self._rows is not None and _same_structure(self._rows, rows):
+                if (
+                    rows is not None
+                    and self._rows is not None
+                    and _same_structure(self._rows, rows)
+                ):
                     self._refill(rows)
                 else:
                     self.forget()
-                    self._sides[False] = self._build(self._uploaded(rows))
+                    on_device = matrix if rows is None else self._uploaded(rows)
+                    self._sides[False] = self._build(on_device, allocate)
             except BaseException:
                 self.forget()  # or it might hold some of each matrix
                 raise
-        self._rows, self._dtype = rows, matrix.dtype
+        self._rows, self._dtype = (
+            rows,
+            (matrix.data if isinstance(matrix, DeviceCSR) else matrix).dtype,
+        )
+
+    def with_values(self, values: Any) -> "CSRCache":
+        """A cache that shares this one's analysis and indices, for other values.
+
+        They are in the order of the canonical CSR arrays: by row, and then by column.
+        """
+        side, twin = self._side(False), CSRCache(format=self._format, device=self._device)
+        if (rows := self._rows) is not None:
+            host = values.get() if is_cupy(values) else np.asarray(values)
+            if host.shape != (rows.nnz,):
+                raise InputError(
+                    f"the matrix has {rows.nnz:,} entries, but values has {host.shape}"
+                )
+            twin._rows = canonical(csr_array((host, rows.indices, rows.indptr), side.shape))
+            if self._format == "cusparse" and host.dtype != self._dtype:  # it serves only some
+                return CSRCache(twin._rows, format=self._format, device=self._device)
+        twin._dtype = (values if rows is None else host).dtype
+        with preparing(self._device):
+            if twin._rows is not None:
+                values = _shared_transfers(self._device).to_device(twin._rows.data)
+            twin._sides[False] = Multiplier(
+                side.format.with_values(values), side.shape, self._device
+            )
+        return twin
 
     def forget(self) -> None:
         """Frees the plan, once the products in flight have ended."""
@@ -151,16 +191,10 @@ class CSRCache:
                     self._sides[transpose] = self._build(self._uploaded(_transposed(self._rows)))
         return self._sides[transpose]
 
-    def _build(
-        self,
-        matrix: DeviceCSR,
-        like: Format | None = None,
-        allocate: Allocate = lambda purpose, nbytes, make: make(),
-    ) -> Multiplier:
+    def _build(self, matrix: DeviceCSR, allocate: Allocate = _at_once) -> Multiplier:
         device = self._device
-        held = matrix.indptr.nbytes + matrix.indices.nbytes + matrix.data.nbytes
-        peak, build = formats.choose(matrix, device, like, self._format)
-        format_ = allocate("preparing the matrix", held + peak, build)
+        peak, build = formats.choose(matrix, device, self._format)
+        format_ = allocate("preparing the matrix", peak, build)
         device.stream.synchronize()
         self.builds += 1
         return Multiplier(format_, (matrix.rows, matrix.columns), device)
@@ -185,17 +219,6 @@ class CSRCache:
         if side := self._sides.get(False):
             plan = f"{self._dtype}{list(side.shape)}, {side.format.description}"
         return f"<gpuflow.CSRCache on {self._device_name}, {plan}>"
-
-
-def adopt(cache: CSRCache, rows: DeviceCSR, like: CSRCache | None, allocate: Allocate) -> None:
-    """A worker's `update`, for canonical rows whose values will not change.
-
-    It keeps no copy on the host, and shares the structure of `like`.
-    """
-    cache.forget()
-    side = cache._build(rows, like.descriptor if like else None, allocate)
-    side.format.seal()
-    cache._sides[False], cache._dtype = side, rows.data.dtype
 
 
 def _transposed(rows: csr_array) -> csr_array:

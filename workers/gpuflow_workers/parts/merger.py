@@ -188,7 +188,7 @@ class _Launch:
                 raise_fault(words, self.sites)
 
     def _launch(self, routine: Routine, stream: Any) -> None:
-        self.device.launch(routine, (0, 0, *routine.arguments), stream)  # type: ignore[arg-type]
+        self.device.launch(routine, (0, 0, *routine.arguments), stream)
 
     @cached_property
     def _assertion(self) -> Routine:

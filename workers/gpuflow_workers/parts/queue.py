@@ -10,7 +10,7 @@ import numpy as np
 from ..codegen.ctext.dialects import UNEVEN_THREADS
 from ..contract.errors import InputError
 from ..devices.base import Device, Event, Recording
-from ..devices.local import is_cupy, local_device
+from ..devices.local import local_device
 from ..devices.replay import Reports
 from ..language.arguments import Form, argument_names, as_argument, is_array, supported_dtype
 from ..language.faults import FAULT_WORDS, raise_fault
@@ -19,6 +19,7 @@ from ..language.rounds import Signature, Tally, round_kernels
 from ..language.typed import Path
 from ..language.types import ArrayOf
 from ..language.units import MAX_STEPS, Recipe, count_units, never_ends, seed_word
+from ..support.arrays import is_cupy
 from ..support.lru import LRUCache
 from ..support.seeds import PROCESS
 from .transfers import Transfers

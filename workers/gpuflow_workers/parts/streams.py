@@ -10,8 +10,9 @@ import numpy as np
 
 from ..contract.errors import InputError
 from ..devices.base import Device, Event
-from ..devices.local import is_cupy, local_device
+from ..devices.local import local_device
 from ..devices.staging import Stager
+from ..support.arrays import is_cupy
 from ..support.settings import whole_number
 
 

@@ -7,10 +7,9 @@ import numpy as np
 from dask.system import CPU_COUNT
 
 from ..devices.base import Device, Event
+from ..support.arrays import LARGE_BYTES
 from .streams import StreamPool
 
-LARGE_BYTES = 1 << 20
-"""A smaller array takes less time to copy than to hand to a thread."""
 _MOST_STRIPES = 8
 
 

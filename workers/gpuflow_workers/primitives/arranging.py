@@ -1,29 +1,38 @@
-"""Index arithmetic for the formats that move entries about, written for NumPy and CuPy alike."""
+"""Scans and sorts of indices on one rank, written for NumPy and CuPy alike."""
 
 from typing import Any
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from ..codegen.ctext.source import Source
+from ..contract.csr import index_dtype
 from ..devices.base import Device
 
-_MOST_ON_HOST = 1 << 19
+MOST_ON_HOST = 1 << 19
 """Entries. For fewer, NumPy is done long before CuPy has compiled its kernels."""
 
 
 class Arranger:
-    """Works on the host for a small matrix, and otherwise on the device."""
+    """Works on the host for few entries, and otherwise on the device, if there is one."""
 
-    def __init__(self, device: Device, entries: int) -> None:
-        self.device = device
-        self.xp: Any = np if entries <= _MOST_ON_HOST else device.xp
+    def __init__(self, device: Any, entries: float) -> None:
+        self.device: Device = device
+        self.xp: Any = device.xp if device and entries > MOST_ON_HOST else np
 
     def fetched(self, array: Any) -> Any:
-        return array if self.xp is self.device.xp else self.device.to_host(array)
+        """Where the work is done."""
+        if isinstance(array, self.xp.ndarray):
+            return array
+        return self.device.to_host(array) if self.xp is np else self.device.to_device(array)
 
-    def sent(self, array: Any, dtype: Any) -> Any:
-        array = array.astype(dtype, copy=False)
-        return self.device.to_device(array) if self.xp is np else array
+    def sent(self, array: Any, dtype: Any = None) -> Any:
+        """On the device."""
+        array = array.astype(dtype or array.dtype, copy=False)
+        return self.device.to_device(array) if isinstance(array, np.ndarray) else array
+
+    def on_host(self, array: Any) -> np.ndarray:
+        return array if isinstance(array, np.ndarray) else self.device.to_host(array)
 
     def offsets(self, counts: Any) -> Any:
         """Where runs of these lengths start, and where the last ends."""
@@ -32,6 +41,8 @@ class Arranger:
 
     def owners(self, offsets: Any) -> Any:
         """For each item, the run that it lies in."""
+        if self.xp is np:
+            return np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
         items = self.xp.arange(int(offsets[-1]), dtype=offsets.dtype)
         return self.xp.searchsorted(offsets, items, side="right") - 1
 
@@ -49,6 +60,39 @@ class Arranger:
 
     def rising(self, keys: Any) -> Any:
         return self.xp.argsort(keys, kind="stable")
+
+    def grouped(self, keys: Any, stop: int) -> tuple[Any, Any]:
+        """The stable order of keys below `stop`, and where each key's run starts in it."""
+        xp, count = self.xp, len(keys)
+        if xp is np:  # a transpose is SciPy's counting sort
+            row = csr_array(
+                (np.arange(count, dtype=index_dtype(count)), keys, [0, count]), (1, stop)
+            )
+            columns = row.tocsc()
+            return columns.data, columns.indptr
+        order = xp.argsort(keys := keys.astype(index_dtype(stop), copy=False))
+        starts = xp.searchsorted(keys[order], xp.arange(stop + 1, dtype=keys.dtype))
+        return order.astype(index_dtype(count)), starts.astype(index_dtype(count))
+
+    def distinct(self, values: Any, stop: int) -> tuple[Any, Any]:
+        """`np.unique` with its inverse, for values below `stop`. Many values are not sorted."""
+        xp = self.xp
+        if not len(values):
+            return values, values
+        if stop > 2 * len(values):
+            return xp.unique(values, return_inverse=True)
+        occurs = xp.zeros(stop, bool)
+        occurs[values] = True
+        numbers = xp.cumsum(occurs, dtype=values.dtype) - 1
+        return xp.flatnonzero(occurs).astype(values.dtype), numbers[values]
+
+    def entries_of(self, indptr: Any, rows: Any) -> tuple[Any, Any]:
+        """The entries of some rows of CSR, one row after another, and the rows' lengths."""
+        lengths = indptr[1:][rows] - indptr[:-1][rows]
+        offsets = self.offsets(lengths)
+        moves = (indptr[:-1][rows] - offsets[:-1]).astype(indptr.dtype)
+        moves = np.repeat(moves, lengths) if self.xp is np else moves[self.owners(offsets)]
+        return moves + self.xp.arange(len(moves), dtype=indptr.dtype), lengths
 
     def inverse(self, order: Any) -> Any:
         places = self.xp.empty_like(order)

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..contract.pieces import Piece
 from ..contract.plan import Repeat
 from ..devices.base import Device
 from ..transports.base import Message, Transport
 from ..transports.gang import Gang
-from .frame import Frame, Piece
+from .frame import Frame
 
 _SHARE_OF_TIME = 0.02
 """The most that goes to copying and sending. The interval stretches to keep to it."""

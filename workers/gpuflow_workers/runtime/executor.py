@@ -50,9 +50,13 @@ class Executor:
         self._transport = transport
         self._activity = gang.activity
         self._reports = frame.reports
-        self._limit = frame.addresses[executable.limit.index]
-        stamps = frame.addresses[executable.stamps.index] if executable.stamps else 0
-        self._sampler = sampler = Sampler(device, transport, gang.activity, stamps)
+        self._limit = frame.addresses[executable.emitted.limit.index]
+        stamps = (
+            frame.addresses[executable.emitted.stamps.index] if executable.emitted.stamps else 0
+        )
+        self._sampler = sampler = Sampler(
+            device, transport, gang.activity, stamps, executable.sizes
+        )
         gang.activity.exchanges_waited = lambda: (
             sampler.waited if (waited := transport.waited()) is None else waited
         )
@@ -154,10 +158,9 @@ class Executor:
             for earlier in placed.after:
                 streams.follow(placed.stream, events[earlier])
             stamp(placed, START)
-            with self._device.named(self._executable.labels[id(step)]):
+            with self._device.named(self._executable.emitted.labels[id(step)]):
                 if isinstance(step, Transfer):
-                    rank, ranks = self._gang.rank, self._gang.size
-                    self._transport.start(*messages(step, self._frame, rank, ranks), stream)
+                    self._transport.start(*messages(step, self._frame), stream)
                     travelling.append(index)
                     continue
                 early, late = self._executable.launches(step)
@@ -218,7 +221,7 @@ class Executor:
         """Every rank sees the same limits, and so launches the same runs."""
         frame, checkpoints = self._frame, self._checkpoints
         history = {} if frame.iterations is None else frame.iterations
-        coming = runs(loop.run_length, history.get(id(loop)))
+        coming = runs(loop.run_length(self._executable.sizes), history.get(id(loop)))
         queued: deque[tuple[int, int]] = deque()
         """The length of each run that is under way, and the number of its report."""
         history[id(loop)], is_vote_due, holds_back = 0, False, False
@@ -240,7 +243,7 @@ class Executor:
 
     def _enter(self, loop: Repeat) -> None:
         device, arguments = self._device, (self._limit, 0, self._frame.address(loop.go))
-        launch = partial(device.launch, self._executable.enter, arguments, device.stream)
+        launch = partial(device.launch, self._executable.emitted.enter, arguments, device.stream)
         if self._frame.has_run:
             self._replay(arguments, launch)
         else:
@@ -254,7 +257,7 @@ class Executor:
                 # The first iteration of a new graph waits for the other ranks to capture theirs.
                 self._segment(segment, self._limit, position, stamps if position == 1 else None)
                 self._frame.swap(loop.swaps)
-            device.launch(self._executable.advance, [self._limit, length], device.stream)
+            device.launch(self._executable.emitted.advance, [self._limit, length], device.stream)
 
         self._replay(self._key(segment, length, stamps), launches)
         if stamps:
@@ -304,13 +307,13 @@ class Executor:
     def _drain(self) -> None:
         self._transport.wait(self._streams.record(0))
         self._gang.inbox.raise_if_aborted()
-        if self._executable.faults:
+        if self._executable.emitted.fault:
             self._read_cells()
 
     def _raise_any_failure(self, cells: np.ndarray) -> None:
         self._gang.inbox.raise_if_aborted()
-        if faults := self._executable.faults:
+        if faults := self._executable.emitted.fault:
             words = cells[(self._frame.addresses[faults.index] - self._frame.first_cell) // 8 :]
             if words[0]:
                 self._transport.wait(self._streams.record(0))  # for a run that is still queued
-                raise_fault(words, self._executable.checked)
+                raise_fault(words, self._executable.emitted.checked)

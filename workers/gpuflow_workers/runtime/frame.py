@@ -1,28 +1,20 @@
 """The memory of one run of a plan."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import compress
 from struct import unpack_from
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
 from ..contract.ir import Var
-from ..contract.splits import Split
+from ..contract.pieces import Piece, flatten, unflatten
 from ..devices.base import Device
 from ..devices.replay import Reports
 from ..parts.transfers import Transfers
-from ..primitives.routes import Route
-from .executable import CELL, Executable
-
-Routes = Callable[[Split], Route]
-
-
-class Piece(NamedTuple):
-    """A rank's part of an array, with the ids of its rows if their split has an order."""
-
-    values: np.ndarray
-    ids: np.ndarray | None
+from ..primitives.orders import Orders, own_ids
+from .emitted import CELL
+from .executable import Executable
 
 
 class Frame:
@@ -37,17 +29,18 @@ class Frame:
         executable: Executable,
         device: Device,
         transfers: Transfers,
-        rank: int,
-        route: Routes,
+        orders: Orders,
         cells: Any,
         inputs: Mapping[int, Any],
     ) -> None:
         """`cells` and the arrays among the `inputs` are on the device, and flat."""
         self.executable = executable
-        self.route = route
+        self.typed = executable.sizes.var
+        """Gives a variable its true sizes."""
+        self._orders = orders
         self._device = device
         self._transfers = transfers
-        self._rank = rank
+        self._rank = executable.sizes.rank
         self._buffer_of = executable.plan.buffer_of
         self.objects: list[Any] = list(map(inputs.get, range(executable.count)))
         self._allocate()
@@ -67,45 +60,42 @@ class Frame:
         executable: Executable,
         device: Device,
         transfers: Transfers,
-        rank: int,
-        route: Routes,
+        orders: Orders,
         inputs: Sequence[Any],
         loose: Sequence[bool],
     ) -> Self:
         """`loose` marks the inputs that are arrays in their own shape. The others are resident."""
         cells = np.zeros(executable.count * CELL, np.uint8)
-        executable.place_scalars(inputs, cells)
+        executable.emitted.scalars.place(inputs, cells)
         placed = {at: inputs[at] for at in executable.plan.other_inputs}
         for at in filter(loose.__getitem__, placed):
             flat = flatten(inputs[at], executable.plan.inputs[at])
             placed[at] = transfers.to_device(flat) if isinstance(flat, np.ndarray) else flat
-        return cls(executable, device, transfers, rank, route, device.to_device(cells), placed)
+        return cls(executable, device, transfers, orders, device.to_device(cells), placed)
 
     def _allocate(self) -> None:
         executable, device, buffers = self.executable, self._device, self.executable.plan.buffers
-        for index, size in executable.sizes.items():
+        for index, size in executable.lengths.items():
             self.objects[index] = device.empty(size, buffers[index].dtype)
         for buffer, words in executable.constants.items():
             self.objects[buffer.index] = device.to_device(words.copy())
-        for (split, pick), table in executable.tables.items():
-            way = self.route(split)
-            entries = getattr(way.side(pick.ordered), pick.table) if pick else way.ids
-            self.objects[table.index] = device.to_device(entries)
         for index, nbytes in enumerate(executable.scratch, len(buffers)):
             if nbytes > CELL and self.objects[index] is None:
                 self.objects[index] = device.empty(nbytes, np.uint8)
 
     def __getitem__(self, var: Var) -> Any:
-        """The array, matrix or function that a variable names."""
+        """The array or function that a variable names."""
         return self.objects[self._buffer_of[var.id]]
 
     def view(self, var: Var) -> Any:
         """This rank's part of an array, in its shape, on the device."""
-        return unflatten(self[var], var, self._rank)
+        return unflatten(self[var], self.typed(var), self._rank)
 
     def piece(self, var: Var, values: np.ndarray) -> Piece:
-        split = var.split
-        return Piece(values, self.route(split).ids if split and split.order else None)
+        split = self.typed(var).split
+        return Piece(
+            values, own_ids(split, self._rank, self._orders) if split and split.order else None
+        )
 
     def address(self, var: Var) -> int:
         return self.addresses[self._buffer_of[var.id]]
@@ -129,7 +119,7 @@ class Frame:
         if not all(var.shape for var in variables):
             cells = self._device.to_host(self._cells)
         return [
-            unflatten(self._transfers.to_host(self[var]), var, self._rank)
+            unflatten(self._transfers.to_host(self[var]), self.typed(var), self._rank)
             if var.shape
             else np.asarray(self.scalar(cells, var))
             for var in variables
@@ -160,16 +150,3 @@ def bytes_needed(executable: Executable, rank: int, loose: Sequence[bool]) -> in
     """What a frame holds, besides resident inputs."""
     given = compress(executable.plan.inputs, loose)
     return executable.nbytes + sum(var.nbytes(rank) for var in given if var.shape)
-
-
-def flatten(array: Any, var: Var) -> Any:
-    """An array in the order of the variable's memory."""
-    return array.ravel("C" if var.axis else "F")
-
-
-def unflatten(flat: Any, var: Var, rank: int) -> Any:
-    if not var.shape:
-        return flat.reshape(())
-    shape, rows = list(var.shape), var.rows(rank)
-    shape[var.axis] = rows.stop - rows.start
-    return flat.reshape(shape, order="C" if var.axis else "F")

@@ -5,9 +5,10 @@ from typing import Any
 
 from ..contract.host_calls import call_on_blocks, call_on_host
 from ..contract.ir import Var
-from ..contract.ops.calls import Consume, Feed, Host, MapBlocks, Tap
+from ..contract.ops.calls import Feed, Host, MapBlocks, Tap
 from ..contract.plan import HostCall
 from ..devices.base import Device, Event
+from ..language.operations import Consume
 from ..parts.queue import Rounds
 from ..transports.gang import Gang
 from .frame import Frame
@@ -51,7 +52,7 @@ class HostSteps:
 
     def _tap(self, call: HostCall, conditional: bool) -> None:
         if (
-            self._frame.executable.checked
+            self._frame.executable.emitted.checked
         ):  # what follows a kernel's fault is not for the user's eyes
             self._drain()
         if not conditional or self._scalar(call.args[1]):
@@ -63,10 +64,10 @@ class HostSteps:
         if self._gang.rank:
             values = self._gang.broadcast(None)
         else:
-            args = self._frame.read(call.args[1:])
+            args, results = self._frame.read(call.args[1:]), [*map(self._frame.typed, call.results)]
             self._metrics.bytes_out += sum(arg.nbytes for arg in args)
             with self._activity.spending("host"):
-                values = call_on_host(self._frame[call.args[0]], args, call.results)
+                values = call_on_host(self._frame[call.args[0]], args, results)
             self._gang.broadcast(values)
         for var, value in zip(call.results, values, strict=True):
             self._frame.write(var, value)

@@ -11,10 +11,13 @@ from typing import Any
 import numpy as np
 
 from ..contract.ir import Var
+from ..contract.pieces import flatten, unflatten
 from ..devices.base import Device
 from ..parts.transfers import Transfers
-from .executable import CELL, Executable
-from .frame import Frame, Routes, flatten, unflatten
+from ..primitives.orders import Orders
+from .emitted import CELL
+from .executable import Executable
+from .frame import Frame
 
 _MOST_COPIES, _MOST_COPIED_BYTES = 16, 1 << 20
 """Of arrays in and out. Beyond either, copying them costs more than it saves."""
@@ -24,9 +27,11 @@ _ALIGNMENT = 256
 
 
 def can_persist(executable: Executable) -> bool:
+    """One that runs only once, as at each level of a multigrid's set-up, would not repay it."""
     passing = executable.passing
     return (
-        len(passing) <= _MOST_COPIES
+        executable.has_run
+        and len(passing) <= _MOST_COPIES
         and sum(passing) <= _MOST_COPIED_BYTES
         and executable.nbytes <= _MOST_BYTES
     )
@@ -41,10 +46,11 @@ class PersistentFrame(Frame):
     """For a gang of one. The input arrays follow the scalars, so one copy brings all in."""
 
     def __init__(
-        self, executable: Executable, device: Device, transfers: Transfers, route: Routes
+        self, executable: Executable, device: Device, transfers: Transfers, orders: Orders
     ) -> None:
         plan = executable.plan
-        arrays = {at: var for at, var in enumerate(plan.inputs) if var.is_array and var.shape}
+        read = (at for at in plan.other_inputs if at not in plan.unread)
+        arrays = {at: plan.inputs[at] for at in read if plan.inputs[at].is_array}
         _, *starts, end = _starts([executable.count * CELL, *map(_nbytes, arrays.values())])
         self._block = device.empty(end, np.uint8)
         self._inward = device.pinned(end, np.uint8)
@@ -56,7 +62,7 @@ class PersistentFrame(Frame):
         }
         homes = {at: _part(self._block, self._inlets[at][0], var) for at, var in arrays.items()}
         cells = self._block[: executable.count * CELL]
-        super().__init__(executable, device, transfers, 0, route, cells, homes)
+        super().__init__(executable, device, transfers, orders, cells, homes)
         self._unloaded = self.objects, self.addresses
 
         results = {var.id: var for var in plan.outputs if var.shape}
@@ -79,7 +85,7 @@ class PersistentFrame(Frame):
             var.id: device.empty(self._outlets[var.id][1].size, var.dtype) for var in self._results
         }
         self.objects, self.addresses = map(list, self._unloaded)
-        executable.place_scalars(inputs, self._inward)
+        executable.emitted.scalars.place(inputs, self._inward)
         filled, on_device = self.cell_words * 8, []
         for at in executable.plan.other_inputs:
             if at not in self._inlets:

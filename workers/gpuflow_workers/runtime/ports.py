@@ -15,24 +15,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..contract.errors import Error
 from ..contract.ir import Var
 from ..contract.ops.calls import Tap
+from ..contract.pieces import FeedEnded, Piece, unflatten
 from ..contract.plan import HostCall, Plan
 from ..devices.base import Device, Event
 from ..parts.transfers import Transfers
 from ..transports.gang import Gang
-from .frame import Frame, Piece, unflatten
+from .frame import Frame
 
 RING = 3
-
-
-class FeedEnded(Error):
-    """The client knows why."""
-
-    def __init__(self, port: int) -> None:
-        super().__init__(port)
-        self.port = port
 
 
 class Tapped(NamedTuple):
@@ -52,12 +44,9 @@ class _Slot:
             copy.synchronize()
 
 
-def carried(call: HostCall) -> tuple[Var, ...]:
-    return call.args[1 + call.op.conditional :] if isinstance(call.op, Tap) else call.results
-
-
-def ring_bytes(plan: Plan, rank: int) -> int:
-    return RING * sum(var.nbytes(rank) for call in plan.ports.values() for var in carried(call))
+def ring_bytes(plan: Plan) -> int:
+    carried = (var for call in plan.ports.values() for var in call.carried)
+    return RING * sum(plan.sizes.count(var) * var.dtype.itemsize for var in carried)
 
 
 class Ports:
@@ -66,7 +55,7 @@ class Ports:
         self._calls = frame.executable.plan.ports
         self._changed = threading.Condition()
         self._free = {
-            port: deque(self._new_slot(carried(call)) for _ in range(RING))
+            port: deque(self._new_slot(call.carried) for _ in range(RING))
             for port, call in self._calls.items()
         }
         self._fed: dict[int, deque[_Slot | None]] = {port: deque() for port in self._calls}
@@ -77,8 +66,8 @@ class Ports:
         """The feed whose item the loop is waiting for."""
 
     def _new_slot(self, variables: Sequence[Var]) -> _Slot:
-        device, rank = self._device, self._gang.rank
-        arrays = [device.empty(v.nbytes(rank) // v.dtype.itemsize, v.dtype) for v in variables]
+        device, sizes = self._device, self._frame.executable.sizes
+        arrays = [device.empty(sizes.count(var), var.dtype) for var in variables]
         return _Slot(arrays, [device.mark(device.stream)])
 
     @contextmanager
@@ -148,7 +137,7 @@ class Ports:
             self._client_waits = False
             port, slot = self._tapped.popleft()
         slot.settle()
-        pieces = list(map(self._piece, carried(self._calls[port]), slot.arrays))
+        pieces = list(map(self._piece, self._calls[port].carried, slot.arrays))
         with self._changed:
             self._free[port].append(slot)
             self._notify()
@@ -160,7 +149,7 @@ class Ports:
         host = np.empty(array.shape, array.dtype)
         self._transfers.fetch(host, array)
         self._device.metrics.bytes_out += host.nbytes
-        return self._frame.piece(var, unflatten(host, var, self._gang.rank))
+        return self._frame.piece(var, unflatten(host, self._frame.typed(var), self._gang.rank))
 
     # The loop's side.
 
@@ -191,7 +180,7 @@ class Ports:
         device, port = self._device, self._port(call)
         self._await(lambda: self._free[port], "tap")
         slot = self._free[port].popleft()
-        for var, array in zip(carried(call), slot.arrays, strict=True):
+        for var, array in zip(call.carried, slot.arrays, strict=True):
             device.copy(device.address(array), self._frame.address(var), array.nbytes)
         slot.copies = [device.mark(device.stream)]
         with self._changed:

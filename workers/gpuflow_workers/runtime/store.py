@@ -2,21 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import inf
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from ..contract.errors import Error
 from ..contract.metrics import Metrics
-from ..contract.splits import Relabelled, Split
-from ..primitives.routes import Route
-from ..sparse.block import Block
-from ..support.lru import LRUCache
+from ..primitives.communicator import Communicator
+from ..sparse.block import Block, Spillable
+from ..sparse.patterns import Rows, row_ids
 from ..transports.base import Transport
 from ..transports.gang import Gang
 
 T = TypeVar("T")
-_KEPT_ROUTES = 4
 
 
 class Kept(dict[str, T]):
@@ -25,25 +25,58 @@ class Kept(dict[str, T]):
 
 
 class Store:
+    """The key of a block, with "#data", "#indices" or "#rows", names an array over its entries."""
+
+    device: Any = None
+
     def __init__(self) -> None:
         self.metrics = Metrics()
         self.arrays: Kept[Any] = Kept()
+        """The rank's part of each array, flat. That of a matrix's values is `Spillable`."""
         self.blocks: Kept[Block] = Kept()
-        self.relabellings: Kept[Route] = Kept()
-        self._kinds: list[Kept[Any]] = [self.arrays, self.blocks, self.relabellings]
-        self._dealt: LRUCache[Route] = LRUCache(_KEPT_ROUTES)
+        self.orders: Kept[np.ndarray] = Kept()
+        self._kinds: list[Kept[Any]] = [self.arrays, self.blocks, self.orders]
 
-    def keep(self, key: str, vector: np.ndarray) -> None:
+    def keep(self, key: str, vector: Any) -> None:
         self.arrays[key] = vector
 
-    def on_host(self, given: Any) -> Any:
-        """The rank's part of a resident array, flat, if `given` is a key; and else `given`."""
-        return self.arrays[given] if isinstance(given, str) else given
+    def keep_block(self, key: str, block: Block) -> None:
+        self.blocks[key] = block
 
-    def route(self, rank: int, split: Split) -> Route:
-        if isinstance(split.order, Relabelled):
-            return self.relabellings[split.order.key]
-        return self._dealt.get((split, rank), lambda: Route.dealt(split, rank))
+    def block(self, key: str) -> Block:
+        return self.blocks[key]
+
+    def held_as(self, key: str, rank: int) -> Any:
+        """An array as it is kept, which may be `Spillable`."""
+        of, _, name = key.partition("#")
+        if not name:
+            return self.arrays[key]
+        block = self.block(of)
+        if name == "rows" and name not in block.arrays:
+            work = Communicator(self.device, entries_to_work_on(block), Gang(rank), None)
+            ids = row_ids(work, work.fetched(block["indptr"].nearest), block.split)
+            block.arrays[name] = Spillable(ids)
+            self.keep_block(of, block)
+        return block[name]
+
+    def to_host(self, array: Any) -> np.ndarray:
+        return array
+
+    def on_host(self, given: Any, rank: int = 0) -> Any:
+        """The rank's part of a resident array, flat, if `given` is a key; and else `given`."""
+        if not isinstance(given, str):
+            return given
+        held = self.held_as(given, rank)
+        if isinstance(held, Spillable):
+            return self.to_host(held.device) if held.host is None else held.host
+        return self.to_host(held)
+
+    def rows(self, key: str) -> csr_array:
+        """A block on the host."""
+        return self.block(key).rows(self.to_host)
+
+    def on_device(self, held: Any) -> Any:
+        return held.nearest if isinstance(held, Spillable) else held
 
     def release(self, key: str) -> None:
         """Any thread may call it: a running job holds what it uses."""
@@ -59,6 +92,11 @@ class Store:
         return {key for kind in self._kinds for key in list(kind)}
 
 
+def entries_to_work_on(block: Block) -> float:
+    """For an `Arranger`. Work on what only the device has is done there, however small."""
+    return block.entries if block.is_on_host else inf
+
+
 S = TypeVar("S", bound=Store, covariant=True)
 
 
@@ -68,6 +106,22 @@ class Rank(NamedTuple, Generic[S]):
     store: S
     gang: Gang
     transport: Transport | None = None
+
+    def communicator(self, entries: float = 0) -> Communicator:
+        """For work on so many entries. By default it works on the host."""
+        return Communicator(self.store.device, entries, self.gang, self.transport)
+
+    def array(self, given: Any, comm: Communicator) -> Any:
+        """Where a communicator works: an array that has a key, is `Spillable`, or was sent."""
+        held = self.store.held_as(given, self.gang.rank) if isinstance(given, str) else given
+        if not isinstance(held, Spillable):
+            return comm.fetched(held)
+        if comm.xp is not np:
+            return self.store.on_device(held)
+        return comm.fetched(held.device) if held.host is None else held.host
+
+    def pattern(self, block: Block, comm: Communicator) -> Rows:
+        return Rows(self.array(block["indptr"], comm), self.array(block["indices"], comm))
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from ..codegen.costs import HOST_STEPS, label
+from ..codegen.costs import label
 from ..codegen.ctext.source import ENDED, Code, Routine
 from ..contract.activity import Activity, Span
 from ..contract.plan import HostCall, Placed, Repeat, Segment, Transfer
+from ..contract.sizes import Sizes
 from ..devices.base import Device, Event
 from ..transports.base import Transport
 
@@ -62,7 +63,7 @@ class Stamps:
         seconds = (1e-9 * (stamps - stamps[:, START].min())).tolist()
         for step, (start, early_end, late_start, end) in zip(self.steps, seconds, strict=True):
             if isinstance(step, HostCall):
-                yield 0, *HOST_STEPS[type(step.op)], start, end
+                yield 0, step.op.spends, step.op.name, start, end
                 continue
             name = label(step.step)
             if step.beside is not None:
@@ -74,8 +75,9 @@ class Stamps:
 
 class Sampler:
     def __init__(
-        self, device: Device, transport: Transport, activity: Activity, address: int
+        self, device: Device, transport: Transport, activity: Activity, address: int, sizes: Sizes
     ) -> None:
+        self._sizes = sizes
         self._device, self._transport = device, transport
         self._activity, self._address = activity, address
         self._started, self._computed = perf_counter(), 0.0
@@ -95,7 +97,7 @@ class Sampler:
         computed = self._activity.spent("compute")
         self.waited += self._waiting_share * (computed - self._computed)
         self._computed = computed
-        self._guessed += iterations * loop.seconds
+        self._guessed += iterations * loop.seconds(self._sizes)
         self.collect()
         self._turns += 1
         elapsed, is_due = perf_counter() - self._started, False

@@ -1,8 +1,9 @@
-"""A store with a device: its streams, its prepared matrices and its memory budget."""
+"""A store with a device: its streams, its compiled plans and its memory budget."""
 
 import gc
 import threading
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,16 +11,18 @@ import numpy as np
 from ..contract.activity import DOINGS, Activity
 from ..contract.errors import OutOfMemory
 from ..devices import open_device
+from ..devices.base import Device
 from ..parts.streams import pool_led_by
 from ..parts.transfers import Transfers
+from ..sparse.block import Block, Spillable
 from ..support.lru import LRUCache
 from ..transports.base import Transport
 from ..transports.gang import Gang
+from .emitted import Emitted
+from .evictable import Evictable
 from .executable import Executable
 from .persistent_frames import IdleFrames
-from .prepared import PreparedMatrices, PreparedMatrix
-from .snapshots import Snapshots
-from .store import Job, Rank, Store
+from .store import Job, Kept, Rank, Store
 
 T = TypeVar("T")
 _KEPT_PLANS = 128
@@ -31,20 +34,23 @@ _USABLE = 0.9
 class Runtime(Store):
     def __init__(self, kind: str, threads: int) -> None:
         super().__init__()
-        self.device = open_device(kind, threads, self.metrics)
+        self.device: Device = open_device(kind, threads, self.metrics)
         self.streams = pool_led_by(self.device)
         self.transfers = Transfers(self.device)
-        self.cache = PreparedMatrices(self.device)
+        self.evictable = Evictable(self.device, self.transfers.to_host)
+        self.emitted: LRUCache[list[Emitted]] = LRUCache(_KEPT_PLANS)
         self.executables: LRUCache[Executable] = LRUCache(_KEPT_PLANS)
-        self.snapshots = Snapshots(self.device, self.transfers)
+        self.snapshots: Kept[Spillable] = Kept()
+        """Arrays that `sync_in` copied straight to the device, and that no plan has placed."""
         self.frames = IdleFrames()
-        self._kinds += [self.cache.matrices, self.snapshots]
+        self.to_drop: set[str] = set()
+        """Blocks that a CPU frees at the end of the job, if it can make them again."""
+        self._kinds.append(self.snapshots)
         self._name = "this process"
         self._running: Activity | None = None
         self._counted: dict[str, float] = {}
         """What the metrics have taken so far of the running gang's activity."""
         self._counting = threading.Lock()
-        self._in_use: list[PreparedMatrix] = []
 
     def set_budget(self, nbytes: int | None, sharers: int = 1) -> None:
         """By default, an equal part of the device for each rank that shares it."""
@@ -54,14 +60,15 @@ class Runtime(Store):
         with self.device.lock, self.device.active():
             self.metrics.gangs += 1
             self._name = f"worker {gang.members[gang.rank]}" if gang.post else "this process"
-            before, in_use, working = self.held(), self._in_use, self.metrics.working_bytes
+            before, working = self.held() if gang.post else set(), self.metrics.working_bytes
             if not working:  # or else a plan has called it, and counts the time as its own
                 self._follow(gang.activity)
             try:
-                with self.device.named(gang.title):
+                with self.device.named(gang.title), self.evictable.pinning():
                     return job.perform(Rank(self, gang, transport))
             finally:
-                self._in_use, self.metrics.working_bytes = in_use, working
+                self.metrics.working_bytes = working
+                self._drop_blocks()
                 gang.activity.end()
                 if not working:
                     self._follow(None)
@@ -69,82 +76,145 @@ class Runtime(Store):
                     for key in self.held() - before:
                         self.release(key)
 
-    def reserve(self, matrices: Iterable[PreparedMatrix], nbytes: int) -> None:
-        """For a plan, until its job ends, since its host calls may use this engine too."""
-        self._in_use = [*self._in_use, *matrices]
-        self.metrics.working_bytes += nbytes
+    def _drop_blocks(self) -> None:
+        while self.to_drop:
+            key = self.to_drop.pop()
+            if (block := self.blocks.get(key)) and block.drop():
+                for of, analysed in self.evictable.items():
+                    if analysed.rows and key in of:
+                        self.evictable.drop(of)
 
-    def keep(self, key: str, vector: np.ndarray) -> None:
-        upload = self.transfers.to_device
-        self.arrays[key] = self.allocate("a vector", vector.nbytes, lambda: upload(vector), ())
-        self.metrics.bytes_in += vector.nbytes
+    def keep(self, key: str, vector: Any) -> None:
+        if isinstance(vector, np.ndarray):
+            self.metrics.bytes_in += vector.nbytes
+            vector = self.allocate(
+                "a vector", vector.nbytes, partial(self.transfers.to_device, vector)
+            )
+        self.arrays[key] = vector
+
+    def keep_block(self, key: str, block: Block) -> None:
+        super().keep_block(key, block)
+        for array in block.arrays.values():
+            if array.device is not None:
+                self.evictable.track(array)
+
+    def block(self, key: str) -> Block:
+        if (block := self.blocks[key]).was_dropped:
+            self.to_drop.add(key)
+        return block
 
     def take_in(self, key: str, given: Any) -> bool:
+        """Copies a contiguous NumPy or CuPy array, unless the device is busy or full."""
+        device = self.device
         if not self.has_room(given.nbytes):
             self.frames.clear()
-        return self.has_room(given.nbytes) and self.snapshots.take(key, given)
+        is_possible = self.has_room(given.nbytes) and device.can_read(given)
+        if not (is_possible and device.lock.acquire(blocking=False)):
+            return False
+        try:
+            with device.borrowed():
+                array = device.xp.empty(
+                    given.shape, given.dtype, "CF"[not given.flags.c_contiguous]
+                )
+                self.transfers.send(array, given)
+        except MemoryError:
+            return False
+        finally:
+            device.lock.release()
+        self.snapshots[key] = snapshot = Spillable(array)
+        if not device.is_host:
+            self.evictable.track(snapshot)
+            self.metrics.bytes_in += array.nbytes * isinstance(given, np.ndarray)
+        return True
+
+    def held_as(self, key: str, rank: int) -> Any:
+        return self.snapshots.get(key) or super().held_as(key, rank)
+
+    def let_spill(self, key: str) -> None:
+        """For the values of a matrix that has a format, which products read in their place."""
+        array = self.arrays.get(key)
+        if array is not None and not isinstance(array, Spillable):
+            self.arrays[key] = spillable = Spillable(array)
+            spillable.device = array
+            self.evictable.track(spillable)
+
+    def on_device(self, held: Any) -> Any:
+        if not isinstance(held, Spillable):
+            return held
+        was_there = held.used
+        self.evictable.use(held)
+        if held.device is None:
+            nbytes, upload = held.host.nbytes, partial(self.transfers.to_device, held.host)
+            held.device = self.allocate(
+                "loading the matrix", nbytes * (not self.device.is_host), upload
+            )
+            self.evictable.track(held)
+            vars(self.metrics)["bytes_rebuilt" if was_there else "bytes_prepared"] += nbytes
+        return held.device
+
+    def to_host(self, array: Any) -> np.ndarray:
+        self.metrics.bytes_out += array.nbytes
+        return self.transfers.to_host(array)
+
+    def release(self, key: str) -> None:
+        if key in self.blocks or key in self.snapshots or type(self.arrays.get(key)) is Spillable:
+            self.evictable.changed()
+        super().release(key)
+        self.evictable.release(key)
+
+    def held(self) -> set[str]:
+        return super().held().union(self.evictable.owners())
 
     def release_all(self, prefix: str) -> None:
         super().release_all(prefix)
         self.frames.clear()
 
-    def on_host(self, given: Any) -> Any:
-        if not isinstance(given, str):
-            return given
-        host = self.transfers.to_host(self.arrays[given])
-        self.metrics.bytes_out += host.nbytes
-        return host
-
     def has_room(self, needed: int) -> bool:
         """Whether so many more bytes fit in the budget as things are."""
-        held = self._fixed_bytes() + self.cache.nbytes() + self.snapshots.nbytes()
-        return held + self.frames.nbytes() + needed <= self.metrics.budget_bytes
+        held = self._fixed_bytes() + self.evictable.nbytes() + self.frames.nbytes()
+        return held + needed <= self.metrics.budget_bytes
 
-    def allocate(
-        self, what: str, needed: int, make: Callable[[], T], pinned: Collection[PreparedMatrix]
-    ) -> T:
+    def allocate(self, what: str, needed: int, make: Callable[[], T]) -> T:
         """Calls `make` once there is room."""
         if not self.has_room(needed):
-            self._make_room(what, needed, pinned)
-        return self.obtain(what, needed, make, pinned)
+            self._make_room(what, needed)
+        return self.obtain(what, needed, make)
 
-    def _make_room(self, what: str, needed: int, pinned: Collection[PreparedMatrix]) -> None:
-        """Idle frames give up theirs, then snapshots, and then unpinned matrices."""
+    def _make_room(self, what: str, needed: int) -> None:
+        """Idle frames give up theirs first."""
         self.frames.clear()
-        budget, pinned = self.metrics.budget_bytes, [*pinned, *self._in_use]
-        if self._fixed_bytes() + self.cache.nbytes(pinned) + needed > budget:
+        self.evictable.changed()
+        budget, pinned = self.metrics.budget_bytes, self.evictable.pinned_bytes()
+        if self._fixed_bytes() + pinned + needed > budget:
             gc.collect()  # the traceback of a failed run holds its arrays in a cycle
-        room = budget - self._fixed_bytes() - needed
-        if (free := room + needed - self.cache.nbytes(pinned)) < needed:
+        if (free := budget - self._fixed_bytes() - pinned) < needed:
             raise OutOfMemory(
                 f"{what} needs {needed:,} bytes on {self._name}, and {max(free, 0):,} are free of "
                 f"its budget of {budget:,}; drop arrays, add workers or raise gpuflow.memory-limit"
             )
-        if self.snapshots.nbytes() + self.cache.nbytes() > room:
-            self.snapshots.spill()
-        self.cache.shrink(room, pinned)
+        self.evictable.shrink(free + pinned - needed)
 
-    def obtain(
-        self, what: str, needed: int, make: Callable[[], T], pinned: Collection[PreparedMatrix]
-    ) -> T:
+    def obtain(self, what: str, needed: int, make: Callable[[], T]) -> T:
         """Calls `make`, for which the budget has room."""
         for last_try in (False, True):  # others may hold some of the device
             try:
                 return make()
+            except OutOfMemory:
+                raise
             except MemoryError as error:
                 cause = str(error)
             if not last_try:
                 self.frames.clear()
                 gc.collect()
-                self.snapshots.spill()
-                self.cache.shrink(0, [*pinned, *self._in_use])
+                self.evictable.shrink(0)
         raise OutOfMemory(
             f"{what} needs {needed:,} bytes on {self._name}, and its device has "
             f"{self.device.free_bytes():,} free ({cause})"
         )
 
     def _array_bytes(self) -> int:
-        return sum({id(array): array.nbytes for array in list(self.arrays.values())}.values())
+        arrays = list(self.arrays.values())
+        return sum({id(a): a.nbytes for a in arrays if type(a) is not Spillable}.values())
 
     def _fixed_bytes(self) -> int:
         return self._array_bytes() + self.metrics.working_bytes
@@ -167,6 +237,10 @@ class Runtime(Store):
     def stats(self) -> dict[str, float]:
         with self._counting:
             self._count()
-        self.metrics.array_bytes = self._array_bytes() + self.snapshots.nbytes()
-        self.metrics.matrix_bytes = self.cache.nbytes()
+        self.evictable.changed()
+        taken_in = sum(
+            s.device.nbytes for s in list(self.snapshots.values()) if s.device is not None
+        )
+        self.metrics.array_bytes = self._array_bytes() + taken_in
+        self.metrics.matrix_bytes = self.evictable.nbytes() - taken_in
         return dict(vars(self.metrics))

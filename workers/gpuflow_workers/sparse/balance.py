@@ -1,7 +1,6 @@
 """Cuts rows into runs of equal cost. Every rank of the gang must call each function."""
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from ..contract.splits import Split
 from ..transports.gang import Gang
@@ -10,8 +9,8 @@ _ROW_COST = 6
 """A row costs as much as this many entries: a solver also passes over its vectors."""
 
 
-def row_costs(rows: csr_array) -> np.ndarray:
-    return np.diff(rows.indptr).astype(np.int64) + _ROW_COST
+def row_costs(indptr: np.ndarray) -> np.ndarray:
+    return np.diff(indptr).astype(np.int64) + _ROW_COST
 
 
 def is_balanced(costs: np.ndarray, tolerance: float, gang: Gang) -> bool:

@@ -3,40 +3,40 @@
 import numpy as np
 from scipy.sparse import csr_array
 
+from ..contract.csr import assembled, row_of_entries
 from ..contract.errors import InputError
 from ..contract.splits import Split
-from ..primitives.collectives import send_to_owners
-from ..transports.gang import Gang
-from .block import Block, assembled, row_of_entries
+from ..primitives.communicator import Communicator
 
 
 def of_diagonal_blocks(
-    block: Block, size: int, dtype: np.dtype, home: Split, gang: Gang
+    comm: Communicator, own: csr_array, stored: Split, size: int, dtype: np.dtype, split: Split
 ) -> csr_array:
-    """The rank's rows of the block-diagonal inverse. No block straddles a cut of `home`."""
-    first, rows = home.bounds[gang.rank], home.sizes[gang.rank]
-    dense = _dense_blocks(block, size, np.result_type(dtype, np.float64), home, gang)
+    """The rank's rows of the block-diagonal inverse. No block straddles a cut of `split`."""
+    gang, first, rows = comm.gang, split.bounds[comm.rank], split.sizes[comm.rank]
+    dense = _dense_blocks(comm, own, stored, size, np.result_type(dtype, np.float64), split)
     inverses, conditions = _inverted(dense)
     singular = np.flatnonzero(~(conditions < 1 / np.finfo(dtype).eps))
-    start = min(gang.all_gather(first + int(singular[0]) * size if len(singular) else home.total))
-    if start < home.total:
-        last = min(start + size, home.total) - 1
+    start = min(gang.all_gather(first + int(singular[0]) * size if len(singular) else split.total))
+    if start < split.total:
+        last = min(start + size, split.total) - 1
         raise InputError(
             f"the diagonal block of rows {start} to {last} (from 0) is singular in {dtype}"
         )
     values = inverses.reshape(-1, size)[:rows].astype(dtype)
     row, offset = np.nonzero(values)
     indptr = np.concatenate([[0], np.cumsum(np.count_nonzero(values, axis=1))])
-    return assembled(values[row, offset], first + row - row % size + offset, indptr, home.total)
+    return assembled(values[row, offset], first + row - row % size + offset, indptr, split.total)
 
 
-def _dense_blocks(block: Block, size: int, dtype: np.dtype, home: Split, gang: Gang) -> np.ndarray:
+def _dense_blocks(
+    comm: Communicator, rows: csr_array, stored: Split, size: int, dtype: np.dtype, split: Split
+) -> np.ndarray:
     """The identity fills up a short last one."""
-    rows, count = block.rows(), home.sizes[gang.rank]
-    ids = block.home.positions(gang.rank)[row_of_entries(rows)]
+    count, ids = split.sizes[comm.rank], stored.positions(comm.rank)[row_of_entries(rows)]
     inside = ids // size == rows.indices // size
-    entries = [rows.indices[inside] % size, rows.data[inside]]
-    row, (offset, data) = send_to_owners(ids[inside], entries, home, gang)
+    entries = [(rows.indices[inside] % size).astype(np.int32), rows.data[inside]]
+    row, offset, data = comm.send_to_owners(ids[inside], entries, split)
     dense = np.zeros((-(-count // size) * size, size), dtype)
     dense[row, offset] = data
     padding = np.arange(count, len(dense))

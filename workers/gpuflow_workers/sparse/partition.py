@@ -1,22 +1,20 @@
-"""Chooses a matrix's splits, and brings each rank its rows with their columns as positions.
+"""Chooses a pattern's splits, and brings each rank its rows with their columns as positions.
 
-Every rank of the gang must call each function.
+Every rank of the gang must call each function. Those that find or follow an order work on the host.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array
 
+from ..contract.csr import index_dtype
 from ..contract.splits import Relabelled, Split
-from ..primitives.collectives import distinct, look_up, permute
-from ..primitives.routes import Route
-from ..transports.gang import Gang
-from .algebra import at_home
+from ..primitives.communicator import Communicator
+from ..primitives.orders import Orders, positions_of
 from .balance import balanced, is_balanced, row_costs
-from .block import Block, assembled
-from .relabel import Order, candidates
+from .patterns import Rows, moved, permuted
+from .relabel import candidates
 
 _NOT_WORTH_MOVING = 0.03
 _WORTH_SHARING = 0.1
@@ -27,72 +25,79 @@ _WORTH_TRYING = 0.1
 _WORTH_RELABELLING = 0.8
 """The new halos against the old, as their mean and their largest together."""
 
-Routes = Callable[[Split], Route]
 
-
-class Placed(NamedTuple):
-    block: csr_array
+class Placement(NamedTuple):
+    own: Rows
+    """If a split has an order, its data are the numbers of the entries as they are stored."""
     rows: Split
     columns: Split
-    route: Route | None = None
-    """That of a new relabelling."""
+    ids: np.ndarray | None = None
+    """Those of the rank's rows, in a new relabelling."""
 
 
-def place(block: Block, rows: Split, columns: Split, routes: Routes, gang: Gang) -> Placed:
+def place(
+    comm: Communicator, own: Rows, stored: Split, rows: Split, columns: Split, orders: Orders
+) -> Placement:
     rows.require_within_limit()
-    own = at_home(block, rows.natural, gang)
+    if not (rows.order or columns.order):
+        return Placement(moved(comm, own, stored, rows), rows, columns)
+    counts = Split(tuple(comm.gang.all_gather(len(own.indices))))
+    own = own._replace(data=comm.positions(counts))
     if rows.order:
-        own = permute(own, routes(rows).positions, rows, gang)
+        own = permuted(comm, own, positions_of(comm, comm.positions(stored), rows, orders), rows)
+    else:
+        own = moved(comm, own, stored, rows)
     if columns.order:
-        positions = look_up(routes(columns).positions, columns, own.indices, gang)
-        own = assembled(own.data.copy(), positions, own.indptr, columns.total)
-        own.sort_indices()
-    return Placed(own, rows, columns)
+        positions = positions_of(comm, own.indices, columns, orders)
+        new = csr_array((own.data, positions, own.indptr), (len(own.indptr) - 1, columns.total))
+        new.sort_indices()
+        own = Rows(own.indptr, new.indices.astype(index_dtype(columns.total), copy=False), new.data)
+    return Placement(own, rows, columns)
 
 
-def suits(placed: Placed, gang: Gang) -> bool:
-    """Whether splits that were chosen for another matrix serve this one."""
-    return placed.rows != placed.columns or is_balanced(
-        row_costs(placed.block), _WORTH_SHARING, gang
+def suits(comm: Communicator, placed: Placement) -> bool:
+    """Whether splits that were chosen for another pattern serve this one."""
+    costs = row_costs(comm.on_host(placed.own.indptr))
+    return placed.rows != placed.columns or is_balanced(costs, _WORTH_SHARING, comm.gang)
+
+
+def by_cost(comm: Communicator, own: Rows, stored: Split) -> Split:
+    costs = row_costs(comm.on_host(own.indptr))
+    return (
+        stored if is_balanced(costs, _NOT_WORTH_MOVING, comm.gang) else balanced(costs, comm.gang)
     )
 
 
-def choose(block: Block, method: str, key: str, routes: Routes, gang: Gang) -> Placed:
-    """By cost, and then in whichever order has much the smallest halo. `key` names that order."""
-    rows, square = block.home, block.home.total == block.columns
-    if gang.size > 1 and not is_balanced(costs := row_costs(block.rows()), _NOT_WORTH_MOVING, gang):
-        rows = balanced(costs, gang)
-    best = place(
-        block, rows, rows if square else Split.even(block.columns, gang.size), routes, gang
-    )
-    if not square or gang.size == 1 or method == "none" or not rows.total:
-        return best
+def halo_to_beat(comm: Communicator, placed: Placement, method: str) -> float:
+    """The weight under which another order is better. It is 0 if none is worth trying."""
+    if placed.rows != placed.columns or method == "none" or not placed.rows.total:
+        return 0
+    if method != "auto":
+        return np.inf
+    if placed.rows.total < _FEWEST_RELABELLED:
+        return 0
+    entries, remote, halo = _cut_sizes(comm, placed)
+    return _WORTH_RELABELLING * halo if remote > _WORTH_TRYING * entries else 0
 
-    entries, remote, halo = _cut_sizes(best, gang)
-    if method == "auto" and (rows.total < _FEWEST_RELABELLED or remote <= _WORTH_TRYING * entries):
-        return best
-    to_beat = _WORTH_RELABELLING * halo if method == "auto" else np.inf
-    for order in candidates(block.rows(), block.home, method, gang):
-        placed = _relabelled(block, order, key, gang)
-        if (halo := _cut_sizes(placed, gang)[2]) < to_beat:
-            best, to_beat = placed, halo
+
+def relabelled(
+    comm: Communicator, own: Rows, stored: Split, method: str, key: str, to_beat: float
+) -> Placement | None:
+    """In whichever order has much the smallest halo, if one has. `key` names that order."""
+    best = None
+    for order in candidates(comm, own, stored, method):
+        split = Split(order.sizes, Relabelled(key, order.method))
+        ids = comm.permute(comm.positions(stored), order.positions.astype(np.int64), split)
+        placed = place(comm, own, stored, split, split, {key: ids})
+        if (halo := _cut_sizes(comm, placed)[2]) < to_beat:
+            best, to_beat = placed._replace(ids=ids), halo
     return best
 
 
-def _relabelled(block: Block, order: Order, key: str, gang: Gang) -> Placed:
-    split, ids = Split(order.sizes, Relabelled(key, order.method)), block.home.positions(gang.rank)
-    route = Route(
-        split,
-        permute(ids, order.positions, split, gang),
-        permute(order.positions, ids, split.natural, gang),
-    )
-    return place(block, split, split, lambda _: route, gang)._replace(route=route)
-
-
-def _cut_sizes(placed: Placed, gang: Gang) -> tuple[int, int, float]:
+def _cut_sizes(comm: Communicator, placed: Placement) -> tuple[int, int, float]:
     """Over all ranks: the entries, those in other ranks' columns, and the halos' weight."""
-    own, columns = placed.columns.rows(gang.rank), placed.block.indices
+    own, columns = placed.columns.rows(comm.rank), placed.own.indices
     remote = columns[(columns < own.start) | (columns >= own.stop)]
-    halo, _ = distinct(remote, placed.columns.total)
-    entries, remotes, halos = np.transpose(gang.all_gather([len(columns), len(remote), len(halo)]))
+    counts = [len(columns), len(remote), len(comm.distinct(remote, placed.columns.total)[0])]
+    entries, remotes, halos = np.transpose(comm.gang.all_gather(counts))
     return entries.sum(), remotes.sum(), halos.mean() + halos.max()

@@ -9,12 +9,12 @@ from scipy.sparse import csr_array, vstack
 
 from ..contract.errors import Error
 from ..contract.splits import Split
-from ..primitives.collectives import permute
-from ..primitives.routes import inverse
+from ..primitives.arranging import Arranger
+from ..primitives.communicator import Communicator
 from ..transports.gang import Gang
 from .balance import balanced, row_costs
+from .patterns import Rows
 
-METHODS = ("auto", "none", "rcm", "metis", "degree")
 MOST_GATHERED = 1 << 27
 """Entries. Reverse Cuthill-McKee and METIS need the whole pattern on the first rank."""
 _HUB = 10
@@ -24,22 +24,22 @@ _HUB = 10
 class Order(NamedTuple):
     method: str
     positions: np.ndarray
-    """Of the rank's rows at home."""
+    """Of the rank's rows as they are stored."""
     sizes: tuple[int, ...]
 
 
-def candidates(rows: csr_array, home: Split, method: str, gang: Gang) -> Iterator[Order]:
+def candidates(comm: Communicator, rows: Rows, stored: Split, method: str) -> Iterator[Order]:
     """By "auto", a graph with hubs goes by degree, and a mesh by its neighbourhoods."""
-    lengths = np.diff(rows.indptr)
-    entries = sum(gang.all_gather(int(rows.nnz)))
-    in_hubs = sum(gang.all_gather(int(lengths[lengths > _HUB * entries / home.total].sum())))
+    gang, lengths = comm.gang, np.diff(rows.indptr)
+    entries = sum(gang.all_gather(len(rows.indices)))
+    in_hubs = sum(gang.all_gather(int(lengths[lengths > _HUB * entries / stored.total].sum())))
     if method == "degree" or (method == "auto" and 4 * in_hubs > entries):
         # Dealt in turn, every rank gets its share of the hubs, and of the halo that they need.
         turn, owner = np.divmod(_by_degree(lengths, gang), gang.size)
-        dealt = Split.cyclic(home.total, gang.size, 1)
+        dealt = Split.cyclic(stored.total, gang.size, 1)
         yield Order("degree", np.take(dealt.bounds, owner) + turn, dealt.sizes)
     elif method != "auto" or entries <= MOST_GATHERED:
-        yield from _by_neighbourhood(rows, home, method, gang)
+        yield from _by_neighbourhood(comm, rows, stored, method)
 
 
 def _by_degree(lengths: np.ndarray, gang: Gang) -> np.ndarray:
@@ -50,26 +50,29 @@ def _by_degree(lengths: np.ndarray, gang: Gang) -> np.ndarray:
         if rank != gang.rank:
             ahead = np.searchsorted(theirs, own, side="right" if rank < gang.rank else "left")
             before += np.concatenate([[0], np.cumsum(their_counts)])[ahead]
-    return before[which] + inverse(np.argsort(which, kind="stable"))
+    return before[which] + _inverse(np.argsort(which, kind="stable"))
 
 
-def _by_neighbourhood(rows: csr_array, home: Split, method: str, gang: Gang) -> Iterator[Order]:
-    pattern = csr_array((np.ones(rows.nnz, bool), rows.indices, rows.indptr), shape=rows.shape)
+def _by_neighbourhood(
+    comm: Communicator, rows: Rows, stored: Split, method: str
+) -> Iterator[Order]:
+    gang, shape = comm.gang, (stored.sizes[comm.rank], stored.total)
+    pattern = csr_array((np.ones(len(rows.indices), bool), rows.indices, rows.indptr), shape)
     blocks = gang.gather(pattern)
     orders = _whole_orders(vstack(blocks, "csr"), method, gang.size) if blocks else []
     del blocks
-    shares = [[o._replace(positions=o.positions[run]) for o in orders] for run in home.runs()]
+    shares = [[o._replace(positions=o.positions[run]) for o in orders] for run in stored.runs()]
     for order in gang.scatter(shares):
-        costs = permute(row_costs(rows), order.positions, home, gang)
+        costs = comm.permute(row_costs(rows.indptr), order.positions, stored)
         yield order._replace(sizes=order.sizes or balanced(costs, gang).sizes)
 
 
 def _whole_orders(pattern: csr_array, method: str, ranks: int) -> list[Order]:
     from scipy.sparse.csgraph import reverse_cuthill_mckee
 
-    costs, graph = row_costs(pattern), _graph_without_hubs(pattern)
+    costs, graph = row_costs(pattern.indptr), _graph_without_hubs(pattern)
     by_rcm = reverse_cuthill_mckee(graph, symmetric_mode=True).astype(np.int64)
-    orders = [] if method == "metis" else [Order("rcm", inverse(by_rcm), ())]
+    orders = [] if method == "metis" else [Order("rcm", _inverse(by_rcm), ())]
     if method == "metis" or (method == "auto" and find_spec("pymetis")):
         orders.append(_by_metis(graph, costs, by_rcm, ranks))
     return orders
@@ -97,4 +100,8 @@ def _by_metis(graph: csr_array, costs: np.ndarray, by_rcm: np.ndarray, ranks: in
     on_boundary = np.zeros(len(part), bool)
     on_boundary[edges.row[part[edges.row] != part[edges.col]]] = True
     order = by_rcm[np.argsort((2 * part + on_boundary)[by_rcm], kind="stable")]
-    return Order("metis", inverse(order), tuple(np.bincount(part, minlength=ranks).tolist()))
+    return Order("metis", _inverse(order), tuple(np.bincount(part, minlength=ranks).tolist()))
+
+
+def _inverse(permutation: np.ndarray) -> np.ndarray:
+    return Arranger(None, 0).inverse(permutation)

@@ -3,6 +3,9 @@
 from numbers import Integral
 from typing import Any
 
+import dask.config
+from dask.system import CPU_COUNT
+
 from ..contract.errors import InputError
 
 _LARGEST = 2**63 - 1
@@ -15,3 +18,8 @@ def whole_number(name: str, value: Any, least: int = 1, most: int = _LARGEST) ->
     open_ended = most == _LARGEST and not (is_whole and value > most)
     bounds = f"of {least} or more" if open_ended else f"from {least} to {most:,}"
     raise InputError(f"{name} must be a whole number {bounds}, not {value!r}")
+
+
+def cpu_threads() -> int:
+    threads = dask.config.get("gpuflow.cpu.threads", None)
+    return CPU_COUNT if threads is None else whole_number("gpuflow.cpu.threads", threads, most=4096)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..contract.splits import Split
-from ..devices.local import cpu_threads
+from .settings import cpu_threads
 
 T = TypeVar("T")
 RUN_BYTES = 1 << 23

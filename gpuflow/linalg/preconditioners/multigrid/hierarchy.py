@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_array
 
+from gpuflow_workers.contract.csr import assembled, row_of_entries
 from gpuflow_workers.contract.errors import InputError
-from gpuflow_workers.sparse.block import assembled, row_of_entries
 
 _OPTIONS = {
     "classical": ("strength", "CF", "interpolation", "max_levels"),

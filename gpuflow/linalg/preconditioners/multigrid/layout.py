@@ -7,8 +7,8 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csr_array
 
+from gpuflow_workers.contract.csr import assembled, row_of_entries
 from gpuflow_workers.contract.splits import Split
-from gpuflow_workers.sparse.block import assembled, row_of_entries
 
 from ....array.sync import sync_in
 from ....engine.engine import current_backend

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csr_array
 
-from gpuflow_workers.sparse.block import row_of_entries
+from gpuflow_workers.contract.csr import row_of_entries
 
 from ....sparse.matrix import Matrix
 from ..chebyshev import Chebyshev

@@ -100,6 +100,11 @@ _C = f"""\
 #define COMPARE_AND_SWAP __sync_val_compare_and_swap
 #define COUNT(address) __sync_fetch_and_add(address, 1)
 #define ONES __builtin_popcount
+#define ATOMIC_ADD(address, value) __sync_fetch_and_add(address, value)
+FUNCTION void ATOMIC_MAX(int64 *address, int64 value) {{
+  for (int64 old = *(volatile int64 *)address, seen; old < value; old = seen)
+    if ((seen = COMPARE_AND_SWAP(address, old, value)) == old) break;
+}}
 """
 
 _C_BLOCKS_TOGETHER = """\
@@ -143,6 +148,11 @@ _CUDA = f"""\
 #define COMPARE_AND_SWAP atomicCAS
 #define COUNT(address) atomicAdd(address, 1)
 #define ONES __popc
+#define ATOMIC_ADD(address, value) atomicAdd((uint64 *)(address), (uint64)(value))
+// A stale read can only be too low, and most values then need no atomic operation.
+FUNCTION void ATOMIC_MAX(int64 *address, int64 value) {{
+  if (__ldcg(address) < value) atomicMax(address, value);
+}}
 
 #define LOADER(name, load) \\
   template <class T> FUNCTION T name(const T *p) {{ return load(p); }} \\

@@ -8,34 +8,33 @@ different buffers: those move between launches, so they are parameters and not i
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from .source import Buffer, Code, Grid, Routine, Source
+from ...contract.sizes import late
+from .source import Buffer, Code, Grid, Routine, Source, Word
 
 _Branch = tuple[Code, tuple[Buffer | None, ...]]
 _HEADER = 3
 _LIGHT_ROWS = 8192
 
 
-def merge(
-    members: Sequence[Routine], rows: int, constant: Callable[[np.ndarray], int | Buffer]
-) -> Routine:
-    """`rows` are those of all the members. `constant` gives the table a place on the device."""
+def merge(members: Sequence[Routine], rows: Any, constant: Callable[[Any], Word]) -> Routine:
+    """`rows` are those of all the members. `constant` gives the table a place on the device.
+
+    If the members have late arguments, the table is late too.
+    """
     branches: dict[_Branch, int] = {}
-    blocks = sum(member.blocks for member in members)
-    places: list[int] = []
-    records: list[int] = []
+    records = []
     for member in members:
         buffers = tuple(a if isinstance(a, Buffer) else None for a in member.arguments)
         branch = branches.setdefault((member.code, buffers), len(branches))
-        known = [a for a in member.arguments if not isinstance(a, Buffer)]
-        first, place = len(places), blocks + len(records)
-        places += [place] * member.blocks
-        records += [branch, first, member.blocks, *known]
+        known = (a for a in member.arguments if not isinstance(a, Buffer))
+        records.append(late(lambda *words: words, branch, member.blocks, *known))
 
     source = Source()
-    table = source.pointer(np.dtype(np.int64), constant(np.array(places + records, np.int64)))
+    table = source.pointer(np.dtype(np.int64), constant(late(_table, *records)))
     functions: dict[Code, str] = {}
     for code, _ in branches:
         if code not in functions:
@@ -47,7 +46,21 @@ def merge(
         """)
         calls = [_call(source, functions[code], code, buffers) for code, buffers in branches]
         _tree(source, calls, 0)
-    return replace(source.finish(blocks, Grid.MERGED, "merged"), is_light=rows < _LIGHT_ROWS)
+    blocks = late(lambda *each: sum(each), *(member.blocks for member in members))
+    is_light = late(lambda count: count < _LIGHT_ROWS, rows)
+    return replace(source.finish(blocks, Grid.MERGED, "merged"), is_light=is_light)
+
+
+def _table(*members: tuple[int, ...]) -> np.ndarray:
+    """Each member is its branch, its blocks and its arguments."""
+    total = sum(blocks for _, blocks, *_ in members)
+    places: list[int] = []
+    records: list[int] = []
+    for branch, blocks, *known in members:
+        record = [branch, len(places), blocks, *known]
+        places += [total + len(records)] * blocks
+        records += record
+    return np.array(places + records, np.int64)
 
 
 def _define(source: Source, code: Code) -> str:

@@ -77,7 +77,7 @@ def truncate(source: Source, value: str, old: np.dtype, new: np.dtype) -> str:
 
 def neutral(source: Source, combine: str, dtype: np.dtype) -> str:
     """The value that a reduction starts from."""
-    if combine == "add":
+    if combine in ("add", "merge_bits"):
         return constant(source, "0", dtype)
     if dtype.kind == "b":
         return constant(source, "1" if combine == "minimum" else "0", dtype)

@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from ...contract.generic import Extent
 from ...contract.ir import REGISTER_WIDTH
+from ...contract.sizes import Late, Sizes
 
 ENDED = "limit && position >= *limit"
 """True if the kernel must do nothing, because its loop has ended; see `dialects`."""
@@ -21,6 +23,9 @@ class Buffer:
     """An argument that is known only at launch. In a plan, it is the address of a buffer."""
 
     index: int
+
+
+Word = int | Buffer | Late
 
 
 class Grid(Enum):
@@ -61,11 +66,16 @@ class Code:
 @dataclass(frozen=True)
 class Routine:
     code: Code
-    arguments: tuple[int | Buffer, ...]
+    arguments: tuple[Any, ...]
+    """Integers and `Buffer`s. Until it is `bound`, these and the next two may be late."""
     blocks: int
     """The most blocks that it has work for."""
     is_light: bool = False
     """Whether its blocks are too short to be worth a CPU's other threads."""
+
+    def bound(self, sizes: Sizes) -> "Routine":
+        arguments = tuple(map(sizes, self.arguments))
+        return Routine(self.code, arguments, sizes(self.blocks), sizes(self.is_light))
 
     def resolved(self, words: Sequence[int]) -> list[int]:
         """Its arguments, given what each `Buffer` stands for."""
@@ -78,7 +88,10 @@ class LibraryCall:
 
     function: Callable[[Sequence[int], Any], None]
     """Of the arguments' values and the stream."""
-    arguments: tuple[int | Buffer, ...]
+    arguments: tuple[Any, ...]
+
+    def bound(self, sizes: Sizes) -> "LibraryCall":
+        return LibraryCall(self.function, tuple(map(sizes, self.arguments)))
 
     def resolved(self, words: Sequence[int]) -> list[int]:
         return _resolved(self.arguments, words)
@@ -94,7 +107,7 @@ def c_type(dtype: np.dtype) -> str:
     return "bool8" if dtype.kind == "b" else dtype.name
 
 
-@lru_cache(1 << 12)  # a new matrix's kernels are written again, line for line
+@lru_cache(1 << 12)  # kernels have most of their lines in common
 def _indented(text: str, depth: int) -> str:
     return indent(dedent(text).strip("\n").rstrip(), "  " * depth)
 
@@ -106,28 +119,28 @@ class Source:
         self._lines: list[str] = []
         self._depth = 1
         self._helpers: dict[str, str] = {}
-        self._parameters: dict[Hashable, tuple[str, str, int | Buffer]] = {}
+        self._parameters: dict[Hashable, tuple[str, str, Word]] = {}
         self._names = 0
 
     def name(self, stem: str) -> str:
         self._names += 1
         return f"{stem}{self._names}"
 
-    def pointer(
-        self, dtype: np.dtype, address: int | Buffer, stem: str = "p", key: Hashable = None
-    ) -> str:
+    def pointer(self, dtype: np.dtype, address: Word, stem: str = "p", key: Hashable = None) -> str:
         key = (dtype, address) if isinstance(address, Buffer) else key or object()
         return self._parameter(key, f"{c_type(dtype)} *", stem, address)
 
-    def integer(self, value: int | Buffer, key: Hashable = None, stem: str = "n") -> str:
+    def integer(self, value: Word, key: Hashable = None, stem: str = "n") -> str:
         """A run-time integer. Uses with the same key share one parameter."""
         return self._parameter(object() if key is None else key, "int64 ", stem, value)
 
     def extent(self, value: int) -> str:
         """Short loops are unrolled; long ones serve every size with one kernel."""
+        if type(value) is Extent:
+            return self.integer(value, ("extent", value.factors, value.coefficient))
         return str(value) if value <= REGISTER_WIDTH else self.integer(value, ("extent", value))
 
-    def _parameter(self, key: Hashable, type_: str, stem: str, value: int | Buffer) -> str:
+    def _parameter(self, key: Hashable, type_: str, stem: str, value: Word) -> str:
         if key not in self._parameters:
             self._parameters[key] = (type_, self.name(stem), value)
         return self._parameters[key][1]

@@ -1,23 +1,18 @@
-"""Operations that no fused kernel holds: users' own kernels, and the steps that the host drives."""
+"""The steps that the host drives: users' functions, feeds and taps."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import chain, compress, repeat
+from typing import Any, ClassVar
 
-from ...language.ir import Function
-from ...language.types import ArrayOf, Scalar
-from ...language.units import Recipe
-from ..ir import Op
+import numpy as np
 
-
-@dataclass(frozen=True)
-class Oracle:
-    """A kernel's Python function, for the interpreter. Workers get the IR, and not this."""
-
-    function: Any = field(default=None, compare=False)
-
-    def __reduce__(self) -> Any:
-        return Oracle, ()
+from ...support.arrays import is_cupy
+from ..host_calls import call_on_blocks, call_on_host
+from ..ir import REPLICATED, Axis, Equation, Kind, Layout, Op, Var
+from ..rules import Placer
+from ..sizes import even
+from ..splits import Split
 
 
 @dataclass(frozen=True)
@@ -27,14 +22,26 @@ class RowWise(Op):
     by_rows: tuple[bool, ...]
     """For each argument, whether a rank needs only its own rows of it, or all of it."""
 
+    def faults(self, equation: Equation) -> Iterator[str]:
+        own = (*compress(equation.args, self.by_rows), *equation.results)
+        if len({var.shape[0] for var in own}) > 1:
+            yield "its arrays differ in their rows"
 
-@dataclass(frozen=True)
-class Launch(RowWise):
-    """Calls a kernel on each row's id and the arguments. Copies of the last become the results."""
+    def aligned(self, equation: Equation) -> Iterable[Sequence[Axis]]:
+        own = (*equation.results, *compress(equation.args, self.by_rows))
+        return [[(var, 0) for var in own]]
 
-    function: Function
-    types: tuple[Scalar | ArrayOf, ...]
-    oracle: Oracle
+    def splits(self, placer: Placer, equation: Equation) -> tuple[Split | None, Split | None]:
+        """The one that suits its results, and that of the first argument that has one."""
+        own = compress(equation.args, self.by_rows)
+        given = next((var.split for var in own if var.split and not var.axis), None)
+        return placer.wish(equation.results[0], 0), given
+
+    def place_in(self, placer: Placer, equation: Equation, split: Split | None) -> Sequence[Var]:
+        layout = Layout(0, split or even(equation.results[0].shape[0]))
+        pairs = zip(equation.args, chain(self.by_rows, repeat(False)), strict=False)
+        args = [placer.coerce(x, layout) if own else placer.replicated(x) for x, own in pairs]
+        return placer.keep(self, args, [var.laid_out(layout) for var in equation.results])
 
 
 @dataclass(frozen=True)
@@ -42,55 +49,92 @@ class Call(Op):
     """The host takes part. If `guarded`, the last argument is the checks' status."""
 
     guarded: bool = field(default=False, kw_only=True)
+    kind = Kind.HOST
+    name: ClassVar[str]
+    """The function that the user called."""
+    spends: ClassVar[str] = "host"
+    """What its time counts as."""
+
+    def word(self, equation: Any) -> str:
+        return self.name
 
 
 @dataclass(frozen=True)
-class Host(Call):
+class _OnWholeArrays(Call):
+    def faults(self, equation: Equation) -> Iterator[str]:
+        if equation.args[0].is_array:
+            yield "its first operand is not a function or a port"
+
+    def aligned(self, equation: Equation) -> Iterable[Sequence[Axis]]:
+        return ()
+
+    def place(self, placer: Placer, equation: Equation) -> Sequence[Var]:
+        return placer.keep(self, equation.args, [v.laid_out(REPLICATED) for v in equation.results])
+
+
+@dataclass(frozen=True)
+class Host(_OnWholeArrays):
     """Rank 0 calls its first argument on the rest, and sends every rank the results."""
+
+    name = "on_host"
+
+    def interpret(self, equation: Equation, args: list[Any]) -> Any:
+        return call_on_host(args[0], [x.copy() for x in args[1:]], equation.results)
+
+    def place(self, placer: Placer, equation: Equation) -> Sequence[Var]:
+        args = tuple(map(placer.replicated, equation.args))
+        return super().place(placer, Equation(self, args, equation.results))
 
 
 @dataclass(frozen=True)
 class MapBlocks(Call, RowWise):
     """Each rank calls its first argument on the rest."""
 
+    name = "map_blocks"
 
-@dataclass(frozen=True)
-class Consume(Call, RowWise):
-    """Runs units to their ends. The arguments are the seed, the ids, the fields and those shared.
+    def interpret(self, equation: Equation, args: list[Any]) -> Any:
+        results = [np.zeros(var.shape, var.dtype) for var in equation.results]
+        if len(results[0]):
+            call_on_blocks(args[0], [x.copy()[()] for x in args[1:]], results, np)
+        return results
 
-    The results are the fields that the step writes. The step sees the types that the user gave,
-    which may be narrower than the arguments'.
-    """
-
-    recipe: Recipe
-    fields: tuple[tuple[str, ArrayOf], ...]
-    written: tuple[str, ...]
-    shared: tuple[Scalar | ArrayOf, ...]
-    oracle: Oracle
-
-    def operands(self, values: Sequence[Any]) -> tuple[dict[str, Any], list[Any]]:
-        """As the step sees them: the fields, copied if it writes them, and what is shared."""
-        pairs = zip(self.fields, values, strict=False)
-        fields = {name: x.astype(t.dtype, copy=name in self.written) for (name, t), x in pairs}
-        return fields, list(map(as_seen, values[len(fields) :], self.shared))
+    def place(self, placer: Placer, equation: Equation) -> Sequence[Var]:
+        wished, given = self.splits(placer, equation)
+        return self.place_in(placer, equation, (split := wished or given) and split.contiguous)
 
 
 @dataclass(frozen=True)
-class Feed(Call):
+class Feed(_OnWholeArrays):
     """The next item from the client, through the port that is its argument."""
 
+    name = spends = "feed"
+    has_effect = True
+
+    def interpret(self, equation: Equation, args: list[Any]) -> Any:
+        return [x.get() if is_cupy(x) else x.copy() for x in next(args[0])]
+
+    def place(self, placer: Placer, equation: Equation) -> Sequence[Var]:
+        results = [var.laid_out(from_host(placer.wished_layout(var))) for var in equation.results]
+        return placer.keep(self, equation.args, results)
+
 
 @dataclass(frozen=True)
-class Tap(Call):
+class Tap(_OnWholeArrays):
     """Sends arrays through the port that is its first argument. Its result holds nothing.
 
     If `conditional`, the second argument says whether to.
     """
 
     conditional: bool
+    name = spends = "tap"
+    has_effect = True
+
+    def interpret(self, equation: Equation, args: list[Any]) -> Any:
+        if not self.conditional or args[1]:
+            args[0](*(x.copy()[()] for x in args[1 + self.conditional :]))
+        return [np.zeros((), bool)]
 
 
-def as_seen(value: Any, type_: Scalar | ArrayOf) -> Any:
-    """An engine's array or scalar, as what a kernel's Python function would be given."""
-    value = value.astype(type_.dtype, copy=False)
-    return value if isinstance(type_, ArrayOf) else value.item() if type_.weak else value[()]
+def from_host(layout: Layout) -> Layout:
+    """Host data comes in by runs of rows, and only the workers know a relabelling."""
+    return Layout(layout.axis, layout.split and layout.split.contiguous)

@@ -14,6 +14,11 @@ _LIBM = {
 }  # fmt: skip
 _ORDER = {"less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">="}
 
+_MERGE_BITS = """
+  union { T value; uint32 words[sizeof(T) / 4]; } x = {a}, y = {b};
+  for (int w = 0; w < (int)sizeof(T) / 4; w++) x.words[w] |= y.words[w];
+  return x.value;
+"""
 _COMPLEX_DIVIDE = """
   if (b.re == 0 && b.im == 0) return Z(a.re / @fabs(b.re), a.im / @fabs(b.re));
   if (@fabs(b.re) >= @fabs(b.im)) {
@@ -148,6 +153,7 @@ _ENTRIES: dict[str, dict[str, str]] = {
     "math_erfc": {"f": "@erfc(a)"},
     "math_gamma": {"f": "@tgamma(a)"},
     "math_lgamma": {"f": "@lgamma(a)"},
+    "merge_bits": {"bi": "a | b", "fc": _MERGE_BITS},
     "truth": {"bif": "a != 0", "c": "a.re != 0 || a.im != 0"},
     "fma": {
         "bi": "$add($multiply(a, b), c)",
@@ -175,7 +181,7 @@ PREDICATES = {"equal", "not_equal", "isnan", "isinf", "isfinite", "signbit", "tr
     name for name in _ENTRIES if name.startswith("logical_")
 }
 REAL_VALUED = {"absolute", "real", "imag"}
-ARITY = {"real": 1, "imag": 1, "truth": 1, "complex": 2, "fma": 3} | {
+ARITY = {"real": 1, "imag": 1, "truth": 1, "complex": 2, "merge_bits": 2, "fma": 3} | {
     name: 1 for name in _ENTRIES if name.startswith("math_")
 }
 """Of the entries that NumPy cannot be asked about."""

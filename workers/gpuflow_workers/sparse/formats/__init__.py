@@ -2,12 +2,10 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from ...codegen.ctext.dialects import WARP
-from ...contract.errors import InputError
 from ...devices.base import Device
 from .bands import diagonal_offsets
 from .base import DeviceCSR, Format
@@ -17,7 +15,6 @@ from .diagonal import Diagonal
 from .hybrid import Hybrid
 from .sliced import Sliced, survey_rows
 
-NAMES = ("auto", "cusparse")
 _FEWEST_ROWS = 2048
 """For diagonals, whose kernels fit one stencil. A smaller matrix does not repay compiling them."""
 _LEAST_FILL = 0.75
@@ -31,33 +28,21 @@ _BINNING_BYTES = 80
 """For each entry, the indices that are alive at once while it is sorted into its lane."""
 
 
-def checked(name: str, on_cpu: bool = False) -> str:
-    if name not in NAMES:
-        raise InputError(f"a matrix's format must be one of {', '.join(NAMES)}, not {name!r}")
-    if name == "cusparse" and on_cpu:
-        raise InputError('the cusparse format needs the cuda device; on the CPU, use "auto"')
-    return name
-
-
 def choose(
-    matrix: DeviceCSR, device: Device, like: Any = None, asked: str = "auto"
+    matrix: DeviceCSR, device: Device, asked: str = "auto"
 ) -> tuple[int, Callable[[], Format]]:
     """The most bytes that building the format takes, and what builds it.
 
     A few full diagonals are stored as such. Otherwise the matrix is sliced, unless padding, or one
     thread's long row, would dominate its time: then all its rows are binned, or only the long ones.
-    It shares its structure with `like`, a format of the same matrix with other values.
     Where cuSPARSE is asked for and cannot serve, the same rule applies.
     """
-    by_library = asked == "cusparse" and serves(matrix)
-    if isinstance(like, Cusparse) != by_library:  # other values may be of another dtype
-        like = None
-    if by_library:
-        return 0, partial(Cusparse, matrix, device, like)
+    if asked == "cusparse" and serves(matrix):
+        return 0, partial(Cusparse, matrix, device)
     offsets = diagonal_offsets(matrix, device) if matrix.rows >= _FEWEST_ROWS else None
     if offsets and matrix.nnz >= _LEAST_FILL * len(offsets) * matrix.rows:
         nbytes = (4 + len(offsets) * matrix.data.itemsize) * (matrix.rows + 2 * WARP)
-        return nbytes, partial(Diagonal, matrix, device, offsets, like)
+        return nbytes, partial(Diagonal, matrix, device, offsets)
     entry = 4 + matrix.data.itemsize
     survey = survey_rows(matrix, device, device.slice_height)
     padded = _is_padded(survey.entries, matrix.nnz, matrix.rows)
@@ -65,11 +50,11 @@ def choose(
     if survey.height == WARP and (padded or survey.longest > longest):
         nbytes = (2 * entry + _BINNING_BYTES) * (matrix.nnz + matrix.rows) + 32 * matrix.columns
         if matrix.nnz >= _FEWEST_HYBRID and _is_regular_but_for_few(matrix, device, longest):
-            return nbytes, partial(Hybrid, matrix, device, longest, like)
-        return nbytes, partial(Binned, matrix, device, like)
+            return nbytes, partial(Hybrid, matrix, device, longest)
+        return nbytes, partial(Binned, matrix, device)
     if padded:  # a CPU's threads take long runs of rows, which evens out their lengths
         survey = survey_rows(matrix, device, 1)
-    return entry * survey.entries + 8 * matrix.rows, partial(Sliced, matrix, device, survey, like)
+    return entry * survey.entries + 8 * matrix.rows, partial(Sliced, matrix, device, survey)
 
 
 def _is_padded(places: int, entries: int, rows: int) -> bool:

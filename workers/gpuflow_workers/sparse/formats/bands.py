@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...codegen.ctext.source import Source, c_type
+from ...codegen.ctext.stand_ins import HasStandIn
 from ...devices.base import Device
-from .base import DeviceCSR
+from .base import DeviceCSR, entry_in_data
 from .distinct import WordSet
 
 MOST_DIAGONALS = 32
@@ -36,17 +37,19 @@ def diagonal_offsets(matrix: DeviceCSR, device: Device) -> list[int] | None:
 class Traits(NamedTuple):
     """Of each diagonal's values, compared by their bits."""
 
-    is_constant: list[bool]
-    is_mirrored: list[bool]
+    is_constant: tuple[bool, ...]
+    is_mirrored: tuple[bool, ...]
     """Whether it lies below the main diagonal, and each entry equals its mirror image."""
 
 
-class Bands:
+class Bands(HasStandIn):
     """The structure: bit k of a row's mask says whether it has an entry on diagonal k."""
+
+    sizes = "offsets", "rows", "columns"
 
     def __init__(self, matrix: DeviceCSR, offsets: list[int], device: Device) -> None:
         self.offsets, self.rows, self.columns = offsets, matrix.rows, matrix.columns
-        self._device = device
+        self._device, self.indptr, self.entries = device, matrix.indptr, matrix.entries
         is_square = matrix.rows == matrix.columns
         self.mirrors = [
             offsets.index(-o) if is_square and o < 0 and -o in offsets else -1 for o in offsets
@@ -60,6 +63,7 @@ class Bands:
         source = Source()
         arrays = matrix.indptr, matrix.indices, self.masks, self.table
         indptr, indices, masks, table = map(partial(self._device.argument, source), arrays)
+        entry = entry_in_data(source, self.entries, "at", self._device)
         source.write(f"""
             EACH_BLOCK {{
               EACH_ROW(int, row, {source.integer(self.rows)}) {{
@@ -67,7 +71,7 @@ class Bands:
                 for (int64 at = {indptr}[row]; at < {indptr}[row + 1]; at++) {{
                   while ({table}[3 * k] != (int64){indices}[at] - row) k++;
                   mask |= 1u << k;
-                  if ({table}[3 * k + 2] < 0) {table}[3 * k + 2] = at;
+                  if ({table}[3 * k + 2] < 0) {table}[3 * k + 2] = {entry};
                 }}
                 {masks}[row] = mask;
               }}
@@ -75,14 +79,15 @@ class Bands:
         """)
         self._device.run(source, self.rows)
 
-    def write_places(self, source: Source, indptr: Any) -> str:
-        """Defines `PLACE(row, k)`, where an entry lies in the CSR arrays, and names the masks."""
-        starts, masks = (self._device.argument(source, a) for a in (indptr, self.masks))
-        below = f"ONES({masks}[row] & ((1u << (k)) - 1))"
-        source.write(f"#define PLACE(row, k) ((int64){starts}[row] + {below})")
+    def write_places(self, source: Source) -> str:
+        """Defines `PLACE(row, k)`, where an entry lies among the values, and names the masks."""
+        starts, masks = (self._device.argument(source, a) for a in (self.indptr, self.masks))
+        own = f"(int64){starts}[row] + ONES({masks}[row] & ((1u << (k)) - 1))"
+        place = entry_in_data(source, self.entries, own, self._device)
+        source.write(f"#define PLACE(row, k) ((int64)({place}))")
         return masks
 
-    def traits(self, indptr: Any, data: Any, constants: Any) -> Traits:
+    def traits(self, data: Any, constants: Any) -> Traits:
         """It also leaves a value of each diagonal in `constants`."""
         device, source, count = self._device, Source(), len(self.offsets)
         word = np.dtype(f"u{min(data.dtype.itemsize, 8)}")
@@ -90,7 +95,7 @@ class Bands:
         words, kept = (source.pointer(word, device.address(a)) for a in (data, constants))
         refuted = device.to_device(np.zeros((count, 2), np.int32))
         table, flags = (device.argument(source, a) for a in (self.table, refuted))
-        masks = self.write_places(source, indptr)
+        masks = self.write_places(source)
         source.write(f"""
             EACH_BLOCK {{
               EACH_ROW(int, row, {source.integer(self.rows)})
@@ -110,4 +115,4 @@ class Bands:
             }}
         """)
         device.run(source, self.rows)
-        return Traits(*(device.to_host(refuted).T == 0).tolist())
+        return Traits(*map(tuple, (device.to_host(refuted).T == 0).tolist()))

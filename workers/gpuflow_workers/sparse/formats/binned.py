@@ -7,15 +7,18 @@ than the cache, every row that has enough entries in one for a piece.
 """
 
 from collections.abc import Callable
+from copy import copy
+from dataclasses import replace
 from math import isqrt
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from ...codegen.ctext import scalars
 from ...codegen.ctext.dialects import WARP
 from ...codegen.ctext.source import ENDED, Buffer, Routine, Source, c_type
+from ...codegen.ctext.stand_ins import HasStandIn, length_of
 from ...codegen.ctext.tiles import each_column, each_tile
+from ...contract.ops.products import ARITHMETIC, Semiring
 from ...devices.base import Device
 from ...primitives.arranging import Arranger
 from .base import DeviceCSR, Format, Operand
@@ -40,19 +43,20 @@ _MOST_SCATTERED = 16
 """Panels' worth of sums. More are written in the lanes' order, and looked up through a table."""
 
 
-class Binned(Format):
-    def __init__(self, matrix: DeviceCSR, device: Device, like: "Binned | None" = None) -> None:
-        """`like` has the same structure, whose entries are then shared."""
+class Binned(Format, HasStandIn):
+    sizes = "_rows", "_slots", "_lane_length"
+
+    def __init__(self, matrix: DeviceCSR, device: Device) -> None:
         self._device, self._rows = device, matrix.rows
         self._panel_width = device.shared_bytes // 8
         lane_length = min(max(matrix.nnz // _LANES_WANTED, _SHORTEST_LANE), _LONGEST_LANE)
         self._lane_length = 1 << lane_length.bit_length() - 1
         self._lanes: dict[str, Lanes] = {}
         work = Arranger(device, matrix.nnz)
+        ones = replace(matrix, data=device.to_device(np.ones(1, bool)), entries=None)
         for kind, pieces in self._cut(matrix, work).items():
-            data = device.to_device(np.ones(1, bool)) if kind == "folds" else matrix.data
-            twin = like._lanes[kind] if like else None
-            self._lanes[kind] = Lanes(pieces, data, self._lane_length, work, twin)
+            of = ones if kind == "folds" else matrix
+            self._lanes[kind] = Lanes(pieces, of, self._lane_length, work)
 
     def _cut(self, matrix: DeviceCSR, work: Arranger) -> dict[str, Pieces]:
         """The pieces in the panels, the rest, and the folds, in the order of their stages."""
@@ -131,9 +135,13 @@ class Binned(Format):
         return moved[slots], folds._replace(slots=moved[folds.slots], columns=moved[folds.columns])
 
     @property
-    def arrays(self) -> list[Any]:
-        own = [array for array in (self._first_slot, self._table, self._used) if array is not None]
-        return [*own, *(array for lanes in self._lanes.values() for array in lanes.arrays)]
+    def read_arrays(self) -> list[Any]:
+        of_lanes = (array for lanes in self._lanes.values() for array in lanes.read_arrays)
+        return [self._first_slot, self._table, self._used, *of_lanes]
+
+    @property
+    def refill_arrays(self) -> list[Any]:
+        return [array for lanes in self._lanes.values() for array in lanes.sliced.refill_arrays]
 
     @property
     def description(self) -> str:
@@ -143,30 +151,40 @@ class Binned(Format):
             "folded": "folds" in self._lanes,
         }
         storage = self._lanes.get("rest") or self._lanes["panels"]
-        return ", ".join(["binned", storage.storage, *filter(traits.get, traits)])
+        return ", ".join(["binned", storage.sliced.storage, *filter(traits.get, traits)])
+
+    @property
+    def _with_entries(self) -> dict[str, Lanes]:
+        return {kind: lanes for kind, lanes in self._lanes.items() if kind != "folds"}
+
+    def with_values(self, data: Any) -> Self:
+        twin, new = copy(self), {k: v.with_values(data) for k, v in self._with_entries.items()}
+        twin._lanes = self._lanes | new
+        return twin
 
     def refill(self, data: Any) -> bool:
-        in_place = [lanes.refill(data) for kind, lanes in self._lanes.items() if kind != "folds"]
+        in_place = [lanes.sliced.refill(data) for lanes in self._with_entries.values()]
         return all(in_place)
 
-    def seal(self) -> None:
-        for lanes in self._lanes.values():
-            lanes.seal()
+    def refill_kernels(self, data: Any) -> list[Routine]:
+        each = (lanes.sliced.refill_kernels(data) for lanes in self._with_entries.values())
+        return [routine for routines in each for routine in routines]
 
     def stages(
-        self, operand: Operand, scratch: Callable[[int], Buffer]
+        self, operand: Operand, scratch: Callable[[Any], Buffer]
     ) -> tuple[list[Routine], Operand]:
-        def like_operand(rows: int) -> Operand:
-            buffer = scratch(rows * operand.width * operand.dtype.itemsize)
-            return Operand(buffer, operand.dtype, rows, operand.width, True, origin=operand)
-
-        stages, x, sums = [], operand, like_operand(self._slots)
+        stages, x, sums = [], operand, operand.scratch(self._slots, scratch)
         if self._used is not None:
-            x = like_operand(len(self._used))
+            x = operand.scratch(length_of(self._used), scratch)
             stages.append(self._gather(operand, x))
-        for kind, lanes in self._lanes.items():
-            kernel = lanes.panels_kernel if kind == "panels" else lanes.kernel
-            stages.append(kernel(sums if kind == "folds" else x, sums))
+        if panels := self._lanes.get("panels"):
+            stages.append(panels.panels_kernel(x, sums, self._panel_width))
+        if rest := self._lanes.get("rest"):
+            stages.append(rest.kernel(x, sums))
+        if folds := self._lanes.get("folds"):
+            is_plain = sums.semiring == ARITHMETIC
+            folding = sums.semiring if is_plain else Semiring(sums.semiring.add, "second")
+            stages.append(folds.kernel(replace(sums, semiring=folding), sums))
         return stages, sums
 
     def _gather(self, operand: Operand, gathered: Operand) -> Routine:
@@ -182,19 +200,19 @@ class Binned(Format):
                 {each_column(source, operand.width)}
                   *{gathered.at(source, "row")} = *{operand.at(source, "used")};
             """)
-        return source.finish(self._device.blocks_for(gathered.rows), name="gather")
+        return self._device.routine(source, gathered.rows, "gather")
 
     def is_light(self, operand: Operand) -> bool:
         return operand.width * operand.dtype.itemsize <= 8
 
     def write_row(self, source: Source, operand: Operand, row: str) -> str:
-        sums, dtype, argument = operand.zero_sums(source), operand.dtype, self._device.argument
+        sums, dtype, argument = operand.start_sums(source), operand.dtype, self._device.argument
         first, slot = argument(source, self._first_slot), "(at + u)"
         if self._table is not None:
             slot = f"READ_OFTEN({argument(source, self._table)} + at + u)"
         each, zero = (
             f"UNROLL for (int u = 0; u < {_BATCH}; u++)",
-            scalars.constant(source, "0", dtype),
+            operand.identity(source),
         )
         source.write(f"""
             SELDOM_REPEATED
@@ -204,7 +222,7 @@ class Binned(Format):
               {each_column(source, operand.width)} {{
                 {c_type(dtype)} pieces[{_BATCH}];
                 {each} pieces[u] = slots[u] ? *{operand.at(source, "slots[u]")} : {zero};
-                {each} {sums}[c] = {scalars.call(source, "add", dtype, f"{sums}[c]", "pieces[u]")};
+                {each} {sums}[c] = {operand.adder(source)}({sums}[c], pieces[u]);
               }}
             }}
         """)

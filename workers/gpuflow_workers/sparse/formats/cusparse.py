@@ -4,15 +4,17 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from ...codegen.ctext.source import Buffer, LibraryCall, Source
+from ...codegen.ctext import scalars
+from ...codegen.ctext.source import Buffer, LibraryCall, Routine, Source
+from ...codegen.ctext.stand_ins import LateArray
 from ...codegen.ctext.tiles import each_column
 from ...contract.errors import OutOfMemory
 from ...devices.base import Device
-from .base import DeviceCSR, Format, Operand
+from .base import DeviceCSR, Format, Operand, entry_in_data
 from .cusparse_ffi import SpMV
 
 _MOST_ENTRIES = 2**31 - 2**20
@@ -28,32 +30,55 @@ def serves(matrix: DeviceCSR) -> bool:
 
 
 class Cusparse(Format):
-    def __init__(self, matrix: DeviceCSR, device: Device, like: "Cusparse | None" = None) -> None:
-        """It keeps the matrix's arrays, or for the structure those of `like`."""
-        self._device = device
-        structure = like._matrix if like else matrix
-        indptr = structure.indptr.astype(np.int32, copy=False)
-        self._matrix: DeviceCSR = replace(structure, indptr=indptr, data=matrix.data)
-        self._values = {matrix.data.dtype: matrix.data}
+    """It has no stand-in, since the library's calls are tied to its arrays."""
+
+    def __init__(self, matrix: DeviceCSR, device: Device) -> None:
+        """It keeps the matrix's arrays where it can."""
+        self._device, self._entries = device, matrix.entries
+        indptr = matrix.indptr.astype(np.int32, copy=False)
+        data = matrix.data
+        is_usable = matrix.entries is None and not isinstance(data, LateArray)
+        own = data if is_usable else device.xp.zeros(matrix.nnz, data.dtype)
+        self._matrix = DeviceCSR(indptr, matrix.indices, own, matrix.columns)
+        self._values = {data.dtype: own}
         """A copy in the dtype of each operand, since cuSPARSE mixes only some dtypes."""
         self._products: dict[weakref.ref[Any], SpMV] = {}
+        if not (is_usable or isinstance(data, LateArray)):
+            self.refill(data)
 
     @property
-    def arrays(self) -> list[Any]:
+    def read_arrays(self) -> list[Any]:
         workspaces = [product.workspace for product in self._products.copy().values()]
         return [self._matrix.indptr, self._matrix.indices, *self._values.values(), *workspaces]
+
+    @property
+    def refill_arrays(self) -> list[Any]:
+        return [self._entries]
 
     @property
     def description(self) -> str:
         return "cusparse, 32-bit columns, plain values"
 
+    def with_values(self, data: Any) -> Self:
+        return type(self)(replace(self._matrix, data=data, entries=self._entries), self._device)
+
     def refill(self, data: Any) -> bool:
-        for values in self._values.values():
-            values[...] = data
+        self._device.start(*self.refill_kernels(data))
         return True
 
+    def refill_kernels(self, data: Any) -> list[Routine]:
+        source, device, count = Source(), self._device, self._matrix.nnz
+        each = f"EACH_ROW(int, at, {source.integer(count)})"
+        with source.scope("EACH_BLOCK"), source.scope(each):
+            entry = entry_in_data(source, self._entries, "at", device)
+            value = f"{device.argument(source, data)}[{entry}]"
+            for dtype, values in self._values.items():
+                cast = scalars.cast(source, value, data.dtype, dtype)
+                source.write(f"{device.argument(source, values)}[at] = {cast};")
+        return [device.routine(source, count, "fill")]
+
     def stages(
-        self, operand: Operand, scratch: Callable[[int], Buffer]
+        self, operand: Operand, scratch: Callable[[Any], Buffer]
     ) -> tuple[list[LibraryCall], Operand]:
         """Each call has a workspace of its own, so calls on different streams can overlap."""
         rows = -(-self._matrix.rows // _ALIGNED_ROWS) * _ALIGNED_ROWS
@@ -62,9 +87,10 @@ class Cusparse(Format):
         product = self._prepare(operand.dtype)
         # Compiled plans outlive an eviction, so a call must not hold memory. Its product ends
         # with this format or with the call, whichever goes first.
-        function = partial(_each_column, weakref.proxy(product), operand, result)
+        function = partial(_each_column, weakref.proxy(product), operand.dtype.itemsize)
         self._products[weakref.ref(function, partial(_drop, weakref.ref(self)))] = product
-        return [LibraryCall(function, (operand.buffer, buffer))], result
+        arguments = operand.buffer, operand.rows, buffer, rows, operand.width
+        return [LibraryCall(function, arguments)], result
 
     def _prepare(self, dtype: np.dtype) -> SpMV:
         try:
@@ -75,7 +101,7 @@ class Cusparse(Format):
             raise OutOfMemory(f"no room to prepare cuSPARSE for {dtype} ({error})") from error
 
     def write_row(self, source: Source, operand: Operand, row: str) -> str:
-        sums = operand.zero_sums(source)
+        sums = operand.start_sums(source)
         source.write(f"""
             {each_column(source, operand.width)}
               {sums}[c] = READ_ONCE({operand.at(source, row)});
@@ -83,13 +109,10 @@ class Cusparse(Format):
         return sums
 
 
-def _each_column(
-    product: SpMV, operand: Operand, result: Operand, addresses: Sequence[int], stream: Any
-) -> None:
-    x, y = addresses
-    for column in range(operand.width):
-        step = column * operand.dtype.itemsize
-        product.launch(x + step * operand.rows, y + step * result.rows, stream)
+def _each_column(product: SpMV, itemsize: int, arguments: Sequence[int], stream: Any) -> None:
+    x, x_rows, y, y_rows, width = arguments
+    for step in range(0, width * itemsize, itemsize):
+        product.launch(x + step * x_rows, y + step * y_rows, stream)
 
 
 def _drop(owner: "weakref.ref[Cusparse]", call: "weakref.ref[Any]") -> None:

@@ -5,15 +5,18 @@ cache. No load depends on another, and a CPU's loads are all contiguous.
 """
 
 from collections.abc import Sequence
+from copy import copy
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from ...codegen.ctext import scalars
 from ...codegen.ctext.dialects import WARP
-from ...codegen.ctext.source import Source, c_type
+from ...codegen.ctext.source import Routine, Source, c_type
+from ...codegen.ctext.stand_ins import HasStandIn, LateArray
 from ...codegen.ctext.tiles import each_column
+from ...contract.ops.products import ARITHMETIC
 from ...devices.base import Device
 from .bands import Bands, Traits
 from .base import DeviceCSR, Format, Operand
@@ -26,38 +29,45 @@ _IN_FLIGHT = 24
 """The most values that it gathers at once, over the columns of a tile."""
 
 
-class Diagonal(Format):
-    def __init__(
-        self, matrix: DeviceCSR, device: Device, offsets: list[int], like: "Diagonal | None" = None
-    ) -> None:
-        """`like` has the same structure, which is then shared."""
-        self._device = device
-        self._dtype = matrix.data.dtype
-        self._bands: Bands = like._bands if like else Bands(matrix, offsets, device)
-        self._indptr = matrix.indptr
+class Diagonal(Format, HasStandIn):
+    sizes = ("_stride",)
+
+    def __init__(self, matrix: DeviceCSR, device: Device, offsets: list[int]) -> None:
+        self._device, self._bands = device, Bands(matrix, offsets, device)
         # An odd number of lines, or all the diagonals might compete for one set of a cache.
         self._stride = (-(-matrix.rows // WARP) | 1) * WARP
-        self._constants = device.empty(len(offsets), self._dtype)
-        self._lay_out(self._bands.traits(self._indptr, matrix.data, self._constants), matrix.data)
+        self._store(matrix.data)
 
-    def _lay_out(self, traits: Traits, data: Any) -> None:
-        constant, mirrors = traits.is_constant, self._bands.mirrors
-        mirrored = [
+    def _store(self, data: Any) -> None:
+        self._dtype = data.dtype
+        self._constants = self._device.empty(len(self._bands.offsets), self._dtype)
+        is_late = isinstance(data, LateArray)
+        self._lay_out(None if is_late else self._bands.traits(data, self._constants), data)
+
+    def _lay_out(self, traits: Traits | None, data: Any) -> None:
+        """With no traits, every diagonal is stored."""
+        mirrors = self._bands.mirrors
+        constant, mirrored = traits or [(False,) * len(mirrors)] * 2
+        mirrored = tuple(
             is_mirrored and not constant[k] and not constant[mirrors[k]]
-            for k, is_mirrored in enumerate(traits.is_mirrored)
-        ]
+            for k, is_mirrored in enumerate(mirrored)
+        )
         self._traits = Traits(constant, mirrored)
         self._stored = [k for k in range(len(mirrors)) if not (constant[k] or mirrored[k])]
         self._values: StoredValues | None = None
         if self._stored:
             self._values = StoredValues(data, len(self._stored) * self._stride, self._device)
-            self._fill(data)
+        if not isinstance(data, LateArray):
+            self._device.start(*self.refill_kernels(data))
 
     @property
-    def arrays(self) -> list[Any]:
+    def read_arrays(self) -> list[Any]:
         values = [self._values.table, self._values.stored] if self._values else []
-        arrays = self._bands.masks, self._bands.table, self._constants, self._indptr, *values
-        return [array for array in arrays if array is not None]
+        return [self._bands.masks, self._constants, *values]
+
+    @property
+    def refill_arrays(self) -> list[Any]:
+        return [self._bands.table, self._bands.indptr, self._bands.entries]
 
     @property
     def description(self) -> str:
@@ -68,28 +78,28 @@ class Diagonal(Format):
         }
         return "diagonals: " + ", ".join(f"{n} {kind}" for kind, n in counts.items() if n)
 
+    def with_values(self, data: Any) -> Self:
+        (twin := copy(self))._store(data)
+        return twin
+
     def refill(self, data: Any) -> bool:
         """If the values do not repeat as they did, every diagonal is stored, for good."""
-        traits = self._bands.traits(self._indptr, data, self._constants)
-        if (np.array(self._traits) > np.array(traits)).any():
-            self._lay_out(Traits(*[[False] * len(self._constants)] * 2), data)
+        if (np.array(self._traits) > np.array(self._bands.traits(data, self._constants))).any():
+            self._lay_out(None, data)
             return False
         in_place = not self._values or self._values.make_room(data)
-        self._fill(data)
+        self._device.start(*self.refill_kernels(data))
         return in_place
-
-    def seal(self) -> None:
-        self._indptr = None
 
     def is_light(self, operand: Operand) -> bool:
         is_narrow = operand.width * operand.dtype.itemsize <= 8
-        return is_narrow and not self._stored and len(self._constants) <= _LIGHT_DIAGONALS
+        return is_narrow and not self._stored and len(self._bands.offsets) <= _LIGHT_DIAGONALS
 
-    def _fill(self, data: Any) -> None:
+    def refill_kernels(self, data: Any) -> list[Routine]:
         if not self._values:
-            return
+            return []
         source, rows = Source(), self._bands.rows
-        masks = self._bands.write_places(source, self._indptr)
+        masks = self._bands.write_places(source)
         chosen, stride = (
             source.integer(sum(1 << k for k in self._stored)),
             source.integer(self._stride),
@@ -103,12 +113,12 @@ class Diagonal(Format):
                 source, data, "PLACE(row, k)", "to", f"({masks}[row] >> k & 1)"
             )
             source.write(f"to += {stride};")
-        self._device.run(source, rows)
+        return [self._device.routine(source, rows, "fill")]
 
-    def _pointer(self, source: Source, array: Any, start: int = 0) -> str:
+    def _pointer(self, source: Source, array: Any, diagonal: int = 0) -> str:
         """The products of one kernel share their parameters."""
-        address = self._device.address(array) + start * array.itemsize
-        return source.pointer(array.dtype, address, key=(self, address))
+        address = self._device.locate(array) + self._stride * (diagonal * array.itemsize)
+        return source.pointer(array.dtype, address, key=(self, id(array), diagonal))
 
     def _offset(self, source: Source, k: int) -> str:
         return source.integer(self._bands.offsets[k], (self, "offset", k))
@@ -123,7 +133,7 @@ class Diagonal(Format):
         is_shared = any(
             mirror == home and flag for mirror, flag in zip(mirrors, mirrored, strict=True)
         )
-        start = self._pointer(source, self._values.stored, self._stored.index(home) * self._stride)
+        start = self._pointer(source, self._values.stored, self._stored.index(home))
         read = f"{'READ_OFTEN' if is_shared else 'READ_ONCE'}({start} + {at})"
         return self._values.decoded(source, read)
 
@@ -140,13 +150,14 @@ class Diagonal(Format):
                 gathered = f"*{operand.at(source, f'column{k}')}"
                 source.write(f"const {c_type(dtype)} x{k} = {gathered};")
             for k in batch:
-                x = f"(mask & {1 << k}u ? x{k} : {zero})"
-                added = scalars.multiply_add(source, f"value{k}", self._dtype, x, total, dtype)
-                source.write(f"{total} = {added};")
+                is_entry, is_plain = f"mask & {1 << k}u", operand.semiring == ARITHMETIC
+                x = f"({is_entry} ? x{k} : {zero})" if is_plain else f"x{k}"
+                added = operand.with_term(source, total, f"value{k}", self._dtype, x)
+                source.write(f"{'' if is_plain else f'if ({is_entry}) '}{total} = {added};")
 
     def write_row(self, source: Source, operand: Operand, row: str) -> str:
         """A column outside the matrix wraps round to a large one, and is read as the last."""
-        sums, bands = operand.zero_sums(source), self._bands
+        sums, bands = operand.start_sums(source), self._bands
         last = source.integer(bands.columns - 1, (self, "last"))
         with source.scope():
             source.write(
@@ -161,7 +172,8 @@ class Diagonal(Format):
 
     def write_group(self, source: Source, operand: Operand, first: str, stop: str) -> str | None:
         """A CPU vectorises down a group of rows, unless some diagonal leaves the matrix there."""
-        if self._device.slice_height == WARP or operand.width != 1:
+        is_plain = operand.width == 1 and operand.semiring == ARITHMETIC
+        if self._device.slice_height == WARP or not is_plain:
             return None
         sums, bands = source.name("sums"), self._bands
         lowest, highest = map(partial(self._offset, source), (0, len(bands.offsets) - 1))

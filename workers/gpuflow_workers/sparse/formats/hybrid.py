@@ -1,13 +1,15 @@
-"""The parted format, for a regular matrix with a few long rows, such as constraints.
+"""The hybrid format, for a regular matrix with a few long rows, such as constraints.
 
 Those rows are binned. The others are sliced, and so multiplied inside the fused kernel.
 """
 
 from collections.abc import Callable
-from typing import Any
+from copy import copy
+from typing import Any, Self
 
 from ...codegen.ctext.dialects import WARP
 from ...codegen.ctext.source import Buffer, Routine, Source
+from ...codegen.ctext.stand_ins import HasStandIn
 from ...codegen.ctext.tiles import each_column
 from ...devices.base import Device
 from ...primitives.arranging import Arranger, taken
@@ -16,49 +18,51 @@ from .binned import Binned
 from .sliced import Sliced, survey_rows
 
 
-class Hybrid(Format):
-    def __init__(
-        self, matrix: DeviceCSR, device: Device, longest: int, like: "Hybrid | None" = None
-    ) -> None:
-        """Rows are sliced up to the `longest`. `like` has the same structure, which is shared."""
-        self._device, work = device, Arranger(device, matrix.nnz)
+class Hybrid(Format, HasStandIn):
+    def __init__(self, matrix: DeviceCSR, device: Device, longest: int) -> None:
+        """Rows are sliced up to the `longest`."""
+        work = Arranger(device, matrix.nnz)
         indptr = work.fetched(matrix.indptr)
         lengths, rows = work.xp.diff(indptr), work.owners(indptr)
-        self._places: list[Any] = []
 
         def part(is_own: Any) -> DeviceCSR:
             places = work.sent(work.xp.flatnonzero(is_own[rows]), indptr.dtype)
-            self._places.append(places)
             starts = work.sent(work.offsets(lengths * is_own), indptr.dtype)
-            indices, data = (
-                taken(array, places, device) for array in (matrix.indices, matrix.data)
+            indices, entries = (
+                taken(matrix.indices, places, device),
+                matrix.among_data(places, device),
             )
-            return DeviceCSR(starts, indices, data, matrix.columns)
+            return DeviceCSR(starts, indices, matrix.data, matrix.columns, entries)
 
         short = part(lengths <= longest)
-        survey = survey_rows(short, device, WARP)
-        self._short: Sliced = Sliced(short, device, survey, like._short if like else None)
-        self._long: Binned = Binned(part(lengths > longest), device, like._long if like else None)
+        self._short = Sliced(short, device, survey_rows(short, device, WARP))
+        self._long = Binned(part(lengths > longest), device)
 
     @property
-    def arrays(self) -> list[Any]:
-        return [*self._short.arrays, *self._long.arrays, *self._places]
+    def read_arrays(self) -> list[Any]:
+        return [*self._short.read_arrays, *self._long.read_arrays]
+
+    @property
+    def refill_arrays(self) -> list[Any]:
+        return [*self._short.refill_arrays, *self._long.refill_arrays]
 
     @property
     def description(self) -> str:
         return f"{self._short.description}; long rows {self._long.description}"
 
-    def refill(self, data: Any) -> bool:
-        short, long = (taken(data, places, self._device) for places in self._places)
-        return self._short.refill(short) & self._long.refill(long)
+    def with_values(self, data: Any) -> Self:
+        twin = copy(self)
+        twin._short, twin._long = self._short.with_values(data), self._long.with_values(data)
+        return twin
 
-    def seal(self) -> None:
-        self._places = []
-        self._short.seal()
-        self._long.seal()
+    def refill(self, data: Any) -> bool:
+        return self._short.refill(data) & self._long.refill(data)
+
+    def refill_kernels(self, data: Any) -> list[Routine]:
+        return [*self._short.refill_kernels(data), *self._long.refill_kernels(data)]
 
     def stages(
-        self, operand: Operand, scratch: Callable[[int], Buffer]
+        self, operand: Operand, scratch: Callable[[Any], Buffer]
     ) -> tuple[list[Routine], Operand]:
         return self._long.stages(operand, scratch)
 

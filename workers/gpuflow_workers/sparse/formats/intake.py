@@ -1,6 +1,7 @@
 """Brings rows to a device, and checks them there, where a pass over them takes next to no time."""
 
 from functools import partial
+from typing import Literal
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -19,8 +20,8 @@ def uploaded(rows: csr_array, transfers: Transfers) -> DeviceCSR:
     return DeviceCSR(indptr, indices, data, rows.shape[1])
 
 
-def is_sound(matrix: DeviceCSR, device: Device) -> bool:
-    """Whether it is canonical and finite. Of `indptr`, only the two ends need be right.
+def inspect(matrix: DeviceCSR, device: Device) -> Literal["canonical", "unsorted", "faulty"]:
+    """A matrix is faulty if its indices are out of range, or a value is not finite.
 
     Columns may fall only where a row starts. So it counts the falls, less those at starts, and no
     thread has to walk along a row.
@@ -41,7 +42,8 @@ def is_sound(matrix: DeviceCSR, device: Device) -> bool:
           }}
           EACH_ROW(int, row, {rows}) {{
             const int64 at = {indptr}[row], stop = {indptr}[row + 1];
-            if (at > stop || stop > {entries}) is_faulty = 1;
+            const int ends_badly = row ? 0 : at || {indptr}[{rows}] != {entries};
+            if (at > stop || stop > {entries} || ends_badly) is_faulty = 1;
             else if (0 < at && at < stop) falls -= {indices}[at] <= {indices}[at - 1];
           }}
           if (is_faulty) {found}[0] = 1;
@@ -51,4 +53,4 @@ def is_sound(matrix: DeviceCSR, device: Device) -> bool:
     """)
     device.run(source, work)
     findings = device.to_host(findings)
-    return not (findings[0] or findings[1:].sum())
+    return "faulty" if findings[0] else "unsorted" if findings[1:].sum() else "canonical"

@@ -4,17 +4,18 @@ A piece is dealt out to 1 to 32 lanes by its length. The lanes, longest first, a
 sliced matrix, which therefore has almost no padding.
 """
 
+from copy import copy
 from dataclasses import replace
 from heapq import heapify, heapreplace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...codegen.ctext import scalars
 from ...codegen.ctext.dialects import WARP
 from ...codegen.ctext.source import ENDED, Grid, Routine, Source, c_type
+from ...codegen.ctext.stand_ins import HasStandIn, length_of
 from ...codegen.ctext.tiles import each_column, each_tile
-from ...primitives.arranging import Arranger, taken
+from ...primitives.arranging import Arranger
 from .base import DeviceCSR, Operand
 from .sliced import Sliced, survey_rows
 
@@ -37,23 +38,19 @@ class Pieces(NamedTuple):
     width: int
 
 
-class Lanes:
-    def __init__(
-        self, pieces: Pieces, data: Any, lane_length: int, work: Arranger, like: "Lanes | None"
-    ) -> None:
+class Lanes(HasStandIn):
+    def __init__(self, pieces: Pieces, matrix: DeviceCSR, lane_length: int, work: Arranger) -> None:
         """A piece gets more lanes until each has at most `lane_length` entries."""
         self._device = device = work.device
-        self._width = pieces.width
         first_lanes, siblings, lane_starts = self._deal(pieces, lane_length, work)
         piece, within = work.spread(pieces.lengths)
         stride = siblings[piece]
         order = work.inverse(lane_starts[first_lanes[piece] + within % stride] + within // stride)
         del piece, within, stride
-        self._order = work.sent(pieces.places[order], np.int32 if len(data) < 2**31 else np.int64)
+        places = work.sent(pieces.places[order], np.int32 if matrix.nnz < 2**31 else np.int64)
         structure = work.sent(lane_starts, np.int64), work.sent(pieces.columns[order], np.int32)
-        lanes = DeviceCSR(*structure, taken(data, self._order, device), pieces.width)
-        survey = survey_rows(lanes, device, WARP)
-        self._sliced: Sliced = Sliced(lanes, device, survey, like._sliced if like else None)
+        lanes = DeviceCSR(*structure, matrix.data, pieces.width, matrix.among_data(places, device))
+        self.sliced = Sliced(lanes, device, survey_rows(lanes, device, WARP))
 
     def _deal(self, pieces: Pieces, lane_length: int, work: Arranger) -> tuple[Any, Any, Any]:
         """Each piece's first lane and its number of lanes, and where each lane's entries start."""
@@ -87,45 +84,38 @@ class Lanes:
         return first_lanes, siblings, lane_starts
 
     @property
-    def arrays(self) -> list[Any]:
-        own = self._slots, self._siblings, self._shares, self._order
-        return [*self._sliced.arrays, *(array for array in own if array is not None)]
+    def read_arrays(self) -> list[Any]:
+        return [*self.sliced.read_arrays, self._slots, self._siblings, self._shares]
 
-    @property
-    def storage(self) -> str:
-        return self._sliced.storage
-
-    def refill(self, data: Any) -> bool:
-        return self._sliced.refill(taken(data, self._order, self._device))
-
-    def seal(self) -> None:
-        self._order = None
-        self._sliced.seal()
+    def with_values(self, data: Any) -> "Lanes":
+        twin = copy(self)
+        twin.sliced = self.sliced.with_values(data)
+        return twin
 
     def kernel(self, operand: Operand, sums: Operand) -> Routine:
         """For pieces that all lie in one panel, which is the whole operand."""
-        source, lanes = Source(), len(self._slots)
+        source, lanes = Source(), length_of(self._slots)
         source.write(f"if ({ENDED}) return;")
         with (
             source.scope("EACH_BLOCK"),
             source.scope(f"EACH_ROW(int, row, {source.integer(lanes)})"),
         ):
             self._write_lane(source, operand, sums)
-        return source.finish(self._device.blocks_for(lanes), name="sum pieces")
+        return self._device.routine(source, lanes, "sum pieces")
 
-    def panels_kernel(self, operand: Operand, sums: Operand) -> Routine:
+    def panels_kernel(self, operand: Operand, sums: Operand, panel_width: int) -> Routine:
         """A block works on one panel, which it holds in shared memory if the operand is narrow."""
         source, type_, device = Source(), c_type(operand.dtype), self._device
         source.write(f"if ({ENDED}) return;")
         with source.scope("EACH_BLOCK"):
-            width = source.integer(self._width)
+            width = source.integer(panel_width)
             source.write(f"""
                 const int32 *share = {device.argument(source, self._shares)} + 5 * block;
                 const int start = share[0] * {width}, first = share[1], lanes = share[2];
                 const {type_} *rows = {source.pointer(operand.dtype, operand.buffer)};
                 rows += {operand.offset(source, "start")};
             """)
-            fits = 0 < self._width * operand.width * operand.dtype.itemsize <= device.shared_bytes
+            fits = 0 < panel_width * operand.width * operand.dtype.itemsize <= device.shared_bytes
             if fits:
                 count = f"LESSER({width}, {source.integer(operand.rows)} - start)"
                 source.write(f"SHARE({type_}, shared, rows, {operand.offset(source, count)})")
@@ -135,16 +125,17 @@ class Lanes:
                     source.write("const int row = first + own;")
                     panel = replace(operand, local="shared" if fits else "rows")
                     self._write_lane(source, panel, sums)
-        return source.finish(len(self._shares), Grid.WHOLE if fits else Grid.EXACT, "sum panels")
+        grid = Grid.WHOLE if fits else Grid.EXACT
+        return source.finish(length_of(self._shares), grid, "sum panels")
 
     def _write_lane(self, source: Source, operand: Operand, sums: Operand) -> None:
-        argument, add = self._device.argument, scalars.function(source, "add", sums.dtype)
+        argument, add = self._device.argument, sums.adder(source)
         source.write(f"""
             const int slot = READ_ONCE({argument(source, self._slots)} + row);
             const int siblings = READ_ONCE({argument(source, self._siblings)} + row);
         """)
         with each_tile(source, sums.width):
-            totals = self._sliced.write_row(source, operand, "row")
+            totals = self.sliced.write_row(source, operand, "row")
             with source.scope(each_column(source, sums.width)):
                 target = f"*{sums.at(source, 'slot')}"
                 source.write(f"SUM_LANES({target}, {totals}[c], row, siblings, {add});")

@@ -9,18 +9,21 @@ A GPU skips the padding, but memory comes in sectors. So ragged rows take the la
 from the longest to the shortest, which gathers the padding into sectors that are never read.
 """
 
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from ...codegen.ctext import scalars
 from ...codegen.ctext.dialects import WARP
-from ...codegen.ctext.source import Source, c_type
+from ...codegen.ctext.source import Routine, Source, c_type
+from ...codegen.ctext.stand_ins import HasStandIn, LateArray, length_of
 from ...codegen.ctext.tiles import each_column
+from ...contract.ops.products import ARITHMETIC
 from ...devices.base import Device
-from .base import DeviceCSR, Format, Operand
+from .base import DeviceCSR, Format, Operand, entry_in_data
 from .values import StoredValues
 
 _REACH = np.iinfo(np.int16).max - WARP
@@ -80,29 +83,29 @@ def survey_rows(matrix: DeviceCSR, device: Device, height: int) -> Survey:
     return Survey(height, starts, int(widths.max(initial=0)), near, matrix.columns)
 
 
-class Sliced(Format):
-    def __init__(
-        self, matrix: DeviceCSR, device: Device, survey: Survey, like: "Sliced | None" = None
-    ) -> None:
-        """`like` has the same structure, which is then shared."""
+class Sliced(Format, HasStandIn):
+    def __init__(self, matrix: DeviceCSR, device: Device, survey: Survey) -> None:
         self._device = device
         self._dtype = matrix.data.dtype
         self._height = survey.height
         self._near = survey.near
         self._batch = min(survey.longest, _BATCH) if survey.height == WARP else 1
         is_ragged = survey.height == WARP and survey.entries > _RAGGED * matrix.nnz
-        self._structure: tuple[Any, ...] = (
-            like._structure if like else _structure(survey, is_ragged, device)
-        )
-        self._starts, self._lengths, self._columns, self._lanes = self._structure
-        self._indptr = matrix.indptr
+        structure = _structure(survey, is_ragged, device)
+        self._starts, self._lengths, self._columns, self._lanes = structure
+        self._indptr, self._entries = matrix.indptr, matrix.entries
         self._values = StoredValues(matrix.data, survey.entries, device)
-        self._fill(matrix.data, matrix.indices)
+        data = None if isinstance(matrix.data, LateArray) else matrix.data
+        device.start(self._fill(data, matrix.indices))
 
     @property
-    def arrays(self) -> list[Any]:
-        arrays = (*self._structure, self._indptr, self._values.table, self._values.stored)
-        return [array for array in arrays if array is not None]
+    def read_arrays(self) -> list[Any]:
+        structure = self._starts, self._lengths, self._columns, self._lanes
+        return [*structure, self._values.table, self._values.stored]
+
+    @property
+    def refill_arrays(self) -> list[Any]:
+        return [self._indptr, self._entries]
 
     @property
     def description(self) -> str:
@@ -114,14 +117,20 @@ class Sliced(Format):
     def storage(self) -> str:
         return f"{8 * self._columns.itemsize}-bit columns, {self._values.kind} values"
 
+    def with_values(self, data: Any) -> Self:
+        twin = copy(self)
+        twin._dtype, twin._values = data.dtype, StoredValues(data, len(self._columns), self._device)
+        if not isinstance(data, LateArray):
+            self._device.start(*twin.refill_kernels(data))
+        return twin
+
     def refill(self, data: Any) -> bool:
         in_place = self._values.make_room(data)
-        if self._values.stored is not None:
-            self._fill(data)
+        self._device.start(*self.refill_kernels(data))
         return in_place
 
-    def seal(self) -> None:
-        self._indptr = None
+    def refill_kernels(self, data: Any) -> list[Routine]:
+        return [] if self._values.stored is None else [self._fill(data)]
 
     def _locate(self, source: Source, row: str, lane: str = "") -> str:
         """Writes `at`, the place of the row's first entry, and returns its slice's width."""
@@ -133,20 +142,22 @@ class Sliced(Format):
         """)
         return f"{starts}[slice + 1] - {starts}[slice]"
 
-    def _fill(self, data: Any, indices: Any = None) -> None:
-        """Writes the values, and with `indices` the structure too."""
-        source, height, rows = Source(), self._height, len(self._indptr) - 1
+    def _fill(self, data: Any, indices: Any = None) -> Routine:
+        """Writes the values if there are any, and with `indices` the structure."""
+        source, height, rows = Source(), self._height, length_of(self._indptr) - 1
         argument = partial(self._device.argument, source)
         indptr, count = argument(self._indptr), source.integer(rows)
         with (
             source.scope("EACH_BLOCK"),
-            source.scope(f"EACH_ROW(int, row, {source.integer(len(self._lengths))})"),
+            source.scope(f"EACH_ROW(int, row, {source.integer(length_of(self._lengths))})"),
         ):
             source.write(f"""
                 #define LENGTH(row) (row < {count} ? {indptr}[row + 1] - {indptr}[row] : 0)
                 const int length = LENGTH(row);
             """)
-            if self._lanes is not None:
+            if self._lanes is not None and indices is None:
+                source.write(f"const int longer = {argument(self._lanes)}[row];")
+            elif self._lanes is not None:
                 source.write(f"""
                     int longer = 0;
                     for (int other = row / {WARP} * {WARP}; other < (row | {WARP - 1}) + 1; other++)
@@ -165,27 +176,29 @@ class Sliced(Format):
                 if indices is not None:
                     column = f"{argument(indices)}[entry]{' - row' if self._near else ''}"
                     source.write(f"{argument(self._columns)}[to] = {column};")
-                self._values.write_store(source, data, "entry", "to", "k < length")
-        self._device.run(source, len(self._lengths))
+                if data is not None:
+                    entry = entry_in_data(source, self._entries, "entry", self._device)
+                    self._values.write_store(source, data, entry, "to", "k < length")
+        return self._device.routine(source, length_of(self._lengths), "fill")
 
     def _point_at(self, source: Source, operand: Operand, row: str) -> None:
         """Writes `x`, the address that the row's columns count from."""
         origin = operand.at(source, row if self._near else "0")
         source.write(f"const {c_type(operand.dtype)} *x = {origin};")
 
-    def _add_term(self, source: Source, stored: str, x: str, total: str, dtype: np.dtype) -> str:
+    def _add_term(self, source: Source, stored: str, x: str, total: str, operand: Operand) -> str:
         value = self._values.decoded(source, stored)
-        return f"{total} = {scalars.multiply_add(source, value, self._dtype, x, total, dtype)};"
+        return f"{total} = {operand.with_term(source, total, value, self._dtype, x)};"
 
     def is_empty(self, source: Source, row: str) -> str:
         return f"!{self._lengths_pointer(source)}[{row}]"
 
     def _lengths_pointer(self, source: Source) -> str:
-        address = self._device.address(self._lengths)
+        address = self._device.locate(self._lengths)
         return source.pointer(self._lengths.dtype, address, key=(self, "lengths"))
 
     def write_row(self, source: Source, operand: Operand, row: str) -> str:
-        sums = operand.zero_sums(source)
+        sums = operand.start_sums(source)
         stored = self._values.stored
         entry_bytes = operand.dtype.itemsize + (0 if stored is None else stored.itemsize)
         batch = min(self._batch, _BATCH_BYTES // entry_bytes, _IN_FLIGHT // max(1, operand.width))
@@ -221,20 +234,22 @@ class Sliced(Format):
             self._point_at(source, operand, row)
             offset = operand.offset(source, "columns[u]")
             load("gathered", operand.dtype, f"x[{offset}]")
-            # Past the row's end this adds a finite value times zero.
-            add = self._add_term(source, "values[u]", "gathered[u]", f"{sums}[c]", operand.dtype)
-            source.write(f"{each} {add}")
+            add = self._add_term(source, "values[u]", "gathered[u]", f"{sums}[c]", operand)
+            # In arithmetic, the terms past the row's end add a finite value times zero.
+            guard = "" if operand.semiring == ARITHMETIC else f"if ({inside}) "
+            source.write(f"{each} {guard}{add}")
 
     def write_group(self, source: Source, operand: Operand, first: str, stop: str) -> str | None:
         """A CPU takes a slice at a time, padding and all, with no branch to mispredict."""
         stored = self._values.stored
-        if self._height in (1, WARP) or stored is None or operand.width != 1:
+        is_plain = operand.width == 1 and operand.semiring == ARITHMETIC
+        if self._height in (1, WARP) or stored is None or not is_plain:
             return None
         sums, dtype, height = source.name("sums"), operand.dtype, self._height
         columns, values = (self._device.argument(source, a) for a in (self._columns, stored))
         each = f"UNROLL for (int u = 0; u < {height}; u++)"
         gathered = f"x[{'u + ' if self._near else ''}(int64){columns}[place + u]]"
-        add_term = self._add_term(source, f"{values}[place + u]", gathered, "sum[u]", dtype)
+        add_term = self._add_term(source, f"{values}[place + u]", gathered, "sum[u]", operand)
         source.write(f"{c_type(dtype)} {sums}[GROUP];")
         with source.scope(f"for (int top = {first}; top < {stop}; top += {height})"):
             width = self._locate(source, "top")

@@ -6,6 +6,7 @@ import numpy as np
 
 from ...codegen.ctext import scalars
 from ...codegen.ctext.source import Source
+from ...codegen.ctext.stand_ins import HasStandIn, LateArray
 from ...devices.base import Device
 from .distinct import WordSet
 
@@ -13,12 +14,14 @@ MOST_CODES = 255
 """One more code is kept for the padding."""
 
 
-class StoredValues:
+class StoredValues(HasStandIn):
     """`stored` has a place for each entry, unless all are equal. `table` is what codes mean."""
+
+    sizes = "_places", "_last_code"
 
     def __init__(self, data: Any, places: int, device: Device) -> None:
         self._device = device
-        self._places = places
+        self._places, self._last_code = places, 0
         self.table: Any = None
         self.stored: Any = None
         if (distinct := distinct_values(data, device)) is None:
@@ -87,7 +90,7 @@ def word_type(dtype: np.dtype) -> np.dtype:
 
 def distinct_values(data: Any, device: Device) -> np.ndarray | None:
     """The values in the order of their bits, or None if there are too many to code."""
-    if data.dtype.itemsize > 8 or not len(data):
+    if isinstance(data, LateArray) or data.dtype.itemsize > 8 or not len(data):
         return None
     source = Source()
     words = source.pointer(word_type(data.dtype), device.address(data))

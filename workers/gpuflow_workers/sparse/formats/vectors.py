@@ -10,7 +10,7 @@ import numpy as np
 from ...contract.dtypes import DTYPES, supported
 from ...contract.errors import InputError
 from ...devices.base import Device
-from ...devices.local import is_cupy
+from ...support.arrays import is_cupy
 
 _RUNNABLE = frozenset(DTYPES)
 Scales = tuple[int, ...]

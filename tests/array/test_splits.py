@@ -7,10 +7,10 @@ from itertools import pairwise
 import dask.config
 import numpy as np
 import pytest
+from gpuflow_workers.primitives.routes import Route
 
 import gpuflow as gf
 from gpuflow.split import Block, Cyclic, GBlock, Like, resolved
-from gpuflow_workers.primitives.routes import Route
 from tests.conftest import DISTRIBUTED, on
 from tests.helpers import T, assert_same, explained, partition_of, random_matrix, sample
 

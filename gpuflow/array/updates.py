@@ -1,0 +1,169 @@
+"""`x.at[...].set(v)`, `.add`, `.min` and `.max`, on values.
+
+The new values are spread over the whole array, by the inverse of each slice or by a segment
+reduce, and a mask then chooses between them and the old ones.
+"""
+
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from gpuflow_workers.contract.csr import index_dtype
+from gpuflow_workers.contract.errors import InputError
+from gpuflow_workers.contract.ops.gathers import Put, SegmentReduce
+from gpuflow_workers.contract.ops.index_maps import AxisMap
+
+from ..engine.engine import current_backend
+from ..trace import build
+from ..trace.values import Value
+from .indexing import Positions, is_all, positions, range_of, sliced, spelled_out, take
+
+
+def segment_reduce(values: Value, ids: Value, length: int, combine: str) -> Value:
+    """For ids that are known to be below `length`."""
+    is_analysed = _is_analysed(ids, values)
+    ids.goes_first |= is_analysed
+    shape = (length, *values.shape[1:])
+    return build.node(SegmentReduce(combine, is_analysed), [values, ids], shape, values.dtype)
+
+
+def _is_analysed(ids: Any, values: Value) -> bool:
+    """Sorting constant ids pays in a loop, and between workers."""
+    return not getattr(ids, "trace", None) and bool(values.trace or current_backend().ranks > 1)
+
+
+def update(x: Value, key: tuple[Any, ...], value: Value, combine: str | None = None) -> Value:
+    """With no ufunc to `combine` the old and the new, it sets, and the last of equal ids wins."""
+    key = spelled_out(key, len(x.shape))
+    items = [item for item in key if item is not None]
+    places = [_place(item, length, value) for item, length in zip(items, x.shape, strict=True)]
+    extents = iter(map(_extent, places))
+    wanted = [1 if item is None else next(extents) for item in key]
+    wanted, own = [n for n in wanted if n is not None], value.shape
+    while len(own) > len(wanted) and own[0] == 1:
+        own = own[1:]
+    if len(own) > len(wanted) or any(
+        a not in (1, b) for a, b in zip(own[::-1], wanted[::-1], strict=False)
+    ):
+        raise InputError(f"shape {value.shape} cannot be broadcast to {tuple(wanted)}")
+    if 0 in wanted:
+        return x
+    # It gets an axis for each of x's that is not indexed by a scalar, of length 1 if it lacks that.
+    is_real = [
+        item is not None
+        for item in key
+        if item is None or isinstance(item, slice) or np.shape(item)
+    ]
+    own = (1,) * (len(wanted) - len(own)) + own
+    labels = [sum(is_real[:at]) if is_real[at] else None for at in range(len(wanted))]
+    axes = ([None] * len(value.shape) + labels)[len(labels) :]
+    if (shape := tuple(n for n, real in zip(own, is_real, strict=True) if real)) != value.shape:
+        value = build.view(value, tuple(axes), shape)
+    result = _updated(x, places, value, combine)
+    for place in places:
+        result = place.guarding(result) if isinstance(place, Positions) else result
+    return result
+
+
+Place = range | Positions | Value
+"""What is updated along one axis. A `Value` is a mask."""
+
+
+def _place(item: Any, length: int, value: Value) -> Place:
+    if isinstance(item, slice):
+        return range(length) if is_all(item) else range_of(item, length)
+    if isinstance(item, Value) and (item.dtype.kind, item.shape) == ("b", (length,)):
+        return item
+    return positions(item, length, bool(np.shape(item)) and _is_analysed(item, value))
+
+
+def _extent(place: Place) -> int | None:
+    """A traced mask's count is unknown, so it takes only values that are alike along its axis."""
+    if isinstance(place, Positions):
+        return place.ids.shape[0] if place.ids.shape else None
+    return len(place) if isinstance(place, range) else 1
+
+
+def _updated(x: Value, places: list[Place], value: Value, combine: str | None) -> Value:
+    scalars = [axis for axis, place in enumerate(places) if _extent(place) is None]
+    if not scalars:
+        return _masked(x, places, value, combine)
+    axis, at = scalars[-1], places[scalars[-1]]
+    assert isinstance(at, Positions)
+    rest, shape = places[:axis] + places[axis + 1 :], x.shape[:axis] + x.shape[axis + 1 :]
+    if not combine and all(p == range(n) for p, n in zip(rest, shape, strict=True)):
+        part = build.broadcast(value, shape)
+    elif axis:
+        part = _updated(take(x, at.ids, axis), rest, value, combine)
+    else:  # taking a row from between workers would cost an exchange
+        row = build.elementwise("equal", [build.iota(x.shape[0]), at.ids], bool)
+        value = build.view(value, tuple(range(1, len(x.shape))), (1, *value.shape))
+        return _masked(x, [row, *rest], value, combine)
+    return build.node(Put(axis), [x, at.ids, part], x.shape, x.dtype)
+
+
+def _masked(x: Value, places: list[Place], value: Value, combine: str | None) -> Value:
+    masks = []
+    # An array of ids goes first, while the other axes are still short.
+    for axis, place in sorted(enumerate(places), key=lambda pair: type(pair[1]) is not Positions):
+        mask: Value | None
+        if isinstance(place, Positions):
+            value, mask = _scattered(value, axis, place, combine)
+        elif isinstance(place, range):
+            value, mask = _spread(value, axis, place, x.shape[axis])
+        else:
+            mask = place
+        if mask:
+            shape = tuple(n if own == axis else 1 for own, n in enumerate(x.shape))
+            masks.append(build.view(mask, (axis,), shape))
+    new = build.elementwise(combine, [x, value], x.dtype) if combine else value
+    if not masks:
+        return build.broadcast(new, x.shape)
+    return build.elementwise("where", [reduce(_both, masks), new, x], x.dtype)
+
+
+def _both(a: Value, b: Value) -> Value:
+    return build.elementwise("logical_and", [a, b], bool)
+
+
+def _compared(function: str, value: Value, number: int) -> Value:
+    return build.elementwise(function, [value, build.scalar(number, value.dtype)], bool)
+
+
+def _spread(value: Value, axis: int, own: range, length: int) -> tuple[Value, Value | None]:
+    """Its items where a slice would read them, and the mask of those places."""
+    if own.step < 0:
+        ranges = [
+            range(n)[:: -1 if at == axis and n > 1 else 1] for at, n in enumerate(value.shape)
+        ]
+        return _spread(sliced(value, ranges), axis, own[::-1], length)
+    if own == range(length):
+        return value, None
+    if value.shape[axis] > 1:
+        maps = list(map(AxisMap.plain, range(len(value.shape))))
+        maps[axis] = AxisMap(((axis, 1),), -own.start, own.step, "edge")
+        value = build.reindex(value, maps, (*value.shape[:axis], length, *value.shape[axis + 1 :]))
+    index = build.iota(length)
+    mask = _both(
+        _compared("greater_equal", index, own.start), _compared("less_equal", index, own[-1])
+    )
+    if own.step > 1:
+        rest = build.elementwise("remainder", [index, build.scalar(own.step, np.int64)], np.int64)
+        mask = _both(mask, _compared("equal", rest, own.start % own.step))
+    return value, mask
+
+
+def _scattered(
+    value: Value, axis: int, at: Positions, combine: str | None
+) -> tuple[Value, Value | None]:
+    """A row that no id names gets the identity of `combine`, and so needs no mask."""
+    (count,) = at.ids.shape
+    if not combine:
+        last = build.cast(build.iota(count), index_dtype(count))
+        last = segment_reduce(last, at.ids, at.length, "maximum")
+        mask = _compared("greater_equal", last, 0)
+        return take(value, last, axis) if value.shape[axis] > 1 else value, mask
+    value = build.broadcast(value, (*value.shape[:axis], count, *value.shape[axis + 1 :]))
+    folded = segment_reduce(build.transpose(value) if axis else value, at.ids, at.length, combine)
+    return build.transpose(folded) if axis else folded, None

@@ -1,0 +1,143 @@
+"""Replaces a program's sizes by names, so that its plan serves every program of its *form*.
+
+Programs have one form if they differ only in sizes that are in the same order and the same ranges.
+A name's typical size follows from those alone, so a plan never depends on which size came first.
+"""
+
+from bisect import bisect_left
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from gpuflow_workers.contract.analyses import PatternType
+from gpuflow_workers.contract.generic import Extent
+from gpuflow_workers.contract.ir import REGISTER_WIDTH, Equation, Layout, Var
+from gpuflow_workers.contract.sizes import Sizes, even, given
+from gpuflow_workers.contract.splits import Split
+
+from ..ir.program import Loop, Program
+from .infer_splits import LONG_AXIS
+from .merge import SMALL_ROWS
+
+_SHORT_RANGES = 32, 64, 128, 256, 512, LONG_AXIS
+_LARGE_ROWS = 1 << 20
+
+
+class Form:
+    """`key` is the same for all programs that can share a plan, and `sizes` are this one's."""
+
+    def __init__(self, program: Program, patterns: Mapping[int, PatternType], ranks: int) -> None:
+        self._program, self._patterns = program, patterns
+        self._numbering = numbering = _Numbering(ranks)
+        skeleton = (
+            numbering.extent(ranks),
+            numbering.program(program),
+            *(pattern.resized(numbering) for pattern in patterns.values()),
+        )
+        self.sizes = Sizes(tuple(numbering.numbers), tuple(numbering.splits), ranks)
+        self._typical = _typical(self.sizes.numbers, ranks)
+        self.key: Hashable = self._typical, skeleton
+
+    def generalized(self) -> tuple[Program, dict[int, PatternType], int]:
+        """The arguments of `compile_program`."""
+        naming = _Naming(self._numbering, self._typical)
+        patterns = {at: pattern.resized(naming) for at, pattern in self._patterns.items()}
+        return naming.program(self._program), patterns, naming.extent(self.sizes.ranks)
+
+
+def _typical(numbers: tuple[int, ...], ranks: int) -> tuple[int, ...]:
+    """They differ, and rise as the numbers do."""
+    stops = *_SHORT_RANGES, SMALL_ROWS * ranks
+    middles = *(3 * stop // 4 for stop in _SHORT_RANGES), SMALL_ROWS // 4, _LARGE_ROWS * ranks
+    typical, last = {}, 0
+    for number in sorted(numbers):
+        typical[number] = last = max(last + 1, middles[bisect_left(stops, number)])
+    return tuple(map(typical.__getitem__, numbers))
+
+
+class _Numbering:
+    """Numbers the sizes and the splits as it meets them, in a key that is quick to make."""
+
+    def __init__(self, ranks: int) -> None:
+        self.numbers: dict[int, int] = {}
+        self.splits: dict[Split, int] = {}
+        self._ranks = ranks
+        self._shapes: dict[tuple[int, ...], tuple[int, ...]] = {(): ()}
+
+    def extent(self, number: int) -> int:
+        """Kernels are unrolled for short extents, so those stand for themselves."""
+        if abs(number) <= REGISTER_WIDTH:
+            return number
+        code = REGISTER_WIDTH + 1 + self.numbers.setdefault(abs(number), len(self.numbers))
+        return code if number > 0 else -code
+
+    def is_even(self, split: Split) -> bool:
+        return self._ranks == 1 or split == Split.even(split.total, self._ranks)
+
+    def split(self, split: Split) -> Any:
+        total = self.extent(split.total)
+        if self.is_even(split):
+            return total
+        unordered = self.split(split.contiguous) if split.order else None
+        return total, self.splits.setdefault(split, len(self.splits)), unordered
+
+    def program(self, program: Program) -> Hashable:
+        places: dict[int, int] = {}
+        shapes = self._shapes
+        key: list[Any] = []
+
+        def define(var: Var) -> None:
+            places[var.id] = len(places)
+            if (shape := shapes.get(var.shape)) is None:
+                shape = shapes[var.shape] = tuple(map(self.extent, var.shape))
+            key.append((shape, var.dtype))
+
+        for var in program.inputs:
+            define(var)
+            if var.layout:
+                key.append(("layout", var.axis, var.split and ("split", self.split(var.split))))
+        for equation in program.equations:
+            if isinstance(op := equation.op, Loop):
+                key.append((self.program(op.body), op.gauges, op.path))
+            else:
+                key.append(op.resized(self))
+            key.append(tuple([places[var.id] for var in equation.args]))
+            for var in equation.results:
+                define(var)
+        return *key, tuple([places[var.id] for var in program.outputs])
+
+
+class _Naming:
+    def __init__(self, numbering: _Numbering, typical: tuple[int, ...]) -> None:
+        self._numbering, self._typical = numbering, typical
+
+    def extent(self, number: int) -> int:
+        if abs(number) <= REGISTER_WIDTH:
+            return number
+        position = self._numbering.numbers[abs(number)]
+        return Extent(self._typical[position], (position,)) * (1 if number > 0 else -1)
+
+    def split(self, split: Split) -> Split:
+        total = self.extent(split.total)
+        if self._numbering.is_even(split):
+            return even(total)
+        unordered = self.split(split.contiguous) if split.order else None
+        return given(total, self._numbering.splits[split], unordered)
+
+    def var(self, var: Var) -> Var:
+        layout = var.layout and Layout(var.axis, var.split and self.split(var.split))
+        return Var(var.id, tuple(map(self.extent, var.shape)), var.dtype, layout)
+
+    def program(self, program: Program) -> Program:
+        equations = []
+        for equation in program.equations:
+            op = equation.op
+            op = (
+                replace(op, body=self.program(op.body))
+                if isinstance(op, Loop)
+                else op.resized(self)
+            )
+            args, results = (tuple(map(self.var, s)) for s in (equation.args, equation.results))
+            equations.append(Equation(op, args, results))
+        inputs, outputs = (tuple(map(self.var, s)) for s in (program.inputs, program.outputs))
+        return Program(inputs, tuple(equations), outputs)

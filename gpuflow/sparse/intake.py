@@ -1,0 +1,159 @@
+"""Brings a matrix from this process to the workers. One that is on their GPU stays there."""
+
+from collections.abc import Callable
+from functools import partial
+from threading import Event
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from gpuflow_workers.contract.canonical import unchecked
+from gpuflow_workers.contract.dtypes import DTYPES
+from gpuflow_workers.contract.errors import InputError
+from gpuflow_workers.contract.ir import Shape
+from gpuflow_workers.contract.splits import Split
+from gpuflow_workers.jobs.matrices import check_rows
+from gpuflow_workers.support.arrays import is_cupy
+
+from ..array.array import Array, as_value
+from ..array.sync import computed, known, sync_in
+from ..array.updates import segment_reduce
+from ..engine.data import Stored
+from ..engine.engine import current_backend
+from ..lines import user_line
+from ..split import MatrixSplit, of_rows
+from ..trace import build
+from . import recipes
+from .patterns import Pattern, index_map
+from .sources import canonical_csr
+from .valued import Sparse, finite
+
+
+def new_pattern(
+    recipe: Callable[..., Stored], *source: Any, split: MatrixSplit | None = None, **once: Any
+) -> Pattern:
+    """An explicit split was written for the present workers, so only the default takes on more."""
+    backend = current_backend()
+    if split is None:
+        backend.welcome()
+    else:
+        once["split"] = of_rows(split)
+    return Pattern(backend.make(recipe, *source, **once), split)
+
+
+def taken_in(source: Any, shape: Shape | None = None, split: MatrixSplit | None = None) -> Sparse:
+    """A copy. What the device finds faulty goes on to the host, which says what is wrong."""
+    is_usable = _is_on_our_gpu(getattr(source, "data", None)) and shape in (None, source.shape)
+    if is_usable and (sparse := _from_cupy(source, split)):
+        return sparse
+    reordered = Event()
+    rows = canonical_csr(source, shape, on_reordering=reordered.set)
+    return Sparse(new_pattern(recipes.whole, rows, split=split), keeps_order=not reordered.is_set())
+
+
+def borrowed(source: csr_array) -> Sparse:
+    """With no copy on the host: it must not change while the result is in use."""
+    backend = current_backend()
+    if (
+        not backend.client
+        and backend.device != "reference"
+        and (rows := unchecked(source)) is not None
+    ):
+        pattern = new_pattern(recipes.whole, rows)
+        if backend.ask_about(pattern.stored, check_rows) == ["canonical"]:
+            return Sparse(pattern)
+    return Sparse(new_pattern(recipes.whole, canonical_csr(source, None, copy=False)))
+
+
+def _is_on_our_gpu(array: Any) -> bool:
+    backend = current_backend()
+    return is_cupy(array) and hasattr(array, "flags") and backend.can_read(array)
+
+
+def stays_on_devices(*triples: Any) -> bool:
+    return any(isinstance(x, Array) or _is_on_our_gpu(x) for x in triples)
+
+
+def _from_cupy(source: Any, split: MatrixSplit | None) -> Sparse | None:
+    if source.format not in ("csr", "csc"):
+        triples = source.tocoo()
+        return assemble(
+            triples.data, triples.row, triples.col, source.shape, split, checks_now=True
+        )
+    is_csc, arrays = source.format == "csc", (source.indptr, source.indices, source.data)
+    shape = source.shape[::-1] if is_csc else source.shape
+    is_laid_out = [(a.shape, a.dtype) for a in arrays[:2]] == [
+        ((shape[0] + 1,), np.int32),
+        (source.data.shape, np.int32),
+    ]
+    if not (is_laid_out and source.dtype in DTYPES):
+        return None
+    import cupy
+
+    cupy.cuda.get_current_stream().synchronize()  # the engine copies on a stream of its own
+    pattern = new_pattern(recipes.from_device, arrays, shape, split=None if is_csc else split)
+    (verdict,) = pattern.backend.ask_about(pattern.stored, check_rows)
+    if verdict == "unsorted":
+        rows, columns = pattern.coords[:: -1 if is_csc else 1]
+        return assemble(pattern.stored_values, rows, columns, source.shape, split, checks_now=True)
+    if verdict != "canonical":
+        return None
+    if is_csc:
+        return Sparse(Pattern(pattern.made(recipes.transposed), split), keeps_order=False)
+    return Sparse(pattern)
+
+
+def assemble(
+    data: Any,
+    rows: Any,
+    columns: Any,
+    shape: Shape | None,
+    split: MatrixSplit | None,
+    checks_now: bool = False,
+) -> Sparse:
+    """The pattern is made now, and each entry's value is a lazy sum, in a fixed order."""
+    data, rows, columns = map(sync_in, (data, rows, columns))
+    if not (data.ndim == 1 and data.shape == rows.shape == columns.shape):
+        shapes = f"{data.shape}, {rows.shape}, {columns.shape}"
+        raise InputError(f"data, row and col must be vectors of one length, not of shapes {shapes}")
+    if not len(data):
+        if shape is None:
+            raise InputError(f"{user_line()}: a matrix with no entries needs a shape")
+        return Sparse(new_pattern(recipes.whole, csr_array(shape, dtype=data.dtype), split=split))
+    shape = _enclosing(rows, columns, shape)
+    even = Split.even(len(data), current_backend().ranks)
+    coordinates = computed(rows, even), computed(columns, even)
+    pattern = new_pattern(partial(recipes.of_coordinates, shape), *coordinates, split=split)
+    ids = index_map(pattern.made(recipes.located, *coordinates))
+    values = Array(segment_reduce(as_value(data), as_value(ids), pattern.nnz, "add"))
+    is_in_order = pattern.nnz == len(data) and all(
+        known((ids == Array(build.iota(len(ids)))).all()) or ()
+    )
+    if checks_now:
+        return Sparse(pattern, values, keeps_order=is_in_order).stored()
+    return Sparse(pattern, finite(values), keeps_order=is_in_order)
+
+
+def _enclosing(rows: Array, columns: Array, shape: Shape | None) -> Shape:
+    """The shape, once it is sure that the indices are inside it."""
+    extents = []
+    for axis, (name, ids) in enumerate({"row": rows, "column": columns}.items()):
+        if ids.dtype.kind != "i":
+            raise InputError(f"the row and column indices are not integers, but {ids.dtype}")
+        host = as_value(ids).data
+        ends = (
+            [host.min(), host.max()]
+            if isinstance(host, np.ndarray)
+            else known(ids.min(), ids.max())
+        )
+        if ends is None:
+            raise InputError(
+                f"{user_line()}: the {name} indices change in a loop, but a pattern is fixed. Give "
+                "every place that may have an entry, and let the values of the others be zero"
+            )
+        extents.append(shape[axis] if shape else int(ends[1]) + 1)
+        for outside in (end for end in ends if not 0 <= end < extents[-1]):
+            inside = f"a matrix of shape {shape}" if shape else "the matrix"
+            raise InputError(f"{user_line()}: {name} index {outside} is outside {inside}")
+    return tuple(extents)

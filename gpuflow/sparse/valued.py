@@ -1,0 +1,144 @@
+"""A pattern with a vector of values, which is an array like any other."""
+
+from typing import Any
+
+import dask.config
+import numpy as np
+from scipy.sparse import csr_array, vstack
+
+from gpuflow_workers.contract.errors import InputError
+from gpuflow_workers.contract.ir import Op
+from gpuflow_workers.contract.ops.products import (
+    ARITHMETIC,
+    AS_IT_LIES,
+    Diagonal,
+    Product,
+    RowReduce,
+    Semiring,
+    checked_format,
+)
+from gpuflow_workers.jobs import matrices
+
+from ..array import indexing, updates
+from ..array.array import Array, as_value
+from ..array.sync import computed, known
+from ..engine.engine import backend_of
+from ..lines import user_line
+from ..trace import build
+from ..trace.tracing import current_trace, forbid_traced
+from . import recipes
+from .patterns import Pattern
+
+_REPAYS_A_FORMAT = 8
+"""Products outside a loop."""
+_MANY_ENTRIES = 1 << 24
+"""With more, what is read from the stored rows goes first, so that a solver has their room."""
+
+
+class Sparse:
+    def __init__(
+        self,
+        pattern: Pattern,
+        values: Array | None = None,
+        format: str | None = None,
+        keeps_order: bool = True,
+    ) -> None:
+        self.pattern = pattern
+        self.values = pattern.stored_values if values is None else values
+        self.format = format or checked_format(dask.config.get("gpuflow.format", None) or "auto")
+        self.keeps_order = keeps_order
+        """Whether its source held the values as it does: by row, and then by column."""
+        self._products = 0
+
+    @property
+    def is_stored(self) -> bool:
+        return self.values is self.pattern.stored_values
+
+    def with_values(self, values: Array) -> "Sparse":
+        return Sparse(self.pattern, values, self.format, self.keeps_order)
+
+    def times(self, x: Array, semiring: Semiring = ARITHMETIC) -> Array:
+        """`x` has the result's dtype."""
+        values, format = as_value(self.values), self._format_for_next_product()
+        if format == "cusparse" and semiring != ARITHMETIC:
+            format = "auto"
+        elif format == "cusparse" and values.trace:  # it would keep a stale copy in x's dtype
+            values = build.cast(values, x.dtype)
+        values.goes_first |= format != AS_IT_LIES and not values.trace
+        args, shape = (
+            [self.pattern.value, values, as_value(x)],
+            self.pattern.shape[:1] + x.shape[1:],
+        )
+        return Array(build.node(Product(format, semiring), args, shape, x.dtype))
+
+    def _format_for_next_product(self) -> str:
+        """It has one once that pays: in a loop that its values do not change in, or after a few."""
+        values = as_value(self.values)
+        if self.format != "auto" or values.goes_first or values.trace is not current_trace():
+            return self.format
+        self._products += 1
+        return self.format if self._products > _REPAYS_A_FORMAT else AS_IT_LIES
+
+    def _for_each_row(self, op: Op, dtype: np.dtype) -> Array:
+        args = [self.pattern.value, as_value(self.values)]
+        result = build.node(op, args, self.pattern.shape[:1], dtype)
+        result.goes_first = self.pattern.nnz > _MANY_ENTRIES and not result.trace
+        return Array(result)
+
+    def diagonal(self) -> Array:
+        return self._for_each_row(Diagonal(), self.values.dtype)[: min(self.pattern.shape)]
+
+    def sums(self, axis: int, dtype: np.dtype) -> Array:
+        """Those of single-precision values are taken in double."""
+        wide = np.result_type(dtype, np.float64) if dtype.kind in "fc" else dtype
+        if axis:
+            return self._for_each_row(RowReduce("add"), wide).astype(dtype)
+        values, (_, columns) = as_value(self.values, wide), map(as_value, self.pattern.coords)
+        if not self.pattern.nnz:
+            return Array(build.full(self.pattern.shape[1:], 0, dtype))
+        sums = Array(updates.segment_reduce(values, columns, self.pattern.shape[1], "add"))
+        return (sums if wide.kind == "b" else sums + 0).astype(dtype)  # an empty column has -0.0
+
+    def transposed(self) -> "Sparse":
+        values = None if self.is_stored else picked(self.values, self.pattern.transposed_entries)
+        return Sparse(self.pattern.transposed(), values, self.format, keeps_order=False)
+
+    def stored(self, drops_zeros: bool = False) -> "Sparse":
+        """With its values computed now, and stored with a pattern of its own."""
+        if self.is_stored and not drops_zeros:
+            return self
+        pattern = self.pattern
+        made = pattern.made(
+            recipes.with_values, computed(self.values, pattern.stored.entries), drops_zeros
+        )
+        return Sparse(pattern.relative(made), None, self.format, self.keeps_order)
+
+    def inverse_blocks(self, size: int, dtype: np.dtype) -> "Sparse":
+        """The inverses of the diagonal blocks of `size` rows."""
+        made = self.stored().pattern.made(recipes.inverse_blocks, size, dtype)
+        return Sparse(self.pattern.relative(made), None, self.format)
+
+    def to_scipy(self) -> csr_array:
+        forbid_traced([as_value(self.values)])
+        pattern = self.pattern
+        blocks = backend_of(pattern.value.engine).ask_about(pattern.stored, matrices.fetch)
+        matrix = vstack(blocks, "csr") if len(blocks) > 1 else blocks[0].copy()
+        if not self.is_stored:
+            matrix.data = (known(self.values) or [])[0]
+        return matrix
+
+
+def picked(x: Array, ids: Array) -> Array:
+    """`x[ids]`, for ids that are known to be inside."""
+    return Array(indexing.take(as_value(x), as_value(ids), 0))
+
+
+def finite(values: Array) -> Array:
+    """Formats multiply their padding by zero, so no matrix may have a NaN or an infinity."""
+    if values.dtype.kind not in "fc":
+        return values
+    value: Any = as_value(values)
+    error = InputError(
+        f"{user_line()}: the matrix would have a NaN or an infinity among its values"
+    )
+    return Array(build.check(as_value(np.isfinite(values)), value, error, bool(value.trace)))

@@ -1,0 +1,30 @@
+"""What the emitter is told of a rank. All sizes and addresses in it are late."""
+
+from typing import Any, Protocol
+
+from ..contract.analyses import Analysis
+from ..contract.ir import Var
+from ..devices.base import Device
+from ..language.typed import TypedFunction
+from .ctext.source import Buffer
+from .ctext.stand_ins import LateArray
+
+
+class EmitContext(Protocol):
+    device: Device
+
+    def buffer(self, var: Var) -> Buffer: ...
+
+    def parts(self, via: Analysis) -> dict[str, Any]:
+        """Stand-ins for an analysis's "rows", or for its "inner" and "outer" part."""
+
+    def table(self, via: Analysis, name: str) -> LateArray: ...
+
+    def scratch(self, nbytes: Any) -> Buffer:
+        """Adds a buffer. One of a scalar's size starts as zero."""
+
+    def faults(self, kernel: TypedFunction) -> Buffer:
+        """Where a user's kernel says that it has failed."""
+
+    def decide(self, late: Any) -> Any:
+        """Its value in this run. The text is then used only for runs in which it is the same."""

@@ -1,0 +1,25 @@
+"""The kernels of the operations that are not fused. `rules.Launcher` is its interface."""
+
+from ..contract.analyses import Analysis
+from ..contract.ir import Equation, Var
+from .context import EmitContext
+from .ctext.source import Routine
+from .ctext.stand_ins import LateArray
+from .scatter import ScatterKernels
+from .user_kernels import emit_launch
+
+
+class Launcher:
+    def __init__(self, context: EmitContext) -> None:
+        self._context = context
+
+    def user_kernel(self, equation: Equation) -> list[Routine]:
+        return [emit_launch(equation, self._context)]
+
+    def scatter(self, equation: Equation, combine: str) -> list[Routine]:
+        return ScatterKernels(equation, combine, self._context).routines
+
+    def refill(self, via: Analysis, values: Var) -> list[Routine]:
+        data = LateArray(values.dtype, self._context.buffer(values))
+        parts = self._context.parts(via).values()
+        return [routine for part in parts for routine in part.refill_kernels(data)]

@@ -1,0 +1,131 @@
+"""What the workers derive from a plan's resident inputs before it runs, and keep for later runs.
+
+Inputs are named by their positions. A result may have a sparse matrix to multiply by, and an
+*exchange plan*: which rows each rank packs for which other, and where those that arrive belong.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from .generic import Resize, SplitName
+from .sizes import Sizes
+from .splits import Split
+
+ROWS, COLUMNS, ENTRIES, STORED_ROWS, STORED_ENTRIES = range(5)
+"""The axes of a pattern that arrays can be aligned with."""
+
+
+class Partition(NamedTuple):
+    """How a pattern lies on the ranks."""
+
+    rows: Split
+    columns: Split
+    entries: Split
+    halo: str = ""
+    """If there is one, it is "packed", sent "in runs" from where it lies, or "all-gathered"."""
+
+    def resized(self, resize: Resize) -> "Partition":
+        return Partition(
+            resize.split(self.rows),
+            resize.split(self.columns),
+            resize.split(self.entries),
+            self.halo,
+        )
+
+
+class PatternType(NamedTuple):
+    """What planning knows of a pattern."""
+
+    input: int
+    stored: Partition
+    placed: Partition | None
+    """For products, if it has any. Rows may have moved or changed their order for those."""
+
+    def resized(self, resize: Resize) -> "PatternType":
+        placed = self.placed and self.placed.resized(resize)
+        return PatternType(self.input, self.stored.resized(resize), placed)
+
+
+class PatternKeys(NamedTuple):
+    """How a run is given a pattern."""
+
+    block: str
+    placement: str
+    """What is derived for its products ends with this key."""
+
+
+class Analysis:
+    """The base of all, each a frozen dataclass."""
+
+
+@dataclass(frozen=True)
+class StoredRows(Analysis):
+    """A pattern's rows as they are stored, with global columns."""
+
+    pattern: int
+
+
+@dataclass(frozen=True)
+class PlacedRows(Analysis):
+    """A pattern's rows for products, with columns that count through own rows and then the halo."""
+
+    pattern: int
+    partition: Partition
+
+
+@dataclass(frozen=True)
+class Formatted(Analysis):
+    """A matrix in a format that is quick to multiply, as an inner and an outer part."""
+
+    rows: PlacedRows
+    format: str
+    dtype: np.dtype
+    values: int | None
+    """None if the plan fills the values in."""
+    tag: int = 0
+    """Tells apart several that one plan fills."""
+
+
+@dataclass(frozen=True)
+class Gathering(Analysis):
+    """The exchange for `x[ids]`."""
+
+    ids: int
+    source: Split
+    result: Split
+
+
+@dataclass(frozen=True)
+class Segments(Analysis):
+    """The transpose of a gather: for each row of the result, the items that have its id."""
+
+    ids: int
+    source: Split
+    result: Split
+
+
+@dataclass(frozen=True)
+class Reordering(Analysis):
+    """The exchange from the contiguous split of the same sizes `into` an ordered one, or back."""
+
+    split: Split
+    into: bool
+
+
+@dataclass(frozen=True)
+class RowIds(Analysis):
+    """The user's id of each row of an ordered split."""
+
+    split: Split
+
+
+def exchanged(via: Analysis, side: str, typical: int) -> SplitName:
+    """The split of the rows that an exchange plan has "sent", or "received"."""
+    return SplitName((typical,), None, _exchanged, (via, side))
+
+
+def _exchanged(sizes: Sizes, via: Analysis, side: str) -> Split:
+    """A worker knows only its own count, and leaves the others at 0."""
+    return getattr(sizes.analysed[via], side)

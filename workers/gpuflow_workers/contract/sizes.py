@@ -1,0 +1,126 @@
+"""The true sizes of one run of a plan, and the numbers that must wait for them."""
+
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from .generic import Extent, SplitName
+from .ir import Layout, Var
+from .splits import Relabelled, Split
+
+_SOME_ORDER = Relabelled("", "")
+
+
+@dataclass(frozen=True)
+class Sizes:
+    numbers: tuple[int, ...]
+    splits: tuple[Split, ...]
+    ranks: int
+    rank: int = 0
+    analysed: Mapping[Any, Any] = field(default_factory=dict, compare=False)
+    """On a worker, the result of each of the plan's analyses."""
+    _known: dict[Split, Split] = field(default_factory=dict, compare=False, repr=False)
+
+    def on_rank(self, rank: int, analysed: Mapping[Any, Any]) -> "Sizes":
+        return Sizes(self.numbers, self.splits, self.ranks, rank, analysed)
+
+    def extent(self, number: int) -> int:
+        if type(number) is not Extent:
+            return number
+        value = number.coefficient
+        for factor in number.factors:
+            value *= self.numbers[factor]
+        return value
+
+    def split(self, split: Split) -> Split:
+        if type(split) is not SplitName:
+            return split
+        if (known := self._known.get(split)) is None:
+            known = self._known[split] = split.rule(self, *split.args)
+        return known
+
+    def rows(self, split: Split) -> int:
+        """How many this rank has."""
+        return self.split(split).sizes[self.rank]
+
+    def first_row(self, split: Split) -> int:
+        return self.split(split).bounds[self.rank]
+
+    def count(self, var: Var) -> int:
+        """How many of an array's values this rank has."""
+        if split := var.split:
+            return self.rows(split) * self.extent(var.width)
+        return self.var(var).nbytes(0) // var.dtype.itemsize
+
+    def var(self, var: Var) -> Var:
+        if not var.shape:
+            return var
+        shape, layout = list(map(self.extent, var.shape)), var.layout
+        if layout and layout.split:
+            layout = Layout(layout.axis, split := self.split(layout.split))
+            shape[layout.axis] = split.total
+        return Var(var.id, tuple(shape), var.dtype, layout)
+
+    def __call__(self, number: Any) -> Any:
+        """The value of a number that may be late, or an extent."""
+        return number.value(self) if type(number) is Late else self.extent(number)
+
+
+def even(total: int) -> SplitName:
+    return SplitName((total,), None, _even, (total,))
+
+
+def given(total: int, number: int, unordered: Any) -> SplitName:
+    """One of a run's own splits. If it has an order, `unordered` names the contiguous one."""
+    return SplitName((total,), unordered and _SOME_ORDER, _given, (number,), unordered)
+
+
+def _even(sizes: Sizes, total: int) -> Split:
+    return Split.even(sizes.extent(total), sizes.ranks)
+
+
+def _given(sizes: Sizes, number: int) -> Split:
+    return sizes.splits[number]
+
+
+class Late:
+    """A number that is known only with a run's sizes. Code may compute with it, but not test it."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Callable[[Sizes], Any]) -> None:
+        self.value = value
+
+    def __bool__(self) -> bool:
+        raise AssertionError("a kernel's text must not depend on a size")
+
+    def __add__(self, other: Any) -> Any:
+        return late(operator.add, self, other)
+
+    def __sub__(self, other: Any) -> Any:
+        return late(operator.sub, self, other)
+
+    def __mul__(self, other: Any) -> Any:
+        return late(operator.mul, self, other)
+
+    def __floordiv__(self, other: Any) -> Any:
+        return late(operator.floordiv, self, other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+def late(function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)`: at once if they are all known, and otherwise as a `Late`."""
+    if not any(type(arg) in (Late, Extent) for arg in args):
+        return function(*args)
+    return Late(lambda sizes: function(*map(sizes, args)))
+
+
+def rows_in(split: Split) -> Any:
+    """How many the rank has."""
+    return Late(lambda sizes: sizes.rows(split))
+
+
+def first_row_in(split: Split) -> Any:
+    return Late(lambda sizes: sizes.first_row(split))

@@ -1,0 +1,60 @@
+"""Plans the exchange that brings each rank the rows at some positions. A halo is one case."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..contract.splits import MOST_ROWS, Split
+from .communicator import Communicator
+
+_MOST_OF_THE_VECTOR = 0.75
+
+
+class ExchangePlan(NamedTuple):
+    how: str
+    """As in a `Partition`."""
+    sends: tuple[slice, ...]
+    """For each rank, its run of the packed rows or of the array."""
+    receives: Split
+
+
+class Planned(NamedTuple):
+    plan: ExchangePlan
+    pack: Any
+    """The rows to pack, unless they are sent from where they lie."""
+    places: Any
+    """For each position: its row, counting through the rank's own and then those received."""
+    remote: Any
+    """Which of the positions other ranks have."""
+
+
+def plan_exchange(comm: Communicator, positions: Any, split: Split, must_pack: bool) -> Planned:
+    """All ranks must call it."""
+    xp, own, width = comm.xp, split.rows(comm.rank), split.sizes[comm.rank]
+    if comm.size == 1:
+        plan = ExchangePlan("", (slice(0, 0),), Split((0,)))
+        return Planned(plan, None, positions.astype(np.int32, copy=False), np.zeros(0, np.int32))
+    remote = xp.flatnonzero((positions < own.start) | (positions >= own.stop))
+    needed, where = comm.distinct(outside := positions[remote], split.total)
+    pack, sent, received = comm.ask(needed, split)
+    Split((max(width + len(needed), len(pack)),)).require_within_limit()
+    how, sends = "packed", sent.runs()
+    if not must_pack:
+        ends = [
+            (int(pack[r.start]), int(pack[r.stop - 1]) + 1) if n else (0, 0)
+            for r, n in zip(sends, sent.sizes, strict=True)
+        ]
+        in_runs = [stop - start for start, stop in ends] == list(sent.sizes)
+        halos, all_in_runs = zip(*comm.gang.all_gather((len(needed), in_runs)), strict=True)
+        if all(all_in_runs):
+            how, sends = "in runs" * any(halos), tuple(slice(*pair) for pair in ends)
+        elif split.total <= MOST_ROWS and sum(halos) > _MOST_OF_THE_VECTOR * split.total * (
+            comm.size - 1
+        ):
+            how, where = "all-gathered", outside - width * (outside >= own.stop)
+            sends = tuple(slice(0, width * (peer != comm.rank)) for peer in range(comm.size))
+            received = Split(tuple(n * (peer != comm.rank) for peer, n in enumerate(split.sizes)))
+    places = (positions - own.start if len(positions) else positions).astype(np.int32, copy=False)
+    places[remote] = width + where
+    pack = pack.astype(np.int32, copy=False) if how == "packed" else None
+    return Planned(ExchangePlan(how, sends, received), pack, places, remote)

@@ -1,0 +1,260 @@
+"""Carries out a plan's analyses on one rank. All ranks must build each of them together."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from functools import partial
+from math import inf
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..codegen.ctext.stand_ins import LateArray
+from ..contract.analyses import (
+    Analysis,
+    Formatted,
+    Gathering,
+    Partition,
+    PatternKeys,
+    PlacedRows,
+    Reordering,
+    RowIds,
+    Segments,
+    StoredRows,
+)
+from ..contract.ir import Var
+from ..contract.plan import Plan
+from ..contract.splits import Relabelled, Split
+from ..parts.cache import CSRCache
+from ..primitives.communicator import Communicator
+from ..primitives.exchange import Planned, plan_exchange
+from ..primitives.orders import own_ids, positions_of, redistributed
+from ..sparse import halo, partition
+from ..sparse.formats.base import DeviceCSR
+from ..sparse.formats.plain import PlainRows, has_long_rows
+from ..sparse.patterns import Rows
+from .evictable import Analysed
+from .store import Rank, entries_to_work_on
+from .worker import Runtime
+
+_WORKING_BYTES = 32
+"""For each entry or id, the indices that are alive at once while it is analysed."""
+
+
+class Request(NamedTuple):
+    key: Hashable
+    owners: tuple[str, ...]
+    build: Callable[[], Analysed]
+
+
+class Analyser:
+    def __init__(self, rank: Rank[Runtime]) -> None:
+        self._rank, self._runtime, self._gang = rank, rank.store, rank.gang
+        self._device = rank.store.device
+
+    def request(self, via: Analysis, plan: Plan, given: Sequence[Any]) -> Request:
+        split = plan.sizes.split
+        match via:
+            case StoredRows(pattern):
+                block = given[pattern].block
+                return Request(("stored", block), (block,), partial(self._stored, block))
+            case PlacedRows(pattern, placed):
+                return self.placed_rows(given[pattern], placed.resized(plan.sizes))
+            case Formatted(rows, format, dtype, position, tag):
+                keys, placed = given[rows.pattern], rows.partition.resized(plan.sizes)
+                values = None if position is None else (given[position], plan.inputs[position])
+                key = (
+                    "format",
+                    keys.placement,
+                    format,
+                    dtype,
+                    values[0] if values else (plan.key, tag),
+                )
+                owners = (keys.placement, *([_owner(values[0])] if values else []))
+                return Request(key, owners, partial(self._formatted, key, keys, placed, values))
+            case Gathering(ids, source, result) | Segments(ids, source, result):
+                splits, is_gather = (split(source), split(result)), isinstance(via, Gathering)
+                build = self._gathering if is_gather else self._segments
+                owners = _owner(given[ids]), *_orders_of(*splits)
+                key = is_gather, given[ids], *splits  # type: ignore[assignment]
+                return Request(key, owners, partial(build, given[ids], plan.inputs[ids], *splits))
+            case Reordering(name, into):
+                build = partial(self._reordering, ordered := split(name), into)
+                return Request((ordered, into, self._gang.rank), _orders_of(ordered), build)
+            case RowIds(name):
+                build = partial(self._row_ids, ordered := split(name))
+                return Request((ordered, self._gang.rank), _orders_of(ordered), build)
+        raise AssertionError(f"no worker knows the analysis {via}")
+
+    def placed_rows(self, keys: PatternKeys, placed: Partition) -> Request:
+        key = "placed", keys.block, keys.placement
+        return Request(key, keys, partial(self._placed, keys.block, placed))
+
+    def build(self, request: Request) -> Analysed:
+        """What the build itself uses is free to be evicted afterwards."""
+        evictable = self._runtime.evictable
+        with self._gang.activity.spending("prepare"), evictable.pinning():
+            analysed = request.build()
+        return evictable.get(request.key) or self.keep(request, analysed)
+
+    def keep(self, request: Request, analysed: Analysed) -> Analysed:
+        analysed.finish(self._device, self._gang.rank, self._gang.size)
+        self._runtime.evictable.put(request.key, request.owners, analysed)
+        return analysed
+
+    def needed(self, request: Request) -> Analysed:
+        analysed = self._runtime.evictable.get(request.key)
+        is_missing = any(self._gang.all_gather(analysed is None))
+        return self.build(request) if is_missing or not analysed else analysed
+
+    def communicator(self, what: str, entries: float, count: int) -> Communicator:
+        """With room on the device for work on `count` entries, if it is to be done there."""
+        comm = self._rank.communicator(entries)
+        if comm.xp is not np and self._gang.size > 1:
+            self._runtime.allocate(what, _WORKING_BYTES * count, tuple)
+        return comm
+
+    def _stored(self, key: str) -> Analysed:
+        block, on_device = self._runtime.block(key), self._runtime.on_device
+        indptr, indices = on_device(block["indptr"]), on_device(block["indices"])
+        is_staged = has_long_rows(indptr, self._device, block["indptr"].host)
+        rows = PlainRows(indptr, indices, is_staged, self._device)
+        return Analysed(rows, tables={"indptr": indptr, "places": indices}, entries=block.entries)
+
+    def _placed(self, key: str, placed: Partition) -> Analysed:
+        if self._gang.size == 1:
+            return replace(self._stored(key), tables={})
+        block = self._runtime.block(key)
+        entries = 0 if placed.entries.order else entries_to_work_on(block)
+        comm = self.communicator("placing the matrix", entries, block.entries)
+        own, orders = self._rank.pattern(block, comm), self._runtime.orders
+        own = partition.place(comm, own, block.split, placed.rows, placed.columns, orders).own
+        return self.with_halo(comm, own, placed.columns)
+
+    def with_halo(
+        self, comm: Communicator, own: Rows, columns: Split, must_pack: bool = False
+    ) -> Analysed:
+        planned = plan_exchange(comm, own.indices, columns, must_pack)
+        indptr, places = self._sent(comm, own.indptr, planned.places)
+        is_staged = has_long_rows(indptr, self._device, own.indptr if comm.xp is np else None)
+        analysed = self._exchange(comm, planned._replace(places=None))
+        analysed.rows, analysed.entries = (
+            PlainRows(indptr, places, is_staged, self._device),
+            len(places),
+        )
+        analysed.interior = halo.interior(comm, own.indptr, planned.remote)
+        return analysed
+
+    def _sent(self, comm: Communicator, *arrays: Any) -> list[Any]:
+        nbytes = sum(array.nbytes for array in arrays)
+        return self._runtime.allocate("an analysis", nbytes, lambda: list(map(comm.sent, arrays)))
+
+    def _exchange(self, comm: Communicator, planned: Planned) -> Analysed:
+        tables = {
+            name: t for name in ("pack", "places") if (t := getattr(planned, name)) is not None
+        }
+        tables = dict(zip(tables, self._sent(comm, *tables.values()), strict=True))
+        return Analysed(tables=tables, exchange=planned.plan)
+
+    def _formatted(
+        self, key: Any, keys: PatternKeys, placed: Partition, values: tuple[str, Var] | None
+    ) -> Analysed:
+        """Other values on the same pattern share their analysis and their indices."""
+        runtime, evictable = self._runtime, self._runtime.evictable
+        kin = (item for of, item in evictable.items() if _is_kin(of, key))
+        if twin := next(kin, None):
+            evictable.use(twin)
+        rows = twin
+        if any(self._gang.all_gather(twin is None)):
+            rows = self.needed(self.placed_rows(keys, placed))
+        data = self._values(*values, placed.entries) if values else LateArray(key[3])
+        if kept := evictable.get(key):
+            return kept
+        assert rows
+        if twin:
+            caches = {name: self._refilled(cache, data) for name, cache in twin.caches.items()}
+        else:
+            caches = self._built(rows, data, placed, key[2])
+        runtime.metrics.matrix_builds += 1
+        runtime.metrics.matrix_misses += evictable.was_evicted(key)
+        if self._device.is_host:
+            runtime.to_drop.add(keys.block)
+        return Analysed(None, caches, rows.tables, rows.exchange, rows.interior, rows.entries)
+
+    def _refilled(self, cache: CSRCache, data: Any) -> CSRCache:
+        nbytes = 0 if isinstance(data, LateArray) else data.nbytes
+        return self._runtime.allocate("new values", nbytes, partial(cache.with_values, data))
+
+    def _built(
+        self, rows: Analysed, data: Any, placed: Partition, format: str
+    ) -> dict[str, CSRCache]:
+        assert rows.rows
+        own = placed.columns.sizes[self._gang.rank]
+        caches: dict[str, CSRCache] = {}
+        columns = own + (rows.exchange.receives.total if rows.exchange else 0)
+        whole = DeviceCSR(rows.rows.indptr, rows.rows.places, data, columns)
+        work = self.communicator("preparing the matrix", whole.nnz, whole.nnz)
+
+        def allocate(purpose: str, needed: int, make: Callable[[], Any]) -> Any:
+            earlier = sum(cache.buffer_size for cache in caches.values())
+            return self._runtime.allocate(purpose, earlier + needed, make)
+
+        for name in ("inner", "outer")[: 1 + bool(placed.halo)]:
+            cache = CSRCache(format=format, device=self._device)
+            cache.update(halo.part(work, whole, own, name == "inner"), allocate=allocate)
+            caches[name] = cache
+        return caches
+
+    def _values(self, key: str, var: Var, entries: Split) -> Any:
+        runtime = self._runtime
+        runtime.let_spill(key)
+        if var.split == entries:
+            return runtime.on_device(runtime.held_as(key, self._gang.rank))
+        comm = self.communicator(
+            "moving the values", count := var.nbytes(self._gang.rank) // 8, count
+        )
+        own = self._rank.array(key, comm)
+        return self._sent(comm, redistributed(comm, own, var.split, entries, runtime.orders))[0]
+
+    def _ids(self, key: str, var: Var, split: Split, of: Split) -> tuple[Communicator, Any]:
+        """In `split`, as positions in the split that they are ids `of`."""
+        count, orders = split.sizes[self._gang.rank], self._runtime.orders
+        is_alone = self._gang.size == 1  # and so the ids may have come straight from CuPy
+        comm = self.communicator("analysing indices", inf if is_alone and count else count, count)
+        ids = redistributed(comm, self._rank.array(key, comm), var.split, split, orders)
+        return comm, positions_of(comm, comm.xp.clip(ids, 0, of.total - 1), of, orders)
+
+    def _gathering(self, key: str, var: Var, source: Split, result: Split) -> Analysed:
+        comm, positions = self._ids(key, var, result, source)
+        return self._exchange(comm, plan_exchange(comm, positions, source, must_pack=True))
+
+    def _segments(self, key: str, var: Var, source: Split, result: Split) -> Analysed:
+        comm, targets = self._ids(key, var, source, result)
+        own, items = comm.send_to_owners(targets, [comm.positions(source)], result)
+        order, indptr = comm.grouped(own, result.sizes[comm.rank])
+        return self.with_halo(comm, Rows(indptr, items[order]), source, must_pack=True)
+
+    def _reordering(self, split: Split, into: bool) -> Analysed:
+        count, orders = split.sizes[self._gang.rank], self._runtime.orders
+        comm = self.communicator("reordering rows", count, count)
+        if into:
+            positions = comm.fetched(own_ids(split, comm.rank, orders))
+        else:
+            positions = positions_of(comm, comm.positions(split), split, orders)
+        return self._exchange(comm, plan_exchange(comm, positions, split, must_pack=True))
+
+    def _row_ids(self, split: Split) -> Analysed:
+        ids = own_ids(split, self._gang.rank, self._runtime.orders).astype(np.int64, copy=False)
+        return Analysed(tables={"ids": self._sent(self._rank.communicator(), ids)[0]})
+
+
+def _is_kin(key: Any, other: Any) -> bool:
+    """cuSPARSE serves only some dtypes, so its formats are shared only within one."""
+    return key[:3] == other[:3] and (key[2] != "cusparse" or key[3] == other[3])
+
+
+def _owner(key: str) -> str:
+    return key.partition("#")[0]
+
+
+def _orders_of(*splits: Split) -> tuple[str, ...]:
+    return tuple(split.order.key for split in splits if isinstance(split.order, Relabelled))

@@ -1,0 +1,154 @@
+"""A plan's kernels, written for one kind of matrices. Their sizes and addresses are late."""
+
+from collections.abc import Mapping, Sequence
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from ..codegen.costs import halo_bytes, label, most_rows, traffic
+from ..codegen.ctext.merging import merge
+from ..codegen.ctext.source import Buffer, Routine, Source
+from ..codegen.ctext.stand_ins import LateArray
+from ..codegen.launches import Launches, launches
+from ..codegen.standalone import Launcher
+from ..contract.analyses import Analysis
+from ..contract.ir import Var
+from ..contract.plan import (
+    Kernel,
+    Merged,
+    Plan,
+    Standalone,
+    Transfer,
+    segments_of,
+    steps_of,
+)
+from ..contract.sizes import Late, Sizes, late, rows_in
+from ..devices.base import Device
+from ..language.faults import FAULT_WORDS
+from ..language.typed import TypedFunction
+from .evictable import Analysed
+from .timeline import STAMP, STAMP_BYTES
+
+CELL = 16
+"""The bytes of the largest scalar."""
+_ENDLESS = 1 << 62
+
+
+class ScalarInputs:
+    def __init__(self, plan: Plan) -> None:
+        self._positions = [at for at, var in enumerate(plan.inputs) if var.is_scalar]
+        self._dtypes = [plan.inputs[at].dtype for at in self._positions]
+        pairs = zip(self._positions, self._dtypes, strict=True)
+        self._places = np.array(
+            [at * CELL + k for at, t in pairs for k in range(t.itemsize)], np.intp
+        )
+        self.nbytes = len(self._places)
+
+    def place(self, inputs: Sequence[Any], cells: np.ndarray) -> None:
+        """Writes them into the bytes of their cells, on the host."""
+        values = map(np.asarray, map(inputs.__getitem__, self._positions), self._dtypes)
+        cells[self._places] = np.frombuffer(b"".join(map(np.ndarray.tobytes, values)), np.uint8)
+
+
+class Emitted:
+    """It is the emitter's `EmitContext` while it is made."""
+
+    def __init__(
+        self, plan: Plan, device: Device, sizes: Sizes, analysed: Mapping[Analysis, Analysed]
+    ) -> None:
+        self.plan, self.device = plan, device
+        self.scratch_bytes: list[Any] = []
+        """Of each buffer that follows the plan's own."""
+        self.constants: dict[Buffer, Any] = {}
+        """What some of those start as."""
+        self.fault: Buffer | None = None
+        """Where the `checked` kernels report a fault. It lies among the scalars."""
+        self.checked: list[TypedFunction] = []
+        self._sizes = sizes
+        self._decided: list[tuple[Late, Any]] = []
+        self._stand_ins = {via: self._stand_in(via, each) for via, each in analysed.items()}
+        self.limit = self.scratch(8)
+        self.scalars = ScalarInputs(plan)
+        first = len(plan.inputs)
+        self.arrays = {
+            at: v for at, v in enumerate(plan.buffers) if at >= first and not v.is_scalar
+        }
+        """Those that a run allocates, by buffer."""
+        self.enter, self.advance = _limit_kernels()
+        self.stamps = self.scratch(STAMP_BYTES) if plan.has_loops else None
+        self.rows, self.halo_bytes = most_rows(plan), halo_bytes(plan)
+        self.labels = {id(step): label(step) for step in steps_of(plan.body)}
+        self.traffic = {id(each): traffic(steps_of((each,))) for each in segments_of(plan.body)}
+        self.launches: dict[int, Launches] = {}
+        for segment in segments_of(plan.body):
+            for placed in segment.steps:
+                if not isinstance(placed.step, Transfer):
+                    beside = None if placed.beside is None else segment.steps[placed.beside].step
+                    assert isinstance(beside, Transfer | None)
+                    self.launches[id(placed.step)] = self._emit(placed.step, beside)
+        self._stand_ins = {}  # a format that has no stand-in must be free to go
+        routines = [routine for early, late_ in self.launches.values() for routine in early + late_]
+        routines += [self.enter, self.advance, STAMP] if self.stamps else []
+        device.load(routine.code for routine in routines if isinstance(routine, Routine))
+
+    def serves(self, sizes: Sizes) -> bool:
+        return all(question.value(sizes) == answer for question, answer in self._decided)
+
+    def _stand_in(self, via: Analysis, analysed: Analysed) -> Any:
+        numbers = count()
+
+        def word(_: int) -> Late:
+            number = next(numbers)
+            return Late(lambda sizes: sizes.analysed[via].words[number])
+
+        return analysed.stand_ins(self.device, word)[1]
+
+    def _emit(self, step: Kernel | Standalone | Merged, beside: Transfer | None) -> Launches:
+        if isinstance(step, Kernel):
+            return launches(step, beside, self)
+        if isinstance(step, Standalone):
+            return Launches([], step.op.routines(Launcher(self), step.equation))
+        each = [self._emit(member, None).late for member in step.members]
+        stages = [routine for own in each for routine in own[:-1]]
+        members = [routine for *_, routine in each if isinstance(routine, Routine)]
+        rows = sum(rows_in(member.split) for member in step.members if member.split)
+        return Launches([], [*stages, merge(members, rows, self._constant)])
+
+    def _constant(self, words: Any) -> Buffer:
+        buffer = self.scratch(late(lambda array: array.nbytes, words))
+        self.constants[buffer] = words
+        return buffer
+
+    def buffer(self, var: Var) -> Buffer:
+        return Buffer(self.plan.buffer_of[var.id])
+
+    def parts(self, via: Analysis) -> dict[str, Any]:
+        return self._stand_ins[via][0]
+
+    def table(self, via: Analysis, name: str) -> LateArray:
+        return self._stand_ins[via][1][name]
+
+    def scratch(self, nbytes: Any) -> Buffer:
+        self.scratch_bytes.append(nbytes)
+        return Buffer(len(self.plan.buffers) + len(self.scratch_bytes) - 1)
+
+    def faults(self, kernel: TypedFunction) -> Buffer:
+        """Neighbouring cells, so that the copy of the scalars after each run brings them too."""
+        self.checked.append(kernel)
+        if not self.fault:
+            self.fault, *_ = [self.scratch(CELL) for _ in range(8 * FAULT_WORDS // CELL)]
+        return self.fault
+
+    def decide(self, question: Late) -> Any:
+        self._decided.append((question, answer := question.value(self._sizes)))
+        return answer
+
+
+def _limit_kernels() -> tuple[Routine, Routine]:
+    """One sets a loop's limit from its first condition; one lowers it by a finished run."""
+    enter, advance = Source(), Source()
+    go = enter.pointer(np.dtype(bool), 0)
+    enter.write(f"if (THREAD == 0) *limit = *{go} ? {_ENDLESS}LL : 0;")
+    advance.write("if (THREAD == 0) *limit -= position;")
+    return enter.finish(1), advance.finish(1)

@@ -1,0 +1,187 @@
+"""What only borrows room on a device: the results of analyses, and arrays that can be spilled.
+
+When room is short, those that were used longest ago go first.
+"""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any, NamedTuple
+from weakref import WeakSet
+
+import numpy as np
+
+from ..codegen.ctext.stand_ins import HasStandIn, stand_in
+from ..contract.splits import Split
+from ..devices.base import Device
+from ..parts.cache import CSRCache
+from ..primitives.exchange import ExchangePlan
+from ..sparse.block import Spillable
+from ..sparse.formats.plain import PlainRows
+
+_serials = count()
+
+
+class Facts(NamedTuple):
+    """All that an executable keeps of an analysis. It holds no memory."""
+
+    exchange: ExchangePlan | None
+    sent: Split
+    received: Split
+    interior: range
+    read_bytes: int
+    words: list[int]
+
+
+@dataclass(eq=False)
+class Analysed:
+    rows: PlainRows | None = None
+    caches: dict[str, CSRCache] = field(default_factory=dict)
+    tables: dict[str, Any] = field(default_factory=dict)
+    exchange: ExchangePlan | None = None
+    interior: range = range(0)
+    entries: int = 0
+    used: int = 0
+    serial: int = field(default_factory=_serials.__next__)
+
+    @property
+    def parts(self) -> dict[str, Any]:
+        return (
+            {"rows": self.rows} if self.rows else {n: c.descriptor for n, c in self.caches.items()}
+        )
+
+    @property
+    def arrays(self) -> list[Any]:
+        of_caches = (array for cache in self.caches.values() for array in cache.buffer)
+        return [*self.tables.values(), *(self.rows.read_arrays if self.rows else of_caches)]
+
+    def stand_ins(self, device: Device, word: Callable[[int], Any]) -> tuple[Hashable, Any]:
+        return stand_in([self.parts, self.tables], device.address, word)
+
+    def finish(self, device: Device, rank: int, ranks: int) -> None:
+        """Works out its `signature` and its `facts`."""
+
+        def only_here(rows: int) -> Split:
+            return Split(tuple(rows * (peer == rank) for peer in range(ranks)))
+
+        words: list[int] = []
+        parts = self.parts.values()
+        is_generic = all(isinstance(part, HasStandIn) for part in parts)
+        self.signature = self.stand_ins(device, words.append)[0]
+        self.signature = self.signature if is_generic else self.serial
+        sent = only_here(len(self.tables.get("pack", ())))
+        received = only_here(self.exchange.receives.total if self.exchange else 0)
+        read = sum(
+            array.nbytes for part in parts for array in part.read_arrays if array is not None
+        )
+        self.facts = Facts(self.exchange, sent, received, self.interior, read, words)
+
+
+class Evictable:
+    def __init__(self, device: Device, to_host: Callable[[Any], np.ndarray]) -> None:
+        self._device, self._to_host = device, to_host
+        self._analysed: dict[Hashable, Analysed] = {}
+        self._spillable: WeakSet[Spillable] = WeakSet()
+        self._owned: dict[str, set[Hashable]] = {}
+        """By the key of an input, those of the analyses that end with it."""
+        self._evicted: set[Hashable] = set()
+        self._pinned: list[Analysed | Spillable] = []
+        self._clock = count(1)
+        self._nbytes: int | None = None
+        self.has_lost_some = False
+
+    @contextmanager
+    def pinning(self) -> Iterator[None]:
+        """What is used inside is not evicted until the end."""
+        before = len(self._pinned)
+        try:
+            yield
+        finally:
+            del self._pinned[before:]
+
+    def use(self, item: Analysed | Spillable) -> None:
+        item.used = next(self._clock)
+        self._pinned.append(item)
+
+    def get(self, key: Hashable) -> Analysed | None:
+        if analysed := self._analysed.get(key):
+            self.use(analysed)
+        return analysed
+
+    def was_evicted(self, key: Hashable) -> bool:
+        return key in self._evicted
+
+    def items(self) -> list[tuple[Any, Analysed]]:
+        return list(self._analysed.copy().items())
+
+    def put(self, key: Hashable, owners: tuple[str, ...], analysed: Analysed) -> None:
+        self._analysed[key] = analysed
+        self._evicted.discard(key)
+        for owner in owners:
+            self._owned.setdefault(owner, set()).add(key)
+        self.use(analysed)
+        self.changed()
+
+    def track(self, spillable: Spillable) -> None:
+        self._spillable.add(spillable)
+        self.changed()
+
+    def changed(self) -> None:
+        self._nbytes = None
+
+    def owners(self) -> list[str]:
+        return list(self._owned)
+
+    def release(self, owner: str) -> None:
+        """Any thread may call it."""
+        for key in self._owned.pop(owner, set()).copy():
+            self.drop(key)
+
+    def drop(self, key: Hashable) -> None:
+        self._analysed.pop(key, None)
+        self._evicted.discard(key)
+        self._nbytes, self.has_lost_some = None, True
+
+    def nbytes(self) -> int:
+        if (nbytes := self._nbytes) is None:
+            nbytes = self._nbytes = self._bytes_of(
+                [*self._analysed.copy().values(), *self._spillable]
+            )
+        return nbytes
+
+    def pinned_bytes(self) -> int:
+        return self._bytes_of(self._pinned)
+
+    def _bytes_of(self, items: list[Any]) -> int:
+        """On a CPU, a spillable array is in the host's memory, which the budget does not cover."""
+        arrays = (a for item in items for a in _arrays_of(item) if a is not None)
+        sizes = {id(array): array.nbytes for array in arrays}
+        for spillable in list(self._spillable) if self._device.is_host else ():
+            sizes.pop(id(spillable.device), None)
+        return sum(sizes.values())
+
+    def shrink(self, nbytes: int) -> None:
+        while self.nbytes() > nbytes:
+            analysed, pinned = self.items(), set(self._pinned)
+            shared = {id(array) for _, item in analysed for array in item.arrays}
+            loose = [(None, s) for s in list(self._spillable) if id(s.device) not in shared]
+            candidates: list[Any] = [pair for pair in (*analysed, *loose) if pair[1] not in pinned]
+            if not candidates:
+                return
+            self._evict(*min(candidates, key=lambda pair: pair[1].used))
+
+    def _evict(self, key: Hashable, item: Analysed | Spillable) -> None:
+        if isinstance(item, Spillable):
+            item.host = self._to_host(item.device) if item.host is None else item.host
+            item.device = None
+            self._spillable.discard(item)
+            self.changed()
+        else:
+            self.drop(key)
+            self._evicted.add(key)
+            self._device.metrics.matrix_evictions += bool(item.caches)
+
+
+def _arrays_of(item: Analysed | Spillable) -> list[Any]:
+    return item.arrays if isinstance(item, Analysed) else [item.device]
