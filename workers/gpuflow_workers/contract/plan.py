@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -236,12 +235,15 @@ class Plan:
 
     def at(self, sizes: Sizes) -> "Plan":
         """With the true sizes in its inputs and outputs. `sizes.var` gives those of the rest."""
-        plan = copy(self)
-        plan.sizes = sizes
-        plan.inputs = tuple(map(sizes.var, self.buffers[: len(self.inputs)]))
-        plan.outputs = tuple(map(sizes.var, self.outputs))
         if max(sizes.numbers, default=0) > MOST_ROWS:
             self._require_within_limit(sizes)
+        inputs = tuple(map(sizes.var, self.buffers[: len(self.inputs)]))
+        return self.with_ends(inputs, tuple(map(sizes.var, self.outputs)), sizes)
+
+    def with_ends(self, inputs: tuple[Var, ...], outputs: tuple[Var, ...], sizes: Sizes) -> "Plan":
+        """It shares the steps, and all that is derived from them."""
+        plan = object.__new__(Plan)
+        vars(plan).update(vars(self), inputs=inputs, outputs=outputs, sizes=sizes)
         return plan
 
     def _require_within_limit(self, sizes: Sizes) -> None:

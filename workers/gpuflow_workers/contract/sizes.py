@@ -64,7 +64,9 @@ class Sizes:
 
     def __call__(self, number: Any) -> Any:
         """The value of a number that may be late, or an extent."""
-        return number.value(self) if type(number) is Late else self.extent(number)
+        if (kind := type(number)) is Late:
+            return number.value(self)
+        return self.extent(number) if kind is Extent else number
 
 
 def even(total: int) -> SplitName:

@@ -44,6 +44,8 @@ class Split:
 
     @classmethod
     def even(cls, rows: int, ranks: int) -> "Split":
+        if ranks == 1:
+            return cls((rows,))
         width = -(-rows // ranks)
         return cls(tuple(max(0, min(width, rows - rank * width)) for rank in range(ranks)))
 
@@ -63,7 +65,7 @@ class Split:
 
     @property
     def total(self) -> int:
-        return self.bounds[-1]
+        return sum(self.sizes)
 
     @property
     def contiguous(self) -> "Split":

@@ -1,7 +1,6 @@
 """A plan made ready for one rank: its kernels, with the sizes and the addresses of one run."""
 
 from collections.abc import Callable
-from copy import copy
 from operator import itemgetter
 from typing import Any
 
@@ -23,8 +22,7 @@ class Executable:
     def __init__(self, emitted: Emitted, plan: Plan, sizes: Sizes) -> None:
         self.emitted, self.sizes = emitted, sizes
         # Steps go by their ids, and a cluster sends a new copy of the plan with each run.
-        self.plan = copy(emitted.plan)
-        self.plan.inputs, self.plan.outputs, self.plan.sizes = plan.inputs, plan.outputs, sizes
+        self.plan = emitted.plan.with_ends(plan.inputs, plan.outputs, sizes)
         self.scratch: list[int] = list(map(sizes, emitted.scratch_bytes))
         self.constants = {buffer: sizes(words) for buffer, words in emitted.constants.items()}
         self.rows, self.halo_bytes = sizes(emitted.rows), sizes(emitted.halo_bytes)

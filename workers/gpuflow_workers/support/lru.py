@@ -1,17 +1,17 @@
 """A bounded cache whose values are built by the caller."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import count
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Entry(Generic[T]):
     value: T
-    used: int
 
 
 class LRUCache(Generic[T]):
@@ -20,21 +20,24 @@ class LRUCache(Generic[T]):
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._entries: dict[Hashable, _Entry[T]] = {}
-        self._clock = count()
+        self._keys: OrderedDict[_Entry[T], Hashable] = OrderedDict()
+        """From the one that was used longest ago."""
 
     def get(self, key: Hashable, build: Callable[[], T]) -> T:
         if entry := self._entries.get(key):
-            entry.used = next(self._clock)
+            with suppress(KeyError):  # another thread has just evicted it
+                self._keys.move_to_end(entry)
             return entry.value
-        entry = self._entries[key] = _Entry(build(), next(self._clock))
-        if len(self._entries) > self._capacity:
-            oldest, _ = min(self._entries.copy().items(), key=lambda item: item[1].used)
-            self._entries.pop(oldest, None)
+        entry = self._entries[key] = _Entry(build())
+        self._keys[entry] = key
+        if len(self._keys) > self._capacity:
+            self._entries.pop(self._keys.popitem(last=False)[1], None)
         return entry.value
 
     def discard(self, is_stale: Callable[[Any], bool]) -> None:
         for key in filter(is_stale, self._entries.copy()):
-            self._entries.pop(key, None)
+            if entry := self._entries.pop(key, None):
+                self._keys.pop(entry, None)
 
     def values(self) -> list[T]:
         return [entry.value for entry in self._entries.copy().values()]
