@@ -161,6 +161,36 @@ def test_units_come_from_the_graph_and_go_back_into_it_in_a_loop(engine):
         assert gf.run_units(halve, counting(n))["runs"].compute().tolist() == [1] * n
 
 
+@on("cpu", "cuda")
+def test_an_engine_keeps_one_ordered_queue_for_all_runs_of_a_plan(engine, monkeypatch):
+    queues, consume = [], gf.OrderedQueue.consume
+
+    def spy(queue, *args, **options):
+        queues.append(queue)
+        return consume(queue, *args, **options)
+
+    monkeypatch.setattr(gf.OrderedQueue, "consume", spy)
+    for _ in range(3):
+        assert int(gf.run_units(halve, counting(8), capacity=5)["runs"].sum()) == 15
+    assert queues == queues[:1] * 3 and queues[0].stats.runs == 15
+
+
+@on("cpu", "cuda")
+def test_an_engine_merges_with_a_kernel_merger_once_for_all_sizes(engine, monkeypatch):
+    @gf.kernel
+    def add_row(i, y):
+        y[i] += 3 * i
+
+    mergers, link = [], gf.KernelMerger.link
+    monkeypatch.setattr(gf.KernelMerger, "link", lambda *a: mergers.append(a[0]) or link(*a))
+    for sizes in ((1500, 2500), (1700, 9000)):
+        results = gf.sync_out(*(gf.launch(add_row, out=np.ones(n)) for n in sizes))
+        assert all(
+            np.array_equal(y, 1 + 3 * np.arange(n)) for y, n in zip(results, sizes, strict=True)
+        )
+    assert list(map(len, mergers)) == [2]
+
+
 @on(*DISTRIBUTED)
 def test_clustered_slow_units_are_shared_among_the_workers(engine):
     units = {"v": np.where(np.arange(30_000) < 3000, 2**60 - 1, 0), "runs": np.zeros(30_000, int)}

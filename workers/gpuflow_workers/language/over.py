@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import combinations
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -41,6 +41,16 @@ class Use(NamedTuple):
         return (
             near and (self.writes or other.writes) and np.shares_memory(self.memory, other.memory)
         )
+
+
+class Checker(Protocol):
+    """The memory in which a launch makes its checks."""
+
+    device: Device
+    fault_at: int
+
+    def take_claims(self, words: int) -> int:
+        """The address of so many words of claims, which no other member has."""
 
 
 class Over:
@@ -117,8 +127,9 @@ class Over:
             ):
                 yield site
 
-    def routine(self, device: Device, fault: int, claims_at: int) -> Routine:
-        """It is given the addresses of the fault's words, and of its own `claim_words`."""
+    def routine(self, memory: Checker) -> Routine:
+        device, fault = memory.device, memory.fault_at
+        claims_at = memory.take_claims(self.claim_words)
         forms = tuple(form for form, _ in self._arguments)
         routine = _over_range(self.typed, forms, self._checks, self._races)
         words = [fault, self.size, *(word for _, own in self._arguments for word in own)]

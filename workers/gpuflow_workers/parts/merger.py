@@ -1,17 +1,16 @@
 """The kernel merger: independent kernels of different lengths in one launch."""
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from ..codegen.ctext.merging import merge
-from ..codegen.ctext.source import Routine
+from ..codegen.ctext.source import Routine, Word
 from ..contract.errors import InputError
-from ..devices.base import Device
 from ..devices.local import local_device
 from ..language.claims import CLAIM
 from ..language.faults import FAULT_WORDS, assertion, raise_fault
@@ -23,6 +22,13 @@ _CAPTURED: "set[_Launch]" = set()
 """A CUDA graph holds the addresses of their tables, and nothing says when it is dropped."""
 
 
+class Memory(Protocol):
+    """What a launch keeps on its device: the merger's own, or a part of a plan's."""
+
+    def constant(self, words: Any) -> Word:
+        """Gives a table a place."""
+
+
 class Member:
     """A kernel with its size and its arguments, from `kernel.over(size, *args)`."""
 
@@ -32,7 +38,23 @@ class Member:
 
     def compute(self) -> None:
         """Launches it by itself."""
-        _Launch.of([self]).run()
+        merger = KernelMerger()
+        merger.add(self)
+        merger.compute()
+
+
+@dataclass(frozen=True)
+class PlanMember:
+    """A kernel that a worker has written. Its size and its arguments may be late."""
+
+    written: Routine
+    size: Any
+    uses: Mapping[int, Use] = field(default_factory=dict)
+    """None are known. The compiler has seen to it that members share no buffer."""
+    gpus: frozenset[int | None] = frozenset()
+
+    def routine(self, memory: Memory) -> Routine:
+        return self.written
 
 
 class KernelMerger:
@@ -52,7 +74,7 @@ class KernelMerger:
     """
 
     def __init__(self) -> None:
-        self._members: list[Member] = []
+        self._members: list[Over | PlanMember] = []
         self._launch: _Launch | None = None
 
     def __len__(self) -> int:
@@ -68,16 +90,19 @@ class KernelMerger:
         """The generated code."""
         return self._ready().source
 
-    def add(self, member: "Member | KernelMerger", *, disjoint: bool = False) -> None:
+    def add(self, member: "Member | PlanMember | KernelMerger", *, disjoint: bool = False) -> None:
         """Adds `kernel.over(size, *args)`, or the members that another merger has now.
 
         One that writes an array that an earlier member uses, or the reverse, is refused, unless
         `disjoint` states that they touch different cells.
         """
-        if not isinstance(member, Member | KernelMerger):
+        if isinstance(member, KernelMerger):
+            added = list(member._members)
+        elif isinstance(member, Member | PlanMember):
+            added = [member._over if isinstance(member, Member) else member]
+        else:
             raise InputError(f"add kernel.over(size, ...) or a KernelMerger, not {member!r}")
-        added = list(member._members) if isinstance(member, KernelMerger) else [member]
-        _common_device(self._members + added)
+        _common_gpu(self._members + added)
         for mine, theirs, position in () if disjoint else self._conflicts(added):
             raise InputError(
                 f"{mine.name} shares memory with {theirs.name} (member {position}), and one "
@@ -87,21 +112,31 @@ class KernelMerger:
         self._members += added
         self._launch = None
 
-    def _conflicts(self, added: list[Member]) -> Iterator[tuple[Use, Use, int]]:
-        for mine in (use for member in added for use in member._over.uses.values()):
+    def _conflicts(self, added: list[Over | PlanMember]) -> Iterator[tuple[Use, Use, int]]:
+        for mine in (use for member in added for use in member.uses.values()):
             for position, earlier in enumerate(self._members):
-                theirs = earlier._over.uses.values()
+                theirs = earlier.uses.values()
                 yield from ((mine, use, position) for use in theirs if mine.conflicts(use))
 
     def clear(self) -> None:
         """Removes all members."""
         self._members, self._launch = [], None
 
-    def setup(self) -> None:
-        """Generates and compiles the kernel, and puts the table of arguments on the device."""
+    def link(self, memory: Any) -> Routine:
+        """The members as one kernel, whose table of arguments lies in a `Memory`.
+
+        `setup` gives the merger's own. A worker gives its plan's, and launches the kernel itself.
+        """
         if not self._members:
             raise InputError("the merger has no members; add() some first")
-        self._launch = _Launch.of(self._members)
+        routines = [member.routine(memory) for member in self._members]
+        return merge(routines, self.size, memory.constant) if routines[1:] else routines[0]
+
+    def setup(self) -> None:
+        """Generates and compiles the kernel, and puts the table of arguments on the device."""
+        launch = _Launch([member for member in self._members if isinstance(member, Over)])
+        launch.load(self.link(launch))
+        self._launch = launch
 
     def _ready(self) -> "_Launch":
         if not self._launch:
@@ -117,53 +152,44 @@ class KernelMerger:
         self._ready().run()
 
 
-@dataclass(frozen=True, eq=False)
 class _Launch:
-    device: Device
-    routine: Routine
-    sites: dict[TypedFunction, set[int]]
-    """Where its kernels may fail."""
-    fault: Any
-    """None if they cannot."""
-    claims: Any
-    """None if no cell needs one."""
-    tables: list[Any]
-    streams: set[Any] = field(default_factory=set)
+    """The kernel of users' members, and its memory."""
 
-    def __post_init__(self) -> None:
-        if self.tables:
-            weakref.finalize(self, self.device.outlast, self.streams).atexit = False
-
-    @classmethod
-    def of(cls, members: Sequence[Member]) -> "_Launch":
-        device = _common_device(members)
-        tables: list[Any] = []
-
-        def constant(host: np.ndarray) -> int:
-            with device.borrowed():
-                tables.append(device.to_device(host))
-            return device.address(tables[-1])
-
-        overs = [member._over for member in members]
-        sites: dict[TypedFunction, set[int]] = {}
+    def __init__(self, overs: Sequence[Over]) -> None:
+        self.device = device = local_device("cpu" if _common_gpu(overs) is None else "cuda")
+        self.streams: set[Any] = set()
+        self.sites: dict[TypedFunction, set[int]] = {}
+        """Where its kernels may fail."""
+        self.fault: Any = None
+        self.claims: Any = None
+        self.fault_at = self._claims_at = 0
+        self._tables: list[Any] = []
         for over in overs:
             if over.may_fail:
-                sites.setdefault(over.typed, set()).update(over.sites())
-        fault_at = constant(np.zeros(FAULT_WORDS, np.int64)) if sites else 0
-        fault, claims, claims_at = tables[0] if sites else None, None, 0
+                self.sites.setdefault(over.typed, set()).update(over.sites())
+        if self.sites:
+            self.fault_at = self.constant(np.zeros(FAULT_WORDS, np.int64))
+            self.fault = self._tables[-1]
         if words := sum(over.claim_words for over in overs):
             with device.borrowed():
-                claims = device.empty(words, CLAIM)
-            claims_at = device.address(claims)
-            tables.append(claims)
-        routines = []
-        for over in overs:
-            routines.append(over.routine(device, fault_at, claims_at))
-            claims_at += over.claim_words * CLAIM.itemsize
-        rows = sum(over.size for over in overs)
-        routine = merge(routines, rows, constant) if len(routines) > 1 else routines[0]
-        device.load([routine.code])
-        return cls(device, routine, sites, fault, claims, tables)
+                self.claims = device.empty(words, CLAIM)
+            self._claims_at = device.address(self.claims)
+
+    def constant(self, words: np.ndarray) -> int:
+        with self.device.borrowed():
+            self._tables.append(self.device.to_device(words))
+        return self.device.address(self._tables[-1])
+
+    def take_claims(self, words: int) -> int:
+        address = self._claims_at
+        self._claims_at += words * CLAIM.itemsize
+        return address
+
+    def load(self, routine: Routine) -> None:
+        self.routine = routine
+        self.device.load([routine.code])
+        if self._tables:
+            weakref.finalize(self, self.device.outlast, self.streams).atexit = False
 
     @property
     def source(self) -> str:
@@ -193,19 +219,19 @@ class _Launch:
     @cached_property
     def _assertion(self) -> Routine:
         """No Python runs when a graph is launched, so only CUDA itself can report its fault."""
-        routine = assertion(self.sites, self.device.address(self.fault))
+        routine = assertion(self.sites, self.fault_at)
         self.device.load([routine.code])
         return routine
 
 
-def _common_device(members: Sequence[Member]) -> Device:
-    places = set().union(*(member._over.gpus for member in members))
+def _common_gpu(members: Sequence[Over | PlanMember]) -> int | None:
+    places: set[int | None] = set().union(*(member.gpus for member in members))
     if len(places) > 1:
         raise InputError("the arrays of one launch must all be NumPy's, or all be on one GPU")
     if places <= {None}:
-        return local_device("cpu")
+        return None
     import cupy
 
-    if places != {cupy.cuda.runtime.getDevice()}:
-        raise InputError(f"the arrays are on GPU {places.pop()}, which is not CuPy's current one")
-    return local_device("cuda")
+    if (gpu := places.pop()) != cupy.cuda.runtime.getDevice():
+        raise InputError(f"the arrays are on GPU {gpu}, which is not CuPy's current one")
+    return gpu

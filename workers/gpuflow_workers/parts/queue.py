@@ -47,6 +47,17 @@ class Stats(NamedTuple):
     """The runs, over those of a queue whose slots all worked as long as each round's busiest."""
 
 
+class Share(NamedTuple):
+    """What a worker's queue is told of the run that its units are a part of."""
+
+    seed: int
+    ids: Any
+    """Of its units, on the device."""
+    wait: Callable[[Event], None]
+    note: Callable[[int, int, int], None]
+    """Gets the number of units that are resident, that have finished, and of all."""
+
+
 class OrderedQueue:
     """Runs units to their ends on one device, in rounds, keeping them in order and packed.
 
@@ -87,12 +98,15 @@ class OrderedQueue:
         self.stats = Stats()
         """Of the latest `consume`."""
 
-    def consume(self, units: Mapping[str, Any], *args: Any) -> dict[str, Any]:
+    def consume(
+        self, units: Mapping[str, Any], *args: Any, share: Share | None = None
+    ) -> dict[str, Any]:
         """Returns the finished units, in input order, each array NumPy or CuPy as it was given.
 
         `args` follow the unit in each call of the step, and are shared and read-only.
+        A worker says which `share` of a run it has, and gives arrays that may be overwritten.
         """
-        with self._rounds(units, args) as rounds:
+        with self._rounds(units, args, share) as rounds:
             if not self._is_seeded:
                 self._seed = PROCESS.next_seed()
             self.stats = rounds.run(self._graphs)
@@ -104,14 +118,17 @@ class OrderedQueue:
             return list(rounds.one_by_one())
 
     @contextmanager
-    def _rounds(self, units: Mapping[str, Any], args: Sequence[Any]) -> Iterator["Rounds"]:
+    def _rounds(
+        self, units: Mapping[str, Any], args: Sequence[Any], share: Share | None = None
+    ) -> Iterator["_Rounds"]:
         count_units(units)
         recipe = Recipe.checked(self._step, *self._options)
         with self._device.borrowed():
-            fields = {name: self._on_device(name, array, True) for name, array in units.items()}
+            fields = {name: self._on_device(name, x, not share) for name, x in units.items()}
             named = zip(argument_names(recipe.step, len(args)), args, strict=True)
             shared = [self._on_device(name, x, False) if is_array(x) else x for name, x in named]
-            yield Rounds(self._device, recipe, fields, shared, self._seed)
+            share = share or Share(self._seed, None, lambda e: e.synchronize(), lambda *_: None)
+            yield _Rounds(self._device, recipe, fields, shared, share)
 
     def _on_device(self, name: str, given: Any, own: bool) -> Any:
         device = self._device
@@ -151,8 +168,8 @@ def _shapes(recipe: Recipe, fields: Mapping[str, Any], shared: Sequence[Any]) ->
     return Given(shapes=tuple(shapes.items()))
 
 
-class Rounds:
-    """One pass of units through a queue, in place on the device's arrays. Workers run this too."""
+class _Rounds:
+    """One pass of units through a queue, in place on the device's arrays."""
 
     def __init__(
         self,
@@ -160,13 +177,13 @@ class Rounds:
         recipe: Recipe,
         fields: Mapping[str, Any],
         shared: Sequence[Any],
-        seed: int,
-        ids: Any = None,
+        share: Share,
     ) -> None:
         self.fields = fields
-        self._device, self._recipe, self._shared, self._ids = device, recipe, shared, ids
+        self._device, self._recipe, self._shared, self._share = device, recipe, shared, share
+        seed, ids = share.seed, share.ids
         self._units = count_units(fields)
-        self.capacity = capacity = capacity_for(recipe, self._units, device)
+        capacity = capacity_for(recipe, self._units, device)
         arguments = [as_argument(name, array) for name, array in fields.items()]
         arguments += map(as_argument, argument_names(recipe.step, len(shared)), shared)
         forms: list[Form] = [form for form, _ in arguments]
@@ -221,13 +238,7 @@ class Rounds:
             arguments = routine.resolved(self._words[number % 2])
             self._device.launch(routine, [0, 0, *arguments], self._device.stream)
 
-    def run(
-        self,
-        graphs: LRUCache[Recording],
-        wait: Callable[[Event], None] | None = None,
-        note: Callable[[int, int, int], None] | None = None,
-    ) -> Stats:
-        """`note` gets the number of units that are resident, that have finished, and of all."""
+    def run(self, graphs: LRUCache[Recording]) -> Stats:
         device = self._device
         if not self._units:
             return Stats()
@@ -238,14 +249,11 @@ class Rounds:
 
         graph = graphs.get((self._signature, *self._words[0]), lambda: device.record(one_run))
         reports = Reports(device, device.address(self._tally), len(self._tally))
-        tallies = reports.after_each(
-            lambda: graph.launch(device.stream), wait or (lambda event: event.synchronize())
-        )
+        tallies = reports.after_each(lambda: graph.launch(device.stream), self._share.wait)
         try:
             while not self._has_ended(tally := next(tallies)):
-                if note:
-                    finished = tally[Tally.NEXT] - tally[Tally.SURVIVORS]
-                    note(int(tally[Tally.RANKED]), int(finished), self._units)
+                finished = tally[Tally.NEXT] - tally[Tally.SURVIVORS]
+                self._share.note(int(tally[Tally.RANKED]), int(finished), self._units)
         finally:
             device.stream.synchronize()
         rounds, runs, moves, offered = tally[Tally.ROUNDS : Tally.OFFERED + 1].tolist()
@@ -254,7 +262,7 @@ class Rounds:
     def _has_ended(self, tally: np.ndarray) -> bool:
         raise_fault(tally[Tally.FAULT :], [self._signature.typed])
         if (stuck := int(tally[Tally.STUCK])) >= 0:
-            unit = stuck if self._ids is None else int(self._ids[stuck])
+            unit = stuck if self._share.ids is None else int(self._share.ids[stuck])
             raise never_ends(unit, self._recipe.max_steps)
         return not tally[Tally.SURVIVORS] and tally[Tally.NEXT] == self._units
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from ..codegen.costs import halo_bytes, label, most_rows, traffic
-from ..codegen.ctext.merging import merge
 from ..codegen.ctext.source import Buffer, Routine, Source
 from ..codegen.ctext.stand_ins import LateArray
 from ..codegen.launches import Launches, launches
@@ -27,6 +26,7 @@ from ..contract.sizes import Late, Sizes, late, rows_in
 from ..devices.base import Device
 from ..language.faults import FAULT_WORDS
 from ..language.typed import TypedFunction
+from ..parts.merger import KernelMerger, PlanMember
 from .evictable import Analysed
 from .timeline import STAMP, STAMP_BYTES
 
@@ -52,7 +52,7 @@ class ScalarInputs:
 
 
 class Emitted:
-    """It is the emitter's `EmitContext` while it is made."""
+    """It is the emitter's `EmitContext`, and the merger's `Memory`, while it is made."""
 
     def __init__(
         self, plan: Plan, device: Device, sizes: Sizes, analysed: Mapping[Analysis, Analysed]
@@ -109,13 +109,15 @@ class Emitted:
             return launches(step, beside, self)
         if isinstance(step, Standalone):
             return Launches([], step.op.routines(Launcher(self), step.equation))
-        each = [self._emit(member, None).late for member in step.members]
-        stages = [routine for own in each for routine in own[:-1]]
-        members = [routine for *_, routine in each if isinstance(routine, Routine)]
-        rows = sum(rows_in(member.split) for member in step.members if member.split)
-        return Launches([], [*stages, merge(members, rows, self._constant)])
+        merger, stages = KernelMerger(), []
+        for member in step.members:
+            *earlier, last = self._emit(member, None).late
+            assert isinstance(last, Routine)
+            stages += earlier
+            merger.add(PlanMember(last, rows_in(member.split) if member.split else 0))
+        return Launches([], [*stages, merger.link(self)])
 
-    def _constant(self, words: Any) -> Buffer:
+    def constant(self, words: Any) -> Buffer:
         buffer = self.scratch(late(lambda array: array.nbytes, words))
         self.constants[buffer] = words
         return buffer

@@ -9,6 +9,7 @@ from ..codegen.launches import Launches
 from ..contract.plan import DeviceStep, Plan, Segment, steps_of
 from ..contract.sizes import Sizes
 from ..devices.base import Recording
+from ..parts.queue import OrderedQueue
 from ..support.lru import LRUCache
 from .emitted import CELL, Emitted
 
@@ -31,6 +32,8 @@ class Executable:
         self.graphs: LRUCache[Recording] = LRUCache(
             KEPT_GRAPHS + _GRAPHS_A_SEGMENT * len(self.traffic)
         )
+        self.queues: dict[int, OrderedQueue] = {}
+        """By the id of a call. Each keeps its graphs from one run to the next."""
         self.count = len(plan.buffers) + len(self.scratch)
         self.lengths = {at: sizes.count(var) for at, var in emitted.arrays.items()}
         """Of the arrays that a run allocates, by buffer."""

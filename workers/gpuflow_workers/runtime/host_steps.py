@@ -9,7 +9,8 @@ from ..contract.ops.calls import Feed, Host, MapBlocks, Tap
 from ..contract.plan import HostCall
 from ..devices.base import Device, Event
 from ..language.operations import Consume
-from ..parts.queue import Rounds
+from ..language.units import Recipe
+from ..parts.queue import OrderedQueue, Share, capacity_for
 from ..transports.gang import Gang
 from .frame import Frame
 from .ports import Ports
@@ -85,19 +86,33 @@ class HostSteps:
     def _consume(self, call: HostCall, op: Consume) -> None:
         frame, (seed, ids, *args) = self._frame, call.args
         fields, shared = op.operands([frame.view(v) if v.shape else self._scalar(v) for v in args])
-        word = int(self._scalar(seed))
+        share = Share(int(self._scalar(seed)), frame[ids], self._wait, self._note_queue)
+        if id(call) not in (queues := frame.executable.queues):
+            queues[id(call)] = self._queue(op.recipe)
+        queue = queues[id(call)]
         if not self._is_in_loop:
             self._activity.begin_steps()
-        rounds = Rounds(self._device, op.recipe, fields, shared, word, frame[ids])
-        self._metrics.queue_capacity = rounds.capacity
+        self._metrics.queue_capacity = capacity_for(op.recipe, len(share.ids), self._device)
         try:
-            stats = rounds.run(frame.executable.graphs, self._wait, self._note_queue)
+            done = queue.consume(fields, *shared, share=share)
         finally:
             self._metrics.queue_units = self._metrics.queue_capacity = 0
         for name, result in zip(op.written, call.results, strict=True):
-            frame.view(result)[...] = fields[name]
-        self._metrics.unit_rounds += stats.rounds
-        self._metrics.unit_runs += stats.runs
+            frame.view(result)[...] = done[name]
+        self._metrics.unit_rounds += queue.stats.rounds
+        self._metrics.unit_runs += queue.stats.runs
+
+    def _queue(self, recipe: Recipe) -> OrderedQueue:
+        """Each run has its own seed. With none here, the queue would draw one from the script's."""
+        return OrderedQueue(
+            recipe.step,
+            scratch={name: (length, dtype) for name, length, dtype in recipe.scratch},
+            capacity=recipe.capacity,
+            steps_per_round=recipe.steps_per_round,
+            max_steps=recipe.max_steps,
+            seed=0,
+            device=self._device,
+        )
 
     def _note_queue(self, resident: int, finished: int, units: int) -> None:
         self._metrics.queue_units = resident
