@@ -19,6 +19,7 @@ class RandomProgram:
     def __init__(self, seed, ranks, split):
         self.random = random = np.random.default_rng(seed)
         self.dtype = INEXACT[seed % 4]
+        self.share_by_index = (0.8, 0.5, 0.2)[seed % 3]
         self.n, self.m = random.choice([1, 2, 31, 97, 1031, 4099], 2).tolist()
         self.k = int(random.choice([1, 3, 5, 19]))
         self.shapes = [(), (self.n,), (self.m,), (self.k,), (self.n, self.k), (self.k, self.k)]
@@ -35,6 +36,11 @@ class RandomProgram:
             host = host / np.float32(max(1, abs(host).sum(axis=1).max()))
             with dask.config.set({"gpuflow.relabel": self.pick(["auto", "rcm", "degree"])}):
                 self.matrices.append(gf.csr(host, split=self._uneven(rows, ranks, split)))
+        self.ids = [random.integers(-self.n, self.n, size) for size in (self.n, self.m)]
+        self.resident_ids = [
+            gf.sync_in(ids, split=self._uneven(len(ids), ranks, split)).persist()
+            for ids in self.ids
+        ]
         self.inputs = [
             gf.sync_in(
                 sample(random, shape, self.dtype),
@@ -63,6 +69,9 @@ class RandomProgram:
         for _ in range(count):
             if depth < 2 and self.random.random() < 0.12:
                 pool += self._loop(pool, depth)
+            elif self.random.random() < self.share_by_index:
+                kind = self.pick([self._indexed, self._updated, self._of_a_matrix])
+                pool.append(kind(pool, counter))
             else:
                 pool.append(self._operation(pool, counter))
         return pool
@@ -109,6 +118,98 @@ class RandomProgram:
                 lambda: gf.check(abs(scalar) >= 0, x, "a size is never negative"),
             ]
         )()
+
+    def _ids(self, counter, which):
+        """`n` or `m` of them, with repeats: on the host, resident, or changing in a loop."""
+        resident = self.resident_ids[which]
+        changing = (resident * 3 + (1 if counter is None else counter)) % self.n
+        return self.pick([self.ids[which], resident, changing])
+
+    def _slices(self, length):
+        """Two that have the same number of items."""
+        steps = [self.pick([1, 1, -1, 2, -3, 20]) for _ in range(2)]
+        count = int(self.random.integers((length - 1) // max(map(abs, steps)) + 1)) + 1
+        for step in steps:
+            low = int(self.random.integers(length - (count - 1) * abs(step)))
+            high = low + (count - 1) * abs(step)
+            yield slice(low, high + 1, step) if step > 0 else slice(high, low - length - 1, step)
+
+    def _indexed(self, pool, counter):
+        n, k = self.n, self.k
+        u, X, w = (self.of(pool, shape) for shape in [(n,), (n, k), (self.m,)])
+        (rows, other_rows), (columns, _) = self._slices(n), self._slices(k)
+        ids, others = self._ids(counter, 0), self._ids(counter, 1)
+        return self.pick(
+            [
+                lambda: np.vdot(u[rows], u[other_rows]) / n,
+                lambda: X[rows, columns].mean(),
+                lambda: X[::-1, ::-1],
+                lambda: X.T.reshape(n, k),
+                lambda: X.reshape(k, n).T,
+                lambda: X.ravel()[k - 1 :: k],
+                lambda: u[others],
+                lambda: X[ids],
+                lambda: X.T[:, others].mean(axis=0),
+                lambda: self._bounded(np.bincount(gf.sync_in(others) % n, w.real, n)),
+            ]
+        )()
+
+    def _updated(self, pool, counter):
+        n, k = self.n, self.k
+        u, v, X, Y = (self.of(pool, shape) for shape in [(n,), (n,), (n, k), (n, k)])
+        w, c, scalar = (self.of(pool, shape) for shape in [(self.m,), (k,), ()])
+        (rows, other_rows), (columns, other_columns) = self._slices(n), self._slices(k)
+        ids, others = self._ids(counter, 0), self._ids(counter, 1)
+        i = int(self.random.integers(-n, n)) if counter is None else counter % n
+        x, key, value = self.pick(
+            [
+                lambda: (u, rows, v[other_rows]),
+                lambda: (X, (rows, columns), Y[other_rows, other_columns]),
+                lambda: (u, others, w),
+                lambda: (u, others, scalar),
+                lambda: (X, ids, Y),
+                lambda: (X, (others, columns), w[:, None]),
+                lambda: (X, (ids, i % k), v),
+                lambda: (X, (slice(None), self.random.integers(k, size=k)), Y),
+                lambda: (X, i, c),
+                lambda: (u, (mask := self.random.random(n) < 0.5), v[mask]),
+                lambda: (X, gf.sync_in(ids) % 2 == 0, c),
+            ]
+        )()
+        method = self.pick(["set", "add", "min", "max"])
+        if method in ("min", "max"):
+            x, value = x.real, value.real
+        return self._bounded(getattr(x.at[key], method)(value))
+
+    def _of_a_matrix(self, pool, counter):
+        A, scalar = self.pick(self.matrices), self.of(pool, ())
+        (y, x), (rows, columns) = (self.of(pool, (length,)) for length in A.shape), A.coords
+        u, v, X = (self.of(pool, shape) for shape in [(self.n,), (self.n,), (self.n, self.k)])
+        B = self.pick([lambda: A, lambda: A.with_values(A.data * (y[rows] + x[columns]))])()
+        places = self.ids[0] % self.n // 2, self.random.integers(min(self.n, 9), size=self.n)
+        add, multiply = self.pick(
+            [(np.minimum, np.add), (np.maximum, np.multiply), (np.add, np.subtract)]
+        )
+        result = self.pick(
+            [
+                lambda: B @ x,
+                lambda: B.T @ y,
+                lambda: gf.loop(lambda y: y / 2 + B @ (B.T @ y), y, steps=2),
+                lambda: B.diagonal(),
+                lambda: B.sum(self.pick([0, 1, None])),
+                lambda: (B.T.data * B.T.coords[0]).sum() / max(1, B.nnz * B.shape[1]),
+                lambda: (scalar * B).astype(np.result_type(self.dtype, np.complex64)) @ x,
+                lambda: gf.product(
+                    B.with_values(B.data.real), x.real, add=add, multiply=multiply
+                ).clip(-9, 9),
+                lambda: gf.csr((u, places), shape=(self.n, self.n)) @ self.pick([v, X]),
+            ]
+        )()
+        return self._bounded(result)
+
+    def _bounded(self, x):
+        x = x if "complex" in self.dtype else x.real
+        return (x / (1 + abs(x))).astype(self.dtype)
 
     def _loop(self, pool, depth):
         state = [self.pick(pool) for _ in range(self.random.integers(1, 5))]
