@@ -17,7 +17,7 @@ from ..trace import build
 from . import indexing, shifts, updates
 from .array import NUMPY_FUNCTIONS, Array, as_array, as_operand, as_value
 from .promotion import convert, result_type
-from .sync import known
+from .sync import known_ends
 
 
 def where(condition: Any, x: Any = None, y: Any = None) -> Array:
@@ -91,7 +91,7 @@ def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Array:
     items = items if weights is None else items.astype(np.float64)
     if not len(x):
         return Array(build.full((length,), 0, items.dtype))
-    if ends := known(x.min(), x.max()):
+    if ends := known_ends(x):
         if ends[0] < 0:
             raise InputError(f"{user_line()}: np.bincount has the negative id {ends[0]}")
         return _counts(x, items, max(length, int(ends[1]) + 1))

@@ -54,6 +54,12 @@ def known(*arrays: Array) -> list[Any] | None:
         return [host[()] for host in evaluate(values, fetch=True)]
 
 
+def known_ends(x: Array) -> list[Any] | None:
+    """As `known`, of its least and its greatest value. An array on the host needs no run."""
+    host = as_value(x).data
+    return [host.min(), host.max()] if isinstance(host, np.ndarray) else known(x.min(), x.max())
+
+
 def computed(x: Array, split: Split) -> Any:
     """A vector as a recipe's parent: on the host, or on the devices in this split."""
     value = as_value(x)

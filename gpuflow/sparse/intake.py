@@ -17,7 +17,7 @@ from gpuflow_workers.jobs.matrices import check_rows
 from gpuflow_workers.support.arrays import is_cupy
 
 from ..array.array import Array, as_value
-from ..array.sync import computed, known, sync_in
+from ..array.sync import computed, known, known_ends, sync_in
 from ..array.updates import segment_reduce
 from ..engine.data import Stored
 from ..engine.engine import current_backend
@@ -141,13 +141,7 @@ def _enclosing(rows: Array, columns: Array, shape: Shape | None) -> Shape:
     for axis, (name, ids) in enumerate({"row": rows, "column": columns}.items()):
         if ids.dtype.kind != "i":
             raise InputError(f"the row and column indices are not integers, but {ids.dtype}")
-        host = as_value(ids).data
-        ends = (
-            [host.min(), host.max()]
-            if isinstance(host, np.ndarray)
-            else known(ids.min(), ids.max())
-        )
-        if ends is None:
+        if (ends := known_ends(ids)) is None:
             raise InputError(
                 f"{user_line()}: the {name} indices change in a loop, but a pattern is fixed. Give "
                 "every place that may have an entry, and let the values of the others be zero"
