@@ -4,13 +4,14 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuflow_workers.contract.ops.products import AS_IT_LIES, Product
 from gpuflow_workers.support.lru import LRUCache
 
 from ..closures import Closure
@@ -200,6 +201,7 @@ def _program(backend: Backend, wanted: Sequence[Value]) -> tuple[_Inlined, list[
     inputs = [value for value in ancestors if value.node is None]
     backend.require([value.data for value in inputs])
     nodes = _nodes(ancestors)
+    _use_formats(nodes)
     computed = [value for node in nodes for value in pending_results(node)]
     unplaced = [v for v in inputs if v.shape and isinstance(v.data, _ARRAYS) and not v.layout]
     outputs = list(dict.fromkeys([*wanted, *[v for v in computed + unplaced if v.is_held]]))
@@ -211,6 +213,13 @@ def _program(backend: Backend, wanted: Sequence[Value]) -> tuple[_Inlined, list[
 
     program = _programs.get(structure(inputs, nodes, outputs), write)
     return program, [value.data for value in inputs], outputs
+
+
+def _use_formats(nodes: Iterable[Node]) -> None:
+    """A product takes a format that was asked for after it, so a second call has the same plan."""
+    for node in nodes:
+        if type(op := node.op) is Product and op.format == AS_IT_LIES and node.args[1].goes_first:
+            node.op = replace(op, format="auto")
 
 
 def _as_data(inputs: Sequence[Any], first: int = 0) -> list[Any]:
