@@ -24,7 +24,7 @@ _KINDS = {
     "generate": "load",
     "copy_from_device": "load",
     "describe": "prepare",
-    "count_entries": "summary",
+    "summarise": "summary",
 }
 
 

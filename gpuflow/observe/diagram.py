@@ -20,7 +20,7 @@ from gpuflow_workers.contract.ops.reductions import Reduce
 from gpuflow_workers.language.operations import Consume, Launch
 
 from ..closures import Closure
-from ..engine.data import Chunked, Entries, PatternData, Resident
+from ..engine.data import Chunked, Entries, OfStored, Resident, Stored
 from ..ir.program import Check, Loop, Program
 from ..trace.values import Value, ancestry, flatten
 
@@ -75,6 +75,7 @@ class _Walk:
     def __init__(self) -> None:
         self.boxes: list[Box] = []
         self._loops = 0
+        self._matrices: dict[Stored, Box] = {}
 
     def add(self, box: Box) -> Box:
         box.loops_begun = self._loops
@@ -83,10 +84,9 @@ class _Walk:
 
     def leaf(self, value: Value) -> Any:
         match data := value.data:
-            case PatternData():
-                entries = f"{data.stored.entries.total:,} entries"
-                return self.add(Box("resident", ["matrix"], [_typed(value), entries]))
-            case Resident() | Entries():
+            case OfStored():
+                return self._matrix(data)
+            case Resident():
                 return self.add(Box("resident", ["resident"], [_sized(value)]))
             case Chunked():
                 return self.add(Box("sync", ["sync in from Dask"], [_sized(value)]))
@@ -99,6 +99,17 @@ class _Walk:
             case None:
                 return self.add(Box("state", ["traced state"], [_typed(value)]))
         return data
+
+    def _matrix(self, data: OfStored) -> Box:
+        """One box has its pattern and its own arrays. It has a dtype if its values are used."""
+        stored = data.stored
+        if stored not in self._matrices:
+            details = [str(list(stored.shape)), f"{stored.entries.total:,} entries"]
+            self._matrices[stored] = self.add(Box("resident", ["matrix"], details))
+        box = self._matrices[stored]
+        if isinstance(data, Entries) and data.name == "data":
+            box.details[0] = _typed(stored)
+        return box
 
     def program(self, program: Program, inputs: list[Any], loops: tuple[int, ...]) -> list[Box]:
         made = dict(zip((var.id for var in program.inputs), inputs, strict=True))
@@ -181,7 +192,7 @@ def _place(origin: str) -> str:
     return os.path.basename(origin)
 
 
-def _typed(x: Value | Var) -> str:
+def _typed(x: Value | Var | Stored) -> str:
     return f"{x.dtype}{list(x.shape) or ''}"
 
 

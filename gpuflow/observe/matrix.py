@@ -10,15 +10,17 @@ import numpy as np
 from gpuflow_workers.contract.errors import WorkerLost
 from gpuflow_workers.contract.ir import Shape
 from gpuflow_workers.contract.splits import Dealt, Split
-from gpuflow_workers.jobs.sparsity import Counts, count_entries
+from gpuflow_workers.jobs.sparsity import Counts, TermKeys, summarise
 
 from ..array.array import as_value
 from ..engine.backend import Backend
-from ..engine.data import PatternData, Prepared
+from ..engine.data import Entries, PatternData, Prepared, Resident
 from ..engine.engine import Engine, backend_of
 from ..engine.summary_timeout import Unavailable, between_jobs
 from ..engine.titles import job
 from ..sparse.terms import Term
+from ..sparse.valued import Sparse
+from ..trace.values import Value
 from .html import render
 from .sparsity import Picture, grid_for
 
@@ -28,6 +30,8 @@ if TYPE_CHECKING:
 _ENTRIES_A_SECOND = 2e6
 """A worker counts several times as many."""
 _MOST_SECONDS = 12
+_Stored = tuple[PatternData, Value]
+"""A pattern and its values."""
 
 
 @dataclass
@@ -35,26 +39,37 @@ class Part:
     """A stored matrix among the terms, as it lies on the ranks."""
 
     data: PatternData
+    values: Value
     splits: tuple[Split, Split]
     is_settled: bool
     prepared: Prepared | None = None
     counted: Sequence[int] | None = None
+    formats: Sequence[list[tuple[str, str]]] | None = None
+    """For each rank, the name and the description of each part of a format."""
 
     @property
     def entries(self) -> Sequence[int] | None:
+        if self.prepared:
+            return self.prepared.partition.entries.sizes
         stored = self.data.stored
         return stored.entries.sizes if self.splits[0] == stored.rows else self.counted
+
+    @property
+    def keys(self) -> TermKeys:
+        placement, held = self.prepared.token.key if self.prepared else "", self.values.data
+        values = held.key if isinstance(held, Resident | Entries) else ""
+        return TermKeys(self.data.stored.key, self.splits[0], placement, values)
 
 
 def matrix_html(matrix: "Matrix") -> str:
     terms = matrix._terms
     engine = (terms[0].sparse.pattern.value if terms[0].sparse else as_value(terms[0].left)).engine
-    stored = dict.fromkeys(term.sparse.pattern.data for term in terms if term.sparse)
+    stored = list(dict.fromkeys(_stored(term.sparse) for term in terms if term.sparse))
     parts: list[Part] = []
     pictures, note = [], ""
     try:
-        backend = _backend_with(engine, list(stored))
-        parts = [_part(backend, data) for data in stored]
+        backend = _backend_with(engine, [data for data, _ in stored])
+        parts = [_part(backend, *own) for own in stored]
         if all(matrix.shape):
             pictures = _pictures(backend, matrix.shape, parts, not all(t.sparse for t in terms))
     except Unavailable as why:
@@ -64,11 +79,15 @@ def matrix_html(matrix: "Matrix") -> str:
         matrix=matrix,
         terms=len(terms),
         entries=sum(term.entries if term.sparse else matrix.shape[0] for term in terms),
-        formula=_formula(terms, list(stored)),
+        formula=_formula(terms, stored),
         parts=parts if engine.device != "reference" else [],
         pictures=pictures,
         note=note,
     )
+
+
+def _stored(sparse: Sparse) -> _Stored:
+    return sparse.pattern.data, as_value(sparse.values)
 
 
 def _backend_with(engine: Engine, stored: list[PatternData]) -> Backend:
@@ -84,14 +103,14 @@ def _backend_with(engine: Engine, stored: list[PatternData]) -> Backend:
     return backend
 
 
-def _part(backend: Backend, data: PatternData) -> Part:
+def _part(backend: Backend, data: PatternData, values: Value) -> Part:
     if prepared := data.prepared_for(backend.holders):
-        return Part(data, (prepared.partition.rows, prepared.partition.columns), True, prepared)
+        return Part(data, values, prepared.partition[:2], True, prepared)
     if data.splits:
         rows, columns = map(backend.fitted, data.splits)
-        return Part(data, (rows, columns), True)
+        return Part(data, values, (rows, columns), True)
     columns = Split.even(data.stored.shape[1], backend.ranks)
-    return Part(data, (data.stored.rows, columns), False)
+    return Part(data, values, (data.stored.rows, columns), False)
 
 
 def _pictures(
@@ -100,11 +119,16 @@ def _pictures(
     """The largest term's splits give the lines, which are straight only in those splits' order."""
     whole = Split(shape[:1]), Split(shape[1:])
     splits = parts[0].splits if parts else (Split.even(shape[0], backend.ranks), whole[1])
-    terms = [(part.data.stored.key, part.splits[0]) for part in parts]
-    gang = partial(backend.ask, count_entries, grid_for(shape), splits, terms, has_diagonal)
+    terms = [part.keys for part in parts]
+    gang = partial(backend.ask, summarise, grid_for(shape), splits, terms, has_diagonal)
     work = sum(max(part.data.stored.entries.sizes) for part in parts) + has_diagonal * shape[0]
     with job("matrix"):  # or it would go by a line of IPython's
-        by_rank = between_jobs(backend, gang, min(work / _ENTRIES_A_SECOND, _MOST_SECONDS))
+        answers = between_jobs(backend, gang, min(work / _ENTRIES_A_SECOND, _MOST_SECONDS))
+    by_rank, formats = zip(*answers, strict=True)
+    for part, *own in zip(parts, *formats, strict=True):
+        part.formats = own
+    if by_rank[0] is None:
+        raise Unavailable("the workers have freed its rows, which are large")
     counts = Counts(*(np.sum(own, axis=0) for own in zip(*by_rank, strict=True)))
     for part, counted in zip(parts, counts.by_rank.tolist(), strict=True):
         part.counted = counted
@@ -123,11 +147,11 @@ def _pictures(
     ]
 
 
-def _formula(terms: Sequence[Term], stored: list[PatternData]) -> str:
+def _formula(terms: Sequence[Term], stored: list[_Stored]) -> str:
     """Empty for a plain stored matrix."""
 
     def factors(term: Term) -> str:
-        name = f"S{stored.index(term.sparse.pattern.data) + 1}" if term.sparse else ""
+        name = f"S{stored.index(_stored(term.sparse)) + 1}" if term.sparse else ""
         left, right = ("" if x is None else "diags" for x in (term.left, term.right))
         scale = "" if term.scale is None else "scalar * "
         return scale + " @ ".join(filter(None, [left, name, right]))

@@ -52,7 +52,18 @@ def test_an_expression_is_drawn_and_nothing_runs(engine):
         ("max", "sync out"),
     }
     assert ("multiply", "add") in laid_out(y.visualize(collapse=False, rankdir="LR"))[1]
-    assert total(engine, "gangs") == before and as_sparse(A).data.prepared is None
+    assert total(engine, "gangs") == before and as_sparse(A).pattern.data.prepared is None
+
+
+@needs_dot
+@on("reference")
+def test_a_matrix_is_one_box_and_other_values_are_another(engine):
+    A, x = gf.csr(T(8, "f4")), np.ones(8)
+    nodes, *_ = laid_out(visualize(A @ x, A.data, *A.coords))
+    assert [n for n in nodes if n[0] == "matrix"] == [["matrix", "float32[8, 8]", "22 entries"]]
+    assert "resident" not in [node[0] for node in nodes]
+    nodes, edges, _ = laid_out((A.with_values(gf.arange(22)) @ x).visualize())
+    assert ["matrix", "[8, 8]", "22 entries"] in nodes and ("arange", "matrix product") in edges
 
 
 @needs_dot

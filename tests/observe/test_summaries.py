@@ -49,6 +49,11 @@ def words(page):
     return " ".join(html.unescape(re.sub(r"(?s)<style>.*</style>|<.*?>", " ", page)).split())
 
 
+def repeat_product(A):
+    """Which gives it a format."""
+    gf.loop(lambda x: A @ x, np.ones(A.shape[1]), steps=1).persist()
+
+
 def assert_draws(picture, *terms):
     """Its counts are SciPy's, and its SVG marks just the cells that have any."""
     sums = [
@@ -73,7 +78,7 @@ def test_the_picture_counts_what_scipy_does(engine, shown):
         A = gf.csr(host)
         assert_draws(*shown(A).pictures, host)
         assert_draws(*shown(A.T).pictures, host.T.tocsr())
-        assert as_sparse(A).data.prepared is None and as_sparse(A).data.placement.splits is None
+        assert (data := as_sparse(A).pattern.data).prepared is None and data.splits is None
     assert "301 \N{MULTIPLICATION SIGN} 130 float64" in words(shown(A).html)
     assert_draws(*shown(gf.csr(sparse.csr_array((5, 3)))).pictures, sparse.csr_array((5, 3)))
     empty = shown(gf.csr(sparse.csr_array((0, 3))))
@@ -108,11 +113,30 @@ def test_the_lines_and_the_table_are_those_of_the_products(engine, shown):
     assert not shown(A).pictures[0].is_settled
     partition, summary = partition_of(A), shown(A)
     rows, (picture,) = partition.rows, summary.pictures
-    assert rows != as_sparse(A).stored.home and picture.is_settled
+    assert rows != as_sparse(A).pattern.stored.rows and picture.is_settled
     assert picture.lines(0) == picture.lines(1) == list(rows.bounds[1:-1])  # a pixel a row
+    assert f"halos travel {partition.halo} " in words(summary.html)
+    repeat_product(A)
+    formatted = shown(A)
     for rank, run in enumerate(rows.runs()):
-        facts = rank, rows.sizes[rank], host[run].nnz, partition.halo.sizes[rank]
-        assert " ".join(f"{n:,}" for n in facts) + " inner" in words(summary.html)
+        halo = np.setdiff1d(host[run].indices, np.arange(run.start, run.stop))
+        count = 256 - rows.sizes[rank] if partition.halo == "all-gathered" else len(halo)
+        facts = " ".join(f"{n:,}" for n in (rank, rows.sizes[rank], host[run].nnz, count))
+        assert f"{facts} CSR as it lies" in words(summary.html)
+        assert f"{facts} inner" in words(formatted.html)
+
+
+@on("cpu")
+def test_the_formats_are_those_that_the_values_have(engine):
+    A = gf.csr(T(9))
+    B = A.with_values(np.arange(25.0))
+    gf.sync_out(A @ np.ones(9), B @ np.ones(9))
+    assert "0 9 25 0 CSR as it lies" in words(A._repr_html_())
+    repeat_product(A)
+    description = gf.CSRCache(T(9), device="cpu").descriptor.description
+    assert words(A._repr_html_()).endswith(f"0 9 25 0 inner {description}")
+    assert "0 9 25 0 CSR as it lies" in words(B._repr_html_())
+    assert "S1 + S2" in words((A + B)._repr_html_())
 
 
 @pytest.mark.alone
@@ -151,7 +175,7 @@ def test_freed_rows_are_not_made_again(engine, monkeypatch):
     monkeypatch.setattr(block, "_WORTH_DROPPING", 0)
     calls = []
     A = gf.csr_from_rows(lambda a, b: calls.append(a) or T(9)[a:b], (9, 9))
-    partition_of(A)
+    repeat_product(A)
     calls.clear()
     assert "0 9 25 0 inner" in (text := words(A._repr_html_())) and "freed its rows" in text
     assert not calls
@@ -256,8 +280,10 @@ def test_a_notebook_gets_the_plan_once_with_the_words_of_its_text(engine, capsys
 
 
 def test_importing_gpuflow_imports_no_display():
-    script = "import gpuflow, sys; assert not {'gpuflow.observe', 'graphviz'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", script], check=True)
+    script = "import gpuflow, sys; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    displays = [name for name in modules if name.startswith(("gpuflow.observe.", "graphviz"))]
+    assert displays == ["gpuflow.observe.progress"]
 
 
 @on("cpu")

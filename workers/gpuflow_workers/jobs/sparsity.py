@@ -1,4 +1,4 @@
-"""Counts a matrix's entries in the cells of a small grid, a bounded number of them at a time."""
+"""A matrix's summary: its formats, and its entries in each cell of a small grid."""
 
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice, repeat
@@ -7,12 +7,14 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csr_array
 
-from ..contract.errors import Error
 from ..contract.splits import Split
 from ..primitives.orders import positions_of
+from ..runtime.analyser import formats_of
 from ..runtime.store import Rank, Store
+from ..runtime.worker import Runtime
 
 AT_ONCE = 1 << 18
+"""Entries are counted so many at a time, which bounds the memory."""
 _NO_IDS = np.zeros(0, np.int64)
 _Ids = tuple[np.ndarray, np.ndarray]
 
@@ -42,14 +44,42 @@ class Counts(NamedTuple):
     """For each stored term, the entries in each rank's rows of that term's split."""
 
 
-def count_entries(
+class TermKeys(NamedTuple):
+    """The last two are empty if it has had no product, or if its values are not resident."""
+
+    block: str
+    rows: Split
+    placement: str
+    values: str
+
+
+def summarise(
     rank: Rank[Store],
     grid: Grid,
     splits: tuple[Split, Split],
-    terms: Sequence[tuple[str, Split]],
+    terms: Sequence[TermKeys],
+    has_diagonal: bool,
+) -> tuple[Counts | None, list[list[tuple[str, str]]]]:
+    """Of a sum of stored terms, and perhaps of a diagonal: its counts, and each term's formats.
+
+    There are no counts if a rank has freed its rows, which take time and memory to make again.
+    """
+    store = rank.store
+    formats = [
+        formats_of(store, term.placement, term.values) if isinstance(store, Runtime) else []
+        for term in terms
+    ]
+    has_rows = all(rank.gang.all_gather(all(store.blocks[term.block].arrays for term in terms)))
+    return _count_entries(rank, grid, splits, terms, has_diagonal) if has_rows else None, formats
+
+
+def _count_entries(
+    rank: Rank[Store],
+    grid: Grid,
+    splits: tuple[Split, Split],
+    terms: Sequence[TermKeys],
     has_diagonal: bool,
 ) -> Counts:
-    """Of a sum of stored terms, each a key and a row split, and perhaps of a diagonal."""
     gang, (row_split, column_split) = rank.gang, splits
     by_id, by_position = np.zeros((2, *grid.shape), np.int64)
     by_rank = np.zeros((len(terms), gang.size), np.int64)
@@ -62,10 +92,8 @@ def count_entries(
             counted = grid.tally(rows, columns)
         by_position[:] += counted
 
-    for (key, split), held in zip(terms, by_rank, strict=True):
+    for (key, split, *_), held in zip(terms, by_rank, strict=True):
         block = rank.store.blocks[key]
-        if not block.arrays:  # to make them again would take their time and memory
-            raise Error("the workers have freed its rows, which are large")
         own, first = rank.store.rows(key), block.split.bounds[gang.rank]
         for rows, columns in _in_step(rank, _entries(own, first), own.nnz):
             add(rows, columns)

@@ -247,6 +247,16 @@ class Analyser:
         return Analysed(tables={"ids": self._sent(self._rank.communicator(), ids)[0]})
 
 
+def formats_of(runtime: Runtime, placement: str, values: str) -> list[tuple[str, str]]:
+    """The name and the description of each part, in the formats that a matrix has just now."""
+    return [
+        (name, cache.descriptor.description)
+        for key, analysed in runtime.evictable.items()
+        if key[:2] == ("format", placement) and key[4] == values
+        for name, cache in analysed.caches.items()
+    ]
+
+
 def _is_kin(key: Any, other: Any) -> bool:
     """cuSPARSE serves only some dtypes, so its formats are shared only within one."""
     return key[:3] == other[:3] and (key[2] != "cusparse" or key[3] == other[3])
