@@ -121,7 +121,8 @@ def spelled(name, value):
         return name
     given = inspect.signature(value).parameters.values()
     bare = inspect.Signature([each.replace(annotation=each.empty) for each in given])
-    return name + re.sub(r"<class '(\w+)'>", r"\1", str(bare)).replace("'", '"')
+    text = re.sub(r"<class '(\w+)'>", r"\1", str(bare))
+    return name + re.sub(r"<ufunc '(\w+)'>", r"np.\1", text).replace("'", '"')
 
 
 def numpy_functions():

@@ -198,10 +198,10 @@ def test_promotion_with_narrow_hosts_and_huge_python_integers(engine):
 
 
 @on("cpu")
-def test_a_repeated_slice_is_prepared_once(engine):
+def test_a_slice_builds_no_matrix(engine):
     x = gf.sync_in(np.arange(N))
     assert {int((x[1:] - x[:-1]).sum()) for _ in range(5)} == {N - 1}
-    assert total(engine, "matrix_builds") == 2
+    assert total(engine, "matrix_builds") == total(engine, "matrix_bytes") == 0
 
 
 @on("cpu")

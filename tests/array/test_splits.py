@@ -3,14 +3,15 @@
 import gc
 import re
 from itertools import pairwise
+from types import SimpleNamespace
 
 import dask.config
 import numpy as np
 import pytest
-from gpuflow_workers.primitives.routes import Route
 
 import gpuflow as gf
 from gpuflow.split import Block, Cyclic, GBlock, Like, resolved
+from gpuflow_workers.primitives.orders import own_ids, positions_of
 from tests.conftest import DISTRIBUTED, on
 from tests.helpers import T, assert_same, explained, partition_of, random_matrix, sample
 
@@ -21,10 +22,10 @@ from tests.helpers import T, assert_same, explained, partition_of, random_matrix
 )
 def test_cyclic_deals_rows_in_turn(width, owned):
     split = resolved(Cyclic(width), 10, 4)
-    routes = [Route.dealt(split, rank) for rank in range(4)]
-    assert [route.ids.tolist() for route in routes] == owned
-    ids, positions = (np.concatenate([getattr(r, a) for r in routes]) for a in ("ids", "positions"))
-    assert ids[positions].tolist() == list(range(10))
+    ids = [own_ids(split, rank, {}) for rank in range(4)]
+    assert [own.tolist() for own in ids] == owned
+    positions = positions_of(SimpleNamespace(xp=np, size=4), np.arange(10), split, {})
+    assert np.concatenate(ids)[positions].tolist() == list(range(10))
 
 
 @on("reference")

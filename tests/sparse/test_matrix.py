@@ -10,16 +10,19 @@ from tests.helpers import T, assert_same, partition_of, total
 
 @on(*PARTITIONS)
 def test_products_from_both_sides_and_no_second_preparation(engine):
-    A = gf.csr([[1, 0, 2], [0, 3, 0]])
+    A, before = gf.csr([[1, 0, 2], [0, 3, 0]]), total(engine, "matrix_builds")
     for _ in range(2):
         results = gf.sync_out(
             A @ [1, 2, 3], A.T @ [1, 2], np.array([1, 2]) @ A, A.sum(0), A.diagonal()
         )
         assert [r.tolist() for r in results] == [[7, 6], [1, 6, 2], [1, 6, 2], [1, 3, 2], [1, 3]]
-    assert all(worker["matrix_builds"] >= 2 for worker in engine.stats().values())
-    builds = total(engine, "matrix_builds")
-    gf.sync_out(A @ [0, 0, 1], A.T @ [5, 5])
-    assert total(engine, "matrix_builds") == builds
+    assert total(engine, "matrix_builds") == before
+    for _ in range(2):
+        x = gf.loop(lambda x: A.T @ (A @ x), np.array([1, 2, 3]), steps=1)
+        assert x.compute().tolist() == [7, 18, 14]
+        assert [r.tolist() for r in gf.sync_out(A @ [0, 0, 1], [5, 5] @ A)] == [[2, 0], [5, 15, 10]]
+        formats = 0 if engine.device == "reference" else 2 * engine.workers
+        assert total(engine, "matrix_builds") - before == formats
 
 
 @on(*PARTITIONS)
@@ -105,8 +108,8 @@ def test_a_column_past_two_to_the_31_survives_or_is_refused(engine):
 
 
 def test_the_entries_of_four_parts_add_up_past_32_bits(monkeypatch):
-    summary = matrices.Summary
-    monkeypatch.setattr(matrices, "Summary", lambda dtype, _: summary(dtype, 2**30))
+    info = matrices.StoredRowsInfo
+    monkeypatch.setattr(matrices, "StoredRowsInfo", lambda dtype, _: info(dtype, 2**30))
     with threaded_cluster(4) as client, gf.Engine(client, device="cpu"):
         assert gf.csr(T(4)).nnz == 2**32
 

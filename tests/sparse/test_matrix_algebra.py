@@ -29,6 +29,12 @@ def assert_acts_as(matrix, host):
     assert matrix.nnz == matrix.to_scipy().nnz
 
 
+def in_a_loop(A, x):
+    """`A @ x`, by a format."""
+    start = x, np.zeros(A.shape[:1] + x.shape[1:])
+    return gf.loop(lambda state: (-state[0], A @ state[0]), start, steps=1)[1].compute()
+
+
 @pytest.mark.parametrize("shape", [(40, 40), (23, 50), (50, 2)])
 def test_algebra_is_scipys(engine, shape):
     random = np.random.default_rng(1)
@@ -72,7 +78,7 @@ def test_a_laplacian_from_its_parts(engine):
 
 def test_a_traced_shift_works_inside_a_loop_and_prepares_nothing_more(engine):
     A, identity = gf.csr(T(30)), gf.diags(np.ones(30))
-    (A @ np.ones(30)).compute()
+    in_a_loop(A, np.ones(30))
     builds = total(engine, "matrix_builds")
 
     def implicit_step(state):
@@ -99,12 +105,12 @@ def test_new_values_share_the_structure(engine, skewed):
     random = np.random.default_rng(4)
     host, x = random_matrix(random, 900, 900, skewed=skewed), sample(random, 900, "float64")
     A = gf.csr(host)
-    (A @ x).compute()
+    in_a_loop(A, x)
     alone = total(engine, "matrix_bytes")
     for values in (sample(random, host.nnz, "float64"), gf.arange(host.nnz) % 3 * 1.0):
         B, expected = A.with_values(values), host.copy()
         expected.data = np.asarray(values)
-        assert_same((B @ x).compute(), expected @ x)
+        assert_same(in_a_loop(B, x), expected @ x)
         assert partition_of(B) == partition_of(A)
         assert total(engine, "matrix_bytes") <= 1.85 * alone
     assert_same((A @ x).compute(), host @ x)
@@ -116,14 +122,16 @@ def test_products_with_any_number_of_columns(engine, skewed):
     random = np.random.default_rng(5)
     host = random_matrix(random, 700, 600, skewed=skewed)
     A, blocks = gf.csr(host), [sample(random, (600, k), "float64") for k in (0, 1, 4, 16, 37)]
-    for product, X in zip(gf.sync_out(*(A @ X for X in blocks)), blocks, strict=True):
-        assert_same(product, host @ X)
+    as_it_lies = gf.sync_out(*(A @ X for X in blocks))
+    in_a_loop(A, blocks[1])
+    for *products, X in zip(as_it_lies, gf.sync_out(*(A @ X for X in blocks)), blocks, strict=True):
+        assert_same(products, [host @ X] * 2)
 
 
 @on("cpu")
 def test_a_product_with_several_columns_loads_each_entry_once(engine):
     A = gf.csr(random_matrix(np.random.default_rng(6), 50, 50))
-    (A @ np.ones((50, 8))).compute()
+    in_a_loop(A, np.ones((50, 8)))
     (body,) = (c.body for c in engine._backend._runtime.device._functions if "gathered" in c.body)
     before, each_column, *_ = body.split("for (int c = 0; c < 8; c++)")
     assert before.count("READ_ONCE") == 3 and "READ_ONCE" not in each_column
@@ -145,7 +153,7 @@ def test_what_cannot_be_done_is_refused(engine):
         with pytest.raises(gf.InputError, match=message):
             wrong()
     with pytest.raises(gf.Error, match="inside the loop"):
-        gf.loop(lambda v: A.with_values(v) @ np.ones(3), np.ones(7), steps=1)
+        gf.loop(lambda v: A.with_values(v).to_scipy().data, np.ones(7), steps=1)
 
 
 def test_sums_and_products_drop_their_zeros_as_scipys_do(engine):

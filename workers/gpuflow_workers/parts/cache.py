@@ -81,7 +81,7 @@ class CSRCache:
         """The bytes of `buffer`."""
         return sum(array.nbytes for array in self.buffer)
 
-    def update(self, matrix: Any, *, allocate: Allocate = _at_once) -> None:
+    def update(self, matrix: Any, *, allocate: Allocate | None = None) -> None:
         """Takes a new matrix. With the structure and dtype of the last, only values are written.
 
         It waits for the products in flight. A matrix that is refused changes nothing.
@@ -100,7 +100,7 @@ class CSRCache:
                 else:
                     self.forget()
                     on_device = matrix if rows is None else self._uploaded(rows)
-                    self._sides[False] = self._build(on_device, allocate)
+                    self._sides[False] = self._build(on_device, allocate or _at_once)
             except BaseException:
                 self.forget()  # or it might hold some of each matrix
                 raise
