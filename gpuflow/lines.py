@@ -3,6 +3,7 @@
 import sys
 import traceback
 import warnings
+from functools import cache
 from types import FrameType
 from typing import Any
 
@@ -38,13 +39,18 @@ def warn(message: str) -> None:
 
 
 def is_the_users(module_globals: dict[str, Any]) -> bool:
-    return module_globals.get("__name__", "").split(".")[0] not in _NOT_THE_USERS
+    return _is_the_users(module_globals.get("__name__", ""))
+
+
+@cache
+def _is_the_users(module: str) -> bool:
+    return module.split(".")[0] not in _NOT_THE_USERS
 
 
 def _users_frame() -> tuple[FrameType | None, int]:
     """And its level, if that of this function's caller is 1."""
     frame: FrameType | None = sys._getframe()
     level = 0
-    while frame and not is_the_users(frame.f_globals):
+    while frame and not _is_the_users(frame.f_globals.get("__name__", "")):
         frame, level = frame.f_back, level + 1
     return frame, level

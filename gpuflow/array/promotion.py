@@ -1,6 +1,7 @@
 """Calls a ufunc with the dtypes that NumPy 2 would use, in which Python's scalars are weak."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,13 +71,20 @@ def call(ufunc: np.ufunc, operands: Sequence[Operand]) -> Value:
 
 def _resolve(ufunc: np.ufunc, operands: Sequence[Operand]) -> tuple[np.dtype, np.dtype]:
     """The dtype of the operands, and that of the result."""
-    types = [np.dtype(bool) if x.type is bool else x.type for x in operands]
-    if all(x.is_weak for x in operands):
-        types[0] = result_type(*operands)
-    dtype, *_, result = map(supported, ufunc.resolve_dtypes((*types, None)))
+    dtype, result = _loop_of(ufunc, *[(x.type, x.is_weak) for x in operands])
     if ufunc.__name__ in PREDICATES and dtype.kind == "i" and any(x.type is int for x in operands):
         huge = any(x.is_literal and not -(2**63) <= x.source < 2**63 for x in operands)
         dtype = np.dtype(np.float64 if huge else np.int64)  # any Python integer can be compared
+    return dtype, result
+
+
+@cache
+def _loop_of(ufunc: np.ufunc, *kinds: tuple[Any, bool]) -> tuple[np.dtype, np.dtype]:
+    """Each type comes with whether it is weak, since a dtype can equal a Python type."""
+    types = [np.dtype(bool) if type_ is bool else type_ for type_, _ in kinds]
+    if all(is_weak for _, is_weak in kinds):
+        types[0] = result_type(*(Operand(None, type_) for type_, _ in kinds))
+    dtype, *_, result = map(supported, ufunc.resolve_dtypes((*types, None)))
     return dtype, result
 
 

@@ -20,6 +20,7 @@ from .infer_splits import LONG_AXIS
 from .merge import SMALL_ROWS
 
 _SHORT_RANGES = 32, 64, 128, 256, 512, LONG_AXIS
+_MIDDLES = *(3 * stop // 4 for stop in _SHORT_RANGES), SMALL_ROWS // 4
 _LARGE_ROWS = 1 << 20
 
 
@@ -47,8 +48,7 @@ class Form:
 
 def _typical(numbers: tuple[int, ...], ranks: int) -> tuple[int, ...]:
     """They differ, and rise as the numbers do."""
-    stops = *_SHORT_RANGES, SMALL_ROWS * ranks
-    middles = *(3 * stop // 4 for stop in _SHORT_RANGES), SMALL_ROWS // 4, _LARGE_ROWS * ranks
+    stops, middles = (*_SHORT_RANGES, SMALL_ROWS * ranks), (*_MIDDLES, _LARGE_ROWS * ranks)
     typical, last = {}, 0
     for number in sorted(numbers):
         typical[number] = last = max(last + 1, middles[bisect_left(stops, number)])

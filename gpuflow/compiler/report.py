@@ -18,6 +18,7 @@ from gpuflow_workers.contract.plan import (
     Segment,
     Standalone,
     Transfer,
+    run_length,
 )
 from gpuflow_workers.contract.splits import Split
 
@@ -101,7 +102,7 @@ class Report:
                 case HostCall():
                     yield self._call(item)
                 case Repeat(body, _, swaps):
-                    how = f"{item.run_length(self._sizes)} iterations a run"
+                    how = f"{run_length(item.seconds(self._sizes))} iterations a run"
                     if not item.is_replayable(self._captures_transfers):
                         how = "driven by the host"
                     doubled = sum(bool(self._plan.buffers[first].shape) for first, _ in swaps)

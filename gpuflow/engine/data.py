@@ -82,6 +82,10 @@ class Stored(Held):
     rows: Split
     entries: Split
 
+    def __post_init__(self) -> None:
+        columns = Split.even(self.shape[1], len(self.rows.sizes))
+        self.partition = Partition(self.rows, columns, self.entries)
+
 
 @dataclass(frozen=True)
 class Prepared:

@@ -112,7 +112,7 @@ class GangBackend(Backend):
             return prepared.partition
         pattern.prepared, token = None, self.token()  # the old one's room is needed
         if self.ranks == 1:
-            stored = self._as_stored(pattern)
+            stored = pattern.stored.partition
             for split in (stored.rows, stored.columns):
                 split.require_within_limit()
             pattern.prepared = Prepared(token, stored, Split((0,)))
@@ -133,10 +133,6 @@ class GangBackend(Backend):
         pattern.prepared = Prepared(token, found, Split(halos), kept)
         return found
 
-    def _as_stored(self, pattern: PatternData) -> Partition:
-        stored = pattern.stored
-        return Partition(stored.rows, Split.even(stored.shape[1], self.ranks), stored.entries)
-
     def _patterns(self, program: Program, inputs: Sequence[Any]) -> dict[int, PatternType]:
         """By position. Those that the program multiplies by are partitioned first."""
         multiplied, placed = program.multiplied_patterns, {}
@@ -152,7 +148,7 @@ class GangBackend(Backend):
             pending.sort(key=lambda at: -inputs[at].stored.entries.total)
             partition_patterns(simplify(program), dict(placed), pending, partition)
         return {
-            at: PatternType(at, self._as_stored(inputs[at]), placed.get(at))
+            at: PatternType(at, inputs[at].stored.partition, placed.get(at))
             for at in program.patterns
         }
 

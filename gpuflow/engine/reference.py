@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpuflow_workers.contract.analyses import Partition
-from gpuflow_workers.contract.splits import Split
 from gpuflow_workers.runtime.store import Job, Rank, Store
 from gpuflow_workers.transports.gang import Gang
 
@@ -31,8 +30,7 @@ class ReferenceBackend(Backend):
         self._store.release(key)
 
     def partition(self, pattern: PatternData) -> Partition:
-        stored = pattern.stored
-        return Partition(stored.rows, Split(stored.shape[1:]), stored.entries)
+        return pattern.stored.partition
 
     def run(self, program: Program, inputs: Sequence[Any], fetch: set[int]) -> list[Output]:
         ports = open_ports(inputs)

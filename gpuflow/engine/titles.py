@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar, copy_context
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from gpuflow_workers.contract.errors import InputError
@@ -110,8 +110,12 @@ def title_of(work: Job) -> Title:
     kind = work.function.__name__
     if kind == "run":
         kind = (_algorithm.get() or "loop") if work.args[0].has_loops else "sync"
-    kind = _KINDS.get(kind, kind.replace("_", "-"))
-    return Title(_name.get(), kind, printable(_line.get() or user_line()))
+    return _title(_name.get(), kind, _line.get() or user_line())
+
+
+@lru_cache
+def _title(name: str, kind: str, line: str) -> Title:
+    return Title(name, _KINDS.get(kind, kind.replace("_", "-")), printable(line))
 
 
 def only_fetches_results(title: Title) -> bool:

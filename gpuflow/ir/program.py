@@ -22,7 +22,8 @@ class Program:
 
     @cached_property
     def _hash(self) -> int:
-        return hash((self.inputs, len(self.equations), self.equations[-4:], self.outputs))
+        shapes = [var.shape for var in (*self.inputs, *self.outputs)]
+        return hash((*shapes, len(self.equations), *[e.op for e in self.equations[-4:]]))
 
     @cached_property
     def patterns(self) -> tuple[int, ...]:

@@ -12,10 +12,11 @@ from gpuflow_workers.support.arrays import is_cupy
 from ..array.array import Array, as_value
 from ..array.hosts import is_lazy
 from ..array.loops import MOST_STEPS
-from ..array.sync import check, persist, sync_in, sync_out
+from ..array.sync import check, persist, sync_in
 from ..engine.engine import current_backend
 from ..engine.titles import algorithm
 from ..sparse.matrix import Matrix
+from ..trace.evaluate import evaluate
 from ..trace.tracing import current_trace
 from .info import TracedInfo, info_of, outcome
 from .operators import Operator
@@ -123,7 +124,7 @@ def _computed(results: list[Any], facts: list[Any], like: Any) -> tuple[list[Any
 
 
 def _fetched(arrays: list[Any]) -> list[Any]:
-    return [sync_out(*arrays)] if len(arrays) == 1 else list(sync_out(*arrays))
+    return [host[()] for host in evaluate(list(map(as_value, arrays)), fetch=True)]
 
 
 def with_info(

@@ -1,11 +1,13 @@
 """Traces one of gpuflow's functions once for each kind of arguments, since that is slow."""
 
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from threading import Lock
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuflow_workers.contract.ir import PATTERN
 from gpuflow_workers.support.arrays import is_cupy
 from gpuflow_workers.support.lru import LRUCache
 
@@ -13,12 +15,21 @@ from ..array.array import Array, as_array, as_value, hold
 from ..ir.subprograms import Subprogram
 from ..sparse.matrix import Matrix, as_plain, of_sparse
 from ..trace.tracing import current_trace, deferred
-from ..trace.values import Value, ancestry, apply, flatten, input_var, leaf
+from ..trace.values import Value, ancestry, apply, flatten, input_var, leaf, next_order
 
-_KEPT_TRACES = 128
+_KEPT_TRACES, _KEPT_OWN_TRACES = 128, 8
 _SETTINGS = type(None), int, float, complex, np.number, np.bool_
 
-_traced: LRUCache[tuple[Subprogram, list[bool]]] = LRUCache(_KEPT_TRACES)
+
+class _Trace(NamedTuple):
+    op: Subprogram
+    firsts: list[bool]
+    """Which of the arguments' values go first."""
+    captured: list[Value]
+    """The values of a `Constant`, which follow those."""
+
+
+_traced: LRUCache[_Trace] = LRUCache(_KEPT_TRACES)
 _tracing = Lock()
 
 
@@ -29,26 +40,37 @@ class OfOneArray:
         self._array = array
 
 
+class Constant:
+    """Something that never changes. It keeps the traces that use it, which hold its arrays."""
+
+    def __init__(self) -> None:
+        self._traces: LRUCache[_Trace] = LRUCache(_KEPT_OWN_TRACES)
+
+
 def traced_once(
     function: Callable[..., Sequence[Any]], *args: Any, **vectors: Any
 ) -> Sequence[Array]:
     """Calls a function that is pure, has no sync point, and returns a flat tuple of arrays.
 
-    It is traced anew unless its arguments are gpuflow's arrays or made of one, numbers, None and
-    at most one stored matrix, and it must use no other matrix. Only `vectors` may also be NumPy's
-    or CuPy's: elsewhere such an array is the function's to check and to convert.
+    It is traced anew unless its arguments are gpuflow's arrays or made of one, numbers, None,
+    at most one stored matrix and one `Constant`, and it must use no other matrix. Only `vectors`
+    may also be NumPy's or CuPy's: elsewhere such an array is the function's to check and convert.
     """
     with deferred():
         if current_trace() or not (_are_plain(args) and all(map(_is_vector, vectors.values()))):
             return function(*args, **vectors)
         given = [*args, *[x if x is None else as_array(x) for x in vectors.values()]]
-        key = function, *vectors, *map(_signature, given)
+        key, traces = (function, *vectors, *map(_signature, given)), _traced
+        for constant in (arg for arg in args if isinstance(arg, Constant)):
+            # It may hold the matrix's pattern, which a trace cannot tell from the argument's.
+            patterns = (value for value in _values(given) if value.dtype == PATTERN)
+            key, traces = (*key, *map(weakref.ref, patterns)), constant._traces
         with _tracing:
-            op, firsts = _traced.get(key, lambda: _trace(function, given, list(vectors)))
+            op, firsts, captured = traces.get(key, lambda: _trace(function, given, list(vectors)))
         types = [(var.shape, var.dtype) for var in op.body.outputs]
         for value, goes_first in zip(values := _values(given), firsts, strict=True):
             value.goes_first |= goes_first
-        return hold(apply(op, values, types))
+        return hold(apply(op, values + captured, types))
 
 
 def _are_plain(args: Sequence[Any]) -> bool:
@@ -56,7 +78,7 @@ def _are_plain(args: Sequence[Any]) -> bool:
     match [arg for arg in args if type(arg) is not Array and not isinstance(arg, plain)]:
         case []:
             return True
-        case [Matrix() as matrix]:
+        case [Matrix() as matrix] | [Matrix() as matrix, Constant()]:
             return as_plain(matrix) is not None
     return False
 
@@ -70,6 +92,8 @@ def _signature(arg: Any) -> tuple[Any, ...]:
         return arg._value.shape, arg._value.dtype, arg._weak
     if isinstance(arg, Matrix) and (own := as_plain(arg)):
         return arg.dtype, arg.shape, own.pattern.nnz, own.values.dtype, own.format
+    if isinstance(arg, Constant):
+        return (Constant,)
     return type(arg), _signature(arg._array) if isinstance(arg, OfOneArray) else arg
 
 
@@ -94,25 +118,34 @@ def _stand_in(arg: Any) -> Any:
 
 def _trace(
     function: Callable[..., Sequence[Any]], args: Sequence[Any], names: Sequence[str]
-) -> tuple[Subprogram, list[bool]]:
+) -> _Trace:
     """Over stand-ins for the arrays, or operations would look through to what made those.
 
-    The last arguments go by `names`. It also says which of its inputs go first.
+    The last arguments go by `names`.
     """
     args = list(map(_stand_in, args))
-    first = len(args) - len(names)
+    first, start = len(args) - len(names), next_order()
     results = function(*args[:first], **dict(zip(names, args[first:], strict=True)))
     outputs, given = list(map(as_value, results)), _values(args)
-    used = ancestry(outputs)
-    constants = [value for value in used if not value.node and value not in given]
-    assert not any(value.shape for value in constants), "it has captured an array or a matrix"
+
+    def is_new(value: Value) -> bool:
+        return bool(value.node and value.node.order > start)
+
+    used = ancestry(outputs, is_new)
+    others = [value for value in used if not is_new(value) and value not in given]
+    captured = [value for value in others if value.shape or value.node]
+    constants = [value for value in others if not (value.shape or value.node)]
+    assert not captured or any(isinstance(arg, Constant) for arg in args), "it has captured arrays"
     kinds = {value: _kind(value) for value in constants}
     distinct = {kind: value for value, kind in kinds.items()}
-    inputs = {value: input_var(i, value) for i, value in enumerate([*given, *distinct.values()])}
+    every = [*given, *captured, *distinct.values()]
+    inputs = {value: input_var(i, value) for i, value in enumerate(every)}
     aliases = {value: inputs[distinct[kind]] for value, kind in kinds.items()}
-    body = flatten(inputs, (value.node for value in used if value.node), outputs, aliases)
+    body = flatten(
+        inputs, (value.node for value in used if value.node and is_new(value)), outputs, aliases
+    )
     op = Subprogram(body, tuple(value.data for value in distinct.values()))
-    return op, [value.goes_first for value in given]
+    return _Trace(op, [value.goes_first for value in given], captured)
 
 
 def _kind(constant: Value) -> Hashable:

@@ -68,7 +68,7 @@ def _unview(value: Value, axes: Axes, widened: bool = False) -> tuple[Value, Axe
 def _map(
     function: str, operands: list[tuple[Value, Axes]], shape: Shape, dtype: DTypeLike
 ) -> Value:
-    args, axes = zip(*(_unview(*operand) for operand in operands), strict=True)
+    args, axes = zip(*[_unview(*operand) for operand in operands], strict=True)
     return node(Map(function, axes), args, shape, dtype)
 
 
@@ -107,7 +107,7 @@ def full(shape: Shape, number: Any, dtype: DTypeLike) -> Value:
 
 
 def elementwise(function: str, operands: Sequence[Value], dtype: DTypeLike) -> Value:
-    shape = common_shape(*(value.shape for value in operands))
+    shape = common_shape(*[value.shape for value in operands])
     return _map(function, [(v, _broadcast_axes(v.shape, shape)) for v in operands], shape, dtype)
 
 

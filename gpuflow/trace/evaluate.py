@@ -97,7 +97,10 @@ def _evaluate(
     fetch: bool,
 ) -> list[Any]:
     with backend.sync_order.take():
-        _run_in_turn(backend, _earlier_runs(_begin([*assertions, *wanted], is_future)))
+        _begin(ancestors := ancestry([*assertions, *wanted]), is_future)
+        runs = _earlier_runs(ancestors)
+        del ancestors
+        _run_in_turn(backend, runs)
         if assertions:
             _run(backend, assertions, fetch=False)
         copied = bool(backend.client) and _checkpointed.get()
@@ -117,13 +120,11 @@ def _is_ready(value: Value, fetch: bool, copied: bool) -> bool:
     return bool(value.layout) and not copied
 
 
-def _begin(wanted: Sequence[Value], is_future: bool) -> dict[Value, None]:
-    """Readies the users' functions and feeds among the ancestors, which it returns."""
-    ancestors = ancestry(wanted)
+def _begin(ancestors: Iterable[Value], is_future: bool) -> None:
+    """Readies the users' functions and feeds."""
     for value in ancestors:
-        if isinstance(value.data, (Closure, Sink, Source)):
+        if value.dtype.kind == "O" and isinstance(value.data, (Closure, Sink, Source)):
             value.data.begin(is_future)
-    return ancestors
 
 
 def _earlier_runs(ancestors: Collection[Value]) -> list[list[Value]]:
@@ -189,7 +190,7 @@ def describe(wanted: Sequence[Value]) -> list[Entry]:
         runs = _earlier_runs(ancestry(wanted))
         if not any(node.op.has_effect for run in runs for node in _nodes(run)):
             for run in runs:
-                _begin(run, is_future=False)
+                _begin(ancestry(run), is_future=False)
             _run_in_turn(backend, runs)
         (program, _, sent), inputs, _ = _program(backend, wanted)
         return backend.explain(program, _as_data(inputs) + sent)

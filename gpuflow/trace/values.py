@@ -19,7 +19,8 @@ from ..ir.program import Program
 from ..lines import user_line
 from .tracing import Trace, current_trace, forbid_escaped
 
-_creation = count()
+next_order = count().__next__
+"""Numbers the nodes as they are made."""
 
 
 class Type(NamedTuple):
@@ -134,7 +135,7 @@ def apply(
             trace = arg.trace
         if arg.depth >= depth:
             depth = arg.depth + 1
-    node = Node(op, tuple(args), types, next(_creation))
+    node = Node(op, tuple(args), types, next_order())
     results = [
         Value(shape, dtype, engine, node, index, None, trace, depth)
         for index, (shape, dtype) in enumerate(types)
@@ -187,7 +188,7 @@ def flatten(
 
     equations = []
     for node in sorted(set(nodes), key=lambda node: node.order):
-        results[node] = tuple(Var(next(ids), shape, dtype) for shape, dtype in node.types)
+        results[node] = tuple([Var(next(ids), shape, dtype) for shape, dtype in node.types])
         equations.append(Equation(node.op, tuple(map(var_of, node.args)), results[node]))
     return Program(tuple(inputs.values()), tuple(equations), tuple(map(var_of, outputs)))
 

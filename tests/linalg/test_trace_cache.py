@@ -100,3 +100,18 @@ def test_a_cupy_right_hand_sides_answer_stays_on_the_device(engine):
         assert total(engine, "bytes_out") - before < b.nbytes
         for scale, x in enumerate(answers, 1):
             assert_same(x.get(), spsolve(T(N).tocsc(), scale * b), digits=8)
+
+
+@on("cpu", "cpu-2", "cuda")
+def test_a_multigrid_keeps_its_traces_and_serves_other_matrices(engine, monkeypatch):
+    host, b = T(N), np.arange(N) / 2
+    A = gf.csr(host)
+    M = gf.linalg.amg(A, max_coarse=8)
+    gf.linalg.cg(A, b, M=M, rtol=1e-11)
+    order = np.r_[1, 0, 2:N]
+    for other in (host[order][:, order], 2 * host):  # of the same shape and number of entries
+        x, _ = gf.linalg.cg(gf.csr(other), b, M=M, rtol=1e-11)
+        assert_same(x, spsolve(other.tocsc(), b), digits=8)
+    monkeypatch.setattr(trace_cache, "_trace", Mock(side_effect=AssertionError))
+    x, _ = gf.linalg.cg(A.with_values(3 * host.data), 2 * b, M=M, rtol=1e-11)
+    assert_same(x, spsolve(3 * host.tocsc(), 2 * b), digits=8)

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 from .analyses import Analysis, RowIds
 from .ir import Equation, StandaloneOp, Var
 from .ops.calls import Call, Tap
-from .sizes import Sizes
+from .sizes import NO_SIZES, Sizes
 from .splits import MOST_ROWS, Split
 
 # A run should outlast the host's turn between runs. A longer one wastes launches when it ends.
@@ -141,6 +141,15 @@ class Segment:
 
     steps: tuple[Placed, ...]
 
+    @cached_property
+    def side_streams(self) -> list[int]:
+        return sorted({placed.stream for placed in self.steps} - {0})
+
+    @cached_property
+    def awaited(self) -> set[int | None]:
+        """The positions of the steps that others wait for."""
+        return {index for placed in self.steps for index in (*placed.after, placed.beside)}
+
     def is_capturable(self, with_transfers: bool) -> bool:
         return with_transfers or not any(isinstance(p.step, Transfer) for p in self.steps)
 
@@ -188,10 +197,6 @@ class Repeat:
     def seconds(self, sizes: Sizes) -> float:
         return self.latency + sum(map(sizes.extent, self.traffic)) / sizes.ranks / _BYTES_PER_SECOND
 
-    def run_length(self, sizes: Sizes) -> int:
-        """Iterations in a replayed run. It is even, so a run leaves every pair as it found it."""
-        return 2 * max(1, min(int(_RUN_SECONDS / self.seconds(sizes)), _LONGEST_RUN) // 2)
-
     def is_replayable(self, with_transfers: bool) -> bool:
         first, *rest = self.body
         return not rest and isinstance(first, Segment) and first.is_capturable(with_transfers)
@@ -212,7 +217,7 @@ class Plan:
     """For each buffer, a variable of the type that it holds. The inputs come first."""
     buffer_of: Mapping[int, int]
     """The buffer of each variable that reaches memory, by the variable's id."""
-    sizes: Sizes = field(default=Sizes((), (), 1))
+    sizes: Sizes = NO_SIZES
 
     def __post_init__(self) -> None:
         items, steps = list(_items_of(self.body)), list(steps_of(self.body))
@@ -225,7 +230,8 @@ class Plan:
         read = [*self.outputs, *(var for step in (*steps, *self.calls) for var in step.reads)]
         self.unread = frozenset(self.other_inputs) - {self.buffer_of[var.id] for var in read}
         """The positions of those that only analyses use, which need not be on the device."""
-        self.has_loops = any(loops_of(self.body))
+        self.loops = tuple(loops_of(self.body))
+        self.has_loops = bool(self.loops)
         equations = [equation for step in steps for equation in step.equations]
         splits = [e.rows.split for e in equations if e.rows] + [v.split for v in self.buffers]
         self.splits = tuple(filter(None, dict.fromkeys(splits)))
@@ -253,6 +259,11 @@ class Plan:
         for var in self.buffers:
             if var.is_array and var.shape and not var.split:
                 Split((max(map(sizes.extent, var.shape)),)).require_within_limit()
+
+
+def run_length(seconds: float) -> int:
+    """Iterations in a replayed run. It is even, so a run leaves every pair as it found it."""
+    return 2 * max(1, min(int(_RUN_SECONDS / seconds), _LONGEST_RUN) // 2)
 
 
 def loops_of(block: Block) -> Iterator[Repeat]:

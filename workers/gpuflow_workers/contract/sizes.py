@@ -23,7 +23,8 @@ class Sizes:
     _known: dict[Split, Split] = field(default_factory=dict, compare=False, repr=False)
 
     def on_rank(self, rank: int, analysed: Mapping[Any, Any]) -> "Sizes":
-        return Sizes(self.numbers, self.splits, self.ranks, rank, analysed)
+        known = {} if analysed else self._known
+        return Sizes(self.numbers, self.splits, self.ranks, rank, analysed, known)
 
     def extent(self, number: int) -> int:
         if type(number) is not Extent:
@@ -45,7 +46,7 @@ class Sizes:
         return self.split(split).sizes[self.rank]
 
     def first_row(self, split: Split) -> int:
-        return self.split(split).bounds[self.rank]
+        return self.rank and self.split(split).bounds[self.rank]
 
     def count(self, var: Var) -> int:
         """How many of an array's values this rank has."""
@@ -67,6 +68,9 @@ class Sizes:
         if (kind := type(number)) is Late:
             return number.value(self)
         return self.extent(number) if kind is Extent else number
+
+
+NO_SIZES = Sizes((), (), 1)
 
 
 def even(total: int) -> SplitName:

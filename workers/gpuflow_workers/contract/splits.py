@@ -42,6 +42,9 @@ class Split:
     sizes: tuple[int, ...]
     order: Dealt | Relabelled | None = None
 
+    def __hash__(self) -> int:
+        return hash(self.sizes)
+
     @classmethod
     def even(cls, rows: int, ranks: int) -> "Split":
         if ranks == 1:

@@ -26,6 +26,16 @@ _EARLY_CAPABILITY, _EARLY_DRIVER = 90, 12030
 """From which a graph's kernels can start early."""
 
 
+class _Range(str):
+    """A class, since a generator would take longer than the launch that it names."""
+
+    def __enter__(self) -> None:
+        nvtx.RangePush(str(self))
+
+    def __exit__(self, *details: object) -> None:
+        nvtx.RangePop()
+
+
 class CUDADevice(Device):
     is_host = False
     xp = cupy
@@ -67,13 +77,8 @@ class CUDADevice(Device):
         ):
             yield
 
-    @contextmanager
-    def named(self, name: str) -> Iterator[None]:
-        nvtx.RangePush(name)
-        try:
-            yield
-        finally:
-            nvtx.RangePop()
+    def named(self, name: str) -> AbstractContextManager[Any]:
+        return _Range(name)
 
     def current_stream(self) -> Any:
         return cupy.cuda.get_current_stream()

@@ -23,6 +23,7 @@ from ..contract.analyses import (
 )
 from ..contract.ir import Var
 from ..contract.plan import Plan
+from ..contract.sizes import NO_SIZES, Sizes
 from ..contract.splits import Relabelled, Split
 from ..parts.cache import CSRCache
 from ..primitives.communicator import Communicator
@@ -58,9 +59,9 @@ class Analyser:
                 block = given[pattern].block
                 return Request(("stored", block), (block,), partial(self._stored, block))
             case PlacedRows(pattern, placed):
-                return self.placed_rows(given[pattern], placed.resized(plan.sizes))
+                return self.placed_rows(given[pattern], placed, plan.sizes)
             case Formatted(rows, format, dtype, position, tag):
-                keys, placed = given[rows.pattern], rows.partition.resized(plan.sizes)
+                keys = given[rows.pattern]
                 values = None if position is None else (given[position], plan.inputs[position])
                 key = (
                     "format",
@@ -70,13 +71,14 @@ class Analyser:
                     values[0] if values else (plan.key, tag),
                 )
                 owners = (keys.placement, *([_owner(values[0])] if values else []))
-                return Request(key, owners, partial(self._formatted, key, keys, placed, values))
+                build = partial(self._formatted, key, keys, rows.partition, plan.sizes, values)
+                return Request(key, owners, build)
             case Gathering(ids, source, result) | Segments(ids, source, result):
                 splits, is_gather = (split(source), split(result)), isinstance(via, Gathering)
-                build = self._gathering if is_gather else self._segments
+                method = self._gathering if is_gather else self._segments
                 owners = _owner(given[ids]), *_orders_of(*splits)
                 key = is_gather, given[ids], *splits  # type: ignore[assignment]
-                return Request(key, owners, partial(build, given[ids], plan.inputs[ids], *splits))
+                return Request(key, owners, partial(method, given[ids], plan.inputs[ids], *splits))
             case Reordering(name, into):
                 build = partial(self._reordering, ordered := split(name), into)
                 return Request((ordered, into, self._gang.rank), _orders_of(ordered), build)
@@ -85,9 +87,9 @@ class Analyser:
                 return Request((ordered, self._gang.rank), _orders_of(ordered), build)
         raise AssertionError(f"no worker knows the analysis {via}")
 
-    def placed_rows(self, keys: PatternKeys, placed: Partition) -> Request:
+    def placed_rows(self, keys: PatternKeys, placed: Partition, sizes: Sizes = NO_SIZES) -> Request:
         key = "placed", keys.block, keys.placement
-        return Request(key, keys, partial(self._placed, keys.block, placed))
+        return Request(key, keys, lambda: self._placed(keys.block, placed.resized(sizes)))
 
     def build(self, request: Request) -> Analysed:
         """What the build itself uses is free to be evicted afterwards."""
@@ -156,10 +158,15 @@ class Analyser:
         return Analysed(tables=tables, exchange=planned.plan)
 
     def _formatted(
-        self, key: Any, keys: PatternKeys, placed: Partition, values: tuple[str, Var] | None
+        self,
+        key: Any,
+        keys: PatternKeys,
+        placed: Partition,
+        sizes: Sizes,
+        values: tuple[str, Var] | None,
     ) -> Analysed:
         """Other values on the same pattern share their analysis and their indices."""
-        runtime, evictable = self._runtime, self._runtime.evictable
+        runtime, evictable, placed = self._runtime, self._runtime.evictable, placed.resized(sizes)
         kin = (item for of, item in evictable.items() if _is_kin(of, key))
         if twin := next(kin, None):
             evictable.use(twin)

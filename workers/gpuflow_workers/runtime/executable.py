@@ -29,6 +29,8 @@ class Executable:
         self.rows, self.halo_bytes = sizes(emitted.rows), sizes(emitted.halo_bytes)
         self.traffic = {segment: sizes(nbytes) for segment, nbytes in emitted.traffic.items()}
         """By the id of a segment, the bytes that it moves."""
+        self.seconds = {id(loop): loop.seconds(sizes) for loop in self.plan.loops}
+        """By the id of a loop, a guess of an iteration's time."""
         self.graphs: LRUCache[Recording] = LRUCache(
             KEPT_GRAPHS + _GRAPHS_A_SEGMENT * len(self.traffic)
         )

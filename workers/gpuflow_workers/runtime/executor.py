@@ -11,7 +11,7 @@ from ..codegen.costs import label
 from ..codegen.ctext.source import LibraryCall, Routine
 from ..contract.errors import WorkerLost
 from ..contract.ir import Var
-from ..contract.plan import Block, HostCall, Placed, Repeat, Segment, Transfer
+from ..contract.plan import Block, HostCall, Placed, Repeat, Segment, Transfer, run_length
 from ..devices.base import Device, Event, Recording
 from ..devices.replay import runs
 from ..language.faults import raise_fault
@@ -49,13 +49,12 @@ class Executor:
         self._gang = gang
         self._transport = transport
         self._activity = gang.activity
-        self._reports = frame.reports
         self._limit = frame.addresses[executable.emitted.limit.index]
         stamps = (
             frame.addresses[executable.emitted.stamps.index] if executable.emitted.stamps else 0
         )
         self._sampler = sampler = Sampler(
-            device, transport, gang.activity, stamps, executable.sizes
+            device, transport, gang.activity, stamps, executable.seconds
         )
         gang.activity.exchanges_waited = lambda: (
             sampler.waited if (waited := transport.waited()) is None else waited
@@ -129,9 +128,8 @@ class Executor:
     ) -> None:
         """Queues the steps on their streams, which fork from stream 0 and join it again."""
         streams, steps = self._streams, segment.steps
-        side_streams = sorted({placed.stream for placed in steps} - {0})
+        side_streams, awaited = segment.side_streams, segment.awaited
         streams.grow(max(side_streams, default=0) + 1)
-        awaited = {index for placed in steps for index in (*placed.after, placed.beside)}
         for stream in side_streams:
             streams.follow(stream, streams.record(0))
         events: dict[int, Event] = {}
@@ -221,7 +219,7 @@ class Executor:
         """Every rank sees the same limits, and so launches the same runs."""
         frame, checkpoints = self._frame, self._checkpoints
         history = {} if frame.iterations is None else frame.iterations
-        coming = runs(loop.run_length(self._executable.sizes), history.get(id(loop)))
+        coming = runs(run_length(self._executable.seconds[id(loop)]), history.get(id(loop)))
         queued: deque[tuple[int, int]] = deque()
         """The length of each run that is under way, and the number of its report."""
         history[id(loop)], is_vote_due, holds_back = 0, False, False
@@ -230,7 +228,7 @@ class Executor:
             while not is_vote_due and len(queued) < 2 - holds_back:
                 length, holds_back = next(coming)
                 self._queue_run(loop, segment, length)
-                queued.append((length, self._reports.ask()))
+                queued.append((length, self._frame.reports.ask()))
             iterations, has_ended = self._await_run(loop, segment, *queued.popleft())
             history[id(loop)] += iterations
             if has_ended:
@@ -267,7 +265,7 @@ class Executor:
         self, loop: Repeat, segment: Segment, length: int, report: int
     ) -> tuple[int, bool]:
         """How many of its iterations ran, and whether the loop has ended."""
-        cells = self._reports.get(report, self._transport.wait)
+        cells = self._frame.reports.get(report, self._transport.wait)
         limit = cells.item((self._limit - self._frame.first_cell) // 8)
         if limit <= 0 and limit % 2:
             self._frame.swap(loop.swaps)
@@ -300,7 +298,7 @@ class Executor:
 
     def _read_cells(self) -> np.ndarray:
         """All the scalars, once the queued work has ended. A later call overwrites them."""
-        cells = self._reports.get(self._reports.ask(), self._transport.wait)
+        cells = self._frame.reports.get(self._frame.reports.ask(), self._transport.wait)
         self._raise_any_failure(cells)
         return cells
 

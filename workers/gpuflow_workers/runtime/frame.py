@@ -1,6 +1,7 @@
 """The memory of one run of a plan."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from itertools import compress
 from struct import unpack_from
 from typing import Any, Self
@@ -48,11 +49,15 @@ class Frame:
         self._cells = cells
         self.first_cell = device.address(cells)
         self.cell_words = cells.nbytes // 8
-        self.reports = Reports(device, self.first_cell, self.cell_words)
         self.addresses = list(range(self.first_cell, self.first_cell + cells.nbytes, CELL))
         for index, held in enumerate(self.objects):
             if held is not None and isinstance(held, device.xp.ndarray):
                 self.addresses[index] = device.address(held)
+
+    @cached_property
+    def reports(self) -> Reports:
+        """Most plans without a loop need none."""
+        return Reports(self._device, self.first_cell, self.cell_words)
 
     @classmethod
     def around(

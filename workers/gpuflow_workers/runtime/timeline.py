@@ -14,7 +14,6 @@ from ..codegen.costs import label
 from ..codegen.ctext.source import ENDED, Code, Routine
 from ..contract.activity import Activity, Span
 from ..contract.plan import HostCall, Placed, Repeat, Segment, Transfer
-from ..contract.sizes import Sizes
 from ..devices.base import Device, Event
 from ..transports.base import Transport
 
@@ -75,9 +74,14 @@ class Stamps:
 
 class Sampler:
     def __init__(
-        self, device: Device, transport: Transport, activity: Activity, address: int, sizes: Sizes
+        self,
+        device: Device,
+        transport: Transport,
+        activity: Activity,
+        address: int,
+        seconds: dict[int, float],
     ) -> None:
-        self._sizes = sizes
+        self._seconds = seconds
         self._device, self._transport = device, transport
         self._activity, self._address = activity, address
         self._started, self._computed = perf_counter(), 0.0
@@ -97,7 +101,7 @@ class Sampler:
         computed = self._activity.spent("compute")
         self.waited += self._waiting_share * (computed - self._computed)
         self._computed = computed
-        self._guessed += iterations * loop.seconds(self._sizes)
+        self._guessed += iterations * self._seconds[id(loop)]
         self.collect()
         self._turns += 1
         elapsed, is_due = perf_counter() - self._started, False

@@ -2,7 +2,6 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -25,8 +24,10 @@ class LRUCache(Generic[T]):
 
     def get(self, key: Hashable, build: Callable[[], T]) -> T:
         if entry := self._entries.get(key):
-            with suppress(KeyError):  # another thread has just evicted it
+            try:
                 self._keys.move_to_end(entry)
+            except KeyError:  # another thread has just evicted it
+                self._entries.pop(key, None)
             return entry.value
         entry = self._entries[key] = _Entry(build())
         self._keys[entry] = key

@@ -10,6 +10,7 @@ from ....array.array import Array
 from ....array.hosts import snapshot
 from ....trace.tracing import outside_loops
 from ...operators import Operator, inexact
+from ...trace_cache import Constant
 from ..jacobi import zero_diagonal
 from ..setup_checks import constant_matrix, require_whole
 from .cycle import Composed
@@ -20,12 +21,13 @@ from .levels import LevelMaker
 _MOST_INVERTED = 4096
 
 
-class Multigrid(Operator):
+class Multigrid(Operator, Constant):
     """One V-cycle from a guess of zero. Its repr is a table of the levels."""
 
     def __init__(
         self, cycle: Any, maker: LevelMaker, method: str, grids: list[Grid], notes: list[str]
     ) -> None:
+        Constant.__init__(self)
         forward, hermitian = cycle.__matmul__, maker.hermitian
         adjoint = forward if hermitian else lambda r: cycle.H @ r
         super().__init__(

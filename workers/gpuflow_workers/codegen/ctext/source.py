@@ -74,7 +74,7 @@ class Routine:
     """Whether its blocks are too short to be worth a CPU's other threads."""
 
     def bound(self, sizes: Sizes) -> "Routine":
-        arguments = tuple(map(sizes, self.arguments))
+        arguments = tuple([a if type(a) is Buffer else sizes(a) for a in self.arguments])
         return Routine(self.code, arguments, sizes(self.blocks), sizes(self.is_light))
 
     def resolved(self, words: Sequence[int]) -> list[int]:
