@@ -1,15 +1,16 @@
 """Users' own code over each worker's rows: `gf.launch`, `gf.run_units`, `gf.map_blocks`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from gpuflow_workers.contract.errors import InputError
+from gpuflow_workers.contract.ir import Shape
 from gpuflow_workers.contract.ops.calls import MapBlocks
 from gpuflow_workers.contract.splits import Split
-from gpuflow_workers.language.analysis import analyse
+from gpuflow_workers.language.analysis import Summary, analyse
 from gpuflow_workers.language.arguments import argument_names, supported_dtype
-from gpuflow_workers.language.operations import Consume, Launch, Oracle
-from gpuflow_workers.language.types import ROW, ArrayOf, Scalar
+from gpuflow_workers.language.operations import Consume, Launch, Oracle, Walk
+from gpuflow_workers.language.types import ROW, ArrayOf, MatrixOf, Scalar
 from gpuflow_workers.language.units import MAX_STEPS, Recipe, count_units, function_of, seed_word
 
 from .array.array import Array, as_array, as_value
@@ -19,6 +20,9 @@ from .array.loops import call_node
 from .engine.engine import current_engine
 from .kernels.kernel import frozen
 from .kernels.unit import Unit
+from .sparse.constructors import csr
+from .sparse.matrix import Matrix, as_sparse
+from .sparse.sources import is_sparse
 from .trace import build
 from .trace.values import Type, function_leaf
 
@@ -33,6 +37,9 @@ def launch(kernel: Any, *arrays: Any, out: Any) -> Any:
     `out` is an array or a tuple of them, and the kernel uses only their row `i`. An array that it
     reads only at row `i` stays split; any other is first gathered on every worker.
 
+    One argument may be a sparse matrix, whose row the kernel walks with `for j, a in A.row(i)`.
+    An array that it reads only at `j` and `i` stays split too, and is read through the halo.
+
     >>> @gf.kernel
     ... def scale(i, x, y):
     ...     y[i] = i * x[i]
@@ -41,11 +48,18 @@ def launch(kernel: Any, *arrays: Any, out: Any) -> Any:
     """
     function, outs = function_of(kernel), Likes(out, "out")
     rows, given = outs.rows, [*arrays, *outs.each]
-    names, args = argument_names(function, len(given)), list(map(as_array, given))
-    types = (ROW, *map(_kernel_type, names, given, args))
+    names = argument_names(function, len(given))
+    at, matrix = _matrix_among(arrays, names, rows)
+    if matrix is not None:
+        given[at] = as_sparse(matrix).values.astype(matrix.dtype)
+    args = list(map(as_array, given))
+    seen: list[Scalar | ArrayOf | MatrixOf] = list(map(_kernel_type, names, given, args))
+    if matrix is not None:
+        seen[at] = MatrixOf(matrix.dtype)
+    types = ROW, *seen
     summary = analyse(function, types)
     by_rows = []
-    for position, (name, array, type_) in enumerate(zip(names, args, types[1:], strict=True), 1):
+    for position, (name, array, type_) in enumerate(zip(names, args, seen, strict=True), 1):
         is_out = position > len(arrays)
         if type_.dtype != array.dtype:
             raise InputError(
@@ -57,8 +71,39 @@ def launch(kernel: Any, *arrays: Any, out: Any) -> Any:
         if is_out and (line := summary.elsewhere.get(position)):
             raise InputError(f"{name} is in out=, so only its row i can be used, unlike at {line}")
         by_rows.append(array.shape[:1] == (rows,) and position not in summary.elsewhere)
-    op = Launch(tuple(by_rows), function, types, _oracle(kernel))
-    return outs.arranged(call_node(op, list(map(as_value, args)), outs.types))
+    op, operands = Launch(tuple(by_rows), function, types, _oracle(kernel)), [*map(as_value, args)]
+    if matrix is not None:
+        op = _walk(op, summary, args, at, matrix.shape)
+        operands.append(as_sparse(matrix).pattern.value)
+    return outs.arranged(call_node(op, operands, outs.types))
+
+
+def _walk(op: Launch, summary: Summary, args: list[Array], matrix: int, shape: Shape) -> Walk:
+    """An array stays split if it is as long as each axis of the matrix that it is read along."""
+    by_rows, by_columns = [own and at != matrix for at, own in enumerate(op.by_rows)], []
+    for at in sorted(position - 1 for position in summary.at_columns):
+        is_read_at_row, length = at + 1 in summary.at_row, len(args[at])
+        if length == shape[1] and (length == shape[0] or not is_read_at_row):
+            by_rows[at] = is_read_at_row
+            by_columns.append(at)
+    return Walk(tuple(by_rows), op.function, op.types, op.oracle, matrix, tuple(by_columns))
+
+
+def _matrix_among(arrays: Sequence[Any], names: list[str], rows: int) -> tuple[int, Matrix | None]:
+    """With its position."""
+    found = [at for at, x in enumerate(arrays) if isinstance(x, Matrix) or is_sparse(x)]
+    if not found:
+        return 0, None
+    at, *others = found
+    if others:
+        raise InputError(
+            f"{names[at]} and {names[others[0]]} are both matrices, whose rows may lie on "
+            "different workers; launch a kernel for each, and pass one's result to the other"
+        )
+    matrix = arrays[at] if isinstance(arrays[at], Matrix) else csr(arrays[at])
+    if matrix.shape[0] != rows:
+        raise InputError(f"{names[at]} has {matrix.shape[0]:,} rows, but out= has {rows:,}")
+    return at, matrix
 
 
 def run_units(

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from gpuflow_workers.contract.analyses import Analysis, Formatted, Partition, PlacedRows
+from gpuflow_workers.contract.analyses import Analysis, Formatted, Partition, PlacedRows, WalkedRows
 from gpuflow_workers.contract.ir import Equation, Var
 from gpuflow_workers.contract.ops.calls import Host, MapBlocks
 from gpuflow_workers.contract.ops.transfers import TransferOp
@@ -84,7 +84,7 @@ class Report:
         notes: list[str] = []
         facts = []
         for via, found in self._findings.items():
-            rows = via.rows if isinstance(via, Formatted) else via
+            rows = via.rows if isinstance(via, Formatted | WalkedRows) else via
             if isinstance(rows, PlacedRows) and rows.pattern == position:
                 partition = rows.partition.resized(self._sizes)
                 facts = [f"{partition.entries.total:,} entries"]

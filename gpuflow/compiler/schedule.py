@@ -11,6 +11,7 @@ from gpuflow_workers.contract.plan import (
     Block,
     DeviceStep,
     HostCall,
+    Kernel,
     Placed,
     Repeat,
     Segment,
@@ -59,7 +60,7 @@ def _segment(steps: list[DeviceStep], buffers: Buffers) -> Segment:
         for buffer in reads - writes:
             readers[buffer].append(index)
         # A kernel can start beside its halo if it overwrites nothing that the transfer touches.
-        halos = [i for i in before if _brings_halo(steps[i], step)]
+        halos = [i for i in before if isinstance(step, Kernel) and _brings_halo(steps[i], step)]
         beside = next((i for i in reversed(halos) if not writes & set().union(*accesses[i])), None)
         before = [i for i in before if i != beside]
         open_ended = [placed[i].stream for i in before if last_on.get(placed[i].stream) == i]

@@ -5,7 +5,10 @@ from functools import cache, partial, update_wrapper
 from types import CellType, FunctionType
 from typing import Any, overload
 
+from scipy.sparse import issparse
+
 from gpuflow_workers.language.ir import Function
+from gpuflow_workers.language.matrix_rows import MatrixRows
 from gpuflow_workers.parts.merger import Member
 
 from .definition import look_up, read_definition
@@ -14,7 +17,10 @@ from .parser import parse
 
 
 class Kernel:
-    """A function in the kernel language. Calling it runs it as the Python that it is."""
+    """A function in the kernel language. Calling it runs it as the Python that it is.
+
+    A SciPy matrix among the arguments of such a call has `.row(i)`, as in `gf.launch`.
+    """
 
     __name__: str
 
@@ -27,7 +33,8 @@ class Kernel:
         update_wrapper(self, python, updated=())
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        return self._python(*arguments, **keywords)
+        named = {name: _as_seen(value) for name, value in keywords.items()}
+        return self._python(*map(_as_seen, arguments), **named)
 
     def __repr__(self) -> str:
         return f"<kernel {self.__name__}>"
@@ -53,6 +60,10 @@ class Kernel:
             names = _Names(self, (*callers, self))
             parsed = self._parsed = parse(self._definition, names, self._checked), names.seen
         return parsed[0]
+
+
+def _as_seen(argument: Any) -> Any:
+    return MatrixRows.of(argument) if issparse(argument) else argument
 
 
 class _Names:

@@ -100,7 +100,7 @@ class _Parser:
             case _:
                 raise self._unsupported(node)
 
-    def _for(self, node: ast.For) -> ir.For:
+    def _for(self, node: ast.For) -> ir.For | ir.ForEntries:
         line = self._line(node)
         match node.target, node.iter:
             case ast.Name(name), ast.Call(callee, arguments, []) if 1 <= len(arguments) <= 3:
@@ -110,7 +110,16 @@ class _Parser:
                     zero, one = (ir.Constant(k, INT, line=line) for k in (0, 1))
                     full = (zero, *given, one) if len(given) == 1 else (*given, one)[:3]
                     return ir.For(name, full, self._body(node.body), line=line)
-        raise line.error("a for loop in a kernel takes one variable over a range(...)")
+            case (
+                ast.Tuple([ast.Name(column), ast.Name(value)]),
+                ast.Call(ast.Attribute(matrix, "row"), [row], []),
+            ):
+                of, number = self._expressions([matrix, row])
+                return ir.ForEntries(column, value, of, number, self._body(node.body), line=line)
+        raise line.error(
+            "a for loop in a kernel takes one variable over a range(...), or two over a matrix's "
+            "row, as in `for j, a in A.row(i)`"
+        )
 
     def _target(self, node: ast.expr) -> ir.Node:
         if isinstance(node, ast.Tuple | ast.List):

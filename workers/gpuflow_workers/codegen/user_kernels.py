@@ -4,12 +4,14 @@ import numpy as np
 
 from ..contract.ir import REGISTER_WIDTH, Equation, Var
 from ..contract.rules import ROW
-from ..contract.sizes import Late, Sizes, rows_in
+from ..contract.sizes import Late, Sizes, first_row_in, rows_in
 from ..language.analysis import with_types
 from ..language.arguments import Strided
 from ..language.emit import define
-from ..language.operations import Launch
+from ..language.operations import Launch, Walk
 from ..language.proofs import Given, prove
+from ..language.types import MatrixOf
+from ..language.walks import MatrixRow
 from .context import EmitContext
 from .ctext.source import ENDED, Routine, Source, c_type
 from .statements import Statements
@@ -19,13 +21,18 @@ def emit_launch(equation: Equation, context: EmitContext) -> Routine:
     op, source, first = equation.op, Source(), equation.results[0]
     assert isinstance(op, Launch)
     statements, typed = Statements(source, context), with_types(op.function, op.types)
+    given, walk = equation.args[: len(op.by_rows)], op if isinstance(op, Walk) else None
 
     def needed_checks(sizes: Sizes) -> object:
-        shapes = [((k,), sizes.var(var).shape) for k, var in enumerate(equation.args, 1)]
+        shapes = [((k,), sizes.var(var).shape) for k, var in enumerate(given, 1)]
+        if walk and walk.via:
+            rows, columns, *_ = walk.via.rows.partition.resized(sizes)
+            shapes[walk.matrix] = (walk.matrix + 1,), (rows.total, columns.total)
         return prove(typed, Given(sizes.extent(first.shape[0]), shapes=tuple(shapes))).checks
 
     checks = context.decide(Late(needed_checks))
-    function = define(source, typed, checks)
+    with_halos = tuple(at + 1 for at in walk.by_columns) if walk else ()
+    function = define(source, typed, checks, with_halos=with_halos)
     fault = source.pointer(np.dtype(np.int64), context.faults(typed)) if checks else "0"
     count = rows_in(first.split) if first.split else first.shape[0]
     rows = source.integer(count, first.split)
@@ -37,17 +44,57 @@ def emit_launch(equation: Equation, context: EmitContext) -> Routine:
         source.write(
             f"const int64 id = NOT_NEGATIVE({statements.id_of(ROW) if first.split else ROW});"
         )
-        inputs = equation.args[: -len(equation.results)]
+        inputs = given[: -len(equation.results)]
         arguments = [
-            _whole(statements, var).value(source) if var.shape else statements.in_memory(var, [])
-            for var in inputs
+            _own_row(statements, walk, var)
+            if walk and at == walk.matrix
+            else _input(statements, var)
+            for at, var in enumerate(inputs)
         ]
-        for start, result in zip(equation.args[len(inputs) :], equation.results, strict=True):
+        for start, result in zip(given[len(inputs) :], equation.results, strict=True):
             arguments.append(_start_row(statements, start, result).value(source))
+        if walk:
+            arguments += _near_and_far(statements, walk, equation.args[len(given) :])
         source.write(f"{function}({', '.join([fault, 'id', *arguments])});")
         for result in filter(_fits_registers, equation.results):
             _copy_row(statements, result, _whole(statements, result), _held(statements, result))
     return context.device.routine(source, count, op.function.name)
+
+
+def _input(statements: Statements, var: Var) -> str:
+    if not var.shape:
+        return statements.in_memory(var, [])
+    return _whole(statements, var).value(statements.source)
+
+
+def _own_row(statements: Statements, walk: Walk, values: Var) -> str:
+    via, type_, source = walk.via, walk.types[walk.matrix + 1], statements.source
+    assert via and isinstance(type_, MatrixOf)
+    rows, columns, _, halo = via.rows.partition
+    starts = statements.table(via, "indptr")
+    return MatrixRow(
+        f"{starts}[{ROW}]",
+        f"{starts}[{ROW} + 1]",
+        source.extent(rows.total),
+        source.extent(columns.total),
+        source.integer(first_row_in(columns), ("first", columns)),
+        statements.table(via, "ids") if halo or columns.order else "0",
+        statements.table(via, "order") if columns.order else "0",
+        statements.table(via, "places"),
+        statements.pointer(values),
+    ).value(source, type_)
+
+
+def _near_and_far(statements: Statements, walk: Walk, parts: tuple[Var, ...]) -> list[str]:
+    """With no halo, every place is below a constant length, so C drops the test of that."""
+    assert walk.via
+    has_halo, arrays = walk.via.rows.partition.halo, []
+    for var in parts:
+        rows = statements.length(var, 0)
+        shape = [rows if has_halo else f"{2**31}LL", *map(statements.source.extent, var.shape[1:])]
+        part = Strided(var.dtype, statements.pointer(var), shape, ["1", rows][: len(shape)])
+        arrays += [part.value(statements.source)] * (1 if has_halo else 2)
+    return arrays
 
 
 def _whole(statements: Statements, var: Var) -> Strided:

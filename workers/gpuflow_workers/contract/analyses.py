@@ -89,6 +89,13 @@ class Formatted(Analysis):
 
 
 @dataclass(frozen=True)
+class WalkedRows(Analysis):
+    """A pattern's rows for users' kernels, which need each column's id, and rising ids in a row."""
+
+    rows: PlacedRows
+
+
+@dataclass(frozen=True)
 class Gathering(Analysis):
     """The exchange for `x[ids]`."""
 

@@ -37,6 +37,10 @@ class Summary:
     elsewhere: Mapping[int, str]
     """The array arguments that may be indexed first by other than the first parameter, with a line
     that does so."""
+    at_row: frozenset[int]
+    """Those that are indexed first by the first parameter, somewhere."""
+    at_columns: frozenset[int]
+    """Those of `elsewhere` whose other first indices are all columns of the kernel's row."""
     cost: int
     """Roughly how many operations a call takes."""
 
@@ -70,6 +74,8 @@ def _summary(typed: TypedFunction) -> Summary:
     reads: set[Path] = set()
     writes: dict[Path, str] = {}
     elsewhere: dict[int, str] = {}
+    at_row: set[int] = set()
+    anywhere: set[int] = set()
     for step in typed.sites:
         if isinstance(step, Load | Store):
             path, index, line = step.place.reference.path, step.place.first_index, step.place.line
@@ -77,9 +83,16 @@ def _summary(typed: TypedFunction) -> Summary:
                 reads.add(path)
             else:
                 writes.setdefault(path, str(line))
-            if index and len(path) == 1 and index.number not in rows:
-                elsewhere.setdefault(path[0], str(line))
-    return Summary(frozenset(reads), writes, elsewhere, max(1, _count(typed.body, executed=True)))
+            if not index or len(path) > 1:
+                continue
+            if index.number in rows:
+                at_row.add(path[0])
+                continue
+            elsewhere.setdefault(path[0], str(line))
+            if index.number not in typed.columns:
+                anywhere.add(path[0])
+    at_columns, cost = frozenset(elsewhere) - anywhere, max(1, _count(typed.body, executed=True))
+    return Summary(frozenset(reads), writes, elsewhere, frozenset(at_row), at_columns, cost)
 
 
 def unrolls(loop: Loop) -> bool:

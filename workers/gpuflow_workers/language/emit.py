@@ -5,14 +5,14 @@ from textwrap import indent
 
 from ..codegen.ctext import scalars
 from ..codegen.ctext.source import Source, c_type
-from . import exact
+from . import exact, walks
 from . import typed as t
 from .analysis import unrolls
 from .claims import CLAIM, claim
 from .faults import record_fault
 from .ir import digest
 from .races import Races
-from .types import ArrayOf, Record, Scalar, Type
+from .types import ArrayOf, MatrixOf, Record, Scalar, Type
 
 # A C compiler decides well enough by itself, and takes long over what it is told to unroll.
 _UNROLL_ON_GPU = """\
@@ -37,15 +37,20 @@ _NO_RACES = Races()
 
 
 def define(
-    source: Source, typed: t.TypedFunction, checks: frozenset[int], races: Races = _NO_RACES
+    source: Source,
+    typed: t.TypedFunction,
+    checks: frozenset[int],
+    races: Races = _NO_RACES,
+    with_halos: tuple[int, ...] = (),
 ) -> str:
     """Returns the name of a C function that makes the checks at these sites, and no others.
 
     It takes `int64 *fault`, the kernel's arguments, and the words of each array that is claimed.
+    Then come the own rows and the halo of each argument at the positions `with_halos`.
     Arrays go by value, as `array_value` makes them, and records by pointer. It returns the truth
     of the kernel's result, which after a fault is false.
     """
-    parameters, body = _Writer(source, typed, checks, races).function()
+    parameters, body = _Writer(source, typed, checks, races, with_halos).function()
     name = f"user_{digest(parameters, body)}"
     return source.helper(name, f"FUNCTION bool8 {name}({parameters}) {{\n{body}\n}}")
 
@@ -93,17 +98,25 @@ def _declared(source: Source, type_: Type) -> str:
         return c_type(type_.dtype)
     if isinstance(type_, ArrayOf):
         return _array_type(source, type_)
+    if isinstance(type_, MatrixOf):
+        return walks.row_type(source, type_)
     return f"{record_type(source, type_)} *"
 
 
 class _Writer:
     def __init__(
-        self, source: Source, typed: t.TypedFunction, checks: frozenset[int], races: Races
+        self,
+        source: Source,
+        typed: t.TypedFunction,
+        checks: frozenset[int],
+        races: Races,
+        with_halos: tuple[int, ...],
     ) -> None:
         self._source = source
         self._typed = typed
         self._checks = checks
         self._races = races
+        self._with_halos = with_halos
         self._locals: dict[str, str] = {}
         self._labels: dict[str, list[int]] = {"break": [], "return": []}
 
@@ -114,6 +127,8 @@ class _Writer:
             parameters.append(f"{_declared(source, item.type)} {self._read(item)}")
         for k in self._races.claimed:
             parameters.append(f"{_declared(source, claims_type(typed.types[k]))} claims{k}")
+        for k in self._with_halos:
+            parameters += [f"{_declared(source, typed.types[k])} {n}{k}" for n in ("near", "far")]
         body = f"{self._block(typed.body)}\n  return {self._read(typed.truth)};"
         by_type: dict[str, list[str]] = {}
         for name, type_ in self._locals.items():
@@ -140,6 +155,10 @@ class _Writer:
         return f"p{item.path[0]}->f{list(dict(record.fields)).index(item.path[1])}"
 
     def _place(self, place: t.Place, name: str | None = None) -> str:
+        k, column = place.reference.path[0], place.first_index and place.first_index.number
+        if k in self._with_halos and column in self._typed.columns:
+            others = list(map(self._read, place.positions[1:]))
+            return walks.through_halo(f"near{k}", f"far{k}", f"place{column}", others)
         name = name or self._read(place.reference)
         terms = [f"{self._read(at)} * {name}.stride{k}" for k, at in enumerate(place.positions)]
         return f"{name}.data[{' + '.join(terms)}]" if terms else name
@@ -150,6 +169,13 @@ class _Writer:
                 yield f"{self._variable(step.target)} = {self._expression(step)};"
             case t.Load() | t.Store():
                 yield from self._access(step)
+            case t.Span(start, stop, matrix):
+                yield f"{self._variable(start)} = {self._read(matrix)}.start;"
+                yield f"{self._variable(stop)} = {self._read(matrix)}.stop;"
+            case t.Entry(column, value, matrix, position):
+                self._locals[place := f"place{column.number}"] = "int32"
+                targets = place, self._variable(column), self._variable(value)
+                yield walks.load_entry(self._read(matrix), self._read(position), *targets)
             case t.Choose():
                 yield from self._choose(step)
             case t.Locate():

@@ -10,7 +10,7 @@ from .integers import as_int
 from .operators import operate
 from .paths import Paths, single
 from .typed import Load, Locate, Number, Object, Place, Reference, Refused, Value, describe, scalar
-from .types import INT, ROW, ArrayOf, Record, Scalar
+from .types import INT, ROW, ArrayOf, MatrixOf, Record, Scalar
 
 Variables = dict[str, Object | Refused]
 """A name that cannot be read maps to the reason."""
@@ -152,6 +152,8 @@ class Expressions(Paths, ABC):
         match base:
             case Reference(ArrayOf(ndim=ndim)) if name == "shape":
                 return tuple(library.length(self, base, axis) for axis in range(ndim))
+            case Reference(MatrixOf()) if name == "shape":
+                return tuple(library.extent(self, base, axis) for axis in range(2))
             case Reference(Record(fields)):
                 type_ = dict(fields).get(name)
                 if type_ is None:

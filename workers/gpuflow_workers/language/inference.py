@@ -12,6 +12,7 @@ from functools import lru_cache
 from ..contract.errors import InputError
 from . import bounds, ir
 from .bounds import Bounds
+from .builder import constant
 from .expressions import Expressions, Variables
 from .operators import operate
 from .paths import is_fixed, single, variants
@@ -19,6 +20,7 @@ from .typed import (
     NOTHING,
     Block,
     Branch,
+    Entry,
     Inlined,
     Jump,
     Loop,
@@ -29,13 +31,14 @@ from .typed import (
     Range,
     Reference,
     Refused,
+    Span,
     Store,
     TypedFunction,
     Value,
     describe,
     scalar,
 )
-from .types import INT, ROW, Scalar, Type
+from .types import INT, ROW, MatrixOf, Scalar, Type
 
 _MAYBE_UNBOUND = Refused("may have no value here; give it one before the branch or loop")
 
@@ -73,11 +76,15 @@ class _Statements(Expressions):
         super().__init__(line)
         self._jumps = _Jumps()
         self._returns: list[tuple[Number, Block]] = []
+        self._row: Value | None = None
 
     def parameter(self, position: int, type_: Type) -> Value | Reference:
         if not isinstance(type_, Scalar):
             return Reference(type_, (position,))
-        return self.variable(INT, bounds.LENGTH) if type_ == ROW else self.variable(type_)
+        if type_ != ROW:
+            return self.variable(type_)
+        self._row = self.variable(INT, bounds.LENGTH)
+        return self._row
 
     def inline(self, function: ir.Function, arguments: Sequence[Object]) -> Number:
         outer = self.line, self.variables, self._returns, self.checked
@@ -124,7 +131,7 @@ class _Statements(Expressions):
                 self._store(place, operate(self, operator, self.load(place), self.number(value)))
             case ir.If():
                 return self._if(node)
-            case ir.Forever() | ir.For():
+            case ir.Forever() | ir.For() | ir.ForEntries():
                 return self._loop(node)
             case ir.Break():
                 self._jumps.exits.append(_Edge(self._jump("break"), self.variables))
@@ -194,8 +201,10 @@ class _Statements(Expressions):
                 merged[name] = refusal
         return merged
 
-    def _loop(self, node: ir.For | ir.Forever) -> bool:
+    def _loop(self, node: ir.For | ir.ForEntries | ir.Forever) -> bool:
         range_ = self._range(node) if isinstance(node, ir.For) else None
+        if isinstance(node, ir.ForEntries):
+            range_, each = self._entries(node)
         outer, entry, returns = self._jumps, self.variables, len(self._returns)
         head: Variables = {}
         while True:
@@ -205,6 +214,9 @@ class _Statements(Expressions):
             self.variables = entry | head
             if range_ and isinstance(node, ir.For):
                 self.variables[node.name] = range_.counter
+            elif isinstance(node, ir.ForEntries):
+                body.append(each)
+                self.variables |= {node.column: each.column, node.value: each.value}
             with self.into(body):
                 self._run([*node.body, ir.Continue(line=node.line)])
             grown = self._grown(entry, head, jumps.repeats)
@@ -252,6 +264,21 @@ class _Statements(Expressions):
                     copies.append((target, self.merge([item], [edge.block])))
             for target, copy in copies:
                 self.assign(target, copy)
+
+    def _entries(self, node: ir.ForEntries) -> tuple[Range, Entry]:
+        matrix, row = self.evaluate(node.matrix), self.evaluate(node.row)
+        if not (isinstance(matrix, Reference) and isinstance(matrix.type, MatrixOf)):
+            raise Refused(f"only a matrix given to gf.launch has .row(i), not {describe(matrix)}")
+        if not (isinstance(row, Value) and self._row and row.number == self._row.number):
+            raise Refused(
+                "a kernel can walk only its own row of a matrix, named by its first parameter, "
+                "since other workers have the rest; launch another kernel for those rows, and "
+                "read its result at the column"
+            )
+        start, stop, position, column = (self.variable(INT, bounds.LENGTH) for _ in range(4))
+        self.block.append(Span(start, stop, matrix))
+        entry = Entry(column, self.variable(Scalar(matrix.type.dtype)), matrix, position)
+        return Range(position, start, stop, constant(1), None), entry
 
     def _range_argument(self, value: Value) -> Value:
         if value.kind not in "iu" and not (value.kind == "b" and value.type.weak):

@@ -139,6 +139,17 @@ class For(Node):
 
 
 @dataclass(frozen=True)
+class ForEntries(Node):
+    """`for column, value in matrix.row(row)`."""
+
+    column: str
+    value: str
+    matrix: Node
+    row: Node
+    body: tuple[Node, ...]
+
+
+@dataclass(frozen=True)
 class Break(Node):
     pass
 

@@ -49,6 +49,10 @@ def length(builder: Paths, item: Object, axis: int = 0) -> Value:
         return constant(len(item))
     if not (isinstance(item, Reference) and isinstance(item.type, ArrayOf)):
         raise Refused(f"{describe(item)} has no length")
+    return extent(builder, item, axis)
+
+
+def extent(builder: Paths, item: Reference, axis: int) -> Value:
     target = builder.variable(INT, bounds.LENGTH)
     builder.block.append(Length(target, item, axis))
     return target

@@ -149,6 +149,8 @@ class _Prover:
                 state.forms[target.number] = self._length(array.path, axis)
             case t.Load() | t.Store():
                 self._access(step, state)
+            case t.Entry():
+                return self._entry(step, state)
             case t.Locate():
                 return self._locate(step, state)
             case t.Check(fails):
@@ -296,6 +298,15 @@ class _Prover:
         self._accesses.append(Access(step, positions, state.ranges))
         if isinstance(step, t.Load) and step.target.kind in "iu":
             state.forms[step.target.number] = self._new(step.target.bounds)
+
+    def _entry(self, step: t.Entry, state: _State) -> _State | None:
+        columns = self._length(step.matrix.path, 1).within(state.ranges).high
+        if not columns:
+            return None
+        state.forms[step.column.number] = self._new(Bounds(0, columns - 1))
+        if step.value.kind in "iu":
+            state.forms[step.value.number] = self._new(step.value.bounds)
+        return state
 
     def _locate(self, step: t.Locate, state: _State) -> _State | None:
         index, length = self._form(step.index, state), self._form(step.length, state)

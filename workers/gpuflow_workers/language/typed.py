@@ -67,7 +67,7 @@ class Unchecked:
 
 @dataclass(frozen=True, eq=False)
 class Reference:
-    """An array, a record or a record's field."""
+    """An array, a matrix, a record or a record's field."""
 
     type: Type
     path: Path
@@ -122,7 +122,7 @@ class Length:
 
 @dataclass
 class Locate:
-    """SyncOrder an index into a position from 0. If `checked`, one out of range is a fault."""
+    """Turns an index into a position from 0. If `checked`, one out of range is a fault."""
 
     target: Value
     index: Value
@@ -164,6 +164,23 @@ class Load:
 class Store:
     place: Place
     value: Value
+
+
+@dataclass
+class Span:
+    """Where the kernel's own row of a matrix starts and stops, among the entries."""
+
+    start: Value
+    stop: Value
+    matrix: Reference
+
+
+@dataclass
+class Entry:
+    column: Value
+    value: Value
+    matrix: Reference
+    position: Value
 
 
 @dataclass
@@ -223,6 +240,8 @@ Step = (
     | Check
     | Load
     | Store
+    | Span
+    | Entry
     | Inlined
     | Branch
     | Loop
@@ -251,6 +270,11 @@ class TypedFunction:
     def site_of(self) -> dict[int, int]:
         """By the id of a step."""
         return {id(step): site for site, step in enumerate(self.sites)}
+
+    @cached_property
+    def columns(self) -> frozenset[int | None]:
+        """The numbers of the variables that hold the column of an entry."""
+        return frozenset(step.column.number for step in self.sites if isinstance(step, Entry))
 
     @cached_property
     def mark(self) -> int:

@@ -45,6 +45,14 @@ class ArrayOf:
 
 
 @dataclass(frozen=True)
+class MatrixOf:
+    dtype: np.dtype
+
+    def __str__(self) -> str:
+        return f"a sparse matrix of {self.dtype}"
+
+
+@dataclass(frozen=True)
 class Record:
     fields: tuple[tuple[str, Scalar | ArrayOf], ...]
 
@@ -52,7 +60,7 @@ class Record:
         return "a unit"
 
 
-Type = Scalar | ArrayOf | Record
+Type = Scalar | ArrayOf | MatrixOf | Record
 
 BOOL, INT, FLOAT, COMPLEX = (Scalar(np.dtype(code), weak=True) for code in ("?", "i8", "f8", "c16"))
 WEAK = {bool: BOOL, int: INT, float: FLOAT, complex: COMPLEX}

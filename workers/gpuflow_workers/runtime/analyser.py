@@ -20,6 +20,7 @@ from ..contract.analyses import (
     RowIds,
     Segments,
     StoredRows,
+    WalkedRows,
 )
 from ..contract.ir import Var
 from ..contract.plan import Plan
@@ -73,6 +74,9 @@ class Analyser:
                 owners = (keys.placement, *([_owner(values[0])] if values else []))
                 build = partial(self._formatted, key, keys, rows.partition, plan.sizes, values)
                 return Request(key, owners, build)
+            case WalkedRows(rows):
+                keys, placed = given[rows.pattern], rows.partition.resized(plan.sizes)
+                return Request(("walked", *keys), keys, partial(self._walked, keys, placed))
             case Gathering(ids, source, result) | Segments(ids, source, result):
                 splits, is_gather = (split(source), split(result)), isinstance(via, Gathering)
                 method = self._gathering if is_gather else self._segments
@@ -145,6 +149,29 @@ class Analyser:
         )
         analysed.interior = halo.interior(comm, own.indptr, planned.remote)
         return analysed
+
+    def _walked(self, keys: PatternKeys, placed: Partition) -> Analysed:
+        """Orders are known only on the host, so its tables are made there."""
+        placed.columns.require_within_limit()
+        rows, comm = self.needed(self.placed_rows(keys, placed)), self._rank.communicator()
+        assert rows.rows
+        indptr, places, found = rows.rows.indptr, rows.rows.places, {}
+        if placed.halo or placed.columns.order:
+            ids = own_ids(placed.columns, comm.rank, self._runtime.orders).astype(np.int64)
+            if placed.halo:
+                exchange = rows.exchange
+                assert exchange
+                source = ids[comm.fetched(rows.tables["pack"])] if "pack" in rows.tables else ids
+                runs = [source[run] for run in exchange.sends]
+                sent = Split(tuple(map(len, runs)))
+                ids = np.append(ids, comm.exchange(np.concatenate(runs), sent, exchange.receives))
+            found["ids"] = ids
+        if placed.columns.order:
+            by = ids[comm.fetched(places)], comm.owners(comm.fetched(indptr))
+            found["order"] = np.lexsort(by).astype(np.int64, copy=False)
+        tables = dict(zip(found, self._sent(comm, *found.values()), strict=True))
+        tables |= {"indptr": indptr, "places": places.astype(np.int32, copy=False)}
+        return Analysed(None, {}, rows.tables | tables, rows.exchange, entries=rows.entries)
 
     def _sent(self, comm: Communicator, *arrays: Any) -> list[Any]:
         nbytes = sum(array.nbytes for array in arrays)

@@ -15,6 +15,7 @@ from ..analyses import (
     STORED_ROWS,
     Analysis,
     Formatted,
+    Partition,
     PlacedRows,
     StoredRows,
 )
@@ -131,13 +132,17 @@ class Product(Op):
         op = RowProduct(via, self.semiring, bool(args), bool(partition.halo))
         args.append(x := placer.coerce(x, Layout(0, partition.columns)))
         if partition.halo:
-            packs = partition.halo == "packed"
-            args.append(received(placer, x, via, _TYPICAL_HALO, is_halo=True, packs=packs))
+            args.append(halo_of(placer, x, via, partition))
         return [placer.emit(op, args, result.shape, result.dtype, Layout(0, partition.rows))]
 
     def text(self, namer: Namer, equation: Equation) -> str:
         pattern, values, x = map(namer.name, equation.args)
         return f"{pattern}({values}) {_sign(self.semiring)} {x}"
+
+
+def halo_of(placer: Placer, x: Var, via: Analysis, partition: Partition) -> Var:
+    """Of an array that is split like the columns."""
+    return received(placer, x, via, _TYPICAL_HALO, is_halo=True, packs=partition.halo == "packed")
 
 
 def _sign(semiring: Semiring) -> str:
