@@ -117,6 +117,13 @@ def test_a_launch_has_the_constants_of_its_call(engine):
     assert np.ravel(gf.sync_out(*results)).tolist() == [2, 4]
 
 
+def test_the_interpreter_runs_a_launch_that_another_engine_has_run():
+    for device in ("cpu", "reference"):
+        with gf.Engine(device=device):
+            x = np.full(11, 2.0)
+            assert gf.launch(relax, x, 0.25, out=x).compute().tolist() == [1] * 11
+
+
 @on("reference")
 def test_a_launch_refuses_what_would_depend_on_the_workers(engine):
     @gf.kernel

@@ -23,8 +23,8 @@ class Oracle:
     """A kernel's Python function, for the interpreter. Workers get the IR, and not this."""
 
     function: Any = field(default=None, compare=False)
-    unit: Any = field(default=None, compare=False)
-    """Makes what a step is given."""
+    unit: Any = None
+    """Makes what a step is given. It is compared, since engines share their cache of programs."""
 
     def __reduce__(self) -> Any:
         return Oracle, ()
