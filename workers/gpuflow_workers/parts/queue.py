@@ -89,7 +89,7 @@ class OrderedQueue:
     ) -> None:
         self._step = step
         self._options = scratch, capacity, steps_per_round, max_steps
-        Recipe.checked(step, *self._options)
+        self._recipe = Recipe.checked(step, *self._options)
         self._is_seeded = seed is not None
         self._seed = PROCESS.next_seed() if seed is None else seed_word(seed)
         self._device = local_device(device)
@@ -104,7 +104,7 @@ class OrderedQueue:
         """Returns the finished units, in input order, each array NumPy or CuPy as it was given.
 
         `args` follow the unit in each call of the step, and are shared and read-only.
-        A worker says which `share` of a run it has, and gives arrays that may be overwritten.
+        A worker says which `share` of a run it has, and gives its device's arrays to work in.
         """
         with self._rounds(units, args, share) as rounds:
             if not self._is_seeded:
@@ -121,14 +121,17 @@ class OrderedQueue:
     def _rounds(
         self, units: Mapping[str, Any], args: Sequence[Any], share: Share | None = None
     ) -> Iterator["_Rounds"]:
+        if share:  # a worker holds the device already, and its step cannot change
+            yield _Rounds(self._device, self._recipe, units, args, share)
+            return
         count_units(units)
         recipe = Recipe.checked(self._step, *self._options)
         with self._device.borrowed():
-            fields = {name: self._on_device(name, x, not share) for name, x in units.items()}
+            fields = {name: self._on_device(name, x, True) for name, x in units.items()}
             named = zip(argument_names(recipe.step, len(args)), args, strict=True)
             shared = [self._on_device(name, x, False) if is_array(x) else x for name, x in named]
-            share = share or Share(self._seed, None, lambda e: e.synchronize(), lambda *_: None)
-            yield _Rounds(self._device, recipe, fields, shared, share)
+            alone = Share(self._seed, None, lambda event: event.synchronize(), lambda *_: None)
+            yield _Rounds(self._device, recipe, fields, shared, alone)
 
     def _on_device(self, name: str, given: Any, own: bool) -> Any:
         device = self._device
