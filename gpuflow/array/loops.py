@@ -24,6 +24,7 @@ from ..trace.tracing import (
     current_streams,
     current_trace,
     only_if,
+    retracing,
     tracing,
 )
 from ..trace.values import (
@@ -180,9 +181,10 @@ def _counted_loop(
 
     start: Any = (np.True_, Array(build.scalar(0, np.int64)), state)
     stream = cache(current_streams().next_key)
-    start, traced = _promote(body, start, stream)
-    if not is_trusted:
-        _require_same(traced, _promote(body, start, stream)[1])
+    with retracing():
+        start, traced = _promote(body, start, stream)
+        if not is_trusted:
+            _require_same(traced, _promote(body, start, stream)[1])
     start = (go(*start[1:]), *start[1:])
     if not outer:
         traced.gauges["most_steps" if until else "steps"] = as_value(steps)

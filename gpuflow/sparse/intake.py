@@ -24,6 +24,7 @@ from ..engine.engine import current_backend
 from ..lines import user_line
 from ..split import MatrixSplit, of_rows
 from ..trace import build
+from ..trace.tracing import kept_between_traces
 from . import recipes
 from .patterns import Pattern, index_map
 from .sources import canonical_csr
@@ -121,18 +122,45 @@ def assemble(
         if shape is None:
             raise InputError(f"{user_line()}: a matrix with no entries needs a shape")
         return Sparse(new_pattern(recipes.whole, csr_array(shape, dtype=data.dtype), split=split))
-    shape = _enclosing(rows, columns, shape)
-    even = Split.even(len(data), current_backend().ranks)
-    coordinates = computed(rows, even), computed(columns, even)
-    pattern = new_pattern(partial(recipes.of_coordinates, shape), *coordinates, split=split)
-    ids = index_map(pattern.made(recipes.located, *coordinates))
+    pattern, ids, is_in_order = _analysed_once(rows, columns, shape, split)
     values = Array(segment_reduce(as_value(data), as_value(ids), pattern.nnz, "add"))
-    is_in_order = pattern.nnz == len(data) and all(
-        known((ids == Array(build.iota(len(ids)))).all()) or ()
-    )
     if checks_now:
         return Sparse(pattern, values, keeps_order=is_in_order).stored()
     return Sparse(pattern, finite(values), keeps_order=is_in_order)
+
+
+_Analysed = tuple[Pattern, Array, bool]
+"""A pattern, the number in it of each triple's entry, and whether those numbers count from 0."""
+
+
+def _analysed_once(rows: Array, columns: Array, *options: Any) -> _Analysed:
+    """A loop's step is traced several times, and sorts its coordinates only the first time."""
+    kept = kept_between_traces()
+    for own_rows, own_columns, own_options, analysed in kept:
+        if own_options == options and _is_same(own_rows, rows) and _is_same(own_columns, columns):
+            return analysed
+    kept.append((rows, columns, options, analysed := _analysed(rows, columns, *options)))
+    return analysed
+
+
+def _is_same(first: Array, second: Array) -> bool:
+    a, b = as_value(first), as_value(second)
+    are_on_host = type(a.data) is type(b.data) is np.ndarray
+    return a is b or (are_on_host and a.dtype == b.dtype and np.array_equal(a.data, b.data))
+
+
+def _analysed(
+    rows: Array, columns: Array, shape: Shape | None, split: MatrixSplit | None
+) -> _Analysed:
+    shape = _enclosing(rows, columns, shape)
+    even = Split.even(len(rows), current_backend().ranks)
+    coordinates = computed(rows, even), computed(columns, even)
+    pattern = new_pattern(partial(recipes.of_coordinates, shape), *coordinates, split=split)
+    ids = index_map(pattern.made(recipes.located, *coordinates))
+    is_in_order = pattern.nnz == len(rows) and all(
+        known((ids == Array(build.iota(len(ids)))).all()) or ()
+    )
+    return pattern, ids, is_in_order
 
 
 def _enclosing(rows: Array, columns: Array, shape: Shape | None) -> Shape:

@@ -32,6 +32,7 @@ class Trace:
 _innermost: ContextVar[Trace | None] = ContextVar("trace", default=None)
 _condition: ContextVar[Any] = ContextVar("condition", default=None)
 _deferred: ContextVar[bool] = ContextVar("deferred", default=False)
+_kept: ContextVar[list[Any] | None] = ContextVar("kept", default=None)
 
 
 def current_trace() -> Trace | None:
@@ -60,6 +61,22 @@ def tracing(stream: Callable[[], Key] = tuple) -> Iterator[Trace]:
         # A cycle through these would keep arrays alive.
         trace.effects, trace.gauges, trace.count, trace.watched = [], {}, None, []
         _innermost.reset(token)
+
+
+@contextmanager
+def retracing() -> Iterator[None]:
+    """Goes around all the traces of a step, which then share `kept_between_traces`."""
+    token = _kept.set(kept_between_traces())
+    try:
+        yield
+    finally:
+        _kept.reset(token)
+
+
+def kept_between_traces() -> list[Any]:
+    """For costly work that each trace would repeat. Outside a loop it keeps nothing."""
+    kept = _kept.get()
+    return [] if kept is None else kept
 
 
 @contextmanager

@@ -1,10 +1,13 @@
 """`gf.csr((v, (i, j)))` with values on the devices is SciPy's sum of duplicates."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from scipy import sparse
 
 import gpuflow as gf
+from gpuflow.sparse import recipes
 from tests.array.cases import EVERY_DTYPE, assert_same_bits, in_a_step
 from tests.conftest import on
 from tests.helpers import assert_same, sample
@@ -45,6 +48,22 @@ def test_each_step_assembles_its_own_values_with_the_same_bits_on_every_run(engi
         expected = step(expected, sparse.csr_array)
     assert_same(result := gf.loop(step, first, steps=3)[1].compute(), expected[1], digits=12)
     assert_same_bits(gf.loop(step, first, steps=3)[1].compute(), result)
+
+
+@on("reference")
+def test_a_loop_sorts_each_pattern_once_and_refuses_one_that_python_changes(engine):
+    random, x = np.random.default_rng(0), np.arange(5.0)
+    i, j, k = np.array([0, 1, 1, 4, 4]), np.array([0, 2, 2, 3, 4]), gf.sync_in([4, 3, 2, 1, 0])
+
+    def step(x, csr=gf.csr, k=k):
+        return csr((x, (i, j))) @ x + csr((x, (j, i))) @ x + csr((x, (i, k))) @ x
+
+    with mock.patch.object(recipes, "of_coordinates", wraps=recipes.of_coordinates) as sorting:
+        result = gf.loop(lambda x: gf.loop(step, x, steps=1), x, steps=1)
+    assert sorting.call_count == 3
+    assert_same(result.compute(), step(x, sparse.csr_array, k.compute()))
+    with pytest.raises(gf.Error, match="not pure"):
+        gf.loop(lambda x: gf.csr((x, (random.permutation(5), j))) @ x, x, steps=2)
 
 
 @on("reference")
