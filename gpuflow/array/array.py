@@ -440,6 +440,9 @@ class At:
             raise InputError(f"{user_line()}: an array of {target} cannot take in {own}; cast one")
         if target.kind == "c" and combine != "add":
             raise TypeError(f"{user_line()}: complex numbers have no {combine}")
+        is_wider = own.kind == target.kind == "i" and own.itemsize > target.itemsize
+        if is_wider and combine != "add" and not value._weak:  # narrowed first, it would wrap round
+            return At(self._array.astype(own), self._key)._updated(value, combine).astype(target)
         return self._updated(value, combine)
 
     def _updated(self, value: Array, combine: str | None) -> Array:

@@ -63,6 +63,14 @@ def test_any_key_updates_what_numpy_does(engine, dtype):
 
 
 @on("reference")
+def test_a_wider_integer_is_compared_before_it_is_narrowed(engine):
+    host = np.int32([5, 5, 5])
+    for method, value in [("min", [2**32 + 1, 4]), ("max", [9 - 2**32, 6]), ("add", [2**32, 1])]:
+        result = updated(gf.sync_in(host), [0, 1], method, np.int64(value)).compute()
+        assert_same(result, updated(host, [0, 1], method, np.int64(value)))
+
+
+@on("reference")
 def test_a_mask_on_the_device_takes_a_value_that_is_alike_along_it(engine):
     random = np.random.default_rng(0)
     host, row, mask = awkward(random, (9, 3), float), random.random(3), random.random(9) < 0.5
