@@ -28,7 +28,8 @@ def product(A: Any, x: Any, *, add: Any = np.add, multiply: Any = np.multiply) -
     """For each row, `add.reduce` of `multiply(A[i, j], x[j])` over the row's stored entries.
 
     `x` is a vector or an (n, k) array. An empty row gives the identity of `add`, which for
-    `np.minimum` and `np.maximum` is the dtype's largest or smallest value.
+    `np.minimum` and `np.maximum` is the dtype's largest or smallest value, and for `np.fmin` and
+    `np.fmax` of floats is NaN.
 
     >>> lengths = gf.csr([[0, 4.0, 1], [0, 0, 0], [0, 2, 0]])
     >>> gf.product(lengths, [9.0, 0, 2], add=np.minimum, multiply=np.add).compute()

@@ -41,6 +41,8 @@ def by_rows(host, x, add, multiply):
         options = {"dtype": terms.dtype} if terms.dtype.kind == "i" else {}  # or it widens them
         if add.__name__.startswith("logical"):
             options = {}
+        elif add in (np.fmin, np.fmax):
+            options["initial"] = np.nan
         elif add.identity is None:
             ends = {"b": (False, True), "f": (-np.inf, np.inf)}.get(terms.dtype.kind)
             ends = ends or (np.iinfo(terms.dtype).min, np.iinfo(terms.dtype).max)
@@ -67,7 +69,7 @@ def test_padding_in_a_format_is_no_entry(engine, is_banded):
     random, n = np.random.default_rng(0), 1500
     host = T(n) if is_banded else random_matrix(random, n, n, skewed=True)
     A, x = gf.csr(host), awkward(random, n, float)
-    semirings = [(np.minimum, np.add), (np.add, np.less), (np.logical_and, np.multiply)]
+    semirings = [(np.minimum, np.add), (np.add, np.less), (np.fmax, np.multiply)]
 
     def products(x):
         return [gf.product(A, x, add=add, multiply=multiply) for add, multiply in semirings]

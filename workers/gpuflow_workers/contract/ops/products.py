@@ -49,6 +49,8 @@ class Semiring(NamedTuple):
 
     def identity(self, dtype: np.dtype) -> Any:
         """The result for an empty row."""
+        if self.add in ("fmin", "fmax") and dtype.kind == "f":
+            return dtype.type(np.nan)  # or a row of NaN alone would give an infinity
         if self.add in ("minimum", "fmin", "maximum", "fmax"):
             is_least = self.add in ("minimum", "fmin")
             if dtype.kind == "i":
