@@ -1,26 +1,28 @@
 """Imports run one way, down the layers, even those inside functions."""
 
 import ast
+from functools import cache
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parents[1]
 
 # From the top down, so the workers never import gpuflow. Names on one line are independent.
+# A module lies in the layer with the longest name that it starts with.
 LAYERS = {
     "gpuflow": """
         __main__
         cli
         __init__
-        ranking edges gallery regions bars
+        observe
+        ranking edges gallery regions row_wise
         linalg
-        graph
-        io
+        sparse
+        array
+        trace io
         engine
-        compiler dashboard display
+        compiler dashboard
         ir
         kernels
         split lazy lines closures
@@ -29,27 +31,24 @@ LAYERS = {
         service
         jobs
         runtime
-        execution
-        storage
-        queue
-        cache merger
-        codegen transports
-        formats
-        blocks
-        transfers gang routes costs
-        streams activity plan
-        calls
-        kernels
+        parts
+        codegen
+        sparse
+        primitives
+        transports parts.transfers
+        parts.streams
+        language
         devices
-        ctext
-        ir
-        splits dtypes settings seeds
-        errors lru metrics waiting __init__
-        urls
+        codegen.ctext
+        contract
+        support
+        contract.splits
+        contract.errors __init__
+        support.urls
     """,
 }
 LEVELS = {
-    (package, name): level
+    f"{package}.{name}": level
     for level, (package, line) in enumerate(
         (package, line) for package, text in LAYERS.items() for line in text.splitlines()
     )
@@ -62,8 +61,13 @@ FILES = {
 }
 
 
+@cache
+def parsed(module):
+    return ast.parse(FILES[module].read_text()).body
+
+
 def imported_by(module, for_types):
-    tree = ast.parse(FILES[module].read_text())
+    tree = ast.Module(parsed(module), [])
     if not for_types:
         tree.body = [x for x in tree.body if not ast.unparse(x).startswith("if TYPE_CHECKING")]
     for node in ast.walk(tree):
@@ -80,24 +84,37 @@ def file_of(module):
 
 
 def layer_of(module):
-    return tuple(module.split(".")[:2])
+    return max((name for name in LEVELS if f"{module}.".startswith(f"{name}.")), key=len)
 
 
 def test_the_layers_name_every_module():
     assert set(map(layer_of, FILES)) == set(LEVELS)
 
 
-@pytest.mark.parametrize("package", LAYERS)
-def test_imports_go_down(package):
+def test_imports_go_down():
+    """A notebook's display is the exception: what it shows imports it when it is asked to."""
     upward = {
         (module, imported)
         for module in FILES
-        if layer_of(module)[0] == package
         for imported in imported_by(module, for_types=True)
         if layer_of(imported) != layer_of(module)
         and LEVELS[layer_of(imported)] <= LEVELS[layer_of(module)]
+        and layer_of(imported) != "gpuflow.observe"
     }
     assert not upward
+
+
+def test_the_client_knows_the_workers_by_their_contract():
+    """Only an engine, and what hands out or reports on a device's parts, looks further in."""
+    shared = "contract", "support", "language", "jobs", "__init__"
+    looking_in = {
+        layer_of(module)
+        for module in FILES
+        for imported in imported_by(module, for_types=True)
+        if module.startswith("gpuflow.") and imported.startswith("gpuflow_workers.")
+        if imported.split(".")[1] not in shared
+    }
+    assert looking_in == {f"gpuflow.{name}" for name in ("engine", "cli", "kernels", "__init__")}
 
 
 def test_no_modules_import_each_other():
