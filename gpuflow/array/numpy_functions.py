@@ -14,7 +14,7 @@ from gpuflow_workers.contract.errors import InputError
 
 from ..lines import user_line
 from ..trace import build
-from . import indexing, shifts, updates
+from . import indexing, joins, shifts, updates
 from .array import NUMPY_FUNCTIONS, Array, as_array, as_operand, as_value
 from .promotion import convert, result_type
 from .sync import known_ends
@@ -196,6 +196,9 @@ NUMPY_FUNCTIONS.update(
         np.copy: Array.copy,
         np.roll: roll,
         np.column_stack: column_stack,
+        np.concatenate: joins.concatenate,
+        np.hstack: joins.hstack,
+        np.vstack: joins.vstack,
         np.bincount: bincount,
         np.reshape: lambda a, shape: a.reshape(shape),
         np.vdot: vdot,
