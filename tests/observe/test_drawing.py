@@ -62,8 +62,8 @@ def test_a_matrix_is_one_box_and_other_values_are_another(engine):
     nodes, *_ = laid_out(visualize(A @ x, A.data, *A.coords))
     assert [n for n in nodes if n[0] == "matrix"] == [["matrix", "float32[8, 8]", "22 entries"]]
     assert "resident" not in [node[0] for node in nodes]
-    nodes, edges, _ = laid_out((A.with_values(gf.arange(22)) @ x).visualize())
-    assert ["matrix", "[8, 8]", "22 entries"] in nodes and ("arange", "matrix product") in edges
+    nodes, *_ = laid_out((A.with_values(gf.sync_in(np.arange(22))) @ x).visualize())
+    assert ["matrix", "[8, 8]", "22 entries"] in nodes and ["sync in", "int64[22], 176 B"] in nodes
 
 
 @needs_dot

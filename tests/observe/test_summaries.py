@@ -154,7 +154,7 @@ def test_an_order_is_drawn_as_the_ranks_hold_it(order, shown, monkeypatch):
     assert_draws(yours, host, sparse.eye_array(300).tocsr())
     assert_draws(theirs, host[ids][:, ids], sparse.eye_array(300).tocsr())
     assert not yours.lines(0) and theirs.splits == (split, split) and order in theirs.caption
-    assert summary.parts[0].entries == [host[ids[run]].nnz for run in split.runs()]
+    assert list(summary.parts[0].entries) == [host[ids[run]].nnz for run in split.runs()]
 
 
 @on("reference")
@@ -265,9 +265,8 @@ def test_a_notebook_gets_the_plan_once_with_the_words_of_its_text(engine, capsys
     text, published = explained(capsys, x), []
     if engine.device != "reference":
         assert text.count("sync in") == 2 and re.search(r"sync in \d+ scalars", text)
-    notebook = SimpleNamespace(
-        get_ipython=lambda: SimpleNamespace(kernel=None), publish_display_data=published.append
-    )
+    shell = SimpleNamespace(kernel=None, compile=SimpleNamespace(format_code_name=lambda _: None))
+    notebook = SimpleNamespace(get_ipython=lambda: shell, publish_display_data=published.append)
     monkeypatch.setitem(sys.modules, "IPython", notebook)
     monkeypatch.setitem(sys.modules, "IPython.display", notebook)
     assert explained(capsys, x) == ""
