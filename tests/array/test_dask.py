@@ -196,10 +196,10 @@ def test_large_rows_are_freed_and_made_again_only_if_they_are_the_same(engine, m
     monkeypatch.setattr(block, "_WORTH_DROPPING", 0)
     scales = iter([1, 1, 2])
     A = gf.csr_from_rows(lambda start, stop: next(scales) * T(5)[start:stop], (5, 5))
-    assert (A @ np.ones(5)).compute().tolist() == [1, 0, 0, 0, 1]
+    assert gf.loop(lambda x: A @ x, np.ones(5), steps=1).compute().tolist() == [1, 0, 0, 0, 1]
     assert A.diagonal().compute().tolist() == [2] * 5
     with pytest.raises(gf.InputError, match="make it pure"):
-        A.diagonal()
+        A.diagonal().compute()
 
 
 @pytest.mark.parametrize("shape", [(5000,), (2000, 3), (2, 3000), (4,), (0,), ()])

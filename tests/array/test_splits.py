@@ -81,10 +81,11 @@ def test_a_matrix_between_two_others_takes_their_splits(engine, capsys):
     host = random_matrix(np.random.default_rng(1), 60, 45)
     A, B = relabelled(T(60)), gf.csr(T(45), split=Cyclic(4))
     between = gf.csr(host, split=(Like(A), Like(B)))
-    y = A @ (between @ (B @ gf.arange(45.0, split=Like(B))))
+    start = gf.arange(45.0, split=Like(B)), gf.zeros(60, split=Like(A))
+    _, y = gf.loop(lambda state: (-state[0], A @ (between @ (B @ state[0]))), start, steps=1)
     own = partition_of(between)
     assert (own.rows, own.columns) == (partition_of(A).rows, partition_of(B).rows)
-    assert not re.search("move|shuffle", explained(capsys, y))
+    assert not re.search("move|unpack", explained(capsys, y))
     assert_same(y.compute(), T(60) @ host @ T(45) @ np.arange(45.0))
 
 
