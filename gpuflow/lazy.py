@@ -1,9 +1,13 @@
-"""Public names whose modules are slow to import, and are imported when they are first used."""
+"""What is loaded or computed at its first use."""
 
+import functools
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from importlib import import_module
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 def on_first_use(package: str, **homes: str) -> Callable[[str], Any]:
@@ -17,3 +21,14 @@ def on_first_use(package: str, **homes: str) -> Callable[[str], Any]:
         return known[name]
 
     return get
+
+
+class cached_property(functools.cached_property[T]):
+    """For a property that waits for the devices, whose holder may ask for it too.
+
+    Before Python 3.12, all instances would share a lock.
+    """
+
+    def __init__(self, function: Callable[[Any], T]) -> None:
+        super().__init__(function)
+        self.lock = nullcontext()

@@ -1,7 +1,7 @@
 """Whatever acts as a matrix, in the one form that the solvers use."""
 
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -16,6 +16,7 @@ from ..array.array import Array
 from ..array.creation import random, zeros
 from ..array.hosts import is_lazy
 from ..array.sync import on_host, sync_in
+from ..lazy import cached_property
 from ..lines import user_line
 from ..sparse.constructors import borrowed_csr, csr
 from ..sparse.matrix import Matrix

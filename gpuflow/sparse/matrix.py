@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterable
-from functools import cached_property, reduce
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from gpuflow_workers.contract.splits import Split
 from ..array.array import Array, as_array, as_operand, as_value
 from ..array.promotion import Operand, result_type
 from ..array.sync import known, sync_in
+from ..lazy import cached_property
 from ..lines import user_line
 from ..trace.values import engine_of
 from .intake import taken_in

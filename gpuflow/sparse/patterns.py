@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import dask.config
@@ -20,6 +20,7 @@ from ..array.array import Array
 from ..engine.backend import Backend, H
 from ..engine.data import PatternData, Resident, Stored
 from ..engine.engine import backend_of, current_backend
+from ..lazy import cached_property
 from ..split import MatrixSplit, of_rows
 from ..trace.values import engine_of, entries_of, leaf
 from . import recipes

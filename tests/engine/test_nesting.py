@@ -11,6 +11,7 @@ from tests.conftest import on
 from tests.engine.harm import eventually
 from tests.engine.test_memory import budget
 from tests.helpers import T, assert_same, total
+from tests.workers.products import in_format
 
 N = 40
 pytestmark = on("cpu", "cuda")
@@ -28,7 +29,7 @@ def test_it_takes_neither_the_matrices_nor_the_room_of_the_running_plan(engine):
                     gf.zeros((2**21 - held - total(small, spared) - 4096) // 8).persist()
             return v
 
-        assert_same((A @ gf.on_host(ask_for_the_rest, x, like=x)).compute(), A.to_scipy() @ x)
+        assert_same(in_format(A, gf.on_host(ask_for_the_rest, x, like=x)), A.to_scipy() @ x)
         assert total(small, "matrix_evictions") == total(small, "working_bytes") == 0
 
 
@@ -51,15 +52,15 @@ def test_a_solver_may_precondition_another_and_each_keeps_its_record(engine):
 
 def test_another_thread_may_wait_to_prepare_a_matrix_meanwhile(engine, monkeypatch):
     A, b, is_asking = gf.csr(T(N)), np.ones(N), threading.Event()
-    other = threading.Thread(target=gf.linalg.cg, args=(A, b), daemon=True)
-    partition = engine._backend.partition
-    monkeypatch.setattr(engine._backend, "partition", lambda m: is_asking.set() or partition(m))
+    other = threading.Thread(target=lambda: gf.linalg.cg(A.T, b), daemon=True)
+    make = engine._backend.make
+    monkeypatch.setattr(engine._backend, "make", lambda *args: is_asking.set() or make(*args))
 
     def multiply(v):
         other.start()
-        is_asking.wait()
+        assert is_asking.wait(30)
         other.join(0.05)
-        return (A @ v).compute()
+        return (A.T @ v).compute()
 
     assert_same(gf.on_host(multiply, b, like=b).compute(), T(N) @ b)
     other.join()
