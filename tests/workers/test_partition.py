@@ -9,13 +9,18 @@ from scipy import sparse
 
 import gpuflow as gf
 from gpuflow.compiler import compile_program
+from gpuflow.compiler.generalize import Form
 from gpuflow.ir.program import Program
-from gpuflow_workers.contract.ir import Equation, Partition, Product, Var
+from gpuflow.sparse.matrix import as_sparse
+from gpuflow_workers.contract.analyses import Partition, PatternType
+from gpuflow_workers.contract.ir import PATTERN, Equation, Layout, Var
+from gpuflow_workers.contract.ops.products import AS_IT_LIES, Product
 from gpuflow_workers.contract.splits import Split
 from gpuflow_workers.runtime.executor import Executor
 from gpuflow_workers.transports.shared import SharedTransport
 from tests.conftest import DISTRIBUTED, on, threaded_cluster
 from tests.helpers import T, assert_same, explained, partition_of, random_matrix, sample
+from tests.workers.products import in_format
 
 
 def from_gallery(name):
@@ -28,6 +33,11 @@ def shuffled(host):
     return host[order][:, order]
 
 
+def halos_of(matrix):
+    partition_of(matrix)
+    return as_sparse(matrix).pattern.data.prepared.halo
+
+
 def relabelled(host, method):
     with dask.config.set({"gpuflow.relabel": method}):
         return gf.csr(host)
@@ -38,10 +48,10 @@ def relabelled(host, method):
 @pytest.mark.parametrize("name", ["mesh2d:20000", "diffusion3d:24"])
 def test_a_shuffled_mesh_gets_a_small_halo_and_keeps_the_users_order(engine, name, method):
     ordered = from_gallery(name) + sparse.eye_array(from_gallery(name).shape[0])
-    host, well_ordered = shuffled(ordered), partition_of(gf.csr(ordered))
+    host, well_ordered = shuffled(ordered), gf.csr(ordered)
     A, b = relabelled(host, method), np.arange(host.shape[0], dtype=float)
-    assert well_ordered.rows.order is None
-    assert partition_of(A).halo.total <= 2 * well_ordered.halo.total
+    assert partition_of(well_ordered).rows.order is None
+    assert halos_of(A).total <= 2 * halos_of(well_ordered).total
     x, info = gf.linalg.cg(A, gf.sync_in(b), rtol=1e-10, M="jacobi")
     assert info == 0
     assert_same(host @ x.compute(), b, digits=8)
@@ -69,12 +79,13 @@ def test_a_graph_goes_by_degree_and_one_dense_row_does_not_spoil_a_mesh(engine):
     assert partition_of(gf.csr(graph)).rows.order is None  # its hubs are spread already
     hubs_first = np.argsort(-np.diff(graph.indptr))
     graph = graph[hubs_first][:, hubs_first]
-    dealt, plain = (partition_of(relabelled(graph, method)) for method in ("auto", "none"))
-    assert dealt.rows.order.method == "degree" and plain.rows.order is None
-    assert max(dealt.halo.sizes) < 0.7 * max(plain.halo.sizes)
+    dealt, plain = (relabelled(graph, method) for method in ("auto", "none"))
+    assert partition_of(dealt).rows.order.method == "degree"
+    assert partition_of(plain).rows.order is None
+    assert max(halos_of(dealt).sizes) < 0.7 * max(halos_of(plain).sizes)
     mesh = from_gallery("poisson2d:60")
     bordered = sparse.block_array([[mesh, np.ones((3600, 1))], [None, [[1]]]], format="csr")
-    assert partition_of(relabelled(shuffled(bordered), "rcm")).halo.total < 500
+    assert halos_of(relabelled(shuffled(bordered), "rcm")).total < 500
 
 
 @on("cpu-2")
@@ -83,7 +94,7 @@ def test_related_matrices_share_one_relabelling(engine, capsys):
     mass, K = gf.csr(sparse.eye_array(2500)), gf.csr(host)
     x = gf.loop(lambda x: (mass + 0.1 * K.T) @ (K @ x), np.ones(2500), steps=2)
     before, inside = explained(capsys, x).split("loop,")
-    assert "shuffle(" in before and "shuffle(" not in inside and "move(" not in inside
+    assert "unpack(" in before and "unpack(" not in inside and "move(" not in inside
     step = (sparse.eye_array(2500) + 0.1 * host.T) @ host
     assert_same(x.compute(), step @ (step @ np.ones(2500)))
 
@@ -99,8 +110,9 @@ def test_how_a_halo_is_sent(engine, capsys, density, how):
         host = host @ sparse.diags_array(np.arange(400) % 10 != 5, dtype=float)
     X = sample(random, (400, 3), "float64")
     plan = explained(capsys, gf.csr(host) @ X)
-    assert f"), {how}\n" in plan and (".pack @" in plan) == (how == "packed")
+    assert f"), {how}\n" in plan and ("= pack(" in plan) == (how == "packed")
     assert_same((gf.csr(host) @ X).compute(), host @ X)
+    assert_same(in_format(host, X), host @ X)
 
 
 @on(*DISTRIBUTED, "cpu-comms", "cuda-comms")
@@ -116,7 +128,7 @@ def test_interior_rows_are_multiplied_while_the_halo_travels(engine, capsys, nam
     state = (start, np.zeros(5), 0.0)
     end = gf.loop(step, state, steps=7)
     inside = explained(capsys, end).split("loop,")[1]
-    halo = re.search(r"exchange on stream (\d).*\n.* = halo\(", inside)[1]
+    halo = re.search(r"exchange on stream (\d).*\n.* = exchange\(", inside)[1]
     assert re.search(r"kernel on stream (\d).* starts while its halo travels", inside)[1] != halo
     for _ in range(7):
         state = step(state, host)
@@ -141,7 +153,9 @@ def test_the_fused_kernel_runs_on_the_interior_before_the_halo_is_awaited(monkey
         threaded_cluster(2) as client,
         gf.Engine(client, device="cpu"),
     ):
-        assert (gf.csr(T(5000)) @ np.ones(5000)).compute().sum() == 2
+        partition_of(A := gf.csr(T(5000)))
+        events.clear()  # planning the halo is an exchange too
+        assert (A @ np.ones(5000)).compute().sum() == 2
     assert events == {rank: ["kernel", "halo", "kernel"] for rank in (0, 1)}
 
 
@@ -154,16 +168,20 @@ def test_independent_reductions_share_one_exchange(engine, capsys):
         return (x @ x) / (x @ y) * y / abs(A @ y).max()
 
     x = gf.loop(step, start, steps=3)
-    exchanges = explained(capsys, x).split("loop,")[1].split("exchange")[1:]
+    exchanges = explained(capsys, x).split("loop,")[1].split("exchange on")[1:]
     assert [exchange.count("gather(") for exchange in exchanges] == [0, 0, 3]
     assert_same(x.compute(), step(step(step(start, T(5000)), T(5000)), T(5000)))
 
 
-def test_a_plan_counts_past_two_to_the_31():
+@pytest.mark.parametrize("format", ["auto", AS_IT_LIES])
+def test_a_plan_counts_past_two_to_the_31(format):
     rows, float64 = Split((2**30,) * 3), np.dtype(float)
-    halo = Split((1, 2, 1))
-    A = Var(0, (rows.total,) * 2, float64, partition=Partition(rows, rows, None, halo, 2**32))
-    x, y = (Var(number, (rows.total,), float64) for number in (1, 2))
-    plan = compile_program(Program((A, x), (Equation(Product(), (A, x), (y,)),), (y,)), 3)
+    partition = Partition(rows, rows, entries := Split((2**32,) * 3), "in runs")
+    A = Var(0, (rows.total,) * 2, PATTERN)
+    values = Var(1, (entries.total,), float64, Layout(0, entries))
+    x, y = (Var(number, (rows.total,), float64) for number in (2, 3))
+    program = Program((A, values, x), (Equation(Product(format), (A, values, x), (y,)),), (y,))
+    form = Form(program, {0: PatternType(0, partition, partition)}, 3)
+    plan = compile_program(*form.generalized()).at(form.sizes)
     assert plan.outputs[0].rows(2) == slice(2**31, 3_221_225_472)
     assert plan.outputs[0].nbytes(2) == 2**33

@@ -1,6 +1,6 @@
 """What the compiler makes and the workers run: frozen, picklable data that serves every size."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -233,8 +233,11 @@ class Plan:
         self.loops = tuple(loops_of(self.body))
         self.has_loops = bool(self.loops)
         equations = [equation for step in steps for equation in step.equations]
-        splits = [e.rows.split for e in equations if e.rows] + [v.split for v in self.buffers]
-        self.splits = tuple(filter(None, dict.fromkeys(splits)))
+        splits = [e.rows.split for e in equations if e.rows]
+        self.splits = _distinct([*splits, *(var.split for var in self.buffers)])
+        made = *self.buffers[len(self.inputs) :], *self.outputs
+        items = (var for s in steps if isinstance(s, Standalone) for var in s.reads)
+        self._worked_on = _distinct([*splits, *(var.split for var in (*made, *items))])
         analyses = [equation.op.analysis for equation in equations]
         analyses += [RowIds(split) for split in self.splits if split.order]
         self.analyses: tuple[Analysis, ...] = tuple(filter(None, dict.fromkeys(analyses)))
@@ -253,12 +256,17 @@ class Plan:
         return plan
 
     def _require_within_limit(self, sizes: Sizes) -> None:
-        for split in self.splits:
+        """A matrix's values may be longer, as long as only products and row sums read them."""
+        for split in self._worked_on:
             with suppress(KeyError):  # the rows of an exchange are counted where it is planned
                 sizes.split(split).require_within_limit()
         for var in self.buffers:
             if var.is_array and var.shape and not var.split:
                 Split((max(map(sizes.extent, var.shape)),)).require_within_limit()
+
+
+def _distinct(splits: Iterable[Split | None]) -> tuple[Split, ...]:
+    return tuple(filter(None, dict.fromkeys(splits)))
 
 
 def run_length(seconds: float) -> int:
