@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import time
+import weakref
 from contextlib import contextmanager
 
 import dask.config
@@ -15,8 +16,10 @@ from distributed import Client
 import gpuflow as gf
 from gpuflow_workers.contract.csr import nbytes
 from gpuflow_workers.service import plugin
+from gpuflow_workers.sparse import block
 from tests.conftest import LOOPBACK, on
 from tests.helpers import T, assert_same, random_matrix, total
+from tests.workers.products import in_format
 
 BUDGETED = ("cpu", "cpu-2", "cuda", "cuda-nccl", "cuda-nccl-3")
 
@@ -45,6 +48,17 @@ def test_half_a_matrixs_bytes_is_an_early_error_with_the_bytes_needed(engine):
         gf.pagerank(host)
     needed, free = figures(error)
     assert free <= half < needed
+
+
+@on(*BUDGETED)
+def test_a_format_that_does_not_fit_leaves_the_engine_usable(engine):
+    host = random_matrix(np.random.default_rng(0), 20_000, 20_000)
+    with budget(engine, nbytes(host) // 2 // engine.workers) as small:
+        A = gf.csr(host)
+        with pytest.raises(gf.OutOfMemory, match="the matrix"):
+            in_format(A, np.ones(20_000)).compute()
+        assert total(small, "working_bytes") == 0 and (A.to_scipy() != host).nnz == 0
+        assert_same(in_format(T(100), np.ones(100)), T(100) @ np.ones(100))
 
 
 @on("cpu", "cpu-2")
@@ -98,18 +112,19 @@ def test_the_least_recently_used_matrix_is_evicted_and_rebuilt(engine, relabel):
     hosts = [random_matrix(random, 3000, 3000) for _ in range(7)]
     with dask.config.set({"gpuflow.relabel": relabel}):
         A = gf.csr(hosts[0])
-        (A @ x).compute()
-        limit = int(4.5 * max(worker["matrix_bytes"] for worker in engine.stats().values()))
+        in_format(A, x).compute()
+        held = max(worker["matrix_bytes"] for worker in engine.stats().values())
+        limit = int(4.5 * held)
         del A
         with budget(engine, limit) as small:
             matrices, products = list(map(gf.csr, hosts)), []
             for A in matrices:
-                products += [(matrices[0] @ x).compute(), (A @ x).compute()]
+                products += [in_format(M, x).compute() for M in (matrices[0], A)]
                 assert all(w["matrix_bytes"] <= limit for w in small.stats().values())
             misses = total(small, "matrix_misses")
-            assert np.array_equal((matrices[0] @ x).compute(), products[0])
+            assert np.array_equal(in_format(matrices[0], x).compute(), products[0])
             assert total(small, "matrix_misses") == misses
-            assert np.array_equal((matrices[1] @ x).compute(), products[3])
+            assert np.array_equal(in_format(matrices[1], x).compute(), products[3])
             assert total(small, "matrix_evictions") > 0 < total(small, "matrix_misses") - misses
     for product, host in zip(products[1::2], hosts, strict=True):
         assert_same(product, host @ x)
@@ -119,11 +134,13 @@ def test_the_least_recently_used_matrix_is_evicted_and_rebuilt(engine, relabel):
 def test_the_bytes_of_builds_and_rebuilds_are_counted_apart(engine):
     host, x = T(100), np.ones(100)
     A = gf.csr(host)
+    for _ in range(8):  # the next product gets a format
+        A @ x
     for runs in (1, 2, 3):
         (A @ x).compute()
         counted = [total(engine, f"bytes_{name}") for name in ("in", "out", "prepared", "rebuilt")]
         assert counted == [runs * 800, runs * 800, nbytes(host), (runs - 1) * nbytes(host)]
-        engine._backend._runtime.cache.shrink(0, ())
+        engine._backend._runtime.evictable.shrink(-1)  # even what takes no room, on a CPU
 
 
 @on("cpu-2")
@@ -139,6 +156,75 @@ def test_dropped_values_are_freed_with_no_further_call(engine, client2):
     del A, x
     while any(client2.run(held).values()):  # pytest's timeout ends a wait that is in vain
         time.sleep(0.05)
+
+
+def analyses_kept(rank):
+    """How many there are, and the longest of the records that go with them."""
+    evictable = rank.store.evictable
+    records = evictable._owners, evictable._evicted, set().union(*evictable._owned.values())
+    return len(evictable.items()), max(map(len, records))
+
+
+@on("cpu", "cpu-2", "cuda", "cuda-nccl")
+def test_analyses_end_with_the_values_and_the_indices_that_they_are_of(engine):
+    host, x, random = T(3000), np.ones(3000), np.random.default_rng(2)
+    A, kept = gf.csr(host), []
+    for scale in range(1, 5):
+        ids = random.integers(3000, size=2000)
+        B, at = A.with_values(scale * A.data), gf.sync_in(ids).persist()
+        y = gf.loop(lambda y, B=B, at=at: (B @ y).at[at].add(y[at]), x, steps=1).compute()
+        assert_same(y, scale * host @ x + np.bincount(ids, minlength=3000))
+        del B, at
+        kept.append((engine._backend.ask(analyses_kept), total(engine, "matrix_bytes")))
+    assert kept == kept[:1] * 4
+    del A
+    assert engine._backend.ask(analyses_kept) == [(0, 0)] * engine.workers
+    assert total(engine, "matrix_bytes") == total(engine, "array_bytes") == 0
+
+
+@on("cpu-2")
+def test_the_analyses_of_cyclic_splits_are_few_and_end_with_their_engine(engine):
+    with budget(engine, "1 GB"):
+        for n in range(2000, 2020):
+            x = gf.sync_in(np.arange(n), split=gf.split.Cyclic(3)).persist()
+            assert_same(gf.sync_in(x, split=gf.split.Block()), np.arange(n))
+        assert engine._backend.ask(analyses_kept) == [(16, 16)] * 2
+    assert engine._backend.ask(analyses_kept) == [(0, 0)] * 2
+
+
+@on("cpu", "cpu-2", "cuda", "cuda-nccl")
+def test_all_that_was_evicted_or_spilled_comes_back(engine):
+    random = np.random.default_rng(3)
+    host, ids = random_matrix(random, 3000, 3000), random.integers(3000, size=2000)
+    x, at = np.sin(np.arange(3000.0)), gf.sync_in(ids).persist()
+    A = gf.csr(host)
+    B = A.with_values((2 * A.data).persist())
+    expected = 2 * host @ x + host.T @ x + np.bincount(ids, x[ids], 3000)
+    for _ in range(2):
+        y = gf.loop(lambda y: (B @ y + A.T @ y).at[at].add(y[at]), x, steps=1)
+        assert_same(y, expected)
+        engine._backend.ask(lambda rank: rank.store.evictable.shrink(0))
+        assert total(engine, "matrix_bytes") == 0
+        assert_same(B.data, 2 * host.data)
+
+
+@on("cpu")
+def test_a_cpu_frees_large_generated_rows_once_they_have_a_format(engine, monkeypatch):
+    monkeypatch.setattr(block, "_WORTH_DROPPING", 1000)
+    host, x, made = T(3000), np.arange(3000.0), []
+
+    def rows(start, stop):
+        made.append(stop - start)
+        return host[start:stop].copy()
+
+    A = gf.csr_from_rows(rows, host.shape)
+    (stored,) = engine._backend._runtime.blocks.values()
+    arrays = [weakref.ref(stored[name].host) for name in ("indices", "data")]
+    for _ in range(2):
+        assert_same(in_format(A, x), host @ x)
+        assert not any(array() is not None for array in arrays) and sum(made) == 3000
+    assert_same(A.diagonal(), host.diagonal())
+    assert (A.to_scipy() != host).nnz == 0 and not stored.arrays
 
 
 @on("cpu", "cuda")

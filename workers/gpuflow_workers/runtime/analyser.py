@@ -140,7 +140,7 @@ class Analyser:
         self, comm: Communicator, own: Rows, columns: Split, must_pack: bool = False
     ) -> Analysed:
         planned = plan_exchange(comm, own.indices, columns, must_pack)
-        indptr, places = self._sent(comm, own.indptr, planned.places)
+        indptr, places = self._sent("placing the matrix", comm, own.indptr, planned.places)
         is_staged = has_long_rows(indptr, self._device, own.indptr if comm.xp is np else None)
         analysed = self._exchange(comm, planned._replace(places=None))
         analysed.rows, analysed.entries = (
@@ -169,20 +169,21 @@ class Analyser:
         if placed.columns.order:
             by = ids[comm.fetched(places)], comm.owners(comm.fetched(indptr))
             found["order"] = np.lexsort(by).astype(np.int64, copy=False)
-        tables = dict(zip(found, self._sent(comm, *found.values()), strict=True))
+        arrays = self._sent("placing the matrix", comm, *found.values())
+        tables = dict(zip(found, arrays, strict=True))
         tables |= {"indptr": indptr, "places": places.astype(np.int32, copy=False)}
         return Analysed(None, {}, rows.tables | tables, rows.exchange, entries=rows.entries)
 
-    def _sent(self, comm: Communicator, *arrays: Any) -> list[Any]:
+    def _sent(self, what: str, comm: Communicator, *arrays: Any) -> list[Any]:
         nbytes = sum(array.nbytes for array in arrays)
-        return self._runtime.allocate("an analysis", nbytes, lambda: list(map(comm.sent, arrays)))
+        return self._runtime.allocate(what, nbytes, lambda: list(map(comm.sent, arrays)))
 
     def _exchange(self, comm: Communicator, planned: Planned) -> Analysed:
         tables = {
             name: t for name in ("pack", "places") if (t := getattr(planned, name)) is not None
         }
-        tables = dict(zip(tables, self._sent(comm, *tables.values()), strict=True))
-        return Analysed(tables=tables, exchange=planned.plan)
+        sent = self._sent("planning an exchange", comm, *tables.values())
+        return Analysed(tables=dict(zip(tables, sent, strict=True)), exchange=planned.plan)
 
     def _formatted(
         self,
@@ -244,10 +245,11 @@ class Analyser:
         if var.split == entries:
             return runtime.on_device(runtime.held_as(key, self._gang.rank))
         comm = self.communicator(
-            "moving the values", count := var.nbytes(self._gang.rank) // 8, count
+            "moving the matrix's values", count := var.nbytes(self._gang.rank) // 8, count
         )
         own = self._rank.array(key, comm)
-        return self._sent(comm, redistributed(comm, own, var.split, entries, runtime.orders))[0]
+        own = redistributed(comm, own, var.split, entries, runtime.orders)
+        return self._sent("moving the matrix's values", comm, own)[0]
 
     def _ids(self, key: str, var: Var, split: Split, of: Split) -> tuple[Communicator, Any]:
         """In `split`, as positions in the split that they are ids `of`."""
@@ -278,7 +280,8 @@ class Analyser:
 
     def _row_ids(self, split: Split) -> Analysed:
         ids = own_ids(split, self._gang.rank, self._runtime.orders).astype(np.int64, copy=False)
-        return Analysed(tables={"ids": self._sent(self._rank.communicator(), ids)[0]})
+        (sent,) = self._sent("numbering the rows", self._rank.communicator(), ids)
+        return Analysed(tables={"ids": sent})
 
 
 def formats_of(runtime: Runtime, placement: str, values: str) -> list[tuple[str, str]]:

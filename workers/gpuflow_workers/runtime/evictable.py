@@ -21,6 +21,8 @@ from ..sparse.block import Spillable
 from ..sparse.formats.plain import PlainRows
 
 _serials = count()
+_MOST_OWNERLESS = 16
+"""Analyses of cyclic splits, which no value's end would free."""
 
 
 class Facts(NamedTuple):
@@ -85,6 +87,7 @@ class Evictable:
         self._spillable: WeakSet[Spillable] = WeakSet()
         self._owned: dict[str, set[Hashable]] = {}
         """By the key of an input, those of the analyses that end with it."""
+        self._owners: dict[Hashable, tuple[str, ...]] = {}
         self._evicted: set[Hashable] = set()
         self._pinned: list[Analysed | Spillable] = []
         self._clock = count(1)
@@ -116,12 +119,20 @@ class Evictable:
         return list(self._analysed.copy().items())
 
     def put(self, key: Hashable, owners: tuple[str, ...], analysed: Analysed) -> None:
-        self._analysed[key] = analysed
+        self._analysed[key], self._owners[key] = analysed, owners
         self._evicted.discard(key)
         for owner in owners:
             self._owned.setdefault(owner, set()).add(key)
         self.use(analysed)
+        if not owners:
+            self.trim_ownerless(_MOST_OWNERLESS)
         self.changed()
+
+    def trim_ownerless(self, most: int) -> None:
+        """Keeps those that were made last."""
+        keys = [key for key, owners in self._owners.copy().items() if not owners]
+        for key in keys[::-1][most:]:
+            self._forget(key)
 
     def track(self, spillable: Spillable) -> None:
         self._spillable.add(spillable)
@@ -136,7 +147,12 @@ class Evictable:
     def release(self, owner: str) -> None:
         """Any thread may call it."""
         for key in self._owned.pop(owner, set()).copy():
-            self.drop(key)
+            self._forget(key)
+
+    def _forget(self, key: Hashable) -> None:
+        self.drop(key)
+        for owner in self._owners.pop(key, ()):
+            self._owned.get(owner, set()).discard(key)
 
     def drop(self, key: Hashable) -> None:
         self._analysed.pop(key, None)

@@ -167,6 +167,7 @@ class Runtime(Store):
 
     def release_all(self, prefix: str) -> None:
         super().release_all(prefix)
+        self.evictable.trim_ownerless(0)
         self.frames.clear()
 
     def has_room(self, needed: int) -> bool:
