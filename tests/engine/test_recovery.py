@@ -32,6 +32,7 @@ from tests.engine.harm import (
     settle,
 )
 from tests.helpers import T, assert_same, total
+from tests.workers.products import in_format
 
 N = 3000
 SOLUTION = np.arange(1, N + 1) * np.arange(N, 0, -1) / 2
@@ -67,7 +68,7 @@ def count_up_until_after(harm, engine, folder):
 PHASES = {
     "joining": ("gpuflow_workers.transports.shared.mmap.mmap", 1, min),
     "loading": ("gpuflow_workers.jobs.matrices.store", 1),
-    "preparing": ("gpuflow_workers.sparse.halo.cut", 1),
+    "preparing": ("gpuflow_workers.sparse.halo.part", 1),
     "iterating": ("gpuflow_workers.runtime.executor.Executor._replay", 20),
     "gathering": ("gpuflow_workers.jobs.run.Frame.read", 1),
     "delivering": ("distributed.worker.to_serialize", 3),
@@ -169,6 +170,51 @@ def test_what_has_a_source_is_made_again(client, tmp_path):
             for matrix, expected in matrices:
                 assert (matrix.to_scipy() != expected).nnz == 0
         del A, matrix, matrices, array, arrays
+        assert_nothing_left(client)
+
+
+def test_matrices_with_lazy_values_are_made_again(client):
+    host = (sparse.diags_array(RAMP + 1) @ T(N)).tocsr().sorted_indices()
+    i, j = np.random.default_rng(0).integers(N, size=(2, 2 * N))
+    with open_engine(client):
+        A, weights = gf.csr(host), gf.sync_in(np.arange(2.0 * N))
+        B = A.with_values(2 * A.data)
+        matrices = [
+            (B, 2 * host),
+            (B.T, 2 * host.T),
+            (gf.csr(B + A.T), 2 * host + host.T),
+            (A.astype("f4"), host),
+            (
+                gf.csr((weights + 1, (i, j)), (N, N)),
+                sparse.csr_array((np.arange(2.0 * N) + 1, (i, j)), (N, N)),
+            ),
+        ]
+
+        def products():
+            return gf.sync_out(*(in_format(matrix, RAMP) for matrix, _ in matrices))
+
+        before = products()
+        kill(client, *last_worker(client))
+        with one_warning("goes on"):
+            after = products()
+        for at, (_, expected) in enumerate(matrices):
+            assert_same([before[at], after[at]], [expected @ RAMP] * 2)
+            assert (matrices[at][0].to_scipy() != expected).nnz == 0
+        matrices.clear()
+        del A, B, weights, _
+        assert_nothing_left(client)
+
+
+def test_a_loop_with_a_gather_and_a_scatter_goes_on_from_its_checkpoint(client):
+    """Each step moves the items two places back and adds 1."""
+    ahead, behind, steps = np.roll(np.arange(N), -1), np.roll(np.arange(N), 1), 20_001
+    with open_engine(client):
+        doom_after_a_checkpoint(client)
+        with one_warning("from a checkpoint"):
+            end = gf.loop(
+                lambda u: (0 * u + 1).at[behind].add(u[ahead]), RAMP, steps=steps
+            ).compute()
+        np.testing.assert_array_equal(end, np.roll(RAMP, -2 * steps) + steps)
         assert_nothing_left(client)
 
 

@@ -11,6 +11,7 @@ import gpuflow as gf
 from tests.conftest import on
 from tests.helpers import assert_same, sample
 from tests.workers.caches import settings
+from tests.workers.products import in_format
 
 
 def power_law(random, scale):
@@ -87,5 +88,5 @@ def test_other_values_share_the_structure(engine, case):
     random, matrix = np.random.default_rng(3), structure(case, engine.device)
     x, values = sample(random, matrix.shape[1], "f8"), sample(random, matrix.nnz, "f8")
     A = gf.csr(matrix)
-    assert_same((A @ x).compute(), matrix @ x)
-    assert_same((A.with_values(values) @ x).compute(), filled(matrix, values) @ x, digits=11)
+    assert_same(in_format(A, x), matrix @ x)
+    assert_same(in_format(A.with_values(values), x), filled(matrix, values) @ x, digits=11)

@@ -9,13 +9,15 @@ import pytest
 from scipy import sparse
 
 import gpuflow as gf
+from gpuflow_workers.contract.csr import nbytes
 from gpuflow_workers.contract.metrics import Metrics
 from gpuflow_workers.devices.compilers import CUDACompiler
 from gpuflow_workers.devices.cpu import CPUDevice
 from gpuflow_workers.sparse import formats
 from tests.conftest import on
-from tests.helpers import T, assert_same, random_matrix, sample
+from tests.helpers import T, assert_same, random_matrix, sample, total
 from tests.workers.caches import addresses, every, example, host, on_gpu, settings, usual
+from tests.workers.products import formats_of, in_format
 
 X = [1.0, 2, 3, 4, 5]
 
@@ -270,8 +272,41 @@ def test_its_kernels_compile_as_cuda(tmp_path):
 @on("cpu", "cuda")
 def test_it_is_what_a_worker_holds(engine):
     A = gf.csr(example())
-    (A @ np.array(X)).compute()
-    (prepared,) = engine._backend._runtime.cache.matrices.values()
-    part = prepared.parts["inner"]
-    assert type(part) is gf.CSRCache and part.buffer_size == engine.stats()["local"]["matrix_bytes"]
+    in_format(A, np.array(X)).compute()
+    (prepared,) = formats_of(engine)
+    part, rows = prepared.caches["inner"], A.to_scipy()
+    assert type(part) is gf.CSRCache
+    # The two share the offsets. A CPU's budget does not cover the stored rows.
+    stored = nbytes(rows) * (engine.device == "cuda") - rows.indptr.nbytes
+    assert total(engine, "matrix_bytes") == part.buffer_size + stored
     assert part.matvec(X).tolist() == [24, 17, 13]
+
+
+@every
+@pytest.mark.parametrize("skewed", [False, True])
+def test_other_values_share_its_indices_and_leave_it_as_it_was(setting, skewed):
+    random = np.random.default_rng(6)
+    first = random_matrix(random, 301, 503, skewed=skewed)
+    cache, x, y = setting.cache(first), sample(random, 503, "f8"), sample(random, 301, "f8")
+    for values in (sample(random, first.nnz, "c16"), np.ones(first.nnz, "i8"), -first.data):
+        other = sparse.csr_array((values, first.indices, first.indptr), first.shape)
+        twin = cache.with_values(given := setting.array(values))
+        given[:] = 0
+        assert_same(twin.matvec(x), other @ x)
+    assert twin.builds == 0
+    assert setting.format == "cusparse" or set(addresses(twin)) & set(addresses(cache))
+    assert_same(twin.matvec(y, transpose=True), other.T @ y)
+    twin.update(3 * first)
+    assert_same(cache.matvec(x), first @ x)
+    cache.forget()
+    assert_same(twin.matvec(x), 3 * first @ x)
+
+
+@usual
+def test_other_values_must_fit(setting):
+    with pytest.raises(gf.Error, match="holds no matrix"):
+        setting.cache().with_values(np.ones(7))
+    with pytest.raises(gf.InputError, match=r"7 entries, but values has \(6,\)"):
+        setting.cache(example()).with_values(np.ones(6))
+    with pytest.raises(gf.InputError, match=r"nan|NaN"):
+        setting.cache(example()).with_values(np.full(7, np.nan))

@@ -11,6 +11,7 @@ import gpuflow as gf
 from gpuflow.sparse.matrix import as_sparse
 from tests.conftest import on
 from tests.helpers import INEXACT, T, assert_same, explained, random_matrix, sample, total
+from tests.workers.products import formats_of, refilled
 
 GPUS = ("cuda", "cuda-nccl")
 
@@ -52,7 +53,7 @@ def test_relatives_inherit_it(engine, capsys):
         (A.H, host.conj().T),
         (A.with_values(2 * host.data), 2 * host),
     ]:
-        assert as_sparse(matrix).data.format == "cusparse"
+        assert as_sparse(matrix).format == "cusparse"
         assert engine.device != "cuda" or "inner: cusparse" in explained(capsys, matrix @ x)
         assert_same((matrix @ x).compute(), expected @ x)
     assert "cusparse" not in explained(capsys, own @ x, gf.csr(A, format="auto") @ x)
@@ -88,7 +89,7 @@ def test_a_packed_halo_and_a_worker_with_no_rows(engine, capsys):
     host, x = sparse.random_array((4000, 4000), density=1e-4, rng=0) + T(4000), np.arange(4000.0)
     y = gf.csr(host, split=gf.split.Block(), format="cusparse") @ x
     plan = explained(capsys, y)
-    assert "pack: sliced" in plan and "outer: cusparse" in plan
+    assert "), packed" in plan and "outer: cusparse" in plan
     assert_same(y.compute(), host @ x)
     lopsided = gf.csr(host, split=gf.split.GBlock((0, 4000)), format="cusparse")
     assert_same((lopsided @ x).compute(), host @ x)
@@ -124,11 +125,22 @@ def test_cg_gives_the_same_bits_twice(engine):
 
 @on("cuda")
 def test_an_eviction_frees_it_and_the_rebuild_keeps_it(engine):
-    A, x, cache = gf.csr(T(100), format="cusparse"), np.ones(100), engine._backend._runtime.cache
+    A, x = gf.csr(T(100), format="cusparse"), np.ones(100)
     for _ in range(2):
         assert_same((A @ x).compute(), T(100) @ x)
-        (prepared,) = cache.matrices.values()
-        assert "cusparse" in prepared.parts["inner"].descriptor.description
-        held = list(map(weakref.ref, prepared.parts["inner"].buffer))
-        cache.shrink(0, ())
+        (prepared,) = formats_of(engine)
+        assert "cusparse" in prepared.caches["inner"].descriptor.description
+        held = list(map(weakref.ref, prepared.caches["inner"].buffer))
+        del prepared
+        engine._backend._runtime.evictable.shrink(0)
         assert all(array() is None for array in held)
+
+
+@on(*GPUS)
+@pytest.mark.parametrize("dtype", ["f4", "c16"])
+def test_a_plan_refills_it_with_traced_values(engine, dtype, capsys):
+    random = np.random.default_rng(2)
+    host, x = random_matrix(random, 3001, 5003, "f4"), sample(random, (5003, 2), dtype)
+    y = refilled(gf.csr(host, format="cusparse"), x)
+    assert "inner: cusparse" in explained(capsys, y)
+    assert_same(y, host @ x, digits=4)

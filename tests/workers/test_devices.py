@@ -13,11 +13,15 @@ from gpuflow_workers.codegen.ctext.source import Grid
 from gpuflow_workers.contract.ops.ufuncs import ARITY, UFUNCS
 from gpuflow_workers.devices import cpu
 from gpuflow_workers.devices.compilers import CUDACompiler
+from gpuflow_workers.sparse import formats
+from gpuflow_workers.sparse.formats.plain import has_long_rows
 from tests.compiler.test_random_graphs import RandomProgram
 from tests.conftest import GPU_FORMATS, on, threaded_cluster
 from tests.helpers import T, total
 from tests.steps import WANDERING, WEIGHTS, wander, wanderers
 from tests.test_row_wise import relax
+from tests.workers.products import as_it_lies, in_format, refilled
+from tests.workers.test_products import FORMATS, bordered, case_of
 
 MET_BY_CAPABILITY = {"75": set(), "80": set(), "90": set(), "100": set()}
 
@@ -43,6 +47,40 @@ def test_the_generated_cuda_compiles(engine, tmp_path):
     assert compile_as_cuda(engine._backend._runtime, tmp_path) > 50
 
 
+@on("cpu-sliced")
+def test_the_cuda_of_semirings_and_refills_compiles(engine, tmp_path, monkeypatch):
+    pytest.importorskip("cupy", reason="install the nvrtc extra")
+    monkeypatch.setattr(formats, "_FEWEST_HYBRID", 0)
+    for name in FORMATS:
+        host = case_of(name, engine)
+        refilled(host, np.ones(host.shape[1]), add=np.minimum, multiply=np.add).compute()
+    long = bordered(np.random.default_rng(0), 300)
+    for dtype, add in [("?", np.logical_or), ("i4", np.maximum), ("f4", np.fmin), ("c16", np.add)]:
+        x = np.ones((307, 2), dtype)
+        A = gf.csr(long.astype(dtype))
+        gf.sync_out(as_it_lies(A, x, add=add), A.diagonal(), A.sum(1), A.sum(0))
+        in_format(A, x, add=add).compute()
+    gf.csr(long).with_values(gf.random(long.nnz)).T.sum(1).compute()
+    has_long_rows(long.indptr, engine._backend._runtime.device)
+    assert compile_as_cuda(engine._backend._runtime, tmp_path) > 30
+
+
+@on("cpu-sliced")
+def test_the_cuda_of_scatters_and_index_maps_compiles(engine, tmp_path):
+    pytest.importorskip("cupy", reason="install the nvrtc extra")
+    ids = np.arange(2000)[::-3]
+    for dtype in map(np.dtype, ("bool", "int32", "int64", "f4", "f8", "c8", "c16")):
+        x = gf.sync_in(np.ones(2000, dtype))
+        at, items = x.at[ids], x[: len(ids)]
+        gf.sync_out(at.add(items), *([] if dtype.kind == "c" else [at.min(items), at.max(items)]))
+    X = gf.random((2000, 6))
+    gf.loop(lambda X: X.at[ids].add(X[ids]).at[1::2].set(X[::-2]), X, steps=1).compute()
+    gf.sync_out(X.reshape(3000, 4), X.ravel(), gf.shift(X, 3), gf.shift(X, -1, periodic=True))
+    runtime = engine._backend._runtime
+    assert any("ATOMIC_MAX" in code.body for code in runtime.device._functions)
+    assert compile_as_cuda(runtime, tmp_path) > 30
+
+
 def test_the_cuda_of_several_ranks_compiles(tmp_path):
     pytest.importorskip("cupy", reason="install the nvrtc extra")
     with (
@@ -54,8 +92,13 @@ def test_the_cuda_of_several_ranks_compiles(tmp_path):
         gf.sync_out(
             (A @ X[:, 0]).sum(), A @ gf.shift(X, -2), gf.gallery.rmat(11) @ gf.zeros((2048, 3))
         )
+        x, ids = X[:, 0] + gf.arange(5000), np.arange(5000)[::-3]
+        gf.sync_out(x[ids], x.at[ids].add(1.0), in_format(A, x), x[::-2], x.reshape(50, 100))
+        kinds = (gf.arange(5000).astype(dtype) for dtype in ("?", "i4", "f4", "f8", "c16"))
+        gf.sync_out(*(each[gf.sync_in(7)] for each in kinds))
         runtime = client.cluster.workers[0].plugins["gpuflow"].runtimes["cpu"]
-        assert any("MOVE_GROUP" in code.body for code in runtime.device._functions)
+        for word in ("MOVE_GROUP", "merge_bits"):
+            assert any(word in code.body for code in runtime.device._functions)
         assert compile_as_cuda(runtime, tmp_path) > 10
 
 

@@ -10,6 +10,7 @@ import gpuflow as gf
 from gpuflow_workers.sparse import formats
 from tests.conftest import on
 from tests.helpers import assert_same, explained, on_host, sample
+from tests.workers.products import as_it_lies, in_format
 
 N = 2501
 OFFSETS = [-300, -7, -1, 0, 1, 7, 300]
@@ -61,15 +62,16 @@ def test_products_have_the_sliced_formats_bits(engine, description, capsys, monk
     x = sample(random, host.shape[1], "f8")
     x[[0, 77, -1]] = np.inf, np.nan, -np.inf  # what a row has no entry for must not reach it
     operands = [x, sample(random, (host.shape[1], 3), "c16")] if "mirrored" in description else [x]
-    products = [gf.csr(host) @ x for x in operands]
+    products = [in_format(host, x) for x in operands]
     assert f"diagonals: {description}" in explained(capsys, *products)
     monkeypatch.setattr(formats, "_FEWEST_ROWS", 2 * N)
     monkeypatch.setattr(formats, "_LONG_ROW", N)
     for product, x in zip(products, operands, strict=True):
-        sliced = gf.csr(host) @ x
+        sliced = in_format(host, x)
         assert "sliced by" in explained(capsys, sliced)
         np.testing.assert_array_equal(product, sliced)
-    assert_same(gf.csr(host) @ np.ones(host.shape[1]), host @ np.ones(host.shape[1]))
+        np.testing.assert_array_equal(product, as_it_lies(host, x))
+    assert_same(in_format(host, np.ones(host.shape[1])), host @ np.ones(host.shape[1]))
 
 
 @on("cpu", "cpu-sliced", "cuda")
@@ -79,7 +81,7 @@ def test_products_have_the_sliced_formats_bits(engine, description, capsys, monk
     ids=["too many", "too empty", "too small"],
 )
 def test_other_matrices_take_another_format(engine, host, capsys):
-    plan = explained(capsys, gf.csr(host) @ np.ones(host.shape[1]))
+    plan = explained(capsys, in_format(host, np.ones(host.shape[1])))
     assert re.search("inner: (sliced|binned)", plan)
 
 
@@ -88,9 +90,10 @@ def test_each_ranks_own_columns_are_diagonals(engine, capsys):
     host = symmetric(banded(shape=(3 * N, 3 * N)))
     A, x = gf.csr(host), np.sin(np.arange(3 * N))
     other = A.with_values(np.cos(host.data))
-    assert f"3 mirrored, 4 of plain values (on {engine.workers})" in explained(capsys, A @ x)
-    assert_same(A @ x, host @ x)
-    assert_same(other @ x, revalued(host, lambda _, values: np.cos(values)) @ x)
+    y = in_format(A, x)
+    assert f"3 mirrored, 4 of plain values (on {engine.workers})" in explained(capsys, y)
+    assert_same(y, host @ x)
+    assert_same(in_format(other, x), revalued(host, lambda _, values: np.cos(values)) @ x)
 
 
 def test_new_values_stay_in_place_while_they_repeat_as_before(device, xp):

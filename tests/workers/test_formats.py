@@ -7,10 +7,11 @@ from scipy import sparse
 import gpuflow as gf
 from tests.conftest import long_only, on
 from tests.helpers import INEXACT, T, assert_same, random_matrix, sample
+from tests.workers.products import in_format
 
 
 def multiply(host, x, capsys):
-    y = gf.csr(host) @ x
+    y = in_format(host, x)
     gf.explain(y)
     assert_same(y.compute(), host @ x, digits=4 if x.dtype.char in "fF" else 12)
     return capsys.readouterr().out

@@ -16,6 +16,7 @@ from gpuflow_workers.runtime import persistent_frames
 from tests.conftest import on
 from tests.engine.test_memory import budget
 from tests.helpers import T, assert_same, total
+from tests.workers.products import formats_of
 
 N = 40
 
@@ -134,8 +135,9 @@ def test_ctrl_c_at_any_call_of_a_launch_leaves_the_engine_as_it_was(engine, monk
 @on("cpu", "cuda")
 def test_an_idle_frame_holds_no_matrix_and_goes_with_its_engine(engine):
     A = gf.csr(T(N))
-    gf.linalg.cg(A, np.ones(N))
-    (matrix,) = map(weakref.ref, engine._backend._runtime.cache.matrices.values())
+    for _ in range(2):  # a frame stays from its second run
+        gf.linalg.cg(A, np.ones(N))
+    (matrix,) = map(weakref.ref, formats_of(engine))
     del A
     gc.collect()
     assert matrix() is None and (frames := idle(engine)).nbytes()
@@ -148,7 +150,8 @@ def test_idle_frames_are_bounded_and_give_up_their_room(engine, monkeypatch):
     monkeypatch.setattr(persistent_frames, "_MOST_IDLE_BYTES", 500_000)
     with budget(engine, 2**21) as small:
         for n in range(10_000, 10_008):
-            assert_same((gf.zeros(n) + 1).compute(), np.ones(n))
+            for _ in range(2):
+                assert_same((gf.zeros(n) + 1).compute(), np.ones(n))
             assert 0 < idle(small).nbytes() <= 500_000
         large = (gf.zeros(2**18 - 1000) + 1).persist()
         assert not idle(small).nbytes()
