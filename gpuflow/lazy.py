@@ -10,14 +10,14 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-def on_first_use(package: str, **homes: str) -> Callable[[str], Any]:
-    """A package's `__getattr__`. Each name's home is relative to the package."""
+def on_first_use(package: str, **modules: str) -> Callable[[str], Any]:
+    """A package's `__getattr__`. Each name's module is relative to the package."""
     known = vars(sys.modules[package])
 
     def get(name: str) -> Any:
-        if name not in homes:
+        if name not in modules:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        known[name] = getattr(import_module(homes[name], package), name)
+        known[name] = getattr(import_module(modules[name], package), name)
         return known[name]
 
     return get

@@ -14,7 +14,7 @@ from gpuflow_workers.contract.ir import Op
 from gpuflow_workers.contract.ops.gathers import Put
 from gpuflow_workers.support.seeds import Key
 
-from ..engine.ports import Sink, Source
+from ..engine.ports import FeedSource, TapSink
 from ..ir.program import Loop
 from ..trace import build, trees
 from ..trace.evaluate import evaluate
@@ -266,8 +266,10 @@ def _loop_node(
     nodes = (value.node for value in used if value.node and value.trace is body.trace)
     op = Loop(flatten(inputs, nodes, results), ("count", *gauges))
     outer = current_trace()
-    ports = [value.data for value in captured if isinstance(value.data, (Sink, Source))]
-    shared = [port for port in ports if isinstance(port, Source) and port.is_shared and not outer]
+    ports = [value.data for value in captured if isinstance(value.data, (TapSink, FeedSource))]
+    shared = [
+        port for port in ports if isinstance(port, FeedSource) and port.is_shared and not outer
+    ]
     for source in shared:
         firsts[0] = _after_earlier_reader(firsts[0], source)
     ends = apply(op, firsts + captured, [(value.shape, value.dtype) for value in firsts], outer)
@@ -275,7 +277,7 @@ def _loop_node(
     if outer and body.effects:
         outer.effects.append(ends[0])
     for port in ports:
-        if isinstance(port, Source):
+        if isinstance(port, FeedSource):
             port.repeat(steps, may_end_early)
         if not outer:
             port.expect_a_run()
@@ -284,12 +286,12 @@ def _loop_node(
     return hold(ends, [array._weak for array in start])
 
 
-def _after_earlier_reader(go: Value, source: Source) -> Value:
+def _after_earlier_reader(go: Value, source: FeedSource) -> Value:
     """Makes a loop depend on the pending one that reads its iterator, which must read first."""
     node = _latest_readers.get(id(source.iterable))
     if not (node and (results := pending_results(node))) or results[0].engine is not go.engine:
         return go
-    if any(isinstance(arg.data, Source) and arg.data.is_spent for arg in node.args):
+    if any(isinstance(arg.data, FeedSource) and arg.data.is_spent for arg in node.args):
         return go  # it has failed
     if (still_going := node.results[0]()) is None:
         still_going = Value((), go.dtype, go.engine, node, depth=results[0].depth)

@@ -11,7 +11,7 @@ from gpuflow_workers.contract.ir import Op
 from gpuflow_workers.contract.ops.calls import Feed, Tap
 
 from ..closures import Closure
-from ..engine.ports import Sink, Source
+from ..engine.ports import FeedSource, TapSink
 from ..lines import user_line
 from ..trace import trees
 from ..trace.evaluate import evaluate
@@ -38,7 +38,7 @@ def feed(iterable: Iterable[Any], *, like: Any) -> Any:
     if not (isinstance(iterable, Iterable) or hasattr(iterable, "__getitem__")):
         raise InputError(f"gf.feed needs an iterable, not {iterable!r}")
     likes = Likes(like)
-    source = Source(iterable, likes.types, user_line())
+    source = FeedSource(iterable, likes.types, user_line())
     return likes.arranged(hold(_effect(Feed(), source, [], likes.types)))
 
 
@@ -65,13 +65,15 @@ def tap(fn: Callable[..., Any], *arrays: Any, when: Any = None) -> None:
 
     arrange = partial(trees.rebuild, outline)
     if current_trace() or current_condition():
-        sink = Sink(Closure(fn, copy_objects=False), arrange, user_line())
+        sink = TapSink(Closure(fn, copy_objects=False), arrange, user_line())
         _effect(Tap(bool(condition)), sink, [*condition, *values], [Type((), np.dtype(bool))])
     elif all(evaluate(condition, fetch=True)):
         fn(*arrange(host[()] for host in evaluate(values, fetch=True)))
 
 
-def _effect(op: Op, port: Source | Sink, args: list[Value], types: list[Type]) -> list[Value]:
+def _effect(
+    op: Op, port: FeedSource | TapSink, args: list[Value], types: list[Type]
+) -> list[Value]:
     """Its loop keeps it, whether or not anything uses its results."""
     trace = current_trace()
     if current_condition() or not trace:

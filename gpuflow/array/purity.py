@@ -10,7 +10,7 @@ from gpuflow_workers.contract.ops.transfers import Resplit
 
 from ..closures import Closure
 from ..engine.data import Chunked, Entries, PatternData, Resident
-from ..engine.ports import Sink, Source
+from ..engine.ports import FeedSource, TapSink
 from ..ir.program import Loop
 from ..trace.evaluate import Raises, evaluate
 from ..trace.tracing import deferred, outside_loops
@@ -81,11 +81,11 @@ def _of_leaves(a: Any, b: Any) -> str | None:
             return "an array of other values" if a.shape else f"{b} in place of {a}"
         case Raises(), Raises() if repr(a.error) != repr(b.error):
             return f"{b.error!r} in place of {a.error!r}"
-        case Sink(), Sink():
+        case TapSink(), TapSink():
             return _of_leaves(a.closure, b.closure)
         case Closure(), Closure() if repr(a.numbers) != repr(b.numbers):
             return "a function whose outer variables hold other numbers"
-        case Source(), Source() if a.origin != b.origin:
+        case FeedSource(), FeedSource() if a.origin != b.origin:
             return "another feed"
     return None if type(a) is type(b) else "other operations"
 

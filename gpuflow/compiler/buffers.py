@@ -67,10 +67,10 @@ def _assign(buffers: Buffers, program: Program, steps: Sequence[Step], carried: 
     group_of = _coalesce(program, steps, carried)
     placed: dict[_Group, int] = {}
     for old, new in zip(program.inputs[:carried], program.outputs, strict=False):
-        home = placed[group_of[old.id]] = buffers.of[old.id]
+        first = placed[group_of[old.id]] = buffers.of[old.id]
         if group_of[new.id] not in placed:
             spare = placed[group_of[new.id]] = buffers.add(new)
-            buffers.swaps[old.id] = (home, spare)
+            buffers.swaps[old.id] = (first, spare)
 
     placed |= _pooled(buffers, [g for g in dict.fromkeys(group_of.values()) if g not in placed])
     buffers.of.update({var_id: placed[group] for var_id, group in group_of.items()})

@@ -24,23 +24,26 @@ def _marked(loop: FusedLoop, buffers: Buffers) -> FusedLoop:
         return replace(loop, steps=mark_uncached(loop.steps, buffers))
     if sum(isinstance(step, Kernel) and bool(step.sweep) for step in steps) < 2:
         return loop
-    homes = {spare: home for home, spare in buffers.swaps.values()}
+    firsts = {spare: first_of_pair for first_of_pair, spare in buffers.swaps.values()}
 
-    def home(var: Var) -> int:
-        return homes.get(buffers.of[var.id], buffers.of[var.id])
+    def first_of_pair(var: Var) -> int:
+        return firsts.get(buffers.of[var.id], buffers.of[var.id])
 
-    users = Counter(buffer for step in steps for buffer in set(map(home, step.reads + step.writes)))
+    users = Counter(
+        buffer for step in steps for buffer in set(map(first_of_pair, step.reads + step.writes))
+    )
     lasting, marked = {*loop.loop.body.inputs, *loop.loop.body.outputs}, []
     for step in reversed(steps):
         if isinstance(step, Kernel):
-            rewritten = set(map(home, step.writes))
+            rewritten = set(map(first_of_pair, step.writes))
             gathered = {var for e in step.equations if e.gathers for var in e.args}
             # No other step touches it, or it is a temporary that this one is the last to read.
             uncached = frozenset(
                 var
                 for var in step.reads + step.writes
                 if var.split and len(var.shape) == 1 and var not in gathered
-                if users[home(var)] == 1 or (var not in lasting and home(var) not in rewritten)
+                if users[first_of_pair(var)] == 1
+                or (var not in lasting and first_of_pair(var) not in rewritten)
             )
             step = replace(step, uncached=uncached)
         lasting.update(step.reads)

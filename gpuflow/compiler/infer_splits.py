@@ -140,7 +140,7 @@ class SplitInference(_Classes):
         return REPLICATED
 
     def alias(self, new: Var, old: Var) -> None:
-        """A variable that placement has made takes the wishes of the one that it replaces."""
+        """A variable that placement has made takes the splits of the one that it replaces."""
         for axis in range(len(new.shape) if new.id > old.id else 0):
             self._parent.setdefault((new.id, axis), self.root(old, axis))
 

@@ -37,7 +37,7 @@ class _Placer:
         self, splits: SplitInference, patterns: Mapping[int, PatternType], ranks: int
     ) -> None:
         self.builder, self.ranks = Builder(), ranks
-        self.wish, self.wished_layout = splits.split, splits.layout
+        self.inferred_split, self.inferred_layout = splits.split, splits.layout
         self._splits, self._patterns = splits, patterns
         self._emitted: dict[object, Var] = {}
         self._formats: dict[tuple[int | None, ...], str] | None = None
@@ -56,7 +56,7 @@ class _Placer:
     def _loop(self, loop: Loop, equation: Equation) -> Sequence[Var]:
         """It captures arrays as they lie. What moves them is then hoisted out of it."""
         body, carried = loop.body, loop.carried
-        layouts = [*map(self.wished_layout, body.inputs[:carried])]
+        layouts = [*map(self.inferred_layout, body.inputs[:carried])]
         layouts += [arg.layout for arg in equation.args[carried:]]  # type: ignore[misc]
         inputs = list(map(Var.laid_out, body.inputs, layouts))
         inner = _Placer(self._splits, self._patterns, self.ranks)
@@ -80,16 +80,16 @@ class _Placer:
         return results
 
     def rows_for(self, equation: Equation, barred: Collection[int] = ()) -> Rows | None:
-        """Best first: the largest split operand's, the result's wish, an operand's wish."""
+        """Best first: the largest split operand's, then the result's or an operand's inferred."""
         result, pairs = equation.result, zip(equation.args, equation.operand_axes(), strict=True)
         operands = sorted((pair for pair in pairs if pair[1]), key=lambda pair: -pair[0].size)
         own = result, tuple(range(len(result.shape)))
         for at, (var, axes) in enumerate([*operands, own, *operands]):
-            layout = var.layout if at < len(operands) else self.wished_layout(var)
+            layout = var.layout if at < len(operands) else self.inferred_layout(var)
             label = axes[layout.axis] if layout and layout.split else None
             if layout and layout.split and label is not None and label not in barred:
-                wished = self.wish(result, label) if label < len(result.shape) else None
-                return Rows(label, wished or layout.split)
+                inferred = self.inferred_split(result, label) if label < len(result.shape) else None
+                return Rows(label, inferred or layout.split)
         return None
 
     def aligned(self, equation: Equation, rows: Rows | None) -> Var:

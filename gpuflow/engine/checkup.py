@@ -15,7 +15,7 @@ from gpuflow_workers.devices.facts import worker_facts
 from gpuflow_workers.jobs.network import time_links
 
 from .cluster.connect import reach
-from .cluster.inquiry import Member, Unfit, called, inquire, require_on_scheduler, worker_names
+from .cluster.inquiry import Unfit, WorkerFacts, called, inquire, require_on_scheduler, worker_names
 from .cluster.survey import choose_device, choose_transport
 from .engine import Engine, backend_of
 
@@ -56,16 +56,16 @@ def check_up(address: str, device: str, patience: float) -> Checkup:
     return report
 
 
-async def _examine_all(client: Client, report: Checkup, patience: float) -> list[Member]:
+async def _examine_all(client: Client, report: Checkup, patience: float) -> list[WorkerFacts]:
     """Returns the workers that are fit, in the order of their ranks."""
 
-    async def examine(worker: dict[str, Any]) -> Member | str:
+    async def examine(worker: dict[str, Any]) -> WorkerFacts | str:
         address, name = worker["address"], worker["name"]
         try:
             async with asyncio.timeout(patience):
                 abilities = await inquire(client, address, name)
                 worker.update((await client.run(worker_facts, workers=[address]))[address])
-            return Member(address, name, None, abilities)
+            return WorkerFacts(address, name, None, abilities)
         except Unfit as fault:
             worker["gpuflow"] = fault.version
             return str(fault)
@@ -83,7 +83,7 @@ async def _examine_all(client: Client, report: Checkup, patience: float) -> list
         report.faults.append("no worker has joined; start `dask cuda worker` or `dask worker`")
     found = await asyncio.gather(*map(examine, report.workers))
     report.faults += [fault for fault in found if isinstance(fault, str)]
-    return [member for member in found if isinstance(member, Member)]
+    return [member for member in found if isinstance(member, WorkerFacts)]
 
 
 def _links(client: Client, device: str, patience: float) -> list[dict[str, Any]]:

@@ -18,7 +18,7 @@ from gpuflow_workers.contract.ir import Var
 from gpuflow_workers.contract.pieces import Piece
 from gpuflow_workers.contract.plan import Plan
 from gpuflow_workers.contract.splits import Split
-from gpuflow_workers.jobs.prepare import Wanted, prepare
+from gpuflow_workers.jobs.prepare import WantedSplits, prepare
 from gpuflow_workers.jobs.run import describe, run
 from gpuflow_workers.runtime.checkpoints import Schedule
 from gpuflow_workers.runtime.store import Job
@@ -38,7 +38,7 @@ from .backend import Backend, Output
 from .data import Chunked, Entries, OfStored, PatternData, Prepared, Resident, as_declared
 from .pieces import divided, joined
 from .port_threads import PortThreads
-from .ports import Sink, Source, open_ports
+from .ports import FeedSource, TapSink, open_ports
 from .titles import EndedJob, note_end, only_fetches_results, printable, title_of
 
 KEPT_PLANS = 128
@@ -124,7 +124,7 @@ class GangBackend(Backend):
         if pattern.splits:
             rows, columns = map(self.fitted, pattern.splits)
         orders = self.token(), self.token()
-        wanted = Wanted(
+        wanted = WantedSplits(
             rows, columns, bool(pattern.splits), pattern.relabel, *(t.key for t in orders)
         )
         answers = self.ask(prepare, PatternKeys(pattern.stored.key, token.key), wanted)
@@ -229,7 +229,7 @@ class GangBackend(Backend):
         if isinstance(given, Resident | Entries):
             return [given.key] * self.ranks
         if not var.is_array:
-            return [None if isinstance(given, Source | Sink) else given] * self.ranks
+            return [None if isinstance(given, FeedSource | TapSink) else given] * self.ranks
         if not isinstance(given, Chunked):
             return divided(given, var, self.ranks)
         parts = divided(given.array, var, 1)

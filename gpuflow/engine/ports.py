@@ -19,7 +19,7 @@ from ..closures import Closure, copied, inputs_of
 
 
 @dataclass(eq=False)
-class Source:
+class FeedSource:
     iterable: Any
     likes: Sequence[Any]
     origin: str
@@ -61,7 +61,7 @@ class Source:
 
 
 @dataclass(eq=False)
-class Sink:
+class TapSink:
     closure: Closure
     arrange: Callable[[Sequence[Any]], Sequence[Any]]
     """Makes the function's arguments of the arrays."""
@@ -95,7 +95,7 @@ class Sink:
 class Feeding:
     """One run of a source."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: FeedSource) -> None:
         if source.is_shared and source.is_spent:
             raise Error(
                 f"the feed at {source.origin} was partly used by a run that failed; build the loop "
@@ -127,9 +127,9 @@ class Feeding:
 
 def open_ports(inputs: Sequence[Any]) -> dict[int, Any]:
     """By position, a `Feeding` for each source and a function for each sink."""
-    sinks = {at: port.open() for at, port in enumerate(inputs) if isinstance(port, Sink)}
-    sources = {at: port for at, port in enumerate(inputs) if isinstance(port, Source)}
-    seen: dict[int, Source] = {}
+    sinks = {at: port.open() for at, port in enumerate(inputs) if isinstance(port, TapSink)}
+    sources = {at: port for at, port in enumerate(inputs) if isinstance(port, FeedSource)}
+    seen: dict[int, FeedSource] = {}
     for source in sources.values():
         earlier = seen.setdefault(id(source.iterable), source)
         if earlier is not source and isinstance(source.iterable, Iterator):

@@ -15,7 +15,7 @@ _LARGEST_READ = 2**24
 _NAMED_MEMBERS = 8
 
 
-class Member(NamedTuple):
+class ArchiveMember(NamedTuple):
     name: str
     size: int
 
@@ -40,17 +40,19 @@ def is_zip(path: str) -> bool:
     return path.lower().endswith(".zip")
 
 
-def members(stream: IO[bytes], path: str) -> list[Member]:
+def members(stream: IO[bytes], path: str) -> list[ArchiveMember]:
     """The regular files, less hidden ones such as macOS adds. A tar comes decompressed."""
     if is_zip(path):
         entries = zipfile.ZipFile(stream).infolist()
-        found = [Member(each.filename, each.file_size) for each in entries if not each.is_dir()]
+        found = [
+            ArchiveMember(each.filename, each.file_size) for each in entries if not each.is_dir()
+        ]
     else:
         found = _tar_members(stream)
     return [each for each in found if not PurePosixPath(each.name).name.startswith(".")]
 
 
-def _tar_members(stream: IO[bytes]) -> list[Member]:
+def _tar_members(stream: IO[bytes]) -> list[ArchiveMember]:
     found = []
     with _open_tar(stream) as archive:
         for count, each in enumerate(archive, 1):
@@ -59,7 +61,7 @@ def _tar_members(stream: IO[bytes]) -> list[Member]:
             if count > MOST_MEMBERS:
                 raise ValueError(f"has more than {MOST_MEMBERS:,} members")
             if each.isfile():
-                found.append(Member(each.name, each.size))
+                found.append(ArchiveMember(each.name, each.size))
     # Only at the end of the stream is its checksum compared.
     if len(stream.read(_LARGEST_READ)) == _LARGEST_READ:
         raise ValueError("the archive is damaged: it goes on after its last member")
@@ -86,7 +88,7 @@ def open_member(stream: IO[bytes], path: str, name: str) -> Iterator[Any]:
             yield archive.extractfile(next(e for e in archive if e.name == name and e.isfile()))
 
 
-def main_matrix(found: list[Member]) -> Member:
+def main_matrix(found: list[ArchiveMember]) -> ArchiveMember:
     """SuiteSparse keeps NAME/NAME.mtx beside NAME_b.mtx, NAME_coord.mtx and the like."""
     matrices = [each for each in found if each.name.lower().endswith(".mtx")]
     if not matrices:
@@ -100,7 +102,7 @@ def main_matrix(found: list[Member]) -> Member:
     return main[0]
 
 
-def right_hand_side(found: list[Member]) -> Member:
+def right_hand_side(found: list[ArchiveMember]) -> ArchiveMember:
     matrix = main_matrix(found)
     for each in found:
         if each.name.lower() == f"{_stem(matrix)}_b.mtx":
@@ -109,11 +111,11 @@ def right_hand_side(found: list[Member]) -> Member:
     raise ValueError(f"holds no right-hand side {wanted}{_choice_among(found)}")
 
 
-def _stem(member: Member) -> str:
+def _stem(member: ArchiveMember) -> str:
     return member.name.lower().removesuffix(".mtx")
 
 
-def _choice_among(found: list[Member]) -> str:
+def _choice_among(found: list[ArchiveMember]) -> str:
     if not found:
         return ": it is empty"
     names = ", ".join(f"{each.name!r:.80}" for each in found[:_NAMED_MEMBERS])

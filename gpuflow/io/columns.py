@@ -26,7 +26,7 @@ ROLE_NAMES = {
 _COUNTER_NAME = re.compile(r"(edge|row)?[ _]?(id|idx|index|no|nr)\.?|edge|row|#", re.IGNORECASE)
 
 
-class Choice(NamedTuple):
+class ColumnChoice(NamedTuple):
     first: tuple[str, ...]
     """The cells of the first row."""
     positions: dict[str, int]
@@ -47,7 +47,7 @@ class Choice(NamedTuple):
         ]
 
 
-def choose(table: pd.DataFrame, chosen: Chosen, starts_here: bool) -> Choice:
+def choose(table: pd.DataFrame, chosen: Chosen, starts_here: bool) -> ColumnChoice:
     """Judges by the first row of a table and the `HEADER_SAMPLE` rows below it.
 
     `starts_here` is the caller's word that no titles are left above the table.
@@ -71,7 +71,7 @@ def choose(table: pd.DataFrame, chosen: Chosen, starts_here: bool) -> Choice:
         _check_not_weights(edges)
         if 2 not in positions.values():
             _check_not_counted(table.iloc[1 : 1 + HEADER_SAMPLE, :3])
-    return Choice(tuple(table.iloc[0]), positions, header)
+    return ColumnChoice(tuple(table.iloc[0]), positions, header)
 
 
 def by_name(names: list[str], chosen: Chosen) -> dict[str, int]:
@@ -183,14 +183,14 @@ def _has_header(table: pd.DataFrame, first: list[str], chosen: Chosen) -> bool |
     return False if not all(ids) or chosen.keys() & {"source", "target"} else None
 
 
-def recurs(choice: Choice, rows: pd.DataFrame) -> bool:
+def recurs(choice: ColumnChoice, rows: pd.DataFrame) -> bool:
     """Whether one of the first row's ids is also an id in these rows."""
     ends = list(choice.positions.values())[:2]
     spellings = [*choice.names()[:2], *(choice.first[k] for k in ends)]
     return bool(rows[ends].isin(spellings).any(axis=None))
 
 
-def undecided(choice: Choice, line: int) -> LineError:
+def undecided(choice: ColumnChoice, line: int) -> LineError:
     source, target = choice.names()[:2]
     return LineError(
         line,
@@ -274,7 +274,7 @@ def _check_not_counted(rows: pd.DataFrame) -> None:
         raise ValueError(f"the source would be column 0, which numbers the rows; {_CHOOSE}")
 
 
-def check_not_repeated(choice: Choice, rows: pd.DataFrame) -> None:
+def check_not_repeated(choice: ColumnChoice, rows: pd.DataFrame) -> None:
     """Files that were joined end to end repeat their header, which would pass for an edge."""
     for line in rows.index[(rows.to_numpy() == choice.first[: rows.shape[1]]).all(axis=1)][:1]:
         raise LineError(line, " repeats the header; remove it, or rename the columns")

@@ -12,16 +12,16 @@ from . import parts
 from .edge_text import TextReader
 from .files import LineError, flags, naming
 from .numbering import Numbering
-from .parts import Part, Reader, Summary
+from .parts import Part, PartSummary, Reader
 from .storage import File
 from .tasks import Scheduler, attempt, compute
 
 
-class Held(NamedTuple):
+class HeldPart(NamedTuple):
     """A part that a worker holds."""
 
     part: Delayed
-    summary: Summary
+    summary: PartSummary
     reader: Reader
     lines_above: int
 
@@ -34,7 +34,7 @@ def checked(result: Any, file: File, lines_above: int = 0) -> Any:
     return result
 
 
-def refuse_missing_ids(held: list[Held]) -> None:
+def refuse_missing_ids(held: list[HeldPart]) -> None:
     """In a column that holds no other word, one such as NaN is a gap and no name."""
     summaries = [each.summary for each in held if each.summary.ids]
     if not any(each.integers or each.notes.numeric_ids for each in summaries):
@@ -45,7 +45,7 @@ def refuse_missing_ids(held: list[Held]) -> None:
                 checked(each.summary.notes.first_missing[end], each.reader.file, each.lines_above)
 
 
-def refuse_counts(held: list[Held], scheduler: Scheduler) -> None:
+def refuse_counts(held: list[HeldPart], scheduler: Scheduler) -> None:
     """A first row that counts the nodes and edges below it would be one more edge."""
     for _, group in groupby(held, key=lambda each: id(each.reader)):
         blocks = list(group)
@@ -77,19 +77,19 @@ def _largest(ids: pd.Index) -> int:
     return int(ids.to_numpy().max(initial=0))
 
 
-def refuse_twins(held: list[Held], numbering: Numbering, scheduler: Scheduler) -> None:
+def refuse_twins(held: list[HeldPart], numbering: Numbering, scheduler: Scheduler) -> None:
     """A column of text that passed through floats would split each of its nodes in two."""
     if not all(isinstance(each.reader, TextReader) and each.summary.numbers for each in held):
         return
     held = [each for each in held if not each.summary.integers]
-    twins = numbering.contains([delayed(parts.whole_numbers)(each.part) for each in held])
-    checks = [attempt(_refuse_twins, each.part, twins[k]) for k, each in enumerate(held)]
+    respelled = numbering.contains([delayed(parts.whole_numbers)(each.part) for each in held])
+    checks = [attempt(_refuse_respelled, each.part, respelled[k]) for k, each in enumerate(held)]
     for each, result in zip(held, compute(checks, scheduler), strict=True):
         checked(result, each.reader.file, each.lines_above)
 
 
-def _refuse_twins(part: Part, twins: np.ndarray) -> None:
-    parts.refuse_ids(part, twins, "is also spelled as a plain integer")
+def _refuse_respelled(part: Part, respelled: np.ndarray) -> None:
+    parts.refuse_ids(part, respelled, "is also spelled as a plain integer")
 
 
 def refuse_edges_as_comments(

@@ -12,7 +12,7 @@ from .columns import Chosen
 from .contents import Span, blocks_of, read_lines
 from .declarations import Dimacs
 from .files import decode, error_at, flags
-from .parts import Notes, Part, Summary
+from .parts import Notes, Part, PartSummary
 from .storage import File
 
 _ENDS = r"[ \t]+[0-9]{1,18}[ \t]+[0-9]{1,18}"
@@ -66,7 +66,7 @@ class DimacsReader:
         places = ids.to_numpy().astype(np.int32) - 1
         return replace(part, ids=pd.RangeIndex(1, nodes + 1), ends=places[ends])
 
-    def check_whole(self, summaries: list[Summary]) -> None:
+    def check_whole(self, summaries: list[PartSummary]) -> None:
         if (found := sum(each.edges for each in summaries)) != self.header.edges:
             fault = "truncated" if found < self.header.edges else "too long"
             raise ValueError(

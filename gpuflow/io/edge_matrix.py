@@ -11,7 +11,7 @@ from . import matrices
 from .columns import Chosen
 from .contents import Span
 from .files import decode, flags, line_at
-from .formats import Format
+from .formats import FileFormat
 from .limits import require_shape
 from .parts import Notes, Part
 from .storage import File
@@ -37,9 +37,9 @@ class MatrixReader:
             kind = "complex" if has_values else "pattern"
             raise ValueError(f"a {kind} matrix has no real weights; omit {flags(weight=...)}")
         edges = sparse.coo_array(matrix)
-        text = data if format_ == Format.MARKET else b""
+        text = data if format_ == FileFormat.MARKET else b""
         weights = _weights(edges, text) if self.weighted else None
-        first = 0 if format_ == Format.NPZ else 1  # As the format counts its rows.
+        first = 0 if format_ == FileFormat.NPZ else 1  # As the format counts its rows.
         notes = Notes(unused_values=real and not self.weighted and bool((edges.data != 1).any()))
         ids = pd.RangeIndex(first, first + rows)
         return Part(ids, np.array(edges.coords), weights, notes, mirrored=mirrored)

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from . import columns, parts, spelling
-from .columns import Choice, Chosen
+from .columns import Chosen, ColumnChoice
 from .contents import Span
 from .files import LineError, flags
 from .limits import require_fits
@@ -27,7 +27,7 @@ STRINGS = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.lar
 @dataclass(frozen=True)
 class ParquetReader:
     file: File
-    choice: Choice
+    choice: ColumnChoice
     spans: list[Span]
     """In row groups."""
     ranges: dict[str, range]
@@ -144,7 +144,7 @@ def survey(file: File, chosen: Chosen, block_size: int) -> ParquetReader:
         raise ValueError(f"has the columns {names}; an edge needs two")
     if keys and not columns.names_both_ends(names, chosen):
         raise columns.displaced(keys, names)
-    choice = Choice(tuple(names), columns.by_name(names, chosen), header=True)
+    choice = ColumnChoice(tuple(names), columns.by_name(names, chosen), header=True)
     _check_index(choice, chosen, ranges, parquet.metadata.num_rows)
     groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
     sizes = [_declared_rows(group, choice.names()) for group in groups]
@@ -177,7 +177,7 @@ def _is_unnamed(column: str) -> bool:
     return column.startswith(("__index_level_", "__null_dask_index__"))
 
 
-def _check_index(choice: Choice, chosen: Chosen, ranges: dict[str, range], rows: int) -> None:
+def _check_index(choice: ColumnChoice, chosen: Chosen, ranges: dict[str, range], rows: int) -> None:
     for role, name in zip(choice.positions, choice.names(), strict=True):
         if role not in chosen and _is_unnamed(name):
             raise ValueError(

@@ -27,12 +27,12 @@ from . import (
 )
 from .columns import Chosen, Column
 from .contents import Span
-from .edge_checks import Held, checked
+from .edge_checks import HeldPart, checked
 from .edge_dimacs import DimacsReader
 from .edge_text import TextReader
 from .files import Location, decode, naming, whole_lines
-from .formats import Format
-from .layout import Layout, checked_layout
+from .formats import FileFormat
+from .layout import TableLayout, checked_layout
 from .numbering import Numbering
 from .parts import Reader
 from .storage import File, locate
@@ -114,12 +114,12 @@ def _block_size() -> int:
     return size
 
 
-def _survey(file: File, chosen: Chosen, layout: Layout, block_size: int) -> Reader:
+def _survey(file: File, chosen: Chosen, layout: TableLayout, block_size: int) -> Reader:
     file = file.examined(archives.main_matrix)
     if not (start := file.head(formats.START)):
         raise ValueError("the file is empty")
     format_ = formats.format_of(file.own_name, start)
-    if format_ == Format.TEXT:
+    if format_ == FileFormat.TEXT:
         top = decode(whole_lines(start), errors="replace")
         # Read as a table with the default columns, DIMACS would have its letter as every source.
         as_table = layout.skip_rows and chosen.keys() >= {"source", "target"}
@@ -128,15 +128,15 @@ def _survey(file: File, chosen: Chosen, layout: Layout, block_size: int) -> Read
         layout.require_unused("DIMACS")
         return edge_dimacs.survey(file, header, start, chosen, block_size)
     layout.require_unused(format_)
-    if format_ == Format.PARQUET:
+    if format_ == FileFormat.PARQUET:
         return edge_parquet.survey(file, chosen, block_size)
-    if format_ == Format.NPY:
+    if format_ == FileFormat.NPY:
         raise ValueError(f"is {format_}; save its edges as text or Parquet")
     return edge_matrix.survey(file, chosen)
 
 
 def _readers(
-    files: list[File], chosen: Chosen, layout: Layout, scheduler: Scheduler
+    files: list[File], chosen: Chosen, layout: TableLayout, scheduler: Scheduler
 ) -> list[Reader]:
     size = _block_size()
     surveys = compute([attempt(_survey, file, chosen, layout, size) for file in files], scheduler)
@@ -166,7 +166,7 @@ def _readers(
     return [*texts]
 
 
-def _read(readers: list[Reader], scheduler: Scheduler) -> list[Held]:
+def _read(readers: list[Reader], scheduler: Scheduler) -> list[HeldPart]:
     """Reads every part, and again where a cut turns out to be inside a quoted value."""
     spans = [reader.spans for reader in readers]
     kept: dict[tuple[int, Span], Delayed] = {}
@@ -185,7 +185,7 @@ def _read(readers: list[Reader], scheduler: Scheduler) -> list[Held]:
         above = reader.lines_above
         for span in spans[k]:
             summary = checked(summaries[k, span], reader.file, above)
-            held.append(Held(kept[k, span], summary, reader, above))
+            held.append(HeldPart(kept[k, span], summary, reader, above))
             above += summary.notes.lines
         if isinstance(reader, TextReader | DimacsReader):
             with naming(reader.file.name):

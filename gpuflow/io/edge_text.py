@@ -12,12 +12,12 @@ import numpy as np
 import pandas as pd
 
 from . import columns, declarations, formats, parts, spelling, tables
-from .columns import Choice, Chosen
+from .columns import Chosen, ColumnChoice
 from .contents import Span, blocks_of, read_lines
 from .declarations import Declared
 from .files import decode, whole_lines
-from .layout import SPACES, Layout
-from .parts import Notes, Part, Summary
+from .layout import SPACES, TableLayout
+from .parts import Notes, Part, PartSummary
 from .storage import File
 from .tables import Dialect, OnlyComments, OpenQuote, Table
 
@@ -39,7 +39,7 @@ class Doubts(NamedTuple):
 @dataclass(frozen=True)
 class TextReader:
     file: File
-    choice: Choice
+    choice: ColumnChoice
     dialect: Dialect
     spans: list[Span]
     """In bytes. Each end moves on to the next `newline`."""
@@ -65,7 +65,7 @@ class TextReader:
         part = parts.in_two_sets(part) if self.declared.bipartite else part
         return replace(part, undirected=self.declared.undirected)
 
-    def check_whole(self, summaries: list[Summary]) -> None:
+    def check_whole(self, summaries: list[PartSummary]) -> None:
         """Makes the judgements that no block can make alone."""
         notes = [each.notes for each in summaries]
         if self.choice.header is None and not any(each.first_row_recurs for each in notes):
@@ -130,7 +130,9 @@ def _weights(
     return weights, notes._replace(decimal_point=spelling.has_point(cells))
 
 
-def survey(file: File, start: bytes, chosen: Chosen, layout: Layout, block_size: int) -> TextReader:
+def survey(
+    file: File, start: bytes, chosen: Chosen, layout: TableLayout, block_size: int
+) -> TextReader:
     top = decode(whole_lines(start), errors="replace")
     declared = declarations.declared(top, layout.skip_rows or 0)
     try:
@@ -158,14 +160,14 @@ def survey(file: File, start: bytes, chosen: Chosen, layout: Layout, block_size:
     return TextReader(file, choice, dialect, spans, newline, top_rows, numeric, declared, doubts)
 
 
-def _choose(file: File, cells: pd.DataFrame, chosen: Chosen, layout: Layout) -> Choice:
+def _choose(file: File, cells: pd.DataFrame, chosen: Chosen, layout: TableLayout) -> ColumnChoice:
     """Partition columns follow the file's own, and only names can choose among them all."""
     first = [cell.strip() for cell in cells.iloc[0]]
     keys = [key for key, _ in file.partition if key not in first]
     if keys and columns.names_both_ends(first + keys, chosen):
         positions = columns.by_name(first + keys, chosen)
         if min(positions.values()) < len(first) <= max(positions.values()):
-            return Choice((*cells.iloc[0], *keys), positions, header=True)
+            return ColumnChoice((*cells.iloc[0], *keys), positions, header=True)
     if keys and any(column in keys for column in chosen.values()):
         raise columns.displaced(keys, first + keys if all(map(spelling.is_label, first)) else None)
     choice = columns.choose(cells, chosen, starts_here=layout.skip_rows is not None)
@@ -188,7 +190,7 @@ def _counts(first: tuple[str, ...]) -> tuple[int, int] | None:
 
 
 def _edge_like(
-    lines: list[bytes], first_line: int, dialect: Dialect, choice: Choice
+    lines: list[bytes], first_line: int, dialect: Dialect, choice: ColumnChoice
 ) -> Iterator[tuple[int, str]]:
     """The ids of lines such as `#a #b`, with their line numbers. A space marks a true comment."""
     for number, line in enumerate(lines, first_line):
@@ -201,7 +203,7 @@ def _edge_like(
 
 
 def _head(
-    file: File, start: bytes, chosen: Chosen, layout: Layout
+    file: File, start: bytes, chosen: Chosen, layout: TableLayout
 ) -> tuple[bytes, Table, pd.DataFrame]:
     """Enough whole lines to settle the separator and the header as the whole file would."""
     is_header = partial(columns.is_header, chosen)
@@ -228,7 +230,7 @@ def share_headers(readers: list[TextReader]) -> list[TextReader]:
     return [replace(each, choice=headers.get(each.choice.first, each.choice)) for each in readers]
 
 
-def mend_cuts(spans: list[Span], summaries: list[Summary | ValueError]) -> list[Span]:
+def mend_cuts(spans: list[Span], summaries: list[PartSummary | ValueError]) -> list[Span]:
     """Joins each block that ends inside a quoted value to the next that could close it."""
     may_close = [isinstance(each, ValueError) or each.notes.quoted for each in summaries]
     mended: list[Span] = []

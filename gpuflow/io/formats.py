@@ -4,7 +4,7 @@ import re
 from enum import StrEnum
 
 
-class Format(StrEnum):
+class FileFormat(StrEnum):
     """Each value completes "The file is ..."."""
 
     TEXT = "text"
@@ -18,15 +18,17 @@ class Format(StrEnum):
 
 START = 2**16
 """The bytes that are judged."""
-BINARY = (Format.PARQUET, Format.MATLAB, Format.NPY, Format.NPZ)
+BINARY = (FileFormat.PARQUET, FileFormat.MATLAB, FileFormat.NPY, FileFormat.NPZ)
 
 _SIGNATURES = {
-    Format.PARQUET: rb"PAR1\x15",  # The last byte tells it from text whose first id is PAR1.
-    Format.MARKET: rb"(?is).{0,51}%matrixmarket",
-    Format.HARWELL_BOEING: rb"(?i)[^\r\n]*[\r\n]+[ \d]{56,}[\r\n]+[rcpiq][suhzr][ae] {11}[ \d]{42}",
-    Format.MATLAB: rb"MATLAB 5\.0 MAT-file",
-    Format.NPY: rb"\x93NUMPY",
-    Format.NPZ: rb"PK\x03\x04",
+    FileFormat.PARQUET: rb"PAR1\x15",  # The last byte tells it from text whose first id is PAR1.
+    FileFormat.MARKET: rb"(?is).{0,51}%matrixmarket",
+    FileFormat.HARWELL_BOEING: (
+        rb"(?i)[^\r\n]*[\r\n]+[ \d]{56,}[\r\n]+[rcpiq][suhzr][ae] {11}[ \d]{42}"
+    ),
+    FileFormat.MATLAB: rb"MATLAB 5\.0 MAT-file",
+    FileFormat.NPY: rb"\x93NUMPY",
+    FileFormat.NPZ: rb"PK\x03\x04",
 }
 _AS_TABLE = "save it as CSV or Parquet"
 _AS_EDGES = "convert it to an edge list, as networkx.write_edgelist does"
@@ -49,7 +51,7 @@ _NOT_READ = {
 }
 
 
-def format_of(name: str, start: bytes) -> Format:
+def format_of(name: str, start: bytes) -> FileFormat:
     """Raises for a format that is known, but not read."""
     for signature, what in _NOT_READ.items():
         if re.match(signature, start[:START]):
@@ -59,10 +61,14 @@ def format_of(name: str, start: bytes) -> Format:
             return format_
     # A file that has lost its signature must not pass for a table. MATLAB 4 never had one.
     if name.lower().endswith(".parquet"):
-        return Format.PARQUET
+        return FileFormat.PARQUET
     if re.search(r"\.mtx(\.\w+)?$", name, re.IGNORECASE):
-        return Format.MARKET
-    return Format.MATLAB if name.lower().endswith(".mat") and b"\0" in start[:20] else Format.TEXT
+        return FileFormat.MARKET
+    return (
+        FileFormat.MATLAB
+        if name.lower().endswith(".mat") and b"\0" in start[:20]
+        else FileFormat.TEXT
+    )
 
 
 def not_read(what: str) -> ValueError:

@@ -21,24 +21,24 @@ IsHeader = Callable[[list[str]], bool]
 """Whether a row's cells name the columns that are wanted."""
 
 
-class Layout(NamedTuple):
+class TableLayout(NamedTuple):
     """What the caller says of a text table. None leaves it to the contents."""
 
     separator: str | None = None
     skip_rows: int | None = None
 
     def require_unused(self, kind: str) -> None:
-        if self != Layout():
+        if self != TableLayout():
             raise ValueError(f"is {kind}, so omit {flags(separator=..., skip_rows=...)}")
 
 
-def checked_layout(separator: str | None, skip_rows: int | None) -> Layout:
+def checked_layout(separator: str | None, skip_rows: int | None) -> TableLayout:
     if separator is not None and not (separator := _SEPARATORS.get(str(separator).lower())):
         choices = "'tab', 'space' or one mark such as ',', ';' or '|'"
         raise InputError(f"{flags(separator=...)} must be {choices}")
     if skip_rows is not None and not (isinstance(skip_rows, numbers.Integral) and skip_rows >= 0):
         raise InputError(f"{flags(skip_rows=...)} must be a count of lines, not {skip_rows!r}")
-    return Layout(separator, skip_rows)
+    return TableLayout(separator, skip_rows)
 
 
 def find_separator(sample: str) -> str:

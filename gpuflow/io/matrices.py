@@ -13,7 +13,7 @@ from gpuflow_workers.contract.canonical import check_indices
 from . import archives, arrays, harwell_boeing, market, matlab
 from .contents import read_whole
 from .files import Location, cause, naming
-from .formats import Format, format_of
+from .formats import FileFormat, format_of
 from .limits import require_shape
 from .storage import File, locate
 
@@ -35,30 +35,32 @@ def read_matrix(path: Location) -> sparse.csr_array:
         return to_csr(load(*contents_of(file)).matrix)
 
 
-def contents_of(file: File) -> tuple[Format, bytes]:
+def contents_of(file: File) -> tuple[FileFormat, bytes]:
     def most_bytes(start: bytes) -> float:
-        is_market = _matrix_format(file, start) == Format.MARKET
+        is_market = _matrix_format(file, start) == FileFormat.MARKET
         return market.most_bytes(start) if is_market else math.inf
 
     data = read_whole(file, most_bytes)
     return _matrix_format(file, data), data
 
 
-def _matrix_format(file: File, start: bytes) -> Format:
+def _matrix_format(file: File, start: bytes) -> FileFormat:
     format_ = format_of(file.own_name, start)
-    if format_ == Format.NPY:
+    if format_ == FileFormat.NPY:
         raise ValueError(f"is {format_}, which is dense; save it with scipy.sparse.save_npz")
-    if format_ == Format.PARQUET:
+    if format_ == FileFormat.PARQUET:
         raise ValueError(f"is {format_}, which is read as an edge list; use gf.read_edges")
-    return Format.MARKET if format_ == Format.TEXT else format_  # Its banner is found missing.
+    return (
+        FileFormat.MARKET if format_ == FileFormat.TEXT else format_
+    )  # Its banner is found missing.
 
 
-def load(format_: Format, data: bytes) -> Loaded:
-    if format_ == Format.NPZ:
+def load(format_: FileFormat, data: bytes) -> Loaded:
+    if format_ == FileFormat.NPZ:
         return Loaded(_load_npz(data))
-    if format_ == Format.MATLAB:
+    if format_ == FileFormat.MATLAB:
         return Loaded(matlab.matrix_in(data))
-    if format_ == Format.HARWELL_BOEING:
+    if format_ == FileFormat.HARWELL_BOEING:
         kind, matrix = harwell_boeing.parse(data)
         return Loaded(matrix, has_values=kind[0] != "P", mirrored=kind[1] not in "UR")
     header, matrix = market.parse(data)

@@ -10,7 +10,7 @@ import pandas as pd
 from scipy import sparse
 
 from . import spelling
-from .columns import Choice
+from .columns import ColumnChoice
 from .contents import Span
 from .files import LineError
 from .storage import File
@@ -38,7 +38,7 @@ class Notes(NamedTuple):
     """The errors to raise if no source, or no target, turns out to be a word."""
 
 
-class Summary(NamedTuple):
+class PartSummary(NamedTuple):
     """All that the client learns of a part."""
 
     edges: int
@@ -77,7 +77,7 @@ class Reader(Protocol):
     @property
     def file(self) -> File: ...
     @property
-    def choice(self) -> Choice | None: ...
+    def choice(self) -> ColumnChoice | None: ...
     @property
     def spans(self) -> list[Span]: ...
     @property
@@ -162,13 +162,13 @@ def noting_missing_ids(part: Part) -> Notes:
     )
 
 
-def summarize(part: Part | ValueError) -> Summary | ValueError:
+def summarize(part: Part | ValueError) -> PartSummary | ValueError:
     if isinstance(part, ValueError):
         return part
     integers = part.ids.dtype == np.int64
     numbers = integers or all(map(spelling.is_number, part.ids))
     weighted = part.weights is not None
-    return Summary(part.ends.shape[1], len(part.ids), integers, numbers, weighted, part.notes)
+    return PartSummary(part.ends.shape[1], len(part.ids), integers, numbers, weighted, part.notes)
 
 
 def ids_of(part: Part, integers: bool) -> pd.Index:

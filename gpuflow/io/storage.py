@@ -14,7 +14,7 @@ from fsspec.compression import compr
 from gpuflow_workers.support.urls import Redacted
 
 from . import archives, systems
-from .archives import Member
+from .archives import ArchiveMember
 from .files import Location, cause, naming
 from .limits import require_fits
 from .systems import Address
@@ -47,7 +47,7 @@ class File:
     """0 if it is not known."""
     seekable: bool = True
     """Whether its server can start in the middle."""
-    member: Member | None = None
+    member: ArchiveMember | None = None
     """Within the file, if that is an archive."""
 
     @property
@@ -62,7 +62,7 @@ class File:
         """0 if the file can only be read from its start."""
         return self.stored_size if self.seekable and not self.is_packed() else 0
 
-    def examined(self, choose: Callable[[list[Member]], Member]) -> "File":
+    def examined(self, choose: Callable[[list[ArchiveMember]], ArchiveMember]) -> "File":
         """The file, ready to be read. For an archive, that is the chosen member."""
         system, path = self._located()
         with self.reaching():

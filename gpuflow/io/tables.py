@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from .files import LineError, decode, error_at, flags
-from .layout import SPACES, IsHeader, LateHeader, Layout, count_title_lines, find_separator
+from .layout import SPACES, IsHeader, LateHeader, TableLayout, count_title_lines, find_separator
 
 # A spreadsheet error such as #REF! and a URL escape such as %C3 only look like comments.
 MARK = r"[ \t]*(?:#|%(?![0-9A-F]{2}))"
@@ -44,12 +44,12 @@ class Table:
     """
 
     def __init__(
-        self, data: bytes, given: Layout | Dialect, is_header: IsHeader = lambda cells: False
+        self, data: bytes, given: TableLayout | Dialect, is_header: IsHeader = lambda cells: False
     ) -> None:
         if isinstance(given, Dialect):
             gap = " " if given.separator == SPACES else given.separator
             data = f"{gap.join('0' * given.width)}\n".encode() + data
-        skip_rows = given.skip_rows if isinstance(given, Layout) else 0
+        skip_rows = given.skip_rows if isinstance(given, TableLayout) else 0
         self.skipped, text = _from_first_row(decode(data), skip_rows or 0)
         if skip_rows is None:
             try:
@@ -126,7 +126,7 @@ class Table:
         )
 
 
-def _sample(text: str, given: Layout | Dialect) -> str:
+def _sample(text: str, given: TableLayout | Dialect) -> str:
     """The top of the text, less its comments. Until the separator is known, any may be it."""
     top = "\n" + text[: SEPARATOR_SAMPLE * _MOSTLY_COMMENTS]
     return _without_comments(top, given.separator or "\t;,| ")[0][1 : 1 + SEPARATOR_SAMPLE]

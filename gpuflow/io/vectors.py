@@ -11,15 +11,15 @@ from scipy import sparse
 from . import archives, arrays, market, matlab
 from .contents import read_whole
 from .files import Location, decode, flags, naming, whole_lines
-from .formats import Format, format_of
-from .layout import Layout, checked_layout
+from .formats import FileFormat, format_of
+from .layout import TableLayout, checked_layout
 from .matrices import to_csr
 from .storage import locate
 
-_LOADERS: dict[Format, Callable[[bytes], np.ndarray | sparse.sparray]] = {
-    Format.NPY: arrays.load_npy,
-    Format.MARKET: lambda data: market.parse(data)[1],
-    Format.MATLAB: matlab.vector_in,
+_LOADERS: dict[FileFormat, Callable[[bytes], np.ndarray | sparse.sparray]] = {
+    FileFormat.NPY: arrays.load_npy,
+    FileFormat.MARKET: lambda data: market.parse(data)[1],
+    FileFormat.MATLAB: matlab.vector_in,
 }
 
 
@@ -37,7 +37,7 @@ def read_vector(
         file = file.examined(archives.right_hand_side)
     with naming(file.name):
         data = read_whole(file, partial(_most_bytes, file.own_name))
-        if (format_ := _vector_format(file.own_name, data)) == Format.TEXT:
+        if (format_ := _vector_format(file.own_name, data)) == FileFormat.TEXT:
             values = _parse_text(data, column, layout)
         else:
             layout.require_unused(format_)
@@ -47,19 +47,19 @@ def read_vector(
         return values.astype(values.dtype.newbyteorder("="), copy=False)
 
 
-def _vector_format(name: str, start: bytes) -> Format:
-    if (format_ := format_of(name, start)) not in (Format.TEXT, *_LOADERS):
+def _vector_format(name: str, start: bytes) -> FileFormat:
+    if (format_ := format_of(name, start)) not in (FileFormat.TEXT, *_LOADERS):
         raise ValueError(f"is {format_}; save the vector as .npy, Matrix Market or text")
     return format_
 
 
 def _most_bytes(name: str, start: bytes) -> float:
     format_ = _vector_format(name, start)
-    if format_ == Format.NPY:
+    if format_ == FileFormat.NPY:
         return arrays.check_npy(io.BytesIO(start))
-    if format_ == Format.MARKET:
+    if format_ == FileFormat.MARKET:
         return market.most_bytes(start)
-    if format_ == Format.TEXT:
+    if format_ == FileFormat.TEXT:
         decode(whole_lines(start), errors="replace")  # Which refuses what is not text.
     return math.inf
 
@@ -86,7 +86,7 @@ def _check_shape(shape: tuple[int, ...], advice: str = "") -> None:
         raise ValueError(f"holds values of shape {shape}, not one column or one row{advice}")
 
 
-def _parse_text(data: bytes, column: int | str | None, layout: Layout) -> np.ndarray:
+def _parse_text(data: bytes, column: int | str | None, layout: TableLayout) -> np.ndarray:
     from . import columns, spelling, tables  # They load pandas, unlike the other formats.
 
     chosen = {} if column is None else {"column": column}

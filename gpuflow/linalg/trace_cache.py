@@ -26,7 +26,7 @@ class _Trace(NamedTuple):
     firsts: list[bool]
     """Which of the arguments' values go first."""
     captured: list[Value]
-    """The values of a `Constant`, which follow those."""
+    """The values of a `KeepsTraces`, which follow those."""
 
 
 _traced: LRUCache[_Trace] = LRUCache(_KEPT_TRACES)
@@ -40,7 +40,7 @@ class OfOneArray:
         self._array = array
 
 
-class Constant:
+class KeepsTraces:
     """Something that never changes. It keeps the traces that use it, which hold its arrays."""
 
     def __init__(self) -> None:
@@ -53,7 +53,7 @@ def traced_once(
     """Calls a function that is pure, has no sync point, and returns a flat tuple of arrays.
 
     It is traced anew unless its arguments are gpuflow's arrays or made of one, numbers, None,
-    at most one stored matrix and one `Constant`, and it must use no other matrix. Only `vectors`
+    at most one stored matrix and one `KeepsTraces`, and it must use no other matrix. Only `vectors`
     may also be NumPy's or CuPy's: elsewhere such an array is the function's to check and convert.
     """
     with deferred():
@@ -61,7 +61,7 @@ def traced_once(
             return function(*args, **vectors)
         given = [*args, *[x if x is None else as_array(x) for x in vectors.values()]]
         key, traces = (function, *vectors, *map(_signature, given)), _traced
-        for constant in (arg for arg in args if isinstance(arg, Constant)):
+        for constant in (arg for arg in args if isinstance(arg, KeepsTraces)):
             # It may hold the matrix's pattern, which a trace cannot tell from the argument's.
             patterns = (value for value in _values(given) if value.dtype == PATTERN)
             key, traces = (*key, *map(weakref.ref, patterns)), constant._traces
@@ -78,7 +78,7 @@ def _are_plain(args: Sequence[Any]) -> bool:
     match [arg for arg in args if type(arg) is not Array and not isinstance(arg, plain)]:
         case []:
             return True
-        case [Matrix() as matrix] | [Matrix() as matrix, Constant()]:
+        case [Matrix() as matrix] | [Matrix() as matrix, KeepsTraces()]:
             return as_plain(matrix) is not None
     return False
 
@@ -92,8 +92,8 @@ def _signature(arg: Any) -> tuple[Any, ...]:
         return arg._value.shape, arg._value.dtype, arg._weak
     if isinstance(arg, Matrix) and (own := as_plain(arg)):
         return arg.dtype, arg.shape, own.pattern.nnz, own.values.dtype, own.format
-    if isinstance(arg, Constant):
-        return (Constant,)
+    if isinstance(arg, KeepsTraces):
+        return (KeepsTraces,)
     return type(arg), _signature(arg._array) if isinstance(arg, OfOneArray) else arg
 
 
@@ -135,7 +135,9 @@ def _trace(
     others = [value for value in used if not is_new(value) and value not in given]
     captured = [value for value in others if value.shape or value.node]
     constants = [value for value in others if not (value.shape or value.node)]
-    assert not captured or any(isinstance(arg, Constant) for arg in args), "it has captured arrays"
+    assert not captured or any(isinstance(arg, KeepsTraces) for arg in args), (
+        "it has captured arrays"
+    )
     kinds = {value: _kind(value) for value in constants}
     distinct = {kind: value for value, kind in kinds.items()}
     every = [*given, *captured, *distinct.values()]

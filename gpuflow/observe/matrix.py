@@ -35,7 +35,7 @@ _Stored = tuple[PatternData, Value]
 
 
 @dataclass
-class Part:
+class ShownTerm:
     """A stored matrix among the terms, as it lies on the ranks."""
 
     data: PatternData
@@ -65,7 +65,7 @@ def matrix_html(matrix: "Matrix") -> str:
     terms = matrix._terms
     engine = (terms[0].sparse.pattern.value if terms[0].sparse else as_value(terms[0].left)).engine
     stored = list(dict.fromkeys(_stored(term.sparse) for term in terms if term.sparse))
-    parts: list[Part] = []
+    parts: list[ShownTerm] = []
     pictures, note = [], ""
     try:
         backend = _backend_with(engine, [data for data, _ in stored])
@@ -103,18 +103,18 @@ def _backend_with(engine: Engine, stored: list[PatternData]) -> Backend:
     return backend
 
 
-def _part(backend: Backend, data: PatternData, values: Value) -> Part:
+def _part(backend: Backend, data: PatternData, values: Value) -> ShownTerm:
     if prepared := data.prepared_for(backend.holders):
-        return Part(data, values, prepared.partition[:2], True, prepared)
+        return ShownTerm(data, values, prepared.partition[:2], True, prepared)
     if data.splits:
         rows, columns = map(backend.fitted, data.splits)
-        return Part(data, values, (rows, columns), True)
+        return ShownTerm(data, values, (rows, columns), True)
     columns = Split.even(data.stored.shape[1], backend.ranks)
-    return Part(data, values, (data.stored.rows, columns), False)
+    return ShownTerm(data, values, (data.stored.rows, columns), False)
 
 
 def _pictures(
-    backend: Backend, shape: Shape, parts: list[Part], has_diagonal: bool
+    backend: Backend, shape: Shape, parts: list[ShownTerm], has_diagonal: bool
 ) -> list[Picture]:
     """The largest term's splits give the lines, which are straight only in those splits' order."""
     whole = Split(shape[:1]), Split(shape[1:])

@@ -7,7 +7,7 @@ from itertools import groupby, pairwise
 import numpy as np
 
 from gpuflow_workers.contract.splits import Split
-from gpuflow_workers.jobs.sparsity import Grid
+from gpuflow_workers.jobs.sparsity import CellGrid
 
 _LONG_SIDE, _SHORT_SIDE, _CELL = 256, 48, 2
 """In pixels: a picture's longer side, its shorter side at least, and a cell at least."""
@@ -19,8 +19,8 @@ def _sides(shape: Sequence[int]) -> list[int]:
     return [max(_SHORT_SIDE, round(_LONG_SIDE * n / max(*shape, 1))) for n in shape]
 
 
-def grid_for(shape: Sequence[int]) -> Grid:
-    return Grid.over(shape, [side // _CELL for side in _sides(shape)])
+def grid_for(shape: Sequence[int]) -> CellGrid:
+    return CellGrid.over(shape, [side // _CELL for side in _sides(shape)])
 
 
 @dataclass(frozen=True)

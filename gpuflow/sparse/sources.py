@@ -1,4 +1,4 @@
-"""SyncOrder what `gf.csr` is given into a canonical CSR matrix, or says what is wrong."""
+"""Turns what `gf.csr` is given into a canonical CSR matrix, or says what is wrong."""
 
 import os
 from collections.abc import Callable

@@ -18,7 +18,7 @@ from ..closures import Closure
 from ..engine.backend import Backend
 from ..engine.data import Chunked, Resident
 from ..engine.engine import backend_of
-from ..engine.ports import Sink, Source
+from ..engine.ports import FeedSource, TapSink
 from ..ir.outline import Entry
 from ..ir.program import CheckFailed, Program
 from ..ir.subprograms import inlined
@@ -123,7 +123,7 @@ def _is_ready(value: Value, fetch: bool, copied: bool) -> bool:
 def _begin(ancestors: Iterable[Value], is_future: bool) -> None:
     """Readies the users' functions and feeds."""
     for value in ancestors:
-        if value.dtype.kind == "O" and isinstance(value.data, (Closure, Sink, Source)):
+        if value.dtype.kind == "O" and isinstance(value.data, (Closure, TapSink, FeedSource)):
             value.data.begin(is_future)
 
 

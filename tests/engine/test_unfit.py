@@ -22,7 +22,7 @@ from gpuflow.cli import main
 from gpuflow.dashboard.monitor import Monitor
 from gpuflow.engine.cluster import inquiry
 from gpuflow.engine.cluster.admission import Admission
-from gpuflow.engine.cluster.inquiry import Member
+from gpuflow.engine.cluster.inquiry import WorkerFacts
 from gpuflow.engine.cluster.survey import choose_device, choose_transport, memory_sharers
 from gpuflow.engine.cluster.worker_group import WorkerGroup
 from gpuflow_workers.devices import probe
@@ -222,7 +222,7 @@ def test_a_newcomer_without_the_device_is_left_out_with_a_warning(monkeypatch):
 
 def members(*changes, protocol="tcp"):
     return [
-        Member(f"{protocol}://w:{n}", f"w{n}", None, replace(HERE, **own))
+        WorkerFacts(f"{protocol}://w:{n}", f"w{n}", None, replace(HERE, **own))
         for n, own in enumerate(changes)
     ]
 

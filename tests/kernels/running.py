@@ -16,7 +16,7 @@ from gpuflow_workers.devices.local import local_device
 from gpuflow_workers.language.analysis import with_types
 from gpuflow_workers.language.emit import array_value, define
 from gpuflow_workers.language.faults import FAULT_WORDS, raise_fault
-from gpuflow_workers.language.proofs import Given, prove
+from gpuflow_workers.language.proofs import ArgumentFacts, prove
 from gpuflow_workers.language.types import ROW, ArrayOf, scalar_type
 
 on_devices = pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -81,7 +81,7 @@ def given(size, *arguments):
     numbered = list(enumerate(arguments, 1))
     integers = [(k, int(x)) for k, x in numbered if type(x) is int or isinstance(x, np.integer)]
     shapes = [((k,), x.shape) for k, x in numbered if isinstance(x, np.ndarray)]
-    return Given(size, tuple(integers), tuple(shapes))
+    return ArgumentFacts(size, tuple(integers), tuple(shapes))
 
 
 class Batch:

@@ -12,7 +12,7 @@ import gpuflow as gf
 from gpuflow_workers.codegen.ctext.source import Source
 from gpuflow_workers.language.analysis import analyse, with_types
 from gpuflow_workers.language.emit import define
-from gpuflow_workers.language.proofs import Given, prove
+from gpuflow_workers.language.proofs import ArgumentFacts, prove
 from gpuflow_workers.language.types import FLOAT, INT, ArrayOf, Record, Scalar
 from tests.kernels.running import kernel_of, run_cell
 
@@ -198,7 +198,7 @@ def test_cost_follows_the_trips():
 
 def text_of(kernel, *types):
     source, typed = Source(), with_types(kernel._ir, types)
-    define(source, typed, prove(typed, Given()).checks)
+    define(source, typed, prove(typed, ArgumentFacts()).checks)
     return "\n".join(source.finish(1).code.helpers)
 
 

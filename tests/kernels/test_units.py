@@ -9,7 +9,7 @@ from gpuflow_workers.codegen.ctext.dialects import render_cuda
 from gpuflow_workers.language.analysis import with_types
 from gpuflow_workers.language.emit import array_value, define, record_type
 from gpuflow_workers.language.faults import FAULT_WORDS
-from gpuflow_workers.language.proofs import Given, prove
+from gpuflow_workers.language.proofs import ArgumentFacts, prove
 from gpuflow_workers.language.types import INT, ArrayOf, Record, Scalar
 from tests.kernels.running import Batch, on_devices
 
@@ -42,7 +42,7 @@ def step(unit):
 def run_to_the_end(kind, units):
     batch, typed = Batch(kind), with_types(step._ir, (RECORD,))
     source, out = batch.source, np.zeros((units, 2))
-    offset, name = batch.place(out), define(source, typed, prove(typed, Given()).checks)
+    offset, name = batch.place(out), define(source, typed, prove(typed, ArgumentFacts()).checks)
     fault = f"(int64 *)({batch.base} + {batch.place(np.zeros(FAULT_WORDS))})"
     batch.calls.append([(offset, out)])
     band = array_value(source, ROW, "band", [str(BAND)], ["1"])

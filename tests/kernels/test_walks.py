@@ -10,7 +10,7 @@ from gpuflow.split import Block, Cyclic, GBlock
 from gpuflow_workers.contract.ops.transfers import Exchange, Move
 from gpuflow_workers.contract.plan import Repeat, Segment, loops_of, steps_of
 from gpuflow_workers.language.analysis import with_types
-from gpuflow_workers.language.proofs import Given, prove
+from gpuflow_workers.language.proofs import ArgumentFacts, prove
 from gpuflow_workers.language.types import ROW, ArrayOf, MatrixOf
 from tests.compiler.plans import planned
 from tests.conftest import DISTRIBUTED, PARTITIONS, on, threaded_cluster
@@ -169,7 +169,7 @@ def test_a_column_is_checked_only_against_an_array_that_is_too_short(engine):
     typed = with_types(look_up._ir, (ROW, MatrixOf(np.dtype(float)), *[ArrayOf(float, 1)] * 2))
     for length, checks in ((40, 0), (39, 1)):
         shapes = ((1,), (40, 40)), ((2,), (length,)), ((3,), (40,))
-        assert len(prove(typed, Given(40, shapes=shapes)).checks) == checks
+        assert len(prove(typed, ArgumentFacts(40, shapes=shapes)).checks) == checks
     with pytest.raises(IndexError, match="index 39"):
         gf.launch(look_up, T(40), np.zeros(39), out=np.zeros(40)).compute()
     longer = gf.launch(look_up, T(40), np.arange(50.0), out=np.zeros(40))

@@ -14,7 +14,7 @@ from distributed import Client
 
 import gpuflow as gf
 from gpuflow.engine.cluster import connect, private
-from gpuflow.engine.cluster.inquiry import Member
+from gpuflow.engine.cluster.inquiry import WorkerFacts
 from gpuflow.engine.cluster.survey import choose_transport, memory_sharers
 from gpuflow_workers.codegen.ctext.dialects import UNEVEN_THREADS, render_cuda
 from gpuflow_workers.codegen.ctext.source import Code, Grid, Routine
@@ -109,7 +109,7 @@ def surveyed(monkeypatch):
         monkeypatch.setattr(probe, "_host", lambda: boot)
         monkeypatch.setattr(probe, "_uuid", [uuid].__getitem__)
         monkeypatch.setattr(cupy.cuda, "Device", [SimpleNamespace(pci_bus_id=bus)].__getitem__)
-        return Member(f"ucx://{boot}:1", uuid, None, probe.abilities())
+        return WorkerFacts(f"ucx://{boot}:1", uuid, None, probe.abilities())
 
     monkeypatch.delenv("NCCL_HOSTID", raising=False)
     monkeypatch.setattr(socket, "gethostname", lambda: "clone")

@@ -62,7 +62,7 @@ def test_a_peer_lost_while_nccl_connects_leaves_nothing_waiting(library, gpu, ph
     library.state = wait_for_the_lost_peer
     gpu.new_stream().done = False
     with pytest.raises(Aborted):
-        nccl.Communicator(gpu, gang)
+        nccl.NCCLCommunicator(gpu, gang)
     assert library.aborted.wait(30)
     for thread in set(threading.enumerate()) - earlier:
         thread.join(30)
@@ -70,7 +70,7 @@ def test_a_peer_lost_while_nccl_connects_leaves_nothing_waiting(library, gpu, ph
 
 
 def test_an_exchange_returns_only_when_its_kernel_is_on_the_stream(library, gpu):
-    communicator = nccl.Communicator(gpu, Gang())
+    communicator = nccl.NCCLCommunicator(gpu, Gang())
     library.state = MagicMock(side_effect=[IN_PROGRESS, IN_PROGRESS, SUCCESS])
     communicator.exchange([], [], gpu.new_stream())
     assert library.state.call_count == 3
@@ -79,7 +79,7 @@ def test_an_exchange_returns_only_when_its_kernel_is_on_the_stream(library, gpu)
 @pytest.mark.parametrize("site", [{}, {"NCCL_GRAPH_REGISTER": "1"}, {"NCCL_NVLS_ENABLE": "1"}])
 def test_registered_buffers_and_nvlink_sharp_are_off_unless_the_site_asks(library, gpu, site):
     nccl.os.environ.update(site)
-    nccl.Communicator(gpu, Gang())
+    nccl.NCCLCommunicator(gpu, Gang())
     assert nccl.os.environ == {"NCCL_GRAPH_REGISTER": "0", "NCCL_NVLS_ENABLE": "0"} | site
 
 
@@ -89,13 +89,13 @@ def test_registered_buffers_and_nvlink_sharp_are_off_unless_the_site_asks(librar
 def test_a_failure_to_join_names_the_cure_and_frees_what_was_made(library, gpu, call):
     getattr(library, call).return_value = SYSTEM_ERROR
     with pytest.raises(Unreachable, match=r"system error.*NCCL_DEBUG"):
-        nccl.Communicator(gpu, Gang())
+        nccl.NCCLCommunicator(gpu, Gang())
     assert call == "ncclGetUniqueId" or library.aborted.wait(30)
 
 
 def test_a_broken_link_between_living_workers_ends_the_wait(library, gpu):
     gang = Gang(timeout=30)
-    transport = nccl.NCCLTransport(nccl.Communicator(gpu, gang), gang)
+    transport = nccl.NCCLTransport(nccl.NCCLCommunicator(gpu, gang), gang)
     library.state.return_value = REMOTE_ERROR
     with pytest.raises(Unreachable, match=r"lost a link.*remote error"):
         transport.wait(NEVER)
@@ -104,7 +104,7 @@ def test_a_broken_link_between_living_workers_ends_the_wait(library, gpu):
 def test_the_schedulers_reason_comes_before_a_broken_link(library, gpu, monkeypatch):
     monkeypatch.setattr(nccl, "_TELLING_SECONDS", 30)
     gang = Gang()
-    transport = nccl.NCCLTransport(nccl.Communicator(gpu, gang), gang)
+    transport = nccl.NCCLTransport(nccl.NCCLCommunicator(gpu, gang), gang)
     library.state.return_value = REMOTE_ERROR
     threading.Timer(0.05, gang.inbox.abort, [Aborted("a peer failed")]).start()
     with pytest.raises(Aborted, match="a peer failed"):

@@ -14,7 +14,7 @@ from gpuflow_workers.devices.probe import visible_gpus
 
 from ...lines import user_line
 from ..backend import OWN_CLIENT
-from .inquiry import Member, require_on_scheduler
+from .inquiry import WorkerFacts, require_on_scheduler
 from .private import start_cluster
 from .recovery import RecoveringBackend
 
@@ -88,7 +88,7 @@ def _only_errors_logged() -> Iterator[None]:
         yield
 
 
-def _require_own_gpus(workers: Collection[Member]) -> None:
+def _require_own_gpus(workers: Collection[WorkerFacts]) -> None:
     """A worker imports the main script before its nanny's CUDA_VISIBLE_DEVICES takes effect."""
     used = len({worker.abilities.gpu_uuid for worker in workers})
     if used < min(len(workers), len(visible_gpus())):

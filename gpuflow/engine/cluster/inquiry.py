@@ -14,7 +14,7 @@ _CURE = f"install gpuflow {__version__} in its environment and restart it"
 _DIGEST = "gpuflow_workers:__digest__"
 
 
-class Member(NamedTuple):
+class WorkerFacts(NamedTuple):
     address: str
     name: str
     nanny: str | None

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gpuflow_workers.contract.errors import Error, InputError
 
-from .inquiry import Member
+from .inquiry import WorkerFacts
 
 _INSECURE = ("tcp", "ucx", "ucxx", "inproc", "ws")
 _DIRECT = {
@@ -15,12 +15,12 @@ _DIRECT = {
 _OR_THE_CPU = 'or ask for the CPU with device="cpu" (--device cpu)'
 
 
-class Choice(NamedTuple):
+class WorkerChoice(NamedTuple):
     transport: str
     reason: str
 
 
-def choose_device(asked: str, workers: Collection[Member]) -> str:
+def choose_device(asked: str, workers: Collection[WorkerFacts]) -> str:
     device = _best_device(workers) if asked == "auto" else asked
     for worker in workers:
         if reason := worker.abilities.no_cuda if device == "cuda" else worker.abilities.no_compiler:
@@ -29,7 +29,7 @@ def choose_device(asked: str, workers: Collection[Member]) -> str:
     return device
 
 
-def _best_device(workers: Collection[Member]) -> str:
+def _best_device(workers: Collection[WorkerFacts]) -> str:
     """The CPU is never chosen where it would leave a GPU idle."""
     able = [worker for worker in workers if not worker.abilities.no_cuda]
     unable = [worker for worker in workers if worker.abilities.no_cuda]
@@ -50,21 +50,21 @@ def _likewise(workers: Sequence[object]) -> str:
     return f", like {len(workers) - 1} more" if len(workers) > 1 else ""
 
 
-def choose_transport(asked: str, device: str, workers: Collection[Member]) -> Choice:
+def choose_transport(asked: str, device: str, workers: Collection[WorkerFacts]) -> WorkerChoice:
     if len(workers) == 1:
-        return Choice("solo", "there is one worker")
+        return WorkerChoice("solo", "there is one worker")
     if asked not in ("auto", "nccl", "shared", "comms"):
         raise InputError(f"gpuflow.transport must be auto, nccl, shared or comms, not {asked!r}")
     if asked == "comms":
-        return Choice("comms", "gpuflow.transport asks for it")
+        return WorkerChoice("comms", "gpuflow.transport asks for it")
     if asked == "auto" and device == "cuda" and _would_bypass_tls(workers):
-        return Choice("comms", "the cluster uses TLS, and NCCL does not encrypt")
+        return WorkerChoice("comms", "the cluster uses TLS, and NCCL does not encrypt")
     if device == "cuda":
         _require_one_nccl(workers)
-    direct = Choice(*_DIRECT[device])
+    direct = WorkerChoice(*_DIRECT[device])
     obstacle = _against_nccl(workers) if device == "cuda" else _against_shared(workers)
     if asked == "auto":
-        return Choice("comms", obstacle) if obstacle else direct
+        return WorkerChoice("comms", obstacle) if obstacle else direct
     if asked != direct.transport or obstacle:
         cause = obstacle if asked == direct.transport else f"they are using the {device} device"
         raise Error(
@@ -74,7 +74,9 @@ def choose_transport(asked: str, device: str, workers: Collection[Member]) -> Ch
     return direct
 
 
-def require_compatible(asked: str, device: str, members: Sequence[Member], new: Member) -> None:
+def require_compatible(
+    asked: str, device: str, members: Sequence[WorkerFacts], new: WorkerFacts
+) -> None:
     """Raises unless a worker can join these members, and leave them the NCCL that they have."""
     choose_device(device, [new])
     joint = choose_transport(asked, device, [*members, new])
@@ -85,7 +87,7 @@ def require_compatible(asked: str, device: str, members: Sequence[Member], new: 
             raise Error(f"NCCL could not join the workers: {joint.reason}")
 
 
-def _require_one_nccl(workers: Collection[Member]) -> None:
+def _require_one_nccl(workers: Collection[WorkerFacts]) -> None:
     versions = {w.abilities.nccl_version: w for w in workers if not w.abilities.no_nccl}
     if len(versions) > 1:
         found = " and ".join(f"{w} has NCCL {version}" for version, w in versions.items())
@@ -95,21 +97,21 @@ def _require_one_nccl(workers: Collection[Member]) -> None:
         )
 
 
-def _would_bypass_tls(workers: Collection[Member]) -> bool:
+def _would_bypass_tls(workers: Collection[WorkerFacts]) -> bool:
     """Whether NCCL would put on a network, in the clear, what Dask encrypts."""
     uses_tls = any(worker.address.partition("://")[0] not in _INSECURE for worker in workers)
     return uses_tls and not all(worker.abilities.nccl_on_loopback for worker in workers)
 
 
-def _against_nccl(workers: Collection[Member]) -> str:
-    users: dict[object, Member] = {}
+def _against_nccl(workers: Collection[WorkerFacts]) -> str:
+    users: dict[object, WorkerFacts] = {}
     for worker in workers:
         if (first := users.setdefault(worker.abilities.gpu, worker)) is not worker:
             return f"{first} and {worker} share a GPU"
     return next((f"on {w}, {w.abilities.no_nccl}" for w in workers if w.abilities.no_nccl), "")
 
 
-def _against_shared(workers: Collection[Member]) -> str:
+def _against_shared(workers: Collection[WorkerFacts]) -> str:
     first, *others = workers
     if not first.abilities.shared_memory:
         return f"{first} cannot write to /dev/shm"
@@ -120,7 +122,7 @@ def _against_shared(workers: Collection[Member]) -> str:
     return ""
 
 
-def memory_sharers(device: str, workers: Collection[Member]) -> list[int]:
+def memory_sharers(device: str, workers: Collection[WorkerFacts]) -> list[int]:
     """For each rank, how many use the memory that it does."""
     each = [worker.abilities for worker in workers]
     memories = [(w.host, w.gpu_uuid if device == "cuda" else w.container) for w in each]

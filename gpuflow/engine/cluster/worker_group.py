@@ -17,7 +17,7 @@ from gpuflow_workers.contract.errors import Error, InputError, Unreachable, Work
 from ...lines import user_line, warn
 from ..futures import result_of
 from .durations import configured_seconds
-from .inquiry import Member, Unfit, inquire, worker_names
+from .inquiry import Unfit, WorkerFacts, inquire, worker_names
 from .membership import worker_ttl
 from .survey import choose_device, choose_transport, memory_sharers, require_compatible
 
@@ -41,11 +41,11 @@ class WorkerGroup:
         self.addresses: dict[str, str] = {}
         """Of every worker that was ever seen."""
         self.departed: set[str] = set()
-        self.members: dict[str, Member] = {}
+        self.members: dict[str, WorkerFacts] = {}
         """In the order of the ranks. It is replaced, and never changed."""
         self._refused: set[str] = set()
         self._asked_transport = dask.config.get("gpuflow.transport", "auto")
-        self.last_lost: list[Member] = []
+        self.last_lost: list[WorkerFacts] = []
         for waited in self._waiting():
             found, unfit = self._survey()
             if unfit:
@@ -57,7 +57,7 @@ class WorkerGroup:
         self.device = choose_device(device, found.values())
         self._install(found)
 
-    def _install(self, members: dict[str, Member]) -> None:
+    def _install(self, members: dict[str, WorkerFacts]) -> None:
         members = dict(sorted(members.items(), key=lambda pair: pair[1].address))  # by host
         workers = members.values()
         self.transport = choose_transport(self._asked_transport, self.device, workers).transport
@@ -93,7 +93,7 @@ class WorkerGroup:
         self._install(members)
         return [member.address for member in gone]
 
-    def _is_restarting(self, members: dict[str, Member]) -> bool:
+    def _is_restarting(self, members: dict[str, WorkerFacts]) -> bool:
         """Whether a nanny of ours lives and has no worker yet."""
         nannies = {member.nanny for member in (*self.members.values(), *self.last_lost)}
         serving = {
@@ -112,7 +112,7 @@ class WorkerGroup:
             time.sleep(2 * GLANCE_SECONDS)
             yield time.monotonic() - start
 
-    def _with_newcomers(self) -> dict[str, Member]:
+    def _with_newcomers(self) -> dict[str, WorkerFacts]:
         """One that cannot run what the others do is left to ordinary Dask work."""
         newcomers, refusals = self._survey()
         members = {who: self.members[who] for who in self.present}
@@ -129,7 +129,7 @@ class WorkerGroup:
             warn(f"a new worker is left out: {refusal}")
         return members
 
-    def _survey(self) -> tuple[dict[str, Member], dict[str, str]]:
+    def _survey(self) -> tuple[dict[str, WorkerFacts], dict[str, str]]:
         """Of the workers that are new to us, those with our version, and what ails the others."""
         while True:
             new = {
@@ -149,14 +149,14 @@ class WorkerGroup:
 
     async def _inquire(
         self, workers: dict[str, tuple[str, str | None]]
-    ) -> tuple[dict[str, Member], dict[str, str]]:
+    ) -> tuple[dict[str, WorkerFacts], dict[str, str]]:
         """One that is dying is in neither, since the scheduler may not know it yet."""
         names, found, unfit = await worker_names(self._client), {}, {}
 
         async def ask(who: str, address: str, nanny: str | None) -> None:
             name = names.get(address, address)
             try:
-                found[who] = Member(
+                found[who] = WorkerFacts(
                     address, name, nanny, await inquire(self._client, address, name)
                 )
             except Unfit as fault:

@@ -13,7 +13,7 @@ from .. import arnoldi
 from .ritz import FINISHED, FROM_FIRST, FROM_RANDOM, Restart, Rules, Search
 
 
-class Progress(NamedTuple):
+class LanczosProgress(NamedTuple):
     basis: arnoldi.Basis
     """At the end, its first columns are the wanted vectors."""
     search: Search
@@ -29,10 +29,10 @@ def lanczos(
     most_restarts: Any,
     draw: Callable[[Any], Any],
     report: Callable[[Search], None],
-) -> Progress:
+) -> LanczosProgress:
     """`draw` gives another random vector for each count of products."""
 
-    def cycle(old: Progress) -> Progress:
+    def cycle(old: LanczosProgress) -> LanczosProgress:
         filter_ = old.search.filter
         apply = partial(filter_.apply, A) if rules.may_filter else A
 
@@ -59,14 +59,14 @@ def lanczos(
         u = np.where(search.source == FROM_RANDOM, draw(products), u)
         u = np.where(search.source == FROM_FIRST, V[:, 0], u)
         basis = arnoldi.cleaned(arnoldi.Basis(search.kept, V, H, u, size, np.False_))
-        return Progress(basis, search, products, restarts)
+        return LanczosProgress(basis, search, products, restarts)
 
     if rules.is_inverse:  # a value that dwarfs the others then has the first vector to itself
         start = A(start)
     basis = arnoldi.started(np.zeros_like(start, shape=(len(start), columns)), start)
     return loop(
         cycle,
-        Progress(basis, Search.begun(rules.k, columns), np.int64(0), np.int64(0)),
+        LanczosProgress(basis, Search.begun(rules.k, columns), np.int64(0), np.int64(0)),
         steps=most_restarts + rules.k * rules.k,
         until=lambda state: (state.search.source == FINISHED) | (state.restarts >= most_restarts),
     )

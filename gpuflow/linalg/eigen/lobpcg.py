@@ -27,7 +27,7 @@ from ..arguments import (
     step_limit,
 )
 from ..info import MAXITER, NAN, STAGNATION, Info
-from .pencil import Block, Pencil, lengths
+from .pencil import Columns, Pencil, lengths
 
 _PROGRESS = 0.9
 _PATIENCE = 10
@@ -153,7 +153,7 @@ class _Settings(NamedTuple):
     callback: Callable[[Any, Any], Any] | None
     record: Callable[[Any], Any] | None
 
-    def tolerances(self, values: Any, X: Block, rounding: Any) -> Any:
+    def tolerances(self, values: Any, X: Columns, rounding: Any) -> Any:
         """The default does not depend on the units of A or B."""
         default = np.maximum(
             _RTOL * abs(values) * (lengths(X.B) if X.B is not None else 1), rounding
@@ -175,7 +175,7 @@ class _Iterate(NamedTuple):
 
 class _Restart(NamedTuple):
     values: Any
-    X: Block
+    X: Columns
     residuals: Any
     rounding: Any
     """For each column, a residual that is as small as the dtype allows."""
@@ -186,8 +186,8 @@ class _Restart(NamedTuple):
 
 class _State(NamedTuple):
     values: Any
-    X: Block
-    P: Block
+    X: Columns
+    P: Columns
     residuals: Any
     iterations: Any
     best: _Iterate
@@ -198,7 +198,7 @@ class _State(NamedTuple):
 def _solved(pencil: Pencil, settings: _Settings) -> _Restart:
     """Only recomputed residuals end the search. If they are too large, it starts again."""
 
-    def refreshed(X: Any, number: Any) -> tuple[Block, Any, _Iterate]:
+    def refreshed(X: Any, number: Any) -> tuple[Columns, Any, _Iterate]:
         values, block = pencil.refreshed(X)
         terms = pencil.terms(block, np.where(settings.tol > 0, 0, _PROBES))
         rounding, residuals = (
@@ -265,7 +265,7 @@ def _iterate(pencil: Pencil, settings: _Settings, start: _Restart) -> _State:
 
     drift = _DRIFT * pencil.eps * lengths(start.X.A).max()
     rounding = _ROUNDING * pencil.eps * lengths(start.X.weighted).max()
-    P = Block(*(None if part is None else np.zeros_like(part) for part in start.X))
+    P = Columns(*(None if part is None else np.zeros_like(part) for part in start.X))
     best = _Iterate(
         start.values, start.X.V, start.residuals, start.best.tolerances, start.iterations
     )

@@ -23,7 +23,7 @@ _DENSE_BELOW = 5
 """With fewer rows than this many for each vector, the whole space is searched at once."""
 
 
-class Block(NamedTuple):
+class Columns(NamedTuple):
     """Columns with their products, which are updated alongside. `B` is None for the identity."""
 
     V: Any
@@ -56,12 +56,12 @@ class Pencil:
         self.eps = np.finfo(self.dtype).eps
         self.guess = X.astype(self.dtype)
 
-        self.constraints: list[Block] = []
+        self.constraints: list[Columns] = []
         if Y is not None and Y.shape[1]:
             Y = Y.astype(self.dtype)
             for _ in range(2):  # once leaves the square of Y's condition in the error
                 Y = self._orthonormal(Y, "the columns of Y are linearly dependent")
-            self.constraints = [Block(Y, None, self._times_B(Y))]
+            self.constraints = [Columns(Y, None, self._times_B(Y))]
 
     def start(self) -> Any:
         if self.n >= _DENSE_BELOW * self.k:
@@ -76,23 +76,23 @@ class Pencil:
         )
         return self._if_definite(definite, X)
 
-    def block(self, V: Any) -> Block:
-        return Block(V, (self.A @ V).astype(self.dtype), self._times_B(V))
+    def block(self, V: Any) -> Columns:
+        return Columns(V, (self.A @ V).astype(self.dtype), self._times_B(V))
 
-    def refreshed(self, X: Any) -> tuple[Any, Block]:
+    def refreshed(self, X: Any) -> tuple[Any, Columns]:
         """The Ritz pairs in X's span, with products that owe nothing to earlier ones."""
         block = self.block(_projected(X, self.constraints))
         _, values, to_x, _ = self._rayleigh_ritz([block])
         return values, self.block(block.V @ to_x[0])
 
-    def residual(self, values: Any, X: Block) -> Any:
+    def residual(self, values: Any, X: Columns) -> Any:
         """Less the forces that hold the constraints, which vanish if Y holds eigenvectors."""
         R = X.A - X.weighted * values
         for Y in self.constraints:
             R = R - Y.weighted @ _inner(Y.V, R)
         return R
 
-    def terms(self, X: Block, probes: Any) -> Any:
+    def terms(self, X: Columns, probes: Any) -> Any:
         """For each column about the norm of `|A| |x|`, which sets the rounding in `A x`.
 
         Where x vanishes, as it does under a penalty, A's entries do not count.
@@ -101,7 +101,7 @@ class Pencil:
         weights = sizes + self.eps * sizes.max(axis=0)
         return lengths(row_sizes(self.A, weights, probes))
 
-    def search_block(self, R: Any, X: Block, P: Block) -> Block:
+    def search_block(self, R: Any, X: Columns, P: Columns) -> Columns:
         """What the preconditioned residuals add to X and P."""
         W = (self.M @ R).astype(self.dtype) if self.M else R
         scale = 1 / unit_scale(W)
@@ -110,12 +110,12 @@ class Pencil:
         # Once is enough, since the Rayleigh-Ritz step sees and removes what is left.
         return self.block(_projected(W, [X, P]) * scale)
 
-    def improved(self, blocks: Sequence[Block]) -> tuple[Any, Any, Block, Block]:
+    def improved(self, blocks: Sequence[Columns]) -> tuple[Any, Any, Columns, Columns]:
         """In the blocks' span: the spectral radius, the Ritz pairs, and the next P."""
         radius, values, to_x, to_p = self._rayleigh_ritz(blocks)
         return radius, values, _combined(blocks, to_x), _combined(blocks, to_p)
 
-    def _rayleigh_ritz(self, blocks: Sequence[Block]) -> tuple[Any, Any, Any, Any]:
+    def _rayleigh_ritz(self, blocks: Sequence[Columns]) -> tuple[Any, Any, Any, Any]:
         pairs = list(combinations_with_replacement(blocks, 2))
         grams = [_inner(S.V, T.A) for S, T in pairs] + [_inner(S.V, T.weighted) for S, T in pairs]
         like = (True, 0.0, np.zeros(self.k, self.eps.dtype), *[grams[0]] * (2 * len(blocks)))
@@ -153,12 +153,12 @@ def _inner(V: Any, W: Any) -> Any:
     return V.conj().T @ W
 
 
-def _projected(W: Any, blocks: Sequence[Block]) -> Any:
+def _projected(W: Any, blocks: Sequence[Columns]) -> Any:
     """Less its parts along blocks that are orthonormal in B's inner product."""
     return reduce(operator.sub, (block.V @ _inner(block.weighted, W) for block in blocks), W)
 
 
-def _new_part(W: Any, blocks: Sequence[Block]) -> Any:
+def _new_part(W: Any, blocks: Sequence[Columns]) -> Any:
     """A column that a second projection still shortens is only rounding, and becomes zero."""
     if not blocks:
         return W
@@ -167,10 +167,10 @@ def _new_part(W: Any, blocks: Sequence[Block]) -> Any:
     return np.where(lengths(twice) < lengths(once) / 2, 0, twice)
 
 
-def _combined(blocks: Sequence[Block], shares: Sequence[Any]) -> Block:
+def _combined(blocks: Sequence[Columns], shares: Sequence[Any]) -> Columns:
     def total(parts: Sequence[Any]) -> Any:
         if parts[0] is None:
             return None
         return reduce(operator.add, map(operator.matmul, parts, shares))
 
-    return Block(*map(total, zip(*blocks, strict=True)))
+    return Columns(*map(total, zip(*blocks, strict=True)))

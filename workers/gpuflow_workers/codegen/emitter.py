@@ -8,7 +8,7 @@ import numpy as np
 from ..contract.ir import Equation, Var
 from ..contract.plan import Kernel
 from ..contract.rules import ROW
-from ..sparse.formats.base import Kernels, Operand
+from ..sparse.formats.base import DenseOperand, Kernels
 from .context import EmitContext
 from .costs import label
 from .ctext.source import ENDED, Buffer, Grid, Routine, Source
@@ -22,7 +22,7 @@ _LIGHT_BYTES = 48
 """Of a row's results. So few leave a thread with registers to spare."""
 
 
-Factors = list[tuple[Kernels, Operand]]
+Factors = list[tuple[Kernels, DenseOperand]]
 
 
 class Sweep(NamedTuple):

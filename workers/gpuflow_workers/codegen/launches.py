@@ -11,7 +11,7 @@ from ..contract.ir import Equation, Var
 from ..contract.ops.products import RowProduct
 from ..contract.plan import Kernel, Transfer
 from ..contract.sizes import Late, Sizes, late, rows_in
-from ..sparse.formats.base import Operand
+from ..sparse.formats.base import DenseOperand
 from .context import EmitContext
 from .ctext.source import Buffer, LibraryCall, Routine
 from .ctext.stand_ins import LateArray
@@ -81,11 +81,11 @@ def _product(
     """It adds the formats' own kernels to `stages`."""
     (values, x, halo), parts, result = op.operands(equation), context.parts(op.via), equation.result
 
-    def operand(var: Var | None) -> Operand:
+    def operand(var: Var | None) -> DenseOperand:
         buffer, rows = (context.buffer(var), rows_in(var.split)) if var and var.split else _UNREAD
-        return Operand(buffer, result.dtype, rows, result.width, op.semiring)
+        return DenseOperand(buffer, result.dtype, rows, result.width, op.semiring)
 
-    def factor(part: str, operand: Operand, *reads: Var | None) -> Any:
+    def factor(part: str, operand: DenseOperand, *reads: Var | None) -> Any:
         own, operand = parts[part].stages(operand, context.scratch)
         stages[not beside or not set(reads).isdisjoint(beside.writes)].extend(own)
         return parts[part], operand

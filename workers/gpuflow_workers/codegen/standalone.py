@@ -9,7 +9,7 @@ from .scatter import ScatterKernels
 from .user_kernels import emit_launch
 
 
-class Launcher:
+class StandaloneLauncher:
     def __init__(self, context: EmitContext) -> None:
         self._context = context
 

@@ -9,7 +9,7 @@ from ..language.analysis import with_types
 from ..language.arguments import Strided
 from ..language.emit import define
 from ..language.operations import Launch, Walk
-from ..language.proofs import Given, prove
+from ..language.proofs import ArgumentFacts, prove
 from ..language.types import MatrixOf
 from ..language.walks import MatrixRow
 from .context import EmitContext
@@ -28,7 +28,9 @@ def emit_launch(equation: Equation, context: EmitContext) -> Routine:
         if walk and walk.via:
             rows, columns, *_ = walk.via.rows.partition.resized(sizes)
             shapes[walk.matrix] = (walk.matrix + 1,), (rows.total, columns.total)
-        return prove(typed, Given(sizes.extent(first.shape[0]), shapes=tuple(shapes))).checks
+        return prove(
+            typed, ArgumentFacts(sizes.extent(first.shape[0]), shapes=tuple(shapes))
+        ).checks
 
     checks = context.decide(Late(needed_checks))
     with_halos = tuple(at + 1 for at in walk.by_columns) if walk else ()

@@ -18,10 +18,10 @@ Index = dict[int, str]
 class Placer(Protocol):
     ranks: int
 
-    def wish(self, var: Var, axis: int) -> Split | None:
+    def inferred_split(self, var: Var, axis: int) -> Split | None:
         """The split that suits an axis, or None if it is better whole."""
 
-    def wished_layout(self, var: Var) -> Layout: ...
+    def inferred_layout(self, var: Var) -> Layout: ...
 
     def rows_for(self, equation: Equation, barred: Collection[int] = ()) -> Rows | None:
         """The best label to split, and its split."""

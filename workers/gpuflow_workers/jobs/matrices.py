@@ -17,10 +17,10 @@ from ..primitives.communicator import Communicator
 from ..runtime.store import Rank, Store, entries_to_work_on
 from ..runtime.worker import Runtime
 from ..sparse import inverses, patterns
-from ..sparse.block import Block, Spillable
+from ..sparse.block import Spillable, StoredBlock
 from ..sparse.formats import intake
 from ..sparse.formats.base import DeviceCSR
-from ..sparse.patterns import Rows
+from ..sparse.patterns import LocalRows
 
 _WORKING_BYTES = 40
 """For each entry, the indices that are alive at once while a pattern is sorted."""
@@ -34,7 +34,7 @@ class StoredRowsInfo(NamedTuple):
 
 
 def store(rank: Rank[Store], key: str, split: Split, rows: csr_array) -> StoredRowsInfo:
-    rank.store.keep_block(key, Block.of(rows, split))
+    rank.store.keep_block(key, StoredBlock.of(rows, split))
     return StoredRowsInfo(rows.dtype, int(rows.nnz))
 
 
@@ -55,7 +55,7 @@ def generate(
     rows = make(own.start, own.stop)
     dtype = np.result_type(*rank.gang.all_gather(rows.dtype))
     rows = rows.astype(dtype, copy=False)
-    rank.store.keep_block(key, Block.of(rows, split, partial(_cast_rows, make, own, dtype)))
+    rank.store.keep_block(key, StoredBlock.of(rows, split, partial(_cast_rows, make, own, dtype)))
     return StoredRowsInfo(dtype, int(rows.nnz), _fingerprint(rank, rows, split))
 
 
@@ -69,19 +69,21 @@ def copy_from_device(
     """For a gang of one, from CuPy's `indptr`, `indices` and `data`. `check_rows` must follow."""
     nbytes = sum(array.nbytes for array in arrays)
     copies = rank.store.allocate("taking the matrix", nbytes, lambda: [a.copy() for a in arrays])
-    return _keep(rank, key, split, columns, Rows(*copies))
+    return _keep(rank, key, split, columns, LocalRows(*copies))
 
 
 def check_rows(rank: Rank[Runtime], of: str) -> str:
     """The verdict of `intake.inspect`, for a gang of one."""
     runtime, block = rank.store, rank.store.block(of)
-    indptr, indices, data = (runtime.on_device(block[name]) for name in Rows._fields)
+    indptr, indices, data = (runtime.on_device(block[name]) for name in LocalRows._fields)
     return intake.inspect(DeviceCSR(indptr, indices, data, block.columns), runtime.device)
 
 
-def _keep(rank: Rank[Store], key: str, split: Split, columns: int, rows: Rows) -> StoredRowsInfo:
+def _keep(
+    rank: Rank[Store], key: str, split: Split, columns: int, rows: LocalRows
+) -> StoredRowsInfo:
     arrays = {n: a if isinstance(a, Spillable) else Spillable(a) for n, a in rows._asdict().items()}
-    rank.store.keep_block(key, block := Block(split, columns, arrays))
+    rank.store.keep_block(key, block := StoredBlock(split, columns, arrays))
     return StoredRowsInfo(arrays["data"].nearest.dtype, block.entries)
 
 
@@ -98,11 +100,11 @@ def _working(
     return work(comm)
 
 
-def _transposed(rank: Rank[Store], of: str, split: Split, entries: Split | None) -> Rows:
+def _transposed(rank: Rank[Store], of: str, split: Split, entries: Split | None) -> LocalRows:
     """With the stored values, or with the numbers of these `entries` in their place."""
     block = rank.store.block(of)
 
-    def work(comm: Communicator) -> Rows:
+    def work(comm: Communicator) -> LocalRows:
         data = comm.positions(entries) if entries else rank.array(block["data"], comm)
         own = rank.pattern(block, comm)._replace(data=data)
         return patterns.transposed(comm, own, block.split, split)
@@ -138,7 +140,7 @@ def unite(
 ) -> StoredRowsInfo:
     """The pattern of some coordinates, with values that are all true."""
 
-    def work(comm: Communicator) -> Rows:
+    def work(comm: Communicator) -> LocalRows:
         rows, columns = (
             comm.xp.concatenate(
                 [rank.array(x, comm).astype(index_dtype(n), copy=False) for x in side]
@@ -169,7 +171,7 @@ def restore_values(
     """A stored matrix with this pattern and these values. It names an entry that is not finite."""
     block = rank.store.block(of)
 
-    def work(comm: Communicator) -> Rows:
+    def work(comm: Communicator) -> LocalRows:
         rows = rank.pattern(block, comm)._replace(data=rank.array(values, comm))
         if not comm.xp.isfinite(rows.data).all():
             host = csr_array(
@@ -178,7 +180,7 @@ def restore_values(
             require_finite(host, split.bounds[comm.rank])
         if drops_zeros and not rows.data.all():
             return patterns.without_zeros(comm, rows)
-        return Rows(block["indptr"], block["indices"], rows.data)
+        return LocalRows(block["indptr"], block["indices"], rows.data)
 
     rows = _working(rank, entries_to_work_on(block), block.entries // 2, work)
     return _keep(rank, key, split, block.columns, rows)

@@ -12,7 +12,7 @@ from ..contract.pieces import flatten, unflatten
 from ..contract.splits import Split
 from ..primitives.orders import own_ids
 from ..runtime.store import Rank, Store
-from ..sparse.patterns import Rows, permuted
+from ..sparse.patterns import LocalRows, permuted
 from .matrices import StoredRowsInfo, store
 
 
@@ -46,6 +46,6 @@ def move_rows(
     old, ids = csr_array((0, columns), dtype=dtype), np.empty(0, np.int64)
     if was is not None:
         old, ids = rank.store.rows(of), rank.store.block(of).split.positions(was)
-    own = Rows(old.indptr, old.indices.astype(index_dtype(columns), copy=False), old.data)
+    own = LocalRows(old.indptr, old.indices.astype(index_dtype(columns), copy=False), old.data)
     indptr, indices, data = permuted(rank.communicator(), own, ids, split)
     return store(rank, key, split, assembled(data, indices, indptr, columns))

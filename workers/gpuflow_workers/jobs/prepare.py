@@ -12,7 +12,7 @@ from ..runtime.worker import Runtime
 from ..sparse import partition
 
 
-class Wanted(NamedTuple):
+class WantedSplits(NamedTuple):
     rows: Split | None
     columns: Split | None
     binding: bool
@@ -23,7 +23,7 @@ class Wanted(NamedTuple):
     """These name a new order of the rows, and the order of the entries that follows from any."""
 
 
-def prepare(rank: Rank[Runtime], keys: PatternKeys, wanted: Wanted) -> tuple[Partition, int]:
+def prepare(rank: Rank[Runtime], keys: PatternKeys, wanted: WantedSplits) -> tuple[Partition, int]:
     """With the rows of the rank's halo."""
     runtime, analyser = rank.store, Analyser(rank)
     block, (rows, columns, *_) = runtime.block(keys.block), wanted
@@ -52,7 +52,7 @@ def _keep(
     analyser: Analyser,
     comm: Communicator,
     keys: PatternKeys,
-    wanted: Wanted,
+    wanted: WantedSplits,
     placed: partition.Placement,
 ) -> tuple[Partition, int]:
     entries = Split(tuple(rank.gang.all_gather(len(placed.own.indices))))

@@ -27,7 +27,7 @@ from ..runtime.store import Rank
 from ..runtime.worker import Runtime
 
 
-class Loaded(NamedTuple):
+class LoadedPlan(NamedTuple):
     frame: Frame
     ports: Ports | None
     nbytes: int
@@ -109,7 +109,7 @@ def _note_share(
 
 def _load_on_every_rank(
     rank: Rank[Runtime], plan: Plan, given: Sequence[Any], schedule: Schedule | None
-) -> Loaded:
+) -> LoadedPlan:
     """No rank launches anything unless all have their analyses and their memory."""
     runtime, gang, analyser = rank.store, rank.gang, Analyser(rank)
     requests = [analyser.request(via, plan, given) for via in plan.analyses]
@@ -165,7 +165,7 @@ def _load(
     given: Sequence[Any],
     analysed: Mapping[Analysis, Analysed],
     saved: Sequence[int],
-) -> Loaded:
+) -> LoadedPlan:
     """Compiles the plan's kernels, allocates its frame, and copies the inputs in."""
     runtime, gang = rank.store, rank.gang
     device, transfers = runtime.device, runtime.transfers
@@ -173,16 +173,16 @@ def _load(
     values, loose = _inputs(rank, plan, given, saved)
     runtime.metrics.bytes_in += executable.emitted.scalars.nbytes
 
-    def loaded(frame: Frame) -> Loaded:
+    def loaded(frame: Frame) -> LoadedPlan:
         ports = Ports(frame, device, transfers, gang) if plan.ports else None
-        return Loaded(frame, ports, needed, analysed)
+        return LoadedPlan(frame, ports, needed, analysed)
 
-    def persistent() -> Loaded:
+    def persistent() -> LoadedPlan:
         frame = idle or PersistentFrame(executable, device, transfers, runtime.orders)
         frame.load(values, loose)
         return loaded(frame)
 
-    def passing() -> Loaded:
+    def passing() -> LoadedPlan:
         return loaded(Frame.around(executable, device, transfers, runtime.orders, values, loose))
 
     idle, for_calls = runtime.frames.take(executable), _call_bytes(executable.plan, device)

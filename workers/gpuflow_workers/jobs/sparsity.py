@@ -19,14 +19,14 @@ _NO_IDS = np.zeros(0, np.int64)
 _Ids = tuple[np.ndarray, np.ndarray]
 
 
-class Grid(NamedTuple):
+class CellGrid(NamedTuple):
     """Cells have one height and width, so the last may reach past the matrix."""
 
     shape: tuple[int, ...]
     cell: tuple[int, ...]
 
     @classmethod
-    def over(cls, shape: Sequence[int], most: Sequence[int]) -> "Grid":
+    def over(cls, shape: Sequence[int], most: Sequence[int]) -> "CellGrid":
         cell = tuple(max(1, -(-n // cells)) for n, cells in zip(shape, most, strict=True))
         return cls(tuple(-(-n // side) for n, side in zip(shape, cell, strict=True)), cell)
 
@@ -55,7 +55,7 @@ class TermKeys(NamedTuple):
 
 def summarise(
     rank: Rank[Store],
-    grid: Grid,
+    grid: CellGrid,
     splits: tuple[Split, Split],
     terms: Sequence[TermKeys],
     has_diagonal: bool,
@@ -75,7 +75,7 @@ def summarise(
 
 def _count_entries(
     rank: Rank[Store],
-    grid: Grid,
+    grid: CellGrid,
     splits: tuple[Split, Split],
     terms: Sequence[TermKeys],
     has_diagonal: bool,

@@ -19,14 +19,14 @@ from .types import DTYPES, ArrayOf, Scalar, scalar_type
 _MOST_DIMENSIONS = 3
 
 
-class Form(NamedTuple):
+class ArgumentForm(NamedTuple):
     type: Scalar | ArrayOf
     dense_axis: int | None = None
     """The axis along which an array's elements are neighbours."""
 
 
 class Argument(NamedTuple):
-    form: Form
+    form: ArgumentForm
     words: list[int]
     """An array's address, shape and strides; a number's bits."""
 
@@ -85,7 +85,9 @@ def as_argument(name: str, value: Any) -> Argument:
         raise InputError(f"{name} has masked entries; fill them first")
     strides = [stride // dtype.itemsize for stride in value.strides]
     dense = max((axis for axis, stride in enumerate(strides) if stride == 1), default=None)
-    return Argument(Form(ArrayOf(dtype, value.ndim), dense), [address, *value.shape, *strides])
+    return Argument(
+        ArgumentForm(ArrayOf(dtype, value.ndim), dense), [address, *value.shape, *strides]
+    )
 
 
 def _number(name: str, value: Any) -> Argument:
@@ -98,7 +100,7 @@ def _number(name: str, value: Any) -> Argument:
         raise InputError(f"{name} is {value}, which does not fit 64 signed bits")
     words = np.zeros(_word_count(type_.dtype), np.int64)
     words.view(type_.dtype)[0] = value
-    return Argument(Form(type_), words.tolist())
+    return Argument(ArgumentForm(type_), words.tolist())
 
 
 def _word_count(dtype: np.dtype) -> int:
@@ -118,7 +120,7 @@ class Words:
     def pointer(self, dtype: Any) -> str:
         return self._source.pointer(np.dtype(dtype), next(self._places))
 
-    def strided(self, form: Form) -> Strided:
+    def strided(self, form: ArgumentForm) -> Strided:
         assert isinstance(form.type, ArrayOf)
         data, axes = self.pointer(form.type.dtype), range(form.type.ndim)
         shape, strides = ([self.integer() for _ in axes] for _ in range(2))
@@ -126,7 +128,7 @@ class Words:
             strides[form.dense_axis] = "1"
         return Strided(form.type.dtype, data, shape, strides)
 
-    def value(self, form: Form) -> str:
+    def value(self, form: ArgumentForm) -> str:
         if isinstance(form.type, ArrayOf):
             return self.strided(form).value(self._source)
         type_ = c_type(form.type.dtype)

@@ -27,7 +27,7 @@ def room_of(type_: Scalar) -> str:
     return "the 64 bits of a kernel's int" if type_.weak else str(type_)
 
 
-class Builder:
+class TypedBuilder:
     def __init__(self, line: Line) -> None:
         self.line = line
         self.block: Block = []

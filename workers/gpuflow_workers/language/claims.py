@@ -34,14 +34,14 @@ def claim(source: Source, word: str, row: str, writes: bool) -> str:
     return f"{source.helper('claim', _CLAIM)}(&{word}, {row}, {int(writes)})"
 
 
-class Words(NamedTuple):
+class ClaimedWords(NamedTuple):
     """Where an array's words lie among all of them."""
 
     start: int
     strides: list[int]
 
 
-def lay_out(arrays: Mapping[str, np.ndarray]) -> tuple[int, dict[str, Words]]:
+def lay_out(arrays: Mapping[str, np.ndarray]) -> tuple[int, dict[str, ClaimedWords]]:
     """Returns the number of words, and each array's. Arrays that overlap share theirs."""
     total, found = 0, {}
     for names, low, high in _overlapping(arrays):
@@ -57,7 +57,9 @@ def lay_out(arrays: Mapping[str, np.ndarray]) -> tuple[int, dict[str, Words]]:
         if cell < widest:
             raise InputError(f"the elements of {' and '.join(names)} partly overlap; pass a copy")
         for name in names:
-            found[name] = Words(total + starts[name] // cell, [s // cell for s in strides[name]])
+            found[name] = ClaimedWords(
+                total + starts[name] // cell, [s // cell for s in strides[name]]
+            )
         total += -((low - high) // cell)
     return total, found
 

@@ -37,7 +37,7 @@ _NEVER_RAISE = {
 _MAY_OVERFLOW = {"cosh", "exp", "exp2", "expm1", "gamma", "lgamma", "pow", "sinh"}
 
 
-class Entry(NamedTuple):
+class LibraryEntry(NamedTuple):
     original: object
     counts: range
     """How many arguments it takes."""
@@ -170,14 +170,14 @@ def _ufunc(name: str, builder: Paths, *values: Value) -> Value:
     return call_ufunc(builder, name, values)
 
 
-def _entries() -> dict[str, Entry]:
+def _entries() -> dict[str, LibraryEntry]:
     entries = {}
 
     def add(
         module: ModuleType, name: str, build: Callable[..., Number], least: int, most: int
     ) -> None:
         key = f"{module.__name__}.{name}".removeprefix("builtins.")
-        entries[key] = Entry(getattr(module, name), range(least, most + 1), build)
+        entries[key] = LibraryEntry(getattr(module, name), range(least, most + 1), build)
 
     def add_typed(
         module: ModuleType, name: str, build: Callable[..., Number], least: int = 1, most: int = 0

@@ -50,8 +50,8 @@ class Launch(RowWise, StandaloneOp):
 
     def place(self, placer: Placer, equation: Equation) -> Sequence[Var]:
         """Every rank runs all of a short launch, which needs no exchange."""
-        wished, given = self.splits(placer, equation)
-        layout = Layout(0, wished or given)
+        inferred, given = self.splits(placer, equation)
+        layout = Layout(0, inferred or given)
         args = [
             placer.coerce(var, layout) if own and var.split else placer.replicated(var)
             for var, own in zip(equation.args, chain(self.by_rows, repeat(False)), strict=False)
@@ -180,8 +180,8 @@ class Consume(Call, RowWise):
         return [fields[name].astype(var.dtype) for name, var in pairs]
 
     def place(self, placer: Placer, equation: Equation) -> Sequence[Var]:
-        wished, given = self.splits(placer, equation)
-        return self.place_in(placer, equation, given or wished)
+        inferred, given = self.splits(placer, equation)
+        return self.place_in(placer, equation, given or inferred)
 
 
 def as_seen(value: Any, type_: Scalar | ArrayOf | MatrixOf) -> Any:

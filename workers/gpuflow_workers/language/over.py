@@ -16,12 +16,12 @@ from ..support.arrays import is_cupy
 from ..support.settings import whole_number
 from . import claims
 from .analysis import analyse, with_types
-from .arguments import Form, Words, argument_names, as_argument, is_array
+from .arguments import ArgumentForm, Words, argument_names, as_argument, is_array
 from .bounds import LENGTH
 from .emit import claims_type, define
 from .ir import Function
-from .proofs import Given, Proof, prove
-from .races import Layout, Races, find_races
+from .proofs import ArgumentFacts, Proof, prove
+from .races import ByteLayout, Races, find_races
 from .typed import Load, Path, Store, TypedFunction
 from .types import ROW
 
@@ -80,7 +80,7 @@ class Over:
         claimed = {self.uses[k].name: self.uses[k].memory for k in self._races.claimed}
         self.claim_words, self._claims = claims.lay_out(claimed)
 
-    def _given(self) -> Given:
+    def _given(self) -> ArgumentFacts:
         integers: list[tuple[int, int]] = []
         shapes: list[tuple[Path, tuple[int, ...]]] = []
         for position, (arg, (form, words)) in enumerate(
@@ -90,12 +90,12 @@ class Over:
                 shapes.append(((position,), arg.shape))
             elif form.type.dtype.kind in "iu":
                 integers.append((position, int(np.array(words).view(form.type.dtype)[0])))
-        return Given(self.size, tuple(integers), tuple(shapes))
+        return ArgumentFacts(self.size, tuple(integers), tuple(shapes))
 
     def _find_races(self, proof: Proof) -> Races:
         uses = self.uses
         layouts = {
-            position: Layout(use.memory.itemsize, use.memory.shape, use.memory.strides)
+            position: ByteLayout(use.memory.itemsize, use.memory.shape, use.memory.strides)
             for position, use in uses.items()
         }
         aliases = {
@@ -142,12 +142,12 @@ class Over:
 
 @lru_cache(4096)
 def _over_range(
-    typed: TypedFunction, forms: tuple[Form, ...], checks: frozenset[int], races: Races
+    typed: TypedFunction, forms: tuple[ArgumentForm, ...], checks: frozenset[int], races: Races
 ) -> Routine:
     source = Source()
     words = Words(source)
     fault, size = words.pointer(np.int64), words.integer()
-    forms += tuple(Form(claims_type(typed.types[position])) for position in races.claimed)
+    forms += tuple(ArgumentForm(claims_type(typed.types[position])) for position in races.claimed)
     arguments = ", ".join([fault, "NOT_NEGATIVE(i)", *map(words.value, forms)])
     rows = f"EACH_ROW(int64, i, {size}) {define(source, typed, checks, races)}({arguments});"
     unless_failed = f"if (!*{fault}) " if checks or races.claimed else ""

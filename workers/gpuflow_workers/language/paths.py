@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from . import bounds
-from .builder import Builder, constant
+from .builder import TypedBuilder, constant
 from .typed import NOTHING, Block, Branch, Choose, Mixed, Move, Number, Refused, Unchecked, Value
 from .types import BOOL, DTYPES, INT, NONE, UNSIGNED, WEAK, Scalar
 
@@ -40,7 +40,7 @@ def _tag(item: Value | Mixed) -> Value:
     return item.tag if isinstance(item, Mixed) else constant(tag_of(item), _TAG)
 
 
-class Paths(Builder):
+class Paths(TypedBuilder):
     def settled(self, item: Number) -> Value | Mixed:
         """Makes the checks that an int has put off."""
         if not isinstance(item, Unchecked):

@@ -25,7 +25,7 @@ _OPPOSITES = {"less": "greater_equal", "less_equal": "greater"}
 _OPPOSITES |= {second: first for first, second in _OPPOSITES.items()}
 
 
-class Given(NamedTuple):
+class ArgumentFacts(NamedTuple):
     """What is known of the arguments."""
 
     rows: int | None = None
@@ -60,7 +60,7 @@ class Proof:
 
 
 @lru_cache(maxsize=4096)
-def prove(typed: t.TypedFunction, given: Given) -> Proof:
+def prove(typed: t.TypedFunction, given: ArgumentFacts) -> Proof:
     return _Prover(typed, given).proof()
 
 
@@ -86,7 +86,7 @@ class _Prover:
     """Its methods take the state before some steps, which they may change, and return the state
     after them. That is None if their end cannot be reached."""
 
-    def __init__(self, typed: t.TypedFunction, given: Given) -> None:
+    def __init__(self, typed: t.TypedFunction, given: ArgumentFacts) -> None:
         self._typed, self._given = typed, given
         self._shapes = dict(given.shapes)
         self._numbers = count()

@@ -17,7 +17,7 @@ from .linear import Linear, Ranges, Unknown, range_of, span
 from .proofs import Access, Proof
 
 
-class Layout(NamedTuple):
+class ByteLayout(NamedTuple):
     """Of an array, in bytes."""
 
     itemsize: int
@@ -45,7 +45,7 @@ class Races(NamedTuple):
 def find_races(
     typed: t.TypedFunction,
     proof: Proof,
-    layouts: Mapping[int, Layout],
+    layouts: Mapping[int, ByteLayout],
     aliases: Mapping[tuple[int, int], int],
 ) -> Races:
     """`aliases` has the pairs of arrays that share memory, and how far the second starts after."""
@@ -101,7 +101,9 @@ def _store_one_value(typed: t.TypedFunction, steps: Sequence[t.Load | t.Store]) 
 
 
 @lru_cache(maxsize=4096)
-def _may_race(proof: Proof, a: int, b: int, of_a: Layout, of_b: Layout, distance: int) -> bool:
+def _may_race(
+    proof: Proof, a: int, b: int, of_a: ByteLayout, of_b: ByteLayout, distance: int
+) -> bool:
     mine, theirs = _accesses(proof, a), _accesses(proof, b)
     pairs = combinations_with_replacement(mine, 2) if a == b else product(mine, theirs)
     for first, second in pairs:
@@ -118,7 +120,7 @@ def _may_race(proof: Proof, a: int, b: int, of_a: Layout, of_b: Layout, distance
     return False
 
 
-def _address(access: Access, layout: Layout, start: int) -> Linear:
+def _address(access: Access, layout: ByteLayout, start: int) -> Linear:
     terms = zip(access.positions, layout.strides, strict=True)
     return sum((position * stride for position, stride in terms), Linear(start))
 

@@ -7,7 +7,7 @@ survivor moves as it is loaded, with no pass of its own.
 
 A slot has its unit's place in the input, its steps so far, its draws and its scratch. A unit's
 own fields stay where they are, so results are in input order. Each kernel takes the same words:
-the `Board`, the `Settings`, the two buffers' arrays, and then the fields and shared arguments.
+the `RoundArrays`, the `Settings`, the two buffers' arrays, then the fields and shared arguments.
 """
 
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ import numpy as np
 from ..codegen.ctext import scalars
 from ..codegen.ctext.source import Grid, Routine, Source, c_type
 from .analysis import Summary
-from .arguments import Form, Strided, Words
+from .arguments import ArgumentForm, Strided, Words
 from .emit import define, record_type
 from .typed import TypedFunction
 from .types import ArrayOf
@@ -53,7 +53,7 @@ class Tally(IntEnum):
     FAULT = 11
 
 
-class Board(NamedTuple):
+class RoundArrays(NamedTuple):
     """Arrays."""
 
     tally: str
@@ -79,8 +79,8 @@ class Settings(NamedTuple):
 @dataclass(frozen=True)
 class Signature:
     recipe: Recipe
-    fields: tuple[tuple[str, Form], ...]
-    shared: tuple[Form, ...]
+    fields: tuple[tuple[str, ArgumentForm], ...]
+    shared: tuple[ArgumentForm, ...]
     typed: TypedFunction
     checks: frozenset[int]
     """The sites of those that the step must make."""
@@ -112,7 +112,7 @@ class _Kernel:
         self._signature = signature
         self._source = source = Source()
         self._words = words = Words(source)
-        self._board = Board(*map(words.pointer, (_WORD, np.int32, np.int32, _WORD, _WORD)))
+        self._board = RoundArrays(*map(words.pointer, (_WORD, np.int32, np.int32, _WORD, _WORD)))
         self._settings = Settings(*(words.integer() for _ in Settings._fields))
         self._slot = signature.slot
         self._front, self._back = ([words.pointer(part.dtype) for part in self._slot] for _ in "ab")

@@ -114,24 +114,24 @@ class CSRCache:
 
         They are in the order of the canonical CSR arrays: by row, and then by column.
         """
-        side, twin = self._side(False), CSRCache(format=self._format, device=self._device)
+        side, sibling = self._side(False), CSRCache(format=self._format, device=self._device)
         if (rows := self._rows) is not None:
             host = values.get() if is_cupy(values) else np.asarray(values)
             if host.shape != (rows.nnz,):
                 raise InputError(
                     f"the matrix has {rows.nnz:,} entries, but values has {host.shape}"
                 )
-            twin._rows = canonical(csr_array((host, rows.indices, rows.indptr), side.shape))
+            sibling._rows = canonical(csr_array((host, rows.indices, rows.indptr), side.shape))
             if self._format == "cusparse" and host.dtype != self._dtype:  # it serves only some
-                return CSRCache(twin._rows, format=self._format, device=self._device)
-        twin._dtype = (values if rows is None else host).dtype
+                return CSRCache(sibling._rows, format=self._format, device=self._device)
+        sibling._dtype = (values if rows is None else host).dtype
         with preparing(self._device):
-            if twin._rows is not None:
-                values = _shared_transfers(self._device).to_device(twin._rows.data)
-            twin._sides[False] = Multiplier(
+            if sibling._rows is not None:
+                values = _shared_transfers(self._device).to_device(sibling._rows.data)
+            sibling._sides[False] = Multiplier(
                 side.format.with_values(values), side.shape, self._device
             )
-        return twin
+        return sibling
 
     def forget(self) -> None:
         """Frees the plan, once the products in flight have ended."""

@@ -12,9 +12,15 @@ from ..contract.errors import InputError
 from ..devices.base import Device, Event, Recording
 from ..devices.local import local_device
 from ..devices.replay import Reports
-from ..language.arguments import Form, argument_names, as_argument, is_array, supported_dtype
+from ..language.arguments import (
+    ArgumentForm,
+    argument_names,
+    as_argument,
+    is_array,
+    supported_dtype,
+)
 from ..language.faults import FAULT_WORDS, raise_fault
-from ..language.proofs import Given, prove
+from ..language.proofs import ArgumentFacts, prove
 from ..language.rounds import Signature, Tally, round_kernels
 from ..language.typed import Path
 from ..language.types import ArrayOf
@@ -35,7 +41,7 @@ _COUNTERS_BYTES = 32
 _LEAST_WORK, _WORK_A_BYTE, _MOST_WORK = 1024, 4, 1 << 15
 
 
-class Stats(NamedTuple):
+class QueueStats(NamedTuple):
     """What one `consume` took."""
 
     rounds: int = 0
@@ -95,7 +101,7 @@ class OrderedQueue:
         self._device = local_device(device)
         self._transfers = Transfers(self._device)
         self._graphs: LRUCache[Recording] = LRUCache(_KEPT_GRAPHS)
-        self.stats = Stats()
+        self.stats = QueueStats()
         """Of the latest `consume`."""
 
     def consume(
@@ -164,11 +170,11 @@ def _slot_bytes(recipe: Recipe) -> int:
     return _COUNTERS_BYTES + sum(vector.nbytes for vector in recipe.scratch)
 
 
-def _shapes(recipe: Recipe, fields: Mapping[str, Any], shared: Sequence[Any]) -> Given:
+def _shapes(recipe: Recipe, fields: Mapping[str, Any], shared: Sequence[Any]) -> ArgumentFacts:
     shapes: dict[Path, tuple[int, ...]] = {(0, name): x.shape[1:] for name, x in fields.items()}
     shapes |= {(0, vector.name): (vector.length,) for vector in recipe.scratch}
     shapes |= {(position,): x.shape for position, x in enumerate(shared, 1) if is_array(x)}
-    return Given(shapes=tuple(shapes.items()))
+    return ArgumentFacts(shapes=tuple(shapes.items()))
 
 
 class _Rounds:
@@ -189,7 +195,7 @@ class _Rounds:
         capacity = capacity_for(recipe, self._units, device)
         arguments = [as_argument(name, array) for name, array in fields.items()]
         arguments += map(as_argument, argument_names(recipe.step, len(shared)), shared)
-        forms: list[Form] = [form for form, _ in arguments]
+        forms: list[ArgumentForm] = [form for form, _ in arguments]
         arrays = {name: ArrayOf(array.dtype, array.ndim) for name, array in fields.items()}
         typed = recipe.typed(arrays, tuple(form.type for form in forms[len(fields) :]))
         self._signature = signature = Signature(
@@ -241,10 +247,10 @@ class _Rounds:
             arguments = routine.resolved(self._words[number % 2])
             self._device.launch(routine, [0, 0, *arguments], self._device.stream)
 
-    def run(self, graphs: LRUCache[Recording]) -> Stats:
+    def run(self, graphs: LRUCache[Recording]) -> QueueStats:
         device = self._device
         if not self._units:
-            return Stats()
+            return QueueStats()
 
         def one_run() -> None:
             for number in range(_ROUNDS_IN_A_RUN):
@@ -260,7 +266,7 @@ class _Rounds:
         finally:
             device.stream.synchronize()
         rounds, runs, moves, offered = tally[Tally.ROUNDS : Tally.OFFERED + 1].tolist()
-        return Stats(rounds, runs, moves, runs / offered)
+        return QueueStats(rounds, runs, moves, runs / offered)
 
     def _has_ended(self, tally: np.ndarray) -> bool:
         raise_fault(tally[Tally.FAULT :], [self._signature.typed])

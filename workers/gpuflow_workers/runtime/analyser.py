@@ -33,7 +33,7 @@ from ..primitives.orders import own_ids, positions_of, redistributed
 from ..sparse import halo, partition
 from ..sparse.formats.base import DeviceCSR
 from ..sparse.formats.plain import PlainRows, has_long_rows
-from ..sparse.patterns import Rows
+from ..sparse.patterns import LocalRows
 from .evictable import Analysed
 from .store import Rank, entries_to_work_on
 from .worker import Runtime
@@ -137,7 +137,7 @@ class Analyser:
         return self.with_halo(comm, own, placed.columns)
 
     def with_halo(
-        self, comm: Communicator, own: Rows, columns: Split, must_pack: bool = False
+        self, comm: Communicator, own: LocalRows, columns: Split, must_pack: bool = False
     ) -> Analysed:
         planned = plan_exchange(comm, own.indices, columns, must_pack)
         indptr, places = self._sent("placing the matrix", comm, own.indptr, planned.places)
@@ -196,17 +196,17 @@ class Analyser:
         """Other values on the same pattern share their analysis and their indices."""
         runtime, evictable, placed = self._runtime, self._runtime.evictable, placed.resized(sizes)
         kin = (item for of, item in evictable.items() if _is_kin(of, key))
-        if twin := next(kin, None):
-            evictable.use(twin)
-        rows = twin
-        if any(self._gang.all_gather(twin is None)):
+        if sibling := next(kin, None):
+            evictable.use(sibling)
+        rows = sibling
+        if any(self._gang.all_gather(sibling is None)):
             rows = self.needed(self.placed_rows(keys, placed))
         data = self._values(*values, placed.entries) if values else LateArray(key[3])
         if kept := evictable.get(key):
             return kept
         assert rows
-        if twin:
-            caches = {name: self._refilled(cache, data) for name, cache in twin.caches.items()}
+        if sibling:
+            caches = {name: self._refilled(cache, data) for name, cache in sibling.caches.items()}
         else:
             caches = self._built(rows, data, placed, key[2])
         runtime.metrics.matrix_builds += 1
@@ -267,7 +267,7 @@ class Analyser:
         comm, targets = self._ids(key, var, source, result)
         own, items = comm.send_to_owners(targets, [comm.positions(source)], result)
         order, indptr = comm.grouped(own, result.sizes[comm.rank])
-        return self.with_halo(comm, Rows(indptr, items[order]), source, must_pack=True)
+        return self.with_halo(comm, LocalRows(indptr, items[order]), source, must_pack=True)
 
     def _reordering(self, split: Split, into: bool) -> Analysed:
         count, orders = split.sizes[self._gang.rank], self._runtime.orders

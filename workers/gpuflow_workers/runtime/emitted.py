@@ -10,7 +10,7 @@ from ..codegen.costs import halo_bytes, label, most_rows, traffic
 from ..codegen.ctext.source import Buffer, Routine, Source
 from ..codegen.ctext.stand_ins import LateArray
 from ..codegen.launches import Launches, launches
-from ..codegen.standalone import Launcher
+from ..codegen.standalone import StandaloneLauncher
 from ..contract.analyses import Analysis
 from ..contract.ir import Var
 from ..contract.plan import (
@@ -108,7 +108,7 @@ class Emitted:
         if isinstance(step, Kernel):
             return launches(step, beside, self)
         if isinstance(step, Standalone):
-            return Launches([], step.op.routines(Launcher(self), step.equation))
+            return Launches([], step.op.routines(StandaloneLauncher(self), step.equation))
         merger, stages = KernelMerger(), []
         for member in step.members:
             *earlier, last = self._emit(member, None).late

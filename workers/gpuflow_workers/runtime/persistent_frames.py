@@ -60,9 +60,9 @@ class PersistentFrame(Frame):
             at: (start, _part(self._inward, start, var))
             for (at, var), start in zip(arrays.items(), starts, strict=True)
         }
-        homes = {at: _part(self._block, self._inlets[at][0], var) for at, var in arrays.items()}
+        inputs = {at: _part(self._block, self._inlets[at][0], var) for at, var in arrays.items()}
         cells = self._block[: executable.count * CELL]
-        super().__init__(executable, device, transfers, orders, cells, homes)
+        super().__init__(executable, device, transfers, orders, cells, inputs)
         self._unloaded = self.objects, self.addresses
 
         results = {var.id: var for var in plan.outputs if var.shape}

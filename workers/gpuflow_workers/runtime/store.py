@@ -11,8 +11,8 @@ from scipy.sparse import csr_array
 from ..contract.errors import Error
 from ..contract.metrics import Metrics
 from ..primitives.communicator import Communicator
-from ..sparse.block import Block, Spillable
-from ..sparse.patterns import Rows, row_ids
+from ..sparse.block import Spillable, StoredBlock
+from ..sparse.patterns import LocalRows, row_ids
 from ..transports.base import Transport
 from ..transports.gang import Gang
 
@@ -33,17 +33,17 @@ class Store:
         self.metrics = Metrics()
         self.arrays: Kept[Any] = Kept()
         """The rank's part of each array, flat. That of a matrix's values is `Spillable`."""
-        self.blocks: Kept[Block] = Kept()
+        self.blocks: Kept[StoredBlock] = Kept()
         self.orders: Kept[np.ndarray] = Kept()
         self._kinds: list[Kept[Any]] = [self.arrays, self.blocks, self.orders]
 
     def keep(self, key: str, vector: Any) -> None:
         self.arrays[key] = vector
 
-    def keep_block(self, key: str, block: Block) -> None:
+    def keep_block(self, key: str, block: StoredBlock) -> None:
         self.blocks[key] = block
 
-    def block(self, key: str) -> Block:
+    def block(self, key: str) -> StoredBlock:
         return self.blocks[key]
 
     def held_as(self, key: str, rank: int) -> Any:
@@ -92,7 +92,7 @@ class Store:
         return {key for kind in self._kinds for key in list(kind)}
 
 
-def entries_to_work_on(block: Block) -> float:
+def entries_to_work_on(block: StoredBlock) -> float:
     """For an `Arranger`. Work on what only the device has is done there, however small."""
     return block.entries if block.is_on_host else inf
 
@@ -120,8 +120,8 @@ class Rank(NamedTuple, Generic[S]):
             return self.store.on_device(held)
         return comm.fetched(held.device) if held.host is None else held.host
 
-    def pattern(self, block: Block, comm: Communicator) -> Rows:
-        return Rows(self.array(block["indptr"], comm), self.array(block["indices"], comm))
+    def pattern(self, block: StoredBlock, comm: Communicator) -> LocalRows:
+        return LocalRows(self.array(block["indptr"], comm), self.array(block["indices"], comm))
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from ..devices import open_device
 from ..devices.base import Device
 from ..parts.streams import pool_led_by
 from ..parts.transfers import Transfers
-from ..sparse.block import Block, Spillable
+from ..sparse.block import Spillable, StoredBlock
 from ..support.lru import LRUCache
 from ..transports.base import Transport
 from ..transports.gang import Gang
@@ -92,13 +92,13 @@ class Runtime(Store):
             )
         self.arrays[key] = vector
 
-    def keep_block(self, key: str, block: Block) -> None:
+    def keep_block(self, key: str, block: StoredBlock) -> None:
         super().keep_block(key, block)
         for array in block.arrays.values():
             if array.device is not None:
                 self.evictable.track(array)
 
-    def block(self, key: str) -> Block:
+    def block(self, key: str) -> StoredBlock:
         if (block := self.blocks[key]).was_dropped:
             self.to_drop.add(key)
         return block

@@ -29,7 +29,7 @@ class Spillable:
         return self.host if self.device is None else self.device
 
 
-class Block:
+class StoredBlock:
     """Canonical CSR that nothing changes. `split` is contiguous, and the same on all ranks."""
 
     def __init__(
@@ -47,7 +47,7 @@ class Block:
         self._remake, self._fingerprint = remake, 0
 
     @classmethod
-    def of(cls, rows: csr_array, split: Split, remake: Any = None) -> "Block":
+    def of(cls, rows: csr_array, split: Split, remake: Any = None) -> "StoredBlock":
         return cls(split, rows.shape[1], _arrays_of(rows), remake)
 
     def __getitem__(self, name: str) -> Spillable:

@@ -13,7 +13,7 @@ from ..contract.splits import Relabelled, Split
 from ..primitives.communicator import Communicator
 from ..primitives.orders import Orders, positions_of
 from .balance import balanced, is_balanced, row_costs
-from .patterns import Rows, moved, permuted
+from .patterns import LocalRows, moved, permuted
 from .relabel import candidates
 
 _NOT_WORTH_MOVING = 0.03
@@ -27,7 +27,7 @@ _WORTH_RELABELLING = 0.8
 
 
 class Placement(NamedTuple):
-    own: Rows
+    own: LocalRows
     """If a split has an order, its data are the numbers of the entries as they are stored."""
     rows: Split
     columns: Split
@@ -36,7 +36,7 @@ class Placement(NamedTuple):
 
 
 def place(
-    comm: Communicator, own: Rows, stored: Split, rows: Split, columns: Split, orders: Orders
+    comm: Communicator, own: LocalRows, stored: Split, rows: Split, columns: Split, orders: Orders
 ) -> Placement:
     rows.require_within_limit()
     if not (rows.order or columns.order):
@@ -51,7 +51,9 @@ def place(
         positions = positions_of(comm, own.indices, columns, orders)
         new = csr_array((own.data, positions, own.indptr), (len(own.indptr) - 1, columns.total))
         new.sort_indices()
-        own = Rows(own.indptr, new.indices.astype(index_dtype(columns.total), copy=False), new.data)
+        own = LocalRows(
+            own.indptr, new.indices.astype(index_dtype(columns.total), copy=False), new.data
+        )
     return Placement(own, rows, columns)
 
 
@@ -61,7 +63,7 @@ def suits(comm: Communicator, placed: Placement) -> bool:
     return placed.rows != placed.columns or is_balanced(costs, _WORTH_SHARING, comm.gang)
 
 
-def by_cost(comm: Communicator, own: Rows, stored: Split) -> Split:
+def by_cost(comm: Communicator, own: LocalRows, stored: Split) -> Split:
     costs = row_costs(comm.on_host(own.indptr))
     return (
         stored if is_balanced(costs, _NOT_WORTH_MOVING, comm.gang) else balanced(costs, comm.gang)
@@ -81,7 +83,7 @@ def halo_to_beat(comm: Communicator, placed: Placement, method: str) -> float:
 
 
 def relabelled(
-    comm: Communicator, own: Rows, stored: Split, method: str, key: str, to_beat: float
+    comm: Communicator, own: LocalRows, stored: Split, method: str, key: str, to_beat: float
 ) -> Placement | None:
     """In whichever order has much the smallest halo, if one has. `key` names that order."""
     best = None

@@ -13,7 +13,7 @@ from ..primitives.arranging import Arranger
 from ..primitives.communicator import Communicator
 from ..transports.gang import Gang
 from .balance import balanced, row_costs
-from .patterns import Rows
+from .patterns import LocalRows
 
 MOST_GATHERED = 1 << 27
 """Entries. Reverse Cuthill-McKee and METIS need the whole pattern on the first rank."""
@@ -28,7 +28,7 @@ class Order(NamedTuple):
     sizes: tuple[int, ...]
 
 
-def candidates(comm: Communicator, rows: Rows, stored: Split, method: str) -> Iterator[Order]:
+def candidates(comm: Communicator, rows: LocalRows, stored: Split, method: str) -> Iterator[Order]:
     """By "auto", a graph with hubs goes by degree, and a mesh by its neighbourhoods."""
     gang, lengths = comm.gang, np.diff(rows.indptr)
     entries = sum(gang.all_gather(len(rows.indices)))
@@ -54,7 +54,7 @@ def _by_degree(lengths: np.ndarray, gang: Gang) -> np.ndarray:
 
 
 def _by_neighbourhood(
-    comm: Communicator, rows: Rows, stored: Split, method: str
+    comm: Communicator, rows: LocalRows, stored: Split, method: str
 ) -> Iterator[Order]:
     gang, shape = comm.gang, (stored.sizes[comm.rank], stored.total)
     pattern = csr_array((np.ones(len(rows.indices), bool), rows.indices, rows.indptr), shape)

@@ -6,14 +6,14 @@ from ..devices.base import Device
 from .base import Transport
 from .comms import CommsTransport
 from .gang import Gang
-from .shared import Segment, SharedTransport
+from .shared import SharedSegment, SharedTransport
 from .solo import SoloTransport
 
 
 class Links:
     def __init__(self) -> None:
         self._epoch = 0
-        self._segments: dict[tuple[str, ...], Segment] = {}
+        self._segments: dict[tuple[str, ...], SharedSegment] = {}
         self._communicators: dict[tuple[str, ...], Any] = {}
 
     def open(self, kind: str, epoch: int, device: Device, gang: Gang) -> Transport:
@@ -29,12 +29,12 @@ class Links:
             return CommsTransport(device, gang)
         if kind == "shared":
             if gang.members not in self._segments:
-                self._segments[gang.members] = Segment(gang)
+                self._segments[gang.members] = SharedSegment(gang)
             return SharedTransport(self._segments[gang.members], device, gang)
-        from .nccl import Communicator, NCCLTransport
+        from .nccl import NCCLCommunicator, NCCLTransport
 
         if gang.members not in self._communicators:
-            self._communicators[gang.members] = Communicator(device, gang)
+            self._communicators[gang.members] = NCCLCommunicator(device, gang)
         return NCCLTransport(self._communicators[gang.members], gang)
 
     def abort(self) -> None:

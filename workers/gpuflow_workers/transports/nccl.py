@@ -20,7 +20,7 @@ _TELLING_SECONDS = 5
 _CURE = "start the workers with NCCL_DEBUG=WARN to see why, or set gpuflow.transport to comms"
 
 
-class Communicator:
+class NCCLCommunicator:
     """Outlives a gang, because making one takes seconds. An aborted one is never used again."""
 
     def __init__(self, device: Device, gang: Gang) -> None:
@@ -99,7 +99,7 @@ class NCCLTransport(Transport):
     capturable = True
     is_in_step = True
 
-    def __init__(self, communicator: Communicator, gang: Gang) -> None:
+    def __init__(self, communicator: NCCLCommunicator, gang: Gang) -> None:
         self._communicator = communicator
         self._gang = gang
         gang.inbox.on_abort(communicator.abort)

@@ -103,7 +103,7 @@ _EXCHANGE = Code(
 )
 
 
-class Segment:
+class SharedSegment:
     """Outlives a gang, but not a failed one, which may leave bytes in the rings."""
 
     def __init__(self, gang: Gang) -> None:
@@ -144,7 +144,7 @@ def _create(path: Path, nbytes: int) -> None:
 class SharedTransport(Transport):
     capturable = True
 
-    def __init__(self, segment: Segment, device: Device, gang: Gang) -> None:
+    def __init__(self, segment: SharedSegment, device: Device, gang: Gang) -> None:
         self._segment = segment
         self._device = device
         self._gang = gang

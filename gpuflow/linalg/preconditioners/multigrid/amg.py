@@ -10,24 +10,24 @@ from ....array.array import Array
 from ....array.hosts import snapshot
 from ....trace.tracing import outside_loops
 from ...operators import Operator, inexact
-from ...trace_cache import Constant
+from ...trace_cache import KeepsTraces
 from ..jacobi import zero_diagonal
 from ..setup_checks import constant_matrix, require_whole
 from .cycle import Composed
-from .hierarchy import Grid, chosen_method, coarsened, is_hermitian
+from .hierarchy import HostLevel, chosen_method, coarsened, is_hermitian
 from .layout import Space
 from .levels import LevelMaker
 
 _MOST_INVERTED = 4096
 
 
-class Multigrid(Operator, Constant):
+class Multigrid(Operator, KeepsTraces):
     """One V-cycle from a guess of zero. Its repr is a table of the levels."""
 
     def __init__(
-        self, cycle: Any, maker: LevelMaker, method: str, grids: list[Grid], notes: list[str]
+        self, cycle: Any, maker: LevelMaker, method: str, grids: list[HostLevel], notes: list[str]
     ) -> None:
-        Constant.__init__(self)
+        KeepsTraces.__init__(self)
         forward, hermitian = cycle.__matmul__, maker.hermitian
         adjoint = forward if hermitian else lambda r: cycle.H @ r
         super().__init__(
@@ -105,7 +105,7 @@ def amg(
 
 
 def _cycle(
-    grids: list[Grid], maker: LevelMaker, max_coarse: int, max_replicated: int
+    grids: list[HostLevel], maker: LevelMaker, max_coarse: int, max_replicated: int
 ) -> tuple[Any, list[str]]:
     """With a note on each level."""
     spaces = [Space.of_matrix(maker.A)]

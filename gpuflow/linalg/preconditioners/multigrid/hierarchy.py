@@ -36,7 +36,7 @@ _seeding = threading.Lock()
 
 
 @dataclass
-class Grid:
+class HostLevel:
     """One level on the host. The coarsest has no P or R."""
 
     A: csr_array
@@ -93,9 +93,9 @@ def sign_of(A: csr_array) -> float:
 
 def coarsened(
     A: csr_array, method: str, hermitian: bool, max_coarse: int, options: dict[str, Any]
-) -> list[Grid]:
+) -> list[HostLevel]:
     """Finest first. It ends before a level that is no smaller, or that is not finite."""
-    grids = [Grid(A, abs(A.diagonal()))]
+    grids = [HostLevel(A, abs(A.diagonal()))]
     if A.shape[0] <= max_coarse:
         return grids
     # PyAMG has absolute thresholds, and expects a positive diagonal. This division is exact.
@@ -109,7 +109,7 @@ def coarsened(
         if not shrinks or not all(np.isfinite(each.data).all() for each in (P, R, coarse)):
             break
         fine.P, fine.R = P, R
-        grids.append(Grid(coarse * unit, fine.scale @ abs(P).power(2)))
+        grids.append(HostLevel(coarse * unit, fine.scale @ abs(P).power(2)))
         if coarse.shape[0] <= max_coarse:
             break
     return grids

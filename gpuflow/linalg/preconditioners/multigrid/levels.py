@@ -14,7 +14,7 @@ from ....sparse.matrix import Matrix
 from ..chebyshev import Chebyshev
 from ..spectrum import Bounds, estimate_on_host
 from .cycle import FoldedLevel, Level
-from .hierarchy import Grid, sign_of
+from .hierarchy import HostLevel, sign_of
 from .layout import Space
 
 _SMOOTHED_RANGE = 4
@@ -26,14 +26,14 @@ _ENTRIES_PER_LAUNCH = 100_000
 
 @dataclass(frozen=True)
 class LevelMaker:
-    finest: Grid
+    finest: HostLevel
     A: Matrix
     """The finest level's matrix, which the workers have already."""
     dtype: np.dtype
     hermitian: bool
     sweeps: int
 
-    def level(self, grid: Grid, space: Space, coarser: Any, into: Space, out_of: Space) -> Any:
+    def level(self, grid: HostLevel, space: Space, coarser: Any, into: Space, out_of: Space) -> Any:
         """`coarser` takes vectors of `into`, and gives those of `out_of`."""
         weights, bounds = self._smoothing(grid)
         folded = self._folded(grid, weights) if self.sweeps == 1 else None
@@ -43,10 +43,10 @@ class LevelMaker:
             return FoldedLevel(space.matrix(smooth, space, self.dtype), restrict, coarser, prolong)
         return Level(self._smoother(grid, space, weights, bounds), restrict, coarser, prolong)
 
-    def smoother(self, grid: Grid, space: Space) -> Chebyshev:
+    def smoother(self, grid: HostLevel, space: Space) -> Chebyshev:
         return self._smoother(grid, space, *self._smoothing(grid))
 
-    def inverse(self, grid: Grid, space: Space) -> Matrix:
+    def inverse(self, grid: HostLevel, space: Space) -> Matrix:
         """A pseudo-inverse, but for acting as Jacobi on the null space, so that it is definite."""
         units = 1 / np.sqrt(np.where(grid.scale > 0, grid.scale, np.inf))
         scaled = units[:, None] * grid.A.toarray() * units
@@ -69,12 +69,14 @@ class LevelMaker:
     def _sign(self) -> float:
         return sign_of(self.finest.A)
 
-    def _smoother(self, grid: Grid, space: Space, weights: np.ndarray, bounds: Bounds) -> Chebyshev:
+    def _smoother(
+        self, grid: HostLevel, space: Space, weights: np.ndarray, bounds: Bounds
+    ) -> Chebyshev:
         A = self.A if grid is self.finest else space.matrix(grid.A, space, self.dtype)
         dtype = self.dtype if np.iscomplexobj(weights) else np.finfo(self.dtype).dtype
         return Chebyshev(A, space.vector(weights.astype(dtype)).persist(), bounds, self.sweeps)
 
-    def _smoothing(self, grid: Grid) -> tuple[np.ndarray, Bounds]:
+    def _smoothing(self, grid: HostLevel) -> tuple[np.ndarray, Bounds]:
         """The smoother's weights and interval."""
         diagonal = grid.A.diagonal().real if self.hermitian else grid.A.diagonal()
         # An unknown that stands for a whole component of a singular matrix has only rounding here.
@@ -91,7 +93,7 @@ class LevelMaker:
         bounds = upper / (_SMOOTHED_RANGE * self.sweeps), upper
         return 2 / sum(bounds) / diagonal, bounds
 
-    def _folded(self, grid: Grid, weights: np.ndarray) -> tuple[csr_array, ...] | None:
+    def _folded(self, grid: HostLevel, weights: np.ndarray) -> tuple[csr_array, ...] | None:
         """The matrices of a `FoldedLevel`, unless they fill in too much."""
         A, P, R = grid.A, grid.P, grid.R
         damped = csr_array((A.data * weights[row_of_entries(A)], A.indices, A.indptr), A.shape)

@@ -49,11 +49,11 @@ def stand_in(
             signature, items = walk(list(thing.values()))
             return (*thing, signature), dict(zip(thing, items, strict=True))
         if isinstance(thing, HasStandIn):
-            twin, signatures = copy(thing), []
+            replica, signatures = copy(thing), []
             for name, value in vars(thing).items():
-                signature, vars(twin)[name] = walk(value, name in thing.sizes)
+                signature, vars(replica)[name] = walk(value, name in thing.sizes)
                 signatures.append(signature)
-            return (type(thing), *signatures), twin
+            return (type(thing), *signatures), replica
         return (None, word(thing)) if is_size else (thing, thing)
 
     return walk(thing)

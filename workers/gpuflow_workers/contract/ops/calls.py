@@ -35,7 +35,7 @@ class RowWise(Op):
         """The one that suits its results, and that of the first argument that has one."""
         own = compress(equation.args, self.by_rows)
         given = next((var.split for var in own if var.split and not var.axis), None)
-        return placer.wish(equation.results[0], 0), given
+        return placer.inferred_split(equation.results[0], 0), given
 
     def place_in(self, placer: Placer, equation: Equation, split: Split | None) -> Sequence[Var]:
         layout = Layout(0, split or even(equation.results[0].shape[0]))
@@ -99,8 +99,8 @@ class MapBlocks(Call, RowWise):
         return results
 
     def place(self, placer: Placer, equation: Equation) -> Sequence[Var]:
-        wished, given = self.splits(placer, equation)
-        return self.place_in(placer, equation, (split := wished or given) and split.contiguous)
+        inferred, given = self.splits(placer, equation)
+        return self.place_in(placer, equation, (split := inferred or given) and split.contiguous)
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class Feed(_OnWholeArrays):
         return [x.get() if is_cupy(x) else x.copy() for x in next(args[0])]
 
     def place(self, placer: Placer, equation: Equation) -> Sequence[Var]:
-        results = [var.laid_out(from_host(placer.wished_layout(var))) for var in equation.results]
+        results = [var.laid_out(from_host(placer.inferred_layout(var))) for var in equation.results]
         return placer.keep(self, equation.args, results)
 
 

@@ -63,7 +63,7 @@ class Take(_AtIndex):
             return super().place(placer, equation)
         if not ids.shape:
             return self._one_row(placer, equation)
-        split = placer.wish(result, self.axis) or ids.split or even(ids.shape[0])
+        split = placer.inferred_split(result, self.axis) or ids.split or even(ids.shape[0])
         if placer.ranks == 1:
             return [placer.emit(self, [x, ids], result.shape, x.dtype, Layout(x.axis, split))]
         if (position := placer.resident(ids)) is None:
@@ -169,11 +169,11 @@ class SegmentReduce(Op):
 
     def place(self, placer: Placer, equation: Equation) -> Sequence[Var]:
         (values, ids), result = equation.args, equation.result
-        wished, is_alone = placer.wish(result, 0), placer.ranks == 1
-        source = (not values.axis and values.split) or placer.wish(values, 0)
+        inferred, is_alone = placer.inferred_split(result, 0), placer.ranks == 1
+        source = (not values.axis and values.split) or placer.inferred_split(values, 0)
         position = placer.resident(ids) if self.is_analysed else None
-        if position is not None and (wished or is_alone):
-            source, split = source or even(ids.shape[0]), wished or even(result.shape[0])
+        if position is not None and (inferred or is_alone):
+            source, split = source or even(ids.shape[0]), inferred or even(result.shape[0])
             via, args = (
                 Segments(position, source, split),
                 [placer.coerce(values, Layout(0, source))],
@@ -183,11 +183,11 @@ class SegmentReduce(Op):
             op = RowProduct(via, Semiring(self.combine, "second"), False, not is_alone)
             return [placer.emit(op, args, result.shape, result.dtype, Layout(0, split))]
         # A short result is the sum of each rank's own. For a long one, every rank sees all items.
-        items = Layout(0, source if is_alone or not wished else None)
+        items = Layout(0, source if is_alone or not inferred else None)
         args = [placer.coerce(var, items) for var in equation.args]
-        layout = Layout(0, wished and wished.contiguous)
+        layout = Layout(0, inferred and inferred.contiguous)
         (own,) = placer.keep(Scatter(self.combine), args, [result.laid_out(layout)])
-        return [over_ranks(placer, own, self.combine) if items.split and not wished else own]
+        return [over_ranks(placer, own, self.combine) if items.split and not inferred else own]
 
     def text(self, namer: Namer, equation: Equation) -> str:
         return f"segment_{self.combine}({namer.names(equation.args)})"

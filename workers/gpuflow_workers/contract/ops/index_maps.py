@@ -170,20 +170,22 @@ class Reindex(Op):
 
     def place(self, placer: Placer, equation: Equation) -> Sequence[Var]:
         x, result = equation.args[0], equation.result
-        natural = (
+        suggested = (
             x.layout
             and self.gathers(equation)
             and self.suggestion(equation, x.layout, placer.ranks)
         )
-        if not (x.split and natural and natural.split):
+        if not (x.split and suggested and suggested.split):
             return super().place(placer, equation)
-        by, source, split = self.maps[x.axis], x.split.contiguous, natural.split
+        by, source, split = self.maps[x.axis], x.split.contiguous, suggested.split
         x = placer.coerce(x, Layout(x.axis, source))
-        if (wished := placer.wish(result, by.label)) and by.step <= _SPARSE_STEP * by.divisor:
-            split = wished.contiguous
+        if (
+            inferred := placer.inferred_split(result, by.label)
+        ) and by.step <= _SPARSE_STEP * by.divisor:
+            split = inferred.contiguous
         op, args = self, [x]
         is_local = len(by.steps) == 1 and by.beyond == "never" and by.step > 0
-        if placer.ranks > 1 and not (is_local and split == natural.split):
+        if placer.ranks > 1 and not (is_local and split == suggested.split):
             op = Reindex(self.maps, window := Window(by, source, split, result.shape))
             layout = Layout(x.axis, SplitName((1,), None, _shadow_split, (window,)))
             shape = (*x.shape[: x.axis], 1, *x.shape[x.axis + 1 :])

@@ -11,7 +11,7 @@ from .bands import diagonal_offsets
 from .base import DeviceCSR, Format
 from .binned import Binned
 from .cusparse import Cusparse, serves
-from .diagonal import Diagonal
+from .diagonal import Diagonals
 from .hybrid import Hybrid
 from .sliced import Sliced, survey_rows
 
@@ -42,7 +42,7 @@ def choose(
     offsets = diagonal_offsets(matrix, device) if matrix.rows >= _FEWEST_ROWS else None
     if offsets and matrix.nnz >= _LEAST_FILL * len(offsets) * matrix.rows:
         nbytes = (4 + len(offsets) * matrix.data.itemsize) * (matrix.rows + 2 * WARP)
-        return nbytes, partial(Diagonal, matrix, device, offsets)
+        return nbytes, partial(Diagonals, matrix, device, offsets)
     entry = 4 + matrix.data.itemsize
     survey = survey_rows(matrix, device, device.slice_height)
     padded = _is_padded(survey.entries, matrix.nnz, matrix.rows)

@@ -46,7 +46,7 @@ def entry_in_data(source: Source, entries: Any, entry: str, device: Device) -> s
 
 
 @dataclass(frozen=True)
-class Operand:
+class DenseOperand:
     """The dense side of a product: `width` columns of `rows` values, one after another."""
 
     buffer: Buffer
@@ -58,16 +58,16 @@ class Operand:
     """If so, a row's values are together instead, and a scattered read of them is one line."""
     local: str = ""
     """A pointer of the kernel's own, to read in place of the buffer."""
-    origin: "Operand | None" = None
+    origin: "DenseOperand | None" = None
     """What a format's stages have made it from."""
     values: LateArray | None = None
-    halo: "Operand | None" = None
+    halo: "DenseOperand | None" = None
     """These two are for a matrix that is multiplied as it lies."""
 
-    def scratch(self, rows: Any, allocate: Callable[[Any], Buffer]) -> "Operand":
+    def scratch(self, rows: Any, allocate: Callable[[Any], Buffer]) -> "DenseOperand":
         """Room for what a stage makes of it."""
         buffer = allocate(rows * self.width * self.dtype.itemsize)
-        return Operand(buffer, self.dtype, rows, self.width, self.semiring, True, origin=self)
+        return DenseOperand(buffer, self.dtype, rows, self.width, self.semiring, True, origin=self)
 
     def at(self, source: Source, row: str) -> str:
         """The address of a row of column `tile + c`."""
@@ -118,21 +118,23 @@ class Kernels(ABC):
     @abstractmethod
     def description(self) -> str: ...
 
-    def is_light(self, operand: Operand) -> bool:
+    def is_light(self, operand: DenseOperand) -> bool:
         """Whether a row takes so few registers that more threads than usual should run."""
         return False
 
     def stages(
-        self, operand: Operand, scratch: Callable[[Any], Buffer]
-    ) -> tuple[Sequence[Routine | LibraryCall], Operand]:
+        self, operand: DenseOperand, scratch: Callable[[Any], Buffer]
+    ) -> tuple[Sequence[Routine | LibraryCall], DenseOperand]:
         """Kernels to launch before the fused one, and the operand that they leave for it."""
         return [], operand
 
     @abstractmethod
-    def write_row(self, source: Source, operand: Operand, row: str) -> str:
+    def write_row(self, source: Source, operand: DenseOperand, row: str) -> str:
         """Writes the code for a tile of one row of the product, and returns its array's name."""
 
-    def write_group(self, source: Source, operand: Operand, first: str, stop: str) -> str | None:
+    def write_group(
+        self, source: Source, operand: DenseOperand, first: str, stop: str
+    ) -> str | None:
         """If it is faster, writes the code for a group of rows, and returns their array's name."""
         return None
 

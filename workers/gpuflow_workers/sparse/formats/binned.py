@@ -21,7 +21,7 @@ from ...codegen.ctext.tiles import each_column, each_tile
 from ...contract.ops.products import ARITHMETIC, Semiring
 from ...devices.base import Device
 from ...primitives.arranging import Arranger
-from .base import DeviceCSR, Format, Operand
+from .base import DenseOperand, DeviceCSR, Format
 from .lanes import Lanes, Pieces, dealing_order
 
 _SHORTEST_LANE, _LONGEST_LANE = 8, 32
@@ -158,9 +158,9 @@ class Binned(Format, HasStandIn):
         return {kind: lanes for kind, lanes in self._lanes.items() if kind != "folds"}
 
     def with_values(self, data: Any) -> Self:
-        twin, new = copy(self), {k: v.with_values(data) for k, v in self._with_entries.items()}
-        twin._lanes = self._lanes | new
-        return twin
+        other, new = copy(self), {k: v.with_values(data) for k, v in self._with_entries.items()}
+        other._lanes = self._lanes | new
+        return other
 
     def refill(self, data: Any) -> bool:
         in_place = [lanes.sliced.refill(data) for lanes in self._with_entries.values()]
@@ -171,8 +171,8 @@ class Binned(Format, HasStandIn):
         return [routine for routines in each for routine in routines]
 
     def stages(
-        self, operand: Operand, scratch: Callable[[Any], Buffer]
-    ) -> tuple[list[Routine], Operand]:
+        self, operand: DenseOperand, scratch: Callable[[Any], Buffer]
+    ) -> tuple[list[Routine], DenseOperand]:
         stages, x, sums = [], operand, operand.scratch(self._slots, scratch)
         if self._used is not None:
             x = operand.scratch(length_of(self._used), scratch)
@@ -187,7 +187,7 @@ class Binned(Format, HasStandIn):
             stages.append(folds.kernel(replace(sums, semiring=folding), sums))
         return stages, sums
 
-    def _gather(self, operand: Operand, gathered: Operand) -> Routine:
+    def _gather(self, operand: DenseOperand, gathered: DenseOperand) -> Routine:
         source = Source()
         source.write(f"if ({ENDED}) return;")
         with (
@@ -202,10 +202,10 @@ class Binned(Format, HasStandIn):
             """)
         return self._device.routine(source, gathered.rows, "gather")
 
-    def is_light(self, operand: Operand) -> bool:
+    def is_light(self, operand: DenseOperand) -> bool:
         return operand.width * operand.dtype.itemsize <= 8
 
-    def write_row(self, source: Source, operand: Operand, row: str) -> str:
+    def write_row(self, source: Source, operand: DenseOperand, row: str) -> str:
         sums, dtype, argument = operand.start_sums(source), operand.dtype, self._device.argument
         first, slot = argument(source, self._first_slot), "(at + u)"
         if self._table is not None:

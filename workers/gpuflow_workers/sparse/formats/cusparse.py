@@ -14,7 +14,7 @@ from ...codegen.ctext.stand_ins import LateArray
 from ...codegen.ctext.tiles import each_column
 from ...contract.errors import OutOfMemory
 from ...devices.base import Device
-from .base import DeviceCSR, Format, Operand, entry_in_data
+from .base import DenseOperand, DeviceCSR, Format, entry_in_data
 from .cusparse_ffi import SpMV
 
 _MOST_ENTRIES = 2**31 - 2**20
@@ -78,12 +78,12 @@ class Cusparse(Format):
         return [device.routine(source, count, "fill")]
 
     def stages(
-        self, operand: Operand, scratch: Callable[[Any], Buffer]
-    ) -> tuple[list[LibraryCall], Operand]:
+        self, operand: DenseOperand, scratch: Callable[[Any], Buffer]
+    ) -> tuple[list[LibraryCall], DenseOperand]:
         """Each call has a workspace of its own, so calls on different streams can overlap."""
         rows = -(-self._matrix.rows // _ALIGNED_ROWS) * _ALIGNED_ROWS
         buffer = scratch(rows * operand.width * operand.dtype.itemsize)
-        result = Operand(buffer, operand.dtype, rows, operand.width)
+        result = DenseOperand(buffer, operand.dtype, rows, operand.width)
         product = self._prepare(operand.dtype)
         # Compiled plans outlive an eviction, so a call must not hold memory. Its product ends
         # with this format or with the call, whichever goes first.
@@ -100,7 +100,7 @@ class Cusparse(Format):
         except MemoryError as error:
             raise OutOfMemory(f"no room to prepare cuSPARSE for {dtype} ({error})") from error
 
-    def write_row(self, source: Source, operand: Operand, row: str) -> str:
+    def write_row(self, source: Source, operand: DenseOperand, row: str) -> str:
         sums = operand.start_sums(source)
         source.write(f"""
             {each_column(source, operand.width)}

@@ -19,7 +19,7 @@ from ...codegen.ctext.tiles import each_column
 from ...contract.ops.products import ARITHMETIC
 from ...devices.base import Device
 from .bands import Bands, Traits
-from .base import DeviceCSR, Format, Operand
+from .base import DenseOperand, DeviceCSR, Format
 from .values import StoredValues
 
 _BATCH = 9
@@ -29,7 +29,7 @@ _IN_FLIGHT = 24
 """The most values that it gathers at once, over the columns of a tile."""
 
 
-class Diagonal(Format, HasStandIn):
+class Diagonals(Format, HasStandIn):
     sizes = ("_stride",)
 
     def __init__(self, matrix: DeviceCSR, device: Device, offsets: list[int]) -> None:
@@ -79,8 +79,8 @@ class Diagonal(Format, HasStandIn):
         return "diagonals: " + ", ".join(f"{n} {kind}" for kind, n in counts.items() if n)
 
     def with_values(self, data: Any) -> Self:
-        (twin := copy(self))._store(data)
-        return twin
+        (other := copy(self))._store(data)
+        return other
 
     def refill(self, data: Any) -> bool:
         """If the values do not repeat as they did, every diagonal is stored, for good."""
@@ -91,7 +91,7 @@ class Diagonal(Format, HasStandIn):
         self._device.start(*self.refill_kernels(data))
         return in_place
 
-    def is_light(self, operand: Operand) -> bool:
+    def is_light(self, operand: DenseOperand) -> bool:
         is_narrow = operand.width * operand.dtype.itemsize <= 8
         return is_narrow and not self._stored and len(self._bands.offsets) <= _LIGHT_DIAGONALS
 
@@ -129,16 +129,16 @@ class Diagonal(Format, HasStandIn):
             return f"READ_OFTEN({self._pointer(source, self._constants)} + {k})"
         assert self._values
         mirrors, mirrored = self._bands.mirrors, self._traits.is_mirrored
-        home, at = (mirrors[k], column) if mirrored[k] else (k, row)
+        kept, at = (mirrors[k], column) if mirrored[k] else (k, row)
         is_shared = any(
-            mirror == home and flag for mirror, flag in zip(mirrors, mirrored, strict=True)
+            mirror == kept and flag for mirror, flag in zip(mirrors, mirrored, strict=True)
         )
-        start = self._pointer(source, self._values.stored, self._stored.index(home))
+        start = self._pointer(source, self._values.stored, self._stored.index(kept))
         read = f"{'READ_OFTEN' if is_shared else 'READ_ONCE'}({start} + {at})"
         return self._values.decoded(source, read)
 
     def _write_terms(
-        self, source: Source, operand: Operand, batch: Sequence[int], row: str, total: str
+        self, source: Source, operand: DenseOperand, batch: Sequence[int], row: str, total: str
     ) -> None:
         """`mask` and each `column<k>` are defined. All loads are issued before the arithmetic."""
         dtype, zero = operand.dtype, scalars.constant(source, "0", operand.dtype)
@@ -155,7 +155,7 @@ class Diagonal(Format, HasStandIn):
                 added = operand.with_term(source, total, f"value{k}", self._dtype, x)
                 source.write(f"{'' if is_plain else f'if ({is_entry}) '}{total} = {added};")
 
-    def write_row(self, source: Source, operand: Operand, row: str) -> str:
+    def write_row(self, source: Source, operand: DenseOperand, row: str) -> str:
         """A column outside the matrix wraps round to a large one, and is read as the last."""
         sums, bands = operand.start_sums(source), self._bands
         last = source.integer(bands.columns - 1, (self, "last"))
@@ -170,7 +170,9 @@ class Diagonal(Format, HasStandIn):
                 self._write_terms(source, operand, batch, row, f"{sums}[c]")
         return sums
 
-    def write_group(self, source: Source, operand: Operand, first: str, stop: str) -> str | None:
+    def write_group(
+        self, source: Source, operand: DenseOperand, first: str, stop: str
+    ) -> str | None:
         """A CPU vectorises down a group of rows, unless some diagonal leaves the matrix there."""
         is_plain = operand.width == 1 and operand.semiring == ARITHMETIC
         if self._device.slice_height == WARP or not is_plain:

@@ -13,7 +13,7 @@ from ...codegen.ctext.stand_ins import HasStandIn
 from ...codegen.ctext.tiles import each_column
 from ...devices.base import Device
 from ...primitives.arranging import Arranger, taken
-from .base import DeviceCSR, Format, Operand
+from .base import DenseOperand, DeviceCSR, Format
 from .binned import Binned
 from .sliced import Sliced, survey_rows
 
@@ -51,9 +51,9 @@ class Hybrid(Format, HasStandIn):
         return f"{self._short.description}; long rows {self._long.description}"
 
     def with_values(self, data: Any) -> Self:
-        twin = copy(self)
-        twin._short, twin._long = self._short.with_values(data), self._long.with_values(data)
-        return twin
+        other = copy(self)
+        other._short, other._long = self._short.with_values(data), self._long.with_values(data)
+        return other
 
     def refill(self, data: Any) -> bool:
         return self._short.refill(data) & self._long.refill(data)
@@ -62,11 +62,11 @@ class Hybrid(Format, HasStandIn):
         return [*self._short.refill_kernels(data), *self._long.refill_kernels(data)]
 
     def stages(
-        self, operand: Operand, scratch: Callable[[Any], Buffer]
-    ) -> tuple[list[Routine], Operand]:
+        self, operand: DenseOperand, scratch: Callable[[Any], Buffer]
+    ) -> tuple[list[Routine], DenseOperand]:
         return self._long.stages(operand, scratch)
 
-    def write_row(self, source: Source, operand: Operand, row: str) -> str:
+    def write_row(self, source: Source, operand: DenseOperand, row: str) -> str:
         assert operand.origin
         sums = self._short.write_row(source, operand.origin, row)
         with source.scope(f"if ({self._short.is_empty(source, row)})"):

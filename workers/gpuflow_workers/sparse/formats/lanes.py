@@ -16,7 +16,7 @@ from ...codegen.ctext.source import ENDED, Grid, Routine, Source, c_type
 from ...codegen.ctext.stand_ins import HasStandIn, length_of
 from ...codegen.ctext.tiles import each_column, each_tile
 from ...primitives.arranging import Arranger
-from .base import DeviceCSR, Operand
+from .base import DenseOperand, DeviceCSR
 from .sliced import Sliced, survey_rows
 
 _LANE_COST = 12
@@ -88,11 +88,11 @@ class Lanes(HasStandIn):
         return [*self.sliced.read_arrays, self._slots, self._siblings, self._shares]
 
     def with_values(self, data: Any) -> "Lanes":
-        twin = copy(self)
-        twin.sliced = self.sliced.with_values(data)
-        return twin
+        other = copy(self)
+        other.sliced = self.sliced.with_values(data)
+        return other
 
-    def kernel(self, operand: Operand, sums: Operand) -> Routine:
+    def kernel(self, operand: DenseOperand, sums: DenseOperand) -> Routine:
         """For pieces that all lie in one panel, which is the whole operand."""
         source, lanes = Source(), length_of(self._slots)
         source.write(f"if ({ENDED}) return;")
@@ -103,7 +103,7 @@ class Lanes(HasStandIn):
             self._write_lane(source, operand, sums)
         return self._device.routine(source, lanes, "sum pieces")
 
-    def panels_kernel(self, operand: Operand, sums: Operand, panel_width: int) -> Routine:
+    def panels_kernel(self, operand: DenseOperand, sums: DenseOperand, panel_width: int) -> Routine:
         """A block works on one panel, which it holds in shared memory if the operand is narrow."""
         source, type_, device = Source(), c_type(operand.dtype), self._device
         source.write(f"if ({ENDED}) return;")
@@ -128,7 +128,7 @@ class Lanes(HasStandIn):
         grid = Grid.WHOLE if fits else Grid.EXACT
         return source.finish(length_of(self._shares), grid, "sum panels")
 
-    def _write_lane(self, source: Source, operand: Operand, sums: Operand) -> None:
+    def _write_lane(self, source: Source, operand: DenseOperand, sums: DenseOperand) -> None:
         argument, add = self._device.argument, sums.adder(source)
         source.write(f"""
             const int slot = READ_ONCE({argument(source, self._slots)} + row);

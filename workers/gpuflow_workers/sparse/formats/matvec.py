@@ -13,8 +13,8 @@ from ...codegen.ctext.source import Buffer, LibraryCall, Routine, Source, c_type
 from ...contract.errors import Error, InputError
 from ...contract.ir import Shape
 from ...devices.base import Device
-from .base import Format, Operand
-from .vectors import Scales, Strided
+from .base import DenseOperand, Format
+from .vectors import Scales, StridedVector
 
 # What a launch is given, in order. The addresses of the format's scratch follow.
 _GIVEN = _X, _Y, _STRIDE, _SCALED, _ADDED, *_WORDS = [Buffer(index) for index in range(9)]
@@ -66,7 +66,7 @@ class Multiplier:
                 f"the matrix is on GPU {self._gpu}, which must be current and hold x and y"
             )
 
-    def launch(self, x: Strided, y: Strided, scales: Scales) -> None:
+    def launch(self, x: StridedVector, y: StridedVector, scales: Scales) -> None:
         stream = self._device.current_stream()
         # Threads that share a stream would interleave their launches, so they share no workspace.
         key = stream, threading.get_ident(), y.dtype
@@ -88,7 +88,7 @@ class _Workspace:
         self._scratch: list[int] = []
         self._copies: dict[np.dtype, Routine] = {}
         self._copy_of_x = 0
-        stages, operand = format_.stages(Operand(_X, dtype, shape[1], 1), self._add_scratch)
+        stages, operand = format_.stages(DenseOperand(_X, dtype, shape[1], 1), self._add_scratch)
         self._routines = [*stages, _product_kernel(format_, operand, shape[0], device)]
         device.load(routine.code for routine in self._routines if isinstance(routine, Routine))
 
@@ -100,7 +100,7 @@ class _Workspace:
         self._scratch.append(self._allocate(nbytes))
         return Buffer(len(_GIVEN) + len(self._scratch) - 1)
 
-    def launch(self, x: Strided, y: Strided, scales: Scales, stream: Any) -> None:
+    def launch(self, x: StridedVector, y: StridedVector, scales: Scales, stream: Any) -> None:
         address = x.address
         if x.stride != 1 or x.dtype != y.dtype or x.overlaps(y):
             address = self._copy(x, y.dtype, stream)
@@ -108,7 +108,7 @@ class _Workspace:
         for routine in self._routines:
             self._launch(routine, given, stream)
 
-    def _copy(self, x: Strided, dtype: np.dtype, stream: Any) -> int:
+    def _copy(self, x: StridedVector, dtype: np.dtype, stream: Any) -> int:
         """Formats read an operand that is contiguous, in the result's dtype, and left alone."""
         if x.dtype not in self._copies:
             with preparing(self._device):
@@ -127,7 +127,7 @@ class _Workspace:
             self._device.launch(routine, [0, 0, *known], stream)
 
 
-def _product_kernel(format_: Format, operand: Operand, rows: int, device: Device) -> Routine:
+def _product_kernel(format_: Format, operand: DenseOperand, rows: int, device: Device) -> Routine:
     source, dtype = Source(), operand.dtype
     words = [source.integer(word) for word in _WORDS]
     source.write(f"""
@@ -151,7 +151,7 @@ def _product_kernel(format_: Format, operand: Operand, rows: int, device: Device
     return source.finish(device.blocks_for(rows), name="matvec")
 
 
-def _copy_kernel(x: Strided, dtype: np.dtype, device: Device) -> Routine:
+def _copy_kernel(x: StridedVector, dtype: np.dtype, device: Device) -> Routine:
     source = Source()
     value = f"{source.pointer(x.dtype, _X)}[row * {source.integer(_STRIDE)}]"
     source.write(f"""

@@ -16,7 +16,7 @@ from ...codegen.ctext.source import ENDED, Buffer, Routine, Source, c_type
 from ...codegen.ctext.stand_ins import HasStandIn, length_of
 from ...codegen.ctext.tiles import each_column, each_tile
 from ...devices.base import Device
-from .base import Kernels, Operand
+from .base import DenseOperand, Kernels
 
 _LONG_ROW = 64
 _CHUNK = 256
@@ -62,7 +62,7 @@ class PlainRows(Kernels, HasStandIn):
     def description(self) -> str:
         return "CSR as it lies" + ", with lanes for each row" * self.is_staged
 
-    def write_row(self, source: Source, operand: Operand, row: str) -> str:
+    def write_row(self, source: Source, operand: DenseOperand, row: str) -> str:
         """The halo's terms are summed apart, as a format does, so that both give the same bits."""
         sums, each = operand.start_sums(source), each_column(source, operand.width)
         if operand.origin:
@@ -78,7 +78,7 @@ class PlainRows(Kernels, HasStandIn):
         return sums
 
     def _write_terms(
-        self, source: Source, operand: Operand, first: str, stop: str, step: str, *sums: str
+        self, source: Source, operand: DenseOperand, first: str, stop: str, step: str, *sums: str
     ) -> None:
         """The first of the `sums` takes the rank's own columns, and the last those of the halo."""
         is_gpu, values = self._device.slice_height == WARP, operand.values
@@ -114,15 +114,15 @@ class PlainRows(Kernels, HasStandIn):
                 source.write(f"{each} if ({entry} < end) {{ {added} }}")
 
     def stages(
-        self, operand: Operand, scratch: Callable[[Any], Buffer]
-    ) -> tuple[list[Routine], Operand]:
+        self, operand: DenseOperand, scratch: Callable[[Any], Buffer]
+    ) -> tuple[list[Routine], DenseOperand]:
         if not self.is_staged:
             return [], operand
         chunks = operand.scratch(self._chunks, scratch)
         sums = operand.scratch(length_of(self.indptr) + WARP, scratch)
         return [self._sum_chunks(operand, chunks), self._sum_rows(operand, chunks, sums)], sums
 
-    def _sum_chunks(self, operand: Operand, chunks: Operand) -> Routine:
+    def _sum_chunks(self, operand: DenseOperand, chunks: DenseOperand) -> Routine:
         """A warp takes a chunk, if no row starts inside it."""
         source, threads = Source(), self._chunks * WARP
         starts = self._device.argument(source, self.indptr)
@@ -144,7 +144,9 @@ class PlainRows(Kernels, HasStandIn):
                 _sum_lanes(source, chunks, "chunk", sums, str(WARP))
         return self._device.routine(source, threads, "sum chunks")
 
-    def _sum_rows(self, operand: Operand, chunks: Operand, results: Operand) -> Routine:
+    def _sum_rows(
+        self, operand: DenseOperand, chunks: DenseOperand, results: DenseOperand
+    ) -> Routine:
         source, rows = Source(), length_of(self.indptr) - 1
         threads = (rows * self._lanes + WARP - 1) // WARP * WARP
         starts, count = self._device.argument(source, self.indptr), source.integer(rows)
@@ -172,7 +174,7 @@ class PlainRows(Kernels, HasStandIn):
         return self._device.routine(source, threads, "sum rows")
 
 
-def _sum_lanes(source: Source, results: Operand, row: str, sums: str, lanes: str) -> None:
+def _sum_lanes(source: Source, results: DenseOperand, row: str, sums: str, lanes: str) -> None:
     with source.scope(each_column(source, results.width)):
         target, add = f"*{results.at(source, row)}", results.adder(source)
         source.write(f"SUM_LANES({target}, {sums}[c], thread, {lanes}, {add});")

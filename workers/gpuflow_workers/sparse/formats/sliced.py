@@ -23,7 +23,7 @@ from ...codegen.ctext.stand_ins import HasStandIn, LateArray, length_of
 from ...codegen.ctext.tiles import each_column
 from ...contract.ops.products import ARITHMETIC
 from ...devices.base import Device
-from .base import DeviceCSR, Format, Operand, entry_in_data
+from .base import DenseOperand, DeviceCSR, Format, entry_in_data
 from .values import StoredValues
 
 _REACH = np.iinfo(np.int16).max - WARP
@@ -39,7 +39,7 @@ _IN_FLIGHT = 24
 
 
 @dataclass(frozen=True)
-class Survey:
+class SliceSurvey:
     height: int
     starts: np.ndarray
     """Where each slice starts, in columns of a slice."""
@@ -54,7 +54,7 @@ class Survey:
         return int(self.starts[-1]) * self.height
 
 
-def survey_rows(matrix: DeviceCSR, device: Device, height: int) -> Survey:
+def survey_rows(matrix: DeviceCSR, device: Device, height: int) -> SliceSurvey:
     slices = -(-matrix.rows // height)
     widths, far = device.empty(slices, np.int32), device.to_device(np.zeros(1, np.int32))
     source = Source()
@@ -80,11 +80,11 @@ def survey_rows(matrix: DeviceCSR, device: Device, height: int) -> Survey:
     starts = np.zeros(slices + 1, np.int32 if widths.sum(dtype=np.int64) < 2**31 else np.int64)
     np.cumsum(widths, dtype=starts.dtype, out=starts[1:])
     near = not device.to_host(far)[0]
-    return Survey(height, starts, int(widths.max(initial=0)), near, matrix.columns)
+    return SliceSurvey(height, starts, int(widths.max(initial=0)), near, matrix.columns)
 
 
 class Sliced(Format, HasStandIn):
-    def __init__(self, matrix: DeviceCSR, device: Device, survey: Survey) -> None:
+    def __init__(self, matrix: DeviceCSR, device: Device, survey: SliceSurvey) -> None:
         self._device = device
         self._dtype = matrix.data.dtype
         self._height = survey.height
@@ -118,11 +118,14 @@ class Sliced(Format, HasStandIn):
         return f"{8 * self._columns.itemsize}-bit columns, {self._values.kind} values"
 
     def with_values(self, data: Any) -> Self:
-        twin = copy(self)
-        twin._dtype, twin._values = data.dtype, StoredValues(data, len(self._columns), self._device)
+        other = copy(self)
+        other._dtype, other._values = (
+            data.dtype,
+            StoredValues(data, len(self._columns), self._device),
+        )
         if not isinstance(data, LateArray):
-            self._device.start(*twin.refill_kernels(data))
-        return twin
+            self._device.start(*other.refill_kernels(data))
+        return other
 
     def refill(self, data: Any) -> bool:
         in_place = self._values.make_room(data)
@@ -181,12 +184,14 @@ class Sliced(Format, HasStandIn):
                     self._values.write_store(source, data, entry, "to", "k < length")
         return self._device.routine(source, length_of(self._lengths), "fill")
 
-    def _point_at(self, source: Source, operand: Operand, row: str) -> None:
+    def _point_at(self, source: Source, operand: DenseOperand, row: str) -> None:
         """Writes `x`, the address that the row's columns count from."""
         origin = operand.at(source, row if self._near else "0")
         source.write(f"const {c_type(operand.dtype)} *x = {origin};")
 
-    def _add_term(self, source: Source, stored: str, x: str, total: str, operand: Operand) -> str:
+    def _add_term(
+        self, source: Source, stored: str, x: str, total: str, operand: DenseOperand
+    ) -> str:
         value = self._values.decoded(source, stored)
         return f"{total} = {operand.with_term(source, total, value, self._dtype, x)};"
 
@@ -197,7 +202,7 @@ class Sliced(Format, HasStandIn):
         address = self._device.locate(self._lengths)
         return source.pointer(self._lengths.dtype, address, key=(self, "lengths"))
 
-    def write_row(self, source: Source, operand: Operand, row: str) -> str:
+    def write_row(self, source: Source, operand: DenseOperand, row: str) -> str:
         sums = operand.start_sums(source)
         stored = self._values.stored
         entry_bytes = operand.dtype.itemsize + (0 if stored is None else stored.itemsize)
@@ -212,7 +217,7 @@ class Sliced(Format, HasStandIn):
         return sums
 
     def _write_batch(
-        self, source: Source, operand: Operand, row: str, batch: int, sums: str
+        self, source: Source, operand: DenseOperand, row: str, batch: int, sums: str
     ) -> None:
         """The matrix's loads are issued together, then the gathers, then the arithmetic."""
         each, inside = f"UNROLL for (int u = 0; u < {batch}; u++)", "k + u < length"
@@ -239,7 +244,9 @@ class Sliced(Format, HasStandIn):
             guard = "" if operand.semiring == ARITHMETIC else f"if ({inside}) "
             source.write(f"{each} {guard}{add}")
 
-    def write_group(self, source: Source, operand: Operand, first: str, stop: str) -> str | None:
+    def write_group(
+        self, source: Source, operand: DenseOperand, first: str, stop: str
+    ) -> str | None:
         """A CPU takes a slice at a time, padding and all, with no branch to mispredict."""
         stored = self._values.stored
         is_plain = operand.width == 1 and operand.semiring == ARITHMETIC
@@ -268,7 +275,7 @@ class Sliced(Format, HasStandIn):
         return sums
 
     def _write_repair(
-        self, source: Source, operand: Operand, sums: str, first: str, stop: str
+        self, source: Source, operand: DenseOperand, sums: str, first: str, stop: str
     ) -> None:
         """Padding times an infinity is NaN, so rows that came to NaN are redone without it."""
         is_nan = scalars.call(source, "isnan", operand.dtype, f"{sums}[redo - {first}]")
@@ -280,7 +287,7 @@ class Sliced(Format, HasStandIn):
                 source.write(f"{sums}[redo - {first}] = {exact}[0];")
 
 
-def _structure(survey: Survey, is_ragged: bool, device: Device) -> tuple[Any, ...]:
+def _structure(survey: SliceSurvey, is_ragged: bool, device: Device) -> tuple[Any, ...]:
     rows = (len(survey.starts) - 1) * survey.height
     return (
         device.to_device(survey.starts),

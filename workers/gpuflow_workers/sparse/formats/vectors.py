@@ -17,14 +17,14 @@ Scales = tuple[int, ...]
 """Whether alpha and beta have any effect, and then the bytes of each as two 64-bit words."""
 
 
-class Strided(NamedTuple):
+class StridedVector(NamedTuple):
     address: int
     stride: int
     """In elements."""
     length: int
     dtype: np.dtype
 
-    def overlaps(self, other: "Strided") -> bool:
+    def overlaps(self, other: "StridedVector") -> bool:
         (start, stop), (other_start, other_stop) = self._bounds(), other._bounds()
         return start < other_stop and other_start < stop
 
@@ -34,14 +34,14 @@ class Strided(NamedTuple):
         return min(address, last), max(address, last) + dtype.itemsize
 
 
-def in_reach(vector: Any, device: Device) -> Strided | None:
+def in_reach(vector: Any, device: Device) -> StridedVector | None:
     """None if the device's kernels cannot use the vector where it lies."""
     if not isinstance(vector, device.xp.ndarray) or (dtype := vector.dtype) not in _RUNNABLE:
         return None
     address, (step,), size = device.address(vector), vector.strides, dtype.itemsize
     if address % size or step % size:
         return None
-    return Strided(address, step // size, len(vector), dtype)
+    return StridedVector(address, step // size, len(vector), dtype)
 
 
 def brought(vector: Any, device: Device) -> Any:
