@@ -79,7 +79,7 @@ def test_a_mask_on_the_device_takes_a_value_that_is_alike_along_it(engine):
         assert_updated(result, host, mask, method, row)
 
 
-@on("cpu", "cpu-3", "cuda", "cuda-nccl-3")
+@on("cpu-sliced", "cpu-3", "cuda", "cuda-nccl-3")
 @pytest.mark.parametrize(
     ("dtype", "shape"),
     [("float64", (2500,)), ("float32", (40, 2)), ("int64", (40,)), ("complex64", (2500, 2))],
@@ -126,7 +126,7 @@ def test_a_scatter_adds_numbers_of_any_size(engine):
     assert_same_bits(result, np.array(list(map(sum, rows))))
 
 
-@on("reference", "cpu", "cpu-3", "cuda")
+@on("reference", "cpu", "cpu-3", "cuda", long=["cpu-3"])
 def test_a_scatter_out_of_range_names_the_users_line(engine):
     x = np.zeros(2000)
 

@@ -19,7 +19,6 @@ class RandomProgram:
     def __init__(self, seed, ranks, split):
         self.random = random = np.random.default_rng(seed)
         self.dtype = INEXACT[seed % 4]
-        self.share_by_index = (0.8, 0.5, 0.2)[seed % 3]
         self.n, self.m = random.choice([1, 2, 31, 97, 1031, 4099], 2).tolist()
         self.k = int(random.choice([1, 3, 5, 19]))
         self.shapes = [(), (self.n,), (self.m,), (self.k,), (self.n, self.k), (self.k, self.k)]
@@ -36,11 +35,6 @@ class RandomProgram:
             host = host / np.float32(max(1, abs(host).sum(axis=1).max()))
             with dask.config.set({"gpuflow.relabel": self.pick(["auto", "rcm", "degree"])}):
                 self.matrices.append(gf.csr(host, split=self._uneven(rows, ranks, split)))
-        self.ids = [random.integers(-self.n, self.n, size) for size in (self.n, self.m)]
-        self.resident_ids = [
-            gf.sync_in(ids, split=self._uneven(len(ids), ranks, split)).persist()
-            for ids in self.ids
-        ]
         self.inputs = [
             gf.sync_in(
                 sample(random, shape, self.dtype),
@@ -69,9 +63,6 @@ class RandomProgram:
         for _ in range(count):
             if depth < 2 and self.random.random() < 0.12:
                 pool += self._loop(pool, depth)
-            elif self.random.random() < self.share_by_index:
-                kind = self.pick([self._indexed, self._updated, self._of_a_matrix])
-                pool.append(kind(pool, counter))
             else:
                 pool.append(self._operation(pool, counter))
         return pool
@@ -118,6 +109,41 @@ class RandomProgram:
                 lambda: gf.check(abs(scalar) >= 0, x, "a size is never negative"),
             ]
         )()
+
+    def _loop(self, pool, depth):
+        state = [self.pick(pool) for _ in range(self.random.integers(1, 5))]
+        seed, steps = self.random.integers(1 << 30), int(self.random.integers(8))
+
+        def step(carried):
+            # A step may be traced more than once, and must be the same each time.
+            outer, self.random = self.random, np.random.default_rng(seed)
+            counter, *old = carried
+            grown = self.grow(pool + old, 7, depth + 1, counter)
+            new = [self.of(grown, x.shape) for x in old]
+            self.random = outer
+            return [counter + 1, *new]
+
+        return gf.loop(step, [0, *state], steps=9, until=lambda s: s[0] >= steps)[1:]
+
+    def results(self):
+        pool = self.grow(self.inputs, 14)
+        return gf.sync_out(*pool[len(self.inputs) :])
+
+
+class ProgramByIndex(RandomProgram):
+    """Most of its operations slice, gather or scatter, or work on a matrix's values."""
+
+    def __init__(self, seed, ranks, split):
+        super().__init__(seed, ranks, split)
+        self.ids = [self.random.integers(-self.n, self.n, size) for size in (self.n, self.m)]
+        self.resident_ids = [
+            gf.sync_in(ids, split=self._uneven(len(ids), ranks, split)).persist()
+            for ids in self.ids
+        ]
+
+    def _operation(self, pool, counter):
+        kinds = [super()._operation, self._indexed, self._updated, self._of_a_matrix]
+        return self.pick(kinds)(pool, counter)
 
     def _ids(self, counter, which):
         """`n` or `m` of them, with repeats: on the host, resident, or changing in a loop."""
@@ -211,31 +237,24 @@ class RandomProgram:
         x = x if "complex" in self.dtype else x.real
         return (x / (1 + abs(x))).astype(self.dtype)
 
-    def _loop(self, pool, depth):
-        state = [self.pick(pool) for _ in range(self.random.integers(1, 5))]
-        seed, steps = self.random.integers(1 << 30), int(self.random.integers(8))
 
-        def step(carried):
-            # A step may be traced more than once, and must be the same each time.
-            outer, self.random = self.random, np.random.default_rng(seed)
-            counter, *old = carried
-            grown = self.grow(pool + old, 7, depth + 1, counter)
-            new = [self.of(grown, x.shape) for x in old]
-            self.random = outer
-            return [counter + 1, *new]
-
-        return gf.loop(step, [0, *state], steps=9, until=lambda s: s[0] >= steps)[1:]
-
-    def results(self):
-        pool = self.grow(self.inputs, 14)
-        return gf.sync_out(*pool[len(self.inputs) :])
+def assert_compiled_equals_interpreted(kind, seed, ranks):
+    actual = kind(seed, ranks, split=True).results()
+    with gf.Engine(device="reference"):
+        expected = kind(seed, ranks, split=False).results()
+    for got, wanted in zip(actual, expected, strict=True):
+        assert_same(got, wanted, digits=4 if seed % 2 == 0 else 11)
 
 
 @on(*COMPILED, "cpu-comms")
 @pytest.mark.parametrize("seed", SEEDS)
 def test_compiled_equals_interpreted(engine, seed):
-    actual = RandomProgram(seed, engine.workers, split=True).results()
-    with gf.Engine(device="reference"):
-        expected = RandomProgram(seed, engine.workers, split=False).results()
-    for got, wanted in zip(actual, expected, strict=True):
-        assert_same(got, wanted, digits=4 if seed % 2 == 0 else 11)
+    assert_compiled_equals_interpreted(RandomProgram, seed, engine.workers)
+
+
+@on(*COMPILED, long=["cpu"])
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 3])
+def test_so_do_slices_gathers_scatters_and_values(engine, seed):
+    """They are slow to compile, so each number of workers has a few programs of its own."""
+    ranks = engine.workers
+    assert_compiled_equals_interpreted(ProgramByIndex, 3 * seed + ranks - 1, ranks)

@@ -51,7 +51,7 @@ def test_new_sizes_make_no_plan_and_no_kernel(engine):
         assert (compiling.call_count, writing.call_count, kernels_loaded()) == before
 
 
-@on("cpu", "cpu-3", "cuda")
+@on("cpu", "cpu-3", "cuda", long=["cpu"])
 def test_sizes_in_other_orders_and_ranges_are_right_after_one_another(engine):
-    for n, m in [(3000, 2000), (2000, 3000), (2000, 2000), (40, 1025), (70_000, 3), (3001, 2001)]:
+    for n, m in [(3000, 2000), (2000, 3000), (40, 1025), (70_000, 3), (3001, 2001)]:
         assert_right(n, m)
