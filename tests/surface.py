@@ -19,6 +19,7 @@ from gpuflow.array.array import NUMPY_FUNCTIONS
 from gpuflow.dashboard.board import Board
 from gpuflow.dashboard.tab import add_tab
 from gpuflow.observe.drawing import Drawing
+from gpuflow.sparse.linear_operator import NoTrace
 from gpuflow_workers.contract.metrics import Metrics
 from gpuflow_workers.contract.ops.ufuncs import UFUNCS
 
@@ -106,10 +107,14 @@ def members(objects):
         if fields:
             found[f"{', '.join(fields)} = {label}"] = None
         for name in set(dir(value)) - inherited - set(fields):
-            if not name.startswith("_"):
+            if not (name.startswith("_") or _only_explains_its_absence(value, name)):
                 is_method = inspect.isfunction(inspect.getattr_static(value, name))
                 found[f"{label}.{name}"] = getattr(value, name) if is_method else None
     return found
+
+
+def _only_explains_its_absence(value, name):
+    return isinstance(inspect.getattr_static(value, name), NoTrace)
 
 
 def spelled(name, value):

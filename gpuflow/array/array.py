@@ -1,6 +1,7 @@
 """`gf.Array`: a value in the user's hands, with NumPy's operators and promotion rules."""
 
 import os
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Self
@@ -19,7 +20,8 @@ from ..trace import build
 from ..trace.evaluate import checkpointed, evaluate
 from ..trace.tracing import is_deferred
 from ..trace.values import Value, Watched, leaf
-from . import indexing, updates
+from . import indexing, scikit_learn, updates
+from .dask_collection import DaskCollection
 from .hosts import is_lazy, is_worth_a_direct_copy, require_two_dimensions, snapshot
 from .promotion import (
     PYTHON_TYPES,
@@ -62,7 +64,7 @@ def _augmented(ufunc: np.ufunc) -> Callable[..., "Array"]:
     return update
 
 
-class Array:
+class Array(DaskCollection):
     """A lazy, immutable array of 0 to 2 dimensions. `gf.sync_in` makes one.
 
     Nothing runs until a sync point: `gf.sync_out`, `compute`, `persist`, `float`, `bool` or
@@ -264,6 +266,8 @@ class Array:
         return Array(_call(ufunc, list(map(as_operand, operands))))
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if scikit_learn.needs_numpy(function, sys._getframe(1)):
+            return scikit_learn.call(function, args, kwargs, Array)
         if function not in NUMPY_FUNCTIONS:
             module = function.__module__.removeprefix("numpy")
             error = unsupported(f"{module}.{function.__name__}".lstrip("."))

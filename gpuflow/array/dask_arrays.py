@@ -18,6 +18,7 @@ from ..lines import user_line
 from ..trace import build
 from ..trace.evaluate import evaluate
 from ..trace.values import Value, engine_of, leaf
+from .dask_collection import DaskCollection
 from .hosts import is_lazy, is_shuffle, require_two_dimensions, snapshot
 
 
@@ -28,7 +29,7 @@ def dask_arrays(*given: Any) -> list[da.Array]:
             raise InputError(
                 f"a {type(each).__name__} has no known shape; wrap it in dask.array.from_delayed"
             )
-    arrays = list(given)
+    arrays = [each.to_dask() if isinstance(each, DaskCollection) else each for each in given]
     _forbid_unpaired([each for each in given if isinstance(each, da.Array)], len(given))
     if at := [k for k, each in enumerate(given) if hasattr(each, "to_dask_array")]:
         from .dask_frames import aligned, as_array

@@ -11,6 +11,8 @@ from gpuflow_workers.contract.dtypes import DTYPES, supported
 from gpuflow_workers.contract.errors import InputError
 from gpuflow_workers.support.arrays import LARGE_BYTES, is_cupy
 
+from .dask_collection import DaskCollection
+
 _DLPACK_CPU = 1
 _SHUFFLE = re.compile("(disk|task|simple|p2p)shuffle|hashjoinp2p|broadcastjoin")
 
@@ -20,8 +22,9 @@ def is_future(value: Any) -> bool:
 
 
 def is_lazy(value: Any) -> bool:
-    """Whether it is one of Dask's collections or futures."""
-    return hasattr(type(value), "__dask_graph__") or is_future(value)
+    """Whether it is one of Dask's collections or futures, and not an array of ours."""
+    is_collection = hasattr(type(value), "__dask_graph__")
+    return (is_collection and not isinstance(value, DaskCollection)) or is_future(value)
 
 
 def is_shuffle(name: Any) -> bool:

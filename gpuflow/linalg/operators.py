@@ -18,6 +18,7 @@ from ..array.hosts import is_lazy
 from ..array.sync import on_host, sync_in
 from ..lazy import cached_property
 from ..lines import user_line
+from ..sparse import linear_operator
 from ..sparse.constructors import borrowed_csr, csr
 from ..sparse.matrix import Matrix
 from ..trace.tracing import current_trace, deferred, tracing
@@ -73,7 +74,15 @@ class Operator:
             raise InputError(f"{self.name} turns shape {x.shape} into {y.shape}")
         return y
 
-    __call__ = __matmul__
+    matvec = matmat = __call__ = linear_operator.matvec
+    rmatvec = rmatmat = linear_operator.rmatvec
+    trace = linear_operator.NoTrace()
+
+    def __sub__(self, other: Any) -> Any:
+        raise TypeError(
+            f"{user_line()}: nothing subtracts from {self.name}; write a function, such as "
+            f"lambda x: A @ x - B @ x. {linear_operator.EXPM_MULTIPLY}"
+        )
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         raise TypeError(
@@ -112,11 +121,12 @@ def product_dtype(A: Operator, dtype: DTypeLike) -> np.dtype:
 def as_operator(given: Any, name: str, rows: int | None = None, blocks: bool = False) -> Operator:
     """A plain function is square, with `rows` rows, and is given `blocks` if that is set."""
     require_two_axes(given, name)
+    given = linear_operator.unwrapped(given)
     if isinstance(given, Operator):
         return given
-    if hasattr(given, "matvec") and hasattr(given, "shape"):
-        return _on_the_host(given, name)
-    if callable(given) and not is_lazy(given):
+    if _is_function(given):
+        if hasattr(given, "matvec") and hasattr(given, "shape"):
+            return _on_the_host(given, name)
         if rows is None:
             raise InputError(
                 f"{name} is a function, so its shape is unknown: "
@@ -132,6 +142,12 @@ def as_operator(given: Any, name: str, rows: int | None = None, blocks: bool = F
     operator = Operator(A.shape, A.__matmul__, adjoint, blocks=True, dtype=A.dtype, name=name)
     operator._matrix = A if isinstance(A, Matrix) else None
     return operator
+
+
+def _is_function(given: Any) -> bool:
+    """Whether it gives only products, and no entries."""
+    is_applied = hasattr(given, "matvec") or callable(given)
+    return is_applied and not (isinstance(given, Matrix) or is_lazy(given))
 
 
 def for_one_solve(A: Any, callback: Any) -> Any:
@@ -164,9 +180,10 @@ def as_square(given: Any, name: str, rows: int | None = None, blocks: bool = Fal
 
 def matrix_of(given: Any, purpose: str) -> Matrix:
     """The square matrix behind A, for what needs its entries."""
-    if isinstance(given, Operator):
-        given = given._matrix or given
-    if hasattr(given, "matvec") or (callable(given) and not is_lazy(given)):
+    given = linear_operator.unwrapped(given)
+    if isinstance(given, Operator) and given._matrix is not None:
+        given = given._matrix
+    if _is_function(given):
         raise InputError(f"{purpose} needs the entries of a matrix, and A is a function")
     matrix = csr(given)
     if matrix.shape[0] != matrix.shape[1]:

@@ -20,6 +20,7 @@ from ..array.sync import known, sync_in
 from ..lazy import cached_property
 from ..lines import user_line
 from ..trace.values import engine_of
+from . import linear_operator
 from .intake import taken_in
 from .sources import is_sparse
 from .terms import Term, merged
@@ -251,6 +252,17 @@ class Matrix:
     def to_scipy(self) -> csr_array:
         """The whole matrix, in this process."""
         return self._sparse.to_scipy()
+
+    def to_dask(self) -> Any:
+        """Computes the matrix, as a Dask array with a `csr_array` of rows on each worker."""
+        from .dask_results import to_dask
+
+        return to_dask(self._sparse)
+
+    # SciPy's lobpcg calls what is callable, and needs NumPy's arrays back.
+    matvec = matmat = __call__ = linear_operator.matvec
+    rmatvec = rmatmat = linear_operator.rmatvec
+    trace = linear_operator.NoTrace()
 
 
 def _is_constant(values: Array) -> bool:

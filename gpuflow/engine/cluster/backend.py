@@ -18,12 +18,13 @@ from gpuflow_workers.contract.csr import nbytes
 from gpuflow_workers.contract.errors import Error, OutOfMemory, Unreachable, WorkerLost
 from gpuflow_workers.contract.host_calls import PickledFunction
 from gpuflow_workers.contract.ir import Var
+from gpuflow_workers.jobs.run import read, read_block
 from gpuflow_workers.runtime.store import Job
 from gpuflow_workers.service import plugin
 
 from ...dashboard.jobs import SILENT_SECONDS, Title
 from ...dashboard.monitor import Monitor
-from ..data import Resident
+from ..data import Resident, Stored
 from ..futures import result_of
 from ..gangs import GangBackend
 from ..port_threads import PortThreads
@@ -106,11 +107,18 @@ class ClusterBackend(GangBackend):
     def chunks(self, array: Resident) -> list[Future]:
         """Each rank's rows of an array, as Dask's own data."""
         var = Var(0, array.shape, array.dtype, array.layout)
+        return self._read(
+            [partial(read, key=array.key, var=var, rank=rank) for rank in range(self.ranks)]
+        )
+
+    def row_blocks(self, stored: Stored) -> list[Future]:
+        """Each rank's rows of a matrix, as Dask's own data."""
+        return self._read([partial(read_block, key=stored.key)] * self.ranks)
+
+    def _read(self, readers: Sequence[Callable[..., Any]]) -> list[Future]:
         futures = [
-            self.client.submit(
-                plugin.read_rows, self.device, address, array.key, var, rank, workers=[address]
-            )
-            for rank, address in enumerate(self._members)
+            self.client.submit(plugin.read_rows, self.device, address, reader, workers=[address])
+            for reader, address in zip(readers, self._members, strict=True)
         ]
         self._await_all(futures)
         # If a chunk is lost, its task then fails on another worker, and does not wait for ever.

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from ..contract.analyses import Analysis
 from ..contract.errors import OutOfMemory
@@ -94,6 +95,12 @@ def read(runtime: Runtime, key: str, var: Var, rank: int) -> np.ndarray:
     """A rank's part of a resident array, outside any gang."""
     with runtime.device.lock, runtime.device.active():
         return unflatten(runtime.on_host(key, rank), var, rank)
+
+
+def read_block(runtime: Runtime, key: str) -> csr_array:
+    """A rank's rows of a matrix, outside any gang. A Dask task may change them, so it copies."""
+    with runtime.device.lock, runtime.device.active():
+        return runtime.rows(key).copy()
 
 
 def _note_share(

@@ -2,22 +2,19 @@
 
 import asyncio
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 from distributed import WorkerPlugin, get_worker, secede
 from distributed.core import error_message
 from distributed.protocol import Serialize, to_serialize
 
 from ..contract.errors import Aborted, Unreachable, WorkerLost, described
-from ..contract.ir import Var
 from ..contract.metrics import Metrics
 from ..devices import workers_device
-from ..jobs.run import read
 from ..runtime.store import Job
 from ..runtime.worker import Runtime
 from ..transports.gang import Gang, Inbox
@@ -212,12 +209,12 @@ def run_rank(ticket: Ticket, awaited: dict[int, Any]) -> Any:
         worker.loop.add_callback(worker.plugins[NAME].report_holding)
 
 
-def read_rows(device: str, address: str, key: str, var: Var, rank: int) -> np.ndarray:
+def read_rows(device: str, address: str, read: Callable[[Runtime], Any]) -> Any:
     """The Dask task of one chunk of a Dask array."""
     worker = get_worker()
     if worker.address != address:
         raise WorkerLost(f"worker {address} is gone, with its rows of this array")
-    return read(worker.plugins[NAME].runtimes[device], key, var, rank)
+    return read(worker.plugins[NAME].runtimes[device])
 
 
 def worker_stats(device: str, released: list[str], dask_worker: Any) -> dict[str, float]:
