@@ -17,6 +17,7 @@ from gpuflow_workers.transports.shared import SharedTransport
 from tests.conftest import on, threaded_cluster
 from tests.engine.harm import eventually
 from tests.helpers import T, assert_same, total
+from tests.workers.products import formats_of
 
 WATCHED = ("cpu", "cpu-2", "cuda", "cuda-nccl")
 ENDLESS = 10**15
@@ -217,7 +218,9 @@ def test_bytes_moved_are_the_passes_over_vectors_and_the_matrix(engine):
         return total(engine, "bytes_moved") - before
 
     each = (moved(gf.linalg.cg, maxiter=27) - moved(gf.linalg.cg, maxiter=7)) / 20
-    assert each == 10 * 8 * n + total(engine, "matrix_bytes")
+    (prepared,) = formats_of(engine)
+    read = prepared.caches["inner"].descriptor.read_arrays
+    assert each == 10 * 8 * n + sum(array.nbytes for array in read if array is not None)
     # A step reads the basis twice, which on average has half of its columns.
     cycle = moved(gf.linalg.gmres, restart=40, maxiter=2) - moved(
         gf.linalg.gmres, restart=40, maxiter=1

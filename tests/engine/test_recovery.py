@@ -185,7 +185,7 @@ def test_matrices_with_lazy_values_are_made_again(client):
             (gf.csr(B + A.T), 2 * host + host.T),
             (A.astype("f4"), host),
             (
-                gf.csr((weights + 1, (i, j)), (N, N)),
+                gf.csr((weights + 1, (i, j)), shape=(N, N)),
                 sparse.csr_array((np.arange(2.0 * N) + 1, (i, j)), (N, N)),
             ),
         ]

@@ -58,7 +58,10 @@ def _nbytes(shares: "dict[Var, float] | Counter[Var]") -> Late:
 
 
 def most_rows(plan: Plan) -> Late:
-    splits = {var.split for var in plan.buffers if var.split}
+    """Those of its matrices if it multiplies by any, since their values are arrays too."""
+    steps = (placed.step for segment in segments_of(plan.body) for placed in segment.steps)
+    products = [e.result for step in steps for e in step.equations if e.op.word(e) == "product"]
+    splits = {var.split for var in products or plan.buffers if var.split}
     return Late(lambda sizes: max(map(sizes.rows, splits), default=0))
 
 
