@@ -11,7 +11,7 @@ from tests.conftest import on
 from tests.engine.harm import eventually
 from tests.engine.test_memory import budget
 from tests.helpers import T, assert_same, total
-from tests.workers.products import in_format
+from tests.workers.products import formats_of, in_format
 
 N = 40
 pytestmark = on("cpu", "cuda")
@@ -24,9 +24,10 @@ def test_it_takes_neither_the_matrices_nor_the_room_of_the_running_plan(engine):
 
         def ask_for_the_rest(v):
             held = total(small, "array_bytes")
-            for spared in ("matrix_bytes", "working_bytes"):
+            (prepared,) = formats_of(small)
+            for spared in (prepared.caches["inner"].buffer_size, total(small, "working_bytes")):
                 with pytest.raises(gf.OutOfMemory):
-                    gf.zeros((2**21 - held - total(small, spared) - 4096) // 8).persist()
+                    gf.zeros((2**21 - held - spared - 4096) // 8).persist()
             return v
 
         assert_same(in_format(A, gf.on_host(ask_for_the_rest, x, like=x)), A.to_scipy() @ x)
