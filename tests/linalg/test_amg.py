@@ -94,16 +94,16 @@ def test_only_large_levels_exchange(engine, capsys, levels, relabel):
     with dask.config.set({"gpuflow.relabel": relabel}):
         A = gf.csr(host)
     M = amg(A, **options)
-    z = M @ gf.sync_in(b, split=Like(A)).persist()
+    z = gf.loop(lambda r: M @ r, gf.sync_in(b, split=Like(A)).persist(), steps=1)
     assert bool(partition_of(A).rows.order) == (relabel == "rcm")
     assert [("replicated" in line) for line in repr(M).splitlines()[2:]] == [0, 0, 1, 1]
     plan = explained(capsys, z)
     # Two large levels, and one all-gather into the small ones, from which nothing has to return.
-    assert plan.count("= halo(") == {"folded": 3 + 2, "plain": 4 + 3}[levels] + 1
-    assert not re.search("move|shuffle", plan)
+    assert plan.count("= exchange(") == {"folded": 3 + 2, "plain": 4 + 3}[levels] + 1
+    assert not re.search("move|unpack", plan)
     copies = f"over {M.rows[2] * engine.workers} rows"
     assert "exchange" not in plan[plan.index(copies) : plan.rindex(copies)]
-    assert max(map(int, re.findall(r"(\d+)\*\] = halo", plan))) <= 110 * (engine.workers - 1)
+    assert max(map(int, re.findall(r"(\d+)\*\] = exchange", plan))) <= 110 * (engine.workers - 1)
     assert_same(z, expected)
 
 

@@ -118,8 +118,9 @@ def test_block_jacobi_leaves_the_choice_of_split_to_the_matrix(engine, capsys):
     host, x = dominant(47), np.arange(47.0)
     with dask.config.set({"gpuflow.relabel": "rcm"}):
         A = gf.csr(host)
-    z = block_jacobi(A, 5) @ (A @ gf.arange(47.0))
-    assert partition_of(A).rows.order and "shuffle" not in explained(capsys, z.sum()).lower()
+    M = block_jacobi(A, 5)
+    z = gf.loop(lambda x: M @ (A @ x), gf.arange(47.0), steps=1)
+    assert partition_of(A).rows.order and "unpack" not in explained(capsys, z.sum())
     assert_same(z, inverse_blocks(host, 5) @ host @ x)
 
 
