@@ -78,6 +78,7 @@ def test_a_solve(engine):
 @on("cpu", "cuda")
 def test_a_level_is_two_kernels(engine, capsys):
     M = amg(grid(16), max_coarse=10)
+    gf.loop(lambda r: M @ r, np.ones(256), steps=1).persist()  # which gives the levels formats
     plan = explained(capsys, M @ gf.sync_in(np.ones(256)))
     assert len(M.rows) == 4 and plan.count("kernel on") == 2 * 3 + 1
 
