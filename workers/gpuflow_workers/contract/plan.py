@@ -236,8 +236,8 @@ class Plan:
         splits = [e.rows.split for e in equations if e.rows]
         self.splits = _distinct([*splits, *(var.split for var in self.buffers)])
         made = *self.buffers[len(self.inputs) :], *self.outputs
-        items = (var for s in steps if isinstance(s, Standalone) for var in s.reads)
-        self._worked_on = _distinct([*splits, *(var.split for var in (*made, *items))])
+        scattered = (var for s in steps if isinstance(s, Standalone) for var in s.reads)
+        self._worked_on = _distinct([*splits, *(var.split for var in (*made, *scattered))])
         analyses = [equation.op.analysis for equation in equations]
         analyses += [RowIds(split) for split in self.splits if split.order]
         self.analyses: tuple[Analysis, ...] = tuple(filter(None, dict.fromkeys(analyses)))
