@@ -11,6 +11,7 @@ import sys
 import uuid
 from abc import abstractmethod
 from collections.abc import Callable
+from dataclasses import fields, is_dataclass
 from functools import cache
 from itertools import groupby
 from types import FrameType
@@ -43,13 +44,17 @@ class _Call(NamedTuple):
 
     @classmethod
     def of(cls, frame: FrameType | None) -> "_Call":
+        call = cls()
         while frame and frame.f_globals.get("__name__", "").startswith("dask."):
-            if frame.f_code.co_name == "collections_to_expr" and (caller := frame.f_back):
+            name, caller = frame.f_code.co_name, frame.f_back
+            if name == "collections_to_expr" and caller:
                 given, own = frame.f_locals.get("collections", ()), caller.f_locals
                 scheduler = getattr(own.get("schedule"), "__self__", own.get("self"))
-                return cls(caller.f_code.co_name, tuple(given), scheduler)
-            frame = frame.f_back
-        return cls()
+                call = cls(caller.f_code.co_name, tuple(given), scheduler)
+            elif name == "unpack_collections":  # of `delayed`, which takes a list item by item
+                call = cls("delayed", tuple(_collections_in(frame.f_locals.get("expr"))))
+            frame = caller
+        return call
 
     @property
     def values(self) -> list[Value]:
@@ -61,18 +66,19 @@ class _Call(NamedTuple):
         Dask groups a call's collections by optimizer, and some releases return the results in the
         order of those groups. So an array must not part a group, or form one that is parted.
         """
-        theirs, before = [], 0
-        for each in self.collections:
-            if each is array:
-                before = len(theirs)
-            elif not isinstance(each, DaskCollection):
-                theirs.append(None if hasattr(type(each), "expr") else each.__dask_optimize__)
-        if len(list(groupby(theirs))) > len(set(theirs)) and _dask_misorders():
+        theirs = {
+            id(x): None if hasattr(type(x), "expr") else x.__dask_optimize__
+            for x in self.collections
+            if not isinstance(x, DaskCollection)
+        }
+        chosen, last = dict(theirs), next(iter(theirs.values()), None)
+        in_order = [last := chosen.setdefault(id(x), last) for x in self.collections]
+        if len(list(groupby(in_order))) > len(set(in_order)) and _dask_misorders():
             raise InputError(
-                f"this release of Dask would return the results of {self.name} in the wrong order; "
-                "put Dask's collections of each kind, such as its arrays, next to each other"
+                f"this release of Dask would mix up the collections given to {self.name}; put its "
+                "own of each kind, such as its arrays, next to each other, and give each array once"
             )
-        return theirs[max(before - 1, 0)] if theirs else None
+        return chosen.get(id(array))
 
     def route(self, value: Value) -> str:
         """Where Dask gets the value. A large one would else go through the scheduler and back."""
@@ -82,6 +88,20 @@ class _Call(NamedTuple):
         client = backend_of(value.engine).client
         is_there = self.name == "compute" and client and self.scheduler is client
         return "workers" if is_large and is_there else "host"
+
+
+def _collections_in(given: Any) -> list[Any]:
+    """In the order in which `dask.delayed` meets them, with repeats."""
+    from dask import is_dask_collection
+
+    if is_dask_collection(given):
+        return [given]
+    if isinstance(given, dict):
+        given = [*given, *given.values()]
+    elif is_dataclass(given):
+        given = [getattr(given, field.name, None) for field in fields(given)]
+    is_nested = isinstance(given, list | tuple | set)
+    return [each for part in given for each in _collections_in(part)] if is_nested else []
 
 
 @cache

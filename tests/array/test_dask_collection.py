@@ -68,6 +68,11 @@ def test_results_keep_their_order_among_dasks_own(engine, options):
                 dask.compute(*given, **options)
             continue
         assert dask.compute(*given, **options) == tuple(range(len(order)))
+    for order in ("aga", "gag", "gdgag"):
+        given = [kinds[kind](at) for at, kind in enumerate(order)]
+        named = dask.delayed(dict)(**dict(zip("vwxyz", given, strict=False)))
+        listed, named = dask.compute(dask.delayed(list)(given), named, **options)
+        assert listed == list(named.values()) == list(range(len(order)))
     first, ours, last = dask.persist(kinds["a"](0), x[1], kinds["a"](2), **options)
     assert (first.compute(**options), float(ours), last.compute(**options)) == (0, 1, 2)
 
