@@ -11,7 +11,7 @@ from gpuflow_workers.parts.merger import KernelMerger
 from gpuflow_workers.parts.queue import OrderedQueue
 from gpuflow_workers.parts.streams import StreamPool
 
-from . import gallery, linalg, split
+from . import gallery, linalg, sparse, split
 from .array import numpy_functions as _numpy_functions  # noqa: F401
 from .array.array import Array
 from .array.creation import arange, random, zeros
@@ -76,6 +76,7 @@ __all__ = [
     "scan",
     "shift",
     "solve",
+    "sparse",
     "split",
     "sync_in",
     "sync_out",

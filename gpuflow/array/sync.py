@@ -64,8 +64,8 @@ def computed(x: Array, split: Split) -> Any:
     """A vector as a recipe's parent: on the host, or on the devices in this split."""
     value = as_value(x)
     forbid_traced([value])
-    if not isinstance(value.data, np.ndarray):
-        is_own = isinstance(value.data, Resident)  # and not a part of a stored matrix
+    is_own = isinstance(value.data, Resident)  # and not a part of a stored matrix
+    if not (isinstance(value.data, np.ndarray) or (is_own and len(split.sizes) == 1)):
         value = build.resplit(value if is_own else build.view(value, (0,), x.shape), split)
         with outside_loops():
             evaluate([value], fetch=False)

@@ -19,13 +19,19 @@ from ..trace import build
 from ..trace.values import Value
 from .indexing import Positions, is_all, positions, range_of, sliced, spelled_out, take
 
+_SHORT = 2
+"""With so many items for each row on each rank, it is cheaper to exchange the ranks' results."""
+
 
 def segment_reduce(values: Value, ids: Value, length: int, combine: str) -> Value:
     """For ids that are known to be below `length`."""
-    is_analysed = _is_analysed(ids, values)
+    is_short = _SHORT * length * current_backend().ranks <= ids.shape[0]
+    is_analysed = _is_analysed(ids, values) and bool(values.trace or not is_short)
     ids.goes_first |= is_analysed
     shape = (length, *values.shape[1:])
-    return build.node(SegmentReduce(combine, is_analysed), [values, ids], shape, values.dtype)
+    return build.node(
+        SegmentReduce(combine, is_analysed, is_short), [values, ids], shape, values.dtype
+    )
 
 
 def _is_analysed(ids: Any, values: Value) -> bool:

@@ -31,6 +31,7 @@ class Findings(NamedTuple):
 
     sent: Split
     received: Split
+    made: Split | None
     formats: Sequence[Mapping[str, str]]
 
 

@@ -165,21 +165,15 @@ class Backend(ABC):
     def ask_about(self, held: Held, function: Callable[..., Any]) -> list[Any]:
         return self.retry_on_loss(lambda: self.ask(function, held.key), lambda: [held])
 
-    def store(
-        self,
-        function: Callable[..., Any],
-        rows: Split,
-        columns: int,
-        *args: Any,
-        each: Iterable[Any] = (),
-    ) -> Stored:
+    def store(self, function: Callable[..., Any], *args: Any, each: Iterable[Any] = ()) -> Stored:
         """Runs one of the jobs that leave a matrix's rows on the workers."""
         token = self.token()
-        dtypes, entries, prints = zip(
-            *self.ask(function, token.key, rows, *args, each=each), strict=True
+        (rows, *_), columns, dtypes, entries, prints, notes = zip(
+            *self.ask(function, token.key, *args, each=each), strict=True
         )
-        shape, fingerprint = (rows.total, columns), sum(prints) % 2**64
-        return Stored(token, shape, dtypes[0], rows, Split(entries), fingerprint=fingerprint)
+        facts = rows, Split(entries), frozenset().union(*notes)
+        shape, fingerprint = (rows.total, columns[0]), sum(prints) % 2**64
+        return Stored(token, shape, dtypes[0], *facts, fingerprint=fingerprint)
 
     def index_map(
         self, function: Callable[..., Any], length: int, *args: Any, each: Any = ()
@@ -191,7 +185,7 @@ class Backend(ABC):
 
     def laid_out(self, given: Any, split: Split) -> Any:
         """A resident array in this split, or anything else as it is. Hold it while it is used."""
-        if not isinstance(given, Resident) or given.layout == Layout(0, split):
+        if not isinstance(given, Resident) or self.ranks == 1 or given.layout == Layout(0, split):
             return given
         before, after = (
             Var(0, given.shape, given.dtype, given.layout),

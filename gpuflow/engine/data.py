@@ -81,6 +81,8 @@ class Stored(Held):
 
     rows: Split
     entries: Split
+    notes: frozenset[str] = frozenset()
+    """A product may have "zeros" or be "batched", and triples may have been "reordered"."""
 
     def __post_init__(self) -> None:
         columns = Split.even(self.shape[1], len(self.rows.sizes))

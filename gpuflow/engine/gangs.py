@@ -246,8 +246,8 @@ class GangBackend(Backend):
                 for v, x in pairs
             ]
             for via, *by_rank in zip(plan.analyses, *self.ask(describe, plan, *keys), strict=True):
-                sent, received, formats = zip(*by_rank, strict=True)
-                findings[via] = Findings(Split(sent), Split(received), formats)
+                sent, received, made, formats = zip(*by_rank, strict=True)
+                findings[via] = Findings(Split(sent), Split(received), made[0], formats)
         return list(Report(plan, findings, self.transport != "comms").entries(hosts))
 
 

@@ -17,8 +17,8 @@ from ..compiler.resume import sliced
 from ..ir.program import Loop, Program
 from .data import Chunked, Entries, Held, OfStored, PatternData, Resident
 
-MOST_STEPS = 8
-"""From a source. It bounds the work of a recovery."""
+MOST_STEPS, _MOST_DEPTH = 8, 100
+"""From a source or a stored matrix, and in all. They bound the work of a recovery."""
 _KEPT_FOR_A_BYTE, _ALWAYS_KEPT = 16, 1 << 16
 """Bound the bytes of sources that an array keeps: a small result must not hold a large input."""
 
@@ -29,6 +29,7 @@ class Lineage:
     parents: tuple[Any, ...]
     """The recipe's arguments. For one on the workers, its lineage, perhaps by weak reference."""
     steps: int
+    depth: int
     nbytes: int
     living: Callable[[], Held | None]
     likeness: tuple[Any, ...]
@@ -39,9 +40,15 @@ class Lineage:
 
     @property
     def is_whole(self) -> bool:
-        return all(
-            p.is_whole if isinstance(p, Lineage) else p is not _GONE for p in self.resolved()
-        )
+        pending, seen = [self], {self}
+        while pending:
+            for parent in pending.pop().resolved():
+                if parent is _GONE:
+                    return False
+                if isinstance(parent, Lineage) and parent not in seen:
+                    seen.add(parent)
+                    pending.append(parent)
+        return True
 
 
 _GONE = object()
@@ -58,9 +65,13 @@ def likeness(held: Held) -> tuple[Any, ...]:
 def lineage_of(made: Held, recipe: Callable[..., Held], parents: Sequence[Any]) -> Lineage | None:
     """The recipe must hold no value of the workers, or that would never be freed."""
     ancestors = [parent.lineage for parent in parents if isinstance(parent, Held)]
-    steps = 1 + max((each.steps if each else MOST_STEPS for each in ancestors), default=0)
-    if steps > MOST_STEPS:
+    if not all(ancestors):
         return None
+    steps = 1 + max((each.steps for each in ancestors if each), default=0)
+    depth = 1 + max((each.depth for each in ancestors if each), default=0)
+    if steps > MOST_STEPS or depth > _MOST_DEPTH:
+        return None
+    steps = steps if isinstance(made, Resident) else 1
     kept = [parent.lineage if isinstance(parent, Held) else parent for parent in parents]
     most = _ALWAYS_KEPT + _KEPT_FOR_A_BYTE * prod(made.shape) * made.dtype.itemsize
     if isinstance(made, Resident) and _nbytes(kept) > most:  # it lasts as long as its large parents
@@ -72,7 +83,9 @@ def lineage_of(made: Held, recipe: Callable[..., Held], parents: Sequence[Any]) 
         ]
         if _nbytes(kept) > most:
             return None
-    return Lineage(recipe, tuple(kept), steps, _nbytes(kept), weakref.ref(made), likeness(made))
+    return Lineage(
+        recipe, tuple(kept), steps, depth, _nbytes(kept), weakref.ref(made), likeness(made)
+    )
 
 
 def _nbytes(source: Any) -> int:

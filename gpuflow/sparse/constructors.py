@@ -12,7 +12,6 @@ from gpuflow_workers.contract.errors import InputError
 from gpuflow_workers.contract.ir import Shape
 from gpuflow_workers.contract.ops.products import checked_format
 
-from ..array.array import Array
 from ..array.hosts import is_lazy
 from ..engine.data import Stored
 from ..engine.engine import current_backend
@@ -49,7 +48,7 @@ def csr(
     <gpuflow.Matrix float64[2, 3], 2 entries>
     """
     in_format = _formatter(format)
-    return in_format(_from_source(source, None if shape is None else _checked_shape(shape), split))
+    return in_format(_from_source(source, None if shape is None else checked_shape(shape), split))
 
 
 def _from_source(source: Any, shape: Shape | None, split: MatrixSplit | None) -> Matrix:
@@ -58,9 +57,10 @@ def _from_source(source: Any, shape: Shape | None, split: MatrixSplit | None) ->
             raise InputError(f"the matrix's shape is {source.shape}, not {shape}")
         return source if split is None else of_sparse(_resplit(as_sparse(source), split))
     match source:
-        case tuple((data, (row, column))) if intake.stays_on_devices(data, row, column):
-            checks_now = not isinstance(data, Array)
-            return of_sparse(intake.assemble(data, row, column, shape, split, checks_now))
+        case tuple((data, (row, column))):
+            triples = data, row, column
+            if intake.stays_on_devices(*triples) or intake.are_worth_sending(*triples):
+                return of_sparse(intake.assemble(*triples, shape, split))
     if not _comes_in_parts(source):
         return of_sparse(intake.taken_in(source, shape, split))
     from .dask_sources import store_lazy
@@ -100,7 +100,7 @@ def csr_from_rows(
     """
     if not callable(fn):
         raise InputError(f"gf.csr_from_rows needs a function of (start, stop), not {fn!r}")
-    shape, in_format = _checked_shape(shape), _formatter(format)
+    shape, in_format = checked_shape(shape), _formatter(format)
     rows = partial(_checked_rows, fn, shape)
     rows.__name__ = getattr(fn, "__name__", repr(fn))  # type: ignore[attr-defined]
     return in_format(generated(rows, shape, split))
@@ -131,7 +131,7 @@ def _formatter(format: str | None) -> Callable[[Matrix], Matrix]:
     return partial(reformatted, format=checked_format(format, current_backend().device == "cpu"))
 
 
-def _checked_shape(shape: Any) -> Shape:
+def checked_shape(shape: Any) -> Shape:
     try:
         rows, columns = map(operator.index, shape)
         if min(rows, columns) >= 0:

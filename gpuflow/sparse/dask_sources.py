@@ -68,7 +68,7 @@ def _store_blocks(blocks: Sequence[Any], shape: Shape | None, split: Explicit | 
         cuts = zip(checked, (overlap(rows, run) for rows in given.runs()), strict=True)
         pieces = [block[cut] for block, cut in cuts if cut.start < cut.stop]
         own.append((widths[0], dtype, *pieces))
-    return backend.store(matrices.take, stored, widths[0], each=backend.for_ranks(_stacked, own))
+    return backend.store(matrices.take, stored, each=backend.for_ranks(_stacked, own))
 
 
 def _checked_block(block: Any, number: int) -> sparse.csr_array:
@@ -120,7 +120,7 @@ def store_triples(
         (run.start, (run.stop - run.start, shape[1]), dtype, *(pieces[rank] for pieces in dealt))
         for rank, run in enumerate(stored.runs())
     ]
-    return backend.store(matrices.take, stored, shape[1], each=backend.for_ranks(_summed, own))
+    return backend.store(matrices.take, stored, each=backend.for_ranks(_summed, own))
 
 
 def _dealt(triples: Triples, sizes: tuple[int, ...], shape: Shape) -> list[Triples]:

@@ -30,6 +30,8 @@ from .patterns import Pattern, index_map
 from .sources import canonical_csr
 from .valued import Sparse, finite
 
+_MANY_TRIPLES = 1 << 22
+
 
 def new_pattern(
     recipe: Callable[..., Stored], *source: Any, split: MatrixSplit | None = None, **once: Any
@@ -76,12 +78,21 @@ def stays_on_devices(*triples: Any) -> bool:
     return any(isinstance(x, Array) or _is_on_our_gpu(x) for x in triples)
 
 
+def are_worth_sending(data: Any, rows: Any, columns: Any) -> bool:
+    """Whether the workers would sort these host triples sooner than this process."""
+    backend, triples = current_backend(), (data, rows, columns)
+    return (
+        (backend.device == "cuda" or backend.ranks > 1)
+        and all(type(x) is np.ndarray and x.shape == data.shape for x in triples)
+        and data.size > _MANY_TRIPLES
+        and rows.dtype.kind == columns.dtype.kind == "i"
+    )
+
+
 def _from_cupy(source: Any, split: MatrixSplit | None) -> Sparse | None:
     if source.format not in ("csr", "csc"):
         triples = source.tocoo()
-        return assemble(
-            triples.data, triples.row, triples.col, source.shape, split, checks_now=True
-        )
+        return assemble(triples.data, triples.row, triples.col, source.shape, split)
     is_csc, arrays = source.format == "csc", (source.indptr, source.indices, source.data)
     shape = source.shape[::-1] if is_csc else source.shape
     is_laid_out = [(a.shape, a.dtype) for a in arrays[:2]] == [
@@ -97,7 +108,7 @@ def _from_cupy(source: Any, split: MatrixSplit | None) -> Sparse | None:
     (verdict,) = pattern.backend.ask_about(pattern.stored, check_rows)
     if verdict == "unsorted":
         rows, columns = pattern.coords[:: -1 if is_csc else 1]
-        return assemble(pattern.stored_values, rows, columns, source.shape, split, checks_now=True)
+        return assemble(pattern.stored_values, rows, columns, source.shape, split)
     if verdict != "canonical":
         return None
     if is_csc:
@@ -111,9 +122,8 @@ def assemble(
     columns: Any,
     shape: Shape | None,
     split: MatrixSplit | None,
-    checks_now: bool = False,
 ) -> Sparse:
-    """The pattern is made now, and each entry's value is a lazy sum, in a fixed order."""
+    """The pattern is made now. Traced values follow as lazy sums, in a fixed order."""
     data, rows, columns = map(sync_in, (data, rows, columns))
     if not (data.ndim == 1 and data.shape == rows.shape == columns.shape):
         shapes = f"{data.shape}, {rows.shape}, {columns.shape}"
@@ -122,10 +132,16 @@ def assemble(
         if shape is None:
             raise InputError(f"{user_line()}: a matrix with no entries needs a shape")
         return Sparse(new_pattern(recipes.whole, csr_array(shape, dtype=data.dtype), split=split))
+    if not as_value(data).trace:
+        shape, even = (
+            _enclosing(rows, columns, shape),
+            Split.even(len(data), current_backend().ranks),
+        )
+        vectors = (computed(x, even) for x in (rows, columns, data))
+        pattern = new_pattern(partial(recipes.of_triples, shape), *vectors, split=split)
+        return Sparse(pattern, keeps_order="reordered" not in pattern.stored.notes)
     pattern, ids, is_in_order = _analysed_once(rows, columns, shape, split)
     values = Array(segment_reduce(as_value(data), as_value(ids), pattern.nnz, "add"))
-    if checks_now:
-        return Sparse(pattern, values, keeps_order=is_in_order).stored()
     return Sparse(pattern, finite(values), keeps_order=is_in_order)
 
 

@@ -1,8 +1,9 @@
 """`gf.Matrix`: an immutable sparse matrix, split by rows, and its lazy algebra."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import reduce
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -19,19 +20,36 @@ from ..array.promotion import Operand, result_type
 from ..array.sync import known, sync_in
 from ..lazy import cached_property
 from ..lines import user_line
+from ..trace.tracing import forbid_traced
 from ..trace.values import engine_of
-from . import linear_operator
+from . import entrywise, linear_operator, products, reductions, selection
 from .intake import taken_in
 from .sources import is_sparse
 from .terms import Term, merged
 from .valued import Sparse, finite
 
 
+def _entrywise(function: np.ufunc) -> Callable[["Matrix"], "Matrix"]:
+    def method(self: "Matrix") -> "Matrix":
+        return self._mapped(function)
+
+    method.__doc__ = f"`np.{function.__name__}` of each entry."
+    return method
+
+
+def _comparison(function: np.ufunc) -> Callable[["Matrix", Any], Any]:
+    def method(self: "Matrix", other: Any) -> Any:
+        is_known = isinstance(other, Matrix | Number | np.generic | list) or hasattr(other, "shape")
+        return self._combined(function, other) if is_known else NotImplemented
+
+    return method
+
+
 class Matrix:
     """An immutable sparse matrix, made by `gf.csr`: a pattern on the devices, and its values.
 
     `a * A`, `A + B`, `A - B` and products with `gf.diags(v)` store nothing: their product with
-    a vector is that of their terms.
+    a vector is that of their terms. `A @ B` is formed when it is first used.
 
     >>> A = gf.csr([[1, 2], [0, 3]])
     >>> ((2 * A + A.T) @ np.array([1, 1])).compute()
@@ -41,10 +59,24 @@ class Matrix:
     __array_ufunc__ = None
     ndim = 2
 
-    def __init__(self, terms: Iterable[Term], shape: Shape, dtype: np.dtype) -> None:
-        self._terms = sorted(terms, key=lambda term: -term.entries)
+    def __init__(
+        self,
+        terms: Iterable[Term],
+        shape: Shape,
+        dtype: np.dtype,
+        factors: tuple[Sparse, Sparse] | None = None,
+    ) -> None:
+        self._own_terms = sorted(terms, key=lambda term: -term.entries)
         self._shape = shape
         self._dtype = dtype
+        self._factors = factors
+        """In place of the terms, those of a product that nothing has needed yet."""
+
+    @property
+    def _terms(self) -> list[Term]:
+        if factors := self._factors:
+            self._own_terms, self._factors = [Term(products.product(*factors))], None
+        return self._own_terms
 
     @property
     def shape(self) -> Shape:
@@ -78,14 +110,21 @@ class Matrix:
         return first.sparse if first.is_plain and not others else None
 
     @cached_property
-    def _sparse(self) -> Sparse:
+    def _merged(self) -> Sparse:
+        """It may have zeros that are no entries, which do no harm in a product."""
         return self._stored or merged(self._terms, self.shape, self.dtype)
+
+    @property
+    def _sparse(self) -> Sparse:
+        return self._merged.pruned
 
     def _row_split(self) -> Split:
         """For `gf.split.Like`."""
         return (self._terms[0].sparse or self._sparse).pattern.row_split()
 
     def __repr__(self) -> str:
+        if self._factors:
+            return f"<gpuflow.Matrix {self.dtype}{list(self.shape)}, a pending product>"
         (first, *others) = self._terms
         size = (
             f"{len(self._terms)} terms" if others else f"{first.entries or self.shape[0]:,} entries"
@@ -113,8 +152,28 @@ class Matrix:
 
     __deepcopy__ = __copy__
 
+    def copy(self) -> "Matrix":
+        """The matrix itself, since it is immutable."""
+        return self
+
+    def __bool__(self) -> bool:
+        raise InputError("a matrix has no one truth value; test A.nnz, or A is None")
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, Matrix):
+            if (key.shape, key.dtype) != (self.shape, bool):
+                raise IndexError(f"a matrix as an index is a mask of shape {self.shape}")
+            return selection.values_at(self._merged, *key.without_zeros().coords)
+        found = selection.get(self._sparse, key)
+        return of_sparse(found) if isinstance(found, Sparse) else found
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        raise TypeError("a gf.Matrix is immutable; use with_values, or add another matrix to it")
+
+    __iter__ = None
+
     def __matmul__(self, x: Any) -> Any:
-        if isinstance(x, Matrix):
+        if isinstance(_operand(x), Matrix):
             return self._times_matrix(x)
         x = as_array(x)
         if not x.shape or x.shape[0] != self.shape[1]:
@@ -138,12 +197,14 @@ class Matrix:
         elif other._is_diagonal:
             terms = [term.scaled(right=other.diagonal().astype(dtype)) for term in self._terms]
         else:
-            raise TypeError("gpuflow does not multiply two sparse matrices; write A @ (B @ x)")
+            factors = self._merged, other._merged
+            engine_of([factor.pattern.value for factor in factors])
+            return Matrix([], (self.shape[0], other.shape[1]), dtype, factors)
         return Matrix(terms, (self.shape[0], other.shape[1]), dtype)
 
     @property
     def _is_diagonal(self) -> bool:
-        return not any(term.sparse for term in self._terms)
+        return not (self._factors or any(term.sparse for term in self._terms))
 
     def __mul__(self, scale: Any) -> "Matrix":
         scale = self._promoted(scale)
@@ -152,12 +213,14 @@ class Matrix:
     __rmul__ = __mul__
 
     def __truediv__(self, scale: Any) -> "Matrix":
+        if _is_dense(scale) and np.ndim(scale):
+            return of_sparse(entrywise.scaled(np.divide, self._sparse, scale))
         return self * (1 / self._promoted(scale))
 
     def _promoted(self, scale: Any) -> Array:
         """In the result's dtype, so that two scales are not combined in a narrower one."""
         if isinstance(scale, Matrix) or np.ndim(scale):
-            raise TypeError("a matrix is scaled by a scalar; scale its rows with gf.diags(v) @ A")
+            raise TypeError("a matrix is scaled by a scalar; write A.multiply(x) or A @ x for more")
         return Array(as_value(scale, result_type(Operand(None, self.dtype), as_operand(scale))))
 
     def __neg__(self) -> "Matrix":
@@ -168,6 +231,8 @@ class Matrix:
             cure = f"give this {type(other).__name__} to gf.csr"
             if np.ndim(other) < 2:
                 cure = "add to its diagonal with gf.diags(v)"
+            elif isinstance(other, np.ndarray):
+                cure += f". {linear_operator.EXPM_MULTIPLY}"
             raise TypeError(f"a matrix adds to a matrix; {cure}")
         if other.shape != self.shape:
             raise InputError(f"matrices of shapes {self.shape} and {other.shape} cannot be added")
@@ -185,6 +250,85 @@ class Matrix:
     def __rsub__(self, other: Any) -> "Matrix":
         return -self + other
 
+    def multiply(self, other: Any) -> "Matrix":
+        """The product entry by entry, with a matrix, or with an array that broadcasts.
+
+        `(A @ B).multiply(C)` sums only at the entries of C, and never forms `A @ B`.
+
+        >>> A = gf.csr([[1, 3], [0, 2]])
+        >>> A.multiply(1 / A.sum(axis=1)[:, None]).toarray().compute()
+        array([[0.25, 0.75],
+               [0.  , 1.  ]])
+        """
+        if not isinstance(other := _operand(other), Matrix):
+            return of_sparse(entrywise.scaled(np.multiply, self._sparse, other))
+        for product, mask in ((self, other), (other, self)) if self.shape == other.shape else ():
+            if (factors := product._factors) and mask is not product:
+                return of_sparse(products.masked(*factors, mask._merged))
+        return of_sparse(entrywise.multiplied(self._merged, other._merged))
+
+    def _combined(self, function: np.ufunc, other: Any) -> "Matrix":
+        other = other._merged if isinstance(_operand(other), Matrix) else other
+        return of_sparse(entrywise.combined(function, self._merged, other))
+
+    def maximum(self, other: Any) -> "Matrix":
+        """`np.maximum` with a matrix, or with numbers that are not positive."""
+        return self._combined(np.maximum, other)
+
+    def minimum(self, other: Any) -> "Matrix":
+        """`np.minimum` with a matrix, or with numbers that are not negative."""
+        return self._combined(np.minimum, other)
+
+    __lt__, __gt__ = _comparison(np.less), _comparison(np.greater)
+    __le__, __ge__ = _comparison(np.less_equal), _comparison(np.greater_equal)
+    __eq__, __ne__ = _comparison(np.equal), _comparison(np.not_equal)  # type: ignore[assignment]
+    __hash__ = object.__hash__
+
+    def _mapped(self, function: Callable[[Array], Any]) -> "Matrix":
+        return of_sparse(entrywise.mapped(function, self._sparse))
+
+    def power(self, n: Any, dtype: DTypeLike | None = None) -> "Matrix":
+        """Each entry to the power of a scalar."""
+        if np.ndim(n) or (np.isscalar(n) and n == 0):
+            raise InputError(
+                "the power must be a scalar, and not zero, which would fill the matrix"
+            )
+        return self._mapped(lambda values: values.astype(dtype or self.dtype) ** n)
+
+    def __pow__(self, n: Any) -> "Matrix":
+        return self.power(n)
+
+    __abs__, sqrt, sign = map(_entrywise, (np.absolute, np.sqrt, np.sign))
+    expm1, log1p, deg2rad, rad2deg = map(_entrywise, (np.expm1, np.log1p, np.deg2rad, np.rad2deg))
+    sin, tan, arcsin, arctan = map(_entrywise, (np.sin, np.tan, np.arcsin, np.arctan))
+    sinh, tanh, arcsinh, arctanh = map(_entrywise, (np.sinh, np.tanh, np.arcsinh, np.arctanh))
+    rint, floor, ceil, trunc = map(_entrywise, (np.rint, np.floor, np.ceil, np.trunc))
+
+    @property
+    def real(self) -> "Matrix":
+        return self._mapped(np.real) if self.dtype.kind == "c" else self
+
+    @property
+    def imag(self) -> "Matrix":
+        return self._mapped(np.imag)
+
+    def conj(self) -> "Matrix":
+        """The complex conjugate."""
+        if self.dtype.kind != "c":
+            return self
+        return Matrix([term.conjugated() for term in self._terms], self.shape, self.dtype)
+
+    conjugate = conj
+
+    def without_zeros(self) -> "Matrix":
+        """The matrix without its explicit zeros, as after SciPy's `eliminate_zeros`."""
+        forbid_traced([as_value(self._merged.values)])
+        return of_sparse(self._merged.dropping_zeros().pruned)
+
+    def transpose(self) -> "Matrix":
+        """As `A.T`."""
+        return self.T
+
     @cached_property
     def T(self) -> "Matrix":
         """The transpose. The workers make its pattern once, and its values follow lazily."""
@@ -193,22 +337,40 @@ class Matrix:
     @cached_property
     def H(self) -> "Matrix":
         """The conjugate transpose."""
-        if self.dtype.kind != "c":
-            return self.T
-        return Matrix([term.conjugated() for term in self.T._terms], self.shape[::-1], self.dtype)
+        return self.T.conj()
 
-    def diagonal(self) -> Array:
-        """The main diagonal, as a vector."""
+    def diagonal(self, k: int = 0) -> Array:
+        """The `k`th diagonal, as a vector."""
+        if k:
+            return (self[:, k:] if k > 0 else self[-k:]).diagonal()
         return _total(term.diagonal(min(self.shape), self.dtype) for term in self._terms)
 
     def sum(self, axis: int | None = None, dtype: DTypeLike | None = None) -> Array:
         """The sum of all entries, or with `axis` 0 of each column, or with 1 of each row."""
-        if axis not in (None, 0, 1, -1, -2):
-            raise InputError(f"a matrix has no axis {axis!r}")
+        axis = reductions.checked_axis(axis)
         dtype = supported(dtype or (np.int64 if self.dtype.kind in "bi" else self.dtype))
-        wide, along = np.result_type(dtype, self.dtype), 1 if axis is None else axis % 2
+        wide, along = np.result_type(dtype, self.dtype), 1 if axis is None else axis
         sums = _total(term.sums(along, wide) for term in self._terms)
         return (sums.sum() if axis is None else sums).astype(dtype)
+
+    def mean(self, axis: int | None = None, dtype: DTypeLike | None = None) -> Array:
+        """As `sum`, over the number of places, with or without an entry."""
+        axis, inexact = reductions.checked_axis(axis), np.result_type(self.dtype, 0.0)
+        count = self.shape[0] * self.shape[1] if axis is None else self.shape[axis]
+        return (self.sum(axis, inexact) / count).astype(supported(dtype or inexact))
+
+    def max(self, axis: int | None = None, *, explicit: bool = False) -> Array:
+        """The largest value, in all or along an axis. With `explicit`, of the entries alone."""
+        return reductions.extreme(np.maximum, self._sparse, reductions.checked_axis(axis), explicit)
+
+    def min(self, axis: int | None = None, *, explicit: bool = False) -> Array:
+        """As `max`."""
+        return reductions.extreme(np.minimum, self._sparse, reductions.checked_axis(axis), explicit)
+
+    def count_nonzero(self, axis: int | None = None) -> Array:
+        """The number of entries that are not zero, in all or along an axis."""
+        own = self._merged
+        return reductions.count(own, own.values != 0, reductions.checked_axis(axis))
 
     def astype(self, dtype: DTypeLike) -> "Matrix":
         """The matrix with its values in another of gpuflow's dtypes."""
@@ -249,6 +411,10 @@ class Matrix:
             result.stored()  # which says where
         return of_sparse(result)
 
+    def toarray(self) -> Array:
+        """The matrix as a dense, lazy array on the devices."""
+        return selection.dense(self._merged)
+
     def to_scipy(self) -> csr_array:
         """The whole matrix, in this process."""
         return self._sparse.to_scipy()
@@ -263,6 +429,18 @@ class Matrix:
     matvec = matmat = __call__ = linear_operator.matvec
     rmatvec = rmatmat = linear_operator.rmatvec
     trace = linear_operator.NoTrace()
+
+
+def _is_dense(other: Any) -> bool:
+    return not (isinstance(other, Matrix) or is_sparse(other))
+
+
+def _operand(other: Any) -> Any:
+    if is_sparse(other):
+        raise TypeError(
+            f"the two kinds of matrix do not mix; give this {type(other).__name__} to gf.csr"
+        )
+    return other
 
 
 def _is_constant(values: Array) -> bool:
@@ -297,7 +475,7 @@ def reformatted(matrix: Matrix, format: str) -> Matrix:
     """Term by term, so that a sum stays lazy."""
     terms = [
         term._replace(sparse=Sparse(own.pattern, own.values, format, own.keeps_order))
-        if (own := term.sparse)
+        if (own := term.sparse and term.sparse.pruned)
         else term
         for term in matrix._terms
     ]

@@ -14,9 +14,10 @@ from gpuflow_workers.contract.csr import assembled
 from gpuflow_workers.contract.errors import InputError
 from gpuflow_workers.contract.ir import PATTERN
 from gpuflow_workers.contract.splits import RELABELLINGS, Split
-from gpuflow_workers.jobs import matrices, prepare
+from gpuflow_workers.jobs import algebra, prepare
 
 from ..array.array import Array
+from ..array.sync import computed
 from ..engine.backend import Backend, H
 from ..engine.data import PatternData, Resident, Stored
 from ..engine.engine import backend_of, current_backend
@@ -40,6 +41,8 @@ class Pattern:
         self.stored_values = Array(entries_of(self.value, "data"))
         self._transpose: Callable[[], Pattern | None] = lambda: None
         self._unions: dict[tuple[weakref.ref[Pattern], ...], Union] = {}
+        self._products: weakref.WeakKeyDictionary[Pattern, Callable[[], Pattern | None]]
+        self._products = weakref.WeakKeyDictionary()
 
     @property
     def backend(self) -> Backend:
@@ -81,6 +84,18 @@ class Pattern:
         """For each entry of the transpose, its number here."""
         return index_map(self.made(recipes.transposed_entries))
 
+    def known_product(self, right: "Pattern") -> "Pattern | None":
+        return self._products.get(right, lambda: None)()
+
+    def remember_product(self, right: "Pattern", product: "Pattern", keeps: bool) -> None:
+        """If it `keeps` the product, that lasts while both factors do; else while it is used."""
+        self._products[right] = (lambda: product) if keeps else weakref.ref(product)
+
+    def places(self, rows: Array, columns: Array) -> Array:
+        """The number of the entry at each of some coordinates that are inside, or -1."""
+        even = Split.even(len(rows), self.backend.ranks)
+        return index_map(self.made(recipes.located, computed(rows, even), computed(columns, even)))
+
     def union(self, others: Sequence["Pattern"]) -> "Union":
         """It is kept, since a loop's step is traced more than once."""
         self._unions = {key: kept for key, kept in self._unions.items() if all(r() for r in key)}
@@ -95,7 +110,7 @@ class Pattern:
         engine_of([other.value])
 
         def compare() -> None:
-            backend.ask(matrices.require_same_pattern, self.stored.key, other.stored.key)
+            backend.ask(algebra.require_same_pattern, self.stored.key, other.stored.key)
 
         if other.stored is not self.stored:
             backend.retry_on_loss(compare, lambda: both)

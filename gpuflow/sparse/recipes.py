@@ -13,7 +13,7 @@ from scipy.sparse import csr_array
 from gpuflow_workers.contract.csr import run_of
 from gpuflow_workers.contract.ir import Shape
 from gpuflow_workers.contract.splits import Split
-from gpuflow_workers.jobs import matrices
+from gpuflow_workers.jobs import algebra, matrices
 
 from ..engine.backend import shares
 from ..engine.data import Entries, Resident, Stored
@@ -35,19 +35,19 @@ def whole(matrix: csr_array, split: MatrixSplit | None = None) -> Stored:
     """For a canonical matrix that nothing else will change."""
     rows = stored_split(matrix.shape, split)
     blocks = [run_of(matrix, run) for run in rows.runs()]
-    return current_backend().store(matrices.store, rows, matrix.shape[1], each=blocks)
+    return current_backend().store(matrices.store, rows, each=blocks)
 
 
 def from_device(arrays: Sequence[Any], shape: Shape, split: MatrixSplit | None = None) -> Stored:
     """For an engine in this process."""
     rows = stored_split(shape, split)
-    return current_backend().store(matrices.copy_from_device, rows, shape[1], shape[1], arrays)
+    return current_backend().store(matrices.copy_from_device, rows, shape[1], arrays)
 
 
 def generated(
     rows: Callable[[int, int], csr_array], shape: Shape, split: MatrixSplit | None = None
 ) -> Stored:
-    return current_backend().store(matrices.generate, stored_split(shape, split), shape[1], rows)
+    return current_backend().store(matrices.generate, stored_split(shape, split), rows)
 
 
 def _of_transpose(of: Stored) -> Split:
@@ -55,16 +55,16 @@ def _of_transpose(of: Stored) -> Split:
 
 
 def transposed(of: Stored) -> Stored:
-    return current_backend().store(matrices.transpose, _of_transpose(of), of.shape[0], of.key)
+    return current_backend().store(algebra.transpose, _of_transpose(of), of.key)
 
 
 def transposed_entries(of: Stored) -> Resident:
-    job, args = matrices.transposed_entries, (of.key, _of_transpose(of), of.entries)
+    job, args = algebra.transposed_entries, (of.key, _of_transpose(of), of.entries)
     return current_backend().index_map(job, of.entries.total, *args)
 
 
-def _coordinates(*source: Any) -> tuple[list[tuple[Any, Any]], Any]:
-    """Each rank's share of a stored matrix's, or of two vectors; and what to hold meanwhile."""
+def _coordinates(*source: Any) -> tuple[list[tuple[Any, ...]], Any]:
+    """Each rank's share of a stored matrix's, or of some vectors; and what to hold meanwhile."""
     backend = current_backend()
     if len(source) == 1:
         return [(Entries(*source, "rows").key, Entries(*source, "indices").key)] * backend.ranks, ()
@@ -78,34 +78,67 @@ def of_coordinates(
 ) -> Stored:
     own, _held = _coordinates(rows, columns)
     each = [(share,) for share in own]
+    return current_backend().store(algebra.unite, stored_split(shape, split), shape[1], each=each)
+
+
+def of_triples(shape: Shape, *vectors: Any, split: MatrixSplit | None = None) -> Stored:
+    """Of rows, columns and values."""
+    each, _held = _coordinates(*vectors)
     return current_backend().store(
-        matrices.unite, stored_split(shape, split), shape[1], shape[1], each=each
+        algebra.assemble, stored_split(shape, split), shape[1], each=each
     )
 
 
 def union(*parts: Stored) -> Stored:
     each = zip(*(_coordinates(part)[0] for part in parts), strict=True)
     width = parts[0].shape[1]
-    return current_backend().store(matrices.unite, parts[0].rows, width, width, each=each)
+    return current_backend().store(algebra.unite, parts[0].rows, width, each=each)
 
 
 def located(pattern: Stored, *source: Any) -> Resident:
-    """The number of the entry at each of some coordinates."""
+    """The number of the entry at each of some coordinates, or -1."""
     own, _held = _coordinates(*source)
     backend, entries = current_backend(), pattern.entries
-    return backend.index_map(matrices.locate, entries.total, pattern.key, entries, each=own)
+    return backend.index_map(algebra.locate, entries.total, pattern.key, entries, each=own)
 
 
 def with_values(of: Stored, values: Any, drops_zeros: bool) -> Stored:
     backend = current_backend()
     each = shares(values := backend.laid_out(values, of.entries), of.entries)
-    return backend.store(
-        matrices.restore_values, of.rows, of.shape[1], of.key, drops_zeros, each=each
-    )
+    return backend.store(algebra.restore_values, of.rows, of.key, drops_zeros, each=each)
+
+
+def numbered(of: Stored) -> Stored:
+    return current_backend().store(algebra.numbered, of.key, of.entries)
+
+
+def filtered(of: Stored, mask: Any) -> Stored:
+    backend = current_backend()
+    each = shares(mask := backend.laid_out(mask, of.entries), of.entries)
+    return backend.store(algebra.filter_entries, of.key, each=each)
+
+
+def index_split(of: Stored, axis: int, index: Any) -> Split:
+    """Where `selected` needs a mask or ids."""
+    is_of_rows = index.dtype.kind == "b" and not axis
+    return of.rows if is_of_rows else Split.even(index.shape[0], len(of.rows.sizes))
+
+
+def selected(of: Stored, axis: int, index: Any) -> Stored:
+    """By a range that rises, a mask, or ids that are inside."""
+    backend, job = current_backend(), algebra.select_columns if axis else algebra.select_rows
+    if isinstance(index, range):
+        return backend.store(job, of.key, index)
+    index = backend.laid_out(index, split := index_split(of, axis, index))
+    return backend.store(job, of.key, each=shares(index, split))
+
+
+def product(left: Stored, right: Stored, mask: Stored | None, dtype: np.dtype | None) -> Stored:
+    return current_backend().store(algebra.product, left.key, right.key, mask and mask.key, dtype)
 
 
 def inverse_blocks(of: Stored, size: int, dtype: np.dtype) -> Stored:
     """Each block is stored on one rank."""
     rows = of.shape[0]
     split = Split.between([min(-(-bound // size) * size, rows) for bound in of.rows.bounds])
-    return current_backend().store(matrices.inverse_blocks, split, rows, of.key, size, dtype)
+    return current_backend().store(matrices.inverse_blocks, split, of.key, size, dtype)

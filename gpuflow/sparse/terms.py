@@ -10,6 +10,7 @@ import numpy as np
 from gpuflow_workers.contract.ir import Shape
 
 from ..array.array import Array, as_value
+from ..array.creation import zeros
 from ..array.updates import segment_reduce
 from .patterns import Pattern, identity
 from .valued import Sparse, finite, picked
@@ -74,7 +75,7 @@ class Term(NamedTuple):
     def conjugated(self) -> "Term":
         factors = (None if x is None else x.conj() for x in self[1:])
         if (sparse := self.sparse) and sparse.values.dtype.kind == "c":
-            sparse = sparse.with_values(sparse.values.conj())
+            sparse = sparse.pruned.with_values(sparse.pruned.values.conj())
         return Term(sparse, *factors)
 
     def scaled(self, scale: Any = None, left: Any = None, right: Any = None) -> "Term":
@@ -107,25 +108,34 @@ def product(*factors: Any) -> Any:
     return result
 
 
+def on_union(parts: Sequence[tuple[Pattern, Array]]) -> tuple[Pattern, list[Array]]:
+    """The values of some patterns, spread over the entries that any of them has."""
+    (first, *others), values = zip(*parts, strict=True)
+    if all(other is first for other in others):
+        return first, list(values)
+    pattern, places = first.union(others)
+    return pattern, [
+        Array(segment_reduce(as_value(own), as_value(ids), pattern.nnz, "add"))
+        if len(ids)
+        else zeros(pattern.nnz, own.dtype)
+        for own, ids in zip(values, places, strict=True)
+    ]
+
+
 def merged(terms: Sequence[Term], shape: Shape, dtype: np.dtype) -> Sparse:
     """The sum as one matrix. As in SciPy, it drops its zeros, unless it is traced or a multiple."""
+    first, *rest = terms
+    is_multiple = not rest and first.left is None and first.right is None
+    if is_multiple or any(term.is_traced for term in terms):
+        terms = [term._replace(sparse=term.sparse and term.sparse.pruned) for term in terms]
     by_pattern: dict[Pattern | None, Array] = {}
     for term in terms:
         key, values = term.sparse.pattern if term.sparse else None, term.values(dtype)
         by_pattern[key] = by_pattern[key] + values if key in by_pattern else values
-    pattern, *others = (key or identity(shape[0]) for key in by_pattern)
-    values, *_ = parts = list(by_pattern.values())
-    if others:
-        pattern, places = pattern.union(others)
-        pairs = zip(map(as_value, parts), map(as_value, places), strict=True)
-        spread = [
-            Array(segment_reduce(*pair, pattern.nnz, "add")) for pair in pairs if pair[1].shape[0]
-        ]
-        values = reduce(operator.add, spread or [values])
-    first, *rest = terms
+    pattern, parts = on_union([(key or identity(shape[0]), own) for key, own in by_pattern.items()])
+    values = reduce(operator.add, parts)
     keeps_order = all(term.sparse.keeps_order for term in terms if term.sparse)
     result = Sparse(pattern, values, first.sparse.format if first.sparse else None, keeps_order)
-    is_multiple = not rest and first.left is None and first.right is None
     if is_multiple or any(term.is_traced for term in terms):
         return result.with_values(finite(values))
     return result.stored(drops_zeros=True)

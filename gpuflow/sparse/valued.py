@@ -1,5 +1,6 @@
 """A pattern with a vector of values, which is an array like any other."""
 
+from collections.abc import Callable
 from typing import Any
 
 import dask.config
@@ -22,7 +23,9 @@ from gpuflow_workers.jobs import matrices
 from ..array import indexing, updates
 from ..array.array import Array, as_value
 from ..array.sync import computed, known
+from ..engine.data import Stored
 from ..engine.engine import backend_of
+from ..lazy import cached_property
 from ..lines import user_line
 from ..trace import build
 from ..trace.tracing import current_trace, forbid_traced
@@ -48,11 +51,33 @@ class Sparse:
         self.format = format or checked_format(dask.config.get("gpuflow.format", None) or "auto")
         self.keeps_order = keeps_order
         """Whether its source held the values as it does: by row, and then by column."""
+        self.drops_zeros = False
+        """Whether its zeros are no entries. They stay until somebody asks for the entries."""
         self._products = 0
 
     @property
     def is_stored(self) -> bool:
         return self.values is self.pattern.stored_values
+
+    @property
+    def is_traced(self) -> bool:
+        return bool(as_value(self.values).trace)
+
+    def dropping_zeros(self) -> "Sparse":
+        """A pattern cannot change in a loop, so traced zeros stay."""
+        result = self.with_values(self.values)
+        result.drops_zeros = not self.is_traced
+        return result
+
+    @property
+    def pruned(self) -> "Sparse":
+        """With just the entries of the matrix that it stands for."""
+        return self._without_zeros if self.drops_zeros else self
+
+    @cached_property
+    def _without_zeros(self) -> "Sparse":
+        has_none = all(known((self.values != 0).all()) or ())
+        return self.with_values(self.values) if has_none else self.stored(drops_zeros=True)
 
     def with_values(self, values: Array) -> "Sparse":
         return Sparse(self.pattern, values, self.format, self.keeps_order)
@@ -91,17 +116,45 @@ class Sparse:
     def sums(self, axis: int, dtype: np.dtype) -> Array:
         """Those of single-precision values are taken in double."""
         wide = np.result_type(dtype, np.float64) if dtype.kind in "fc" else dtype
-        if axis:
-            return self._for_each_row(RowReduce("add"), wide).astype(dtype)
-        values, (_, columns) = as_value(self.values, wide), map(as_value, self.pattern.coords)
-        if not self.pattern.nnz:
-            return Array(build.full(self.pattern.shape[1:], 0, dtype))
-        sums = Array(updates.segment_reduce(values, columns, self.pattern.shape[1], "add"))
-        return (sums if wide.kind == "b" else sums + 0).astype(dtype)  # an empty column has -0.0
+        sums = self.folded("add", self.values, axis, wide)
+        return (sums if axis or wide.kind == "b" else sums + 0).astype(
+            dtype
+        )  # an empty column has -0.0
 
     def transposed(self) -> "Sparse":
         values = None if self.is_stored else picked(self.values, self.pattern.transposed_entries)
-        return Sparse(self.pattern.transposed(), values, self.format, keeps_order=False)
+        result = Sparse(self.pattern.transposed(), values, self.format, keeps_order=False)
+        return result.dropping_zeros() if self.drops_zeros else result
+
+    def rearranged(self, recipe: Callable[..., Stored], *args: Any) -> "Sparse":
+        """By a recipe that picks among a stored matrix's entries. Traced values follow lazily."""
+        pattern, numbers = self.pattern, None
+        if self.is_traced:
+            numbers = Pattern(pattern.made(recipes.numbered))
+        made = (numbers or self.stored().pattern).made(recipe, *args)
+        result = pattern.relative(made) if made.shape == pattern.shape else Pattern(made)
+        values = picked(self.values, result.stored_values) if numbers else None
+        return Sparse(result, values, self.format, keeps_order=False)
+
+    def filtered(self, keep: Array) -> "Sparse":
+        """The entries for which a constant mask is true."""
+        return self.rearranged(recipes.filtered, computed(keep, self.pattern.stored.entries))
+
+    def at(self, places: Array) -> Array:
+        """The values of the entries with these numbers, and zero for -1."""
+        zero = self.values.dtype.type(0)
+        found: Any = np.where(places < 0, zero, picked(self.values, places))
+        return found
+
+    def folded(self, combine: str, values: Array, axis: int, dtype: np.dtype) -> Array:
+        """Of an array over the entries, along an axis. With none, a line gets the identity."""
+        if axis:
+            return self.with_values(values)._for_each_row(RowReduce(combine), dtype)
+        length = self.pattern.shape[1]
+        if not self.pattern.nnz:
+            return Array(build.full((length,), Semiring(combine, "first").identity(dtype), dtype))
+        columns = as_value(self.pattern.coords[1])
+        return Array(updates.segment_reduce(as_value(values, dtype), columns, length, combine))
 
     def stored(self, drops_zeros: bool = False) -> "Sparse":
         """With its values computed now, and stored with a pattern of its own."""

@@ -73,7 +73,7 @@ class Restorer:
         if isinstance(held, Stored):
             (rows, columns), job = held.shape, moves.move_rows
             even = Split.even(rows, backend.ranks)
-            return backend.store(job, even, columns, held.key, columns, held.dtype, each=was)
+            return backend.store(job, even, held.key, columns, held.dtype, each=was)
         assert isinstance(held, Resident) and held.layout
         split = held.split and Split.even(held.split.total, backend.ranks)
         moved = backend.resident(held.shape, held.dtype, Layout(held.layout.axis, split))

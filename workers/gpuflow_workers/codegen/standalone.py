@@ -2,6 +2,7 @@
 
 from ..contract.analyses import Analysis
 from ..contract.ir import Equation, Var
+from ..sparse.spgemm.multiply import kernels_of
 from .context import EmitContext
 from .ctext.source import Routine
 from .ctext.stand_ins import LateArray
@@ -18,6 +19,15 @@ class StandaloneLauncher:
 
     def scatter(self, equation: Equation, combine: str) -> list[Routine]:
         return ScatterKernels(equation, combine, self._context).routines
+
+    def sparse_product(self, via: Analysis, equation: Equation) -> list[Routine]:
+        context, (a, b, *halo) = self._context, equation.args
+        values = (
+            LateArray(v.dtype, context.buffer(v)) for v in (a, b, *(halo or [b]), equation.result)
+        )
+        factors, result = context.parts(via)["rows"].with_values(*values)
+        kernels = kernels_of(context.device)
+        return kernels.value_kernels(context.device, factors, result, context.scratch)
 
     def refill(self, via: Analysis, values: Var) -> list[Routine]:
         data = LateArray(values.dtype, self._context.buffer(values))

@@ -96,6 +96,15 @@ class WalkedRows(Analysis):
 
 
 @dataclass(frozen=True)
+class ProductPatterns(Analysis):
+    """Those of two factors and their result, with the exchange of the right factor's values."""
+
+    left: int
+    right: int
+    result: int
+
+
+@dataclass(frozen=True)
 class Gathering(Analysis):
     """The exchange for `x[ids]`."""
 
@@ -129,10 +138,10 @@ class RowIds(Analysis):
 
 
 def exchanged(via: Analysis, side: str, typical: int) -> SplitName:
-    """The split of the rows that an exchange plan has "sent", or "received"."""
+    """The split of the rows that an analysis has "sent" or "received", or its plan has "made"."""
     return SplitName((typical,), None, _exchanged, (via, side))
 
 
 def _exchanged(sizes: Sizes, via: Analysis, side: str) -> Split:
-    """A worker knows only its own count, and leaves the others at 0."""
+    """Of an exchange, a worker knows only its own count, and leaves the others at 0."""
     return getattr(sizes.analysed[via], side)

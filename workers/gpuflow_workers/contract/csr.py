@@ -40,6 +40,19 @@ def from_triples(
     return assembled(rows.data, rows.indices, rows.indptr, shape[1])
 
 
+def product_pattern(a: csr_array, b: csr_array) -> csr_array:
+    """Every place that has a term, even if the terms cancel."""
+    a, b = (csr_array((np.ones(x.nnz, bool), x.indices, x.indptr), x.shape) for x in (a, b))
+    return (a @ b).sorted_indices()
+
+
+def product_at(a: csr_array, b: csr_array, pattern: csr_array) -> np.ndarray:
+    """The values of `a @ b` at the entries of a pattern."""
+    if not pattern.nnz:
+        return np.zeros(0, np.result_type(a.dtype, b.dtype))
+    return (a @ b).sorted_indices()[row_of_entries(pattern), pattern.indices]
+
+
 def by_owner(positions: np.ndarray, split: Split) -> list[np.ndarray]:
     """For each rank, where its own are among `positions`."""
     ranks = len(split.sizes)

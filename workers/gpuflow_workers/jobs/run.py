@@ -75,19 +75,20 @@ def run(
     return pieces
 
 
-def describe(rank: Rank[Runtime], plan: Plan, *given: Any) -> list[tuple[int, int, dict[str, str]]]:
-    """Carries out the analyses. For each: the rows sent and received, and the parts' formats."""
+def describe(rank: Rank[Runtime], plan: Plan, *given: Any) -> list[tuple[Any, ...]]:
+    """Carries out the analyses. For each: rows sent and received, what is made, and the formats."""
     analyser, found = Analyser(rank), []
     for via in plan.analyses:
         analysed = analyser.needed(analyser.request(via, plan, given))
         formats = {name: part.description for name, part in analysed.parts.items()}
-        found.append((analysed.facts.sent.total, analysed.facts.received.total, formats))
+        facts = analysed.facts
+        found.append((facts.sent.total, facts.received.total, facts.made, formats))
     return found
 
 
 def locate(rank: Rank[Runtime], key: str) -> tuple[int, int]:
     """The address and the bytes of the rank's part of a resident array."""
-    array = rank.store.on_device(rank.store.arrays[key])
+    array = rank.store.fix_in_place(key)
     return rank.store.device.address(array), array.nbytes
 
 

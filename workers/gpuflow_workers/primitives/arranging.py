@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_array
 
-from ..codegen.ctext.source import Source
+from ..codegen.ctext import scalars
+from ..codegen.ctext.source import Source, c_type
 from ..contract.csr import index_dtype
 from ..devices.base import Device
 
@@ -110,4 +111,23 @@ def taken(values: Any, places: Any, device: Device) -> Any:
         }}
     """)
     device.run(source, len(places))
+    return result
+
+
+def run_sums(values: Any, starts: Any, device: Device) -> Any:
+    """`np.add.reduceat`, on the device. CuPy's subtracts running totals, which loses digits."""
+    result, source = device.empty(len(starts), values.dtype), Source()
+    target, origin, firsts = (device.argument(source, a) for a in (result, values, starts))
+    runs, add = source.integer(len(starts)), scalars.function(source, "add", values.dtype)
+    source.write(f"""
+        EACH_BLOCK {{
+          EACH_ROW(int64, run, {runs}) {{
+            const int64 stop = run + 1 < {runs} ? {firsts}[run + 1] : {source.integer(len(values))};
+            {c_type(values.dtype)} sum = {origin}[{firsts}[run]];
+            for (int64 at = {firsts}[run] + 1; at < stop; at++) sum = {add}(sum, {origin}[at]);
+            {target}[run] = sum;
+          }}
+        }}
+    """)
+    device.run(source, len(starts))
     return result

@@ -1,8 +1,9 @@
 """Moves arrays between the ranks of a gang, over its transport. All ranks must call each method."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from ..contract.splits import Split, overlap
 from ..transports.base import Message, Transport
 from ..transports.gang import Gang
 from .arranging import Arranger
+
+T = TypeVar("T")
 
 
 class Requests(NamedTuple):
@@ -21,11 +24,24 @@ class Requests(NamedTuple):
     received: Split
 
 
+class Budget:
+    """The room for a job's work. This one has no end."""
+
+    def free(self) -> int:
+        """The most bytes that `allocate` could grant."""
+        return sys.maxsize
+
+    def allocate(self, what: str, needed: int, make: Callable[[], T]) -> T:
+        """Calls `make` once there is room, or raises `OutOfMemory`."""
+        return make()
+
+
 class Communicator(Arranger):
     def __init__(
-        self, device: Any, entries: float, gang: Gang, transport: Transport | None
+        self, device: Any, entries: float, gang: Gang, transport: Transport | None, budget: Budget
     ) -> None:
         super().__init__(device, entries)
+        self.budget = budget
         self.gang, self.rank, self.size, self._transport = gang, gang.rank, gang.size, transport
 
     def all_to_all(self, arrays: Sequence[Any], sent: Split) -> tuple[list[Any], Split]:
@@ -66,6 +82,16 @@ class Communicator(Arranger):
             return Split(tuple(run.stop - run.start for run in runs))
 
         return self.exchange(rows, counts(source, target), counts(target, source))
+
+    def whole(self, own: Any, split: Split) -> Any:
+        """All of a vector, on every rank."""
+        if self.size == 1:
+            return own
+        return self.exchange(self.xp.tile(own, self.size), Split((len(own),) * self.size), split)
+
+    def split_of(self, count: int) -> Split:
+        """That of an array of which this rank has so many rows."""
+        return Split(tuple(self.gang.all_gather(count)))
 
     def by_owner(self, positions: Any, split: Split) -> tuple[Any, Split]:
         """The order that groups positions by their ranks, and how many each rank has."""

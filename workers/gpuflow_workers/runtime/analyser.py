@@ -16,6 +16,7 @@ from ..contract.analyses import (
     Partition,
     PatternKeys,
     PlacedRows,
+    ProductPatterns,
     Reordering,
     RowIds,
     Segments,
@@ -28,12 +29,13 @@ from ..contract.sizes import NO_SIZES, Sizes
 from ..contract.splits import Relabelled, Split
 from ..parts.cache import CSRCache
 from ..primitives.communicator import Communicator
-from ..primitives.exchange import Planned, plan_exchange
+from ..primitives.exchange import ExchangePlan, Planned, plan_exchange
 from ..primitives.orders import own_ids, positions_of, redistributed
 from ..sparse import halo, partition
 from ..sparse.formats.base import DeviceCSR
 from ..sparse.formats.plain import PlainRows, has_long_rows
-from ..sparse.patterns import LocalRows
+from ..sparse.patterns import LocalRows, moved
+from ..sparse.spgemm import factors as spgemm
 from .evictable import Analysed
 from .store import Rank, entries_to_work_on
 from .worker import Runtime
@@ -77,6 +79,9 @@ class Analyser:
             case WalkedRows(rows):
                 keys, placed = given[rows.pattern], rows.partition.resized(plan.sizes)
                 return Request(("walked", *keys), keys, partial(self._walked, keys, placed))
+            case ProductPatterns(left, right, result):
+                blocks = tuple(given[at].block for at in (left, right, result))
+                return Request(("product", *blocks), blocks, partial(self._product, *blocks))
             case Gathering(ids, source, result) | Segments(ids, source, result):
                 splits, is_gather = (split(source), split(result)), isinstance(via, Gathering)
                 method = self._gathering if is_gather else self._segments
@@ -250,6 +255,25 @@ class Analyser:
         own = self._rank.array(key, comm)
         own = redistributed(comm, own, var.split, entries, runtime.orders)
         return self._sent("moving the matrix's values", comm, own)[0]
+
+    def _product(self, *keys: str) -> Analysed:
+        blocks, comm = list(map(self._runtime.block, keys)), self._rank.communicator(inf)
+        (a, b, c), (left, right, result) = blocks, (self._rank.pattern(x, comm) for x in blocks)
+        analysed = Analysed(entries=a.entries)
+        if comm.size == 1:
+            factors = spgemm.alone(left, right, b.columns)
+        else:
+            self.communicator("analysing a product", inf, a.entries)
+            result = moved(comm, result, c.split, a.split)
+            needs = spgemm.needs_of(comm, left.indices, b.split)
+            factors, sent, received = spgemm.with_halo(comm, left, right, b.columns, needs)
+            pack = comm.entries_of(right.indptr, needs.requests.rows)[0]
+            analysed.tables = {"pack": pack.astype(np.int32, copy=False)}
+            analysed.exchange = ExchangePlan("packed", sent.runs(), received)
+            analysed.made = comm.split_of(len(result.indices))
+        factors, narrow, _ = spgemm.narrowed(comm, factors, result)
+        analysed.rows = spgemm.ProductRows(factors, narrow or result)
+        return analysed
 
     def _ids(self, key: str, var: Var, split: Split, of: Split) -> tuple[Communicator, Any]:
         """In `split`, as positions in the split that they are ids `of`."""

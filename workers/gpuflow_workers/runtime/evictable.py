@@ -18,7 +18,6 @@ from ..devices.base import Device
 from ..parts.cache import CSRCache
 from ..primitives.exchange import ExchangePlan
 from ..sparse.block import Spillable
-from ..sparse.formats.plain import PlainRows
 
 _serials = count()
 _MOST_OWNERLESS = 16
@@ -31,6 +30,7 @@ class Facts(NamedTuple):
     exchange: ExchangePlan | None
     sent: Split
     received: Split
+    made: Split | None
     interior: range
     read_bytes: int
     words: list[int]
@@ -38,12 +38,14 @@ class Facts(NamedTuple):
 
 @dataclass(eq=False)
 class Analysed:
-    rows: PlainRows | None = None
+    rows: Any = None
+    """`PlainRows`, or `ProductRows`."""
     caches: dict[str, CSRCache] = field(default_factory=dict)
     tables: dict[str, Any] = field(default_factory=dict)
     exchange: ExchangePlan | None = None
     interior: range = range(0)
     entries: int = 0
+    made: Split | None = None
     used: int = 0
     serial: int = field(default_factory=_serials.__next__)
 
@@ -77,7 +79,7 @@ class Analysed:
         read = sum(
             array.nbytes for part in parts for array in part.read_arrays if array is not None
         )
-        self.facts = Facts(self.exchange, sent, received, self.interior, read, words)
+        self.facts = Facts(self.exchange, sent, received, self.made, self.interior, read, words)
 
 
 class Evictable:

@@ -10,7 +10,7 @@ from scipy.sparse import csr_array
 
 from ..contract.errors import Error
 from ..contract.metrics import Metrics
-from ..primitives.communicator import Communicator
+from ..primitives.communicator import Budget, Communicator
 from ..sparse.block import Spillable, StoredBlock
 from ..sparse.patterns import LocalRows, row_ids
 from ..transports.base import Transport
@@ -24,7 +24,7 @@ class Kept(dict[str, T]):
         raise Error("a value is missing from its worker, which may have restarted")
 
 
-class Store:
+class Store(Budget):
     """The key of a block, with "#data", "#indices" or "#rows", names an array over its entries."""
 
     device: Any = None
@@ -53,7 +53,7 @@ class Store:
             return self.arrays[key]
         block = self.block(of)
         if name == "rows" and name not in block.arrays:
-            work = Communicator(self.device, entries_to_work_on(block), Gang(rank), None)
+            work = Communicator(self.device, entries_to_work_on(block), Gang(rank), None, self)
             ids = row_ids(work, work.fetched(block["indptr"].nearest), block.split)
             block.arrays[name] = Spillable(ids)
             self.keep_block(of, block)
@@ -109,7 +109,7 @@ class Rank(NamedTuple, Generic[S]):
 
     def communicator(self, entries: float = 0) -> Communicator:
         """For work on so many entries. By default it works on the host."""
-        return Communicator(self.store.device, entries, self.gang, self.transport)
+        return Communicator(self.store.device, entries, self.gang, self.transport, self.store)
 
     def array(self, given: Any, comm: Communicator) -> Any:
         """Where a communicator works: an array that has a key, is `Spillable`, or was sent."""

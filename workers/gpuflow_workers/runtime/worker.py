@@ -45,7 +45,8 @@ class Runtime(Store):
         self.frames = IdleFrames()
         self.to_drop: set[str] = set()
         """Blocks that a CPU frees at the end of the job, if it can make them again."""
-        self._kinds.append(self.snapshots)
+        self._fixed: Kept[None] = Kept()
+        self._kinds += self.snapshots, self._fixed
         self._name = "this process"
         self._running: Activity | None = None
         self._counted: dict[str, float] = {}
@@ -133,10 +134,17 @@ class Runtime(Store):
     def let_spill(self, key: str) -> None:
         """For the values of a matrix that has a format, which products read in their place."""
         array = self.arrays.get(key)
-        if array is not None and not isinstance(array, Spillable):
+        if not (array is None or isinstance(array, Spillable) or key in self._fixed):
             self.arrays[key] = spillable = Spillable(array)
             spillable.device = array
             self.evictable.track(spillable)
+
+    def fix_in_place(self, key: str) -> Any:
+        """An array whose address a user is told, which must then never spill."""
+        self.arrays[key] = array = self.on_device(self.arrays[key])
+        self._fixed[key] = None
+        self.evictable.changed()
+        return array
 
     def on_device(self, held: Any) -> Any:
         if not isinstance(held, Spillable):
@@ -174,6 +182,9 @@ class Runtime(Store):
         """Whether so many more bytes fit in the budget as things are."""
         held = self._fixed_bytes() + self.evictable.nbytes() + self.frames.nbytes()
         return held + needed <= self.metrics.budget_bytes
+
+    def free(self) -> int:
+        return self.metrics.budget_bytes - self._fixed_bytes() - self.evictable.pinned_bytes()
 
     def allocate(self, what: str, needed: int, make: Callable[[], T]) -> T:
         """Calls `make` once there is room."""

@@ -1,12 +1,16 @@
 """New patterns from old ones and from coordinates, where those lie. All ranks must call each."""
 
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array
 
 from ..contract.csr import from_triples, index_dtype
-from ..contract.splits import Split
+from ..contract.errors import InputError
+from ..contract.splits import MOST_ROWS, Split
+from ..primitives.arranging import run_sums
 from ..primitives.communicator import Communicator
 
 
@@ -16,6 +20,66 @@ class LocalRows(NamedTuple):
     indptr: Any
     indices: Any
     data: Any = None
+
+
+def as_scipy(rows: LocalRows, width: int | None = None) -> csr_array:
+    """On the host, with no copy. By default it is as wide as its indices can count."""
+    data = np.ones(len(rows.indices), bool) if rows.data is None else rows.data
+    width = np.iinfo(rows.indices.dtype).max if width is None else width
+    return csr_array((data, rows.indices, rows.indptr), (len(rows.indptr) - 1, width))
+
+
+def of_scipy(matrix: csr_array, width: int) -> LocalRows:
+    indptr = matrix.indptr.astype(index_dtype(matrix.nnz), copy=False)
+    return LocalRows(indptr, matrix.indices.astype(index_dtype(width), copy=False), matrix.data)
+
+
+def run_of(rows: LocalRows, run: slice) -> LocalRows:
+    """It shares their memory."""
+    if run.stop - run.start == len(rows.indptr) - 1:
+        return rows
+    indptr = rows.indptr[run.start : run.stop + 1]
+    own = slice(int(indptr[0]), int(indptr[-1]))
+    return LocalRows(indptr - own.start, *(a if a is None else a[own] for a in rows[1:]))
+
+
+def stacked(comm: Communicator, parts: Sequence[LocalRows]) -> LocalRows:
+    if len(parts) == 1:
+        return parts[0]
+    join, (indptrs, indices, data) = comm.xp.concatenate, zip(*parts, strict=True)
+    return LocalRows(
+        _indptr(comm, join(list(map(comm.xp.diff, indptrs)))), join(indices), join(data)
+    )
+
+
+def take_rows(comm: Communicator, rows: LocalRows, ids: Any) -> LocalRows:
+    """Of the rank's own, in any order, and any number of times each."""
+    starts = rows.indptr[ids]
+    indptr = _indptr(comm, rows.indptr[1:][ids] - starts)
+    count = require_room(comm, rows, int(indptr[-1]))
+    if comm.xp is np:
+        taken = as_scipy(rows)[ids]
+        indices = taken.indices.astype(rows.indices.dtype, copy=False)
+        return LocalRows(indptr, indices, None if rows.data is None else taken.data)
+    entries = comm.xp.arange(count, dtype=indptr.dtype)
+    entries += (starts - indptr[:-1])[comm.xp.searchsorted(indptr[1:], entries, side="right")]
+    return LocalRows(indptr, *(a if a is None else a[entries] for a in rows[1:]))
+
+
+def require_room(comm: Communicator, like: LocalRows, entries: int) -> int:
+    """For a result with so many entries, and on a GPU for the indices that make it."""
+    nbytes = like.indices.itemsize + getattr(like.data, "itemsize", 0) + 16 * (comm.xp is not np)
+    comm.budget.allocate(f"a matrix of {entries:,} entries", entries * nbytes, tuple)
+    if entries > MOST_ROWS:
+        raise too_many_entries(entries)
+    return entries
+
+
+def too_many_entries(entries: int) -> InputError:
+    return InputError(
+        f"this needs a matrix with at least {entries:,} entries on one worker, which is past the "
+        f"limit of {MOST_ROWS:,}; use more workers"
+    )
 
 
 def row_ids(comm: Communicator, indptr: Any, split: Split) -> Any:
@@ -38,18 +102,36 @@ def transposed(comm: Communicator, rows: LocalRows, split: Split, target: Split)
 
 
 def from_coordinates(
-    comm: Communicator, rows: Any, columns: Any, split: Split, width: int
+    comm: Communicator, rows: Any, columns: Any, split: Split, width: int, data: Any = None
 ) -> LocalRows:
-    """The pattern that has each of them once."""
+    """Each of them once, with the sum of its `data`, if there is any."""
     xp, count = comm.xp, split.sizes[comm.rank]
-    own, columns = comm.send_to_owners(rows, [columns], split)
+    own, columns, *given = comm.send_to_owners(rows, [columns, *[data] * (data is not None)], split)
     if xp is np:
-        pattern = from_triples(np.ones(len(own), bool), own, columns, (count, width))
-        return LocalRows(pattern.indptr, pattern.indices.astype(index_dtype(width), copy=False))
-    keys = xp.sort(_keys(own, columns, width))
-    keys = keys[xp.concatenate([xp.ones(min(1, len(keys)), bool), keys[1:] != keys[:-1]])]
+        values = given[0] if given else np.ones(len(own), bool)
+        return of_scipy(from_triples(values, own, columns, (count, width)), width)
+    keys, order = _keys(own, columns, width), None
+    keys = keys[order := xp.argsort(keys)] if given else xp.sort(keys)
+    starts = xp.flatnonzero(
+        xp.concatenate([xp.ones(min(1, len(keys)), bool), keys[1:] != keys[:-1]])
+    )
+    keys = keys[starts]
     indptr = xp.searchsorted(keys, xp.arange(count + 1) * width).astype(index_dtype(len(keys)))
-    return LocalRows(indptr, (keys % max(width, 1)).astype(index_dtype(width)))
+    sums = run_sums(given[0][order], starts, comm.device) if given else xp.ones(len(keys), bool)
+    return LocalRows(indptr, (keys % max(width, 1)).astype(index_dtype(width)), sums)
+
+
+def are_in_order(comm: Communicator, rows: Any, columns: Any) -> bool:
+    """Whether coordinates come by row and then by column over all ranks, and each once."""
+
+    def rise(run: slice) -> bool:
+        i, j = rows[run], columns[run]
+        return bool(((i[1:] > i[:-1]) | ((i[1:] == i[:-1]) & (j[1:] > j[:-1]))).all())
+
+    own = rise(slice(1000)) and rise(slice(None))
+    ends = [(int(rows[at]), int(columns[at])) for at in (0, -1)] if own and len(rows) else []
+    everywhere, all_ends = zip(*comm.gang.all_gather((own, ends)), strict=True)
+    return all(everywhere) and all(a[1] < b[0] for a, b in pairwise(filter(None, all_ends)))
 
 
 def _keys(rows: Any, columns: Any, width: int) -> Any:
@@ -65,20 +147,23 @@ def located(
     width: int,
     *coordinates: Any,
 ) -> Any:
-    """The number of the entry at each row and column. The pattern must have them all."""
+    """The number of the entry at each row and column. It is -1 where there is none."""
     own, columns = coordinates
     if comm.size > 1:
         order, sent = comm.by_owner(own, split)
         (own, columns), received = comm.all_to_all([own[order], columns[order]], sent)
         own = own.astype(np.int64) - split.bounds[comm.rank]
     known = _keys(comm.owners(pattern.indptr), pattern.indices, width)
-    found = comm.xp.searchsorted(known, _keys(own, columns, width)) + entries.bounds[comm.rank]
+    found = comm.xp.searchsorted(known, wanted := _keys(own, columns, width))
+    is_there = comm.xp.append(known, -1)[found] == wanted
+    found = comm.xp.where(is_there, found + entries.bounds[comm.rank], -1)
     found = found.astype(index_dtype(entries.total))
     return comm.exchange(found, received, sent)[comm.inverse(order)] if comm.size > 1 else found
 
 
-def without_zeros(comm: Communicator, rows: LocalRows) -> LocalRows:
-    kept = comm.xp.flatnonzero(rows.data != 0)
+def filtered(comm: Communicator, rows: LocalRows, keep: Any) -> LocalRows:
+    """The entries for which `keep` is true."""
+    kept = comm.xp.flatnonzero(keep)
     indptr = comm.xp.searchsorted(kept, rows.indptr).astype(rows.indptr.dtype)
     return LocalRows(indptr, rows.indices[kept], rows.data[kept])
 

@@ -142,11 +142,12 @@ class SegmentReduce(Op):
     """Of `(values, ids)`: folds into each row of the result the rows of `values` that have its id.
 
     A row with none gets the identity of `combine`, which for a sum is -0.0. If `is_analysed`, the
-    ids are constant, and are sorted once.
+    ids are constant, and are sorted once. If `is_short`, every rank has room for all of the result.
     """
 
     combine: str
     is_analysed: bool
+    is_short: bool = False
     is_placed = False
 
     def operand_axes(self, equation: Equation) -> tuple[Axes, ...]:
@@ -182,6 +183,7 @@ class SegmentReduce(Op):
                 args.append(received(placer, args[0], via, source.total, is_halo=True))
             op = RowProduct(via, Semiring(self.combine, "second"), False, not is_alone)
             return [placer.emit(op, args, result.shape, result.dtype, Layout(0, split))]
+        inferred = None if self.is_short and not is_alone else inferred
         # A short result is the sum of each rank's own. For a long one, every rank sees all items.
         items = Layout(0, source if is_alone or not inferred else None)
         args = [placer.coerce(var, items) for var in equation.args]

@@ -1,0 +1,136 @@
+"""`A[...]`, as SciPy's sparse arrays read a key. What would be 1-D there is a dense vector here."""
+
+from typing import Any
+
+import numpy as np
+
+from gpuflow_workers.contract.csr import index_dtype
+
+from ..array import indexing
+from ..array.array import Array, as_array, as_value
+from ..array.creation import arange, zeros
+from ..array.sync import computed, known_ends
+from ..lines import user_line
+from ..trace import build
+from . import recipes
+from .intake import assemble
+from .valued import Sparse
+
+Index = range | Array
+"""Along one axis. An array is a mask, or ids that are inside, of any shape."""
+_DENSE_ENOUGH = 16
+"""Rising ids that name this part of an axis are quicker as a mask."""
+
+
+def get(own: Sparse, key: Any) -> Sparse | Array:
+    shape = own.pattern.shape
+    rows, columns = map(_index, _two(key), shape, ("row", "column"))
+    if isinstance(rows, range) or isinstance(columns, range):
+        for index in (rows, columns):
+            if isinstance(index, Array) and index.ndim > 1:
+                raise IndexError(f"{user_line()}: beside a slice, an index has one dimension")
+        result = submatrix(own, rows, columns)
+        is_vector = any(isinstance(x, Array) and not x.ndim for x in (rows, columns))
+        return dense(result).ravel() if is_vector else result
+    rows, columns = _ids(rows), _ids(columns)
+    if rows.ndim == 2 and rows.shape[1] == 1 and columns.shape[:-1] in ((), (1,)):
+        return submatrix(own, rows, columns)
+    if max(rows.ndim, columns.ndim) > 1 or len({rows.size, columns.size} - {1}) > 1:
+        raise IndexError(
+            f"{user_line()}: indices of shapes {rows.shape} and {columns.shape} do not pair up; "
+            "for a submatrix, write A[rows][:, columns]"
+        )
+    shape = build.common_shape(rows.shape, columns.shape)
+    pairs = (Array(build.broadcast(as_value(x), shape or (1,))) for x in (rows, columns))
+    values = values_at(own, *pairs)
+    return values if shape else values[0]
+
+
+def values_at(own: Sparse, rows: Array, columns: Array) -> Array:
+    """Zero where there is no entry."""
+    if not (len(rows) and own.pattern.nnz):
+        return zeros(len(rows), own.values.dtype)
+    return own.at(own.pattern.places(rows, columns))
+
+
+def submatrix(own: Sparse, *indices: Index) -> Sparse:
+    for axis, index in enumerate(indices):
+        if isinstance(index, range):
+            if index == range(own.pattern.shape[axis]):
+                continue
+            if index.step > 0:
+                own = own.rearranged(recipes.selected, axis, index)
+                continue
+            index = arange(index.start, index.stop, index.step)
+        vector = index if index.ndim == 1 else index.ravel()
+        vector = _as_mask(vector, own.pattern.shape[axis])
+        given = computed(vector, recipes.index_split(own.pattern.stored, axis, vector))
+        own = own.rearranged(recipes.selected, axis, given)
+    return own
+
+
+def dense(own: Sparse) -> Array:
+    (rows, columns), shape = own.pattern.coords, own.pattern.shape
+    flat = zeros(shape[0] * shape[1], own.values.dtype)
+    if own.pattern.nnz:
+        flat = flat.at[rows.astype(np.int64) * shape[1] + columns].set(own.values)
+    return flat.reshape(shape)
+
+
+def _two(key: Any) -> tuple[Any, Any]:
+    key = key if isinstance(key, tuple) else (key,)
+    if any(item is None for item in key):
+        raise IndexError(f"{user_line()}: a matrix has two axes, and takes no new one")
+    dots = [at for at, item in enumerate(key) if item is ...]
+    if len(dots) > 1 or len(key) - len(dots) > 2:
+        raise IndexError(f"{user_line()}: too many indices for a matrix")
+    at = dots[0] if dots else len(key)
+    rows, columns = *key[:at], *[indexing.ALL] * (2 - len(key) + len(dots)), *key[at + 1 :]
+    return rows, columns
+
+
+def _index(item: Any, length: int, name: str) -> Index:
+    if isinstance(item, slice):
+        return indexing.range_of(item, length)
+    is_empty = isinstance(item, list | tuple | range) and not len(item)
+    index = as_array(np.array(item, int) if is_empty or isinstance(item, range) else item)
+    if as_value(index).trace:
+        raise IndexError(
+            f"{user_line()}: the {name}s change in a loop, but a pattern is fixed; keep them all, "
+            "and make the values of the others zero with A.multiply"
+        )
+    if index.dtype.kind == "b" and index.shape == (length,):
+        return index
+    if index.dtype.kind != "i":
+        raise IndexError(
+            f"{user_line()}: {name}s are given by integers, a slice or a mask of length {length}, "
+            f"not by {index.dtype}{list(index.shape)}"
+        )
+    low, high = (index.size and known_ends(index)) or (0, -1)
+    if index.size and (low < -length or high >= length):
+        outside = high if high >= length else low
+        raise IndexError(f"{user_line()}: index {outside} is out of range for {length} {name}s")
+    if low < 0:
+        wide = index.astype(np.int64)
+        return as_array(np.where(wide < 0, wide + length, wide))
+    return index
+
+
+def _as_mask(ids: Array, length: int) -> Array:
+    """If they are on the host, and that is as good."""
+    host = as_value(ids).data
+    is_worth = isinstance(host, np.ndarray) and _DENSE_ENOUGH * len(host) > length
+    if not (is_worth and host.dtype.kind == "i" and (host[1:] > host[:-1]).all()):
+        return ids
+    mask = np.zeros(length, bool)
+    mask[host] = True
+    return as_array(mask)
+
+
+def _ids(index: Array) -> Array:
+    """Those of a mask are the columns that it keeps of a full row."""
+    if index.dtype.kind != "b":
+        return index
+    every = arange(len(index), dtype=index_dtype(len(index)))
+    row = assemble(index, 0 * every, every, (1, len(index)), None)
+    return row.dropping_zeros().pruned.pattern.coords[1].copy()

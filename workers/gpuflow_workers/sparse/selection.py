@@ -1,0 +1,86 @@
+"""Some of a matrix's rows or columns, where they lie. All ranks must call each."""
+
+from typing import Any
+
+import numpy as np
+
+from ..contract.csr import index_dtype
+from ..contract.splits import Split
+from ..primitives.communicator import Communicator
+from .patterns import LocalRows, as_scipy, filtered, moved, of_scipy, require_room, take_rows
+
+_UNEVEN = 1.25
+
+
+def rows_where(comm: Communicator, rows: LocalRows, mask: Any) -> tuple[LocalRows, Split]:
+    """By the rank's part of a mask. They stay where they are, unless that leaves ranks idle."""
+    rows = take_rows(comm, rows, comm.xp.flatnonzero(mask))
+    split = comm.split_of(len(rows.indptr) - 1)
+    even = Split.even(split.total, comm.size)
+    if max(split.sizes) <= _UNEVEN * max(even.sizes):
+        return rows, split
+    return moved(comm, rows, split, even), even
+
+
+def rows_at(comm: Communicator, rows: LocalRows, split: Split, ids: Any) -> LocalRows:
+    """Those that this rank asks for, from whichever has them."""
+    if comm.size == 1:
+        return take_rows(comm, rows, ids)
+    order, asked = comm.by_owner(ids, split)
+    (wanted,), askers = comm.all_to_all([ids[order]], asked)
+    indptr, *arrays = take_rows(comm, rows, wanted.astype(np.int64) - split.bounds[comm.rank])
+    lengths = comm.exchange(comm.xp.diff(indptr).astype(np.int64), askers, asked)
+    require_room(comm, rows, int(lengths.sum()))
+    sent = Split.between(comm.on_host(indptr[comm.xp.asarray(askers.bounds)]))
+    (indices, data), _ = comm.all_to_all(arrays, sent)
+    arrived = LocalRows(comm.offsets(lengths).astype(np.int32), indices, data)
+    return take_rows(comm, arrived, comm.inverse(order))
+
+
+def columns_in(comm: Communicator, rows: LocalRows, run: range) -> LocalRows:
+    """For a range that rises."""
+    places = rows.indices - run.start if len(run) else rows.indices
+    keep = (places >= 0) & (places <= (len(run) - 1) * run.step)
+    if run.step > 1:
+        keep &= places % run.step == 0
+    indptr, places, data = filtered(comm, rows._replace(indices=places), keep)
+    places = places // run.step if run.step > 1 else places
+    return LocalRows(indptr, places.astype(index_dtype(len(run)), copy=False), data)
+
+
+def columns_where(comm: Communicator, rows: LocalRows, mask: Any) -> tuple[LocalRows, int]:
+    """By all of a mask. With their number."""
+    if comm.xp is np:
+        ids = np.flatnonzero(mask)
+        return of_scipy(as_scipy(rows, len(mask))[:, ids], len(ids)), len(ids)
+    numbers = comm.xp.cumsum(mask, dtype=rows.indices.dtype)
+    indptr, indices, data = filtered(comm, rows, mask[rows.indices])
+    width = int(numbers[-1]) if len(numbers) else 0
+    return LocalRows(
+        indptr, (numbers - 1)[indices].astype(index_dtype(width), copy=False), data
+    ), width
+
+
+def columns_at(comm: Communicator, rows: LocalRows, width: int, ids: Any) -> LocalRows:
+    """By all of some ids, in any order, and any number of times each."""
+    xp, count = comm.xp, len(ids)
+    is_narrow = width <= 4 * (len(rows.indices) + count)  # then it may have a cell for each column
+    if xp is np and is_narrow:
+        repeats = np.bincount(ids, minlength=width)
+        if repeats.max(initial=0) > 1:
+            require_room(comm, rows, int(repeats[rows.indices].sum()))
+        taken = as_scipy(rows, width)[:, ids]
+        taken.sort_indices()
+        return of_scipy(taken, count)
+    if is_narrow:
+        order, starts = comm.grouped(ids, width)
+        first, stop = starts[rows.indices], starts[1:][rows.indices]
+    else:
+        rising = ids[order := comm.rising(ids)]
+        first, stop = (xp.searchsorted(rising, rows.indices, side) for side in ("left", "right"))
+    offsets = comm.offsets(stop - first)
+    entries = xp.arange(require_room(comm, rows, int(offsets[-1])))
+    old, indptr = comm.owners(offsets), offsets[rows.indptr].astype(np.int32)
+    columns = order[entries + (first - offsets[:-1])[old]].astype(index_dtype(count))
+    in_order = comm.rising(comm.owners(indptr).astype(np.int64) * count + columns)
+    return LocalRows(indptr, columns[in_order], rows.data[old[in_order]])

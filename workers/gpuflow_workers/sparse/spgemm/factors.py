@@ -1,0 +1,157 @@
+"""The two factors of a product as one rank's kernels read them, and how it gets them."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...codegen.ctext import scalars
+from ...codegen.ctext.source import Source, c_type
+from ...codegen.ctext.stand_ins import HasStandIn, length_of
+from ...contract.splits import MOST_ROWS, Split
+from ...devices.base import Device
+from ...primitives.communicator import Communicator, Requests
+from ..patterns import LocalRows, require_room, take_rows, too_many_entries
+
+_NARROW = 1 << 20
+"""Columns. Up to these, or to a few for each entry, a CPU keeps a cell for every one."""
+
+
+class Factors(NamedTuple):
+    """Indices have 32 bits. The values are of one dtype, or are all None."""
+
+    left: LocalRows
+    """Its columns count through the rank's own rows of `right`, and then through the halo's."""
+    right: LocalRows
+    """Its `indptr` runs on past its own entries, into those of the halo."""
+    halo: LocalRows
+    width: Any
+
+
+class ProductRows(HasStandIn):
+    """The patterns of a product and of its factors, for a plan that computes the values."""
+
+    sizes = ("_width",)
+    description = "the patterns of a product"
+
+    def __init__(self, factors: Factors, result: LocalRows) -> None:
+        self._arrays, self._width = (
+            [list(part[:2]) for part in (*factors[:3], result)],
+            factors.width,
+        )
+
+    @property
+    def read_arrays(self) -> list[Any]:
+        return [array for pair in self._arrays for array in pair if array is not None]
+
+    def with_values(self, *values: Any) -> tuple[Factors, LocalRows]:
+        """Those of the left factor, the right one, its halo and the result."""
+        left, right, halo, result = (
+            LocalRows(indptr, indices, data)
+            for (indptr, indices), data in zip(self._arrays, values, strict=True)
+        )
+        return Factors(left, right, halo, self._width), result
+
+
+class Needs(NamedTuple):
+    """Which rows of the right factor the ranks need of each other."""
+
+    places: Any
+    """The left factor's columns, as `Factors` counts them."""
+    requests: Requests
+
+
+def needs_of(comm: Communicator, columns: Any, split: Split) -> Needs:
+    own = split.rows(comm.rank)
+    remote = comm.xp.flatnonzero((columns < own.start) | (columns >= own.stop))
+    needed, where = comm.distinct(columns[remote], split.total)
+    places = (columns - own.start if len(columns) else columns).astype(np.int32, copy=False)
+    places[remote] = own.stop - own.start + where
+    return Needs(places, comm.ask(needed, split))
+
+
+def halo_lengths(comm: Communicator, right: LocalRows, requests: Requests) -> tuple[Any, Any]:
+    """Those of the rows that the rank sends, and of those that it receives."""
+    rows, sent, received = requests
+    lengths = (right.indptr[1:][rows] - right.indptr[:-1][rows]).astype(np.int64)
+    return lengths, comm.exchange(lengths, sent, received)
+
+
+def with_halo(
+    comm: Communicator, left: LocalRows, right: LocalRows, width: int, needs: Needs
+) -> tuple[Factors, Split, Split]:
+    """With how many entries the rank has sent to each other, and received."""
+    leaving, arriving = map(comm.offsets, halo_lengths(comm, right, needs.requests))
+    sent, received = (
+        Split.between(comm.on_host(offsets[comm.xp.asarray(rows.bounds)]))
+        for offsets, rows in zip((leaving, arriving), needs.requests[1:], strict=True)
+    )
+    Split((len(right.indices) + received.total,)).require_within_limit()
+    require_room(comm, right, received.total)
+    _, *packed = take_rows(comm, right, needs.requests.rows)
+    indices, data = (a if a is None else comm.exchange(a, sent, received) for a in packed)
+    indptr = comm.xp.concatenate([right.indptr, len(right.indices) + arriving[1:]])
+    right, halo = right._replace(indptr=indptr), LocalRows(None, indices, data)
+    return Factors(left._replace(indices=needs.places), right, halo, width), sent, received
+
+
+def alone(left: LocalRows, right: LocalRows, width: int) -> Factors:
+    """For a gang of one."""
+    halo = LocalRows(None, right.indices[:0], None if right.data is None else right.data[:0])
+    return Factors(left, right, halo, width)
+
+
+def narrowed(
+    comm: Communicator, factors: Factors, result: LocalRows | None = None
+) -> tuple[Factors, LocalRows | None, Any]:
+    """With 32-bit indices. If most columns are unused, it renumbers and returns the others."""
+    left, right, halo, width = factors
+    parts, columns = [right, halo, *([result] if result else [])], None
+    lengths = [len(part.indices) for part in parts]
+    if (most := max(len(left.indices), *lengths)) > MOST_ROWS:
+        raise too_many_entries(most)
+    if width > min(MOST_ROWS, max(_NARROW, 4 * sum(lengths))):
+        columns, new = comm.distinct(comm.xp.concatenate([part.indices for part in parts]), width)
+        runs, width = Split(tuple(lengths)).runs(), len(columns)
+        parts = [part._replace(indices=new[run]) for part, run in zip(parts, runs, strict=True)]
+    left, right, halo, *rest = (
+        LocalRows(
+            *(a if a is None else a.astype(np.int32, copy=False) for a in part[:2]), part.data
+        )
+        for part in (left, *parts)
+    )
+    return Factors(left, right, halo, width), rest[0] if rest else None, columns
+
+
+def declare(source: Source, device: Device, factors: Factors, result: LocalRows | None) -> None:
+    """Names the arrays for a kernel: `a_`, `b_`, `halo_` or `c_`, with the array's name."""
+    for letter, part in zip(("a", "b", "halo", "c"), (*factors[:3], result), strict=True):
+        for name, array in part._asdict().items() if part else ():
+            if array is not None:
+                # An earlier kernel may have written the values; see `READ_OFTEN`.
+                is_fixed = letter != "c" and name != "data"
+                kind = f"{c_type(array.dtype)} {'const *__restrict__' if is_fixed else '*'}"
+                source.write(f"{kind} {letter}_{name} = {device.argument(source, array)};")
+    source.write(f"const int own = {source.integer(length_of(factors.right.indices))};")
+    source.helper(
+        "OF_B", "#define OF_B(name, at) (at < own ? b_##name + at : halo_##name + (at - own))"
+    )
+    if factors.left.data is not None:
+        dtype = factors.left.data.dtype
+        term = scalars.call(source, "multiply", dtype, "a", "b")
+        source.helper(
+            "with_term",
+            f"typedef {c_type(dtype)} T;\n#define ZERO {scalars.constant(source, '0', dtype)}\n"
+            f"FUNCTION T with_term(T sum, T a, T b) "
+            f"{{ return {scalars.call(source, 'add', dtype, 'sum', term)}; }}",
+        )
+
+
+def write_verdict(source: Source, device: Device, dtype: np.dtype, verdict: Any) -> str:
+    """The statement that notes whether `sum` is zero, or not finite, in two words."""
+    if verdict is None:
+        return ""
+    source.write(f"int64 *verdict = {device.argument(source, verdict)};")
+    statement = f"if (!{scalars.cast(source, 'sum', dtype, np.dtype(bool))}) verdict[0] = 1;"
+    if dtype.kind in "fc":
+        statement += f" if (!{scalars.call(source, 'isfinite', dtype, 'sum')}) verdict[1] = 1;"
+    return statement
