@@ -160,7 +160,8 @@ def _distribution(given: Any, nodes: int) -> Array:
     if isinstance(given, Mapping):
         given = _by_row(given, nodes)
     weights = given if hasattr(given, "toarray") else sync_in(given)
-    if weights.shape[:1] != (nodes,) or 0 in weights.shape or weights.dtype.kind == "c":
+    is_by_node = weights.shape[:1] == (nodes,) and weights.ndim <= 2
+    if not is_by_node or 0 in weights.shape or weights.dtype.kind == "c":
         raise InputError(
             f"personalization must have a real weight for each of the {nodes} nodes, in one or "
             f"more columns, but is {weights.dtype} of shape {weights.shape}"

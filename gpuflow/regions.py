@@ -12,7 +12,6 @@ from gpuflow_workers.contract.splits import Relabelled
 from gpuflow_workers.jobs.run import locate
 
 from .array.array import Array, as_array, as_value
-from .array.hosts import require_two_dimensions
 from .array.sync import check, sync_in, sync_out
 from .engine.data import Resident
 from .engine.engine import backend_of, current_engine
@@ -61,7 +60,6 @@ class Region:
         for name, host in hosts.items():
             if not isinstance(host, np.ndarray) or np.ma.isMaskedArray(host) or not host.ndim:
                 raise InputError(f"{name} must be a NumPy array of rows, not {type(host).__name__}")
-            require_two_dimensions(host.shape)
             supported(host.dtype)
         self._mirrors = {name: _Mirror(host) for name, host in hosts.items()}
         self._engine = current_engine()

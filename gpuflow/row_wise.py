@@ -20,6 +20,7 @@ from .array.loops import call_node
 from .engine.engine import current_engine
 from .kernels.kernel import frozen
 from .kernels.unit import Unit
+from .lines import user_line
 from .sparse.constructors import csr
 from .sparse.matrix import Matrix, as_sparse
 from .sparse.sources import is_sparse
@@ -180,5 +181,10 @@ def _oracle(kernel: Any) -> Oracle:
 
 def _kernel_type(name: str, given: Any, array: Array) -> Scalar | ArrayOf:
     """It has the dtype that the user gave, which the array may have widened."""
+    if array.ndim > 2:
+        raise InputError(
+            f"{user_line()}: a kernel takes a gf.Array of up to two dimensions, but {name} has "
+            f"shape {array.shape}; reshape it"
+        )
     dtype = supported_dtype(name, getattr(given, "dtype", array.dtype))
     return ArrayOf(dtype, array.ndim) if array.ndim else Scalar(dtype, array._weak)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.typing import DTypeLike
 
 from gpuflow_workers.contract.dtypes import supported
@@ -22,7 +22,7 @@ from ..trace.tracing import is_deferred
 from ..trace.values import Value, Watched, leaf
 from . import indexing, scikit_learn, updates
 from .dask_collection import DaskCollection
-from .hosts import is_lazy, is_worth_a_direct_copy, require_two_dimensions, snapshot
+from .hosts import is_lazy, is_worth_a_direct_copy, snapshot
 from .promotion import (
     PYTHON_TYPES,
     Operand,
@@ -65,7 +65,7 @@ def _augmented(ufunc: np.ufunc) -> Callable[..., "Array"]:
 
 
 class Array(DaskCollection):
-    """A lazy, immutable array of 0 to 2 dimensions. `gf.sync_in` makes one.
+    """A lazy, immutable array of 0 to 8 dimensions. `gf.sync_in` makes one.
 
     Nothing runs until a sync point: `gf.sync_out`, `compute`, `persist`, `float`, `bool` or
     `np.asarray`.
@@ -301,7 +301,24 @@ class Array(DaskCollection):
 
     @property
     def T(self) -> "Array":
-        return self._view(build.transpose(self._value)) if self.ndim == 2 else self
+        return self.transpose()
+
+    @property
+    def mT(self) -> "Array":
+        return self.swapaxes(-2, -1)
+
+    def transpose(self, *axes: Any) -> "Array":
+        """As NumPy's. With no axes, it reverses their order."""
+        given = axes[0] if len(axes) == 1 else axes or None
+        order = self._axes(None)[::-1] if given is None else self._axes(given)
+        if len(order) != self.ndim:
+            raise InputError(f"{user_line()}: {given} is no order of the axes of {self.shape}")
+        return self._view(build.transpose(self._value, order)) if self.ndim > 1 else self
+
+    def swapaxes(self, axis1: int, axis2: int) -> "Array":
+        """As `np.swapaxes`."""
+        first, second = (normalize_axis_index(axis, self.ndim) for axis in (axis1, axis2))
+        return self._view(build.swap_axes(self._value, first, second))
 
     def reshape(self, *shape: Any) -> "Array":
         """As NumPy's, in C's order. One length may be -1."""
@@ -309,7 +326,6 @@ class Array(DaskCollection):
             lengths = np.broadcast_to(False, self.shape).reshape(*shape).shape
         except ValueError as error:
             raise InputError(f"{user_line()}: {error}") from None
-        require_two_dimensions(lengths)
         return self._view(build.reshape(self._value, lengths))
 
     def ravel(self) -> "Array":
@@ -319,6 +335,8 @@ class Array(DaskCollection):
     def dot(self, other: Any) -> "Array":
         """As `np.dot`, which does not conjugate."""
         other = Array(as_value(other))  # unlike the operators, it takes no scalar as weak
+        if self.ndim > 1 and other.ndim > 2:
+            raise TypeError(f"{user_line()}: gpuflow has no np.dot by a stack of matrices; use @")
         return self @ other if self.ndim and other.ndim else self * other
 
     def clip(self, min: Any = None, max: Any = None) -> "Array":
@@ -335,6 +353,10 @@ class Array(DaskCollection):
         return self._reduce(
             "add", np.int64 if self.dtype.kind in "bi" else self.dtype, axis, keepdims
         )
+
+    def cumsum(self, axis: int | None = None, dtype: DTypeLike | None = None) -> "Array":
+        """As `np.cumsum`. Booleans and integers add up in int64."""
+        return NUMPY_FUNCTIONS[np.cumsum](self, axis, dtype)
 
     def min(self, axis: _Axis = None, *, keepdims: bool = False) -> "Array":
         """As `np.min`."""

@@ -71,8 +71,8 @@ def random(
     if dtype not in (np.float32, np.float64):
         raise InputError(f"gf.random makes float32 or float64, not {dtype}")
     index: Any = Array(build.iota(shape[0]) if shape else build.scalar(0, np.int64))
-    if len(shape) == 2:
-        index = index[:, None] * shape[1] + Array(build.iota(shape[1]))
+    for length in shape[1:]:
+        index = index[..., None] * length + Array(build.iota(length))
     if draw is not None:
         draw = sync_in(draw)
         if draw.shape or draw.dtype.kind != "i":
@@ -95,8 +95,8 @@ def fresh_seed() -> Array:
 def _checked(shape: Any) -> Shape:
     try:
         lengths = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
-        if len(lengths) <= 2 and min(lengths, default=0) >= 0:
+        if min(lengths, default=0) >= 0:
             return lengths
     except TypeError:
         pass
-    raise InputError(f"a shape is up to two whole numbers of 0 or more, not {shape!r}")
+    raise InputError(f"a shape is whole numbers of 0 or more, not {shape!r}")

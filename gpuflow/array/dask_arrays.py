@@ -19,7 +19,7 @@ from ..trace import build
 from ..trace.evaluate import evaluate
 from ..trace.values import Value, engine_of, leaf
 from .dask_collection import DaskCollection
-from .hosts import is_lazy, is_shuffle, require_two_dimensions, snapshot
+from .hosts import is_lazy, is_shuffle, snapshot
 
 
 def dask_arrays(*given: Any) -> list[da.Array]:
@@ -77,7 +77,6 @@ def _with_lengths(array: da.Array) -> da.Array:
 
 def from_dask(given: Any) -> Value:
     backend, (array,) = current_backend(), dask_arrays(given)
-    require_two_dimensions(array.shape)
     dtype = supported(array.dtype)
     chunks = array.map_blocks(_chunk, dtype, meta=np.empty((0,) * array.ndim, dtype))
     if backend.client and array.ndim:

@@ -38,7 +38,7 @@ def is_worth_a_direct_copy(value: Any) -> bool:
     return (
         (large or (is_cupy(value) and hasattr(value, "flags") and value.size > 0))
         and value.dtype in DTYPES
-        and value.ndim in (1, 2)
+        and value.ndim > 0
         and (value.flags.c_contiguous or value.flags.f_contiguous)
     )
 
@@ -57,10 +57,4 @@ def snapshot(value: Any) -> np.ndarray:
     if array.dtype == object:
         remedy = "; wrap it in gf.csr() to multiply by it" if issparse(value) else ""
         raise InputError(f"expected an array of numbers, not this {type(value).__name__}{remedy}")
-    require_two_dimensions(array.shape)
     return array.astype(supported(array.dtype))
-
-
-def require_two_dimensions(shape: tuple[int, ...]) -> None:
-    if len(shape) > 2:
-        raise InputError(f"an array has at most 2 dimensions, but this has shape {shape}")

@@ -1,6 +1,7 @@
 """`x[...]`, on values. In a key, traced indices are values too."""
 
 from collections.abc import Sequence
+from types import EllipsisType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -120,11 +121,12 @@ def spelled_out(key: tuple[Any, ...], ndim: int) -> tuple[Any, ...]:
     missing = ndim - sum(item is not None and item is not ... for item in key)
     if missing < 0:
         raise IndexError(f"too many indices for an array of {ndim} dimension(s)")
+    picks = [at for at, item in enumerate(key) if not isinstance(item, slice | EllipsisType | None)]
+    arrays = sum(bool(np.shape(key[at])) for at in picks)
     at = next((at for at, item in enumerate(key) if item is ...), len(key))
     key = key[:at] + (ALL,) * missing + key[at + 1 :]
-    picks = [item for item in key if item is not None and not isinstance(item, slice)]
-    arrays = sum(bool(np.shape(item)) for item in picks)
-    if arrays > 1 or (arrays and 1 < len(picks) < len(key)):
+    # NumPy moves the array's axis to the front if something lies between it and an integer.
+    if arrays > 1 or (arrays and len(picks) < len(key) and picks[-1] - picks[0] >= len(picks)):
         raise TypeError("with an array of indices, index a gpuflow array one axis at a time")
     return key
 

@@ -9,7 +9,6 @@ from gpuflow_workers.contract.dtypes import supported
 from gpuflow_workers.contract.errors import InputError
 
 from ..trace.values import Type
-from .hosts import require_two_dimensions
 
 
 class Likes:
@@ -38,5 +37,4 @@ def _type_of(like: Any) -> Type:
     if isinstance(like, type | np.dtype):
         raise InputError(f"give an array or a number of the right shape and dtype, not {like!r}")
     like = like if hasattr(like, "shape") else np.asarray(like)
-    require_two_dimensions(like.shape)
     return Type(tuple(like.shape), supported(like.dtype))

@@ -11,10 +11,11 @@ from numpy.typing import DTypeLike
 
 from gpuflow_workers.contract.dtypes import supported
 from gpuflow_workers.contract.errors import InputError
+from gpuflow_workers.contract.ops.scans import CumSum
 
 from ..lines import user_line
 from ..trace import build
-from . import indexing, joins, shifts, updates
+from . import factorizations, indexing, joins, shifts, updates
 from .array import NUMPY_FUNCTIONS, Array, as_array, as_operand, as_value
 from .promotion import convert, result_type
 from .sync import known_ends
@@ -56,7 +57,7 @@ def full_like(
 
 
 def roll(a: Array, shift: int, axis: int | None = None) -> Array:
-    if a.ndim == 2 and (axis is None or normalize_axis_index(axis, 2)):
+    if a.ndim > 1 and (axis is None or normalize_axis_index(axis, a.ndim)):
         raise TypeError("gpuflow rolls only rows; give axis=0, or pick columns with X[:, order]")
     normalize_axis_index(axis or 0, a.ndim)
     return shifts.shift(a, shift, periodic=True)
@@ -66,6 +67,8 @@ def column_stack(tup: Sequence[Any]) -> Array:
     blocks = list(map(as_value, tup))
     if len({block.shape[:1] for block in blocks}) > 1 or not blocks[0].shape:
         raise InputError(f"shapes {[block.shape for block in blocks]} cannot be stacked as columns")
+    if any(len(block.shape) > 2 for block in blocks):
+        return joins.concatenate(list(map(Array, blocks)), axis=1)
     columns = []
     for block in blocks:
         if len(block.shape) == 1:
@@ -107,6 +110,16 @@ def _counts(ids: Array, items: Array, length: int) -> Array:
     return Array(sums) + 0  # which makes 0.0 of an empty bin's -0.0
 
 
+def cumsum(a: Array, axis: int | None = None, dtype: DTypeLike | None = None) -> Array:
+    if dtype is None:
+        dtype = np.int64 if a.dtype.kind in "bi" else a.dtype
+    terms = (a.ravel() if axis is None or not a.ndim else a).astype(dtype)
+    if terms.dtype == bool:
+        return cumsum(terms, axis) > 0
+    op = CumSum(normalize_axis_index(axis or 0, terms.ndim))
+    return Array(build.node(op, [as_value(terms)], terms.shape, terms.dtype))
+
+
 def vdot(a: Any, b: Any) -> Array:
     a, b = as_array(a), as_array(b)
     if a.shape != b.shape:
@@ -120,7 +133,7 @@ def vecdot(a: Any, b: Any, axis: int = -1) -> Array:
     if a.shape != b.shape:
         raise InputError(f"np.vecdot needs equal shapes, not {a.shape} and {b.shape}")
     axis = normalize_axis_index(axis, a.ndim)
-    axes = tuple(a.ndim - 1 if own == axis else 0 for own in range(a.ndim))
+    axes = tuple(a.ndim - 1 if own == axis else own - (own > axis) for own in range(a.ndim))
     operands = [(as_value(a.conj()), axes), (as_value(b), axes)]
     return Array(build.contract(operands, a.shape[:axis] + a.shape[axis + 1 :], (a.shape[axis],)))
 
@@ -201,6 +214,11 @@ NUMPY_FUNCTIONS.update(
         np.vstack: joins.vstack,
         np.bincount: bincount,
         np.reshape: lambda a, shape: a.reshape(shape),
+        np.transpose: lambda a, axes=None: a.transpose(axes),
+        np.swapaxes: Array.swapaxes,
+        np.cumsum: cumsum,
+        np.linalg.inv: factorizations.inv,
+        np.linalg.qr: factorizations.qr,
         np.vdot: vdot,
         np.vecdot: vecdot,
         np.linalg.norm: norm,

@@ -35,7 +35,7 @@ def shift(x: Any, k: int, fill: Any = 0, periodic: bool = False) -> Array:
         )
     if periodic:
         return moved
-    row: Any = Array(build.view(build.iota(n), (0,), (n, 1)[: x.ndim]))
+    row: Any = Array(build.view(build.iota(n), (0,), (n,) + (1,) * (x.ndim - 1)))
     vacated = row < by if by > 0 else row >= n + by
     fill = False if x.dtype == bool and type(fill) is int and fill == 0 else fill
     filled: Any = np.where(vacated, fill, moved)

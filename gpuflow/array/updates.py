@@ -171,5 +171,5 @@ def _scattered(
         mask = _compared("greater_equal", last, 0)
         return take(value, last, axis) if value.shape[axis] > 1 else value, mask
     value = build.broadcast(value, (*value.shape[:axis], count, *value.shape[axis + 1 :]))
-    folded = segment_reduce(build.transpose(value) if axis else value, at.ids, at.length, combine)
-    return build.transpose(folded) if axis else folded, None
+    folded = segment_reduce(build.swap_axes(value, 0, axis), at.ids, at.length, combine)
+    return build.swap_axes(folded, 0, axis), None

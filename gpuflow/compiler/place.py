@@ -8,6 +8,7 @@ a rank can read its own rows from it. A split one must be split along that label
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from gpuflow_workers.contract.analyses import PatternType, Reordering
@@ -19,7 +20,7 @@ from gpuflow_workers.contract.ops.transfers import Move, gathered
 from gpuflow_workers.contract.splits import Split
 
 from ..ir.program import Loop, Program
-from .builder import Builder
+from .builder import Builder, fresh
 from .infer_splits import SplitInference
 
 
@@ -74,6 +75,9 @@ class _Placer:
         if key not in self._emitted:
             self._emitted[key] = self.builder.emit(op, args, shape, dtype, layout)
         return self._emitted[key]
+
+    def new(self, shape: Shape, dtype: DTypeLike, layout: Layout | None) -> Var:
+        return fresh(Var(0, shape, np.dtype(dtype), layout))
 
     def keep(self, op: Op, args: Sequence[Var], results: Sequence[Var]) -> Sequence[Var]:
         self.builder.keep(Equation(op, tuple(args), tuple(results)))

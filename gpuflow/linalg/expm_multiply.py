@@ -71,13 +71,8 @@ def _grid(start: Any, stop: Any, num: Any, endpoint: Any) -> np.ndarray:
 def _action(A: Any, given: Any, times: Any, trace: Any, callback: Callback | None) -> Any:
     """On a grid, it has a row for each time and each of B's columns."""
     B = finite(given.toarray() if issparse(given) else given, "B")
-    if not B.ndim:
-        raise InputError("B must be a vector or an (n, k) array, not a scalar")
-    if times is not None and B.ndim == 2 and (isinstance(given, Array) or current_trace()):
-        raise refuse(
-            "a time grid (start, stop) for a gf.Array B with columns",
-            "the result would have three dimensions; pass one column, or a NumPy B outside loops",
-        )
+    if B.ndim not in (1, 2):
+        raise InputError(f"B must be a vector or an (n, k) array, not {B.shape or 'a scalar'}")
     if trace is not None and (trace := finite(trace, "traceA")).shape:
         raise InputError(f"traceA must be one number, but has shape {trace.shape}")
     A = as_square(A, "A", len(B))

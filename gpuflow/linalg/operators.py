@@ -64,7 +64,7 @@ class Operator:
 
     def __matmul__(self, x: Any) -> Any:
         x = sync_in(x)
-        if x.shape[:1] != self.shape[1:]:
+        if x.shape[:1] != self.shape[1:] or x.ndim > 2:
             raise InputError(f"{self.name} has shape {self.shape}, and cannot multiply {x.shape}")
         with deferred():
             if x.ndim == 2 and not self._blocks:

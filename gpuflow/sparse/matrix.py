@@ -176,7 +176,7 @@ class Matrix:
         if isinstance(_operand(x), Matrix):
             return self._times_matrix(x)
         x = as_array(x)
-        if not x.shape or x.shape[0] != self.shape[1]:
+        if x.ndim not in (1, 2) or x.shape[0] != self.shape[1]:
             raise InputError(f"a matrix of shape {self.shape} cannot multiply shape {x.shape}")
         x = x.astype(np.result_type(self.dtype, x.dtype))
         return _total(term.times(x) for term in self._terms)

@@ -42,7 +42,7 @@ def product(A: Any, x: Any, *, add: Any = np.add, multiply: Any = np.multiply) -
         raise InputError(f"{user_line()}: multiply must be a ufunc of two arrays, not {multiply!r}")
     if (add.__name__, multiply.__name__) == ARITHMETIC:
         return A @ x
-    if not x.shape or x.shape[0] != A.shape[1]:
+    if x.ndim not in (1, 2) or x.shape[0] != A.shape[1]:
         raise InputError(f"a matrix of shape {A.shape} cannot multiply shape {x.shape}")
     semiring, working, result = _resolved(add, multiply, np.result_type(A.dtype, x.dtype))
     return as_sparse(A).times(x.astype(working), semiring).astype(result)

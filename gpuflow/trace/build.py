@@ -21,10 +21,12 @@ from .evaluate import Raises
 from .tracing import current_condition, current_trace
 from .values import Value, apply, leaf
 
+MOST_DIMENSIONS = 8
+
 
 def node(op: Op, args: Sequence[Value], shape: Shape, dtype: DTypeLike) -> Value:
-    if len(shape) > 2:
-        raise InputError(f"an array has at most 2 dimensions, but this would have shape {shape}")
+    if len(shape) > MOST_DIMENSIONS:
+        raise InputError(f"an array has at most {MOST_DIMENSIONS} dimensions, not shape {shape}")
     return apply(op, args, [(shape, np.dtype(dtype))])[0]
 
 
@@ -76,8 +78,15 @@ def view(value: Value, axes: Axes, shape: Shape) -> Value:
     return _map("copy", [(value, axes)], shape, value.dtype)
 
 
-def transpose(value: Value) -> Value:
-    return view(value, (1, 0), value.shape[::-1]) if len(value.shape) == 2 else value
+def transpose(value: Value, order: Sequence[int]) -> Value:
+    labels = tuple(map(order.index, range(len(order))))
+    return view(value, labels, tuple(value.shape[axis] for axis in order))
+
+
+def swap_axes(value: Value, first: int, second: int) -> Value:
+    order = list(range(len(value.shape)))
+    order[first], order[second] = second, first
+    return value if first == second else transpose(value, order)
 
 
 @lru_cache
@@ -134,7 +143,7 @@ def contract(
     operands: Sequence[tuple[Value, Axes]],
     shape: Shape,
     over: Shape,
-    limits: dict[int, Value] | None = None,
+    limits: dict[Any, Value] | None = None,
 ) -> Value:
     """A sum of products of two operands. Each is widened, and conjugated, as it is read."""
     dtype, limits = np.result_type(*(value.dtype for value, _ in operands)), limits or {}
@@ -148,14 +157,15 @@ def contract(
 
 def matmul(a: Value, b: Value, limit: tuple[int, Value] | None = None) -> Value:
     """`limit` is an axis of `a`, and where to stop along it."""
-    if not a.shape or not b.shape or a.shape[-1] != b.shape[0]:
+    if not a.shape or not b.shape or a.shape[-1] != b.shape[-2:][0]:
         raise InputError(f"shapes {a.shape} and {b.shape} do not fit a matrix product")
-    shape = a.shape[:-1] + b.shape[1:]
+    stack = common_shape(a.shape[:-2], b.shape[:-2])
+    shape = stack + a.shape[-2:-1] + b.shape[-2:][1:]
     summed = len(shape)
-    a_axes = (0, summed)[-len(a.shape) :]
-    b_axes = (summed, summed - 1)[: len(b.shape)]
+    a_axes = _broadcast_axes(a.shape[:-2], stack) + (len(stack), summed)[-len(a.shape) :]
+    b_axes = _broadcast_axes(b.shape[:-2], stack) + (summed, summed - 1)[: len(b.shape)]
     limits = {a_axes[limit[0]]: limit[1]} if limit else None
-    return contract([(a, a_axes), (b, b_axes)], shape, b.shape[:1], limits)
+    return contract([(a, a_axes), (b, b_axes)], shape, a.shape[-1:], limits)
 
 
 def reindex(value: Value, maps: Sequence[AxisMap], shape: Shape) -> Value:

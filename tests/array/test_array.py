@@ -141,7 +141,7 @@ def test_a_plain_while_loop_has_flat_memory_and_few_plans(engine):
     [
         (TypeError, "np.sort", np.sort),
         (TypeError, "gf.csr", lambda x: T(4) @ x),
-        (TypeError, "np.linalg.inv", np.linalg.inv),
+        (TypeError, "np.linalg.svd", np.linalg.svd),
         (TypeError, r"y = y \+ x", lambda x: np.ones(4).__iadd__(x)),
         (TypeError, "gf.diags", lambda x: gf.diags(x) + 1),
         (gf.InputError, "workers=2", lambda x: gf.Engine(2)),
@@ -155,7 +155,7 @@ def test_a_plain_while_loop_has_flat_memory_and_few_plans(engine):
         (IndexError, "index 4 is out of range", lambda x: x[4]),
         (IndexError, "test_array.py", lambda x: x[gf.sync_in(-5)].compute()),
         (gf.InputError, r"\(4,\) and \(3,\)", lambda x: x + np.ones(3)),
-        (gf.InputError, "at most 2", lambda x: x[:, None, None]),
+        (gf.InputError, "at most 8", lambda x: x[(None,) * 8]),
         (gf.InputError, "no maximum", lambda x: x[:0].max()),
         (gf.InputError, "imaginary", lambda x: x.at[0].set(1j)),
         (gf.InputError, "not supported", lambda x: gf.sync_in(["a"])),

@@ -43,7 +43,7 @@ def test_random_numbers_are_uniform_and_unrelated():
     "make",
     [
         lambda: gf.zeros(-1),
-        lambda: gf.zeros((1, 2, 3)),
+        lambda: gf.zeros((1,) * 9),
         lambda: gf.zeros(2.5),
         lambda: gf.arange(0, 5, 0),
         lambda: gf.arange(np.inf),

@@ -238,6 +238,34 @@ class ProgramByIndex(RandomProgram):
         return (x / (1 + abs(x))).astype(self.dtype)
 
 
+class ProgramOfStacks(RandomProgram):
+    """Half of its operations join, scan or factorize, or go through three dimensions."""
+
+    def _operation(self, pool, counter):
+        return self.pick([super()._operation, self._of_a_stack])(pool, counter)
+
+    def _of_a_stack(self, pool, counter):
+        n, k = self.n, self.k
+        u, w, X, Y = (self.of(pool, shape) for shape in [(n,), (self.m,), (n, k), (n, k)])
+        C, cut, axis = self.of(pool, (k, k)), int(self.random.integers(n)), self.pick([0, 1])
+        outer = X[:, :, None] * Y[:, None]
+        # A dominant diagonal keeps errors small, and decides the signs of a reflection.
+        regular = outer / (k + k * abs(outer)) + 3 * np.eye(k, dtype=self.dtype)
+        return self.pick(
+            [
+                lambda: np.concatenate([u[cut:], w, u[:cut]])[-n:],
+                lambda: np.concatenate([X, Y], axis=1)[:, ::2],
+                lambda: u.cumsum() / n,
+                lambda: X.cumsum(axis) / X.shape[axis],
+                lambda: outer.cumsum(axis).mean(2) / X.shape[axis],
+                lambda: (np.linalg.inv(regular) @ X[..., None])[..., 0],
+                lambda: np.linalg.qr(regular).Q.mean(0),
+                lambda: np.linalg.qr(regular[cut], "r") / 4,
+                lambda: (outer.mT @ C).reshape(n, -1)[:, ::k] / k,
+            ]
+        )()
+
+
 def assert_compiled_equals_interpreted(kind, seed, ranks):
     actual = kind(seed, ranks, split=True).results()
     with gf.Engine(device="reference"):
@@ -258,3 +286,10 @@ def test_so_do_slices_gathers_scatters_and_values(engine, seed):
     """They are slow to compile, so each number of workers has a few programs of its own."""
     ranks = engine.workers
     assert_compiled_equals_interpreted(ProgramByIndex, 3 * seed + ranks - 1, ranks)
+
+
+@on(*COMPILED, long=["cpu-sliced", "cpu-2"])
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 6])
+def test_so_do_joins_scans_and_stacks(engine, seed):
+    ranks = engine.workers
+    assert_compiled_equals_interpreted(ProgramOfStacks, 3 * seed + ranks - 1, ranks)

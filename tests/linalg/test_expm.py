@@ -148,6 +148,8 @@ def test_bad_input_names_the_cause(engine, message, changes):
 
 
 @on("reference")
-def test_a_grid_of_our_own_columns_is_refused(engine):
-    with pytest.raises(gf.InputError, match="does not support a time grid"):
-        expm_multiply(MIXING, gf.zeros((2, 2)), 0, 1)
+def test_a_grid_of_our_own_columns_is_a_stack(engine):
+    B = np.arange(6.0).reshape(2, 3)
+    stack = expm_multiply(MIXING, gf.sync_in(B), 0, 1, 4)
+    assert stack.shape == (4, 2, 3)
+    np.testing.assert_array_equal(stack.compute(), expm_multiply(MIXING, B, 0, 1, 4))

@@ -102,6 +102,20 @@ def test_the_cuda_of_several_ranks_compiles(tmp_path):
         assert compile_as_cuda(runtime, tmp_path) > 10
 
 
+def test_the_cuda_of_scans_and_factorizations_compiles(tmp_path):
+    pytest.importorskip("cupy", reason="install the nvrtc extra")
+    with threaded_cluster(2) as client, gf.Engine(client, device="cpu"):
+        x = gf.sync_in(np.tile(np.eye(5), (2000, 1, 1)))
+        z = x.astype(np.complex64)
+        gf.sync_out(
+            [(np.linalg.inv(each), *np.linalg.qr(each), each.cumsum(0)) for each in (x, z)],
+            (x[:, 0, 0] > 0).cumsum(),
+        )
+        runtime = client.cluster.workers[0].plugins["gpuflow"].runtimes["cpu"]
+        assert {"inverse", "qr", "cumsum"} <= {code.name for code in runtime.device._functions}
+        assert compile_as_cuda(runtime, tmp_path) > 10
+
+
 def compile_as_cuda(runtime, folder):
     """Returns how many kernels there were. Replay and shared memory are the CPU's alone."""
 

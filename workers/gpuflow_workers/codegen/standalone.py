@@ -6,6 +6,8 @@ from ..sparse.spgemm.multiply import kernels_of
 from .context import EmitContext
 from .ctext.source import Routine
 from .ctext.stand_ins import LateArray
+from .factorizations import inverse_kernel, qr_kernel
+from .scans import ScanKernels
 from .scatter import ScatterKernels
 from .user_kernels import emit_launch
 
@@ -28,6 +30,15 @@ class StandaloneLauncher:
         factors, result = context.parts(via)["rows"].with_values(*values)
         kernels = kernels_of(context.device)
         return kernels.value_kernels(context.device, factors, result, context.scratch)
+
+    def scan(self, equation: Equation, axis: int) -> list[Routine]:
+        return ScanKernels(equation, axis, self._context).routines
+
+    def inverse(self, equation: Equation) -> list[Routine]:
+        return [inverse_kernel(equation, self._context)]
+
+    def qr(self, equation: Equation) -> list[Routine]:
+        return [qr_kernel(equation, self._context)]
 
     def refill(self, via: Analysis, values: Var) -> list[Routine]:
         data = LateArray(values.dtype, self._context.buffer(values))

@@ -115,13 +115,17 @@ class Statements:
 
     @contextmanager
     def loops(self, extents: tuple[int, ...], index: Index) -> Iterator[None]:
-        """Opens a loop for each label that `index` lacks, and adds it there."""
+        """Opens a loop for each label that `index` lacks, and adds it there.
+
+        Only the innermost are unrolled, or compiling would take the product of the extents.
+        """
         with ExitStack() as stack:
             for label, extent in enumerate(extents):
                 if label not in index:
+                    turns = prod(n for own, n in enumerate(extents) if own not in index)
                     i = index[label] = self.source.name("i")
-                    unroll = "UNROLL " if extent <= REGISTER_WIDTH else ""
-                    stop = self.source.extent(extent)
+                    unroll = "UNROLL " if max(extent, turns) <= REGISTER_WIDTH else ""
+                    stop = self.source.extent(extent, is_literal=bool(unroll))
                     opening = f"{unroll}for (int {i} = 0; {i} < {stop}; {i}++)"
                     stack.enter_context(self.source.scope(opening))
             yield
@@ -163,7 +167,8 @@ class Statements:
         with each_tile(self.source, result.width):
             value = self.products[result.id]()
             with self.source.scope(each_column(self.source, result.width)):
-                self._set(result, {0: ROW, 1: "(tile + c)"}, value)
+                at = ROW, *self.unravel("(tile + c)", list(result.shape[1:]))
+                self._set(result, dict(enumerate(at)), value)
 
     @contextmanager
     def _unless_in_place(self, equation: Equation) -> Iterator[None]:

@@ -134,11 +134,12 @@ class Source:
         """A run-time integer. Uses with the same key share one parameter."""
         return self._parameter(object() if key is None else key, "int64 ", stem, value)
 
-    def extent(self, value: int) -> str:
+    def extent(self, value: int, is_literal: bool = True) -> str:
         """Short loops are unrolled; long ones serve every size with one kernel."""
         if type(value) is Extent:
             return self.integer(value, ("extent", value.factors, value.coefficient))
-        return str(value) if value <= REGISTER_WIDTH else self.integer(value, ("extent", value))
+        is_short = is_literal and value <= REGISTER_WIDTH
+        return str(value) if is_short else self.integer(value, ("extent", value))
 
     def _parameter(self, key: Hashable, type_: str, stem: str, value: Word) -> str:
         if key not in self._parameters:
