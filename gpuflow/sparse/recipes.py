@@ -125,7 +125,7 @@ def index_split(of: Stored, axis: int, index: Any) -> Split:
 
 
 def selected(of: Stored, axis: int, index: Any) -> Stored:
-    """By a range that rises, a mask, or ids that are inside."""
+    """By a range that rises, a mask, or ids."""
     backend, job = current_backend(), algebra.select_columns if axis else algebra.select_rows
     if isinstance(index, range):
         return backend.store(job, of.key, index)

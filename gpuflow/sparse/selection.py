@@ -17,9 +17,7 @@ from .intake import assemble
 from .valued import Sparse
 
 Index = range | Array
-"""Along one axis. An array is a mask, or ids that are inside, of any shape."""
-_DENSE_ENOUGH = 16
-"""Rising ids that name this part of an axis are quicker as a mask."""
+"""Along one axis. An array is a mask, or ids of any shape."""
 
 
 def get(own: Sparse, key: Any) -> Sparse | Array:
@@ -40,6 +38,7 @@ def get(own: Sparse, key: Any) -> Sparse | Array:
             f"{user_line()}: indices of shapes {rows.shape} and {columns.shape} do not pair up; "
             "for a submatrix, write A[rows][:, columns]"
         )
+    rows, columns = map(_inside, (rows, columns), shape, ("row", "column"))
     shape = build.common_shape(rows.shape, columns.shape)
     pairs = (Array(build.broadcast(as_value(x), shape or (1,))) for x in (rows, columns))
     values = values_at(own, *pairs)
@@ -63,9 +62,11 @@ def submatrix(own: Sparse, *indices: Index) -> Sparse:
                 continue
             index = arange(index.start, index.stop, index.step)
         vector = index if index.ndim == 1 else index.ravel()
-        vector = _as_mask(vector, own.pattern.shape[axis])
         given = computed(vector, recipes.index_split(own.pattern.stored, axis, vector))
-        own = own.rearranged(recipes.selected, axis, given)
+        try:
+            own = own.rearranged(recipes.selected, axis, given)
+        except IndexError as error:
+            raise IndexError(f"{user_line()}: {error}") from None
     return own
 
 
@@ -106,6 +107,11 @@ def _index(item: Any, length: int, name: str) -> Index:
             f"{user_line()}: {name}s are given by integers, a slice or a mask of length {length}, "
             f"not by {index.dtype}{list(index.shape)}"
         )
+    return index
+
+
+def _inside(index: Array, length: int, name: str) -> Array:
+    """Counted from the start."""
     low, high = (index.size and known_ends(index)) or (0, -1)
     if index.size and (low < -length or high >= length):
         outside = high if high >= length else low
@@ -114,17 +120,6 @@ def _index(item: Any, length: int, name: str) -> Index:
         wide = index.astype(np.int64)
         return as_array(np.where(wide < 0, wide + length, wide))
     return index
-
-
-def _as_mask(ids: Array, length: int) -> Array:
-    """If they are on the host, and that is as good."""
-    host = as_value(ids).data
-    is_worth = isinstance(host, np.ndarray) and _DENSE_ENOUGH * len(host) > length
-    if not (is_worth and host.dtype.kind == "i" and (host[1:] > host[:-1]).all()):
-        return ids
-    mask = np.zeros(length, bool)
-    mask[host] = True
-    return as_array(mask)
 
 
 def _ids(index: Array) -> Array:

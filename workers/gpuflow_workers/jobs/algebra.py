@@ -202,22 +202,24 @@ def filter_entries(rank: Rank[Store], key: str, of: str, mask: Any) -> StoredRow
 
 
 def select_rows(rank: Rank[Store], key: str, of: str, share: Any) -> StoredRowsInfo:
-    """By a range that rises, or by the rank's share of a mask or of ids that are inside."""
+    """By a range that rises, or by the rank's share of a mask or of ids."""
 
     def work(comm: Communicator, block: StoredBlock, rows: LocalRows) -> Any:
+        first = block.split.bounds[comm.rank]
         if isinstance(share, range):
-            own = block.split.rows(comm.rank)
-            skipped = max(0, -((share.start - own.start) // share.step))
-            mine, given = share[skipped:], comm.xp.zeros(own.stop - own.start, bool)
-            if len(mine):
-                given[mine[0] - own.start : mine[-1] - own.start + 1 : mine.step] = True
+            below = [max(0, -((share.start - end) // share.step)) for end in block.split.bounds]
+            mine = share[below[comm.rank] : below[comm.rank + 1]] or range(first, first)
+            ids = comm.xp.arange(mine.start - first, mine.stop - first, mine.step)
+        elif (given := rank.array(share, comm)).dtype.kind == "b":
+            ids = comm.xp.flatnonzero(given)
         else:
-            given = rank.array(share, comm)
-        if given.dtype.kind == "b":
-            rows, split = selection.rows_where(comm, rows, given)
-            return split, block.columns, rows
-        rows = selection.rows_at(comm, rows, block.split, given)
-        return comm.split_of(len(given)), block.columns, rows
+            ids, rises = selection.checked(comm, given, block.split.total, "row")
+            if not rises:
+                rows = selection.rows_at(comm, rows, block.split, ids)
+                return comm.split_of(len(ids)), block.columns, rows
+            (ids,) = comm.send_to_owners(ids, [], block.split)
+        rows, split = selection.own_rows(comm, rows, ids)
+        return split, block.columns, rows
 
     return keep(rank, key, *_derived(rank, of, work))
 
@@ -229,10 +231,14 @@ def select_columns(rank: Rank[Store], key: str, of: str, share: Any) -> StoredRo
         if isinstance(share, range):
             return block.split, len(share), selection.columns_in(comm, rows, share)
         own = rank.array(share, comm)
-        given = comm.whole(own, comm.split_of(len(own)))
-        if given.dtype.kind == "b":
-            return block.split, *selection.columns_where(comm, rows, given)[::-1]
-        return block.split, len(given), selection.columns_at(comm, rows, block.columns, given)
+        if own.dtype.kind == "b":
+            ids, rises = comm.xp.flatnonzero(comm.whole(own, comm.split_of(len(own)))), True
+        else:
+            own, rises = selection.checked(comm, own, block.columns, "column")
+            ids = comm.whole(
+                own.astype(index_dtype(block.columns), copy=False), comm.split_of(len(own))
+            )
+        return block.split, len(ids), selection.columns_at(comm, rows, block.columns, ids, rises)
 
     return keep(rank, key, *_derived(rank, of, work))
 

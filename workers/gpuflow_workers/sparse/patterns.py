@@ -52,15 +52,15 @@ def stacked(comm: Communicator, parts: Sequence[LocalRows]) -> LocalRows:
     )
 
 
-def take_rows(comm: Communicator, rows: LocalRows, ids: Any) -> LocalRows:
-    """Of the rank's own, in any order, and any number of times each."""
-    starts = rows.indptr[ids]
-    indptr = _indptr(comm, rows.indptr[1:][ids] - starts)
-    count = require_room(comm, rows, int(indptr[-1]))
+def take_rows(comm: Communicator, rows: LocalRows, ids: Any, may_repeat: bool = True) -> LocalRows:
+    """Of the rank's own, in any order."""
+    if may_repeat or comm.xp is not np:
+        starts = rows.indptr[ids]
+        indptr = _indptr(comm, rows.indptr[1:][ids] - starts)
+        count = require_room(comm, rows, int(indptr[-1]))
     if comm.xp is np:
-        taken = as_scipy(rows)[ids]
-        indices = taken.indices.astype(rows.indices.dtype, copy=False)
-        return LocalRows(indptr, indices, None if rows.data is None else taken.data)
+        indptr, indices, data = of_scipy(as_scipy(rows)[ids], np.iinfo(rows.indices.dtype).max)
+        return LocalRows(indptr, indices, None if rows.data is None else data)
     entries = comm.xp.arange(count, dtype=indptr.dtype)
     entries += (starts - indptr[:-1])[comm.xp.searchsorted(indptr[1:], entries, side="right")]
     return LocalRows(indptr, *(a if a is None else a[entries] for a in rows[1:]))

@@ -1,5 +1,6 @@
 """Some of a matrix's rows or columns, where they lie. All ranks must call each."""
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,26 @@ from .patterns import LocalRows, as_scipy, filtered, moved, of_scipy, require_ro
 _UNEVEN = 1.25
 
 
-def rows_where(comm: Communicator, rows: LocalRows, mask: Any) -> tuple[LocalRows, Split]:
-    """By the rank's part of a mask. They stay where they are, unless that leaves ranks idle."""
-    rows = take_rows(comm, rows, comm.xp.flatnonzero(mask))
+def checked(comm: Communicator, ids: Any, length: int, name: str) -> tuple[Any, bool]:
+    """The rank's ids, counted from the start, and whether those of all ranks rise."""
+    rises = bool((ids[1:] > ids[:-1]).all())
+    ends = []
+    if len(ids):
+        ends = comm.on_host(
+            ids[:: max(1, len(ids) - 1)] if rises else comm.xp.stack([ids.min(), ids.max()])
+        )
+        ends = [int(ends[0]), int(ends[-1])]
+    for outside in (end for end in ends[::-1] if not -length <= end < length):
+        raise IndexError(f"index {outside} is out of range for {length} {name}s")
+    if ends and ends[0] < 0:
+        ids, rises = ids.astype(np.int64) % length, False
+    all_rise, all_ends = zip(*comm.gang.all_gather((rises, ends)), strict=True)
+    return ids, all(all_rise) and all(a[1] < b[0] for a, b in pairwise(filter(None, all_ends)))
+
+
+def own_rows(comm: Communicator, rows: LocalRows, ids: Any) -> tuple[LocalRows, Split]:
+    """By rising ids among the rank's own. They stay where they are, unless that idles ranks."""
+    rows = take_rows(comm, rows, ids, may_repeat=False)
     split = comm.split_of(len(rows.indptr) - 1)
     even = Split.even(split.total, comm.size)
     if max(split.sizes) <= _UNEVEN * max(even.sizes):
@@ -48,23 +66,17 @@ def columns_in(comm: Communicator, rows: LocalRows, run: range) -> LocalRows:
     return LocalRows(indptr, places.astype(index_dtype(len(run)), copy=False), data)
 
 
-def columns_where(comm: Communicator, rows: LocalRows, mask: Any) -> tuple[LocalRows, int]:
-    """By all of a mask. With their number."""
-    if comm.xp is np:
-        ids = np.flatnonzero(mask)
-        return of_scipy(as_scipy(rows, len(mask))[:, ids], len(ids)), len(ids)
-    numbers = comm.xp.cumsum(mask, dtype=rows.indices.dtype)
-    indptr, indices, data = filtered(comm, rows, mask[rows.indices])
-    width = int(numbers[-1]) if len(numbers) else 0
-    return LocalRows(
-        indptr, (numbers - 1)[indices].astype(index_dtype(width), copy=False), data
-    ), width
-
-
-def columns_at(comm: Communicator, rows: LocalRows, width: int, ids: Any) -> LocalRows:
+def columns_at(comm: Communicator, rows: LocalRows, width: int, ids: Any, rises: bool) -> LocalRows:
     """By all of some ids, in any order, and any number of times each."""
     xp, count = comm.xp, len(ids)
     is_narrow = width <= 4 * (len(rows.indices) + count)  # then it may have a cell for each column
+    if is_narrow and rises:
+        if xp is np:
+            return of_scipy(as_scipy(rows, width)[:, ids], count)
+        numbers = xp.full(width, -1, index_dtype(count))
+        numbers[ids] = xp.arange(count, dtype=numbers.dtype)
+        renumbered = rows._replace(indices=numbers[rows.indices])
+        return filtered(comm, renumbered, renumbered.indices >= 0)
     if xp is np and is_narrow:
         repeats = np.bincount(ids, minlength=width)
         if repeats.max(initial=0) > 1:

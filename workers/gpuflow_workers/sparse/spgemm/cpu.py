@@ -22,22 +22,40 @@ _HELPERS = f"""
   length = b_indptr[a_indices[k] + 1] - start, *__restrict__ columns = OF_B(indices, start)
 """
 _SORT = """
+#define FEW 320
+typedef int Eight __attribute__((vector_size(32), aligned(4)));
+typedef struct { int n, order[FEW]; uint64 *bits, *groups; } Sorter;
+
+// Rows of a stencil, or of one node, find their columns in the same order as the row before.
+FUNCTION int sort_as_before(const int *list, int n, int *__restrict__ sorted, const Sorter *own) {
+  if (n != own->n) return 0;
+  for (int i = 0, last = -1; i < n; last = sorted[i++])
+    if ((sorted[i] = list[own->order[i]]) < last) return 0;
+  return 1;
+}
+
 // Sorts distinct columns, by counting the smaller ones or through a bitmap of two levels.
-FUNCTION void sort(int *__restrict__ list, int n, int *__restrict__ sorted, uint64 *bits,
-                   uint64 *groups) {
+FUNCTION void sort(const int *list, int n, int *__restrict__ sorted, Sorter *own) {
+  if (sort_as_before(list, n, sorted, own)) return;
   int low = 0x7fffffff, high = 0;
-  if (n > 24)
+  if (n > FEW)
     for (int i = 0; i < n; i++) low = LESSER(low, list[i]), high = high < list[i] ? list[i] : high;
-  if (n <= 24 || (int64)n * n < (high - low) >> 9) {
-    typedef int Eight __attribute__((vector_size(32), aligned(4)));
-    for (int i = 0; i < n; i += 8) {
-      const Eight own = *(Eight *)(list + i);
-      Eight places = {0};
-      for (int j = 0; j < n; j++) places -= own > list[j];
-      for (int j = 0; j < LESSER(8, n - i); j++) sorted[places[j]] = own[j];
+  if (n <= FEW || (int64)n * n < (high - low) >> 9) {
+    for (int i = 0; i < n; i += 16) {
+      const Eight first = *(Eight *)(list + i), second = *(Eight *)(list + i + 8);
+      Eight of_first = {0}, of_second = {0};
+      for (int j = 0; j < n; j++) of_first -= first > list[j], of_second -= second > list[j];
+      const Eight places[2] = {of_first, of_second};
+      for (int j = i; j < LESSER(i + 16, n); j++) {
+        const int place = ((const int *)places)[j - i];
+        sorted[place] = list[j];
+        if (n <= FEW) own->order[place] = j;
+      }
     }
+    if (n <= FEW) own->n = n;
     return;
   }
+  uint64 *bits = own->bits, *groups = own->groups;
   for (int i = 0; i < n; i++) {
     bits[list[i] >> 6] |= 1ULL << (list[i] & 63);
     groups[list[i] >> 12] |= 1ULL << (list[i] >> 6 & 63);
@@ -127,6 +145,7 @@ def fill(device: Device, factors: Factors, result: LocalRows, state: None, verdi
         EACH_BLOCK {{
           int *__restrict__ marks = {cells[0]}, *__restrict__ list = {cells[1]};
           {c_type(dtype)} *__restrict__ sums = {sums};
+          Sorter sorter = {{.bits = {cells[2]}, .groups = {cells[3]}}};
           EACH_RUN(first, rows) EACH_IN_RUN(row, first, rows) {{
             int n = 0;
             EACH_OF_A(row) {{
@@ -139,7 +158,7 @@ def fill(device: Device, factors: Factors, result: LocalRows, state: None, verdi
                 {add * has_values}
               }}
             }}
-            sort(list, n, c_indices + c_indptr[row], {cells[2]}, {cells[3]});
+            sort(list, n, c_indices + c_indptr[row], &sorter);
             {finish * has_values}
           }}
         }}
