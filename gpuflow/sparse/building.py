@@ -38,6 +38,8 @@ def eye_array(
            [0., 0., 1.]])
     """
     shape = checked_shape((m, m if n is None else n))
+    if not -shape[0] <= k <= shape[1]:
+        raise InputError(f"a matrix of shape {shape} has no diagonal {k}")
     return of_sparse(_assembled([_diagonal(as_array(1), k, shape)], shape, supported(dtype)))
 
 
@@ -48,9 +50,11 @@ def diags_array(
     offsets: Any = 0,
     shape: Shape | None = None,
     format: Any = None,
-    dtype: DTypeLike | None = None,
+    dtype: Any = ...,
 ) -> Matrix:
     """Each diagonal is a vector, which may be traced, or a number to repeat. Zeros are dropped.
+
+    As in SciPy, integers become floats by default, and `dtype=None` keeps them.
 
     >>> gf.sparse.diags_array([-1, 2], offsets=[-1, 0], shape=(2, 2)).toarray().compute()
     array([[ 2.,  0.],
@@ -72,7 +76,9 @@ def diags_array(
         length = min(shape[0] + k, shape[1] - k, *shape)
         if length < 0 or 1 != vector.size < length:
             raise InputError(f"diagonal {k}, of {vector.size} values, does not fit shape {shape}")
-    if dtype is None:
+    if dtype is None and vectors:
+        dtype = np.result_type(*(vector.dtype for vector in vectors))
+    elif dtype is None or dtype is ...:
         dtype = np.result_type(*(v.dtype if v.dtype.kind in "fc" else float for v in vectors), 0.0)
     parts = [_diagonal(vector, k, shape) for vector, k in zip(vectors, offsets, strict=True)]
     return of_sparse(_assembled(parts, shape, supported(dtype)).dropping_zeros())

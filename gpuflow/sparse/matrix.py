@@ -16,6 +16,7 @@ from gpuflow_workers.contract.ir import Shape
 from gpuflow_workers.contract.splits import Split
 
 from ..array.array import Array, as_array, as_operand, as_value
+from ..array.hosts import is_lazy
 from ..array.promotion import Operand, result_type
 from ..array.sync import known, sync_in
 from ..lazy import cached_property
@@ -39,8 +40,12 @@ def _entrywise(function: np.ufunc) -> Callable[["Matrix"], "Matrix"]:
 
 def _comparison(function: np.ufunc) -> Callable[["Matrix", Any], Any]:
     def method(self: "Matrix", other: Any) -> Any:
-        is_known = isinstance(other, Matrix | Number | np.generic | list) or hasattr(other, "shape")
-        return self._combined(function, other) if is_known else NotImplemented
+        if _is_foreign(other):
+            return NotImplemented
+        is_equality = function in (np.equal, np.not_equal)
+        if is_equality and isinstance(other, Matrix) and other.shape != self.shape:
+            return function is np.not_equal
+        return self._combined(function, other)
 
     return method
 
@@ -157,6 +162,8 @@ class Matrix:
         return self
 
     def __bool__(self) -> bool:
+        if self.shape == (1, 1):
+            return self.nnz > 0
         raise InputError("a matrix has no one truth value; test A.nnz, or A is None")
 
     def __getitem__(self, key: Any) -> Any:
@@ -175,6 +182,8 @@ class Matrix:
     def __matmul__(self, x: Any) -> Any:
         if isinstance(_operand(x), Matrix):
             return self._times_matrix(x)
+        if _is_foreign(x):
+            return NotImplemented
         x = as_array(x)
         if x.ndim not in (1, 2) or x.shape[0] != self.shape[1]:
             raise InputError(f"a matrix of shape {self.shape} cannot multiply shape {x.shape}")
@@ -185,8 +194,8 @@ class Matrix:
         return (self.T @ as_array(x).T).T
 
     def dot(self, x: Any) -> Any:
-        """`A @ x`, as SciPy also spells it."""
-        return self @ x
+        """`A @ x`, as SciPy also spells it, or `A * x` for a number."""
+        return self * x if np.isscalar(x) else self @ x
 
     def _times_matrix(self, other: "Matrix") -> "Matrix":
         if self.shape[1] != other.shape[0]:
@@ -207,6 +216,8 @@ class Matrix:
         return not (self._factors or any(term.sparse for term in self._terms))
 
     def __mul__(self, scale: Any) -> "Matrix":
+        if _is_foreign(scale):
+            return NotImplemented
         scale = self._promoted(scale)
         return Matrix([term.scaled(scale) for term in self._terms], self.shape, scale.dtype)
 
@@ -224,9 +235,15 @@ class Matrix:
         return Array(as_value(scale, result_type(Operand(None, self.dtype), as_operand(scale))))
 
     def __neg__(self) -> "Matrix":
+        if self.dtype.kind == "b":
+            raise TypeError("a boolean matrix has no negative; use -A.astype(int)")
         return self * -1
 
     def __add__(self, other: Any) -> "Matrix":
+        if _is_foreign(other):
+            return NotImplemented
+        if isinstance(other, Number | np.bool_) and other == 0:  # as `sum` starts
+            return self
         if not isinstance(other, Matrix):
             cure = f"give this {type(other).__name__} to gf.csr"
             if np.ndim(other) < 2:
@@ -241,14 +258,16 @@ class Matrix:
         # True + True is True, which a sum of products would count twice.
         return of_sparse(result._sparse) if dtype.kind == "b" else result
 
-    def __radd__(self, other: Any) -> "Matrix":
-        return self if type(other) is int and other == 0 else self + other  # as `sum` starts
+    __radd__ = __add__
 
     def __sub__(self, other: Any) -> "Matrix":
-        return self + (-other if isinstance(other, Matrix) else other)
+        if not isinstance(other, Matrix) or other.shape != self.shape:
+            return self.__add__(other)  # which takes only a zero
+        dtype = np.result_type(self.dtype, other.dtype)
+        return self != other if dtype.kind == "b" else self + other * dtype.type(-1)
 
     def __rsub__(self, other: Any) -> "Matrix":
-        return -self + other
+        return (-self).__add__(other)
 
     def multiply(self, other: Any) -> "Matrix":
         """The product entry by entry, with a matrix, or with an array that broadcasts.
@@ -293,6 +312,12 @@ class Matrix:
             raise InputError(
                 "the power must be a scalar, and not zero, which would fill the matrix"
             )
+        if (
+            isinstance(n, int | np.integer)
+            and n < 0
+            and np.dtype(dtype or self.dtype).kind in "biu"
+        ):
+            raise InputError("integers have no negative integer powers; use A.power(n, float)")
         return self._mapped(lambda values: values.astype(dtype or self.dtype) ** n)
 
     def __pow__(self, n: Any) -> "Matrix":
@@ -325,14 +350,21 @@ class Matrix:
         forbid_traced([as_value(self._merged.values)])
         return of_sparse(self._merged.dropping_zeros().pruned)
 
-    def transpose(self) -> "Matrix":
+    def transpose(self, axes: Any = None, copy: bool = False) -> "Matrix":
         """As `A.T`."""
+        if axes is not None and not np.array_equal(axes, (1, 0)):
+            raise InputError(f"a transpose has the axes (1, 0), not {axes!r}")
         return self.T
 
     @cached_property
     def T(self) -> "Matrix":
         """The transpose. The workers make its pattern once, and its values follow lazily."""
         return Matrix([term.transposed() for term in self._terms], self.shape[::-1], self.dtype)
+
+    @property
+    def mT(self) -> "Matrix":
+        """As `A.T`."""
+        return self.T
 
     @cached_property
     def H(self) -> "Matrix":
@@ -345,34 +377,40 @@ class Matrix:
             return (self[:, k:] if k > 0 else self[-k:]).diagonal()
         return _total(term.diagonal(min(self.shape), self.dtype) for term in self._terms)
 
-    def sum(self, axis: int | None = None, dtype: DTypeLike | None = None) -> Array:
+    def sum(
+        self, axis: int | None = None, dtype: DTypeLike | None = None, out: None = None
+    ) -> Array:
         """The sum of all entries, or with `axis` 0 of each column, or with 1 of each row."""
-        axis = reductions.checked_axis(axis)
+        axis = reductions.checked_axis(axis, out)
         dtype = supported(dtype or (np.int64 if self.dtype.kind in "bi" else self.dtype))
         wide, along = np.result_type(dtype, self.dtype), 1 if axis is None else axis
         sums = _total(term.sums(along, wide) for term in self._terms)
         return (sums.sum() if axis is None else sums).astype(dtype)
 
-    def mean(self, axis: int | None = None, dtype: DTypeLike | None = None) -> Array:
+    def mean(
+        self, axis: int | None = None, dtype: DTypeLike | None = None, out: None = None
+    ) -> Array:
         """As `sum`, over the number of places, with or without an entry."""
-        axis, inexact = reductions.checked_axis(axis), np.result_type(self.dtype, 0.0)
+        axis, inexact = reductions.checked_axis(axis, out), np.result_type(self.dtype, 0.0)
         count = self.shape[0] * self.shape[1] if axis is None else self.shape[axis]
         return (self.sum(axis, inexact) / count).astype(supported(dtype or inexact))
 
-    def max(self, axis: int | None = None, *, explicit: bool = False) -> Array:
+    def max(self, axis: int | None = None, out: None = None, *, explicit: bool = False) -> Array:
         """The largest value, in all or along an axis. With `explicit`, of the entries alone."""
-        return reductions.extreme(np.maximum, self._sparse, reductions.checked_axis(axis), explicit)
+        axis = reductions.checked_axis(axis, out)
+        return reductions.extreme(np.maximum, self._sparse, axis, explicit)
 
-    def min(self, axis: int | None = None, *, explicit: bool = False) -> Array:
+    def min(self, axis: int | None = None, out: None = None, *, explicit: bool = False) -> Array:
         """As `max`."""
-        return reductions.extreme(np.minimum, self._sparse, reductions.checked_axis(axis), explicit)
+        axis = reductions.checked_axis(axis, out)
+        return reductions.extreme(np.minimum, self._sparse, axis, explicit)
 
     def count_nonzero(self, axis: int | None = None) -> Array:
         """The number of entries that are not zero, in all or along an axis."""
         own = self._merged
         return reductions.count(own, own.values != 0, reductions.checked_axis(axis))
 
-    def astype(self, dtype: DTypeLike) -> "Matrix":
+    def astype(self, dtype: DTypeLike, *, copy: bool = True) -> "Matrix":
         """The matrix with its values in another of gpuflow's dtypes."""
         if dtype == self.dtype:
             return self
@@ -429,6 +467,12 @@ class Matrix:
     matvec = matmat = __call__ = linear_operator.matvec
     rmatvec = rmatmat = linear_operator.rmatvec
     trace = linear_operator.NoTrace()
+
+
+def _is_foreign(other: Any) -> bool:
+    """Such an operand may know how to meet a matrix, so Python is to ask it."""
+    is_array = isinstance(getattr(other, "shape", None), tuple) or hasattr(other, "__array__")
+    return not (is_array or is_lazy(other) or isinstance(other, Number | list | tuple | range))
 
 
 def _is_dense(other: Any) -> bool:

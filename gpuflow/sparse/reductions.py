@@ -11,8 +11,12 @@ from ..trace import build
 from .valued import Sparse
 
 
-def checked_axis(axis: Any) -> int | None:
-    """None stands for both."""
+def checked_axis(axis: Any, out: None = None) -> int | None:
+    """None stands for both. `np.sum(A)` and its like pass `out`."""
+    if out is not None:
+        raise InputError("a reduction returns a new array, and takes no out")
+    if not (axis is None or isinstance(axis, int | np.integer | tuple)):
+        raise TypeError(f"an axis is an integer, not {axis!r}")
     if isinstance(axis, tuple) and len(axis) in (1, 2) and None not in axis:
         axes = set(map(checked_axis, axis))
         if len(axes) == len(axis):

@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 
 from gpuflow_workers.contract.csr import index_dtype
+from gpuflow_workers.contract.errors import InputError
+from gpuflow_workers.contract.ir import Shape
 
 from ..array import indexing
 from ..array.array import Array, as_array, as_value
@@ -21,8 +23,10 @@ Index = range | Array
 
 
 def get(own: Sparse, key: Any) -> Sparse | Array:
-    shape = own.pattern.shape
-    rows, columns = map(_index, _two(key), shape, ("row", "column"))
+    shape, key = own.pattern.shape, key if isinstance(key, tuple) else (key,)
+    if any(item is None for item in key):
+        return _with_new_axes(own, key)
+    rows, columns = _indices(key, shape)
     if isinstance(rows, range) or isinstance(columns, range):
         for index in (rows, columns):
             if isinstance(index, Array) and index.ndim > 1:
@@ -33,16 +37,38 @@ def get(own: Sparse, key: Any) -> Sparse | Array:
     rows, columns = _ids(rows), _ids(columns)
     if rows.ndim == 2 and rows.shape[1] == 1 and columns.shape[:-1] in ((), (1,)):
         return submatrix(own, rows, columns)
-    if max(rows.ndim, columns.ndim) > 1 or len({rows.size, columns.size} - {1}) > 1:
+    lengths = zip(rows.shape[::-1], columns.shape[::-1], strict=False)
+    if max(rows.ndim, columns.ndim) > 2 or any(len({*pair} - {1}) > 1 for pair in lengths):
         raise IndexError(
             f"{user_line()}: indices of shapes {rows.shape} and {columns.shape} do not pair up; "
             "for a submatrix, write A[rows][:, columns]"
         )
     rows, columns = map(_inside, (rows, columns), shape, ("row", "column"))
     shape = build.common_shape(rows.shape, columns.shape)
-    pairs = (Array(build.broadcast(as_value(x), shape or (1,))) for x in (rows, columns))
-    values = values_at(own, *pairs)
-    return values if shape else values[0]
+    pairs = (Array(build.broadcast(as_value(x), shape or (1,))).ravel() for x in (rows, columns))
+    return _shaped(values_at(own, *pairs), shape)
+
+
+def _with_new_axes(own: Sparse, key: tuple[Any, ...]) -> Sparse | Array:
+    """As in `A[i, :, None]`, where one takes the place of an axis that an integer drops."""
+    others = tuple(item for item in key if item is not None)
+    if all(item is ... or isinstance(item, slice | int | np.integer) for item in others):
+        found = get(own, others)
+        shape = np.broadcast_to(False, own.pattern.shape)[key].shape
+        if isinstance(found, Array) and len(shape) <= 2:
+            return _shaped(found.ravel(), shape)
+    raise IndexError(
+        f"{user_line()}: a matrix has two axes, and takes a new one only for one that an integer "
+        "drops, as in A[i, :, None]"
+    )
+
+
+def _shaped(values: Array, shape: Shape) -> Sparse | Array:
+    """With two axes, the result is sparse."""
+    if len(shape) < 2:
+        return values if shape else values[0]
+    places, width = arange(len(values), dtype=index_dtype(len(values))), max(shape[1], 1)
+    return assemble(values, places // width, places % width, shape, None).dropping_zeros()
 
 
 def values_at(own: Sparse, rows: Array, columns: Array) -> Array:
@@ -78,28 +104,40 @@ def dense(own: Sparse) -> Array:
     return flat.reshape(shape)
 
 
-def _two(key: Any) -> tuple[Any, Any]:
-    key = key if isinstance(key, tuple) else (key,)
-    if any(item is None for item in key):
-        raise IndexError(f"{user_line()}: a matrix has two axes, and takes no new one")
+def _indices(key: tuple[Any, ...], shape: Shape) -> tuple[Index, Index]:
+    """Of the rows and of the columns. A mask of the matrix's shape gives both."""
+    key = tuple(item if item is ... or isinstance(item, slice) else _array(item) for item in key)
     dots = [at for at, item in enumerate(key) if item is ...]
     if len(dots) > 1 or len(key) - len(dots) > 2:
         raise IndexError(f"{user_line()}: too many indices for a matrix")
+    match [item for item in key if item is not ...]:
+        case [Array() as mask] if (mask.shape, mask.dtype) == (shape, bool):
+            places, width = _ids(mask.ravel()), max(shape[1], 1)
+            return places // width, places % width
     at = dots[0] if dots else len(key)
     rows, columns = *key[:at], *[indexing.ALL] * (2 - len(key) + len(dots)), *key[at + 1 :]
-    return rows, columns
+    return _index(rows, shape[0], "row"), _index(columns, shape[1], "column")
 
 
-def _index(item: Any, length: int, name: str) -> Index:
-    if isinstance(item, slice):
-        return indexing.range_of(item, length)
-    is_empty = isinstance(item, list | tuple | range) and not len(item)
-    index = as_array(np.array(item, int) if is_empty or isinstance(item, range) else item)
+def _array(item: Any) -> Array:
+    try:
+        index = as_array(np.array(item, int) if isinstance(item, range) else item)
+    except (InputError, TypeError) as error:
+        raise IndexError(
+            f"{user_line()}: rows and columns are given by integers, a slice or a mask, "
+            f"not by this {type(item).__name__}"
+        ) from error
     if as_value(index).trace:
         raise IndexError(
-            f"{user_line()}: the {name}s change in a loop, but a pattern is fixed; keep them all, "
+            f"{user_line()}: the indices change in a loop, but a pattern is fixed; keep them all, "
             "and make the values of the others zero with A.multiply"
         )
+    return index.astype(int) if isinstance(item, list | tuple) and not index.size else index
+
+
+def _index(index: slice | Array, length: int, name: str) -> Index:
+    if isinstance(index, slice):
+        return indexing.range_of(index, length)
     if index.dtype.kind == "b" and index.shape == (length,):
         return index
     if index.dtype.kind != "i":
