@@ -22,7 +22,7 @@ def checked_axis(axis: Any, out: None = None) -> int | None:
         if len(axes) == len(axis):
             return axes.pop() if len(axes) == 1 else None
     elif axis is None or (isinstance(axis, int | np.integer) and -2 <= axis < 2):
-        return axis and int(axis) % 2
+        return None if axis is None else int(axis) % 2
     raise InputError(f"a matrix has no axis {axis!r}")
 
 

@@ -115,7 +115,7 @@ def _indices(key: tuple[Any, ...], shape: Shape) -> tuple[Index, Index]:
             places, width = _ids(mask.ravel()), max(shape[1], 1)
             return places // width, places % width
     at = dots[0] if dots else len(key)
-    rows, columns = *key[:at], *[indexing.ALL] * (2 - len(key) + len(dots)), *key[at + 1 :]
+    rows, columns = key[:at] + (indexing.ALL,) * (2 - len(key) + len(dots)) + key[at + 1 :]
     return _index(rows, shape[0], "row"), _index(columns, shape[1], "column")
 
 
