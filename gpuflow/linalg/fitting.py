@@ -8,7 +8,7 @@ import numpy as np
 from ..array.array import Array
 from ..array.creation import random, zeros
 from ..array.sync import known, persist
-from ..sparse.matrix import Matrix, is_traced
+from ..sparse.matrix import CacheKey, cache_key, is_traced
 from ..trace.evaluate import checkpointed
 from ..trace.tracing import current_trace, deferred, outside_loops
 from .arguments import with_info
@@ -55,7 +55,7 @@ class _Scalings(NamedTuple):
     one. Those alone decide which solution has the least norm, or which fit is the best."""
 
 
-_scalings: WeakKeyDictionary[Matrix, _Scalings] = WeakKeyDictionary()
+_scalings: WeakKeyDictionary[CacheKey, _Scalings] = WeakKeyDictionary()
 
 
 def fitted(
@@ -127,11 +127,11 @@ def _solved(
 def _scalings_of(A: Operator) -> _Scalings:
     if not A._matrix:
         return _found(A)
-    if A._matrix not in _scalings:
+    if (key := cache_key(A._matrix)) not in _scalings:
         if is_traced(A._matrix):
             return _found(A)
-        _scalings[A._matrix] = _found(A)
-    return _scalings[A._matrix]
+        _scalings[key] = _found(A)
+    return _scalings[key]
 
 
 def _found(A: Operator) -> _Scalings:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..array.creation import zeros
 from ..array.sync import known, persist
-from ..sparse.matrix import Matrix, diags, is_traced
+from ..sparse.matrix import CacheKey, Matrix, cache_key, diags, is_traced
 from ..trace.evaluate import checkpointed
 from ..trace.tracing import deferred, outside_loops
 from .equilibration import equilibrations
@@ -46,7 +46,7 @@ class Survey(NamedTuple):
         return bool(self.is_hermitian and self.units and self.units.rows is not self.units.columns)
 
 
-_surveys: WeakKeyDictionary[Matrix, Survey] = WeakKeyDictionary()
+_surveys: WeakKeyDictionary[CacheKey, Survey] = WeakKeyDictionary()
 
 
 def survey(A: Operator, diagonal: Any) -> Survey:
@@ -58,10 +58,10 @@ def survey(A: Operator, diagonal: Any) -> Survey:
         sizes = abs(diagonal.astype(inexact(A.dtype)))
         ratio = np.where(diagonal.all(), spread(sizes), 1 / np.finfo(sizes.dtype).eps)
         return Survey(None, None, None, Units(None, None, np.where(ratio > EVEN, ratio, 1)))
-    if matrix not in _surveys:
+    if (key := cache_key(matrix)) not in _surveys:
         with outside_loops():
-            _surveys[matrix] = _of_matrix(A, matrix, diagonal)
-    return _surveys[matrix]
+            _surveys[key] = _of_matrix(A, matrix, diagonal)
+    return _surveys[key]
 
 
 def _of_matrix(A: Operator, matrix: Matrix, diagonal: Any) -> Survey:

@@ -50,6 +50,10 @@ def _comparison(function: np.ufunc) -> Callable[["Matrix", Any], Any]:
     return method
 
 
+class CacheKey:
+    """Stands for a matrix in a `WeakKeyDictionary`, which would compare matrices with `==`."""
+
+
 class Matrix:
     """An immutable sparse matrix, made by `gf.csr`: a pattern on the devices, and its values.
 
@@ -74,6 +78,7 @@ class Matrix:
         self._own_terms = sorted(terms, key=lambda term: -term.entries)
         self._shape = shape
         self._dtype = dtype
+        self._cache_key = CacheKey()
         self._factors = factors
         """In place of the terms, those of a product that nothing has needed yet."""
 
@@ -508,6 +513,11 @@ def as_sparse(matrix: Matrix) -> Sparse:
 def as_plain(matrix: Matrix) -> Sparse | None:
     """Unless it has several terms, or factors."""
     return matrix._stored
+
+
+def cache_key(matrix: Matrix) -> CacheKey:
+    """It lives as long as the matrix."""
+    return matrix._cache_key
 
 
 def is_traced(matrix: Matrix) -> bool:

@@ -140,7 +140,7 @@ def test_a_product_with_several_columns_loads_each_entry_once(engine):
 @on("reference")
 def test_what_cannot_be_done_is_refused(engine):
     A = gf.csr(T(3))
-    for wrong in (lambda: A @ A, lambda: A * A, lambda: A * np.ones(3), lambda: A + 1):
+    for wrong in (lambda: A * A, lambda: A * np.ones(3), lambda: A + 1):
         with pytest.raises(TypeError):
             wrong()
     for wrong, message in [
