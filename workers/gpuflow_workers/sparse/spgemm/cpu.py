@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ...codegen.ctext.source import ENDED, Routine, Source, c_type
+from ...codegen.ctext.source import ENDED, Routine, Source
 from ...codegen.ctext.stand_ins import LateArray, length_of
 from ...devices.base import Device
 from ..patterns import LocalRows
@@ -18,29 +18,31 @@ _HELPERS = f"""
 #define EACH_IN_RUN(row, first, rows) \\
   for (int row = first, stop = LESSER(first + {_RUN}, rows); row < stop; row++)
 #define EACH_OF_A(row) for (int k = a_indptr[row], k_stop = a_indptr[row + 1]; k < k_stop; k++)
-#define ROW_OF_B const int start = b_indptr[a_indices[k]], \\
-  length = b_indptr[a_indices[k] + 1] - start, *__restrict__ columns = OF_B(indices, start)
+#define EACH_TERM(row, before, step) EACH_OF_A(row) {{ \\
+  const int start = b_indptr[a_indices[k]], length = b_indptr[a_indices[k] + 1] - start; \\
+  const int *__restrict__ columns = OF_B(indices, start); \\
+  before; \\
+  for (int p = 0; p < length; p++) {{ const int column = columns[p]; step; }} }}
+#define ADD_TERM sums[column] = with_term(sums[column], a, values[p])
+#define LOAD_VALUES const T a = a_data[k]; const T *__restrict__ values = OF_B(data, start)
 """
 _SORT = """
-#define FEW 320
+#define FEW 128
+#define REMEMBERED 512
 typedef int Eight __attribute__((vector_size(32), aligned(4)));
-typedef struct { int n, order[FEW]; uint64 *bits, *groups; } Sorter;
-
-// Rows of a stencil, or of one node, find their columns in the same order as the row before.
-FUNCTION int sort_as_before(const int *list, int n, int *__restrict__ sorted, const Sorter *own) {
-  if (n != own->n) return 0;
-  for (int i = 0, last = -1; i < n; last = sorted[i++])
-    if ((sorted[i] = list[own->order[i]]) < last) return 0;
-  return 1;
-}
+typedef struct { int n, order[REMEMBERED]; uint64 *bits, *groups; } Sorter;
 
 // Sorts distinct columns, by counting the smaller ones or through a bitmap of two levels.
-FUNCTION void sort(const int *list, int n, int *__restrict__ sorted, Sorter *own) {
-  if (sort_as_before(list, n, sorted, own)) return;
-  int low = 0x7fffffff, high = 0;
+FUNCTION void sort(int *list, int n, int *__restrict__ sorted, Sorter *own, int alike) {
+  int rising = 1, low = 0x7fffffff, high = 0;
+  while (rising < n && list[rising - 1] < list[rising]) rising++;
+  if (rising >= n && !alike) {
+    __builtin_memcpy(sorted, list, n * sizeof(int));
+    return;
+  }
   if (n > FEW)
     for (int i = 0; i < n; i++) low = LESSER(low, list[i]), high = high < list[i] ? list[i] : high;
-  if (n <= FEW || (int64)n * n < (high - low) >> 9) {
+  if (n <= FEW || (alike && n <= REMEMBERED) || (int64)n * n < (high - low) >> 9) {
     for (int i = 0; i < n; i += 16) {
       const Eight first = *(Eight *)(list + i), second = *(Eight *)(list + i + 8);
       Eight of_first = {0}, of_second = {0};
@@ -49,10 +51,10 @@ FUNCTION void sort(const int *list, int n, int *__restrict__ sorted, Sorter *own
       for (int j = i; j < LESSER(i + 16, n); j++) {
         const int place = ((const int *)places)[j - i];
         sorted[place] = list[j];
-        if (n <= FEW) own->order[place] = j;
+        if (n <= REMEMBERED) own->order[place] = j;
       }
     }
-    if (n <= FEW) own->n = n;
+    if (n <= REMEMBERED) own->n = n;
     return;
   }
   uint64 *bits = own->bits, *groups = own->groups;
@@ -60,13 +62,20 @@ FUNCTION void sort(const int *list, int n, int *__restrict__ sorted, Sorter *own
     bits[list[i] >> 6] |= 1ULL << (list[i] & 63);
     groups[list[i] >> 12] |= 1ULL << (list[i] >> 6 & 63);
   }
-  for (int group = low >> 12; group <= high >> 12; group++)
-    for (; groups[group]; groups[group] &= groups[group] - 1) {
-      const int word = group << 6 | __builtin_ctzll(groups[group]);
-      for (uint64 rest = bits[word]; rest; rest &= rest - 1)
-        *sorted++ = word << 6 | __builtin_ctzll(rest);
-      bits[word] = 0;
+  // Few words have a third column, so two are written whether or not they are there.
+  int *next = list;
+  for (int group = low >> 12; group <= high >> 12; groups[group++] = 0)
+    for (uint64 words = groups[group]; words; words &= words - 1) {
+      const int word = group << 6 | __builtin_ctzll(words);
+      uint64 rest = bits[word];
+      int *const end = next + __builtin_popcountll(rest);
+      do {
+        next[0] = word << 6 | __builtin_ctzll(rest), rest &= rest - 1;
+        next[1] = word << 6 | __builtin_ctzll(rest | 1ULL << 63), rest &= rest - 1;
+      } while ((next += 2) < end);
+      next = end, bits[word] = 0;
     }
+  __builtin_memcpy(sorted, list, n * sizeof(int));
 }
 """
 
@@ -103,15 +112,14 @@ def count(device: Device, factors: Factors, most: int) -> tuple[Any, int, None]:
           EACH_RUN(first, rows) {{
             if (*total > {source.integer(most)}) break;
             int64 in_run = 0;
+            int last = 0, alike = 0;
             EACH_IN_RUN(row, first, rows) {{
-              int n = 0;
-              EACH_OF_A(row) {{
-                ROW_OF_B;
-                for (int p = 0; p < length; p++) {{
-                  n += marks[columns[p]] != row + 1;
-                  marks[columns[p]] = row + 1;
-                }}
-              }}
+              int n = 0, tag = row + 1;
+              // Where rows are alike, a branch is foreseen, and saves a store.
+              if (alike > 3)
+                EACH_TERM(row, , if (marks[column] != tag) {{ marks[column] = tag; n++; }})
+              else EACH_TERM(row, , n += marks[column] != tag; marks[column] = tag)
+              alike = n == last ? alike + 1 : 0, last = n;
               in_run += {device.argument(source, counts)}[row + 1] = n;
             }}
             ATOMIC_ADD(total, in_run);
@@ -124,42 +132,46 @@ def count(device: Device, factors: Factors, most: int) -> tuple[Any, int, None]:
 
 def fill(device: Device, factors: Factors, result: LocalRows, state: None, verdict: Any) -> None:
     """The result's columns and, if the factors have values, its values in the same pass."""
-    source, width, has_values = (
-        _source(device, factors, result),
-        factors.width,
-        int(verdict is not None),
-    )
+    source, width = _source(device, factors, result), factors.width
     source.helper("sort", _SORT)
-    kinds = (width, np.int32), (width, np.int32), (width >> 6, np.uint64), (width >> 12, np.uint64)
+    dtype = np.dtype(bool) if verdict is None else result.data.dtype
+    kinds = [(width, kind) for kind in (np.int32, np.int32, dtype)]
+    kinds += (width >> 6, np.uint64), (width >> 12, np.uint64)
     cells, _held = zip(*(_cells(source, device, *kind) for kind in kinds), strict=True)
-    dtype = result.data.dtype if has_values else np.dtype(bool)
-    sums, _held_sums = _cells(source, device, width * has_values, dtype)
-    add = "sums[column] = with_term(sums[column], a, values[p]);"
-    finish = f"""
-        for (int p = c_indptr[row]; p < c_indptr[row + 1]; p++) {{
-          const T sum = c_data[p] = sums[c_indices[p]];
-          sums[c_indices[p]] = ZERO;
-          {write_verdict(source, device, dtype, verdict)}
-        }}"""
+    source.helper("IF_VALUES", f"#define IF_VALUES(...) {'__VA_ARGS__' * (verdict is not None)}")
+    noted = write_verdict(source, device, dtype, verdict)
     source.write(f"""
         EACH_BLOCK {{
           int *__restrict__ marks = {cells[0]}, *__restrict__ list = {cells[1]};
-          {c_type(dtype)} *__restrict__ sums = {sums};
-          Sorter sorter = {{.bits = {cells[2]}, .groups = {cells[3]}}};
+          IF_VALUES(T *__restrict__ sums = {cells[2]});
+          Sorter sorter = {{.bits = {cells[3]}, .groups = {cells[4]}}};
+          int last = 0, alike = 0;
           EACH_RUN(first, rows) EACH_IN_RUN(row, first, rows) {{
-            int n = 0;
-            EACH_OF_A(row) {{
-              ROW_OF_B;
-              {"const T a = a_data[k], *__restrict__ values = OF_B(data, start);" * has_values}
-              for (int p = 0; p < length; p++) {{
-                const int column = list[n] = columns[p];
-                n += marks[column] != row + 1;
-                marks[column] = row + 1;
-                {add * has_values}
-              }}
+            int n = 0, tag = row + 1, *__restrict__ sorted = c_indices + c_indptr[row];
+            IF_VALUES(T *__restrict__ results = c_data + c_indptr[row]);
+            if (alike > 3) EACH_TERM(row, IF_VALUES(LOAD_VALUES),
+              if (marks[column] != tag) {{ marks[column] = tag; list[n++] = column; }}
+              IF_VALUES(ADD_TERM))
+            else EACH_TERM(row, IF_VALUES(LOAD_VALUES),
+              list[n] = column; n += marks[column] != tag; marks[column] = tag; IF_VALUES(ADD_TERM))
+            alike = n == last ? alike + 1 : 0, last = n;
+            // Rows of a stencil, or of one node, find their columns in the same order.
+            int done = 0;
+            for (int below = -1; n == sorter.n && done < n; done++) {{
+              const int column = list[sorter.order[done]];
+              if (column < below) break;
+              sorted[done] = below = column;
+              IF_VALUES(const T sum = results[done] = sums[column]; sums[column] = ZERO; {noted})
             }}
-            sort(list, n, c_indices + c_indptr[row], &sorter);
-            {finish * has_values}
+            if (done == n) continue;
+            IF_VALUES(while (done--) sums[sorted[done]] = results[done]);
+            sort(list, n, sorted, &sorter, alike > 1);
+            IF_VALUES(for (int p = 0; p < n; p++) {{
+              const int column = sorted[p];
+              const T sum = results[p] = sums[column];
+              sums[column] = ZERO;
+              {noted}
+            }})
           }}
         }}
     """)
@@ -185,12 +197,7 @@ def value_kernels(
             const int low = c_indptr[row], high = c_indptr[row + 1];
             if (low == high) continue;
             for (int p = low; p < high; p++) sums[c_indices[p]] = ZERO;
-            EACH_OF_A(row) {{
-              ROW_OF_B;
-              const T a = a_data[k], *__restrict__ values = OF_B(data, start);
-              for (int p = 0; p < length; p++)
-                sums[columns[p]] = with_term(sums[columns[p]], a, values[p]);
-            }}
+            EACH_TERM(row, LOAD_VALUES, ADD_TERM)
             for (int p = low; p < high; p++) {{
               const T sum = c_data[p] = sums[c_indices[p]];
               {noted}

@@ -151,7 +151,8 @@ def write_verdict(source: Source, device: Device, dtype: np.dtype, verdict: Any)
     if verdict is None:
         return ""
     source.write(f"int64 *verdict = {device.argument(source, verdict)};")
-    statement = f"if (!{scalars.cast(source, 'sum', dtype, np.dtype(bool))}) verdict[0] = 1;"
-    if dtype.kind in "fc":
-        statement += f" if (!{scalars.call(source, 'isfinite', dtype, 'sum')}) verdict[1] = 1;"
-    return statement
+    is_true = scalars.cast(source, "sum", dtype, np.dtype(bool))
+    if dtype.kind not in "fc":
+        return f"if (!{is_true}) verdict[0] = 1;"
+    is_finite = scalars.call(source, "isfinite", dtype, "sum")
+    return f"if (!({is_true} & {is_finite})) verdict[{is_true}] = 1;"
