@@ -4,8 +4,9 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.sparse import issparse
@@ -24,19 +25,28 @@ _KEPT_FOR_A_BYTE, _ALWAYS_KEPT = 16, 1 << 16
 
 
 @dataclass(eq=False)
-class Lineage:
+class Source:
+    """Data in this process that a recipe reads."""
+
+    data: Any
+    nbytes: int
+
+
+@dataclass(eq=False)
+class Step:
     recipe: Callable[..., Held]
     parents: tuple[Any, ...]
-    """The recipe's arguments. For one on the workers, its lineage, perhaps by weak reference."""
+    """The recipe's arguments: a value on the workers as its step, a `Source` by weak reference."""
     steps: int
     depth: int
-    nbytes: int
     living: Callable[[], Held | None]
     likeness: tuple[Any, ...]
 
     def resolved(self) -> list[Any]:
-        """The parents, with lineages for the references, or with `_GONE`."""
-        return [(p() or _GONE) if isinstance(p, weakref.ref) else p for p in self.parents]
+        """The parents, with the data of sources, or with `_GONE`."""
+        return [
+            getattr(p(), "data", _GONE) if isinstance(p, weakref.ref) else p for p in self.parents
+        ]
 
     @property
     def is_whole(self) -> bool:
@@ -45,7 +55,7 @@ class Lineage:
             for parent in pending.pop().resolved():
                 if parent is _GONE:
                     return False
-                if isinstance(parent, Lineage) and parent not in seen:
+                if isinstance(parent, Step) and parent not in seen:
                     seen.add(parent)
                     pending.append(parent)
         return True
@@ -54,8 +64,14 @@ class Lineage:
 _GONE = object()
 
 
+class Lineage(NamedTuple):
+    step: Step
+    kept: tuple[Source, ...] = ()
+    """Any other source lasts as long as some value keeps it."""
+
+
 def has_source(held: Held) -> bool:
-    return bool(held.lineage and held.lineage.is_whole)
+    return bool(held.lineage and held.lineage.step.is_whole)
 
 
 def likeness(held: Held) -> tuple[Any, ...]:
@@ -67,25 +83,28 @@ def lineage_of(made: Held, recipe: Callable[..., Held], parents: Sequence[Any]) 
     ancestors = [parent.lineage for parent in parents if isinstance(parent, Held)]
     if not all(ancestors):
         return None
-    steps = 1 + max((each.steps for each in ancestors if each), default=0)
-    depth = 1 + max((each.depth for each in ancestors if each), default=0)
+    steps = 1 + max((each.step.steps for each in ancestors if each), default=0)
+    depth = 1 + max((each.step.depth for each in ancestors if each), default=0)
     if steps > MOST_STEPS or depth > _MOST_DEPTH:
         return None
     steps = steps if isinstance(made, Resident) else 1
-    kept = [parent.lineage if isinstance(parent, Held) else parent for parent in parents]
-    most = _ALWAYS_KEPT + _KEPT_FOR_A_BYTE * prod(made.shape) * made.dtype.itemsize
-    if isinstance(made, Resident) and _nbytes(kept) > most:  # it lasts as long as its large parents
-        kept = [
-            weakref.ref(each)
-            if isinstance(each, Lineage) and each.nbytes > most / len(kept)
-            else each
-            for each in kept
-        ]
-        if _nbytes(kept) > most:
-            return None
-    return Lineage(
-        recipe, tuple(kept), steps, depth, _nbytes(kept), weakref.ref(made), likeness(made)
-    )
+    own: list[Source] = []
+
+    def link(parent: Any) -> Any:
+        if isinstance(parent, Held) and parent.lineage:
+            return parent.lineage.step
+        if not (nbytes := _nbytes(parent)):
+            return parent
+        own.append(Source(parent, nbytes))
+        return weakref.ref(own[-1])
+
+    step = Step(recipe, tuple(map(link, parents)), steps, depth, weakref.ref(made), likeness(made))
+    kept = [*own, *dict.fromkeys(source for each in ancestors if each for source in each.kept)]
+    if isinstance(made, Resident):
+        most = _ALWAYS_KEPT + _KEPT_FOR_A_BYTE * prod(made.shape) * made.dtype.itemsize
+        kept.sort(key=lambda source: source.nbytes)
+        del kept[sum(total <= most for total in accumulate(each.nbytes for each in kept)) :]
+    return Lineage(step, tuple(kept)) if set(own) <= set(kept) else None
 
 
 def _nbytes(source: Any) -> int:
@@ -95,7 +114,7 @@ def _nbytes(source: Any) -> int:
         return source.nnz * (source.dtype.itemsize + 4)
     if isinstance(source, Chunked):
         return source.array.nbytes
-    return source.nbytes if isinstance(source, Lineage | np.ndarray) else 0
+    return source.nbytes if isinstance(source, np.ndarray) else 0
 
 
 def repeatable_parts(program: Program) -> list[tuple[Program, list[int]] | None]:

@@ -10,7 +10,7 @@ from gpuflow_workers.contract.splits import Split
 from gpuflow_workers.jobs import moves
 
 from ..data import Held, OfStored, Resident, Stored
-from ..lineage import Lineage, has_source, likeness
+from ..lineage import Lineage, Step, has_source, likeness
 from .backend import ClusterBackend, GangCancelled
 from .worker_group import named
 
@@ -45,7 +45,7 @@ class Restorer:
             self.require([held])
             assert held.lineage
             try:
-                held.become(self._remade(held.lineage))
+                held.become(self._remade(held.lineage.step))
             except (Aborted, GangCancelled, OutOfMemory, Unreachable):
                 raise
             except Exception as error:
@@ -85,19 +85,19 @@ class Restorer:
             backend.ask(moves.copy_array, moved.key, held.key, sender)
         return moved
 
-    def _remade(self, lineage: Lineage) -> Held:
-        parents = [self._living(p) if isinstance(p, Lineage) else p for p in lineage.resolved()]
-        made = lineage.recipe(*parents)
-        if likeness(made) != lineage.likeness:
+    def _remade(self, step: Step) -> Held:
+        parents = [self._living(p) if isinstance(p, Step) else p for p in step.resolved()]
+        made = step.recipe(*parents)
+        if likeness(made) != step.likeness:
             raise ValueError("its file, function or Dask collection now gives other entries")
         return made
 
-    def _living(self, lineage: Lineage) -> Held:
-        if held := lineage.living():
+    def _living(self, step: Step) -> Held:
+        if held := step.living():
             self.restore([held])
             return held
-        self._ancestors.append(held := self._remade(lineage))
-        held.lineage, lineage.living = lineage, weakref.ref(held)
+        self._ancestors.append(held := self._remade(step))
+        held.lineage, step.living = Lineage(step), weakref.ref(held)
         return held
 
 
