@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from functools import reduce
 from numbers import Number
 from typing import Any
@@ -18,10 +19,10 @@ from gpuflow_workers.contract.splits import Split
 from ..array.array import Array, as_array, as_operand, as_value
 from ..array.hosts import is_lazy
 from ..array.promotion import Operand, result_type
-from ..array.sync import known, sync_in
+from ..array.sync import check, known, sync_in
 from ..lazy import cached_property
 from ..lines import user_line
-from ..trace.tracing import forbid_traced
+from ..trace.tracing import back_in, current_condition, current_trace, forbid_traced
 from ..trace.values import engine_of
 from . import entrywise, linear_operator, products, reductions, selection
 from .intake import taken_in
@@ -81,11 +82,18 @@ class Matrix:
         self._cache_key = CacheKey()
         self._factors = factors
         """In place of the terms, those of a product that nothing has needed yet."""
+        self._scope = current_trace(), current_condition()
+
+    def _where_made(self) -> AbstractContextManager[None]:
+        """What it keeps must outlive an inner loop that is the first to need it."""
+        trace, condition = self._scope
+        return back_in(None, None) if trace and not trace.is_open else back_in(trace, condition)
 
     @property
     def _terms(self) -> list[Term]:
         if factors := self._factors:
-            self._own_terms, self._factors = [Term(products.product(*factors))], None
+            with self._where_made():
+                self._own_terms, self._factors = [Term(products.product(*factors))], None
         return self._own_terms
 
     @property
@@ -122,7 +130,8 @@ class Matrix:
     @cached_property
     def _merged(self) -> Sparse:
         """It may have zeros that are no entries, which do no harm in a product."""
-        return self._stored or merged(self._terms, self.shape, self.dtype)
+        with self._where_made():
+            return self._stored or merged(self._terms, self.shape, self.dtype)
 
     @property
     def _sparse(self) -> Sparse:
@@ -313,10 +322,13 @@ class Matrix:
 
     def power(self, n: Any, dtype: DTypeLike | None = None) -> "Matrix":
         """Each entry to the power of a scalar."""
-        if np.ndim(n) or (np.isscalar(n) and n == 0):
-            raise InputError(
-                "the power must be a scalar, and not zero, which would fill the matrix"
-            )
+        refusal = InputError(
+            f"{user_line()}: the power must be a scalar, and not zero, which would fill the matrix"
+        )
+        if np.ndim(n) or (not isinstance(n, Array) and n == 0):
+            raise refusal
+        if isinstance(n, Array):
+            n = check(n != 0, n, refusal)
         if (
             isinstance(n, int | np.integer)
             and n < 0
@@ -364,7 +376,9 @@ class Matrix:
     @cached_property
     def T(self) -> "Matrix":
         """The transpose. The workers make its pattern once, and its values follow lazily."""
-        return Matrix([term.transposed() for term in self._terms], self.shape[::-1], self.dtype)
+        with self._where_made():
+            terms = [term.transposed() for term in self._terms]
+            return Matrix(terms, self.shape[::-1], self.dtype)
 
     @property
     def mT(self) -> "Matrix":
@@ -374,7 +388,8 @@ class Matrix:
     @cached_property
     def H(self) -> "Matrix":
         """The conjugate transpose."""
-        return self.T.conj()
+        with self._where_made():
+            return self.T.conj()
 
     def diagonal(self, k: int = 0) -> Array:
         """The `k`th diagonal, as a vector."""

@@ -29,7 +29,8 @@ def canonical_csr(
 
 def is_sparse(source: Any) -> bool:
     """Whether it is a sparse matrix of SciPy, of CuPy or of the `sparse` package."""
-    return sparse.issparse(source) or (hasattr(source, "nnz") and hasattr(source, "asformat"))
+    # In this order, since asking a `gf.Matrix` for its `nnz` would compute it.
+    return sparse.issparse(source) or (hasattr(source, "asformat") and hasattr(source, "nnz"))
 
 
 def _as_scipy(source: Any, shape: Shape | None) -> Any:

@@ -1,7 +1,7 @@
 """The loops whose steps are being traced, and the errors for crossing their edge."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -124,14 +124,19 @@ def forbid_in_trace() -> None:
 
 
 @contextmanager
-def outside_loops() -> Iterator[None]:
-    """Allows a sync point for values that depend on no loop's state."""
-    token = _innermost.set(None)
+def back_in(trace: Trace | None, condition: Any) -> Iterator[None]:
+    """Goes out to a step that encloses the present one, or with None out of them all."""
+    token = _innermost.set(trace)
     try:
-        with only_if(None):
+        with only_if(condition):
             yield
     finally:
         _innermost.reset(token)
+
+
+def outside_loops() -> AbstractContextManager[None]:
+    """Allows a sync point for values that depend on no loop's state."""
+    return back_in(None, None)
 
 
 def forbid_traced(values: Iterable[Any]) -> None:
