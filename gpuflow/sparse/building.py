@@ -15,6 +15,7 @@ from gpuflow_workers.contract.csr import index_dtype
 from gpuflow_workers.contract.dtypes import supported
 from gpuflow_workers.contract.errors import InputError
 from gpuflow_workers.contract.ir import Shape
+from gpuflow_workers.jobs.algebra import require_room_to_assemble
 
 from ..array.array import Array, as_array, as_value
 from ..array.creation import arange, zeros
@@ -154,6 +155,8 @@ def kron(A: Any, B: Any, format: Any = None) -> Matrix:
     dtype, count = np.result_type(a.values.dtype, b.values.dtype), a.pattern.nnz * b.pattern.nnz
     if not count:
         return of_sparse(_assembled([], shape, dtype))
+    backend = a.pattern.backend
+    backend.retry_on_loss(lambda: backend.ask(require_room_to_assemble, count, dtype.itemsize))
     pairs = arange(count, dtype=index_dtype(count))
     outer, inner = pairs // b.pattern.nnz, pairs % b.pattern.nnz
     rows, columns = (

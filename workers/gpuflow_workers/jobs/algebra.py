@@ -38,6 +38,12 @@ def _working(
     return work(comm)
 
 
+def require_room_to_assemble(rank: Rank[Store], entries: int, itemsize: int) -> None:
+    """Before the triples of a large matrix are computed."""
+    own = -(-entries // rank.gang.size)
+    rank.store.allocate(f"a matrix with {entries:,} entries", own * (8 + itemsize), tuple)
+
+
 def _own_rows(rank: Rank[Store], block: StoredBlock, comm: Communicator) -> LocalRows:
     return rank.pattern(block, comm)._replace(data=rank.array(block["data"], comm))
 

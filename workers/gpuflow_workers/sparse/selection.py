@@ -44,15 +44,14 @@ def rows_at(comm: Communicator, rows: LocalRows, split: Split, ids: Any) -> Loca
     """Those that this rank asks for, from whichever has them."""
     if comm.size == 1:
         return take_rows(comm, rows, ids)
-    order, asked = comm.by_owner(ids, split)
-    (wanted,), askers = comm.all_to_all([ids[order]], asked)
-    indptr, *arrays = take_rows(comm, rows, wanted.astype(np.int64) - split.bounds[comm.rank])
+    needed, places = comm.distinct(ids, split.total)  # or one rank would hold all copies of a row
+    wanted, askers, asked = comm.ask(needed, split)
+    indptr, *arrays = take_rows(comm, rows, wanted)
     lengths = comm.exchange(comm.xp.diff(indptr).astype(np.int64), askers, asked)
     require_room(comm, rows, int(lengths.sum()))
     sent = Split.between(comm.on_host(indptr[comm.xp.asarray(askers.bounds)]))
     (indices, data), _ = comm.all_to_all(arrays, sent)
-    arrived = LocalRows(comm.offsets(lengths).astype(np.int32), indices, data)
-    return take_rows(comm, arrived, comm.inverse(order))
+    return take_rows(comm, LocalRows(comm.offsets(lengths).astype(np.int32), indices, data), places)
 
 
 def columns_in(comm: Communicator, rows: LocalRows, run: range) -> LocalRows:
