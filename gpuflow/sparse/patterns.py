@@ -39,6 +39,7 @@ class Pattern:
         self.data = PatternData(stored, relabel, None if split is None else _splits(stored, split))
         self.value = leaf(self.data, stored.shape, PATTERN)
         self.stored_values = Array(entries_of(self.value, "data"))
+        self.was_transposed = False
         self._transpose: Callable[[], Pattern | None] = lambda: None
         self._unions: dict[tuple[weakref.ref[Pattern], ...], Union] = {}
         self._products: weakref.WeakKeyDictionary[Pattern, Callable[[], Pattern | None]]

@@ -34,6 +34,7 @@ from .patterns import Pattern
 
 _REPAYS_A_FORMAT = 8
 """Products outside a loop."""
+_QUICK_TO_SORT = 1 << 20
 _MANY_ENTRIES = 1 << 24
 """With more, what is read from the stored rows goes first, so that a solver has their room."""
 
@@ -122,8 +123,12 @@ class Sparse:
         )  # an empty column has -0.0
 
     def transposed(self) -> "Sparse":
-        values = None if self.is_stored else picked(self.values, self.pattern.transposed_entries)
-        result = Sparse(self.pattern.transposed(), values, self.format, keeps_order=False)
+        """An index map takes a second sort, which a large pattern gets only the second time."""
+        own, pattern = self, self.pattern
+        if pattern.nnz > _QUICK_TO_SORT and not (pattern.was_transposed or self.is_traced):
+            own, pattern.was_transposed = self.stored(), True
+        values = None if own.is_stored else picked(own.values, pattern.transposed_entries)
+        result = Sparse(own.pattern.transposed(), values, self.format, keeps_order=False)
         return result.dropping_zeros() if self.drops_zeros else result
 
     def rearranged(self, recipe: Callable[..., Stored], *args: Any) -> "Sparse":

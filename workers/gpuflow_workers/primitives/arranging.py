@@ -13,6 +13,9 @@ from ..devices.base import Device
 MOST_ON_HOST = 1 << 19
 """Entries. For fewer, NumPy is done long before CuPy has compiled its kernels."""
 
+_SPARSE = 16
+"""Sorting an item takes about as long as a pass over this many flags."""
+
 
 class Arranger:
     """Works on the host for few entries, and otherwise on the device, if there is one."""
@@ -80,7 +83,7 @@ class Arranger:
         xp = self.xp
         if not len(values):
             return values, values
-        if stop > 2 * len(values):
+        if stop > _SPARSE * len(values):
             return xp.unique(values, return_inverse=True)
         occurs = xp.zeros(stop, bool)
         occurs[values] = True

@@ -90,15 +90,31 @@ def row_ids(comm: Communicator, indptr: Any, split: Split) -> Any:
 
 def transposed(comm: Communicator, rows: LocalRows, split: Split, target: Split) -> LocalRows:
     """Entries arrive by rising row, so a stable sort by column leaves each new row in order."""
-    if comm.size == 1 and comm.xp is np:  # SciPy sorts both arrays in one pass
-        new = csr_array(rows[::-1], (split.total, target.total)).tocsc()
-        return LocalRows(
-            new.indptr, new.indices.astype(index_dtype(split.total), copy=False), new.data
-        )
+    is_narrow = comm.xp is np and target.total <= len(rows.indices)
+    if (comm.size == 1 and comm.xp is np) or all(comm.gang.all_gather(is_narrow)):
+        own = as_scipy(rows, target.total).tocsc()  # SciPy sorts both arrays in one pass
+        columns = own.indices.astype(index_dtype(split.total), copy=False)
+        columns += split.bounds[comm.rank]
+        return _interleaved(comm, LocalRows(own.indptr, columns, own.data), target)
     arrays = row_ids(comm, rows.indptr, split), rows.data
     own, columns, data = comm.send_to_owners(rows.indices, arrays, target)
     order, indptr = comm.grouped(own, target.sizes[comm.rank])
     return LocalRows(indptr, columns[order], data[order])
+
+
+def _interleaved(comm: Communicator, parts: LocalRows, target: Split) -> LocalRows:
+    """Each rank has a part of every row. A row is its parts, in the order of the ranks."""
+    if comm.size == 1:
+        return parts
+    count, sent = target.sizes[comm.rank], Split.between(parts.indptr[list(target.bounds)])
+    lengths = comm.exchange(
+        np.diff(parts.indptr).astype(np.int64), target, Split((count,) * comm.size)
+    )
+    (indices, data), _ = comm.all_to_all(parts[1:], sent)
+    order = np.arange(len(lengths)).reshape(comm.size, count).T.ravel()
+    arrived = LocalRows(_indptr(comm, lengths), indices, data)
+    indptr, indices, data = take_rows(comm, arrived, order, may_repeat=False)
+    return LocalRows(indptr[:: comm.size].copy(), indices, data)
 
 
 def from_coordinates(
