@@ -3,7 +3,7 @@
 import importlib.util
 from contextlib import contextmanager, nullcontext
 from fnmatch import fnmatch
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -71,6 +71,8 @@ DO_NOT_APPLY = {
 # Each small size compiles kernels of its own, so the usual run takes few tests to the CPU.
 COMPILED = ("abs", "binop_explicit_zeros", "fancy_indexing_broadcast", "numpy_sum")
 SLOW = ("slicing_3",)
+# These ask for NumPy's very bits, from which a device's own functions may differ in the last ones.
+ROUNDED = ("pow", "ufuncs")
 
 
 class _Marks:
@@ -168,10 +170,14 @@ pytestmark = on("reference", "cpu", "cuda")
 
 
 @pytest.fixture(autouse=True)
-def _on_an_engine(request, engine):
+def _on_an_engine(request, engine, monkeypatch):
     name = request.node.originalname.removeprefix("test_")
     if name in SLOW or (engine.device != "reference" and name not in COMPILED):
         long_only("minutes of compiling, or thousands of cases")
+    if name in ROUNDED and engine.device != "reference":
+        monkeypatch.setattr(
+            base, "assert_array_equal", partial(np.testing.assert_allclose, rtol=2e-15)
+        )
     if request.cls is TestCSR:
         TestCSR.init_class()
 
