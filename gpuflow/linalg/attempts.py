@@ -51,7 +51,7 @@ class Problem:
             return
         if not is_square:
             raise InputError(f"A has shape {A.shape}, but {method} needs a square matrix; use lsqr")
-        self._diagonal: Any = A._matrix.diagonal() if A._matrix else None
+        self._diagonal: Any = None if A._matrix is None else A._matrix.diagonal()
         self._survey: Survey = survey(A, self._diagonal)
         self.plan = choices(A, self._survey, method, M)
 
@@ -76,7 +76,8 @@ class Problem:
         method, units = _method(choice), self._survey.units
         A = scaled(self._A, units.rows, units.columns) if units else self._A
         # A matrix lets the solver be traced only once.
-        solve = partial(method, A._matrix or A, M=self._preconditioner(choice, A, units))
+        given = A if A._matrix is None else A._matrix
+        solve = partial(method, given, M=self._preconditioner(choice, A, units))
         if units:
             return partial(self._refined, choice, solve, units, limit)
         watchers = {"callback": self._watcher.callback, "residuals": self._watcher.residuals}

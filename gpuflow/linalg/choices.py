@@ -81,4 +81,5 @@ def _if_not_definite(M: Any, free: bool) -> list[Choice]:
 
 
 def _suits_multigrid(A: Operator) -> bool:
-    return bool(A._matrix and A.shape[0] >= _MULTIGRID_ROWS and A._matrix.nnz <= _MULTIGRID_ENTRIES)
+    is_large = A.shape[0] >= _MULTIGRID_ROWS
+    return is_large and A._matrix is not None and A._matrix.nnz <= _MULTIGRID_ENTRIES

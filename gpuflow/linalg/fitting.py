@@ -125,7 +125,7 @@ def _solved(
 
 
 def _scalings_of(A: Operator) -> _Scalings:
-    if not A._matrix:
+    if A._matrix is None:
         return _found(A)
     if (key := cache_key(A._matrix)) not in _scalings:
         if is_traced(A._matrix):
@@ -168,7 +168,7 @@ def _dependent_columns(A: Operator) -> Any:
 
 def _measured(A: Operator, rows: Any, columns: Any) -> _Scaling:
     A = scaled(A, rows, columns)
-    sides = (A._matrix, A._matrix.H) if A._matrix else (A, A.H)
+    sides = (A, A.H) if A._matrix is None else (A._matrix, A._matrix.H)
     ratios = [ratio for side in sides for ratio in traced_once(_of_rows, side)]
     ratios = known(*ratios) or ratios
     return _Scaling(rows, columns, _Unevenness(*ratios[:2]), _Unevenness(*ratios[2:]))

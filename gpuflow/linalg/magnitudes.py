@@ -66,7 +66,7 @@ def scaled(A: Operator, rows: Any, columns: Any) -> Operator:
     """`diag(rows) A diag(columns)`, which stores nothing. None stands for ones."""
     if rows is None and columns is None:
         return A
-    if matrix := A._matrix:
+    if (matrix := A._matrix) is not None:
         matrix = matrix if rows is None else diags(rows) @ matrix
         return as_operator(matrix if columns is None else matrix @ diags(columns), A.name)
     return Operator(

@@ -81,7 +81,7 @@ def _shifted(A: Operator, shift: Any) -> Any:
         raise InputError(f"shift must be a real number, not {shift!r}")
     if _is_zero(shift):
         return A
-    if A._matrix:  # so that a preconditioner by name is that of the shifted matrix
+    if A._matrix is not None:  # so that a preconditioner by name is that of the shifted matrix
         return A._matrix - shift * diags(zeros(A.shape[0], bool) | True)
     return Operator(A.shape, lambda x: A @ x - shift * x, name="A")
 

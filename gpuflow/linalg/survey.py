@@ -52,7 +52,7 @@ _surveys: WeakKeyDictionary[CacheKey, Survey] = WeakKeyDictionary()
 def survey(A: Operator, diagonal: Any) -> Survey:
     """`diagonal` is that of a matrix, and None for a function."""
     matrix = A._matrix
-    if not matrix:
+    if matrix is None:
         return _of_function(A)
     if is_traced(matrix):
         sizes = abs(diagonal.astype(inexact(A.dtype)))

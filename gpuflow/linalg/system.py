@@ -120,7 +120,7 @@ class System:
         self._unit = np.where(self.size > 0, self.size, 1)
         self._x0 = None if isinstance(x0, np.ndarray) and not x0.any() else guess
         self.gain_of_M = self._gain_of(self.M) if rescaled and self.M else None
-        if self.gain_of_M is not None and not self.A._matrix:
+        if self.gain_of_M is not None and self.A._matrix is None:
             self._gain = 1 / self.gain_of_M  # an operator's product may be dear, and M inverts it
         else:
             self._gain = self._gain_of(self.A) if rescaled else None

@@ -74,7 +74,7 @@ class Eigenproblem:
             which=wanted.which,
             tol=tol,
             eps=float(np.finfo(self._dtype).eps),
-            may_filter=wanted.which in ("LA", "SA", "LM") and bool(A._matrix) and not inverse,
+            may_filter=wanted.which in ("LA", "SA", "LM") and A._matrix is not None and not inverse,
             is_inverse=bool(inverse),
             start_is_random=v0 is None,
         )
@@ -162,7 +162,7 @@ class Eigenproblem:
         if self._v0 is not None:
             start = (self._v0 / unit_scale(self._v0)).astype(self._dtype)
             start = check((start != 0).any(), start, InputError("v0 is all zero"))
-        if self._A._matrix:
+        if self._A._matrix is not None:
             error = InputError("eigsh needs a symmetric or Hermitian matrix, and A is not")
             start = check(is_hermitian(self._A, self._dtype), start, error)
         return start

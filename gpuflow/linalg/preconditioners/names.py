@@ -37,7 +37,7 @@ def as_preconditioner(M: Any, A: Operator, blocks: bool = False) -> Operator | N
 
 def _by_name(name: str, A: Operator) -> Operator:
     trace = current_trace()
-    if not (trace and A._matrix) or is_traced(A._matrix):
+    if not trace or A._matrix is None or is_traced(A._matrix):
         return BY_NAME[name](A)
     key = A._matrix, name
     earlier = (built[key] for built in list(_built.values()) if key in built)
