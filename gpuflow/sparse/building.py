@@ -134,12 +134,20 @@ def _extents(placed: dict[tuple[int, int], Sparse], axis: int, count: int) -> li
 
 
 def hstack(blocks: Sequence[Any], format: Any = None, dtype: DTypeLike | None = None) -> Matrix:
-    """Matrices side by side."""
+    """Matrices side by side.
+
+    >>> gf.sparse.hstack([gf.csr([[1, 2]]), gf.csr([[3]])]).shape
+    (1, 3)
+    """
     return block_array([list(blocks)], dtype=dtype)
 
 
 def vstack(blocks: Sequence[Any], format: Any = None, dtype: DTypeLike | None = None) -> Matrix:
-    """Matrices one above the other."""
+    """Matrices one above the other.
+
+    >>> gf.sparse.vstack([gf.csr([[1, 2]]), gf.csr([[3, 0]])]).shape
+    (2, 2)
+    """
     return block_array([[block] for block in blocks], dtype=dtype)
 
 
@@ -170,12 +178,20 @@ def kron(A: Any, B: Any, format: Any = None) -> Matrix:
 
 
 def tril(A: Any, k: int = 0, format: Any = None) -> Matrix:
-    """The entries on and below the `k`th diagonal."""
+    """The entries on and below the `k`th diagonal.
+
+    >>> gf.sparse.tril([[1, 2], [3, 4]]).data.compute()
+    array([1, 3, 4])
+    """
     return _triangle(operator.le, A, k)
 
 
 def triu(A: Any, k: int = 0, format: Any = None) -> Matrix:
-    """The entries on and above the `k`th diagonal."""
+    """The entries on and above the `k`th diagonal.
+
+    >>> gf.sparse.triu([[1, 2], [3, 4]], k=1).data.compute()
+    array([2])
+    """
     return _triangle(operator.ge, A, k)
 
 
