@@ -119,7 +119,7 @@ def block_array(blocks: Any, *, format: Any = None, dtype: DTypeLike | None = No
         rows, columns = (x.astype(index_dtype(max(height, width))) for x in own.pattern.coords)
         parts.append((own.values, rows + tops[i], columns + lefts[j]))
     if dtype is None:
-        dtype = np.result_type(*[own.values.dtype for own in placed.values()] or [float])
+        dtype = np.result_type(*[own.values.dtype for own in placed.values()] or [np.dtype(float)])
     return of_sparse(_assembled(parts, (height, width), supported(dtype)))
 
 

@@ -52,8 +52,8 @@ def combined(function: np.ufunc, own: Sparse, other: Any) -> Sparse:
             )
         if function(0, 0):
             raise refusal
-        pattern, values = on_union([(x.pattern, x.values) for x in (own, other)])
-        return Sparse(pattern, function(*values), own.format, False).dropping_zeros()
+        pattern, sides = on_union([(x.pattern, x.values) for x in (own, other)])
+        return Sparse(pattern, function(*sides), own.format, False).dropping_zeros()
     if np.isscalar(other) and function(zero, other):
         raise refusal
     given = as_array(other)
