@@ -25,7 +25,7 @@ import gpuflow as gf
 PROBLEMS = {
     "cuda": ("poisson2d:1500", "mesh2d:1700000", "elasticity:40", "rmat:16", "rmat:20"),
     "cpu": ("poisson2d:1000", "mesh2d:700000", "elasticity:20", "rmat:18"),
-    "workers": ("diffusion3d:200",),
+    "workers": ("diffusion3d:160",),
 }
 MOST_TERMS = 2e9
 """CuPy runs out of memory on a square with more."""
