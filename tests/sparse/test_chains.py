@@ -104,3 +104,9 @@ def test_a_matrix_as_wide_as_the_workers_can_count(engine):
     assert_same_matrix(gf.sparse.triu(A, used[9]), sparse.triu(wide(narrow), used[9]))
     assert_same(A[np.arange(7), used[-7:]], narrow[:, -7:].diagonal())
     assert_same(A.max(axis=1), narrow.toarray().max(axis=1).clip(0))
+
+
+@on("cpu-2")
+def test_narrow_ids_that_are_negative_on_one_worker_alone(engine):
+    S, ids = sparse.csr_array(np.arange(25.0).reshape(5, 5)), np.int32([4, 3, 1, -1, 0, -4])
+    assert_same_matrix(gf.csr(S)[ids][:, ids], S[ids][:, ids])

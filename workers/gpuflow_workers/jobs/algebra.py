@@ -241,9 +241,7 @@ def select_columns(rank: Rank[Store], key: str, of: str, share: Any) -> StoredRo
             ids, rises = comm.xp.flatnonzero(comm.whole(own, comm.split_of(len(own)))), True
         else:
             own, rises = selection.checked(comm, own, block.columns, "column")
-            ids = comm.whole(
-                own.astype(index_dtype(block.columns), copy=False), comm.split_of(len(own))
-            )
+            ids = comm.whole(own, comm.split_of(len(own)))
         return block.split, len(ids), selection.columns_at(comm, rows, block.columns, ids, rises)
 
     return keep(rank, key, *_derived(rank, of, work))

@@ -16,16 +16,15 @@ _UNEVEN = 1.25
 def checked(comm: Communicator, ids: Any, length: int, name: str) -> tuple[Any, bool]:
     """The rank's ids, counted from the start, and whether those of all ranks rise."""
     rises = bool((ids[1:] > ids[:-1]).all())
-    ends = []
+    ends: list[int] = []
     if len(ids):
-        ends = comm.on_host(
-            ids[:: max(1, len(ids) - 1)] if rises else comm.xp.stack([ids.min(), ids.max()])
-        )
-        ends = [int(ends[0]), int(ends[-1])]
+        found = ids[:: max(1, len(ids) - 1)] if rises else comm.xp.stack([ids.min(), ids.max()])
+        ends = comm.on_host(found)[[0, -1]].tolist()
     for outside in (end for end in ends[::-1] if not -length <= end < length):
         raise IndexError(f"index {outside} is out of range for {length} {name}s")
     if ends and ends[0] < 0:
         ids, rises = ids.astype(np.int64) % length, False
+    ids = ids.astype(index_dtype(length), copy=False)  # ranks exchange them, so all need one dtype
     all_rise, all_ends = zip(*comm.gang.all_gather((rises, ends)), strict=True)
     return ids, all(all_rise) and all(a[1] < b[0] for a, b in pairwise(filter(None, all_ends)))
 

@@ -114,8 +114,8 @@ def narrowed(
         runs, width = Split(tuple(lengths)).runs(), len(columns)
         parts = [part._replace(indices=new[run]) for part, run in zip(parts, runs, strict=True)]
     left, right, halo, *rest = (
-        LocalRows(
-            *(a if a is None else a.astype(np.int32, copy=False) for a in part[:2]), part.data
+        LocalRows._make(
+            [*(a if a is None else a.astype(np.int32, copy=False) for a in part[:2]), part.data]
         )
         for part in (left, *parts)
     )
