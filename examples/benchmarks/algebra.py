@@ -23,7 +23,14 @@ from scipy import sparse
 import gpuflow as gf
 
 PROBLEMS = {
-    "cuda": ("poisson2d:1500", "mesh2d:1700000", "elasticity:40", "rmat:16", "rmat:20"),
+    "cuda": (
+        "poisson2d:1500",
+        "mesh2d:1700000",
+        "elasticity:40",
+        "elasticity:54",
+        "rmat:16",
+        "rmat:20",
+    ),
     "cpu": ("poisson2d:1000", "mesh2d:700000", "elasticity:20", "rmat:18"),
     "workers": ("diffusion3d:160",),
 }

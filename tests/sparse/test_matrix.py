@@ -109,7 +109,7 @@ def test_a_column_past_two_to_the_31_survives_or_is_refused(engine):
 
 def test_the_entries_of_four_parts_add_up_past_32_bits(monkeypatch):
     info = matrices.StoredRowsInfo
-    monkeypatch.setattr(matrices, "StoredRowsInfo", lambda dtype, _: info(dtype, 2**30))
+    monkeypatch.setattr(matrices, "StoredRowsInfo", lambda *facts: info(*facts[:3], 2**30))
     with threaded_cluster(4) as client, gf.Engine(client, device="cpu"):
         assert gf.csr(T(4)).nnz == 2**32
 

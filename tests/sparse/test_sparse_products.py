@@ -136,9 +136,10 @@ def of_rows(random, rows, width):
 
 def factors_for_every_tier():
     """Rows on both sides of each limit of `gpu`, in entries of the result and in terms."""
-    random, width = np.random.default_rng(0), 3 * 32 * gpu._BITMAP_WORDS + 5
-    columns = np.r_[0, width - 1, 1 + random.choice(width - 2, 2998, replace=False)]
-    limits = gpu._FEW.entries, gpu._PIECE, gpu._WARP.entries
+    random, width = np.random.default_rng(0), 3 * 32 * gpu.columns._BITMAP_WORDS + 5
+    words = 1 + random.choice(width // 32 - 1, 2998, replace=False)  # a column in each
+    columns, teams = np.r_[0, width - 1, 32 * words + words % 32], gpu.columns._TEAMS
+    limits = gpu.values._SHORT_ROW, gpu.values._PIECE, *(team.words for team in teams)
     lengths = [0, 1, *(limit + more for limit in limits for more in (0, 1)), len(columns)]
     right, left = [], []
     for n in lengths:  # from one row of B, and from three that overlap
@@ -149,7 +150,11 @@ def factors_for_every_tier():
             columns[n // 4 : n // 2],
             columns[n // 2 : n],
         ]
-    terms = [limit + more for limit in (gpu._FEW.terms, gpu._WARP.terms) for more in (0, 1)]
+    limits = gpu.values._SHORT_TERMS, *(team.terms for team in teams)
+    terms = [limit + more for limit in limits for more in (0, 1)]
+    for n in terms:  # runs of columns, which fill their words
+        left.append(len(right) + np.arange(2))
+        right += [np.arange(n) + 29, np.arange(0, n, 3)]
     for reach in (40, len(columns)):  # many terms, that make a short row and a long one
         left += [len(right) + np.arange(n) for n in terms]
         right += [random.choice(columns[:reach], at % 3, replace=False) for at in range(terms[-1])]
@@ -184,7 +189,7 @@ def test_the_gpus_kernels_compile(engine, dtype, monkeypatch, tmp_path):
         routines += gpu.value_kernels(device, factors, rows, int, np.zeros(2, np.int64))
     else:
         state = gpu.count(device, factors, 100)[2]
-        gpu.fill(device, factors, rows, state._replace(has_long_rows=True), None)
+        gpu.fill(device, factors, rows, state, None)
     assert len(routines) >= 2
     for routine in routines:
         compile_as_cuda(routine.code, tmp_path)

@@ -238,11 +238,14 @@ def select_columns(rank: Rank[Store], key: str, of: str, share: Any) -> StoredRo
             return block.split, len(share), selection.columns_in(comm, rows, share)
         own = rank.array(share, comm)
         if own.dtype.kind == "b":
-            ids, rises = comm.xp.flatnonzero(comm.whole(own, comm.split_of(len(own)))), True
+            first = Split.even(block.columns, comm.size).bounds[comm.rank]
+            own, rises = (comm.xp.flatnonzero(own) + first).astype(index_dtype(block.columns)), True
         else:
             own, rises = selection.checked(comm, own, block.columns, "column")
-            ids = comm.whole(own, comm.split_of(len(own)))
-        return block.split, len(ids), selection.columns_at(comm, rows, block.columns, ids, rises)
+        if rises:
+            return block.split, *selection.rising_columns(comm, rows, block.columns, own)[::-1]
+        ids = comm.whole(own, comm.split_of(len(own)))
+        return block.split, len(ids), selection.columns_at(comm, rows, block.columns, ids, False)
 
     return keep(rank, key, *_derived(rank, of, work))
 

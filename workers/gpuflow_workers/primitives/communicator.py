@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from ..contract.csr import index_dtype
 from ..contract.splits import Split, overlap
 from ..transports.base import Message, Transport
 from ..transports.gang import Gang
@@ -95,7 +96,10 @@ class Communicator(Arranger):
 
     def by_owner(self, positions: Any, split: Split) -> tuple[Any, Split]:
         """The order that groups positions by their ranks, and how many each rank has."""
-        owners = self.xp.searchsorted(self.xp.asarray(split.bounds[1:-1]), positions, side="right")
+        if split.total and split == Split.even(split.total, self.size):
+            owners = positions // np.array(split.sizes[0], index_dtype(split.total))[()]
+        else:
+            owners = self.xp.searchsorted(self.xp.asarray(split.bounds[1:-1]), positions, "right")
         order, starts = self.grouped(owners, self.size)
         return order, Split.between(self.on_host(starts))
 

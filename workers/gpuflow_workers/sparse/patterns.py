@@ -12,6 +12,7 @@ from ..contract.errors import InputError
 from ..contract.splits import MOST_ROWS, Split
 from ..primitives.arranging import run_sums
 from ..primitives.communicator import Communicator
+from .copying import copy_kept, copy_rows
 
 
 class LocalRows(NamedTuple):
@@ -55,20 +56,27 @@ def stacked(comm: Communicator, parts: Sequence[LocalRows]) -> LocalRows:
 def take_rows(comm: Communicator, rows: LocalRows, ids: Any, may_repeat: bool = True) -> LocalRows:
     """Of the rank's own, in any order."""
     if may_repeat or comm.xp is not np:
-        starts = rows.indptr[ids]
-        indptr = _indptr(comm, rows.indptr[1:][ids] - starts)
-        count = require_room(comm, rows, int(indptr[-1]))
+        offsets = comm.xp.zeros(len(ids) + 1, np.int64)
+        if len(ids):
+            comm.xp.cumsum(comm.xp.diff(rows.indptr)[ids], dtype=np.int64, out=offsets[1:])
+        count = require_room(comm, rows, int(offsets[-1]))
     if comm.xp is np:
         indptr, indices, data = of_scipy(as_scipy(rows)[ids], np.iinfo(rows.indices.dtype).max)
         return LocalRows(indptr, indices, None if rows.data is None else data)
-    entries = comm.xp.arange(count, dtype=indptr.dtype)
-    entries += (starts - indptr[:-1])[comm.xp.searchsorted(indptr[1:], entries, side="right")]
-    return LocalRows(indptr, *(a if a is None else a[entries] for a in rows[1:]))
+    taken = _empty_like(comm, rows, offsets.astype(np.int32), count)
+    copy_rows(comm.device, rows, ids, taken)
+    return taken
 
 
-def require_room(comm: Communicator, like: LocalRows, entries: int) -> int:
-    """For a result with so many entries, and on a GPU for the indices that make it."""
-    nbytes = like.indices.itemsize + getattr(like.data, "itemsize", 0) + 16 * (comm.xp is not np)
+def _empty_like(comm: Communicator, rows: LocalRows, indptr: Any, entries: int) -> LocalRows:
+    return LocalRows(
+        indptr, *(a if a is None else comm.xp.empty(entries, a.dtype) for a in rows[1:])
+    )
+
+
+def require_room(comm: Communicator, like: LocalRows, entries: int, working: int = 0) -> int:
+    """For a result with so many entries, and some `working` bytes for each."""
+    nbytes = like.indices.itemsize + getattr(like.data, "itemsize", 0) + working
     comm.budget.allocate(f"a matrix of {entries:,} entries", entries * nbytes, tuple)
     if entries > MOST_ROWS:
         raise too_many_entries(entries)
@@ -179,6 +187,11 @@ def located(
 
 def filtered(comm: Communicator, rows: LocalRows, keep: Any) -> LocalRows:
     """The entries for which `keep` is true."""
+    if comm.xp is not np and len(keep):
+        counts = comm.xp.cumsum(keep, dtype=rows.indptr.dtype)
+        result = _empty_like(comm, rows, comm.xp.empty_like(rows.indptr), int(counts[-1]))
+        copy_kept(comm.device, rows, counts, result)
+        return result
     kept = comm.xp.flatnonzero(keep)
     indptr = comm.xp.searchsorted(kept, rows.indptr).astype(rows.indptr.dtype)
     return LocalRows(indptr, rows.indices[kept], rows.data[kept])

@@ -64,6 +64,28 @@ def columns_in(comm: Communicator, rows: LocalRows, run: range) -> LocalRows:
     return LocalRows(indptr, places.astype(index_dtype(len(run)), copy=False), data)
 
 
+def rising_columns(
+    comm: Communicator, rows: LocalRows, width: int, ids: Any
+) -> tuple[LocalRows, int]:
+    """By the rank's share of ids that rise over all ranks. With their number.
+
+    A rank gets only those between its own first and last column.
+    """
+    if comm.size == 1:
+        return columns_at(comm, rows, width, ids, rises=True), len(ids)
+    xp, used = comm.xp, rows.indices
+    window = (int(used.min()), int(used.max()) + 1) if len(used) else (0, 0)
+    windows, counts = zip(*comm.gang.all_gather((window, len(ids))), strict=True)
+    cuts = comm.on_host(xp.searchsorted(ids, xp.asarray(windows, ids.dtype))).tolist()
+    theirs = comm.gang.all_to_all(cuts)
+    sent, received = (Split(tuple(stop - start for start, stop in side)) for side in (cuts, theirs))
+    ids = comm.exchange(xp.concatenate([ids[start:stop] for start, stop in cuts]), sent, received)
+    indptr, indices, data = columns_at(comm, rows, width, ids, rises=True)
+    indices = indices.astype(index_dtype(sum(counts)), copy=False)
+    indices += sum(start for start, _ in theirs) if len(indices) else 0
+    return LocalRows(indptr, indices, data), sum(counts)
+
+
 def columns_at(comm: Communicator, rows: LocalRows, width: int, ids: Any, rises: bool) -> LocalRows:
     """By all of some ids, in any order, and any number of times each."""
     xp, count = comm.xp, len(ids)
@@ -89,7 +111,7 @@ def columns_at(comm: Communicator, rows: LocalRows, width: int, ids: Any, rises:
         rising = ids[order := comm.rising(ids)]
         first, stop = (xp.searchsorted(rising, rows.indices, side) for side in ("left", "right"))
     offsets = comm.offsets(stop - first)
-    entries = xp.arange(require_room(comm, rows, int(offsets[-1])))
+    entries = xp.arange(require_room(comm, rows, int(offsets[-1]), working=64))
     old, indptr = comm.owners(offsets), offsets[rows.indptr].astype(np.int32)
     columns = order[entries + (first - offsets[:-1])[old]].astype(index_dtype(count))
     in_order = comm.rising(comm.owners(indptr).astype(np.int64) * count + columns)

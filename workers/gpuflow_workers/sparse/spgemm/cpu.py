@@ -1,18 +1,22 @@
 """A CPU's kernels. Each thread has a cell for every column, and takes runs of rows in turn."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from ...codegen.ctext.source import ENDED, Routine, Source
-from ...codegen.ctext.stand_ins import LateArray, length_of
 from ...devices.base import Device
 from ..patterns import LocalRows
-from .factors import Factors, declare, write_verdict
+from .arguments import array, bound, declared, number, words_of
+from .factors import Factors
 
 _RUN = 128
+_SLACK = 64
+"""Cells between those of two blocks, which share no cache line. `sort` may go past the end."""
 _HELPERS = f"""
+#define OWN(cells) (all_##cells + block * (width + {_SLACK}))
 #define EACH_RUN(first, rows) \\
   for (int64 first = block * {_RUN}LL; first < rows; first += blocks * {_RUN}LL)
 #define EACH_IN_RUN(row, first, rows) \\
@@ -80,20 +84,19 @@ FUNCTION void sort(int *list, int n, int *__restrict__ sorted, Sorter *own, int 
 """
 
 
-def _source(device: Device, factors: Factors, result: LocalRows | None) -> Source:
-    source = Source()
+def _begin(dtype: np.dtype | None, **cells: Any) -> Source:
+    """With arrays that have a cell for each column and block. `OWN(cells)` is a block's part."""
+    source = declared(dtype)
     source.helper("runs", _HELPERS)
-    declare(source, device, factors, result)
-    rows, width = length_of(factors.left.indptr) - 1, factors.width
-    source.write(f"const int64 rows = {source.integer(rows)}, width = {source.integer(width)};")
+    for name, kind in cells.items():
+        array(source, f"all_{name}", kind)
     return source
 
 
-def _cells(source: Source, device: Device, count: int, dtype: Any) -> tuple[str, Any]:
-    """So many zeros for each block: the expression for a block's own, and the array to hold."""
-    count += 64  # no two blocks share a cache line, and `sort` may read past the end
-    cells = np.zeros(device.threads * count, dtype)
-    return f"{device.argument(source, cells)} + block * {source.integer(count)}", cells
+def _cells(device: Device, factors: Factors, **kinds: Any) -> dict[str, np.ndarray]:
+    """Only the pages that a kernel touches take memory."""
+    count = device.threads * (factors.width + _SLACK)
+    return {f"all_{name}": np.zeros(count, kind) for name, kind in kinds.items()}
 
 
 def working_bytes(device: Device, factors: Factors) -> int:
@@ -101,81 +104,119 @@ def working_bytes(device: Device, factors: Factors) -> int:
     return device.threads * factors.width * (9 + itemsize) + 8 * len(factors.left.indptr)
 
 
-def count(device: Device, factors: Factors, most: int) -> tuple[Any, int, None]:
-    """The result's `indptr` and its entries. Past the `most`, it stops, and those are too few."""
-    source, counts = _source(device, factors, None), np.zeros(len(factors.left.indptr), np.int64)
-    (marks, _held), total = _cells(source, device, factors.width, np.int32), np.zeros(1, np.int64)
-    source.write(f"""
-        volatile int64 *total = {device.argument(source, total)};
-        EACH_BLOCK {{
-          int *__restrict__ marks = {marks};
-          EACH_RUN(first, rows) {{
-            if (*total > {source.integer(most)}) break;
+@cache
+def _counting() -> Routine:
+    source = _begin(None, marks=np.int32)
+    array(source, "counts", np.int64)
+    array(source, "total", np.int64)
+    number(source, "most")
+    source.write("""
+        EACH_BLOCK {
+          int *__restrict__ marks = OWN(marks);
+          EACH_RUN(first, rows) {
+            if (*(volatile int64 *)total > most) break;
             int64 in_run = 0;
             int last = 0, alike = 0;
-            EACH_IN_RUN(row, first, rows) {{
+            EACH_IN_RUN(row, first, rows) {
               int n = 0, tag = row + 1;
               // Where rows are alike, a branch is foreseen, and saves a store.
               if (alike > 3)
-                EACH_TERM(row, , if (marks[column] != tag) {{ marks[column] = tag; n++; }})
+                EACH_TERM(row, , if (marks[column] != tag) { marks[column] = tag; n++; })
               else EACH_TERM(row, , n += marks[column] != tag; marks[column] = tag)
               alike = n == last ? alike + 1 : 0, last = n;
-              in_run += {device.argument(source, counts)}[row + 1] = n;
-            }}
+              in_run += counts[row + 1] = n;
+            }
             ATOMIC_ADD(total, in_run);
-          }}
-        }}
+          }
+        }
     """)
-    device.start(source.finish(device.threads, name="count products"))
+    return source.finish(0, name="count products")
+
+
+def count(device: Device, factors: Factors, most: int) -> tuple[Any, int, None]:
+    """The result's `indptr` and its entries. Past the `most`, it stops, and those are too few."""
+    counts, total = np.zeros(len(factors.left.indptr), np.int64), np.zeros(1, np.int64)
+    cells = _cells(device, factors, marks=np.int32)
+    words = words_of(device, factors, None, counts=counts, total=total, **cells)
+    device.start(bound(_counting(), words | {"most": most}, device.threads))
     return np.cumsum(counts, out=counts), int(total[0]), None
 
 
-def fill(device: Device, factors: Factors, result: LocalRows, state: None, verdict: Any) -> None:
-    """The result's columns and, if the factors have values, its values in the same pass."""
-    source, width = _source(device, factors, result), factors.width
+def _kinds(dtype: np.dtype | None) -> dict[str, Any]:
+    sums = {} if dtype is None else {"sums": dtype}
+    return {"marks": np.int32, "list": np.int32, **sums}
+
+
+@cache
+def _filling(dtype: np.dtype | None) -> Routine:
+    source = _begin(dtype, **_kinds(dtype))
+    array(source, "bitmaps", np.uint64)
     source.helper("sort", _SORT)
-    dtype = np.dtype(bool) if verdict is None else result.data.dtype
-    kinds = [(width, kind) for kind in (np.int32, np.int32, dtype)]
-    kinds += (width >> 6, np.uint64), (width >> 12, np.uint64)
-    cells, _held = zip(*(_cells(source, device, *kind) for kind in kinds), strict=True)
-    source.helper("IF_VALUES", f"#define IF_VALUES(...) {'__VA_ARGS__' * (verdict is not None)}")
-    noted = write_verdict(source, device, dtype, verdict)
-    source.write(f"""
-        EACH_BLOCK {{
-          int *__restrict__ marks = {cells[0]}, *__restrict__ list = {cells[1]};
-          IF_VALUES(T *__restrict__ sums = {cells[2]});
-          Sorter sorter = {{.bits = {cells[3]}, .groups = {cells[4]}}};
+    source.helper("IF_VALUES", f"#define IF_VALUES(...) {'__VA_ARGS__' * (dtype is not None)}")
+    source.write("""
+        EACH_BLOCK {
+          int *__restrict__ marks = OWN(marks), *__restrict__ list = OWN(list);
+          IF_VALUES(T *__restrict__ sums = OWN(sums));
+          Sorter sorter = {.bits = bitmaps + block * (width / 32 + 128)};
+          sorter.groups = sorter.bits + width / 64 + 1;
           int last = 0, alike = 0;
-          EACH_RUN(first, rows) EACH_IN_RUN(row, first, rows) {{
+          EACH_RUN(first, rows) EACH_IN_RUN(row, first, rows) {
             int n = 0, tag = row + 1, *__restrict__ sorted = c_indices + c_indptr[row];
             IF_VALUES(T *__restrict__ results = c_data + c_indptr[row]);
             if (alike > 3) EACH_TERM(row, IF_VALUES(LOAD_VALUES),
-              if (marks[column] != tag) {{ marks[column] = tag; list[n++] = column; }}
+              if (marks[column] != tag) { marks[column] = tag; list[n++] = column; }
               IF_VALUES(ADD_TERM))
             else EACH_TERM(row, IF_VALUES(LOAD_VALUES),
               list[n] = column; n += marks[column] != tag; marks[column] = tag; IF_VALUES(ADD_TERM))
             alike = n == last ? alike + 1 : 0, last = n;
             // Rows of a stencil, or of one node, find their columns in the same order.
             int done = 0;
-            for (int below = -1; n == sorter.n && done < n; done++) {{
+            for (int below = -1; n == sorter.n && done < n; done++) {
               const int column = list[sorter.order[done]];
               if (column < below) break;
               sorted[done] = below = column;
-              IF_VALUES(const T sum = results[done] = sums[column]; sums[column] = ZERO; {noted})
-            }}
+              IF_VALUES(JUDGE(results[done] = sums[column]); sums[column] = ZERO);
+            }
             if (done == n) continue;
             IF_VALUES(while (done--) sums[sorted[done]] = results[done]);
             sort(list, n, sorted, &sorter, alike > 1);
-            IF_VALUES(for (int p = 0; p < n; p++) {{
+            IF_VALUES(for (int p = 0; p < n; p++) {
               const int column = sorted[p];
-              const T sum = results[p] = sums[column];
+              JUDGE(results[p] = sums[column]);
               sums[column] = ZERO;
-              {noted}
-            }})
+            })
+          }
+        }
+    """)
+    return source.finish(0, name="fill products")
+
+
+def fill(device: Device, factors: Factors, result: LocalRows, state: None, verdict: Any) -> None:
+    """The result's columns and, if the factors have values, its values in the same pass."""
+    dtype = None if verdict is None else result.data.dtype
+    cells = _cells(device, factors, **_kinds(dtype))
+    cells["bitmaps"] = np.zeros(device.threads * (factors.width // 32 + 128), np.uint64)
+    words = words_of(device, factors, result, verdict=verdict, **cells)
+    device.start(bound(_filling(dtype), words, device.threads))
+
+
+@cache
+def _summing(dtype: np.dtype) -> Routine:
+    source = _begin(dtype, sums=dtype)
+    source.write(f"""
+        if ({ENDED}) return;
+        EACH_BLOCK {{
+          T *__restrict__ sums = OWN(sums);
+          EACH_RUN(first, rows) EACH_IN_RUN(row, first, rows) {{
+            const int low = c_indptr[row], high = c_indptr[row + 1];
+            if (low == high) continue;
+            for (int p = low; p < high; p++) sums[c_indices[p]] = ZERO;
+            EACH_TERM(row, LOAD_VALUES, ADD_TERM)
+            for (int p = low; p < high; p++) JUDGE(c_data[p] = sums[c_indices[p]]);
           }}
         }}
     """)
-    device.start(source.finish(device.threads, name="fill products"))
+    return source.finish(0, name="sum products")
 
 
 def value_kernels(
@@ -186,23 +227,6 @@ def value_kernels(
     verdict: Any = None,
 ) -> list[Routine]:
     """For any pattern of the result. Terms outside it land in cells that nothing reads."""
-    source, dtype = _source(device, factors, result), result.data.dtype
-    sums = LateArray(dtype, scratch((factors.width + 64) * device.threads * dtype.itemsize))
-    noted = write_verdict(source, device, dtype, verdict)
-    source.write(f"""
-        if ({ENDED}) return;
-        EACH_BLOCK {{
-          T *__restrict__ sums = {device.argument(source, sums)} + block * (width + 64);
-          EACH_RUN(first, rows) EACH_IN_RUN(row, first, rows) {{
-            const int low = c_indptr[row], high = c_indptr[row + 1];
-            if (low == high) continue;
-            for (int p = low; p < high; p++) sums[c_indices[p]] = ZERO;
-            EACH_TERM(row, LOAD_VALUES, ADD_TERM)
-            for (int p = low; p < high; p++) {{
-              const T sum = c_data[p] = sums[c_indices[p]];
-              {noted}
-            }}
-          }}
-        }}
-    """)
-    return [source.finish(device.threads, name="sum products")]
+    words, dtype = words_of(device, factors, result, verdict=verdict), result.data.dtype
+    words["all_sums"] = scratch((factors.width + _SLACK) * device.threads * dtype.itemsize)
+    return [bound(_summing(dtype), words, device.threads)]

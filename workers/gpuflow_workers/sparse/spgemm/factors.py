@@ -4,11 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...codegen.ctext import scalars
-from ...codegen.ctext.source import Source, c_type
-from ...codegen.ctext.stand_ins import HasStandIn, length_of
+from ...codegen.ctext.stand_ins import HasStandIn
 from ...contract.splits import MOST_ROWS, Split
-from ...devices.base import Device
 from ...primitives.communicator import Communicator, Requests
 from ..patterns import LocalRows, require_room, take_rows, too_many_entries
 
@@ -120,39 +117,3 @@ def narrowed(
         for part in (left, *parts)
     )
     return Factors(left, right, halo, width), rest[0] if rest else None, columns
-
-
-def declare(source: Source, device: Device, factors: Factors, result: LocalRows | None) -> None:
-    """Names the arrays for a kernel: `a_`, `b_`, `halo_` or `c_`, with the array's name."""
-    for letter, part in zip(("a", "b", "halo", "c"), (*factors[:3], result), strict=True):
-        for name, array in part._asdict().items() if part else ():
-            if array is not None:
-                # An earlier kernel may have written the values; see `READ_OFTEN`.
-                is_fixed = letter != "c" and name != "data"
-                kind = f"{c_type(array.dtype)} {'const *__restrict__' if is_fixed else '*'}"
-                source.write(f"{kind} {letter}_{name} = {device.argument(source, array)};")
-    source.write(f"const int own = {source.integer(length_of(factors.right.indices))};")
-    source.helper(
-        "OF_B", "#define OF_B(name, at) (at < own ? b_##name + at : halo_##name + (at - own))"
-    )
-    if factors.left.data is not None:
-        dtype = factors.left.data.dtype
-        term = scalars.call(source, "multiply", dtype, "a", "b")
-        source.helper(
-            "with_term",
-            f"typedef {c_type(dtype)} T;\n#define ZERO {scalars.constant(source, '0', dtype)}\n"
-            f"FUNCTION T with_term(T sum, T a, T b) "
-            f"{{ return {scalars.call(source, 'add', dtype, 'sum', term)}; }}",
-        )
-
-
-def write_verdict(source: Source, device: Device, dtype: np.dtype, verdict: Any) -> str:
-    """The statement that notes whether `sum` is zero, or not finite, in two words."""
-    if verdict is None:
-        return ""
-    source.write(f"int64 *verdict = {device.argument(source, verdict)};")
-    is_true = scalars.cast(source, "sum", dtype, np.dtype(bool))
-    if dtype.kind not in "fc":
-        return f"if (!{is_true}) verdict[0] = 1;"
-    is_finite = scalars.call(source, "isfinite", dtype, "sum")
-    return f"if (!({is_true} & {is_finite})) verdict[{is_true}] = 1;"

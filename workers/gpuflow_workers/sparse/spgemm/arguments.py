@@ -1,0 +1,78 @@
+"""The arguments of a product's kernels. They go by name, so that a text is written only once."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ...codegen.ctext import scalars
+from ...codegen.ctext.source import Routine, Source, c_type
+from ...codegen.ctext.stand_ins import length_of
+from ...devices.base import Device
+from ..patterns import LocalRows
+from .factors import Factors
+
+_PARTS = "a", "b", "halo", "c"
+
+
+def array(source: Source, name: Any, dtype: DTypeLike, is_fixed: bool = False) -> None:
+    """It `is_fixed` if no kernel of a run writes it; see `READ_OFTEN`."""
+    kind = f"{c_type(np.dtype(dtype))} {'const *__restrict__' if is_fixed else '*'}"
+    source.write(f"{kind} {name} = {source.pointer(np.dtype(dtype), name)};")
+
+
+def number(source: Source, name: Any) -> None:
+    source.write(f"const int64 {name} = {source.integer(name)};")
+
+
+def declared(dtype: np.dtype | None) -> Source:
+    """With arrays such as `a_indptr`, for each part. With a `dtype`, also their values, of type T.
+
+    `JUDGE(sum)` notes a zero, or a value that is not finite, in the `verdict`, if there is one.
+    """
+    source = Source()
+    for part in _PARTS:
+        for name in ("indptr", "indices"):
+            array(source, f"{part}_{name}", np.int32, is_fixed=part != "c")
+    for name in ("rows", "width", "of_rank"):
+        number(source, name)
+    source.write("const int own = of_rank;")
+    source.helper(
+        "OF_B", "#define OF_B(name, at) (at < own ? b_##name + at : halo_##name + (at - own))"
+    )
+    if dtype is None:
+        return source
+    for part in _PARTS:
+        array(source, f"{part}_data", dtype)
+    array(source, "verdict", np.int64)
+    term = scalars.call(
+        source, "add", dtype, "sum", scalars.call(source, "multiply", dtype, "a", "b")
+    )
+    is_true = scalars.cast(source, "sum", dtype, np.dtype(bool))
+    is_finite = scalars.call(source, "isfinite", dtype, "sum")
+    text = f"""
+        typedef {c_type(dtype)} T;
+        #define ZERO {scalars.constant(source, "0", dtype)}
+        FUNCTION T with_term(T sum, T a, T b) {{ return {term}; }}
+        #define JUDGE(value) judge(value, verdict)
+        FUNCTION void judge(T sum, int64 *verdict) {{
+          if (!({is_true} & {is_finite}) && verdict) verdict[{is_true}] = 1;
+        }}"""
+    source.helper("values", text)
+    return source
+
+
+def words_of(
+    device: Device, factors: Factors, result: LocalRows | None, **more: Any
+) -> dict[str, Any]:
+    """By name, the sizes, and the addresses of the arrays, with those of some `more`."""
+    for name, part in zip(_PARTS, (*factors[:3], result or ()), strict=True):
+        more.update(zip((f"{name}_{field}" for field in LocalRows._fields), part, strict=False))
+    words = {name: device.locate(held) for name, held in more.items() if held is not None}
+    rows, own = length_of(factors.left.indptr) - 1, length_of(factors.right.indices)
+    return words | {"rows": rows, "width": factors.width, "of_rank": own}
+
+
+def bound(routine: Routine, words: dict[str, Any], blocks: Any) -> Routine:
+    """An array that is not given is a null pointer."""
+    return Routine(routine.code, tuple([words.get(name, 0) for name in routine.arguments]), blocks)

@@ -1,0 +1,77 @@
+"""How warps, and teams of a few lanes in them, come by their rows."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from ....codegen.ctext.dialects import UNEVEN_THREADS, WARP
+from ....codegen.ctext.source import Source
+from ....contract.sizes import late
+from ..arguments import declared
+
+FEW = 8
+"""The lanes that share a short row."""
+_BUSY_WARPS = 8192
+
+_HELPERS = """
+#define ALL 0xffffffffu
+#define NONE 0x7fffffff
+#define WARP_ID ((int64)block * (THREADS / 32) + THREAD / 32)
+#define WARPS ((int64)blocks * (THREADS / 32))
+#define EACH_HOLDER(holder, lanes) \\
+  for (uint32 rest = lanes, holder; holder = __ffs(rest) - 1, rest; rest &= rest - 1)
+// How many of some rising columns lie below one.
+FUNCTION int below(const int *columns, int n, int column) {
+  if (!n) return 0;
+  int at = 0;
+  for (; n > 1; n -= n >> 1) at += columns[at + (n >> 1)] < column ? n >> 1 : 0;
+  return at + (columns[at] < column);
+}
+// The sum over this lane and those before it in its team.
+template <int TEAM> FUNCTION int running_sum(int value) {
+  UNROLL for (int d = 1; d < TEAM; d *= 2) {
+    const int other = __shfl_up_sync(ALL, value, d);
+    if (THREAD % TEAM >= d) value += other;
+  }
+  return value;
+}
+"""
+
+
+def begin(dtype: np.dtype | None = None) -> Source:
+    source = declared(dtype)
+    source.helper("teams", _HELPERS)
+    return source
+
+
+def each_row_of_few(source: Source) -> Any:
+    """A warp's teams stay in step, so those past the last row have a turn too."""
+    teams, own = WARP // FEW, f"THREAD % 32 / {FEW}"
+    return source.scope(
+        f"for (int64 row = WARP_ID * {teams} + {own}; row - {own} < rows; row += WARPS * {teams})"
+    )
+
+
+@contextmanager
+def each_taken(source: Source, units: str, choice: str) -> Iterator[None]:
+    """A warp looks at 32 units, far apart, and does those that are for it in turn.
+
+    `choice` sets `is_taken` for `unit`. Inside, `holder` is the lane that found the `taken` one.
+    """
+    with source.scope(f"for (int64 base = WARP_ID; base < {units}; base += 32 * WARPS)"):
+        source.write("const int64 unit = base + THREAD % 32 * WARPS;\nbool is_taken = false;")
+        source.write(choice)
+        with source.scope("EACH_HOLDER(holder, __ballot_sync(ALL, is_taken))"):
+            source.write("const int64 taken = base + holder * WARPS;")
+            yield
+
+
+def blocks_for(units: Any, lanes: int) -> Any:
+    return late(_blocks_for, units, lanes)
+
+
+def _blocks_for(units: int, lanes: int) -> int:
+    warps = units * FEW // WARP if lanes == FEW else max(units // WARP, min(units, _BUSY_WARPS))
+    return warps // (UNEVEN_THREADS // WARP) + 1
