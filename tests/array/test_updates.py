@@ -39,10 +39,10 @@ def updated(x, key, method, value):
 
 
 def assert_updated(result, host, key, method, value):
-    """Cells that the key does not name keep their bits."""
+    """Cells that the key does not name keep their bits, though a GPU has its own for a NaN."""
     expected, is_kept = updated(host, key, method, value), np.ones(host.shape, bool)
     is_kept[key] = False
-    is_kept |= method == "set"
+    is_kept = (is_kept & ~np.isnan(host)) | (method == "set")
     assert_same_bits(result[is_kept], expected[is_kept], (key, method))
     for part in (np.real, np.imag):
         assert_same(part(result), part(expected))

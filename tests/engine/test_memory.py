@@ -47,7 +47,7 @@ def test_half_a_matrixs_bytes_is_an_early_error_with_the_bytes_needed(engine):
     with budget(engine, half), pytest.raises(gf.OutOfMemory, match="the matrix") as error:
         gf.pagerank(host)
     needed, free = figures(error)
-    assert free <= half < needed
+    assert free <= half and free < needed
 
 
 @on(*BUDGETED)

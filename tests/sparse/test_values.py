@@ -5,6 +5,7 @@ import pytest
 from scipy import sparse
 
 import gpuflow as gf
+from gpuflow.array.sync import persist
 from tests.array.cases import EVERY_DTYPE, in_a_step
 from tests.conftest import on
 from tests.helpers import T, assert_same, random_matrix, sample, total
@@ -136,7 +137,7 @@ def test_a_cupy_matrix_never_visits_the_host(engine, kind, n):
     host, x = random_matrix(np.random.default_rng(0), n, n), gf.random(n, seed=0).persist()
     A = gf.csr(on_gpu(host, kind))
     ours = [*results(A, x, gf.Matrix.with_values), gf.loop(lambda x: A @ x, x, steps=2)]
-    gf.persist(*ours)
+    persist(*ours)
     # Scalars and counts do cross. The least of the matrix's arrays has four bytes a row.
     assert sum(moved().values()) < n, moved()
     x = x.compute()

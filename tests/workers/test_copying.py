@@ -1,28 +1,43 @@
-"""The kernels that a GPU copies entries with are portable, so the CPU can check them."""
+"""The kernels that a GPU picks rows and entries with are portable, so the CPU can check them."""
 
 import numpy as np
 
-from gpuflow_workers.sparse.copying import copy_kept, copy_rows
-from gpuflow_workers.sparse.patterns import LocalRows
+from gpuflow_workers.primitives.arranging import run_sums
+from gpuflow_workers.sparse import copying
 from tests.conftest import on
 from tests.helpers import random_matrix
+from tests.kernels.running import compile_as_cuda
 
 
 def arrays_of(matrix):
-    return LocalRows(matrix.indptr, matrix.indices, matrix.data)
+    return matrix.indptr, matrix.indices, matrix.data
+
+
+def assert_arrays(found, expected):
+    assert all(map(np.array_equal, found, arrays_of(expected)))
 
 
 @on("cpu")
-def test_rows_and_kept_entries_are_copied(engine):
+def test_they_agree_with_scipy_and_compile_as_cuda(engine, tmp_path):
     device, random = engine._backend._runtime.device, np.random.default_rng(0)
-    S = random_matrix(random, 300, 200, skewed=True)
-    ids, kept = random.integers(300, size=400), S.copy()
+    S, before = random_matrix(random, 300, 200, complex, skewed=True), set(device._functions)
+    for ids in (
+        random.integers(300, size=400),
+        np.flatnonzero(np.diff(S.indptr) == 0),
+        np.arange(0),
+    ):
+        offsets = copying.row_offsets(device, S.indptr, ids)
+        found = copying.copy_rows(device, arrays_of(S), ids, offsets, int(offsets[-1]))
+        assert_arrays(found, S[ids])
+    for ids in (np.flatnonzero(random.random(200) < 0.6), np.arange(0)):
+        assert_arrays(copying.copy_columns(device, arrays_of(S), 200, ids), S[:, ids])
+    kept = S.copy()
     kept.data[random.random(S.nnz) < 0.4] = 0
-    counts = np.cumsum(kept.data != 0, dtype=np.int32)
+    found = copying.copy_kept(device, arrays_of(S), kept.data != 0)
     kept.eliminate_zeros()
-    for copy, choice, expected in ((copy_rows, ids, S[ids]), (copy_kept, counts, kept)):
-        new = LocalRows(*map(np.zeros_like, arrays_of(expected)))
-        if copy is copy_rows:
-            new.indptr[:] = expected.indptr
-        copy(device, arrays_of(S), choice, new)
-        assert all(map(np.array_equal, new, arrays_of(expected)))
+    assert_arrays(found, kept)
+    assert copying.survey(device, np.array([1, 3, 4]), 5) == [0, 0, 0, 1, 4]
+    assert copying.survey(device, np.array([1, -6, 4]), 5) == [-6, 1, 1, 1, 4]
+    assert run_sums(np.arange(5.0), np.array([0, 1, 4]), device).tolist() == [0, 6, 4]
+    for code in set(device._functions) - before:
+        compile_as_cuda(code, tmp_path)

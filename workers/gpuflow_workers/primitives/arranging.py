@@ -5,10 +5,9 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_array
 
-from ..codegen.ctext import scalars
-from ..codegen.ctext.source import Source, c_type
 from ..contract.csr import index_dtype
 from ..devices.base import Device
+from .each import for_each
 
 MOST_ON_HOST = 1 << 19
 """Entries. For fewer, NumPy is done long before CuPy has compiled its kernels."""
@@ -106,31 +105,23 @@ class Arranger:
 
 def taken(values: Any, places: Any, device: Device) -> Any:
     """`values[places]`, on the device."""
-    result, source = device.empty(len(places), values.dtype), Source()
-    target, origin, order = (device.argument(source, a) for a in (result, values, places))
-    source.write(f"""
-        EACH_BLOCK {{
-          EACH_ROW(int64, at, {source.integer(len(places))}) {target}[at] = {origin}[{order}[at]];
-        }}
-    """)
-    device.run(source, len(places))
+    result = device.empty(len(places), values.dtype)
+    for_each(device, len(places), "to[at] = of[places[at]];", to=result, of=values, places=places)
     return result
+
+
+_SUM_RUN = """
+    const int64 stop = at + 1 < count ? starts[at + 1] : length;
+    T sum = values[starts[at]];
+    for (int64 item = starts[at] + 1; item < stop; item++) sum = ADD(sum, values[item]);
+    sums[at] = sum;
+"""
 
 
 def run_sums(values: Any, starts: Any, device: Device) -> Any:
     """`np.add.reduceat`, on the device. CuPy's subtracts running totals, which loses digits."""
-    result, source = device.empty(len(starts), values.dtype), Source()
-    target, origin, firsts = (device.argument(source, a) for a in (result, values, starts))
-    runs, add = source.integer(len(starts)), scalars.function(source, "add", values.dtype)
-    source.write(f"""
-        EACH_BLOCK {{
-          EACH_ROW(int64, run, {runs}) {{
-            const int64 stop = run + 1 < {runs} ? {firsts}[run + 1] : {source.integer(len(values))};
-            {c_type(values.dtype)} sum = {origin}[{firsts}[run]];
-            for (int64 at = {firsts}[run] + 1; at < stop; at++) sum = {add}(sum, {origin}[at]);
-            {target}[run] = sum;
-          }}
-        }}
-    """)
-    device.run(source, len(starts))
-    return result
+    sums = device.empty(len(starts), values.dtype)
+    for_each(
+        device, len(sums), _SUM_RUN, sums=sums, values=values, starts=starts, length=len(values)
+    )
+    return sums

@@ -1,57 +1,89 @@
-"""Kernels that copy some of a matrix's entries. On a GPU each replaces a chain of CuPy's calls."""
+"""How a GPU picks rows and entries of CSR arrays. On the host, SciPy does."""
 
 from typing import Any
 
-from ..codegen.ctext.dialects import WARP
-from ..codegen.ctext.source import Source
+import numpy as np
+
 from ..devices.base import Device
+from ..primitives.each import for_each
+
+Arrays = tuple[Any, Any, Any]
+"""`indptr`, `indices` and `data`, which may be None."""
+
+_SURVEY = """
+    if (ids[at] < -length || ids[at] >= length) found[0] = ids[at];
+    if (ids[at] < 0) found[1] = 1;
+    if (at && ids[at] <= ids[at - 1]) found[2] = 1;
+    if (!at) found[3] = ids[0], found[4] = ids[count - 1];
+"""
+_LENGTHS = "lengths[at] = at ? starts[ids[at - 1] + 1] - starts[ids[at - 1]] : 0;"
+_COPY_ROWS = """
+    if (at <= rows) indptr[at] = offsets[at];
+    if (at >= entries) continue;
+    int row = 0;
+    for (int n = rows; n > 1; n -= n >> 1) row += offsets[row + (n >> 1)] <= at ? n >> 1 : 0;
+    const int64 from = starts[ids[row]] + (at - offsets[row]);
+    indices[at] = columns[from];
+    if (has_data) data[at] = values[from];
+"""
+_COPY_KEPT = """
+    if (at <= rows) indptr[at] = starts[at] ? counts[starts[at] - 1] : 0;
+    if (at >= entries) continue;
+    const int64 to = at ? counts[at - 1] : 0;
+    if (counts[at] == to) continue;
+    indices[to] = renumbers ? numbers[columns[at]] - 1 : columns[at];
+    data[to] = values[at];
+"""
 
 
-def copy_rows(device: Device, old: Any, ids: Any, new: Any) -> None:
-    """Fills the entries of `new`, whose `indptr` is that of these rows of `old`."""
-    source, mean = Source(), len(new.indices) // max(1, len(ids))
-    shift = min(max(mean // 2, 4), WARP).bit_length() - 1
-    wanted, old_starts, starts = (device.argument(source, a) for a in (ids, old.indptr, new.indptr))
-    source.write(f"""
-        const int shift = {source.integer(shift)};
-        EACH_BLOCK {{
-          EACH_ROW(int64, thread, {source.integer(len(ids) << shift)}) {{
-            const int64 row = thread >> shift, first = {starts}[row], stop = {starts}[row + 1];
-            const int64 move = {old_starts}[{wanted}[row]] - first;
-            for (int64 to = first + thread - (row << shift); to < stop; to += 1 << shift) {{
-              const int64 from = to + move;
-              {_copy(source, device, old, new)}
-            }}
-          }}
-        }}
-    """)
-    device.run(source, len(ids) << shift)
+def survey(device: Device, ids: Any, length: int) -> list[int]:
+    """An id that is outside, or 0; whether any is negative; whether any falls; and the two ends."""
+    found = device.xp.zeros(5, np.int64)
+    for_each(device, len(ids), _SURVEY, ids=ids, length=length, found=found)
+    return device.to_host(found).tolist()
 
 
-def copy_kept(device: Device, old: Any, counts: Any, new: Any) -> None:
-    """Fills all of `new`. For each entry of `old`, `counts` has how many are kept, up to it."""
-    source, work = Source(), max(len(counts), len(old.indptr))
-    kept, old_starts, starts = (
-        device.argument(source, a) for a in (counts, old.indptr, new.indptr)
+def row_offsets(device: Device, indptr: Any, ids: Any) -> Any:
+    """The `indptr` of these rows, in 64 bits."""
+    lengths = device.empty(len(ids) + 1, np.int64)
+    for_each(device, len(lengths), _LENGTHS, lengths=lengths, starts=indptr, ids=ids)
+    return device.xp.cumsum(lengths)
+
+
+def copy_rows(device: Device, old: Arrays, ids: Any, offsets: Any, entries: int) -> Arrays:
+    """A thread takes an entry, since rows may differ widely in length."""
+    starts, columns, values = old
+    indptr, indices = device.empty(len(offsets), np.int32), device.empty(entries, columns.dtype)
+    data = None if values is None else device.empty(entries, values.dtype)
+    arrays = {"indptr": indptr, "indices": indices, "starts": starts, "columns": columns}
+    arrays |= (
+        {"data": indices, "values": columns} if data is None else {"data": data, "values": values}
     )
-    source.write(f"""
-        EACH_BLOCK {{
-          EACH_ROW(int64, from, {source.integer(work)}) {{
-            if (from < {source.integer(len(old.indptr))})
-              {starts}[from] = {old_starts}[from] ? {kept}[{old_starts}[from] - 1] : 0;
-            if (from < {source.integer(len(counts))}) {{
-              const int64 to = from ? {kept}[from - 1] : 0;
-              if ({kept}[from] > to) {{ {_copy(source, device, old, new)} }}
-            }}
-          }}
-        }}
-    """)
-    device.run(source, work)
-
-
-def _copy(source: Source, device: Device, old: Any, new: Any) -> str:
-    return " ".join(
-        f"{device.argument(source, target)}[to] = {device.argument(source, origin)}[from];"
-        for origin, target in zip(old[1:], new[1:], strict=True)
-        if origin is not None
+    sizes = {"rows": len(ids), "entries": entries, "has_data": int(data is not None)}
+    for_each(
+        device, max(entries, len(offsets)), _COPY_ROWS, ids=ids, offsets=offsets, **arrays, **sizes
     )
+    return indptr, indices, data
+
+
+def copy_kept(device: Device, old: Arrays, keep: Any, numbers: Any = None) -> Arrays:
+    """Of at least one entry. With `numbers`, those are the new columns, counted from 1."""
+    starts, columns, values = old
+    counts = device.xp.cumsum(keep, dtype=starts.dtype)
+    kept = int(device.to_host(counts[-1:])[0])
+    indptr, indices = device.empty(len(starts), starts.dtype), device.empty(kept, columns.dtype)
+    data = device.empty(kept, values.dtype)
+    arrays = {"indptr": indptr, "indices": indices, "starts": starts, "columns": columns}
+    arrays |= {"data": data, "values": values, "numbers": columns if numbers is None else numbers}
+    sizes = {"rows": len(starts) - 1, "entries": len(counts), "renumbers": int(numbers is not None)}
+    for_each(device, max(len(counts), len(starts)), _COPY_KEPT, counts=counts, **arrays, **sizes)
+    return indptr, indices, data
+
+
+def copy_columns(device: Device, old: Arrays, width: int, ids: Any) -> Arrays:
+    """Of at least one entry, by ids that rise."""
+    numbers, keep = device.xp.zeros(width, old[1].dtype), device.empty(len(old[1]), bool)
+    for_each(device, len(ids), "numbers[ids[at]] = at + 1;", numbers=numbers, ids=ids)
+    flag = "keep[at] = numbers[columns[at]] != 0;"
+    for_each(device, len(keep), flag, keep=keep, numbers=numbers, columns=old[1])
+    return copy_kept(device, old, keep, numbers)

@@ -12,7 +12,7 @@ from ..contract.errors import InputError
 from ..contract.splits import MOST_ROWS, Split
 from ..primitives.arranging import run_sums
 from ..primitives.communicator import Communicator
-from .copying import copy_kept, copy_rows
+from . import copying
 
 
 class LocalRows(NamedTuple):
@@ -55,23 +55,14 @@ def stacked(comm: Communicator, parts: Sequence[LocalRows]) -> LocalRows:
 
 def take_rows(comm: Communicator, rows: LocalRows, ids: Any, may_repeat: bool = True) -> LocalRows:
     """Of the rank's own, in any order."""
-    if may_repeat or comm.xp is not np:
-        offsets = comm.xp.zeros(len(ids) + 1, np.int64)
-        if len(ids):
-            comm.xp.cumsum(comm.xp.diff(rows.indptr)[ids], dtype=np.int64, out=offsets[1:])
-        count = require_room(comm, rows, int(offsets[-1]))
-    if comm.xp is np:
-        indptr, indices, data = of_scipy(as_scipy(rows)[ids], np.iinfo(rows.indices.dtype).max)
-        return LocalRows(indptr, indices, None if rows.data is None else data)
-    taken = _empty_like(comm, rows, offsets.astype(np.int32), count)
-    copy_rows(comm.device, rows, ids, taken)
-    return taken
-
-
-def _empty_like(comm: Communicator, rows: LocalRows, indptr: Any, entries: int) -> LocalRows:
-    return LocalRows(
-        indptr, *(a if a is None else comm.xp.empty(entries, a.dtype) for a in rows[1:])
-    )
+    if comm.xp is not np:
+        offsets = copying.row_offsets(comm.device, rows.indptr, ids)
+        count = require_room(comm, rows, int(comm.on_host(offsets[-1:])[0]))
+        return LocalRows(*copying.copy_rows(comm.device, rows, ids, offsets, count))
+    if may_repeat:
+        require_room(comm, rows, int((rows.indptr[1:][ids] - rows.indptr[ids]).sum()))
+    indptr, indices, data = of_scipy(as_scipy(rows)[ids], np.iinfo(rows.indices.dtype).max)
+    return LocalRows(indptr, indices, None if rows.data is None else data)
 
 
 def require_room(comm: Communicator, like: LocalRows, entries: int, working: int = 0) -> int:
@@ -188,10 +179,7 @@ def located(
 def filtered(comm: Communicator, rows: LocalRows, keep: Any) -> LocalRows:
     """The entries for which `keep` is true."""
     if comm.xp is not np and len(keep):
-        counts = comm.xp.cumsum(keep, dtype=rows.indptr.dtype)
-        result = _empty_like(comm, rows, comm.xp.empty_like(rows.indptr), int(counts[-1]))
-        copy_kept(comm.device, rows, counts, result)
-        return result
+        return LocalRows(*copying.copy_kept(comm.device, rows, keep))
     kept = comm.xp.flatnonzero(keep)
     indptr = comm.xp.searchsorted(kept, rows.indptr).astype(rows.indptr.dtype)
     return LocalRows(indptr, rows.indices[kept], rows.data[kept])

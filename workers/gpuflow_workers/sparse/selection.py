@@ -1,5 +1,6 @@
 """Some of a matrix's rows or columns, where they lie. All ranks must call each."""
 
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from ..contract.csr import index_dtype
 from ..contract.splits import Split
 from ..primitives.communicator import Communicator
+from . import copying
 from .patterns import LocalRows, as_scipy, filtered, moved, of_scipy, require_room, take_rows
 
 _UNEVEN = 1.25
@@ -15,18 +17,26 @@ _UNEVEN = 1.25
 
 def checked(comm: Communicator, ids: Any, length: int, name: str) -> tuple[Any, bool]:
     """The rank's ids, counted from the start, and whether those of all ranks rise."""
-    rises = bool((ids[1:] > ids[:-1]).all())
-    ends: list[int] = []
+    has_negative, falls, ends = 0, 0, []
     if len(ids):
-        found = ids[:: max(1, len(ids) - 1)] if rises else comm.xp.stack([ids.min(), ids.max()])
-        ends = comm.on_host(found)[[0, -1]].tolist()
-    for outside in (end for end in ends[::-1] if not -length <= end < length):
-        raise IndexError(f"index {outside} is out of range for {length} {name}s")
-    if ends and ends[0] < 0:
-        ids, rises = ids.astype(np.int64) % length, False
+        survey = _survey if comm.xp is np else partial(copying.survey, comm.device)
+        outside, has_negative, falls, *ends = survey(ids, length)
+        if outside or not length:
+            raise IndexError(f"index {outside} is out of range for {length} {name}s")
+    if has_negative:
+        ids = ids.astype(np.int64) % length
+    rises = not (has_negative or falls)
     ids = ids.astype(index_dtype(length), copy=False)  # ranks exchange them, so all need one dtype
     all_rise, all_ends = zip(*comm.gang.all_gather((rises, ends)), strict=True)
     return ids, all(all_rise) and all(a[1] < b[0] for a, b in pairwise(filter(None, all_ends)))
+
+
+def _survey(ids: np.ndarray, length: int) -> list[int]:
+    """As `copying.survey`."""
+    falls = not (ids[1:] > ids[:-1]).all()
+    low, high = map(int, (ids.min(), ids.max()) if falls else ids[[0, -1]])
+    outside = high if high >= length else low if low < -length else 0
+    return [outside, low < 0, falls, int(ids[0]), int(ids[-1])]
 
 
 def own_rows(comm: Communicator, rows: LocalRows, ids: Any) -> tuple[LocalRows, Split]:
@@ -93,10 +103,9 @@ def columns_at(comm: Communicator, rows: LocalRows, width: int, ids: Any, rises:
     if is_narrow and rises:
         if xp is np:
             return of_scipy(as_scipy(rows, width)[:, ids], count)
-        numbers = xp.full(width, -1, index_dtype(count))
-        numbers[ids] = xp.arange(count, dtype=numbers.dtype)
-        renumbered = rows._replace(indices=numbers[rows.indices])
-        return filtered(comm, renumbered, renumbered.indices >= 0)
+        if len(rows.indices):
+            indptr, indices, data = copying.copy_columns(comm.device, rows, width, ids)
+            return LocalRows(indptr, indices.astype(index_dtype(count), copy=False), data)
     if xp is np and is_narrow:
         repeats = np.bincount(ids, minlength=width)
         if repeats.max(initial=0) > 1:

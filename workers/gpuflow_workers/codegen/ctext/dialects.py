@@ -310,7 +310,7 @@ def cuda_name(code: Code) -> str:
 
 def render_cuda(code: Code) -> str:
     parameters = "".join(f", {type_}{name}" for type_, name in code.parameters)
-    helpers, resident = "\n".join(code.helpers), _RESIDENT_BLOCKS.get(code.grid, 2)
+    helpers, resident = "\n".join(code.helpers), code.resident or _RESIDENT_BLOCKS.get(code.grid, 2)
     return (
         f"#define THREADS {cuda_threads(code.grid)}\n{_CUDA}\n{helpers}\n\n"
         f'extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT({resident}))\n'

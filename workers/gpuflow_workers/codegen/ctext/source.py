@@ -57,6 +57,8 @@ class Code:
     grid: Grid = Grid.WAVE
     name: str = field(default="kernel", compare=False)
     """For profilers."""
+    resident: int = 0
+    """If it is given, a GPU leaves registers for so many blocks on a processor."""
 
     def __hash__(self) -> int:
         """Every launch asks for it, and a merged kernel has hundreds of helpers."""
@@ -164,7 +166,9 @@ class Source:
         self._depth -= 1
         self.write("}")
 
-    def finish(self, blocks: int, grid: Grid = Grid.WAVE, name: str = "kernel") -> Routine:
+    def finish(
+        self, blocks: int, grid: Grid = Grid.WAVE, name: str = "kernel", resident: int = 0
+    ) -> Routine:
         parameters = self._parameters.values()
         code = Code(
             tuple((type_, name) for type_, name, _ in parameters),
@@ -172,5 +176,6 @@ class Source:
             "\n".join(self._lines),
             grid,
             name,
+            resident,
         )
         return Routine(code, tuple(value for _, _, value in parameters), blocks)

@@ -25,7 +25,7 @@ def number(source: Source, name: Any) -> None:
     source.write(f"const int64 {name} = {source.integer(name)};")
 
 
-def declared(dtype: np.dtype | None) -> Source:
+def declared(dtype: np.dtype | None, has_halo: bool = True) -> Source:
     """With arrays such as `a_indptr`, for each part. With a `dtype`, also their values, of type T.
 
     `JUDGE(sum)` notes a zero, or a value that is not finite, in the `verdict`, if there is one.
@@ -37,9 +37,8 @@ def declared(dtype: np.dtype | None) -> Source:
     for name in ("rows", "width", "of_rank"):
         number(source, name)
     source.write("const int own = of_rank;")
-    source.helper(
-        "OF_B", "#define OF_B(name, at) (at < own ? b_##name + at : halo_##name + (at - own))"
-    )
+    either = "at >= own ? halo_##name + (at - own) : " * has_halo
+    source.helper("OF_B", f"#define OF_B(name, at) ({either}b_##name + at)")
     if dtype is None:
         return source
     for part in _PARTS:

@@ -22,6 +22,7 @@ class Factors(NamedTuple):
     """Its `indptr` runs on past its own entries, into those of the halo."""
     halo: LocalRows
     width: Any
+    has_halo: bool = True
 
 
 class ProductRows(HasStandIn):
@@ -31,10 +32,8 @@ class ProductRows(HasStandIn):
     description = "the patterns of a product"
 
     def __init__(self, factors: Factors, result: LocalRows) -> None:
-        self._arrays, self._width = (
-            [list(part[:2]) for part in (*factors[:3], result)],
-            factors.width,
-        )
+        self._arrays = [list(part[:2]) for part in (*factors[:3], result)]
+        self._width, self._has_halo = factors.width, factors.has_halo
 
     @property
     def read_arrays(self) -> list[Any]:
@@ -46,7 +45,7 @@ class ProductRows(HasStandIn):
             LocalRows(indptr, indices, data)
             for (indptr, indices), data in zip(self._arrays, values, strict=True)
         )
-        return Factors(left, right, halo, self._width), result
+        return Factors(left, right, halo, self._width, self._has_halo), result
 
 
 class Needs(NamedTuple):
@@ -94,14 +93,14 @@ def with_halo(
 def alone(left: LocalRows, right: LocalRows, width: int) -> Factors:
     """For a gang of one."""
     halo = LocalRows(None, right.indices[:0], None if right.data is None else right.data[:0])
-    return Factors(left, right, halo, width)
+    return Factors(left, right, halo, width, has_halo=False)
 
 
 def narrowed(
     comm: Communicator, factors: Factors, result: LocalRows | None = None
 ) -> tuple[Factors, LocalRows | None, Any]:
     """With 32-bit indices. If most columns are unused, it renumbers and returns the others."""
-    left, right, halo, width = factors
+    left, right, halo, width, has_halo = factors
     parts, columns = [right, halo, *([result] if result else [])], None
     lengths = [len(part.indices) for part in parts]
     if (most := max(len(left.indices), *lengths)) > MOST_ROWS:
@@ -116,4 +115,4 @@ def narrowed(
         )
         for part in (left, *parts)
     )
-    return Factors(left, right, halo, width), rest[0] if rest else None, columns
+    return Factors(left, right, halo, width, has_halo), rest[0] if rest else None, columns

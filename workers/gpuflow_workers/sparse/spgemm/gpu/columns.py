@@ -27,6 +27,8 @@ class _Team(NamedTuple):
 
 
 _TEAMS = _Team(FEW, 32, 256), _Team(WARP, 512, 2048)
+_TERMS_OF_FEW = 2048
+"""A row that is likely to add more would overflow a few lanes, so they do not try it."""
 _BITMAP_WORDS = 8192
 _LONG, _LONG_ENTRIES, _TICKETS = range(3)
 
@@ -41,15 +43,15 @@ class State(NamedTuple):
     """How many those are, their entries so far, and the next that each pass is to take."""
 
 
-def _write_hashing(source: Source, team: _Team, keeps: bool) -> None:
+def _write_hashing(source: Source, team: _Team, terms: Any, keeps: bool) -> None:
     """Of the entries of A from `low` to `high`. Unless it `is_full`, the lanes' `n` add up."""
     lanes, slots = team.lanes, 2 * team.words
     source.write(f"""
         #define SLOT(word) ((word) * 0x9E3779B1u >> {33 - slots.bit_length()})
         __shared__ int4 tables[THREADS / {lanes}][{slots // 2} + {lanes % WARP // 4}];
         __shared__ int lists[THREADS / {lanes}][{team.words + lanes % WARP if keeps else 1}];
-        const int team = THREAD / {lanes}, lane = THREAD % {lanes};
-        const uint32 fellows = ALL >> {WARP - lanes} << (THREAD % 32 - lane);
+        const int team = threadIdx.x / {lanes}, lane = threadIdx.x % {lanes};
+        const uint32 fellows = ALL >> {WARP - lanes} << (LANE - lane);
         int *keys = (int *)tables[team], *list = lists[team];
         uint32 *bits = (uint32 *)keys + {slots};
         __syncwarp();
@@ -61,7 +63,7 @@ def _write_hashing(source: Source, team: _Team, keeps: bool) -> None:
         // A lane walks a row of B, or a part of one if A's row is short.
         int shift = 0, n = 0, words = 0;
         while (2 << shift <= {lanes} && high - low <= {lanes} >> (shift + 1)) shift++;
-        bool is_full = high - low > {team.terms};
+        bool is_full = high - low > {terms};
         for (int k = low + (lane >> shift); __any_sync(ALL, k < high && !is_full);
              k += {lanes} >> shift) {{
           int start = 0, length = 0;
@@ -86,7 +88,7 @@ def _write_hashing(source: Source, team: _Team, keeps: bool) -> None:
             const uint32 finders = __ballot_sync(ALL, seen < 0) & fellows;
             if (own_bits & ~bits[slot]) n += __popc(own_bits & ~atomicOr(bits + slot, own_bits));
             if ({int(keeps)} && seen < 0)
-              list[words + __popc(finders & ((1u << THREAD % 32) - 1))] = word;
+              list[words + __popc(finders & ((1u << LANE) - 1))] = word;
             is_full |= (words += __popc(finders)) > {team.words};
           }}
         }}
@@ -100,11 +102,11 @@ def _write_columns(source: Source, team: _Team) -> None:
     source.write(f"""
         int size = 1;
         while (__any_sync(ALL, size < words)) size *= 2;
-        for (int i = words + lane; i < size; i += {lanes}) list[i] = NONE;
+        SELDOM_REPEATED for (int i = words + lane; i < size; i += {lanes}) list[i] = NONE;
         __syncwarp();
         for (int run = 2; run <= size; run *= 2)
           for (int gap = run / 2; gap; gap /= 2) {{
-            for (int pair = lane; pair < size / 2; pair += {lanes}) {{
+            SELDOM_REPEATED for (int pair = lane; pair < size / 2; pair += {lanes}) {{
               const int i = 2 * pair - (pair & (gap - 1)), x = list[i], y = list[i + gap];
               if ((x > y) == !(i & run)) list[i] = y, list[i + gap] = x;
             }}
@@ -120,7 +122,7 @@ def _write_columns(source: Source, team: _Team) -> None:
           }}
           const int end = done + running_sum<{lanes}>(__popc(own_bits));
           done = __shfl_sync(ALL, end, {lanes - 1}, {lanes});
-          for (int at = end - __popc(own_bits); own_bits; own_bits &= own_bits - 1)
+          SELDOM_REPEATED for (int at = end - __popc(own_bits); own_bits; own_bits &= own_bits - 1)
             c_indices[at++] = 32 * word + __ffs(own_bits) - 1;
         }}
     """)
@@ -133,9 +135,10 @@ def _declare_state(source: Source) -> None:
 
 
 @cache
-def _by_teams(tier: int, fills: bool) -> Routine:
-    source, team = begin(), _TEAMS[tier]
+def _by_teams(tier: int, fills: bool, has_halo: bool) -> Routine:
+    source, team = begin(None, has_halo), _TEAMS[tier]
     _declare_state(source)
+    number(source, "worth_trying")
     choice = f"is_taken = unit < rows && tiers[unit] == {tier};"
     with each_taken(source, "rows", choice) if tier else each_row_of_few(source):
         is_own = "true" if tier else f"row < rows{' && !tiers[row]' * fills}"
@@ -145,7 +148,7 @@ def _by_teams(tier: int, fills: bool) -> Routine:
             const int low = is_own ? a_indptr[row] : 0, high = is_own ? a_indptr[row + 1] : 0;
             {"const int first = is_own ? c_indptr[row] : 0;" * fills}
         """)
-        _write_hashing(source, team, keeps=fills)
+        _write_hashing(source, team, team.terms if tier or fills else "worth_trying", keeps=fills)
         if fills:
             _write_columns(source, team)
         else:
@@ -157,13 +160,13 @@ def _by_teams(tier: int, fills: bool) -> Routine:
                 }}
             """)
     name = f"{'fill' if fills else 'count'} {'middling' if tier else 'short'} products"
-    return source.finish(0, Grid.UNEVEN, name)
+    return source.finish(0, Grid.UNEVEN, name, 5 if tier else 12)
 
 
 @cache
-def _by_blocks(fills: bool) -> Routine:
+def _by_blocks(fills: bool, has_halo: bool) -> Routine:
     """Its bitmap is a window that moves along the row."""
-    source, warps = begin(), CUDA_THREADS // WARP
+    source, warps = begin(None, has_halo), CUDA_THREADS // WARP
     _declare_state(source)
     number(source, "most")
     source.write(f"""
@@ -257,13 +260,15 @@ def _by_blocks(fills: bool) -> Routine:
     return source.finish(0, Grid.WAVE, f"{'fill' if fills else 'count'} long products")
 
 
-def _start(device: Device, fills: bool, words: dict[str, Any]) -> None:
-    rows = words["rows"]
+def _start(device: Device, factors: Factors, fills: bool, words: dict[str, Any]) -> None:
+    rows, has_halo = words["rows"], factors.has_halo
     by_teams = [
-        bound(_by_teams(tier, fills), words, blocks_for(rows, team.lanes))
+        bound(_by_teams(tier, fills, has_halo), words, blocks_for(rows, team.lanes))
         for tier, team in enumerate(_TEAMS)
     ]
-    device.start(*by_teams, bound(_by_blocks(fills), words, min(rows + 1, 4 * device.processors)))
+    device.start(
+        *by_teams, bound(_by_blocks(fills, has_halo), words, min(rows + 1, 4 * device.processors))
+    )
 
 
 def working_bytes(device: Device, factors: Factors) -> int:
@@ -276,10 +281,12 @@ def count(device: Device, factors: Factors, most: int) -> tuple[Any, int, State]
     cells = device.xp.zeros(rows + 5, np.int64)
     state = State(device.empty(rows, np.int8), device.empty(rows, np.int32), cells[rows + 1 :])
     words = words_of(device, factors, None, counts=cells[1:], **state._asdict())
-    _start(device, False, words | {"most": most})
+    of_b = max(1, len(factors.right.indices) // len(factors.right.indptr))
+    worth_trying = min(_TEAMS[0].terms, _TERMS_OF_FEW // of_b)
+    _start(device, factors, False, words | {"most": most, "worth_trying": worth_trying})
     indptr = device.xp.cumsum(cells[: rows + 1])
     return indptr, int(device.to_host(indptr[rows:])[0]), state
 
 
 def fill_columns(device: Device, factors: Factors, result: LocalRows, state: State) -> None:
-    _start(device, True, words_of(device, factors, result, **state._asdict()))
+    _start(device, factors, True, words_of(device, factors, result, **state._asdict()))

@@ -17,8 +17,9 @@ _BUSY_WARPS = 8192
 
 _HELPERS = """
 #define ALL 0xffffffffu
+#define LANE ((int)(threadIdx.x % 32))
 #define NONE 0x7fffffff
-#define WARP_ID ((int64)block * (THREADS / 32) + THREAD / 32)
+#define WARP_ID ((int64)block * (THREADS / 32) + threadIdx.x / 32)
 #define WARPS ((int64)blocks * (THREADS / 32))
 #define EACH_HOLDER(holder, lanes) \\
   for (uint32 rest = lanes, holder; holder = __ffs(rest) - 1, rest; rest &= rest - 1)
@@ -33,24 +34,25 @@ FUNCTION int below(const int *columns, int n, int column) {
 template <int TEAM> FUNCTION int running_sum(int value) {
   UNROLL for (int d = 1; d < TEAM; d *= 2) {
     const int other = __shfl_up_sync(ALL, value, d);
-    if (THREAD % TEAM >= d) value += other;
+    if (LANE % TEAM >= d) value += other;
   }
   return value;
 }
 """
 
 
-def begin(dtype: np.dtype | None = None) -> Source:
-    source = declared(dtype)
+def begin(dtype: np.dtype | None, has_halo: bool) -> Source:
+    source = declared(dtype, has_halo)
     source.helper("teams", _HELPERS)
     return source
 
 
 def each_row_of_few(source: Source) -> Any:
     """A warp's teams stay in step, so those past the last row have a turn too."""
-    teams, own = WARP // FEW, f"THREAD % 32 / {FEW}"
+    teams, own = WARP // FEW, f"LANE / {FEW}"
     return source.scope(
-        f"for (int64 row = WARP_ID * {teams} + {own}; row - {own} < rows; row += WARPS * {teams})"
+        f"for (uint32 row = WARP_ID * {teams} + {own}; row - {own} < (uint32)rows; "
+        f"row += WARPS * {teams})"
     )
 
 
@@ -61,7 +63,7 @@ def each_taken(source: Source, units: str, choice: str) -> Iterator[None]:
     `choice` sets `is_taken` for `unit`. Inside, `holder` is the lane that found the `taken` one.
     """
     with source.scope(f"for (int64 base = WARP_ID; base < {units}; base += 32 * WARPS)"):
-        source.write("const int64 unit = base + THREAD % 32 * WARPS;\nbool is_taken = false;")
+        source.write("const int64 unit = base + LANE * WARPS;\nbool is_taken = false;")
         source.write(choice)
         with source.scope("EACH_HOLDER(holder, __ballot_sync(ALL, is_taken))"):
             source.write("const int64 taken = base + holder * WARPS;")

@@ -22,7 +22,7 @@ from .teams import FEW, begin, blocks_for, each_row_of_few, each_taken
 _SHORT_ROW, _SHORT_TERMS = 64, 128
 """The most entries of a short row, in the result and in A."""
 _PIECE = 512
-_AHEAD = 4
+_AHEAD = 3
 """The entries of A that each lane of a warp loads at once, which hides their latency."""
 
 _HELPERS = f"""
@@ -36,12 +36,16 @@ FUNCTION complex64 of_lane(complex64 z, int lane, int lanes) {{
 FUNCTION complex128 of_lane(complex128 z, int lane, int lanes) {{
   return {{of_lane(z.re, lane, lanes), of_lane(z.im, lane, lanes)}};
 }}
-// The last of some rising columns, padded to a power of two, that is not above this one.
+// Where a column is among some that rise and are padded to a power of two, or else `MOST`.
 template <int MOST> FUNCTION int place_of(const int *wanted, int size, int column) {{
-  const int *at = wanted;
-  UNROLL for (int step = MOST / 2; step; step /= 2)
-    if (step < size && at[step] <= column) at += step;
-  return at - wanted;
+  const char *bytes = (const char *)wanted;
+  int at = 0;
+  #define HALVE(step) at += *(const int *)(bytes + at + 4 * (step)) <= column ? 4 * (step) : 0;
+  if (size > 32) {{
+    UNROLL for (int step = MOST / 2; step > 16; step /= 2) if (step < size) HALVE(step)
+  }}
+  UNROLL for (int step = 16; step; step /= 2) HALVE(step)
+  return *(const int *)(bytes + at) == column ? at >> 2 : MOST;
 }}
 """
 
@@ -60,7 +64,7 @@ _TERM_BY_LANE = f"""
           const int column = *OF_B(indices, at);
           b = *OF_B(data, at);
           const int place = place_of<{_PIECE}>(wanted, size, column);
-          if (wanted[place] == column) i = place;
+          if (place < {_PIECE}) i = place;
         }}
         const int turn = __popc(__match_any_sync(ALL, i) & ((1u << lane) - 1));
         for (int now = 0; __any_sync(ALL, now <= turn); now++) {{
@@ -78,15 +82,16 @@ def _write_sums(source: Source, lanes: int, most: int, ahead: int) -> None:
     folded = "holders |= holders >> 16, holders = (holders | holders >> 8) & 255;"
     each = f"UNROLL for (int u = 0; u < {ahead}; u++)"
     source.write(f"""
-        __shared__ int all_columns[THREADS / {lanes}][{most + lanes % WARP}];
-        __shared__ T all_sums[THREADS / {lanes}][{most + lanes % WARP}];
-        const int lane = THREAD % {lanes};
-        int *wanted = all_columns[THREAD / {lanes}], size = 16;
-        T *sums = all_sums[THREAD / {lanes}];
+        __shared__ int all_columns[THREADS / {lanes}][{most + FEW}];
+        __shared__ T all_sums[THREADS / {lanes}][{most + FEW}];
+        const int lane = threadIdx.x % {lanes};
+        int *wanted = all_columns[threadIdx.x / {lanes}], size = 32;
+        T *sums = all_sums[threadIdx.x / {lanes}];
         while (__any_sync(ALL, size < n)) size *= 2;
         __syncwarp();
-        for (int i = lane; i < size; i += {lanes})
-          wanted[i] = i < n ? c_indices[first + i] : NONE, sums[i] = ZERO;
+        SELDOM_REPEATED for (int from = lane; from < size; from += 32)
+          UNROLL for (int i = from; i < from + 32; i += {lanes})
+            wanted[i] = i < n ? c_indices[first + i] : NONE, sums[i] = ZERO;
         __syncwarp();
         for (int k = low + lane; __any_sync(ALL, k < high); k += {ahead * lanes}) {{
           int starts[{ahead}], lengths[{ahead}], lows[{ahead}], highs[{ahead}];
@@ -123,10 +128,10 @@ def _write_sums(source: Source, lanes: int, most: int, ahead: int) -> None:
               const int *columns = OF_B(indices, at);
               if (count <= 4 * n)
                 SELDOM_REPEATED for (int p = lane; p < count; p += {lanes}) {{
-                  const int column = columns[p];
+                  // A term outside the pattern goes to a spare cell, so its load need not wait.
                   const T b = values[p];
-                  const int i = place_of<{most}>(wanted, size, column);
-                  if (wanted[i] == column) sums[i] = with_term(sums[i], a, b);
+                  const int i = place_of<{most}>(wanted, size, columns[p]);
+                  sums[i] = with_term(sums[i], a, b);
                 }}
               else  // only a mask is so much shorter than a row of B
                 SELDOM_REPEATED for (int i = lane; i < n; i += {lanes}) {{
@@ -138,38 +143,39 @@ def _write_sums(source: Source, lanes: int, most: int, ahead: int) -> None:
             }}
           }}
         }}
-        for (int i = lane; i < n; i += {lanes}) JUDGE(c_data[first + i] = sums[i]);
+        SELDOM_REPEATED for (int i = lane; i < n; i += {lanes})
+          JUDGE(c_data[first + i] = sums[i]);
     """)
 
 
-def _begin(dtype: np.dtype) -> Source:
-    source = begin(dtype)
+def _begin(dtype: np.dtype, has_halo: bool) -> Source:
+    source = begin(dtype, has_halo)
     source.helper("of_lane", _HELPERS)
     source.write(f"if ({ENDED}) return;")
     return source
 
 
 @cache
-def _short_rows(dtype: np.dtype) -> Routine:
-    with each_row_of_few(source := _begin(dtype)):
+def _short_rows(dtype: np.dtype, has_halo: bool) -> Routine:
+    with each_row_of_few(source := _begin(dtype, has_halo)):
         source.write("""
-            const int64 here = LESSER(row, rows), next = LESSER(row + 1, rows);
+            const uint32 here = LESSER(row, (uint32)rows), next = LESSER(row + 1, (uint32)rows);
             const int low = a_indptr[here], stop = a_indptr[next], first = c_indptr[here];
             const int entries = c_indptr[next] - first;
             const int n = IS_SHORT(entries, stop - low) ? entries : 0, high = n ? stop : low;
             const bool is_piece = false;
         """)
         _write_sums(source, FEW, _SHORT_ROW, 1)
-    return source.finish(0, Grid.UNEVEN, "sum short products")
+    return source.finish(0, Grid.UNEVEN, "sum short products", resident=12)
 
 
 @cache
-def _pieces(dtype: np.dtype) -> Routine:
+def _pieces(dtype: np.dtype, has_halo: bool) -> Routine:
     """The first units are the rows' first pieces, and the others are aligned runs of entries.
 
     At most one later piece starts in such a run, and it is in the row of the run's first entry.
     """
-    number(source := _begin(dtype), "units")
+    number(source := _begin(dtype, has_halo), "units")
     choice = f"""
         int own_row = 0, own_first = 0;
         if (unit < rows) {{
@@ -192,7 +198,7 @@ def _pieces(dtype: np.dtype) -> Routine:
             const bool is_piece = n < last - c_indptr[row];
         """)
         _write_sums(source, WARP, _PIECE, _AHEAD)
-    return source.finish(0, Grid.UNEVEN, "sum long products")
+    return source.finish(0, Grid.UNEVEN, "sum long products", resident=9)
 
 
 def value_kernels(
@@ -206,6 +212,6 @@ def value_kernels(
     words, dtype = words_of(device, factors, result, verdict=verdict), result.data.dtype
     words["units"] = words["rows"] + length_of(result.indices) // _PIECE + 1
     return [
-        bound(_short_rows(dtype), words, blocks_for(words["rows"], FEW)),
-        bound(_pieces(dtype), words, blocks_for(words["units"], WARP)),
+        bound(_short_rows(dtype, factors.has_halo), words, blocks_for(words["rows"], FEW)),
+        bound(_pieces(dtype, factors.has_halo), words, blocks_for(words["units"], WARP)),
     ]

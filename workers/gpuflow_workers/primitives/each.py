@@ -1,0 +1,38 @@
+"""Runs a statement of C for each of some items. On a GPU it replaces a chain of CuPy's calls."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from ..codegen.ctext import scalars
+from ..codegen.ctext.source import Code, Routine, Source, c_type
+from ..devices.base import Device
+
+
+def for_each(device: Device, count: int, statement: str, **given: Any) -> None:
+    """The statement has `at` and `count`, and the arrays and integers by their names.
+
+    If there are `values`, `T` is their type and `ADD` adds two of them.
+    """
+    given = {name: x if getattr(x, "ndim", 0) else int(x) for name, x in given.items()}
+    given["count"] = int(count)
+    kinds = tuple([(name, getattr(x, "dtype", None)) for name, x in given.items()])
+    words = [x if type(x) is int else device.address(x) for x in given.values()]
+    device.start(Routine(_code(statement, kinds), tuple(words), device.blocks_for(count)))
+
+
+@cache
+def _code(statement: str, kinds: tuple[tuple[str, np.dtype | None], ...]) -> Code:
+    source = Source()
+    for name, dtype in kinds:
+        if dtype is None:
+            source.write(f"const int64 {name} = {source.integer(0)};")
+            continue
+        source.write(f"{c_type(dtype)} *{name} = {source.pointer(dtype, 0)};")
+        if name == "values":
+            add = scalars.function(source, "add", dtype)
+            source.helper("T", f"typedef {c_type(dtype)} T;\n#define ADD {add}")
+    with source.scope("EACH_BLOCK"), source.scope("EACH_ROW(int64, at, count)"):
+        source.write(statement)
+    return source.finish(0).code
