@@ -32,6 +32,10 @@ class Board:
         """In order of ending."""
         self._recoveries: deque[dict[str, Any]] = deque(maxlen=KEPT_RECOVERIES)
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._live
+
     def submit(
         self, gang: str, title: Title, owner: str, members: Sequence[str], resumes: str = ""
     ) -> None:

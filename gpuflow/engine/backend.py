@@ -144,8 +144,7 @@ class Backend(ABC):
         return self.compute(*(dask.delayed(function)(*own) for own in args))
 
     def token(self) -> Token:
-        token = Token(f"{self.prefix}{next(self._numbers)}", self.holders)
-        weakref.finalize(token, self.release, token.key).atexit = False
+        token = Token(f"{self.prefix}{next(self._numbers)}", self.holders, self.release)
         self._tokens[token.key] = token
         return token
 

@@ -1,6 +1,8 @@
 """What a program's inputs can be, besides host arrays and functions."""
 
+import sys
 import weakref
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -15,13 +17,18 @@ if TYPE_CHECKING:
     from .lineage import Lineage
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Token:
     """Stands for something on the workers, which is freed when the token is."""
 
     key: str
     holders: tuple[str, ...]
     """The id of the worker of each rank, when it was made."""
+    release: Callable[[str], None]
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            self.release(self.key)
 
 
 @dataclass(eq=False)

@@ -135,9 +135,13 @@ class GangBackend(Backend):
 
     def _patterns(self, program: Program, inputs: Sequence[Any]) -> dict[int, PatternType]:
         """By position. Those that the program multiplies by are partitioned first."""
+        if not program.patterns:
+            return {}
         multiplied, placed = program.multiplied_patterns, {}
         for at in multiplied:
-            if self.ranks == 1 or inputs[at].splits or inputs[at].prepared_for(self.holders):
+            if prepared := inputs[at].prepared_for(self.holders):
+                placed[at] = prepared.partition
+            elif self.ranks == 1 or inputs[at].splits:
                 placed[at] = self._partition(inputs[at])
 
         def partition(at: int, rows: Split | None, columns: Split | None) -> Partition:
@@ -222,12 +226,11 @@ class GangBackend(Backend):
 
     def _parts(self, var: Var, given: Any) -> list[Any]:
         """Of one input, by rank."""
-        if isinstance(given, PatternData):
-            return [
-                PatternKeys(given.stored.key, given.prepared.token.key if given.prepared else "")
-            ] * self.ranks
-        if isinstance(given, Resident | Entries):
+        if isinstance(given, (Resident, Entries)):
             return [given.key] * self.ranks
+        if isinstance(given, PatternData):
+            placement = given.prepared.token.key if given.prepared else ""
+            return [PatternKeys(given.stored.key, placement)] * self.ranks
         if not var.is_array:
             return [None if isinstance(given, FeedSource | TapSink) else given] * self.ranks
         if not isinstance(given, Chunked):

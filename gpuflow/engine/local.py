@@ -37,7 +37,9 @@ class LocalBackend(GangBackend):
         with self._runtime.device.lock, self._recorded(jobs[0]) as (name, title):
             gang, board = Gang(name=name, title=title.shown), self._board
             outer, ending = self._running, "done"
-            for left in [] if outer else board.live():  # Ctrl-C came between this method's steps
+            for left in (
+                [] if outer or board.is_idle else board.live()
+            ):  # Ctrl-C came between this method's steps
                 board.end(left["id"], "cancelled")
             board.submit(name, title, self.prefix, gang.members)
             board.start(name)
@@ -57,7 +59,7 @@ class LocalBackend(GangBackend):
         inbox = gang.inbox
         self.sync_order.on_cancel(partial(inbox.abort, Aborted("the sync point was cancelled")))
         try:
-            if port_threads:
+            if port_threads and port_threads.has_ports:
                 stop = partial(inbox.abort, Error("a feed or a tap failed"))
                 device = self._runtime.device
                 port_threads.start(lambda requests: [inbox.serve(*requests[0])], stop, device)

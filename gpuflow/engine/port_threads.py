@@ -23,7 +23,7 @@ Ask = Callable[[list[tuple[Any, ...]]], list[Any]]
 class PortThreads:
     def __init__(self, backend: Backend, plan: Plan, ports: Mapping[int, Any]) -> None:
         self._backend = backend
-        self._ports = ports
+        self._ports, self.has_ports = ports, bool(ports)
         self._variables = {
             port: [*map(plan.sizes.var, call.carried)] for port, call in plan.ports.items()
         }

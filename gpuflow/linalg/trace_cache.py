@@ -102,7 +102,7 @@ def _values(args: Sequence[Any]) -> list[Value]:
 
 
 def _values_of(arg: Any) -> list[Value]:
-    if isinstance(arg, Array | OfOneArray):
+    if isinstance(arg, (Array, OfOneArray)):
         return [(arg if isinstance(arg, Array) else arg._array)._value]
     own = as_plain(arg) if isinstance(arg, Matrix) else None
     return [own.pattern.value, own.values._value] if own else []

@@ -194,15 +194,17 @@ class Matrix:
     __iter__ = None
 
     def __matmul__(self, x: Any) -> Any:
-        if isinstance(_operand(x), Matrix):
-            return self._times_matrix(x)
-        if _is_foreign(x):
-            return NotImplemented
-        x = as_array(x)
+        if type(x) is not Array:
+            if isinstance(_operand(x), Matrix):
+                return self._times_matrix(x)
+            if _is_foreign(x):
+                return NotImplemented
+            x = as_array(x)
         if x.ndim not in (1, 2) or x.shape[0] != self.shape[1]:
             raise InputError(f"a matrix of shape {self.shape} cannot multiply shape {x.shape}")
-        x = x.astype(np.result_type(self.dtype, x.dtype))
-        return _total(term.times(x) for term in self._terms)
+        if x.dtype != self._dtype:
+            x = x.astype(np.result_type(self.dtype, x.dtype))
+        return _total([term.times(x) for term in self._terms])
 
     def __rmatmul__(self, x: Any) -> Array:
         return (self.T @ as_array(x).T).T

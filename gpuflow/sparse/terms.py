@@ -52,6 +52,9 @@ class Term(NamedTuple):
         return values * picked(product(self.scale, self.left.astype(dtype)), rows)
 
     def times(self, x: Array) -> Array:
+        if self.sparse and self.is_plain:
+            return self.sparse.times(x)
+
         def rows(factor: Any) -> Any:
             return factor[:, None] if x.ndim == 2 and factor is not None else factor
 

@@ -98,16 +98,18 @@ def _evaluate(
 ) -> list[Any]:
     with backend.sync_order.take():
         _begin(ancestors := ancestry([*assertions, *wanted]), is_future)
-        runs = _earlier_runs(ancestors)
-        del ancestors
-        _run_in_turn(backend, runs)
+        if (runs := _earlier_runs(ancestors)) or assertions:
+            ancestors.clear()
+            _run_in_turn(backend, runs)
         if assertions:
             _run(backend, assertions, fetch=False)
         copied = bool(backend.client) and _checkpointed.get()
         missing = [v for v in wanted if not _is_ready(v, fetch, copied)]
         hosts = {v: v.data.copy() for v in wanted if fetch and isinstance(v.data, np.ndarray)}
         if missing:
-            hosts = _run(backend, missing, fetch or copied) | hosts
+            if len(missing) < len(wanted):
+                ancestors.clear()
+            hosts = _run(backend, missing, fetch or copied, ancestors) | hosts
         for value in missing if copied else ():
             if isinstance(value.data, Resident):
                 backend.remember(value.data, hosts[value].copy() if fetch else hosts[value])
@@ -135,7 +137,7 @@ def _earlier_runs(ancestors: Collection[Value]) -> list[list[Value]]:
     again. Values that go first share a run, unless one is made from another.
     """
     firsts = {v: None for v in ancestors if v.goes_first and (v.node or (v.shape and not v.layout))}
-    if not firsts and not any(value.node and value.node.op.has_effect for value in ancestors):
+    if not firsts and not any(v.node.op.has_effect for v in ancestors if v.node):
         return []
     runs = [[value for value in firsts if not value.node]]
     waiting, dependent = set(runs[0]), set()
@@ -167,8 +169,13 @@ def _nodes(values: Iterable[Value]) -> list[Node]:
     return sorted({value.node for value in values if value.node}, key=attrgetter("order"))
 
 
-def _run(backend: Backend, wanted: Sequence[Value], fetch: bool) -> dict[Value, Any]:
-    (program, constants, sent), inputs, outputs = _program(backend, wanted)
+def _run(
+    backend: Backend, wanted: Sequence[Value], fetch: bool, ancestors: Collection[Value] = ()
+) -> dict[Value, Any]:
+    """The `ancestors` are given if they are known."""
+    (program, constants, sent), inputs, outputs = _program(
+        backend, wanted, ancestors or ancestry(wanted)
+    )
     positions = set(range(len(set(wanted)))) if fetch else set()
     try:
         results = backend.run(program, _as_data(inputs) + sent, positions)
@@ -192,13 +199,14 @@ def describe(wanted: Sequence[Value]) -> list[Entry]:
             for run in runs:
                 _begin(ancestry(run), is_future=False)
             _run_in_turn(backend, runs)
-        (program, _, sent), inputs, _ = _program(backend, wanted)
+        (program, _, sent), inputs, _ = _program(backend, wanted, ancestry(wanted))
         return backend.explain(program, _as_data(inputs) + sent)
 
 
-def _program(backend: Backend, wanted: Sequence[Value]) -> tuple[_Inlined, list[Any], list[Value]]:
+def _program(
+    backend: Backend, wanted: Sequence[Value], ancestors: Collection[Value]
+) -> tuple[_Inlined, list[Any], list[Value]]:
     """With its leaves' data and its outputs, of which the first are those wanted."""
-    ancestors = ancestry(wanted)
     inputs = [value for value in ancestors if value.node is None]
     backend.require([value.data for value in inputs])
     nodes = _nodes(ancestors)

@@ -136,11 +136,10 @@ def apply(
         if arg.depth >= depth:
             depth = arg.depth + 1
     node = Node(op, tuple(args), types, next_order())
-    results = [
-        Value(shape, dtype, engine, node, index, None, trace, depth)
-        for index, (shape, dtype) in enumerate(types)
-    ]
-    node.results += map(weakref.ref, results)
+    results = []
+    for index, (shape, dtype) in enumerate(types):
+        results.append(value := Value(shape, dtype, engine, node, index, None, trace, depth))
+        node.results.append(weakref.ref(value))
     return results
 
 

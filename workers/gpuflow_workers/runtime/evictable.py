@@ -3,8 +3,7 @@
 When room is short, those that were used longest ago go first.
 """
 
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, NamedTuple
@@ -82,6 +81,17 @@ class Analysed:
         self.facts = Facts(self.exchange, sent, received, self.made, self.interior, read, words)
 
 
+class _Pinning(NamedTuple):
+    pinned: list[Any]
+    before: int
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *details: object) -> None:
+        del self.pinned[self.before :]
+
+
 class Evictable:
     def __init__(self, device: Device, to_host: Callable[[Any], np.ndarray]) -> None:
         self._device, self._to_host = device, to_host
@@ -96,14 +106,9 @@ class Evictable:
         self._nbytes: int | None = None
         self.has_lost_some = False
 
-    @contextmanager
-    def pinning(self) -> Iterator[None]:
+    def pinning(self) -> "_Pinning":
         """What is used inside is not evicted until the end."""
-        before = len(self._pinned)
-        try:
-            yield
-        finally:
-            del self._pinned[before:]
+        return _Pinning(self._pinned, len(self._pinned))
 
     def use(self, item: Analysed | Spillable) -> None:
         item.used = next(self._clock)

@@ -97,10 +97,10 @@ class Frame:
         return unflatten(self[var], self.typed(var), self._rank)
 
     def piece(self, var: Var, values: np.ndarray) -> Piece:
-        split = self.typed(var).split
-        return Piece(
-            values, own_ids(split, self._rank, self._orders) if split and split.order else None
-        )
+        if not (var.split and var.split.order):
+            return Piece(values, None)
+        split = self.executable.sizes.split(var.split)
+        return Piece(values, own_ids(split, self._rank, self._orders))
 
     def address(self, var: Var) -> int:
         return self.addresses[self._buffer_of[var.id]]

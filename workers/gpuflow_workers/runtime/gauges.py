@@ -30,11 +30,14 @@ def read_gauges(
     loops: Sequence[Repeat], iterations: int, frame: Frame, cells: np.ndarray, activity: Activity
 ) -> None:
     """After some more iterations."""
+    is_nested, plots = _is_nested(loops, activity), iterations and _is_watched(loops, activity)
+    if is_nested and not plots:
+        return
     values = {name: frame.number(cells, var) for name, var in loops[-1].gauges.items()}
-    if not _is_nested(loops, activity):
+    if not is_nested:
         steps = values.get("steps", values.get("most_steps"))
         activity.reach(values["count"], _known(steps), "most_steps" in values)
-    if iterations and _is_watched(loops, activity):
+    if plots:
         reading = activity.reading
         reading.target = values.get("target", values.get("stated_target"))
         reading.is_target_tested = "target" in values
