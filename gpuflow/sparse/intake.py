@@ -12,7 +12,7 @@ from gpuflow_workers.contract.canonical import unchecked
 from gpuflow_workers.contract.dtypes import DTYPES
 from gpuflow_workers.contract.errors import InputError
 from gpuflow_workers.contract.ir import Shape
-from gpuflow_workers.contract.splits import Split
+from gpuflow_workers.contract.splits import MOST_ROWS, Split
 from gpuflow_workers.jobs.matrices import check_rows
 from gpuflow_workers.support.arrays import is_cupy
 
@@ -95,11 +95,11 @@ def _from_cupy(source: Any, split: MatrixSplit | None) -> Sparse | None:
         return assemble(triples.data, triples.row, triples.col, source.shape, split)
     is_csc, arrays = source.format == "csc", (source.indptr, source.indices, source.data)
     shape = source.shape[::-1] if is_csc else source.shape
-    is_laid_out = [(a.shape, a.dtype) for a in arrays[:2]] == [
-        ((shape[0] + 1,), np.int32),
-        (source.data.shape, np.int32),
+    is_laid_out = [(a.shape, a.dtype.kind) for a in arrays[:2]] == [
+        ((shape[0] + 1,), "i"),
+        (source.data.shape, "i"),
     ]
-    if not (is_laid_out and source.dtype in DTYPES):
+    if not (is_laid_out and source.dtype in DTYPES and max(shape) <= MOST_ROWS):
         return None
     import cupy
 

@@ -160,6 +160,11 @@ def test_a_faulty_cupy_matrix_gets_a_clear_error(engine, kind):
             gf.csr(matrix)
     if kind != "coo":
         matrix = on_gpu(T(50), kind)
+        matrix.indices = matrix.indices.astype(np.int64)
+        matrix.indices[20] += 2**32
+        with pytest.raises(gf.InputError, match=r"ind(ex|ices)"):
+            gf.csr(matrix)
+        matrix = on_gpu(T(50), kind)
         matrix.indptr[9] = 140
         with pytest.raises(gf.InputError, match="indptr"):
             gf.csr(matrix)

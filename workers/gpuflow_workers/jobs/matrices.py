@@ -8,7 +8,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from ..contract.canonical import require_finite
-from ..contract.csr import fingerprint
+from ..contract.csr import fingerprint, index_dtype
 from ..contract.splits import Split
 from ..runtime.store import Rank, Store
 from ..runtime.worker import Runtime
@@ -67,8 +67,20 @@ def copy_from_device(
 ) -> StoredRowsInfo:
     """For a gang of one, from CuPy's `indptr`, `indices` and `data`. `check_rows` must follow."""
     nbytes = sum(array.nbytes for array in arrays)
-    copies = rank.store.allocate("taking the matrix", nbytes, lambda: [a.copy() for a in arrays])
-    return keep(rank, key, split, columns, LocalRows(*copies))
+    indptr, indices, data = arrays
+
+    def copied() -> LocalRows:
+        return LocalRows(_narrowed(indptr, len(data)), _narrowed(indices, columns), data.copy())
+
+    return keep(rank, key, split, columns, rank.store.allocate("taking the matrix", nbytes, copied))
+
+
+def _narrowed(indices: Any, most: int) -> Any:
+    """A copy. An index that is out of range stays so, where a cast might wrap it into range."""
+    dtype = index_dtype(most + 1)
+    if indices.itemsize > dtype.itemsize:
+        indices = indices.clip(-1, most + 1)
+    return indices.astype(dtype)
 
 
 def check_rows(rank: Rank[Runtime], of: str) -> str:
