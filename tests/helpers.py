@@ -1,4 +1,7 @@
+from contextlib import contextmanager
+
 import numpy as np
+from dask.utils import key_split
 from scipy import sparse
 
 import gpuflow as gf
@@ -63,3 +66,16 @@ def total(engine, counter):
 
 def on_host(array):
     return array.get() if hasattr(array, "get") else array
+
+
+@contextmanager
+def on_the_task_stream(engine):
+    """Gives a list, which then has the name of each job of the block, once for each worker."""
+    from distributed import get_task_stream
+
+    names = []
+    engine.stats()  # the scheduler hears of brief jobs a moment later
+    with get_task_stream(engine._backend.client) as stream:
+        yield names
+        engine.stats()
+    names += [name for task in stream.data if (name := key_split(task["key"])) != "gpuflow-lease"]

@@ -16,7 +16,10 @@ _BRIEF_SECONDS = 1
 
 
 class Board:
-    """One thread at a time changes it, and any may read it. Jobs go by their gangs' names."""
+    """One thread at a time changes it, and any may read it. Jobs go by their gangs' names.
+
+    `at` is the time of an event that is reported late.
+    """
 
     def __init__(self, heartbeat_age: Callable[[str], float] = lambda worker: 0) -> None:
         self._heartbeat_age = heartbeat_age
@@ -37,26 +40,33 @@ class Board:
         return not self._live
 
     def submit(
-        self, gang: str, title: Title, owner: str, members: Sequence[str], resumes: str = ""
+        self,
+        gang: str,
+        title: Sequence[str],
+        owner: str,
+        members: Sequence[str],
+        resumes: str = "",
+        at: float = 0,
     ) -> None:
         """If it `resumes` a gang that was interrupted, the two are one job."""
-        record = JobRecord(gang, gang, title, owner, tuple(members), self._heartbeat_age)
+        record = JobRecord(gang, gang, Title(*title), owner, tuple(members), self._heartbeat_age)
+        record.submitted = at or record.submitted
         if resumes and (earlier := self._set_apart(resumes)):
             self.endings["done"] -= earlier.state == "done"  # its results never arrived
             record.resume(earlier)
             self._keep({name: each for name, each in self._recent.items() if name != resumes})
         self._live[gang] = record
 
-    def start(self, gang: str) -> None:
-        self._live[gang].start()
+    def start(self, gang: str, at: float = 0) -> None:
+        self._live[gang].start(at or time.time())
 
     def note(self, gang: str, worker: str, reading: dict[str, Any]) -> None:
         if record := self._live.get(gang):
             record.note(worker, Reading(**reading))
 
-    def end(self, gang: str, state: str, outcome: str = "") -> None:
+    def end(self, gang: str, state: str, outcome: str = "", at: float = 0) -> JobRecord:
         record = self._live[gang]
-        record.end(state, outcome)
+        record.end(state, outcome, at or time.time())
         self.endings[record.state] += 1
         recent = self._recent | {gang: record}
         if _is_brief(record):
@@ -67,6 +77,13 @@ class Board:
                     break
         self._keep(recent)
         del self._live[gang]
+        return record
+
+    def abandon(self, prefix: str) -> None:
+        """Ends the live jobs of the owners with this prefix."""
+        for gang, record in list(self._live.items()):
+            if record.owner.startswith(prefix):
+                self.end(gang, "cancelled")
 
     def conclude(self, gang: str, outcome: str, converged: bool) -> None:
         """Takes a solver's verdict, which its client reads from the results of the job."""

@@ -81,8 +81,8 @@ class JobRecord:
         self.id, self.submitted, self.started = earlier.id, earlier.submitted, earlier.started
         self.recoveries, self._interrupted = earlier.recoveries + 1, earlier.lead
 
-    def start(self) -> None:
-        self.state, self.started = "running", self.started or time.time()
+    def start(self, at: float) -> None:
+        self.state, self.started = "running", self.started or at
 
     def note(self, worker: str, reading: Reading) -> None:
         now, start = time.monotonic(), (0.0, dict.fromkeys(reading.seconds, 0.0))
@@ -91,11 +91,11 @@ class JobRecord:
             earlier.append((now, reading.seconds))
         self._heard[worker], self.readings[worker] = now, reading
 
-    def end(self, state: str, outcome: str) -> None:
+    def end(self, state: str, outcome: str, at: float) -> None:
         if state == "done" and self.title.kind == "loop" and self.lead.shortfall:
             outcome, self.converged = self.lead.shortfall, False
             state = "diverged" if outcome == DIVERGED else "unconverged"
-        self.state, self.outcome, self.ended = state, outcome or state, time.time()
+        self.state, self.outcome, self.ended = state, outcome or state, at
         for address in self.members[_KEPT_TIMELINES:]:
             if address in self.readings:
                 self.readings[address].timeline = []

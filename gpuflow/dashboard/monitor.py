@@ -1,6 +1,7 @@
 """The scheduler plugin that keeps the board, and shows it on the scheduler's web server."""
 
 from dataclasses import asdict
+from time import time as wall_time
 from typing import Any
 
 from distributed import SchedulerPlugin
@@ -27,10 +28,8 @@ class Monitor(SchedulerPlugin):
         scheduler.handlers.update(
             gpuflow_history=board.history,
             gpuflow_live=board.live,
-            gpuflow_conclude=board.conclude,
-            gpuflow_fail=board.fail,
+            gpuflow_news=self._news,
             gpuflow_silent=self._last_metrics,
-            gpuflow_note_recovery=board.note_recovery,
             gpuflow_place=lambda: place,
         )
         self._collector = Collector(board)
@@ -38,6 +37,20 @@ class Monitor(SchedulerPlugin):
 
     async def close(self) -> None:
         self._collector.unregister()
+
+    def _news(self, client: str, sent: float, items: list[tuple[str, dict[str, Any]]]) -> None:
+        """Calls of the board's methods, with times by the client's clock."""
+        from .tab import add_to_task_stream
+
+        ahead = wall_time() - sent
+        for method, details in items if client in self._scheduler.clients else ():
+            if "at" in details:
+                details["at"] += ahead
+            if ended := getattr(self.board, method)(**details):
+                add_to_task_stream(self._scheduler, ended)
+
+    def remove_client(self, scheduler: Any, client: str) -> None:
+        self.board.abandon(f"{client}/")
 
     def _heartbeat_age(self, address: str) -> float:
         worker = self._scheduler.workers.get(address)

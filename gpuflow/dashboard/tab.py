@@ -4,9 +4,11 @@ from pathlib import Path
 from typing import Any
 
 import distributed.http
+from distributed.diagnostics.task_stream import TaskStreamPlugin
 from tornado import web
 
 from .board import Board
+from .jobs import JobRecord
 from .page import Page
 
 NAME = "gpuflow"
@@ -47,3 +49,15 @@ def _navigation(scheduler: Any) -> dict[str, Any]:
     if NAME not in variables["pages"]:
         variables["pages"].append(NAME)
     return variables
+
+
+def add_to_task_stream(scheduler: Any, job: JobRecord) -> None:
+    """As a task on each worker. Dask's own tasks are the leases, each of which runs many jobs."""
+    if (stream := scheduler.plugins.get(TaskStreamPlugin.name)) and job.started:
+        span = {"action": "compute", "start": job.started, "stop": job.ended}
+        status = "error" if job.state in ("failed", "lost") else "OK"
+        for rank, address in enumerate(job.members):
+            facts = {"worker": address, "thread": 0, "status": status, "nbytes": 0}
+            stream.transition(
+                f"{job.gang}-{rank}", "processing", "memory", startstops=[span], **facts
+            )

@@ -37,10 +37,8 @@ class LocalBackend(GangBackend):
         with self._runtime.device.lock, self._recorded(jobs[0]) as (name, title):
             gang, board = Gang(name=name, title=title.shown), self._board
             outer, ending = self._running, "done"
-            for left in (
-                [] if outer or board.is_idle else board.live()
-            ):  # Ctrl-C came between this method's steps
-                board.end(left["id"], "cancelled")
+            if not (outer or board.is_idle):  # Ctrl-C came between this method's steps
+                board.abandon(self.prefix)
             board.submit(name, title, self.prefix, gang.members)
             board.start(name)
             try:

@@ -38,6 +38,10 @@ class PortThreads:
         self.on_checkpoint: Callable[[list[Saved]], None] | None = None
         """Takes each rank's part of a checkpoint, on a cluster."""
 
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._failures)
+
     def start(self, ask: Ask, abort: Callable[[], None], device: Device | None = None) -> None:
         """`device` is the gang's, if that is in this process."""
         self.has_had_effects = bool(self._feeds)

@@ -6,8 +6,7 @@ from urllib.request import urlopen
 
 import numpy as np
 import pytest
-from dask.utils import key_split
-from distributed import Client, get_task_stream
+from distributed import Client
 from prometheus_client.parser import text_string_to_metric_families
 
 import gpuflow as gf
@@ -16,7 +15,7 @@ from gpuflow_workers.contract.metrics import Metrics
 from tests.conftest import cpu_cluster, threaded_cluster
 from tests.dashboard.test_record import ENDLESS, named, running
 from tests.engine.harm import eventually, kill, last_worker, once_iterating, one_warning
-from tests.helpers import T
+from tests.helpers import T, on_the_task_stream
 
 HOSTILE = '<script>alert("x")</script>{{ 7 * 7 }}'
 
@@ -47,12 +46,10 @@ def test_metrics_are_the_record_with_bounded_labels(own_client):
         assert engine.dashboard_link.endswith("/team/a/gpuflow")
         assert '<a href="gpuflow">' in get(engine, "status")
         before = scrape(engine)
-        with gf.job(HOSTILE), get_task_stream(own_client) as stream:
+        with gf.job(HOSTILE), on_the_task_stream(engine) as stream:
             gf.linalg.cg(T(150), np.ones(150))
             gf.linalg.cg(T(150), np.ones(150), maxiter=2)
-        assert {key_split(task["key"]) for task in stream.data} == {
-            f"gpuflow-{kind}" for kind in ("load", "prepare", "cg")
-        }
+        assert set(stream) == {f"gpuflow-{kind}" for kind in ("load", "prepare", "cg")}
 
         def differences():
             stats, scraped = engine.stats(), scrape(engine)
@@ -69,7 +66,7 @@ def test_metrics_are_the_record_with_bounded_labels(own_client):
         for key, more in {
             ("gpuflow_solves_total", "true"): 1,
             ("gpuflow_solves_total", "false"): 1,
-            ("gpuflow_jobs_ended_total", "done"): len(stream.data) // 2 - 1,
+            ("gpuflow_jobs_ended_total", "done"): len(stream) // 2 - 1,
             ("gpuflow_jobs_ended_total", "unconverged"): 1,
         }.items():
             assert after[key] == before[key] + more

@@ -138,7 +138,11 @@ def _left_on_worker(dask_worker):
 
 
 def _left_on_scheduler(dask_scheduler):
-    return [*dask_scheduler.tasks, *dask_scheduler.plugins["gpuflow"]._gangs]
+    return [*dask_scheduler.tasks, *dask_scheduler.plugins["gpuflow"]._leases]
+
+
+def await_no_lease(client):
+    eventually(lambda: not client.run_on_scheduler(_left_on_scheduler), "a lease goes on")
 
 
 def assert_nothing_left(client):

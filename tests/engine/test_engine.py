@@ -5,12 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from distributed import get_task_stream
 from distributed.deploy import Cluster
 
 import gpuflow as gf
 from tests.conftest import on, threaded_cluster
-from tests.helpers import T, assert_same, total
+from tests.helpers import T, assert_same, on_the_task_stream, total
 
 T40 = np.arange(1, 41) * np.arange(40, 0, -1) / 2
 
@@ -93,13 +92,13 @@ def test_nccl_exchanges_are_replayed_and_never_touch_the_host(engine):
 
 
 @on("cpu-2")
-def test_the_number_of_tasks_does_not_depend_on_the_iterations(engine, client2):
+def test_the_number_of_tasks_does_not_depend_on_the_iterations(engine):
     A = gf.csr(T(300))
     gf.linalg.cg(A, np.ones(300), maxiter=1)
     for iterations in (2, 100):
-        with get_task_stream(client2) as tasks:
+        with on_the_task_stream(engine) as tasks:
             assert gf.linalg.cg(A, np.ones(300), maxiter=iterations)[1] == iterations
-        assert len(tasks.data) == 2
+        assert tasks == ["gpuflow-cg"] * 2
 
 
 @on("cpu-2", "cuda-nccl")

@@ -22,6 +22,7 @@ from gpuflow.engine.cluster import membership, progress
 from tests.conftest import cpu_cluster, nccl_cluster
 from tests.engine.harm import (
     assert_nothing_left,
+    await_no_lease,
     doom,
     doom_after_a_checkpoint,
     kill,
@@ -68,10 +69,10 @@ def count_up_until_after(harm, engine, folder):
 PHASES = {
     "joining": ("gpuflow_workers.transports.shared.mmap.mmap", 1, min),
     "loading": ("gpuflow_workers.jobs.matrices.store", 1),
-    "preparing": ("gpuflow_workers.sparse.halo.part", 1),
+    "preparing": ("gpuflow_workers.sparse.halo.parts", 1),
     "iterating": ("gpuflow_workers.runtime.executor.Executor._replay", 20),
     "gathering": ("gpuflow_workers.jobs.run.Frame.read", 1),
-    "delivering": ("distributed.worker.to_serialize", 3),
+    "delivering": ("gpuflow_workers.service.plugin.parcel", 3),
 }
 
 
@@ -284,6 +285,7 @@ def test_a_worker_that_dask_has_paused_is_named(client):
     address, _ = last_worker(client)
     with open_engine(client, frozen_after="0.7 s"):
         x = gf.sync_in(RAMP).persist()
+        await_no_lease(client)
         client.run(set_status, "paused", workers=[address])
         try:
             with pytest.raises(gf.OutOfMemory, match=f"Dask has paused worker {address}"):

@@ -4,7 +4,6 @@ import pickle
 import numpy as np
 import pytest
 import scipy.io
-from distributed import get_task_stream
 from scipy import sparse
 from scipy.sparse.linalg import aslinearoperator
 
@@ -12,7 +11,7 @@ import gpuflow as gf
 from gpuflow.linalg import lsqr
 from tests.conftest import USUAL, long_only, on, on_partitions
 from tests.data import DATA, REFERENCE, needs_data
-from tests.helpers import INEXACT, T, assert_same, sample, total
+from tests.helpers import INEXACT, T, assert_same, on_the_task_stream, sample, total
 
 norm = np.linalg.norm
 SMALL, RIGHT = np.array([[1, 0], [0, 1], [1, 1]]), [1, 2, 3]
@@ -51,9 +50,9 @@ def test_tasks_do_not_grow_with_iterations(engine):
     A, b = gf.csr(DATA / "matrices/well1850.mtx"), np.arange(1850.0)
 
     def tasks(iterations):
-        with get_task_stream(engine._backend.client) as stream:
+        with on_the_task_stream(engine) as stream:
             assert lsqr(A, b, iter_lim=iterations).itn == iterations
-        return len(stream.data)
+        return len(stream)
 
     tasks(1)  # prepares the matrix and its transpose
     assert 0 < tasks(2) == tasks(20) <= engine.workers

@@ -1,26 +1,27 @@
-"""The workers of a Dask cluster as a gang: one task each, however long the work runs."""
+"""The workers of a Dask cluster as a gang."""
 
 import asyncio
-import pickle
-from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import wait
-from contextlib import ExitStack, suppress
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import CancelledError, wait
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import dask
 import numpy as np
 from distributed import Client, Future, futures_of
-from distributed.protocol import to_serialize
 from scipy.sparse import issparse
 
 from gpuflow_workers.contract.csr import nbytes
-from gpuflow_workers.contract.errors import Error, OutOfMemory, Unreachable, WorkerLost
+from gpuflow_workers.contract.errors import Aborted, Error, Unreachable, WorkerLost
 from gpuflow_workers.contract.host_calls import PickledFunction
 from gpuflow_workers.contract.ir import Var
+from gpuflow_workers.contract.plan import Plan
 from gpuflow_workers.jobs.run import read, read_block
 from gpuflow_workers.runtime.store import Job
 from gpuflow_workers.service import plugin
+from gpuflow_workers.service.protocol import Order, Ticket
 
 from ...dashboard.jobs import SILENT_SECONDS, Title
 from ...dashboard.monitor import Monitor
@@ -28,20 +29,19 @@ from ..data import Resident, Stored
 from ..futures import result_of
 from ..gangs import GangBackend
 from ..port_threads import PortThreads
-from .admission import Admission, deliver
+from .admission import Admission
 from .durations import configured_seconds
+from .lease import GangCancelled, Lapsed, Lease
+from .news import News
 from .releases import Releases
+from .routes import Routes
 from .worker_group import GLANCE_SECONDS, RESTARTED, WorkerGroup
 
-_RELAYED_BYTES = 1 << 20
-"""A larger job goes straight to its worker, and not by the scheduler."""
+_SLOW_TO_SEND = 1 << 26
+"""Bytes of a gang's jobs. A lease might run out while more were on their way."""
+_LONG_SECONDS = 0.2
+"""The scheduler knows of a longer job's end before its sync point returns."""
 _TELLING_SECONDS = 5
-_RANK_PRIORITY = 1 << 20
-"""The other ranks idle while one waits behind ordinary tasks."""
-
-
-class GangCancelled(Error):
-    """Dask cancels every task when it restarts a cluster, before the workers go."""
 
 
 class ClusterBackend(GangBackend):
@@ -52,8 +52,8 @@ class ClusterBackend(GangBackend):
         """Closes whatever was started for this engine."""
         self._timeout = configured_seconds("gpuflow.timeout", "1 hour")
         self._interval = configured_seconds("gpuflow.checkpoint-interval", "30 s")
-        self._telling: list[Any] = []
-        self._in_order = asyncio.Lock()
+        self._news, self._routes = News(client), Routes(client)
+        self._lease: Lease | None = None
         client.register_plugin(Monitor())
         client.register_plugin(Admission())
         self.group = WorkerGroup(client, device, self.sync_order.raise_if_cancelled)
@@ -64,7 +64,12 @@ class ClusterBackend(GangBackend):
 
     def _follow_group(self) -> None:
         self.holders, self.transport = tuple(self.group.members), self.group.transport
-        self._members = tuple(member.address for member in self.group.members.values())
+        self._members = {member.address: who for who, member in self.group.members.items()}
+
+    @property
+    def has_a_lease(self) -> bool:
+        """While it has, it would soon hear of a lost worker."""
+        return bool(self._lease and self._lease.is_open)
 
     @property
     def host_memory(self) -> int:
@@ -127,100 +132,115 @@ class ClusterBackend(GangBackend):
         return futures
 
     def launch(self, jobs: Sequence[Job], port_threads: PortThreads | None = None) -> list[Any]:
-        # A gang is admitted only once its inputs are ready, and their errors are their own.
-        self._await_all([arg for job in jobs for arg in job.args if isinstance(arg, Future)])
-        with self._recorded(jobs[0]) as (name, title), ExitStack() as ending:
-            ending.callback(self._dismiss, name)
-            attempt, futures, released = self._submit(name, title, jobs)
-            if port_threads:
-                stop = partial(self._dismiss, name, "a feed or a tap failed")
-                port_threads.start(partial(self._ask_ports, attempt), stop)
-            if port_threads and port_threads.on_checkpoint:
-                collect = partial(self._collect, attempt, self._members, port_threads.on_checkpoint)
-                ending.callback(self.group.start(collect).cancel)
-            self._raise_for(self._ask("watch", futures, name=name), futures)
-            self._released.confirm(released)
-            return self._gather(futures)
+        # A lease is asked for only once its inputs are ready, and their errors are their own.
+        awaited = [{at: x for at, x in enumerate(j.args) if isinstance(x, Future)} for j in jobs]
+        self._await_all([future for own in awaited for future in own.values()])
+        has_ports = bool(port_threads and port_threads.has_ports)
+        if any(awaited) or has_ports or _nbytes(tuple(job.args for job in jobs)) > _SLOW_TO_SEND:
+            self._end_lease(is_idle=True)
+        with (
+            self._recorded(jobs[0]) as (name, title),
+            self._on_the_board(name, title, port_threads),
+        ):
+            self.sync_order.raise_if_cancelled()
+            sendable = [Job(job.function, tuple(map(_sendable, job.args))) for job in jobs]
+            run = partial(self._run_gang, name, title, sendable, awaited, port_threads)
+            if self._lease:
+                with suppress(Lapsed):
+                    return run()
+            return run()
 
-    def _dismiss(self, name: str, error: str = "") -> None:
-        if self.client.status == "running":
-            with suppress(OSError):
-                self.client.sync(self.client.scheduler.gpuflow_dismiss, name=name, error=error)
-
-    def _admit(
-        self, name: str, title: Title, keys: list[str], jobs: Sequence[Job]
-    ) -> dict[str, Any]:
-        """Jobs stay out of Dask's graph, whose logs would keep the last thousand of them."""
-        sendable = (Job(job.function, tuple(map(_sendable, job.args))) for job in jobs)
-        relayed: dict[str, Any] = {}
-        direct: dict[str, Any] = {}
-        for address, job in zip(self._members, sendable, strict=True):
-            way = relayed if _nbytes(job.args) <= _RELAYED_BYTES else direct
-            way[address] = to_serialize(plugin.Parcel(job))
-        members = dict(zip(self._members, self.holders, strict=True))
-        details = {"client": self.client.id, "members": members, "keys": keys, "jobs": relayed}
-        details["resumes"] = (self._interrupted or {}).pop(title, "")
-        admitted = self._ask("admit", name=name, title=list(title), owner=self.prefix, **details)
-        self._raise_for(admitted, [])
-        if direct:
-            self.group.wait(partial(deliver, self.client.rpc, admitted["attempt"], direct))
-        return admitted
-
-    def _submit(
-        self, name: str, title: Title, jobs: Sequence[Job]
-    ) -> tuple[int, list[Future], tuple[str, ...]]:
-        """The attempt's number, each rank's task, and the keys that they will free."""
-        keys = [f"{name}-{rank}" for rank in range(self.ranks)]
-        admitted = self._admit(name, title, keys, jobs)
-        futures, released = [], tuple(self._released.pending())
-        for rank, (key, job, address) in enumerate(zip(keys, jobs, self._members, strict=True)):
-            ticket = plugin.Ticket(
-                name,
-                title.shown,
-                admitted["attempt"],
-                admitted["epoch"],
-                rank,
-                self._members,
-                self.device,
-                self.transport,
-                self._timeout,
-                self.budget,
-                self.stripes,
-                self.group.sharers[rank],
-                released,
+    @contextmanager
+    def _on_the_board(
+        self, name: str, title: Title, port_threads: PortThreads | None
+    ) -> Iterator[None]:
+        facts = {"title": list(title), "owner": self.prefix, "members": list(self._members)}
+        resumes, began = (self._interrupted or {}).pop(title, ""), time.time()
+        self._tell_board("submit", gang=name, resumes=resumes, at=began, **facts)
+        state, outcome = "done", ""
+        try:
+            yield
+        except BaseException as error:
+            state, outcome = (
+                ("failed", "") if port_threads and port_threads.has_failed else _ending(error)
             )
-            awaited = {at: arg for at, arg in enumerate(job.args) if isinstance(arg, Future)}
-            where = {"key": key, "workers": [address], "priority": _RANK_PRIORITY}
-            futures.append(self.client.submit(plugin.run_rank, ticket, awaited, **where))
-        return admitted["attempt"], futures, released
+            raise
+        finally:
+            self._tell_board("end", gang=name, state=state, outcome=outcome, at=time.time())
+        if time.time() - began > _LONG_SECONDS:
+            self._send_news()
 
-    def _ask_ports(self, attempt: int, requests: list[tuple[Any, ...]]) -> list[Any]:
-        """Straight to the workers: the scheduler sees none of it."""
-
-        async def ask(address: str, request: tuple[Any, ...]) -> Any:
-            parcel = to_serialize(plugin.Parcel(request))
+    def _run_gang(
+        self,
+        name: str,
+        title: Title,
+        jobs: Sequence[Job],
+        awaited: Sequence[dict[int, Future]],
+        port_threads: PortThreads | None,
+    ) -> list[Any]:
+        with ExitStack() as ending:
             try:
-                answer = await self.client.rpc(address).gpuflow_port(
-                    attempt=attempt, request=parcel
-                )
-            except OSError as error:
-                raise Unreachable(
-                    f"a feed or a tap cannot reach worker {address}: {error}"
-                ) from error
-            return plugin.opened(answer)
+                lease, gang = self._leased(awaited)
+                self._tell_board("start", gang=name, at=time.time())
+                if port_threads:
+                    self._serve(port_threads, lease, gang, ending)
+                released = self._released.unconfirmed()
+                plans = {id(x): lease.once(x) for x in jobs[0].args if type(x) is Plan}
+                orders = [Order(name, title.shown, _with(plans, job), released) for job in jobs]
+                ending.callback(self._note_readings, name, lease)
+                results = self.group.wait(partial(lease.run, gang, orders), lease.futures)
+            except BaseException:
+                self._end_lease(is_idle=False)
+                raise
+        self._released.confirm(released)
+        return results
 
-        return self.group.wait(lambda: asyncio.gather(*map(ask, self._members, requests)))
+    def _note_readings(self, name: str, lease: Lease) -> None:
+        for address, reading in list(lease.readings.items()):
+            if reading:
+                self._tell_board("note", gang=name, worker=address, reading=reading)
+
+    def _leased(self, awaited: Sequence[dict[int, Future]]) -> tuple[Lease, tuple[int, int]]:
+        """The present lease if it still serves, or else a new one; and a number for a gang."""
+        lease = self._lease
+        if lease and lease.is_open and lease.members == self._members and (gang := lease.claim()):
+            return lease, gang
+        self._end_lease(is_idle=True)
+        lease = self._lease = Lease(self.client, self._routes, self._members)
+        self.group.wait(partial(lease.begin, self.prefix, self._ticket, awaited))
+        gang = lease.claim()
+        assert gang
+        return lease, gang
+
+    def _ticket(self, lease: int, epoch: int, rank: int) -> Ticket:
+        place = lease, epoch, rank, tuple(self._members), self.device, self.transport
+        return Ticket(*place, self._timeout, self.budget, self.stripes, self.group.sharers[rank])
+
+    def _end_lease(self, is_idle: bool) -> None:
+        if self._lease and self.client.status == "running":
+            self.client.sync(self._lease.end, is_idle)
+        self._lease = None
+
+    def _serve(
+        self, port_threads: PortThreads, lease: Lease, gang: tuple[int, int], ending: ExitStack
+    ) -> None:
+        """Its feeds, its taps and its checkpoints. The scheduler sees none of them."""
+
+        def ask(requests: list[tuple[Any, ...]]) -> list[Any]:
+            return self.group.wait(partial(lease.ask, "gpuflow_port", gang, requests))
+
+        port_threads.start(ask, partial(self.client.sync, lease.end, False))
+        if port_threads.on_checkpoint:
+            collect = partial(self._collect, lease, gang, port_threads.on_checkpoint)
+            ending.callback(self.group.start(collect).cancel)
 
     async def _collect(
-        self, attempt: int, members: Sequence[str], keep: Callable[[list[Any]], None]
+        self, lease: Lease, gang: tuple[int, int], keep: Callable[[list[Any]], None]
     ) -> None:
         """Ranks save only while this waits, and a checkpoint counts only with all its parts."""
         await asyncio.sleep(self._interval / 2)
-        with suppress(OSError):
-            while True:
-                asked = (self.client.rpc(a).gpuflow_checkpoint(attempt=attempt) for a in members)
-                if not all(parts := list(map(plugin.opened, await asyncio.gather(*asked)))):
-                    return
+        with suppress(Unreachable):
+            while all(parts := await lease.ask("gpuflow_checkpoint", gang, [0] * self.ranks)):
                 keep(parts)
 
     def _await_all(self, futures: list[Future]) -> None:
@@ -238,29 +258,9 @@ class ClusterBackend(GangBackend):
         results = self.group.wait(gather)
         return results if len(results) == len(futures) else list(map(result_of, futures))
 
-    def _ask(self, question: str, futures: Sequence[Future] = (), **details: Any) -> Any:
-        name = f"gpuflow_{question}"
-        return self.group.wait(lambda: getattr(self.client.scheduler, name)(**details), futures)
-
-    def _raise_for(self, outcome: dict[str, Any], futures: list[Future]) -> None:
-        if "lost" in outcome:
-            raise Unreachable(f"worker {outcome['lost']} was lost")
-        if "unreachable" in outcome:
-            raise Unreachable(outcome["unreachable"])
-        if "paused" in outcome:
-            raise OutOfMemory(
-                f"Dask has paused worker {outcome['paused']}, whose memory is nearly full; free "
-                "some of its data, or raise its memory limit"
-            )
-        if "cancelled" in outcome:
-            raise GangCancelled("the gang's tasks were cancelled")
-        if "failed" in outcome:
-            (failure,) = self._gather([futures[outcome["failed"]]])
-            raise pickle.loads(failure.pickled_error)
-
     def stats(self) -> dict[str, dict[str, float]]:
         """A silent worker is not waited for, and has the counters that it sent last."""
-        released = [*self._released.pending(), *self._released.on_their_way]
+        released = self._released.unconfirmed()
         call = plugin.worker_stats, self.device, released
         while True:
             silent = self._ask_board("silent", workers=list(self.group.present.values()))
@@ -269,11 +269,11 @@ class ClusterBackend(GangBackend):
                 return answers | silent
 
     def history(self) -> dict[str, Any]:
-        wait(self._telling, _TELLING_SECONDS)
+        self._send_news()
         return self._ask_board("history")
 
     def live_jobs(self, ended: Sequence[str] = ()) -> list[dict[str, Any]]:
-        wait(self._telling, _TELLING_SECONDS)
+        self._send_news()
         return list(self._ask_board("live", owner=self.prefix, ended=ended))
 
     @property
@@ -293,14 +293,11 @@ class ClusterBackend(GangBackend):
         return answer
 
     def _tell_board(self, news: str, **details: Any) -> None:
-        """The job does not wait for it, or fail with it."""
+        self._news.add(news, **details)
 
-        async def tell() -> None:
-            async with self._in_order:
-                await getattr(self.client.scheduler, f"gpuflow_{news}")(**details)
-
+    def _send_news(self) -> None:
         with suppress(Error):
-            self._telling = [self.group.start(tell)]
+            wait([self.group.start(self._news.send)], _TELLING_SECONDS)
 
     def _run_on_present(
         self, *call: Any, but: Collection[str] = (), **options: Any
@@ -316,16 +313,30 @@ class ClusterBackend(GangBackend):
                     return {a: x for a, x in answers.items() if not isinstance(x, BaseException)}
 
     def close(self) -> None:
-        wait(self._telling, _TELLING_SECONDS)
+        self._send_news()
         self._released.close()
         with self.owned, suppress(OSError, WorkerLost):
+            self._end_lease(is_idle=not self.sync_order.is_busy())
             self._run_on_present(plugin.release_all, self.prefix)
             forget = partial(self.client.scheduler.gpuflow_forget, prefix=self.prefix)
             self.group.wait(forget, needed=())
+        self.group.close()
 
 
 def _sendable(arg: Any) -> Any:
     return None if isinstance(arg, Future) else PickledFunction(arg) if callable(arg) else arg
+
+
+def _with(stand_ins: dict[int, Any], job: Job) -> Job:
+    return Job(job.function, tuple(stand_ins.get(id(arg), arg) for arg in job.args))
+
+
+def _ending(error: BaseException) -> tuple[str, str]:
+    """A failed gang's last state, and its outcome in words."""
+    if isinstance(error, Unreachable):
+        return "lost", str(error)
+    is_stopped = isinstance(error, Aborted | GangCancelled | CancelledError | KeyboardInterrupt)
+    return "cancelled" if is_stopped else "failed", ""
 
 
 def _nbytes(arg: Any) -> int:

@@ -4,7 +4,7 @@
 class Epochs:
     """A link joins one set of workers, and serves one epoch.
 
-    All ends of a link must drop it together, so the scheduler decides, and each gang carries the
+    All ends of a link must drop it together, so the scheduler decides, and each lease carries the
     epoch to its ranks.
     """
 
@@ -12,9 +12,9 @@ class Epochs:
         self._current = 0
         self._linked: set[tuple[str, ...]] = set()
         self._latest: dict[str, tuple[str, ...]] = {}
-        """The workers of each open engine's latest gang, by the engine's prefix."""
+        """The workers of each open engine's latest lease, by the engine's prefix."""
 
-    def for_gang(self, owner: str, members: tuple[str, ...]) -> int:
+    def for_lease(self, owner: str, members: tuple[str, ...]) -> int:
         """A new epoch begins once a link is of no more use, as after the cluster has grown."""
         self._latest[owner] = members
         if not self._linked.issubset(self._latest.values()):

@@ -33,13 +33,12 @@ from ..gangs import KEPT_PLANS
 from ..lineage import descend, lineage_of, repeatable_parts
 from ..port_threads import PortThreads
 from ..ports import open_ports
-from .backend import ClusterBackend, GangCancelled
+from .backend import ClusterBackend
+from .lease import NEWS_SECONDS, GangCancelled
 from .progress import Compiled, Progress
 from .restore import Restorer
 from .worker_group import named
 
-_NEWS_SECONDS = 1.5
-"""How long after its peers the scheduler may notice that a worker has died."""
 _SYMPTOMS = (
     Unreachable,
     GangCancelled,
@@ -82,7 +81,7 @@ class RecoveringBackend(ClusterBackend):
                 acting.backend = self._restorer = self._progress = self._interrupted = None
 
     def _until_done(self, work: Callable[[], T], needs: Callable[[], Sequence[Any]]) -> T:
-        if not self._tokens and self.group.has_lost(within=0):
+        if not (self._tokens or self.has_a_lease) and self.group.has_lost(within=0):
             self.welcome()
         losses, saved_at, progress, has_collected = 0, None, self._progress, False
         while True:
@@ -97,7 +96,7 @@ class RecoveringBackend(ClusterBackend):
                 had_effects = (
                     progress and progress.port_threads and progress.port_threads.has_had_effects
                 )
-                if not self.group.has_lost(within=_NEWS_SECONDS * isinstance(error, _SYMPTOMS)):
+                if not self.group.has_lost(within=NEWS_SECONDS * isinstance(error, _SYMPTOMS)):
                     if isinstance(error, OutOfMemory) and not had_effects:
                         has_freed = not has_collected and self._free_garbage()
                         has_collected = True

@@ -1,7 +1,7 @@
 """Tells a cluster's workers which values the client has dropped."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Collection
 from contextlib import suppress
 
 from distributed import Client
@@ -21,38 +21,35 @@ class Releases:
         self._keys: set[str] = set()
         self._sending = False
         self._closed = False
-        self.on_their_way: list[str] = []
-        """The scheduler passes them on before any later task, but perhaps after a direct call."""
+        self._on_their_way: set[str] = set()
+        """By the scheduler, so a direct call may overtake them."""
 
     def add(self, key: str) -> None:
         """Called by the garbage collector, in any thread."""
         if not self._closed:
             self._keys.add(key)
-            self._loop.add_callback(self._send)
+            if not self._sending:
+                self._sending = True
+                self._loop.add_callback(self._send)
 
-    def pending(self) -> list[str]:
-        return list(self._keys.copy())
+    def unconfirmed(self) -> tuple[str, ...]:
+        return tuple(self._keys.copy() | self._on_their_way)
 
-    def confirm(self, keys: Iterable[str]) -> None:
+    def confirm(self, keys: Collection[str]) -> None:
         self._keys.difference_update(keys)
+        self._on_their_way = self._on_their_way.difference(keys)
 
     def close(self) -> None:
         self._closed = True
 
     async def _send(self) -> None:
-        if self._sending:
-            return
-        self._sending = True
-        try:
-            while self._keys and self._is_open():
-                await asyncio.sleep(_BATCH_SECONDS)
-                if (keys := self.pending()) and self._is_open():
-                    members, self.on_their_way = list(self._group.present.values()), keys
-                    with suppress(OSError):  # a lost scheduler is reported by the next gang
-                        await self._client.scheduler.gpuflow_release(members=members, keys=keys)
-                    self.confirm(keys)
-        finally:
-            self._sending = False
+        await asyncio.sleep(_BATCH_SECONDS)
+        self._sending = False
+        if (keys := self._keys.copy()) and self._is_open():
+            members, self._on_their_way = list(self._group.present.values()), keys
+            self._keys.difference_update(keys)
+            with suppress(OSError):  # a lost scheduler is reported by the next gang
+                await self._client.scheduler.gpuflow_release(members=members, keys=list(keys))
 
     def _is_open(self) -> bool:
         return not self._closed and self._client.status == "running"

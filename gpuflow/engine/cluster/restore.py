@@ -11,7 +11,8 @@ from gpuflow_workers.jobs import moves
 
 from ..data import Held, OfStored, Resident, Stored
 from ..lineage import Lineage, Step, has_source, likeness
-from .backend import ClusterBackend, GangCancelled
+from .backend import ClusterBackend
+from .lease import GangCancelled
 from .worker_group import named
 
 _MOST_NAMED = 5

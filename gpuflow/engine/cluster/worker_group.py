@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import weakref
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from concurrent.futures import wait
 from contextlib import contextmanager, suppress
@@ -46,6 +47,8 @@ class WorkerGroup:
         self._refused: set[str] = set()
         self._asked_transport = dask.config.get("gpuflow.transport", "auto")
         self.last_lost: list[WorkerFacts] = []
+        self._watchers: set[object] = set()
+        self._watching: Any = None
         for waited in self._waiting():
             found, unfit = self._survey()
             if unfit:
@@ -197,20 +200,22 @@ class WorkerGroup:
     def watched(self) -> Iterator[None]:
         """Calls the roll meanwhile, which is what ends the waits for a lost or frozen worker."""
 
-        has_ended = False
-
-        async def watch() -> None:
-            while not has_ended:  # UCX's comms turn a cancellation into an OSError
-                await asyncio.sleep(_ROLL_CALL_SECONDS)
-                with suppress(OSError):
-                    await self._call_roll()
-
-        watching = self.start(watch)
+        self._watchers.add(watcher := object())
         try:
+            if not self._watching:
+                self._watching = self.start(partial(_watch, weakref.ref(self)))
             yield
         finally:
-            has_ended = True
-            watching.cancel()
+            self._watchers.discard(watcher)
+
+    async def call_roll_if_watched(self) -> None:
+        if self._watchers:
+            with suppress(OSError, WorkerLost, RuntimeError):  # a closing client raises the last
+                await self._call_roll()
+
+    def close(self) -> None:
+        if self._watching:
+            self._watching.cancel()
 
     def start(self, begin: Callable[[], Awaitable[Any]]) -> Any:
         """On the client's event loop."""
@@ -250,6 +255,14 @@ class WorkerGroup:
             raise WorkerLost("the Dask client is closed, or has lost its scheduler")
         if gone := [self.addresses[who] for who in needed if who in self.departed]:
             raise Unreachable(f"{named(gone)} lost")
+
+
+async def _watch(living: Callable[[], WorkerGroup | None]) -> None:
+    """It outlasts a sync point, so that quick ones need not each start it."""
+    while group := living():
+        await group.call_roll_if_watched()
+        del group
+        await asyncio.sleep(_ROLL_CALL_SECONDS)
 
 
 def _frozen_after(client: Client) -> float:

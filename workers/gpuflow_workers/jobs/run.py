@@ -26,6 +26,7 @@ from ..runtime.persistent_frames import PersistentFrame, can_persist, persistent
 from ..runtime.ports import Ports, ring_bytes
 from ..runtime.store import Rank
 from ..runtime.worker import Runtime
+from ..transports.votes import ballots
 
 
 class LoadedPlan(NamedTuple):
@@ -119,7 +120,8 @@ def _load_on_every_rank(
     rank: Rank[Runtime], plan: Plan, given: Sequence[Any], schedule: Schedule | None
 ) -> LoadedPlan:
     """No rank launches anything unless all have their analyses and their memory."""
-    runtime, gang, analyser = rank.store, rank.gang, Analyser(rank)
+    (runtime, gang, transport), analyser = rank, Analyser(rank)
+    assert transport
     requests = [analyser.request(via, plan, given) for via in plan.analyses]
     found = [runtime.evictable.get(request.key) for request in requests]
     runtime.metrics.matrix_hits += sum(bool(each and each.caches) for each in found)
@@ -134,11 +136,12 @@ def _load_on_every_rank(
             refusal = str(error)
         if loaded and gang.size == 1:
             return loaded
+        if ballots(runtime.device, gang, transport, [bool(loaded)]).all():
+            assert loaded
+            return loaded
         anywhere, refusals = zip(*gang.all_gather((missing, refusal)), strict=True)
         for message in filter(None, refusals):
             raise OutOfMemory(message)
-        if loaded and not any(anywhere):
-            return loaded
         del loaded
         for at in sorted(set().union(*anywhere)):
             found[at] = analyser.build(requests[at])

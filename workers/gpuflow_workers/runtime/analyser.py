@@ -74,7 +74,9 @@ class Analyser:
                     values[0] if values else (plan.key, tag),
                 )
                 owners = (keys.placement, *([_owner(values[0])] if values else []))
-                build = partial(self._formatted, key, keys, rows.partition, plan.sizes, values)
+                is_last_use = partial(_is_only_reader, via, keys.block, plan, given)
+                sized = partial(rows.partition.resized, plan.sizes)
+                build = partial(self._formatted, key, keys, sized, values, is_last_use)
                 return Request(key, owners, build)
             case WalkedRows(rows):
                 keys, placed = given[rows.pattern], rows.partition.resized(plan.sizes)
@@ -194,12 +196,12 @@ class Analyser:
         self,
         key: Any,
         keys: PatternKeys,
-        placed: Partition,
-        sizes: Sizes,
+        sized: Callable[[], Partition],
         values: tuple[str, Var] | None,
+        is_last_use: Callable[[], bool],
     ) -> Analysed:
         """Other values on the same pattern share their analysis and their indices."""
-        runtime, evictable, placed = self._runtime, self._runtime.evictable, placed.resized(sizes)
+        runtime, evictable, placed = self._runtime, self._runtime.evictable, sized()
         kin = (item for of, item in evictable.items() if _is_kin(of, key))
         if sibling := next(kin, None):
             evictable.use(sibling)
@@ -210,37 +212,44 @@ class Analyser:
         if kept := evictable.get(key):
             return kept
         assert rows
+        if self._device.is_host:
+            runtime.to_drop.add(keys.block)
         if sibling:
             caches = {name: self._refilled(cache, data) for name, cache in sibling.caches.items()}
         else:
-            caches = self._built(rows, data, placed, key[2])
+            # Rows that can be made again are freed as early as may be, since this is the peak.
+            is_dropped = is_last_use() and keys.block in runtime.drop_blocks()
+            parts = self._parts(rows, data, placed)
+            rows.rows = None if is_dropped else rows.rows
+            caches = self._built(parts, key[2])
         runtime.metrics.matrix_builds += 1
         runtime.metrics.matrix_misses += evictable.was_evicted(key)
-        if self._device.is_host:
-            runtime.to_drop.add(keys.block)
         return Analysed(None, caches, rows.tables, rows.exchange, rows.interior, rows.entries)
 
     def _refilled(self, cache: CSRCache, data: Any) -> CSRCache:
         nbytes = 0 if isinstance(data, LateArray) else data.nbytes
         return self._runtime.allocate("new values", nbytes, partial(cache.with_values, data))
 
-    def _built(
-        self, rows: Analysed, data: Any, placed: Partition, format: str
-    ) -> dict[str, CSRCache]:
+    def _parts(self, rows: Analysed, data: Any, placed: Partition) -> dict[str, DeviceCSR]:
         assert rows.rows
         own = placed.columns.sizes[self._gang.rank]
-        caches: dict[str, CSRCache] = {}
         columns = own + (rows.exchange.receives.total if rows.exchange else 0)
         whole = DeviceCSR(rows.rows.indptr, rows.rows.places, data, columns)
         work = self.communicator("preparing the matrix", whole.nnz, whole.nnz)
+        if not placed.halo:
+            return {"inner": whole}
+        return dict(zip(("inner", "outer"), halo.parts(work, whole, own), strict=True))
+
+    def _built(self, parts: dict[str, DeviceCSR], format: str) -> dict[str, CSRCache]:
+        caches: dict[str, CSRCache] = {}
 
         def allocate(purpose: str, needed: int, make: Callable[[], Any]) -> Any:
             earlier = sum(cache.buffer_size for cache in caches.values())
             return self._runtime.allocate(purpose, earlier + needed, make)
 
-        for name in ("inner", "outer")[: 1 + bool(placed.halo)]:
+        for name, part in parts.items():
             cache = CSRCache(format=format, device=self._device)
-            cache.update(halo.part(work, whole, own, name == "inner"), allocate=allocate)
+            cache.update(part, allocate=allocate)
             caches[name] = cache
         return caches
 
@@ -329,3 +338,8 @@ def _owner(key: str) -> str:
 
 def _orders_of(*splits: Split) -> tuple[str, ...]:
     return tuple(split.order.key for split in splits if isinstance(split.order, Relabelled))
+
+
+def _is_only_reader(via: Analysis, block: str, plan: Plan, given: Sequence[Any]) -> bool:
+    read = (given[at] for at in plan.other_inputs if at not in plan.unread)
+    return plan.analyses == (via,) and block not in [_owner(x) for x in read if type(x) is str]

@@ -8,13 +8,12 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ..contract.pieces import Piece
 from ..contract.plan import Repeat
 from ..devices.base import Device
-from ..transports.base import Message, Transport
+from ..transports.base import Transport
 from ..transports.gang import Gang
+from ..transports.votes import ballots
 from .frame import Frame
 
 _SHARE_OF_TIME = 0.02
@@ -23,7 +22,7 @@ _VOTES_AN_INTERVAL = 8
 _LEAST_VOTE_SECONDS = 0.05
 """A vote lets the device idle for a tenth of a millisecond."""
 _FIRST_VOTE, _GROWTH, _MOST_TURNS = 4, 4, 256
-"""SyncOrder between votes. The most bounds the delay when turns become slower."""
+"""Turns between votes. The most bounds the delay when turns become slower."""
 
 
 class Schedule(NamedTuple):
@@ -69,25 +68,13 @@ class Checkpoints:
         turn = (now - self._voted_at) / self._turns
         spacing = max(self._interval / _VOTES_AN_INTERVAL, _LEAST_VOTE_SECONDS)
         turns = min(spacing / turn, _GROWTH * self._turns, _MOST_TURNS)
-        agreed, self._turns = self._least([is_due, max(turns, 1)], drain)
+        table = ballots(self._device, self._gang, self._transport, [is_due, max(turns, 1)])
+        drain()
+        agreed, self._turns = table.min(axis=0).tolist()
         if agreed:
             with self._gang.activity.spending("copy"):
                 self._save(loops)
         self._turns_left, self._voted_at = self._turns, time.monotonic()
-
-    def _least(self, words: list[float], drain: Callable[[], None]) -> list[int]:
-        """Over all ranks. The transport takes microseconds, and Dask's comms a millisecond."""
-        device, gang, own = self._device, self._gang, np.array(words, np.int64)
-        if gang.size == 1:
-            return own.tolist()
-        ballots = device.to_device(np.tile(own, (gang.size, 1)))
-        rows = [device.address(ballots) + rank * own.nbytes for rank in range(gang.size)]
-        sends = [Message(peer, rows[gang.rank], own.nbytes) for peer in gang.peers]
-        receives = [Message(peer, rows[peer], own.nbytes) for peer in gang.peers]
-        self._transport.start(sends, receives, device.stream)
-        self._transport.finish(device.stream)
-        drain()
-        return device.to_host(ballots).min(axis=0).tolist()
 
     def _save(self, loops: Sequence[Repeat]) -> None:
         start, frame, plan = time.monotonic(), self._frame, self._frame.executable.plan

@@ -56,8 +56,9 @@ class Executor:
         self._sampler = sampler = Sampler(
             device, transport, gang.activity, stamps, executable.seconds
         )
+        before = transport.waited() or 0
         gang.activity.exchanges_waited = lambda: (
-            sampler.waited if (waited := transport.waited()) is None else waited
+            sampler.waited if (waited := transport.waited()) is None else waited - before
         )
         # NCCL's abort waits for the graphs that hold its calls, so those end with the gang.
         self._graphs: LRUCache[Recording] = (

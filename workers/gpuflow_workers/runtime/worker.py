@@ -44,7 +44,7 @@ class Runtime(Store):
         """Arrays that `sync_in` copied straight to the device, and that no plan has placed."""
         self.frames = IdleFrames()
         self.to_drop: set[str] = set()
-        """Blocks that a CPU frees at the end of the job, if it can make them again."""
+        """Blocks that a CPU frees by the end of the job, if it can make them again."""
         self._fixed: Kept[None] = Kept()
         self._kinds += self.snapshots, self._fixed
         self._name = "this process"
@@ -69,7 +69,7 @@ class Runtime(Store):
                     return job.perform(Rank(self, gang, transport))
             finally:
                 self.metrics.working_bytes = working
-                self._drop_blocks()
+                self.drop_blocks()
                 gang.activity.end()
                 if not working:
                     self._follow(None)
@@ -77,13 +77,16 @@ class Runtime(Store):
                     for key in self.held() - before:
                         self.release(key)
 
-    def _drop_blocks(self) -> None:
+    def drop_blocks(self) -> list[str]:
+        dropped = []
         while self.to_drop:
             key = self.to_drop.pop()
             if (block := self.blocks.get(key)) and block.drop():
                 for of, analysed in self.evictable.items():
                     if analysed.rows and key in of:
                         self.evictable.drop(of)
+                dropped.append(key)
+        return dropped
 
     def keep(self, key: str, vector: Any) -> None:
         if isinstance(vector, np.ndarray):

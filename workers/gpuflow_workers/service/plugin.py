@@ -1,16 +1,16 @@
 """The Dask worker's side: a plugin that holds the device's state, and the task of one rank."""
 
 import asyncio
+import pickle
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 from distributed import WorkerPlugin, get_worker, secede
 from distributed.core import error_message
-from distributed.protocol import Serialize, to_serialize
 
 from ..contract.errors import Aborted, Unreachable, WorkerLost, described
 from ..contract.metrics import Metrics
@@ -20,7 +20,9 @@ from ..runtime.worker import Runtime
 from ..transports.gang import Gang, Inbox
 from ..transports.links import Links
 from .caller import Caller
+from .desk import Desk
 from .post import Post
+from .protocol import Order, Reply, SentOnce, Ticket, opened, parcel
 from .pulse import Pulse
 
 NAME = "gpuflow"
@@ -28,47 +30,6 @@ _MOST_PORTS = 1024
 """Each waits in a thread of its own, which starts when it is first needed."""
 _OF_DASKS_LIMIT = 0.6
 """Dask pauses a worker at 0.8 of its memory limit, and stored rows take some of that."""
-
-
-@dataclass(frozen=True)
-class Ticket:
-    """One rank's place in an admitted gang."""
-
-    name: str
-    title: str
-    attempt: int
-    epoch: int
-    """The links and connections of an earlier one are dropped."""
-    rank: int
-    members: tuple[str, ...]
-    device: str
-    transport: str
-    timeout: float
-    budget: int | None
-    stripes: int | None
-    sharers: int
-    """How many of the ranks share this one's memory."""
-    released: tuple[str, ...]
-    """Keys that the client has dropped, and that may not be freed yet."""
-
-
-@dataclass(frozen=True)
-class Parcel:
-    """Has Dask pickle its contents whole, with their arrays' memory as frames of the message."""
-
-    contents: Any
-
-
-def opened(parcel: Any) -> Any:
-    """Within one process, Dask hands a parcel over still marked for pickling."""
-    return (parcel.data if isinstance(parcel, Serialize) else parcel).contents
-
-
-@dataclass(frozen=True)
-class Failure:
-    """Returned and not raised, so that Dask does not log one error on every rank."""
-
-    pickled_error: bytes
 
 
 class RankPlugin(WorkerPlugin):
@@ -92,7 +53,7 @@ class RankPlugin(WorkerPlugin):
         self._worker = worker
         self._lock = threading.Lock()
         self._latest = 0
-        self._inboxes: dict[int, Inbox] = {}
+        self._desks: dict[int, Desk] = {}
         self._post = Post(worker, self._inbox)
         self._links = Links()
         self._caller = Caller()
@@ -102,12 +63,12 @@ class RankPlugin(WorkerPlugin):
         worker.handlers.update(
             gpuflow_job=self._job, gpuflow_port=self._port, gpuflow_checkpoint=self._checkpoint
         )
-        worker.stream_handlers["gpuflow-abort"] = self._abort
+        worker.stream_handlers["gpuflow-dismiss"] = self._dismiss
         worker.stream_handlers["gpuflow-release"] = self.release
 
     def teardown(self, worker: Any) -> None:
-        for inbox in list(self._inboxes.values()):
-            inbox.abort(Unreachable(f"worker {worker.address} was closed"))
+        for desk in list(self._desks.values()):
+            desk.close(Unreachable(f"worker {worker.address} was closed"))
         self._links.abort()
         self._port_threads.shutdown(wait=False)
         self._post.close()
@@ -132,36 +93,59 @@ class RankPlugin(WorkerPlugin):
             self._is_holding = is_holding
             self._worker.batched_send({"op": "gpuflow-holding", "is_holding": is_holding})
 
-    def perform(self, ticket: Ticket, awaited: dict[int, Any]) -> Any:
-        with self._lock:
-            inbox = self._inbox(ticket.attempt)
-            job, inbox.job = inbox.job, None
-            inbox.raise_if_aborted()
-            if job is None:  # Dask runs a task again if its result is lost
-                raise Aborted("this rank has run already")
-            self._latest = ticket.attempt
-            for stale in [attempt for attempt in list(self._inboxes) if attempt < self._latest]:
-                self._inboxes.pop(stale).publish(None)
-            runtime = self._runtime(ticket.device)
-            for key in ticket.released:
-                runtime.release(key)
-            dask_limit = runtime.device.is_host and self._worker.memory_manager.memory_limit
-            runtime.set_budget(
-                ticket.budget or int(_OF_DASKS_LIMIT * (dask_limit or 0)), ticket.sharers
-            )
-            runtime.transfers.stripes = ticket.stripes
-            post = partial(self._post.send, ticket.epoch, ticket.attempt, ticket.rank)
-            names = ticket.name, ticket.title
-            gang = Gang(ticket.rank, ticket.members, ticket.timeout, inbox, post, *names)
-            args = [
-                self._caller.bound(arg, inbox, runtime.device.active)
-                if callable(arg)
-                else awaited.get(at, arg)
-                for at, arg in enumerate(job.args)
-            ]
-            with self._pulse.following(runtime, gang):
-                transport = self._links.open(ticket.transport, ticket.epoch, runtime.device, gang)
-                return runtime.perform(Job(job.function, tuple(args)), gang, transport)
+    def serve(self, ticket: Ticket, awaited: dict[int, Any]) -> None:
+        """Runs the jobs of a lease."""
+        desk, plans = self._desk(ticket.lease), dict[int, Any]()
+        self._latest = max(self._latest, ticket.lease)
+        for stale in [lease for lease in list(self._desks) if lease < self._latest]:
+            self._desks.pop(stale, Desk()).close(Aborted("a later lease has begun"))
+
+        def unpacked(at: int, arg: Any) -> Any:
+            if not isinstance(arg, SentOnce):
+                return awaited.pop(at, arg)
+            if arg.pickled:
+                plans[arg.number] = pickle.loads(arg.pickled)
+            return plans[arg.number]
+
+        def perform(number: int, order: Order) -> Reply:
+            post = partial(self._post.send, ticket.epoch, (ticket.lease, number), ticket.rank)
+            place = ticket.rank, ticket.members, ticket.timeout
+            gang = Gang(*place, desk.inbox(number), post, order.name, order.title)
+            try:
+                args = [unpacked(at, arg) for at, arg in enumerate(order.job.args)]
+                with self._lock:
+                    result = self._perform(ticket, gang, order, args)
+                return Reply(result, gang.activity.snapshot())
+            except Exception as error:
+                return Reply(None, gang.activity.snapshot(), self._reported(error, ticket))
+
+        desk.serve(perform, ticket.timeout)
+
+    def _perform(self, ticket: Ticket, gang: Gang, order: Order, args: list[Any]) -> Any:
+        gang.inbox.raise_if_aborted()
+        runtime = self._runtime(ticket.device)
+        for key in order.released:
+            runtime.release(key)
+        dask_limit = runtime.device.is_host and self._worker.memory_manager.memory_limit
+        runtime.set_budget(
+            ticket.budget or int(_OF_DASKS_LIMIT * (dask_limit or 0)), ticket.sharers
+        )
+        runtime.transfers.stripes = ticket.stripes
+        bound = partial(self._caller.bound, inbox=gang.inbox, context=runtime.device.active)
+        job = Job(order.job.function, tuple(bound(x) if callable(x) else x for x in args))
+        with self._pulse.following(runtime, gang):
+            transport = self._links.open(ticket.transport, ticket.epoch, runtime.device, gang)
+            return runtime.perform(job, gang, transport)
+
+    def _reported(self, error: Exception, ticket: Ticket) -> bytes:
+        """It is returned and not raised, so that Dask does not log one error on every rank."""
+        failed = {"op": "gpuflow-failed", "lease": ticket.lease, "rank": ticket.rank}
+        self._worker.loop.add_callback(
+            self._worker.batched_send, failed | {"error": described(error)}
+        )
+        pickled = error_message(error)["exception"].data
+        error.__traceback__ = error.__context__ = None  # the inbox would keep the run's memory
+        return pickled
 
     def _runtime(self, device: str) -> Runtime:
         if device not in self.runtimes:
@@ -169,42 +153,43 @@ class RankPlugin(WorkerPlugin):
                 self.runtimes[device] = Runtime(device, self._worker.state.nthreads)
         return self.runtimes[device]
 
-    def _inbox(self, attempt: int) -> Inbox:
-        if attempt >= self._latest:
-            return self._inboxes.setdefault(attempt, Inbox())
-        stale = Inbox()
-        stale.abort(Aborted("a later gang has started"))
+    def _desk(self, lease: int) -> Desk:
+        if lease >= self._latest:
+            return self._desks.get(lease) or self._desks.setdefault(lease, Desk())
+        stale = Desk()
+        stale.close(Aborted("a later lease has begun"))
         return stale
 
-    def _abort(self, attempt: int, reason: str) -> None:
-        self._inbox(attempt).abort(Aborted(reason))
+    def _inbox(self, gang: Sequence[int]) -> Inbox:
+        lease, number = gang
+        return self._desk(lease).inbox(number)
 
-    def _job(self, attempt: int, job: Parcel) -> None:
-        inbox = self._inbox(attempt)
-        inbox.job = None if inbox.is_aborted else opened(job)
+    def _dismiss(self, lease: int, reason: str) -> None:
+        self._desk(lease).close(Aborted(reason))
 
-    async def _port(self, attempt: int, request: Parcel) -> Any:
+    async def _job(self, gang: Sequence[int], request: Any) -> Any:
+        lease, number = gang
+        reply = await self._desk(lease).hand_in(number, opened(request))
+        if not self._is_holding:
+            self.report_holding()
+        return parcel(reply)
+
+    async def _port(self, gang: Sequence[int], request: Any) -> Any:
         """Serves the client's end of a feed or a tap."""
-        served = self._port_threads.submit(self._inbox(attempt).serve, *opened(request))
-        return to_serialize(Parcel(await asyncio.wrap_future(served)))
+        served = self._port_threads.submit(self._inbox(gang).serve, *opened(request))
+        return parcel(await asyncio.wrap_future(served))
 
-    async def _checkpoint(self, attempt: int) -> Any:
-        taken = self._port_threads.submit(self._inbox(attempt).outbox.take)
-        return to_serialize(Parcel(await asyncio.wrap_future(taken)))
+    async def _checkpoint(self, gang: Sequence[int], request: Any) -> Any:
+        taken = self._port_threads.submit(self._inbox(gang).outbox.take)
+        return parcel(await asyncio.wrap_future(taken))
 
 
-def run_rank(ticket: Ticket, awaited: dict[int, Any]) -> Any:
-    """The Dask task. `awaited` has, by position, the arguments that were Dask's futures."""
+def run_rank(ticket: Ticket, awaited: dict[int, Any]) -> None:
+    """The Dask task. `awaited` has, by position, the first job's arguments that were futures."""
     worker = get_worker()
     secede()  # ordinary tasks run meanwhile, also those that a feed or a tap waits for
     try:
-        return worker.plugins[NAME].perform(ticket, awaited)
-    except Exception as error:
-        failed = {"op": "gpuflow-failed", "attempt": ticket.attempt, "rank": ticket.rank}
-        worker.loop.add_callback(worker.batched_send, failed | {"error": described(error)})
-        failure = Failure(error_message(error)["exception"].data)
-        error.__traceback__ = error.__context__ = None  # the inbox would keep the run's memory
-        return failure
+        worker.plugins[NAME].serve(ticket, dict(awaited))
     finally:
         worker.loop.add_callback(worker.plugins[NAME].report_holding)
 

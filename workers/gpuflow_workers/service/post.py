@@ -14,24 +14,24 @@ _INLINE_BYTES = 1 << 16
 
 
 class Post:
-    def __init__(self, worker: Any, inbox: Callable[[int], Inbox]) -> None:
+    def __init__(self, worker: Any, inbox: Callable[[Any], Inbox]) -> None:
         self._worker = worker
         self._inbox = inbox
         self._epoch = 0
         self._queues: dict[str, asyncio.Queue[dict[str, Any]]] = {}
-        self._attempts: dict[str, int] = {}
+        self._gangs: dict[str, tuple[int, int]] = {}
         """The latest that has written to each address."""
         self._senders: set[asyncio.Task[None]] = set()
         worker.handlers["gpuflow_listen"] = self._listen
 
-    def send(self, epoch: int, attempt: int, rank: int, address: str, data: Any) -> None:
+    def send(self, epoch: int, gang: tuple[int, int], rank: int, address: str, data: Any) -> None:
         """Any thread may call it."""
         data = bytes(data) if len(data) < _INLINE_BYTES else to_serialize(data)
-        message = {"attempt": attempt, "rank": rank, "data": data}
+        message = {"gang": gang, "rank": rank, "data": data}
         self._worker.loop.add_callback(self._enqueue, epoch, address, message)
 
     def close(self) -> None:
-        self._queues, self._attempts = {}, {}
+        self._queues, self._gangs = {}, {}
         for sender in self._senders:
             sender.cancel()
 
@@ -39,7 +39,7 @@ class Post:
         try:
             while True:
                 message = await comm.read()
-                self._inbox(message["attempt"]).queue(message["rank"]).put(message["data"])
+                self._inbox(message["gang"]).queue(message["rank"]).put(message["data"])
         except CommClosedError:
             pass  # if a gang needs that peer, the scheduler aborts it
 
@@ -52,7 +52,7 @@ class Post:
             sender = asyncio.create_task(self._send_all(address, self._queues[address]))
             self._senders.add(sender)
             sender.add_done_callback(self._senders.discard)
-        self._attempts[address] = message["attempt"]
+        self._gangs[address] = message["gang"]
         self._queues[address].put_nowait(message)
 
     async def _send_all(self, address: str, queue: asyncio.Queue[dict[str, Any]]) -> None:
@@ -66,7 +66,7 @@ class Post:
             if self._queues.get(address) is queue:
                 del self._queues[address]
                 lost = Unreachable(f"worker {address} cannot be reached: {error}")
-                self._inbox(self._attempts[address]).abort(lost)
+                self._inbox(self._gangs[address]).abort(lost)
         finally:
             if comm:
                 comm.abort()

@@ -20,15 +20,19 @@ def interior(work: Arranger, indptr: Any, remote: Any) -> range:
     return range(start, stop if stop == rows else stop // CPU_GROUP * CPU_GROUP)
 
 
-def part(work: Arranger, whole: DeviceCSR, own: int, is_inner: bool) -> DeviceCSR:
-    """The entries in the rank's `own` columns, or those in the halo, which follows them."""
-    if is_inner and whole.columns == own:
-        return whole
+def parts(work: Arranger, whole: DeviceCSR, own: int) -> tuple[DeviceCSR, DeviceCSR]:
+    """The entries in the rank's `own` columns, and those in the halo, which follows them."""
     xp, indptr, places = work.xp, work.fetched(whole.indptr), work.fetched(whole.indices)
-    entries = xp.flatnonzero(places < own if is_inner else places >= own)
-    entries = entries.astype(index_dtype(whole.nnz), copy=False)
-    starts, columns = xp.searchsorted(entries, indptr), places[entries]
-    columns -= 0 if is_inner else own
-    width = own if is_inner else whole.columns - own
-    arrays = work.sent(starts, indptr.dtype), work.sent(columns)
-    return DeviceCSR(*arrays, whole.data, width, work.sent(entries))
+    dtype = index_dtype(whole.nnz)
+    outer = xp.flatnonzero(places >= own).astype(dtype, copy=False)
+    starts = xp.searchsorted(outer, indptr).astype(indptr.dtype, copy=False)
+
+    def part(starts: Any, entries: Any, columns: Any, width: int) -> DeviceCSR:
+        return DeviceCSR(*map(work.sent, (starts, columns)), whole.data, width, work.sent(entries))
+
+    halo = part(starts, outer, places[outer] - own, whole.columns - own)
+    if whole.columns == own:
+        return whole, halo
+    is_inner = places < own  # a mask, since positions would be widened to 64 bits
+    inner = xp.arange(whole.nnz, dtype=dtype)[is_inner]
+    return part(indptr - starts, inner, places[is_inner], own), halo

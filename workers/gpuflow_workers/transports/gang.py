@@ -35,7 +35,7 @@ class Outbox:
 
 
 class Inbox:
-    """What has arrived for one attempt, perhaps before its task has started."""
+    """What has arrived for one gang, perhaps before this rank has begun."""
 
     def __init__(self) -> None:
         self._queues: dict[int, SimpleQueue[Any]] = {}
@@ -45,7 +45,6 @@ class Inbox:
         self._ports: Any = None
         self._settled: SimpleQueue[None] = SimpleQueue()
         """Not an event, whose lock Ctrl-C can leave held."""
-        self.job: Any = None
         self.outbox = Outbox()
         self._on_abort += [partial(self._settled.put, None), partial(self.outbox.put, None)]
 
@@ -70,7 +69,7 @@ class Inbox:
         with self._lock:
             if self._error:
                 return
-            self._error, self.job = error, None
+            self._error = error
         for queue in list(self._queues.values()):
             queue.put(None)
         for callback in self._on_abort:

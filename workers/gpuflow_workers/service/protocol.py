@@ -1,0 +1,70 @@
+"""What a client and a worker say to each other."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from distributed.protocol import Serialize, to_serialize
+
+from ..runtime.store import Job
+
+TERM_SECONDS = 1.5
+"""A client sends no job under a lease whose first job is older. A rank waits twice as long."""
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """One rank's place in a lease."""
+
+    lease: int
+    """The scheduler's number for it."""
+    epoch: int
+    """The links and connections of an earlier one are dropped."""
+    rank: int
+    members: tuple[str, ...]
+    device: str
+    transport: str
+    timeout: float
+    budget: int | None
+    stripes: int | None
+    sharers: int
+    """How many of the ranks share this one's memory."""
+
+
+class Order(NamedTuple):
+    """One rank's part in a gang."""
+
+    name: str
+    title: str
+    job: Job
+    released: tuple[str, ...]
+    """Keys that the client has dropped, and that may not be freed yet."""
+
+
+class SentOnce(NamedTuple):
+    """Stands for a plan, which travels only with the first job of a lease that needs it."""
+
+    number: int
+    pickled: bytes | None
+
+
+class Reply(NamedTuple):
+    result: Any = None
+    reading: dict[str, Any] | None = None
+    pickled_error: bytes | None = None
+    is_too_late: bool = False
+    """Whether the rank had left when the order came."""
+
+
+@dataclass(frozen=True)
+class _Parcel:
+    contents: Any
+
+
+def parcel(contents: Any) -> Any:
+    """Has Dask pickle something whole, with its arrays' memory as frames of the message."""
+    return to_serialize(_Parcel(contents))
+
+
+def opened(parcel: Any) -> Any:
+    """Within one process, Dask hands a parcel over still marked for pickling."""
+    return (parcel.data if isinstance(parcel, Serialize) else parcel).contents
