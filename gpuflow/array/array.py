@@ -17,7 +17,7 @@ from gpuflow_workers.contract.ir import Shape
 from ..engine.engine import current_backend
 from ..lines import user_line
 from ..trace import build
-from ..trace.evaluate import checkpointed, evaluate
+from ..trace.evaluate import checkpoint, evaluate
 from ..trace.tracing import is_deferred
 from ..trace.values import Value, Watched, leaf
 from . import indexing, scikit_learn, updates
@@ -170,8 +170,8 @@ class Array(DaskCollection):
 
     def checkpoint(self) -> Self:
         """As `persist`. On a cluster, this process also keeps a copy that outlives the workers."""
-        with checkpointed():
-            return self.persist()
+        checkpoint(self._value)
+        return self
 
     def to_dask(self) -> Any:
         """Computes the array, and returns a Dask array of NumPy row chunks, one on each worker."""

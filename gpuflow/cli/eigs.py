@@ -11,7 +11,6 @@ from ..array.array import Array
 from ..linalg import Info, eigsh
 from ..linalg.arguments import require_at_least_zero
 from ..sparse.matrix import Matrix
-from ..trace.evaluate import checkpointed
 from .common import add_shared_arguments, check_out, finite_or_none, positive, report, watched
 from .matrix import add_matrix_argument, open_matrix, size_of
 from .out import write_out
@@ -65,7 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
     residuals: list[float] = []
     with open_matrix(arguments) as (engine, A):
         start = time.perf_counter()
-        with watched(arguments.matrix), checkpointed(bool(arguments.out)):
+        with watched(arguments.matrix):
             w, v, info = _best_pairs(A, arguments, residuals)
         seconds = time.perf_counter() - start
         values = w.compute().tolist()

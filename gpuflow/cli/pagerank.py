@@ -15,7 +15,6 @@ from ..edges import read_edges
 from ..io.spelling import as_id
 from ..ranking import ALPHA, TOL, rank_nodes, require_settings
 from ..sparse.matrix import Matrix
-from ..trace.evaluate import checkpointed
 from .common import (
     add_layout_arguments,
     add_shared_arguments,
@@ -69,7 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
         for note in notes_on(nodes):
             print(f"gpuflow: note: {note}", file=sys.stderr)
         start = time.perf_counter()
-        with watched(arguments.edges), checkpointed():
+        with watched(arguments.edges):
             ranked, info = rank_nodes(
                 matrix, arguments.alpha, arguments.tol, arguments.maxiter, seeds
             )

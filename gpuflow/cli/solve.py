@@ -18,7 +18,6 @@ from ..linalg.attempts import METHODS
 from ..linalg.automatic import named, solve
 from ..linalg.preconditioners.names import BY_NAME
 from ..sparse.matrix import Matrix
-from ..trace.evaluate import checkpointed
 from .common import (
     add_layout_arguments,
     add_shared_arguments,
@@ -75,7 +74,7 @@ def run(arguments: argparse.Namespace) -> int:
     with open_matrix(arguments) as (engine, A):
         rhs = _right_hand_side(A, b, arguments)
         start = time.perf_counter()
-        with watched(arguments.matrix), checkpointed(bool(arguments.out)):
+        with watched(arguments.matrix):
             x, info = _best_answer(A, rhs, arguments, residuals)
         seconds = time.perf_counter() - start
         asymmetric = arguments.method in _NEED_SYMMETRY and not (info.converged or is_symmetric(A))

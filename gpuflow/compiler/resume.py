@@ -74,7 +74,7 @@ def remainder(
         return [known[var] for var in level.outputs]
 
     outputs = finish(program, {var: var for var in program.inputs}, 0)
-    rest = sliced(builder.program(list(given), outputs), outputs)
+    rest = sliced(builder.program(list(given), outputs), outputs, keeps_effects=True)
     return rest, [given[var] for var in rest.inputs]
 
 
@@ -83,11 +83,11 @@ def _renamed(results: Sequence[Var], known: dict[Var, Var]) -> tuple[Var, ...]:
     return tuple(known[var] for var in results)
 
 
-def sliced(program: Program, outputs: Sequence[Var]) -> Program:
+def sliced(program: Program, outputs: Sequence[Var], keeps_effects: bool = False) -> Program:
     """The part of a program that these outputs need."""
     needed, equations = set(outputs), []
     for equation in reversed(program.equations):
-        if not needed.isdisjoint(equation.results):
+        if not needed.isdisjoint(equation.results) or (keeps_effects and equation.op.has_effect):
             needed.update(equation.args)
             equations.append(equation)
     inputs = tuple(var for var in program.inputs if var in needed)

@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,7 @@ from gpuflow_workers.contract.ir import Layout, Shape
 from gpuflow_workers.contract.splits import Split
 
 if TYPE_CHECKING:
-    from .lineage import Lineage
+    from .lineage import Step
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -40,7 +40,7 @@ class Held:
     dtype: np.dtype
     _: KW_ONLY
     fingerprint: int = 0
-    lineage: "Lineage | None" = None
+    lineage: "Step | None" = None
     origin: str = ""
     """The user's line that made it."""
 
@@ -94,6 +94,18 @@ class Stored(Held):
     def __post_init__(self) -> None:
         columns = Split.even(self.shape[1], len(self.rows.sizes))
         self.partition = Partition(self.rows, columns, self.entries)
+
+
+@dataclass(eq=False)
+class Backup(Held):
+    """A value's parts in the memory of the workers' hosts, each with its rank and its keeper."""
+
+    layout: Layout
+    is_matrix: bool
+    keepers: tuple[int, ...]
+    nbytes: int
+    name: Hashable = 0
+    """Those of a loop's checkpoints share a token."""
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,7 @@ class GangBackend(Backend):
 
     def __init__(self, owner: str) -> None:
         super().__init__(owner)
-        self.budget = _configured_budget()
+        self.budget = configured_bytes("gpuflow.memory-limit")
         stripes = dask.config.get("gpuflow.transfer-streams", None)
         self.stripes = (
             None if stripes is None else whole_number("gpuflow.transfer-streams", stripes, most=64)
@@ -169,7 +169,7 @@ class GangBackend(Backend):
 
     def run(self, program: Program, inputs: Sequence[Any], fetch: set[int]) -> list[Output]:
         plan = self._plan(program, inputs)
-        port_threads = PortThreads(self, plan, open_ports(inputs) if plan.ports else {})
+        port_threads = PortThreads(self, plan, inputs, open_ports(inputs) if plan.ports else {})
         return self._execute(plan, len(program.outputs), inputs, fetch, port_threads)
 
     def _execute(
@@ -254,11 +254,11 @@ class GangBackend(Backend):
         return list(Report(plan, findings, self.transport != "comms").entries(hosts))
 
 
-def _configured_budget() -> int | None:
-    limit = dask.config.get("gpuflow.memory-limit", None)
+def configured_bytes(key: str) -> int | None:
+    limit = dask.config.get(key, None)
     try:
         if limit is None or parse_bytes(limit) > 1:
             return limit and parse_bytes(limit)
     except (ValueError, TypeError, AttributeError):
         pass
-    raise InputError(f'gpuflow.memory-limit must be a size such as "40 GiB", not {limit!r}')
+    raise InputError(f'{key} must be a size such as "40 GiB", not {limit!r}')

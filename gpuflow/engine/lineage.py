@@ -1,144 +1,130 @@
-"""How a value on the workers can be made again, without keeping its parents' memory there."""
+"""How a value on the workers can be made again, without keeping its parents on the devices."""
 
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.sparse import issparse
 
+from gpuflow_workers.contract.host_calls import PickledFunction
 from gpuflow_workers.contract.ir import Var
 from gpuflow_workers.contract.ops.calls import Call
 
 from ..compiler.resume import sliced
 from ..ir.program import Loop, Program
-from .data import Chunked, Entries, Held, OfStored, PatternData, Resident
+from .data import Backup, Chunked, Entries, Held, OfStored, PatternData, Resident, Stored
 
-MOST_STEPS, _MOST_DEPTH = 8, 100
-"""From a source or a stored matrix, and in all. They bound the work of a recovery."""
-_KEPT_FOR_A_BYTE, _ALWAYS_KEPT = 16, 1 << 16
-"""Bound the bytes of sources that an array keeps: a small result must not hold a large input."""
+_LEAST_SOURCE = 1 << 10
+"""Fewer bytes weigh no more than the step that holds them."""
 
 
 @dataclass(eq=False)
 class Source:
-    """Data in this process that a recipe reads."""
+    """The weight of the data that a step reads: in this process, or in a backup."""
 
-    data: Any
     nbytes: int
+    reader: Callable[[], Held | None]
+    """The value that the step made. While that lives, its descendants cost no more memory."""
 
 
 @dataclass(eq=False)
 class Step:
     recipe: Callable[..., Held]
     parents: tuple[Any, ...]
-    """The recipe's arguments: a value on the workers as its step, a `Source` by weak reference."""
-    steps: int
-    depth: int
+    """The recipe's arguments, with each value on the devices as its step."""
     living: Callable[[], Held | None]
     likeness: tuple[Any, ...]
-
-    def resolved(self) -> list[Any]:
-        """The parents, with the data of sources, or with `_GONE`."""
-        return [
-            getattr(p(), "data", _GONE) if isinstance(p, weakref.ref) else p for p in self.parents
-        ]
+    is_matrix: bool
+    sources: frozenset[Source]
+    """Its own and its ancestors'."""
+    seconds: float
+    length: int
+    has_loops: bool
+    """These three are of the longest chain that ends here. An array's begins after any matrix."""
 
     @property
-    def is_whole(self) -> bool:
-        pending, seen = [self], {self}
-        while pending:
-            for parent in pending.pop().resolved():
-                if parent is _GONE:
-                    return False
-                if isinstance(parent, Step) and parent not in seen:
-                    seen.add(parent)
-                    pending.append(parent)
-        return True
-
-
-_GONE = object()
-
-
-class Lineage(NamedTuple):
-    step: Step
-    kept: tuple[Source, ...] = ()
-    """Any other source lasts as long as some value keeps it."""
-
-
-def has_source(held: Held) -> bool:
-    return bool(held.lineage and held.lineage.step.is_whole)
+    def ancestors(self) -> list["Step"]:
+        return [parent for parent in self.parents if isinstance(parent, Step)]
 
 
 def likeness(held: Held) -> tuple[Any, ...]:
     return held.shape, held.dtype, held.fingerprint
 
 
-def lineage_of(made: Held, recipe: Callable[..., Held], parents: Sequence[Any]) -> Lineage | None:
-    """The recipe must hold no value of the workers, or that would never be freed."""
-    ancestors = [parent.lineage for parent in parents if isinstance(parent, Held)]
-    if not all(ancestors):
+def lineage_of(
+    made: Held,
+    recipe: Callable[..., Held],
+    parents: Sequence[Any],
+    seconds: float = 0,
+    has_loops: bool = False,
+) -> Step | None:
+    """The recipe must hold no value of the devices, or that would never be freed."""
+    linked = tuple(p.lineage if isinstance(p, Resident | Stored) else p for p in parents)
+    if any(isinstance(p, Resident | Stored) and not p.lineage for p in parents):
         return None
-    steps = 1 + max((each.step.steps for each in ancestors if each), default=0)
-    depth = 1 + max((each.step.depth for each in ancestors if each), default=0)
-    if steps > MOST_STEPS or depth > _MOST_DEPTH:
-        return None
-    steps = steps if isinstance(made, Resident) else 1
-    own: list[Source] = []
-
-    def link(parent: Any) -> Any:
-        if isinstance(parent, Held) and parent.lineage:
-            return parent.lineage.step
-        if not (nbytes := _nbytes(parent)):
-            return parent
-        own.append(Source(parent, nbytes))
-        return weakref.ref(own[-1])
-
-    step = Step(recipe, tuple(map(link, parents)), steps, depth, weakref.ref(made), likeness(made))
-    kept = [*own, *dict.fromkeys(source for each in ancestors if each for source in each.kept)]
-    if isinstance(made, Resident):
-        most = _ALWAYS_KEPT + _KEPT_FOR_A_BYTE * prod(made.shape) * made.dtype.itemsize
-        kept.sort(key=lambda source: source.nbytes)
-        del kept[sum(total <= most for total in accumulate(each.nbytes for each in kept)) :]
-    return Lineage(step, tuple(kept)) if set(own) <= set(kept) else None
+    ancestors, living = [p for p in linked if isinstance(p, Step)], weakref.ref(made)
+    own = sum(nbytes_of(parent) for parent in linked if not isinstance(parent, Step))
+    sources = frozenset([Source(own, living)] if own >= _LEAST_SOURCE else [])
+    sources = sources.union(*(each.sources for each in ancestors))
+    is_matrix = isinstance(made, Stored)
+    chain = [each for each in ancestors if is_matrix or not each.is_matrix]
+    seconds = 0 if is_matrix and not ancestors else seconds  # reading it again is always the way
+    seconds += max([each.seconds for each in chain], default=0)
+    length = 1 + max([each.length for each in chain], default=0)
+    has_loops = has_loops or (not is_matrix and any(each.has_loops for each in chain))
+    facts = likeness(made), is_matrix, sources, seconds, length, has_loops
+    return Step(recipe, linked, living, *facts)
 
 
-def _nbytes(source: Any) -> int:
-    if isinstance(source, list | tuple):
-        return sum(map(_nbytes, source))
-    if issparse(source):
-        return source.nnz * (source.dtype.itemsize + 4)
-    if isinstance(source, Chunked):
-        return source.array.nbytes
-    return source.nbytes if isinstance(source, np.ndarray) else 0
+def nbytes_of(data: Any) -> int:
+    if isinstance(data, np.ndarray | PickledFunction | Backup):
+        return data.nbytes
+    if isinstance(data, list | tuple):
+        return sum(map(nbytes_of, data))
+    if isinstance(data, Stored):
+        return data.entries.total * (data.dtype.itemsize + 4) + 4 * data.shape[0]
+    if isinstance(data, Held):
+        return prod(data.shape) * data.dtype.itemsize
+    if issparse(data):
+        return data.nnz * (data.dtype.itemsize + 4)
+    return data.array.nbytes if isinstance(data, Chunked) else 0
 
 
-def repeatable_parts(program: Program) -> list[tuple[Program, list[int]] | None]:
-    """For each output, the program that makes it, and the positions of that one's inputs.
+class Recipe(NamedTuple):
+    """The part of a program that makes one of its outputs."""
 
-    A loop or a host function has none: on other workers, it might end far from where it did.
-    """
-    unrepeatable: set[Var] = set()
-    for equation in program.equations:
-        if isinstance(equation.op, Loop | Call) or not unrepeatable.isdisjoint(equation.args):
-            unrepeatable.update(equation.results)
+    program: Program
+    inputs: list[int]
+    """Their positions in the whole program."""
+    has_loops: bool
+    """A host function or a queue counts as one."""
+
+
+def recipes_of(program: Program) -> list[Recipe | None]:
+    """By output. A loop that has read a feed or fired a tap cannot run again."""
     positions = {var: position for position, var in enumerate(program.inputs)}
-    parts = (
-        sliced(program, [var]) if var.shape and var not in unrepeatable else None
-        for var in program.outputs
-    )
-    return [(part, [positions[var] for var in part.inputs]) if part else None for part in parts]
+
+    def recipe(var: Var) -> Recipe | None:
+        part = sliced(program, [var])
+        ops = [equation.op for equation in part.equations]
+        if any(op.has_effect for op in ops):
+            return None
+        has_loops = any(isinstance(op, Loop | Call) for op in ops)
+        return Recipe(part, [positions[each] for each in part.inputs], has_loops)
+
+    return [recipe(var) if var.shape else None for var in program.outputs]
 
 
 def descend(
-    array: Resident, program: Program, inputs: Sequence[Any], run: Callable[..., Any]
+    array: Resident, recipe: Recipe, inputs: Sequence[Any], run: Callable[..., Any], seconds: float
 ) -> None:
-    """Gives an array the lineage of a program's one output. `run` is its engine's."""
-    if not program.equations and isinstance(same := inputs[0], Resident):
+    """Gives an array its lineage. `inputs` are the whole program's, and `run` is its engine's."""
+    inputs = [inputs[position] for position in recipe.inputs]
+    if not recipe.program.equations and isinstance(same := inputs[0], Resident):
         array.origin, array.lineage = same.origin, same.lineage
         return
     views = {
@@ -147,7 +133,8 @@ def descend(
         if isinstance(given, OfStored)
     }
     parents = [given.stored if isinstance(given, OfStored) else given for given in inputs]
-    array.lineage = lineage_of(array, partial(_computed, run, program, views), parents)
+    again = partial(_computed, run, recipe.program, views)
+    array.lineage = lineage_of(array, again, parents, seconds, recipe.has_loops)
 
 
 def _computed(

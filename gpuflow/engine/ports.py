@@ -1,5 +1,6 @@
 """The client's ends of feeds and taps: what they take from, and what they call."""
 
+import threading
 import warnings
 import weakref
 from collections import deque
@@ -78,63 +79,107 @@ class TapSink:
     def begin(self, is_future: bool) -> None:
         self.closure.begin(is_future)
 
-    def open(self) -> Callable[..., None]:
-        """A loop that failed or was stopped starts again, and skips the taps that have fired."""
-        if self._reminder:
-            self._reminder.detach()
-        numbers = count(1)
 
-        def fire(*arrays: Any) -> None:
-            if (number := next(numbers)) > self._fired:
-                self._fired = number
-                self.closure.function(*self.arrange(arrays))
+class Tapping:
+    """One run of a sink. A loop that starts again skips the taps that have fired."""
 
-        return fire
+    def __init__(self, sink: TapSink) -> None:
+        if sink._reminder:
+            sink._reminder.detach()
+        self._sink = sink
+        self.first = 0
+        """The number of the present attempt's first tap."""
+
+    def fire(self, number: int, arrays: Sequence[Any]) -> None:
+        if number >= (sink := self._sink)._fired:
+            sink._fired = number + 1
+            sink.closure.function(*sink.arrange(arrays))
 
 
 class Feeding:
-    """One run of a source."""
+    """One run of a source. If it `may_replay`, it keeps the items that cannot be read again."""
 
-    def __init__(self, source: FeedSource) -> None:
+    def __init__(self, source: FeedSource, may_replay: bool) -> None:
         if source.is_shared and source.is_spent:
             raise Error(
                 f"the feed at {source.origin} was partly used by a run that failed; build the loop "
                 "again, from the item that you want"
             )
         source.is_spent = True
-        self._source, self._iterator, self._taken = source, iter(source.iterable), 0
+        self._source = source
+        self._iterator: Any = iter(source.iterable) if source.is_shared else None
+        self._kept: dict[int, list[Any] | Exception] = {}
+        self._taken = self._forgotten = 0
+        self._reading = threading.Lock()
+        self.keeps_items = may_replay and source.is_shared
         self.reads_ahead = source.is_exact or not source.is_shared
         """An item that was read in vain would be lost to the iterator's owner."""
+        self.first = 0
+        """The number of the present attempt's first item."""
 
     def numbers(self) -> Iterable[int]:
-        return count() if self._source.most == inf else range(int(self._source.most))
+        most = self._source.most
+        return count(self.first) if most == inf else range(self.first, int(most))
 
-    def __next__(self) -> list[Any]:
-        """The next item's arrays, NumPy's or CuPy's."""
-        source, number = self._source, self._taken
-        try:
-            item = next(self._iterator)
-        except StopIteration:
+    @property
+    def can_replay(self) -> bool:
+        return self.first >= (self._forgotten if self.keeps_items else self._taken)
+
+    def forget(self, before: int) -> None:
+        """A checkpoint has taken the place of these items."""
+        for number in range(self._forgotten, before) if self.keeps_items else ():
+            self._forgotten = number + 1
+            self._kept.pop(number, None)
+
+    def item(self, number: int) -> list[Any]:
+        """Its arrays, NumPy's or CuPy's. An earlier attempt's thread may be waiting for it too."""
+        if not self.keeps_items:
+            return self._read(number)
+        if number not in self._kept:
+            with self._reading:
+                if number == self._taken:
+                    try:  # the iterator may fill one array again and again
+                        self._kept[number] = list(map(_host_copy, self._read(number)))
+                    except Exception as error:
+                        self._kept[number], self._taken = error, number + 1
+        if isinstance(item := self._kept[number], Exception):
+            raise item
+        return item
+
+    def _read(self, number: int) -> list[Any]:
+        source = self._source
+        if source.is_shared:
+            item, self._taken = next(self._iterator, _END), number + 1
+        else:
+            item = source.iterable[number] if number < len(source.iterable) else _END
+        if item is _END:
             raise InputError(
                 f"the feed at {source.origin} ended after {number:,} items, and its loop wants "
                 "more; lower steps=, or end the loop with until="
-            ) from None
-        self._taken += 1
+            )
         return conformed(
             f"item {number} of the feed at {source.origin} is", item, source.likes, None
         )
 
 
-def open_ports(inputs: Sequence[Any]) -> dict[int, Any]:
-    """By position, a `Feeding` for each source and a function for each sink."""
-    sinks = {at: port.open() for at, port in enumerate(inputs) if isinstance(port, TapSink)}
-    sources = {at: port for at, port in enumerate(inputs) if isinstance(port, FeedSource)}
+_END = object()
+End = Feeding | Tapping
+
+
+def _host_copy(array: Any) -> np.ndarray:
+    return array.get() if is_cupy(array) else array.copy()
+
+
+def open_ports(inputs: Sequence[Any], may_replay: bool = False) -> dict[Any, End]:
+    """The end of each source and each sink among them."""
+    sinks = {port: Tapping(port) for port in inputs if isinstance(port, TapSink)}
+    sources = dict.fromkeys(port for port in inputs if isinstance(port, FeedSource))
     seen: dict[int, FeedSource] = {}
-    for source in sources.values():
+    for source in sources:
         earlier = seen.setdefault(id(source.iterable), source)
         if earlier is not source and isinstance(source.iterable, Iterator):
             raise InputError(
                 f"the feeds at {earlier.origin} and {source.origin} share an iterator within one "
                 "loop; have it yield tuples, and give one feed a tuple as like="
             )
-    return sinks | {at: Feeding(source) for at, source in sources.items()}
+    return {**sinks, **{source: Feeding(source, may_replay) for source in sources}}

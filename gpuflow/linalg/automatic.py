@@ -9,10 +9,7 @@ import numpy as np
 
 from gpuflow_workers.contract.errors import InputError, NotConverged
 
-from ..array.array import Array
-from ..array.hosts import is_lazy
 from ..array.sync import check, persist
-from ..trace.evaluate import checkpointed
 from ..trace.tracing import current_trace
 from .arguments import delivered, require_at_least_zero, vector, whole
 from .attempts import METHODS, Problem, Result
@@ -80,9 +77,7 @@ def solve(
         x, info, _ = problem.attempt(choice._replace(patience=None), guess, limit)
         x = check(info.converged, x, NotConverged(f"gf.solve: {choice} has not converged"))
     else:
-        # An answer that is bound for this process must outlive a worker on its way.
-        with checkpointed(not (isinstance(b, Array) or is_lazy(b))):
-            x, info = _attempts(problem, guess, limit)
+        x, info = _attempts(problem, guess, limit)
     (x,), _ = delivered("solve", [x[:, None] if np.shape(b)[1:] == (1,) else x], [], like=b)
     if not current_trace() and not info.converged:
         raise NotConverged("; ".join(map(_told, info.attempts)), x, info)

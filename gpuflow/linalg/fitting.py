@@ -9,7 +9,6 @@ from ..array.array import Array
 from ..array.creation import random, zeros
 from ..array.sync import known, persist
 from ..sparse.matrix import CacheKey, cache_key, is_traced
-from ..trace.evaluate import checkpointed
 from ..trace.tracing import current_trace, deferred, outside_loops
 from .arguments import with_info
 from .info import CONVERGED
@@ -141,8 +140,7 @@ def _found(A: Operator) -> _Scalings:
         return _Scalings(none, none, none)
 
     def by(sizes: Any) -> _Scaling:
-        with checkpointed():
-            persist(factors := inverse(sizes))
+        persist(factors := inverse(sizes))
         return _measured(A, factors, None) if is_wide else _measured(A, None, factors)
 
     with outside_loops():

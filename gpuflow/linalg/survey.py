@@ -9,7 +9,6 @@ import numpy as np
 from ..array.creation import zeros
 from ..array.sync import known, persist
 from ..sparse.matrix import CacheKey, Matrix, cache_key, diags, is_traced
-from ..trace.evaluate import checkpointed
 from ..trace.tracing import deferred, outside_loops
 from .equilibration import equilibrations
 from .magnitudes import EVEN, PROBES, inverse, row_sizes, scaled, spread, unless_even
@@ -136,8 +135,7 @@ def _kept(A: Operator, rows: Any, columns: Any) -> Units:
     rows = rows.astype(real)
     columns = rows if is_same else None if columns is None else columns.astype(real)
     sides = [side for side in (rows, columns) if side is not None]
-    with checkpointed():
-        persist(*sides)
+    persist(*sides)
     return Units(rows, columns, math.prod(float(spread(side)) for side in sides))
 
 

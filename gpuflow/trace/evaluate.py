@@ -1,8 +1,6 @@
 """A sync point: runs the ancestors of some values, and turns those still held into leaves."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Collection, Iterable, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -27,7 +25,6 @@ from .values import Node, Value, ancestry, engine_of, flatten, input_var, pendin
 
 _ARRAYS = np.ndarray, Chunked, Resident
 _KEPT_PROGRAMS = 128
-_checkpointed: ContextVar[bool] = ContextVar("checkpointed", default=False)
 
 
 @dataclass(frozen=True)
@@ -71,14 +68,14 @@ def _dropped_assertions(backend: Backend) -> list[Value]:
     return dropped
 
 
-@contextmanager
-def checkpointed(is_wanted: bool = True) -> Iterator[None]:
-    """Inside, a cluster's client keeps a copy of each array that a sync point is asked for."""
-    token = _checkpointed.set(is_wanted or _checkpointed.get())
-    try:
-        yield
-    finally:
-        _checkpointed.reset(token)
+def checkpoint(value: Value) -> None:
+    """Computes it. A cluster's client then keeps a copy."""
+    evaluate([value], fetch=False)
+    if (backend := ready_backend([value])).client:
+        with backend.sync_order.take():
+            (host,) = evaluate([value], fetch=True)
+            if isinstance(value.data, Resident):
+                backend.remember(value.data, host)
 
 
 def ready_backend(wanted: Sequence[Value]) -> Backend:
@@ -103,23 +100,17 @@ def _evaluate(
             _run_in_turn(backend, runs)
         if assertions:
             _run(backend, assertions, fetch=False)
-        copied = bool(backend.client) and _checkpointed.get()
-        missing = [v for v in wanted if not _is_ready(v, fetch, copied)]
+        missing = [v for v in wanted if not _is_ready(v, fetch)]
         hosts = {v: v.data.copy() for v in wanted if fetch and isinstance(v.data, np.ndarray)}
         if missing:
             if len(missing) < len(wanted):
                 ancestors.clear()
-            hosts = _run(backend, missing, fetch or copied, ancestors) | hosts
-        for value in missing if copied else ():
-            if isinstance(value.data, Resident):
-                backend.remember(value.data, hosts[value].copy() if fetch else hosts[value])
+            hosts = _run(backend, missing, fetch, ancestors) | hosts
     return [hosts[value] for value in wanted] if fetch else []
 
 
-def _is_ready(value: Value, fetch: bool, copied: bool) -> bool:
-    if fetch:
-        return isinstance(value.data, np.ndarray)
-    return bool(value.layout) and not copied
+def _is_ready(value: Value, fetch: bool) -> bool:
+    return isinstance(value.data, np.ndarray) if fetch else bool(value.layout)
 
 
 def _begin(ancestors: Iterable[Value], is_future: bool) -> None:

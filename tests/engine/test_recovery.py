@@ -118,7 +118,7 @@ def test_nested_loops_go_on_from_the_innermost(client, monkeypatch):
     start = np.arange(1100)
     monkeypatch.setattr(progress, "remainder", resumed := Mock(wraps=progress.remainder))
     with open_engine(client):
-        kept = gf.loop(lambda x: x + 1, start, steps=2).persist()  # it has no source
+        kept = gf.loop(lambda x: x + 1, start, steps=2).persist()
         doom_after_a_checkpoint(client)
         with one_warning("from a checkpoint"):
             ends = gf.sync_out(*nested(gf.loop, gf.sync_in(start), kept))
@@ -223,14 +223,10 @@ def test_what_is_lost_is_named_and_the_engine_goes_on(client, tmp_path):
     (path := tmp_path / "edges.txt").write_text("1 2\n2 3\n3 1\n")
     with open_engine(client):
         address, pid = last_worker(client)
-        x = gf.loop(lambda x: x + 1, RAMP, steps=2).persist()
         scattered = gf.csr(client.scatter([T(N)], workers=[address]))
         changed = gf.read_edges(path).matrix
         path.write_text("1 3\n2 3\n3 1\n")
         kill(client, address, pid)
-        line = f"the array float64\\[{N}\\] of .*test_recovery.py:\\d+"
-        with pytest.raises(gf.WorkerLost, match=f"{address} was lost.*{line}.*checkpoint"):
-            (x + 1).compute()
         with pytest.raises(gf.WorkerLost, match=f"{address} was lost.*matrix.*cannot be made"):
             scattered.to_scipy()
         with pytest.raises(gf.WorkerLost, match="now gives other entries"):
@@ -293,18 +289,6 @@ def test_a_worker_that_dask_has_paused_is_named(client):
         finally:
             client.run(set_status, "running", workers=[address])
         assert_same(x.compute(), RAMP)
-
-
-def test_a_loop_that_has_fired_a_tap_is_not_repeated(client):
-    seen = []
-    with open_engine(client):
-        A = gf.csr(T(N))
-        address = doom(client, "gpuflow_workers.runtime.ports.Ports.send", 10)
-        with pytest.raises(gf.WorkerLost, match=f"{address} was lost during a loop that has"):
-            assert_solves(A, residuals=seen)
-        assert 0 < len(seen) < 10
-        with one_warning("goes on"):
-            assert_solves(A)
 
 
 def test_work_that_kills_its_workers_is_given_up(client):

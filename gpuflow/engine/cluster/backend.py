@@ -54,6 +54,8 @@ class ClusterBackend(GangBackend):
         self._interval = configured_seconds("gpuflow.checkpoint-interval", "30 s")
         self._news, self._routes = News(client), Routes(client)
         self._lease: Lease | None = None
+        self.busy_seconds = 0.0
+        """Of all its gangs, less their compiling."""
         client.register_plugin(Monitor())
         client.register_plugin(Admission())
         self.group = WorkerGroup(client, device, self.sync_order.raise_if_cancelled)
@@ -161,9 +163,7 @@ class ClusterBackend(GangBackend):
         try:
             yield
         except BaseException as error:
-            state, outcome = (
-                ("failed", "") if port_threads and port_threads.has_failed else _ending(error)
-            )
+            state, outcome = _ending((port_threads and port_threads.failure) or error)
             raise
         finally:
             self._tell_board("end", gang=name, state=state, outcome=outcome, at=time.time())
@@ -188,11 +188,14 @@ class ClusterBackend(GangBackend):
                 plans = {id(x): lease.once(x) for x in jobs[0].args if type(x) is Plan}
                 orders = [Order(name, title.shown, _with(plans, job), released) for job in jobs]
                 ending.callback(self._note_readings, name, lease)
+                start = time.perf_counter()
                 results = self.group.wait(partial(lease.run, gang, orders), lease.futures)
             except BaseException:
                 self._end_lease(is_idle=False)
                 raise
         self._released.confirm(released)
+        compiling = max(reading["seconds"]["compile"] for reading in lease.readings.values())
+        self.busy_seconds += time.perf_counter() - start - compiling
         return results
 
     def _note_readings(self, name: str, lease: Lease) -> None:
@@ -213,8 +216,16 @@ class ClusterBackend(GangBackend):
         return lease, gang
 
     def _ticket(self, lease: int, epoch: int, rank: int) -> Ticket:
+        hosts = [member.abilities.host for member in self.group.members.values()]
         place = lease, epoch, rank, tuple(self._members), self.device, self.transport
-        return Ticket(*place, self._timeout, self.budget, self.stripes, self.group.sharers[rank])
+        return Ticket(
+            *place,
+            self._timeout,
+            self.budget,
+            self.stripes,
+            self.group.sharers[rank],
+            hosts.count(hosts[rank]),
+        )
 
     def _end_lease(self, is_idle: bool) -> None:
         if self._lease and self.client.status == "running":
@@ -231,16 +242,19 @@ class ClusterBackend(GangBackend):
 
         port_threads.start(ask, partial(self.client.sync, lease.end, False))
         if port_threads.on_checkpoint:
-            collect = partial(self._collect, lease, gang, port_threads.on_checkpoint)
+            collect = partial(self._collect, lease, gang, port_threads)
             ending.callback(self.group.start(collect).cancel)
 
     async def _collect(
-        self, lease: Lease, gang: tuple[int, int], keep: Callable[[list[Any]], None]
+        self, lease: Lease, gang: tuple[int, int], port_threads: PortThreads
     ) -> None:
         """Ranks save only while this waits, and a checkpoint counts only with all its parts."""
-        await asyncio.sleep(self._interval / 2)
+        keep, everyone = port_threads.on_checkpoint, [None] * len(lease.members)
+        assert keep
+        if not port_threads.has_ports:  # a feed may force one at any time
+            await asyncio.sleep(self._interval / 2)
         with suppress(Unreachable):
-            while all(parts := await lease.ask("gpuflow_checkpoint", gang, [0] * self.ranks)):
+            while all(parts := await lease.ask("gpuflow_checkpoint", gang, everyone)):
                 keep(parts)
 
     def _await_all(self, futures: list[Future]) -> None:
@@ -324,7 +338,12 @@ class ClusterBackend(GangBackend):
 
 
 def _sendable(arg: Any) -> Any:
-    return None if isinstance(arg, Future) else PickledFunction(arg) if callable(arg) else arg
+    return None if isinstance(arg, Future) else frozen(arg)
+
+
+def frozen(arg: Any) -> Any:
+    """A user's function with its outer variables as they are now, or anything else as it is."""
+    return PickledFunction(arg) if callable(arg) and type(arg) is not PickledFunction else arg
 
 
 def _with(stand_ins: dict[int, Any], job: Job) -> Job:

@@ -1,27 +1,19 @@
 """How far a sync point has come: its program, or what a checkpoint has left of that."""
 
 import time
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from gpuflow_workers.contract.pieces import Piece
+from gpuflow_workers.contract.errors import WorkerLost
 from gpuflow_workers.contract.plan import Plan, loops_of
 from gpuflow_workers.runtime.checkpoints import Saved, Schedule
-from gpuflow_workers.support.host_memory import memory_limit
 
 from ...compiler.resume import Path, remainder
 from ...ir.program import Program
-from ...lines import warn
-from ..data import Resident
-from ..lineage import has_source
-from ..pieces import joined
+from ...lines import user_line
+from ..data import Backup, Token
 from ..port_threads import PortThreads
-
-_COPIES = 4
-"""Two checkpoints while one replaces the other, and what a recovery joins and sends."""
+from ..ports import End, Feeding, open_ports
 
 
 class Compiled(NamedTuple):
@@ -29,80 +21,97 @@ class Compiled(NamedTuple):
     resumable: Program | None
 
 
+class _Start(NamedTuple):
+    """A point from which the work can go on."""
+
+    program: Program
+    inputs: list[Any]
+    passed: dict[End, int]
+    """The items and the taps before it."""
+    reading: dict[str, Any] | None = None
+    """The counts and the curve before it."""
+    saved_at: float | None = None
+
+
 class Progress:
-    def __init__(
-        self,
-        program: Program,
-        inputs: Sequence[Any],
-        remember: Callable[[Resident, np.ndarray], None],
-    ) -> None:
-        self.program, self.inputs = program, list(inputs)
-        self.saved_at: float | None = None
+    def __init__(self, program: Program, inputs: Sequence[Any], may_replay: bool) -> None:
+        self.ends = open_ports(inputs, may_replay)
+        self._first = self.start = _Start(program, list(inputs), {})
+        self._latest: Callable[[], _Start] | None = None
         self.port_threads: PortThreads | None = None
         """Those of the latest attempt."""
-        self._remember = remember
-        self._latest: tuple[Compiled, list[Saved]] | None = None
-        self._reading: dict[str, Any] | None = None
-        """The counts and the curve up to where the program now starts."""
+        self.saved_at: float | None = None
+        self.was_refused = False
+        """Whether there has been no room for a checkpoint."""
 
-    def schedule(self, compiled: Compiled, interval: float) -> Schedule | None:
-        """None if the run is to take no checkpoints."""
-        if not compiled.resumable:
-            return None
-        plan = compiled.plan
-        unsourced = tuple(
-            position
-            for position, given in enumerate(self.inputs)
-            if isinstance(given, Resident) and not has_source(given)
-        )
-        live = (var for loop in loops_of(plan.body) for var in (*loop.state, *loop.captured))
-        own = {b for var in live if (b := plan.buffer_of[var.id]) >= len(plan.inputs)}
-        kept = (plan.sizes.var(plan.buffers[buffer]) for buffer in (*own, *unsourced))
-        nbytes = sum(var.size * var.dtype.itemsize for var in kept)
-        if nbytes < 2**20 or _COPIES * nbytes < memory_limit():
-            return Schedule(interval, unsourced, self._reading)
-        warn(f"gpuflow takes no checkpoints of this loop: the client cannot keep {nbytes:,} bytes")
-        return None
-
-    def keeper(self, compiled: Compiled) -> Callable[[list[Saved]], None]:
+    def keeper(
+        self, compiled: Compiled, schedule: Schedule, token: Token
+    ) -> Callable[[list[Saved]], None]:
         """Takes the checkpoints of one attempt, on the client's event loop."""
-        inputs = self.inputs
+        assert self.port_threads
+        start, ends = self.start, self.port_threads.ends
 
         def keep(parts: list[Saved]) -> None:
-            if self.inputs is inputs:
-                for buffer, pieces in _by_buffer(parts).items():
-                    if buffer < len(inputs):
-                        var = compiled.plan.inputs[buffer]
-                        self._remember(inputs[buffer], joined(pieces, var))
-                self._latest, self.saved_at = (compiled, parts), time.monotonic()
+            saved = parts[0]
+            if self.start is not start:
+                return
+            passed = {end: end.first for end in self.ends.values()}
+            passed |= {ends[port]: ends[port].first + n for port, n in saved.passed.items()}
+            if saved.pieces is None:
+                self.was_refused = True
+            else:
+                self.saved_at = saved_at = time.monotonic()
+                self._latest = lambda: _Start(
+                    *_rest(compiled, start.inputs, saved, token, schedule.keepers),
+                    passed,
+                    saved.reading,
+                    saved_at,
+                )
+            for end, number in passed.items():
+                if isinstance(end, Feeding):
+                    end.forget(number)
 
         return keep
 
-    def advance(self) -> list[Any]:
-        """To the latest checkpoint. Returns the inputs from there on."""
+    def advance(self, is_lost: Callable[[Backup], Any]) -> list[Any]:
+        """To the latest checkpoint, or back to the beginning. Returns the inputs from there on."""
+        if self.port_threads:
+            self.port_threads.settle()
         latest, self._latest = self._latest, None
-        if latest:
-            (plan, program), parts = latest
-            assert program
-            loops, pieces = {loop.path: loop for loop in loops_of(plan.body)}, _by_buffer(parts)
-
-            def saved(path: Path, position: int) -> Any:
-                var = (loops[path].captured if position < 0 else loops[path].state)[position]
-                buffer = plan.buffer_of[var.id]
-                return (
-                    self.inputs[buffer]
-                    if buffer < len(plan.inputs)
-                    else joined(pieces[buffer], plan.sizes.var(var))
+        self.start = latest() if latest else self.start._replace()
+        if any(map(is_lost, self.backups)):
+            self.start = self._first._replace()
+        self.saved_at = self.start.saved_at
+        for end in self.ends.values():
+            end.first = self.start.passed.get(end, 0)
+            if isinstance(end, Feeding) and not end.can_replay:
+                raise WorkerLost(
+                    f"the loop of {user_line()} has lost a worker, and has no checkpoint left from "
+                    "which its feed could go on"
                 )
+        return self.start.inputs
 
-            self.program, self.inputs = remainder(program, self.inputs, parts[0].path, saved)
-            self._reading = parts[0].reading
-        return self.inputs
+    @property
+    def backups(self) -> list[Backup]:
+        return [given for given in self.start.inputs if isinstance(given, Backup)]
 
 
-def _by_buffer(parts: list[Saved]) -> dict[int, list[Piece]]:
-    pieces = defaultdict(list)
-    for part in parts:
-        for buffer, piece in part.pieces.items():
-            pieces[buffer].append(piece)
-    return dict(pieces)
+def _rest(
+    compiled: Compiled, inputs: list[Any], saved: Saved, token: Token, keepers: tuple[int, ...]
+) -> tuple[Program, list[Any]]:
+    plan, program = compiled
+    assert program and saved.pieces is not None
+    loops, pieces = {loop.path: loop for loop in loops_of(plan.body)}, saved.pieces
+
+    def value(path: Path, position: int) -> Any:
+        var = (loops[path].captured if position < 0 else loops[path].state)[position]
+        if (buffer := plan.buffer_of[var.id]) < len(plan.inputs):
+            return inputs[buffer]
+        if buffer in pieces:
+            return pieces[buffer].values
+        var = plan.sizes.var(var)
+        assert var.layout
+        facts = var.layout, False, keepers, var.size * var.dtype.itemsize, (saved.number, buffer)
+        return Backup(token, var.shape, var.dtype, *facts, origin=user_line())
+
+    return remainder(program, inputs, saved.path, value)

@@ -18,7 +18,9 @@ from gpuflow_workers.contract.ir import Var
 from gpuflow_workers.contract.ops.transfers import Resplit
 from gpuflow_workers.contract.plan import Plan
 from gpuflow_workers.contract.splits import Dealt, Relabelled, Split
+from gpuflow_workers.runtime.checkpoints import Schedule
 from gpuflow_workers.runtime.store import Job
+from gpuflow_workers.support.host_memory import memory_limit
 from gpuflow_workers.support.lru import LRUCache
 from gpuflow_workers.support.settings import whole_number
 
@@ -28,17 +30,23 @@ from ...ir.program import Loop, Program
 from ...lines import user_line, warn
 from ...split import GBlock, resolved
 from ..backend import H, Output, T, acting
-from ..data import Entries, Resident
-from ..gangs import KEPT_PLANS
-from ..lineage import descend, lineage_of, repeatable_parts
+from ..data import Backup, Entries, Resident
+from ..gangs import KEPT_PLANS, configured_bytes
+from ..lineage import Recipe, descend, lineage_of, recipes_of
 from ..port_threads import PortThreads
-from ..ports import open_ports
-from .backend import ClusterBackend
+from .backend import ClusterBackend, frozen
+from .backups import on_the_devices, present_keepers
 from .lease import NEWS_SECONDS, GangCancelled
 from .progress import Compiled, Progress
+from .protection import Protection
 from .restore import Restorer
 from .worker_group import named
 
+_MOST_REPLAYED = 1 << 26
+_BYTES_OF_AN_ITEM = 256
+"""What Python takes to keep one, besides its values."""
+_CHECKPOINT_COPIES = 4
+"""Two while one replaces the other, and what a recovery sends."""
 _SYMPTOMS = (
     Unreachable,
     GangCancelled,
@@ -54,12 +62,15 @@ class RecoveringBackend(ClusterBackend):
         self._retries = whole_number("gpuflow.retries", dask.config.get("gpuflow.retries", 3), 0)
         super().__init__(client, device)
         self._former_sizes: set[int] = set()
-        self._repeatable: LRUCache[list[Any]] = LRUCache(KEPT_PLANS)
+        self._recipes: LRUCache[list[Recipe | None]] = LRUCache(KEPT_PLANS)
+        self._protection = Protection(self)
+        self._most_replayed = configured_bytes("gpuflow.replay-limit") or _MOST_REPLAYED
         self._current: LRUCache[Program] = LRUCache(KEPT_PLANS)
         """Programs as they are for the present workers."""
         self._restorer: Restorer | None = None
         """That of the running attempt."""
         self._progress: Progress | None = None
+        self._renewed_for = self.holders
         self._unreported: list[str] = []
         """Lost workers that the user has not been told of."""
 
@@ -84,20 +95,22 @@ class RecoveringBackend(ClusterBackend):
         if not (self._tokens or self.has_a_lease) and self.group.has_lost(within=0):
             self.welcome()
         losses, saved_at, progress, has_collected = 0, None, self._progress, False
+        protection = self._protection
         while True:
             self._restorer = restorer = Restorer(self)
             restorer.require(needed := needs())
             if self.group.lost:
                 self._regroup()
             try:
+                if self._renewed_for != self.holders:
+                    restorer.renew([*(progress.backups if progress else ()), *protection.backups])
+                    self._renewed_for = self.holders
                 restorer.restore(needed)
-                return work()
+                del needed
+                return self._protected(work())
             except Exception as error:
-                had_effects = (
-                    progress and progress.port_threads and progress.port_threads.has_had_effects
-                )
                 if not self.group.has_lost(within=NEWS_SECONDS * isinstance(error, _SYMPTOMS)):
-                    if isinstance(error, OutOfMemory) and not had_effects:
+                    if isinstance(error, OutOfMemory) and not (progress and progress.ends):
                         has_freed = not has_collected and self._free_garbage()
                         has_collected = True
                         if has_freed or self._regroup(needs_more=True):
@@ -105,11 +118,6 @@ class RecoveringBackend(ClusterBackend):
                     self._blame_lost_data(error)
                     raise
             lost = f"{named(self.group.lost)} lost"
-            if had_effects:
-                raise WorkerLost(
-                    f"{lost} during a loop that has read a feed or fired a tap, which cannot be "
-                    "repeated"
-                )
             if progress and progress.saved_at != saved_at:
                 losses, saved_at = 0, progress.saved_at
             if (losses := losses + 1) > self._retries:
@@ -117,6 +125,11 @@ class RecoveringBackend(ClusterBackend):
                     f"{lost}, and gpuflow.retries allows no more than {self._retries} in a row; "
                     "the work itself may be killing its workers"
                 )
+
+    def _protected(self, result: T) -> T:
+        """A loss before the backups are made has the work done again."""
+        self._protection.protect()
+        return result
 
     def _free_garbage(self) -> bool:
         """Whether that freed any value. The traceback of a failed run holds its own in a cycle."""
@@ -182,15 +195,20 @@ class RecoveringBackend(ClusterBackend):
         return self.fitted(resolved(split, rows, len(split.sizes) if is_former else self.ranks))
 
     def make(self, recipe: Callable[..., H], *parents: Any, **once: Any) -> H:
-        made = self.retry_on_loss(partial(recipe, *parents, **once), lambda: parents)
-        made.origin = user_line()
-        made.lineage = lineage_of(made, recipe, parents) if self._retries else None
-        return made
+        def attempt() -> H:
+            before = self.busy_seconds
+            made = recipe(*parents, **once)
+            made.origin = user_line()
+            if self._retries:
+                made.lineage = lineage_of(made, recipe, parents, self.busy_seconds - before)
+                self._protection.note(made)
+            return made
+
+        return self.retry_on_loss(attempt, lambda: parents)
 
     def remember(self, array: Resident, host: np.ndarray) -> None:
         if self._retries:
-            var = Var(0, array.shape, array.dtype)
-            descend(array, Program((var,), (), (var,)), [host], self.run)
+            self._protection.remember(array, host)
 
     def explain(self, program: Program, inputs: Sequence[Any]) -> list[Entry]:
         return self.retry_on_loss(partial(super().explain, program, inputs), lambda: inputs)
@@ -206,7 +224,7 @@ class RecoveringBackend(ClusterBackend):
             return Resplit(self.fitted(op.split)) if isinstance(op, Resplit) else op
 
         def build() -> Compiled:
-            if not (self._retries and loops) or any(loop.has_effect for loop in loops):
+            if not (self._retries and loops):
                 return Compiled(self._sized(current, patterns), None)
             return Compiled(self._sized(saved := resumable(current), patterns), saved)
 
@@ -222,32 +240,67 @@ class RecoveringBackend(ClusterBackend):
         return var if var.layout == layout else replace(var, layout=layout)
 
     def run(self, program: Program, inputs: Sequence[Any], fetch: set[int]) -> list[Output]:
-        progress, ports = Progress(program, inputs, self.remember), open_ports(inputs)
+        inputs = list(map(frozen, inputs))
+        return self.unrecorded(program, inputs, fetch, partial(self._record, program, inputs))
+
+    def unrecorded(
+        self,
+        program: Program,
+        inputs: Sequence[Any],
+        fetch: set[int],
+        record: Callable[[list[Output], float], None] | None = None,
+    ) -> list[Output]:
+        """As `run`, but its outputs get no lineage, unless `record` gives them one."""
+        progress, began = Progress(program, inputs, bool(self._retries)), self.busy_seconds
 
         def attempt() -> list[Output]:
-            compiled = self._compiled(progress.program, progress.inputs)
-            schedule = progress.schedule(compiled, self._interval)
-            port_threads = progress.port_threads = PortThreads(self, compiled.plan, ports)
-            port_threads.on_checkpoint = progress.keeper(compiled) if schedule else None
-            count = len(program.outputs)
-            return self._execute(
-                compiled.plan, count, progress.inputs, fetch, port_threads, schedule
+            rest, given, *_ = progress.start
+            given = [on_the_devices(self, x) if type(x) is Backup else x for x in given]
+            compiled = self._compiled(rest, given)
+            threads = progress.port_threads = PortThreads(self, compiled.plan, given, progress.ends)
+            schedule = self._scheduled(compiled, progress, threads) if compiled.resumable else None
+            outputs = self._execute(
+                compiled.plan, len(rest.outputs), given, fetch, threads, schedule
             )
+            if record:
+                is_resumed = bool(progress.start.saved_at)  # its earlier time went uncounted
+                record(outputs, self.busy_seconds - began + self._interval * is_resumed)
+            return outputs
 
         with self.sync_order.take():
             self._progress = self._progress if self._restorer else progress
             try:
-                outputs = self.retry_on_loss(attempt, progress.advance)
+                outputs = self.retry_on_loss(
+                    attempt, partial(progress.advance, Restorer(self).missing)
+                )
             finally:
                 progress.port_threads = None  # a cycle, which would keep the inputs
-            self._record_outputs(program, inputs, [kept for kept, _ in outputs])
+        if progress.was_refused:
+            self._protection.warn_once("a loop's state, so a lost worker would start it again")
         return outputs
 
-    def _record_outputs(self, program: Program, inputs: Sequence[Any], kept: list[Any]) -> None:
-        parts = self._repeatable.get(program, partial(repeatable_parts, program))
-        origin = user_line()
-        for array, part in zip(kept, parts, strict=True):
+    def _scheduled(self, compiled: Compiled, progress: Progress, threads: PortThreads) -> Schedule:
+        plan, token = compiled.plan, self.token()
+        replayed = {
+            port: sum(var.size * var.dtype.itemsize for var in map(plan.sizes.var, call.carried))
+            + _BYTES_OF_AN_ITEM
+            for port, call in plan.ports.items()
+            if getattr(threads.ends[port], "keeps_items", False)
+        }
+        room = present_keepers(self), memory_limit() // _CHECKPOINT_COPIES
+        replays = replayed, self._most_replayed
+        schedule = Schedule(self._interval, token.key, *room, *replays, progress.start.reading)
+        threads.on_checkpoint = progress.keeper(compiled, schedule, token)
+        return schedule
+
+    def _record(
+        self, program: Program, inputs: Sequence[Any], outputs: list[Output], seconds: float
+    ) -> None:
+        recipes, origin = self._recipes.get(program, partial(recipes_of, program)), ""
+        for (array, fetched), recipe in zip(outputs, recipes, strict=True):
             if isinstance(array, Resident):
-                array.origin = origin
-                if part and self._retries:
-                    descend(array, part[0], [inputs[position] for position in part[1]], self.run)
+                array.origin = origin = origin or user_line()
+                if self._retries:
+                    if recipe:
+                        descend(array, recipe, inputs, self.unrecorded, seconds)
+                    self._protection.note(array, fetched)

@@ -1,105 +1,127 @@
-"""Brings values to an engine's present workers, from those that have them or from sources."""
+"""Brings values to an engine's present workers, from those that have them or by their lineages."""
 
-import weakref
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
 from gpuflow_workers.contract.errors import Aborted, OutOfMemory, Unreachable, WorkerLost
-from gpuflow_workers.contract.ir import Layout, Var
-from gpuflow_workers.contract.splits import Split
-from gpuflow_workers.jobs import moves
 
-from ..data import Held, OfStored, Resident, Stored
-from ..lineage import Lineage, Step, has_source, likeness
+from ..data import Backup, Held, OfStored, Stored
+from ..lineage import Step, likeness
 from .backend import ClusterBackend
+from .backups import backed_up, on_the_devices, owners_of
 from .lease import GangCancelled
 from .worker_group import named
 
 _MOST_NAMED = 5
+_OF_THE_ATTEMPT = Aborted, GangCancelled, OutOfMemory, Unreachable
+"""These errors say nothing of the value that was being made."""
 
 
 class Restorer:
-    """For one attempt. It holds the ancestors that it has made, so that each is made once."""
-
     def __init__(self, backend: ClusterBackend) -> None:
         self._backend = backend
         self._group = backend.group
-        self._ancestors: list[Held] = []
+
+    def missing(self, held: Held) -> list[str]:
+        """The departed workers that had a part which no other has."""
+        departed = self._group.departed
+        if departed.isdisjoint(held.token.holders):
+            return []
+        return [who for owners in owners_of(held) if departed.issuperset(owners) for who in owners]
 
     def require(self, needs: Iterable[Any]) -> None:
         """Raises before any work if something has no copy left."""
-        lost = [held for held in _held(needs) if self._missing(held) and not has_source(held)]
-        if lost:
-            names = [*map(_name, lost[:_MOST_NAMED]), *["more"] * (len(lost) > _MOST_NAMED)]
+        gone = {held: who for held in _held(needs) if (who := self._gone_for_good(held))}
+        if gone:
+            names = [*map(_name, [*gone][:_MOST_NAMED]), *["more"] * (len(gone) > _MOST_NAMED)]
             raise WorkerLost(
-                f"{self._blame(lost)}, and with that {', '.join(names)}; call checkpoint() on "
-                "a computed array that must outlive a worker, or that a matrix is made of"
+                f"{self._blame(who for each in gone.values() for who in each)}, and with that "
+                f"{', '.join(names)}, of which no backup is left; call checkpoint() on an array "
+                "that must outlive several workers at once"
             )
 
-    def restore(self, needs: Iterable[Any]) -> None:
-        for held in _held(needs):
-            if held.token.holders == self._backend.holders:
+    def _gone_for_good(self, held: Held) -> list[str]:
+        if not ((missing := self.missing(held)) and held.lineage):
+            return missing
+        parents = (parent for step in self._steps_to([held])[0] for parent in step.parents)
+        return [
+            who for parent in parents if isinstance(parent, Held) for who in self.missing(parent)
+        ]
+
+    def renew(self, backups: Iterable[Backup]) -> None:
+        """Some parts of these may have one copy left, which the next loss must not take."""
+        for backup in backups:
+            if self._group.departed.isdisjoint(backup.token.holders) or self.missing(backup):
                 continue
-            if not self._missing(held):
-                held.become(self._moved(held))
-                continue
-            self.require([held])
-            assert held.lineage
             try:
-                held.become(self._remade(held.lineage.step))
-            except (Aborted, GangCancelled, OutOfMemory, Unreachable):
+                if renewed := backed_up(self._backend, backup):
+                    backup.become(renewed)
+            except _OF_THE_ATTEMPT:
+                raise
+            except WorkerLost:  # it has given way, as is said when it is needed
+                pass
+
+    def restore(self, needs: Iterable[Any]) -> None:
+        holders = self._backend.holders
+        stale = [x for x in _held(needs) if x.token.holders != holders and type(x) is not Backup]
+        lost = list(filter(self.missing, stale))
+        for held in stale:
+            if held not in lost:
+                held.become(on_the_devices(self._backend, held))
+        if lost:
+            self.require(lost)
+            blame = self._blame(who for held in lost for who in self.missing(held))
+            try:
+                self._make_again(lost)
+            except _OF_THE_ATTEMPT:
                 raise
             except Exception as error:
-                raise WorkerLost(
-                    f"{self._blame([held])}, and {_name(held)} cannot be made again: {error}"
-                ) from error
+                first = _name(next(filter(self.missing, lost), lost[0]))
+                raise WorkerLost(f"{blame}, and {first} cannot be made again: {error}") from error
 
-    def _missing(self, held: Held) -> list[str]:
-        """The departed workers whose parts no other has."""
-        holders, departed = held.token.holders, self._group.departed
-        split = held.rows if isinstance(held, Stored) else getattr(held, "split", None)
-        if split:
-            return [
-                who for who, n in zip(holders, split.sizes, strict=True) if n and who in departed
-            ]
-        return list(holders) if departed.issuperset(holders) else []
+    def _steps_to(self, lost: list[Held]) -> tuple[list[Step], dict[Step, Held]]:
+        """Those that must be taken, each after its ancestors; and the values that others have."""
+        order: dict[Step, None] = {}
+        at_hand: dict[Step, Held] = {}
+        pending = [(held.lineage, False) for held in lost if held.lineage]
+        while pending:  # a chain may be too long for recursion
+            step, is_ready = pending.pop()
+            if is_ready:
+                order[step] = None
+            elif step not in order and step not in at_hand:
+                if (held := step.living()) and not self.missing(held):
+                    at_hand[step] = held
+                else:
+                    pending += [(step, True), *((each, False) for each in step.ancestors)]
+        return list(order), at_hand
 
-    def _blame(self, lost: list[Held]) -> str:
-        addresses = {self._group.addresses[who] for held in lost for who in self._missing(held)}
-        return f"{named(sorted(addresses))} lost"
+    def _make_again(self, lost: list[Held]) -> None:
+        """An ancestor is kept only until its last use."""
+        steps, values = self._steps_to(lost)
+        uses = Counter(each for step in steps for each in step.ancestors)
+        self.restore(values.values())
+        for step in steps:
+            made = step.recipe(*(values[p] if isinstance(p, Step) else p for p in step.parents))
+            if likeness(made) != step.likeness:
+                raise ValueError("its file, function or Dask collection now gives other entries")
+            values[step] = self._handed_over(made, step)
+            for ancestor in step.ancestors:
+                uses[ancestor] -= 1
+                if not uses[ancestor] and not any(held.lineage is ancestor for held in lost):
+                    del values[ancestor]
+        for held in lost:
+            assert held.lineage
+            held.become(values[held.lineage])
 
-    def _moved(self, held: Held) -> Held:
-        backend, before = self._backend, held.token.holders
-        was = [before.index(who) if who in before else None for who in backend.holders]
-        if isinstance(held, Stored):
-            (rows, columns), job = held.shape, moves.move_rows
-            even = Split.even(rows, backend.ranks)
-            return backend.store(job, even, held.key, columns, held.dtype, each=was)
-        assert isinstance(held, Resident) and held.layout
-        split = held.split and Split.even(held.split.total, backend.ranks)
-        moved = backend.resident(held.shape, held.dtype, Layout(held.layout.axis, split))
-        if split:
-            var = Var(0, held.shape, held.dtype, held.layout)
-            backend.ask(moves.move_array, moved.key, held.key, var, each=was)
-        else:
-            sender = next(rank for rank, old in enumerate(was) if old is not None)
-            backend.ask(moves.copy_array, moved.key, held.key, sender)
-        return moved
-
-    def _remade(self, step: Step) -> Held:
-        parents = [self._living(p) if isinstance(p, Step) else p for p in step.resolved()]
-        made = step.recipe(*parents)
-        if likeness(made) != step.likeness:
-            raise ValueError("its file, function or Dask collection now gives other entries")
-        return made
-
-    def _living(self, step: Step) -> Held:
+    def _handed_over(self, made: Held, step: Step) -> Held:
+        """A value that the user still holds is whole again too."""
         if held := step.living():
-            self.restore([held])
-            return held
-        self._ancestors.append(held := self._remade(step))
-        held.lineage, step.living = Lineage(step), weakref.ref(held)
-        return held
+            held.become(made)
+        return held or made
+
+    def _blame(self, workers: Iterable[str]) -> str:
+        return f"{named(sorted({self._group.addresses[who] for who in workers}))} lost"
 
 
 def _held(needs: Iterable[Any]) -> list[Held]:

@@ -62,7 +62,7 @@ def zero_diagonal(purpose: str, row: int | None = None) -> InputError:
 def nonzero_diagonal(A: Any, purpose: str = "Jacobi") -> Any:
     diagonal = matrix_of(A, purpose).diagonal()
     if not (isinstance(A, Matrix | Operator) or current_trace()):
-        diagonal.checkpoint()  # it outlives its matrix
+        diagonal.persist()
     n = len(diagonal)
     first_zero: Any = np.where(diagonal == 0, arange(n), n).min() if n else sync_in(n)
     facts = known(first_zero, diagonal.imag.any())

@@ -35,6 +35,10 @@ class PickledFunction:
             raise InputError(f"{self.__name__} cannot be sent to a worker: {error}") from error
         self._pickled = file.getvalue()
 
+    @property
+    def nbytes(self) -> int:
+        return len(self._pickled)
+
     @cached_property
     def _function(self) -> Callable[..., Any]:
         return pickle.loads(self._pickled)

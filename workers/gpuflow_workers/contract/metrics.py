@@ -50,6 +50,8 @@ class Metrics:
     matrix_bytes: int = 0
     working_bytes: int = 0
     budget_bytes: int = 0
+    backup_bytes: int = 0
+    """In the host's memory: checkpoints, and backups of this worker's rows and of another's."""
     rows: int = 0
     """This and the next two are of the latest plan that had a matrix or a loop."""
     entries: int = 0

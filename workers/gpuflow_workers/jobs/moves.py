@@ -1,51 +1,117 @@
-"""Brings a value from the workers that have it to an even split over a new gang.
+"""Backs a value up, and brings it from its ranks or its backup to an even split over a new gang."""
 
-`was` is the rank that this worker had when the value was made, or None if it has joined since.
-"""
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.sparse import csr_array
+from scipy.sparse import issparse, vstack
 
-from ..contract.csr import assembled, index_dtype
+from ..contract.csr import assembled, by_owner
+from ..contract.errors import WorkerLost
 from ..contract.ir import Layout, Var
-from ..contract.pieces import flatten, unflatten
-from ..contract.splits import Split
+from ..contract.pieces import Piece, flatten, unflatten
+from ..contract.splits import Split, overlap
 from ..primitives.orders import own_ids
-from ..runtime.store import Rank, Store
-from ..sparse.patterns import LocalRows, permuted
+from ..runtime import backups
+from ..runtime.backups import Part
+from ..runtime.store import Rank
+from ..runtime.worker import Runtime
+from ..transports.parcels import exchange_objects
 from .matrices import StoredRowsInfo, store
 
 
-def move_array(rank: Rank[Store], key: str, of: str, var: Var, was: int | None) -> None:
-    assert var.split
-    rows = np.empty((0, *np.delete(var.shape, var.axis)), var.dtype)
-    ids = np.empty(0, np.int64)
-    if was is not None:
-        rows = np.moveaxis(unflatten(rank.store.on_host(of, was), var, was), var.axis, 0)
-        ids = own_ids(var.split, was, rank.store.orders).astype(np.int64)
-    split = Split.even(var.split.total, rank.gang.size)
-    rows = np.moveaxis(rank.communicator().permute(rows, ids, split), 0, var.axis)
-    rank.store.keep(key, flatten(rows, var.laid_out(Layout(var.axis, split))))
+class Origin(NamedTuple):
+    """Where a gang finds a value that was made by other ranks, or by the same."""
+
+    key: str
+    var: Var
+    """Its type as it lay. A matrix is like an array of its shape."""
+    is_matrix: bool
+    name: Hashable
+    """Its name in the backups of that key, or None to take the value itself."""
+    providers: tuple[int | None, ...]
+    """For each rank of that time, the present one that has its part, unless that is empty."""
 
 
-def copy_array(rank: Rank[Store], key: str, of: str, sender: int) -> None:
+def back_up(rank: Rank[Runtime], key: str, origin: Origin, keepers: Sequence[int]) -> bool:
+    """Whether there was room. A backup of a backup is split evenly."""
+    if origin.name is None:
+        part = _part(rank, origin, rank.gang.rank)
+    else:
+        part = Part(_gathered(rank, origin))
+    if fits := backups.has_room(rank, part.nbytes, keepers):
+        rank.store.backups[key] = backups.shared(rank, {0: part}, keepers)
+    return fits
+
+
+def move_array(rank: Rank[Runtime], key: str, origin: Origin) -> None:
+    var = origin.var
+    rows = np.moveaxis(_gathered(rank, origin), 0, var.axis)
+    layout = Layout(var.axis, Split.even(var.shape[var.axis], rank.gang.size))
+    rank.store.keep(key, flatten(rows, var.laid_out(layout)))
+
+
+def copy_array(rank: Rank[Runtime], key: str, of: str, sender: int) -> None:
     """For one that is replicated."""
     own = rank.store.on_host(of) if rank.gang.rank == sender else None
     rank.store.keep(key, rank.gang.all_gather(own)[sender])
 
 
-def move_rows(
-    rank: Rank[Store],
-    key: str,
-    split: Split,
-    of: str,
-    columns: int,
-    dtype: np.dtype,
-    was: int | None,
-) -> StoredRowsInfo:
-    old, ids = csr_array((0, columns), dtype=dtype), np.empty(0, np.int64)
-    if was is not None:
-        old, ids = rank.store.rows(of), rank.store.block(of).split.positions(was)
-    own = LocalRows(old.indptr, old.indices.astype(index_dtype(columns), copy=False), old.data)
-    indptr, indices, data = permuted(rank.communicator(), own, ids, split)
-    return store(rank, key, split, assembled(data, indices, indptr, columns))
+def move_rows(rank: Rank[Runtime], key: str, origin: Origin) -> StoredRowsInfo:
+    rows, (height, width) = _gathered(rank, origin), origin.var.shape
+    rows = assembled(rows.data, rows.indices, rows.indptr, width)
+    return store(rank, key, Split.even(height, rank.gang.size), rows)
+
+
+def _part(rank: Rank[Runtime], origin: Origin, of: int) -> Part:
+    """That of a rank of the origin's time. On a CPU it shares the value's memory."""
+    runtime, key, var = rank.store, origin.key, origin.var
+    if origin.name is not None:
+        if not (parts := runtime.backups.get(key, {}).get(origin.name)):
+            raise WorkerLost(
+                "a backup that is now needed gave way to other work, for lack of memory"
+            )
+        return parts[of]
+    if origin.is_matrix:
+        return Part(runtime.rows(key))
+    is_host, split = runtime.device.is_host, var.split
+    flat = runtime.on_device(runtime.held_as(key, of)) if is_host else runtime.on_host(key, of)
+    ids = own_ids(split, of, runtime.orders) if split and split.order else None
+    return Part.of(Piece(unflatten(flat, var, of), ids), var.axis)
+
+
+def _gathered(rank: Rank[Runtime], origin: Origin) -> Any:
+    """This rank's rows in an even split, with that axis first."""
+    (runtime, gang, transport), var = rank, origin.var
+    assert transport and var.split
+    target = Split.even(var.split.total, gang.size)
+    outgoing: dict[int, dict[int, Part]] = {}
+    for of in (of for of, provider in enumerate(origin.providers) if provider == gang.rank):
+        for peer, run in enumerate(_cut(_part(rank, origin, of), var.split.rows(of), target)):
+            if run.rows.shape[0]:
+                outgoing.setdefault(peer, {})[of] = run
+    came = exchange_objects(runtime.device, gang, transport, outgoing)
+    runs = {of: run for theirs in came.values() for of, run in theirs.items()}
+    return _joined([runs[of] for of in sorted(runs)], target.rows(gang.rank), origin)
+
+
+def _cut(part: Part, own: slice, target: Split) -> list[Part]:
+    """A run for each rank. Only a contiguous array is pickled without a copy."""
+    rows, ids = part
+    if ids is not None:
+        return [Part(rows[at], ids[at]) for at in by_owner(ids, target)]
+    runs = (rows[overlap(own, run)] for run in target.runs())
+    return [Part(run if issparse(run) else np.asfortranarray(run)) for run in runs]
+
+
+def _joined(runs: list[Part], own: slice, origin: Origin) -> Any:
+    var, count = origin.var, own.stop - own.start
+    if len(runs) == 1 and runs[0].ids is None:
+        return runs[0].rows
+    if origin.is_matrix:
+        nothing = np.zeros(0, var.dtype), np.zeros(0, np.int32), np.zeros(1, np.int32)
+        return vstack([assembled(*nothing, var.shape[1]), *(run.rows for run in runs)], "csr")
+    whole, at = np.empty((count, *np.delete(var.shape, var.axis)), var.dtype, "F"), 0
+    for rows, ids in runs:
+        whole[slice(at, at := at + len(rows)) if ids is None else ids - own.start] = rows
+    return whole

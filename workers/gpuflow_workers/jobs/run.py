@@ -16,7 +16,7 @@ from ..devices.base import Device
 from ..language.operations import Consume
 from ..parts.queue import working_bytes
 from ..runtime.analyser import Analyser
-from ..runtime.checkpoints import Schedule
+from ..runtime.checkpoints import Checkpoints, Schedule
 from ..runtime.emitted import Emitted
 from ..runtime.evictable import Analysed
 from ..runtime.executable import Executable
@@ -52,11 +52,12 @@ def run(
     runtime, gang, transport = rank
     assert transport
     gang.activity.switch("copy")
-    frame, ports, nbytes, analysed = _load_on_every_rank(rank, plan, given, schedule)
+    frame, ports, nbytes, analysed = _load_on_every_rank(rank, plan, given)
     runtime.metrics.working_bytes += nbytes  # its host calls may use this engine too
     _note_share(rank, frame.executable, analysed)
     wanted = [plan.outputs[position] for position in fetch]
-    executor = Executor(frame, ports, runtime.device, runtime.streams, gang, transport, schedule)
+    saving = schedule and Checkpoints(schedule, rank, frame, ports)
+    executor = Executor(frame, ports, runtime.device, runtime.streams, gang, transport, saving)
     try:
         gang.activity.switch("compute")
         with ports.open() if ports else nullcontext():
@@ -116,9 +117,7 @@ def _note_share(
         metrics.rows, metrics.entries, metrics.halo_bytes = share
 
 
-def _load_on_every_rank(
-    rank: Rank[Runtime], plan: Plan, given: Sequence[Any], schedule: Schedule | None
-) -> LoadedPlan:
+def _load_on_every_rank(rank: Rank[Runtime], plan: Plan, given: Sequence[Any]) -> LoadedPlan:
     """No rank launches anything unless all have their analyses and their memory."""
     (runtime, gang, transport), analyser = rank, Analyser(rank)
     assert transport
@@ -131,7 +130,7 @@ def _load_on_every_rank(
         try:
             if not missing:
                 analysed: Any = dict(zip(plan.analyses, found, strict=True))
-                loaded = _load(rank, plan, given, analysed, schedule.inputs if schedule else ())
+                loaded = _load(rank, plan, given, analysed)
         except OutOfMemory as error:
             refusal = str(error)
         if loaded and gang.size == 1:
@@ -147,16 +146,14 @@ def _load_on_every_rank(
             found[at] = analyser.build(requests[at])
 
 
-def _inputs(
-    rank: Rank[Runtime], plan: Plan, given: Sequence[Any], saved: Sequence[int]
-) -> tuple[list[Any], list[bool]]:
+def _inputs(rank: Rank[Runtime], plan: Plan, given: Sequence[Any]) -> tuple[list[Any], list[bool]]:
     """With each key replaced by its value; and which are loose arrays, in their own shape."""
     runtime, values, loose = rank.store, list(given), [False] * len(given)
     for at in plan.other_inputs:
         value = given[at]
         if not plan.inputs[at].is_array:
             continue
-        if at in plan.unread and at not in saved:
+        if at in plan.unread:
             values[at] = None
         elif not isinstance(value, str):
             loose[at] = True
@@ -175,13 +172,12 @@ def _load(
     plan: Plan,
     given: Sequence[Any],
     analysed: Mapping[Analysis, Analysed],
-    saved: Sequence[int],
 ) -> LoadedPlan:
     """Compiles the plan's kernels, allocates its frame, and copies the inputs in."""
     runtime, gang = rank.store, rank.gang
     device, transfers = runtime.device, runtime.transfers
     executable = _executable(rank, plan, analysed)
-    values, loose = _inputs(rank, plan, given, saved)
+    values, loose = _inputs(rank, plan, given)
     runtime.metrics.bytes_in += executable.emitted.scalars.nbytes
 
     def loaded(frame: Frame) -> LoadedPlan:
@@ -198,8 +194,7 @@ def _load(
 
     idle, for_calls = runtime.frames.take(executable), _call_bytes(executable.plan, device)
     needed = persistent_bytes(executable) + for_calls
-    is_all_read = plan.unread.isdisjoint(saved)
-    if gang.size == 1 and is_all_read and can_persist(executable) and runtime.has_room(needed):
+    if gang.size == 1 and can_persist(executable) and runtime.has_room(needed):
         return runtime.obtain("the plan", needed, persistent)
     idle, needed = None, bytes_needed(executable, gang.rank, loose) + for_calls
     return runtime.allocate("the plan", needed, passing)

@@ -8,15 +8,17 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from ..contract.ir import Var
 from ..contract.pieces import Piece
 from ..contract.plan import Repeat
-from ..devices.base import Device
-from ..transports.base import Transport
-from ..transports.gang import Gang
 from ..transports.votes import ballots
+from . import backups
+from .backups import Part
 from .frame import Frame
+from .ports import Ports
+from .store import Rank
 
-_SHARE_OF_TIME = 0.02
+SHARE_OF_TIME = 0.02
 """The most that goes to copying and sending. The interval stretches to keep to it."""
 _VOTES_AN_INTERVAL = 8
 _LEAST_VOTE_SECONDS = 0.05
@@ -27,70 +29,133 @@ _FIRST_VOTE, _GROWTH, _MOST_TURNS = 4, 4, 256
 
 class Schedule(NamedTuple):
     interval: float
-    inputs: tuple[int, ...]
-    """The positions of inputs that have no other copy, and go with the first checkpoint."""
+    key: str
+    """That of the backups, each of which is named by its checkpoint's number and its buffer."""
+    keepers: tuple[int, ...]
+    most_for_client: int
+    """The bytes that it can keep, if there is no other rank to do so."""
+    replayed: dict[int, int]
+    """By port, the bytes of a feed's item that the client keeps until the next checkpoint."""
+    most_replayed: int
     reading: dict[str, Any] | None
     """That of the checkpoint from which the run goes on, if it does."""
 
 
 class Saved(NamedTuple):
+    number: int
     path: tuple[int, ...]
     """That of the innermost running loop."""
-    pieces: dict[int, Piece]
-    """By buffer. Only rank 0 sends what is replicated."""
+    pieces: dict[int, Piece] | None
+    """By buffer, what the client is to keep, all from rank 0. None if there was no room."""
+    passed: dict[int, int]
+    """By port, the items and the taps of this run so far."""
     reading: dict[str, Any]
     """A snapshot of the rank's activity, so that the job's record can go on from here too."""
 
 
 class Checkpoints:
     def __init__(
-        self, schedule: Schedule, frame: Frame, device: Device, gang: Gang, transport: Transport
+        self, schedule: Schedule, rank: Rank[Any], frame: Frame, ports: Ports | None
     ) -> None:
-        self._interval, self._inputs, reading = schedule
-        if reading:
-            gang.activity.resume(reading)
-        self._frame, self._device, self._gang, self._transport = frame, device, gang, transport
+        self._schedule, self._rank, self._frame, self._ports = schedule, rank, frame, ports
+        self._gang, self._outbox = rank.gang, rank.gang.inbox.outbox
+        if schedule.reading:
+            rank.gang.activity.resume(schedule.reading)
+        self._kept: backups.Backups = {}
+        if rank.gang.size > 1:
+            rank.store.backups[schedule.key] = self._kept
         self._turns = self._turns_left = _FIRST_VOTE
         self._voted_at = self._saved_at = time.monotonic()
         self._pause = 0.0
+        self._number = 0
+        self._passed: dict[int, int] = {}
 
     def count_turn(self) -> bool:
         """Whether it is time to vote. The answer is the same on all ranks."""
         self._turns_left -= 1
-        return self._turns_left <= 0
+        return self._turns_left <= 0 or self._is_forced
+
+    @property
+    def _is_forced(self) -> bool:
+        """Whether the client keeps too many of the feeds' items."""
+        if not (self._ports and self._schedule.replayed):
+            return False
+        now, before, sizes = self._ports.passed, self._passed, self._schedule.replayed
+        kept = sum(nbytes * (now[port] - before.get(port, 0)) for port, nbytes in sizes.items())
+        return kept >= self._schedule.most_replayed
 
     def vote(self, loops: Sequence[Repeat], drain: Callable[[], None]) -> None:
         """Between two iterations of the last of the running loops, with the device idle."""
-        now, collected = time.monotonic(), self._gang.inbox.outbox.collected_at
+        (store, gang, transport), interval = self._rank, self._schedule.interval
+        assert transport
+        if is_forced := self._is_forced:
+            self._await_client()
+        now, collected = time.monotonic(), self._outbox.collected_at
         cost = self._pause and self._pause + collected - self._saved_at
-        wait = max(self._interval, cost / _SHARE_OF_TIME)
-        is_due = now - self._saved_at >= wait and collected < math.inf
-        turn = (now - self._voted_at) / self._turns
-        spacing = max(self._interval / _VOTES_AN_INTERVAL, _LEAST_VOTE_SECONDS)
-        turns = min(spacing / turn, _GROWTH * self._turns, _MOST_TURNS)
-        table = ballots(self._device, self._gang, self._transport, [is_due, max(turns, 1)])
+        is_due = now - self._saved_at >= max(interval, cost / SHARE_OF_TIME)
+        turn = (now - self._voted_at) / max(self._turns - self._turns_left, 1)
+        spacing = max(interval / _VOTES_AN_INTERVAL, _LEAST_VOTE_SECONDS)
+        turns = max(min(spacing / turn, _GROWTH * self._turns, _MOST_TURNS), 1)
+        table = ballots(store.device, gang, transport, [collected < math.inf, is_due, turns])
         drain()
-        agreed, self._turns = table.min(axis=0).tolist()
-        if agreed:
-            with self._gang.activity.spending("copy"):
+        is_collected, is_due, self._turns = table.min(axis=0).tolist()
+        if is_collected:
+            self._drop_all_but_the_latest()
+        if is_collected and (is_due or is_forced):
+            with gang.activity.spending("copy"):
                 self._save(loops)
         self._turns_left, self._voted_at = self._turns, time.monotonic()
 
+    def _await_client(self) -> None:
+        deadline = time.monotonic() + self._gang.timeout
+        while self._outbox.collected_at == math.inf:
+            self._gang.inbox.raise_if_aborted()
+            if time.monotonic() > deadline:
+                raise self._gang.timed_out("its client")
+            time.sleep(0.001)
+
+    def _drop_all_but_the_latest(self) -> None:
+        names: list[Any] = list(self._kept)
+        for name in names:
+            if name[0] < names[-1][0]:
+                self._kept.pop(name, None)
+
     def _save(self, loops: Sequence[Repeat]) -> None:
-        start, frame, plan = time.monotonic(), self._frame, self._frame.executable.plan
+        if self._ports:
+            self._ports.flush()  # a tap from before the checkpoint will not be sent again
+            self._passed = dict(self._ports.passed)
+        start, plan, gang = time.monotonic(), self._frame.executable.plan, self._gang
         live = [*loops[-1].state, *(var for loop in loops for var in loop.captured)]
-        by_buffer = {
-            buffer: var
-            for var in [*live, *(plan.inputs[position] for position in self._inputs)]
-            if (buffer := plan.buffer_of[var.id]) >= len(plan.inputs) or buffer in self._inputs
-            if var.split or not self._gang.rank
-        }
-        variables = list(by_buffer.values())
-        pieces = map(frame.piece, variables, frame.read(variables))
-        reading = self._gang.activity.snapshot()
-        saved = Saved(loops[-1].path, dict(zip(by_buffer, pieces, strict=True)), reading)
-        self._inputs, self._saved_at = (), time.monotonic()
+        by_buffer = {b: var for var in live if (b := plan.buffer_of[var.id]) >= len(plan.inputs)}
+        self._number += 1
+        pieces = self._stored(by_buffer)
+        saved = Saved(self._number, loops[-1].path, pieces, self._passed, gang.activity.snapshot())
+        self._saved_at = time.monotonic()
         self._pause = self._saved_at - start
-        self._gang.inbox.outbox.put(saved)
-        self._device.metrics.checkpoints += 1
-        self._device.metrics.bytes_saved += sum(p.values.nbytes for p in saved.pieces.values())
+        self._outbox.put(saved)
+
+    def _stored(self, by_buffer: dict[int, Var]) -> dict[int, Piece] | None:
+        """Backs up what is split over several ranks, and returns the rest, if there is room."""
+        (store, gang, _), frame, schedule = self._rank, self._frame, self._schedule
+        split = {b: var for b, var in by_buffer.items() if var.split and gang.size > 1}
+        rest = {b: var for b, var in by_buffer.items() if b not in split and not gang.rank}
+        nbytes = sum(frame.typed(var).nbytes(gang.rank) for var in by_buffer.values())
+        if gang.size == 1:
+            if nbytes > schedule.most_for_client:
+                return None
+        elif not backups.has_room(self._rank, nbytes, schedule.keepers):
+            return None
+        if split:
+            pieces = self._read(split).items()
+            parts: Any = {(self._number, b): Part.of(piece, split[b].axis) for b, piece in pieces}
+            self._kept.update(backups.shared(self._rank, parts, schedule.keepers))
+            gang.lasting.add(schedule.key)
+        store.metrics.checkpoints += 1
+        for_client = self._read(rest)
+        store.metrics.bytes_saved += sum(piece.values.nbytes for piece in for_client.values())
+        return for_client
+
+    def _read(self, by_buffer: dict[int, Var]) -> dict[int, Piece]:
+        variables = list(by_buffer.values())
+        pieces = map(self._frame.piece, variables, self._frame.read(variables))
+        return dict(zip(by_buffer, pieces, strict=True))

@@ -19,7 +19,7 @@ from ..parts.streams import StreamPool
 from ..support.lru import LRUCache
 from ..transports.base import Transport
 from ..transports.gang import Gang
-from .checkpoints import Checkpoints, Schedule
+from .checkpoints import Checkpoints
 from .executable import KEPT_GRAPHS
 from .frame import Frame
 from .gauges import enter_loop, leave_loop, read_gauges
@@ -38,7 +38,7 @@ class Executor:
         streams: StreamPool,
         gang: Gang,
         transport: Transport,
-        schedule: Schedule | None,
+        checkpoints: Checkpoints | None,
     ) -> None:
         self._executable = executable = frame.executable
         self._ports = ports
@@ -65,7 +65,7 @@ class Executor:
             LRUCache(KEPT_GRAPHS) if gang.size > 1 else executable.graphs
         )
         self._capturing = False
-        self._checkpoints = schedule and Checkpoints(schedule, frame, device, gang, transport)
+        self._checkpoints = checkpoints
         self._loops: list[Repeat] = []
         """Those that are running, from the outermost."""
 

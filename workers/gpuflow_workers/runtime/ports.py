@@ -62,6 +62,8 @@ class Ports:
         self._tapped: deque[tuple[int, _Slot]] = deque()
         self._client_waits = not any(isinstance(call.op, Tap) for call in self._calls.values())
         self._closed = False
+        self.passed = dict.fromkeys(self._calls, 0)
+        """How many items and taps the loop has taken or given at each port."""
         self._wanted: int | None = None
         """The feed whose item the loop is waiting for."""
 
@@ -162,6 +164,7 @@ class Ports:
             slot, self._wanted = self._fed[port].popleft(), None
         if slot is None:
             raise FeedEnded(port)
+        self.passed[port] += 1
         for copy in slot.copies:
             device.stream.wait_event(copy)
         for var, array in zip(call.results, slot.arrays, strict=True):
@@ -180,6 +183,7 @@ class Ports:
         device, port = self._device, self._port(call)
         self._await(lambda: self._free[port], "tap")
         slot = self._free[port].popleft()
+        self.passed[port] += 1
         for var, array in zip(call.carried, slot.arrays, strict=True):
             device.copy(device.address(array), self._frame.address(var), array.nbytes)
         slot.copies = [device.mark(device.stream)]

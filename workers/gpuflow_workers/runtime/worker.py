@@ -18,6 +18,7 @@ from ..sparse.block import Spillable, StoredBlock
 from ..support.lru import LRUCache
 from ..transports.base import Transport
 from ..transports.gang import Gang
+from .backups import Backups, bytes_of
 from .emitted import Emitted
 from .evictable import Evictable
 from .executable import Executable
@@ -46,7 +47,10 @@ class Runtime(Store):
         self.to_drop: set[str] = set()
         """Blocks that a CPU frees by the end of the job, if it can make them again."""
         self._fixed: Kept[None] = Kept()
-        self._kinds += self.snapshots, self._fixed
+        self.backups: Kept[Backups] = Kept()
+        self.host_limit = 0
+        """The most that this process may hold in the host's memory, once it has added a backup."""
+        self._kinds += self.snapshots, self._fixed, self.backups
         self._name = "this process"
         self._running: Activity | None = None
         self._counted: dict[str, float] = {}
@@ -74,7 +78,7 @@ class Runtime(Store):
                 if not working:
                     self._follow(None)
                 if gang.post and gang.inbox.is_aborted:  # its client may have released these keys
-                    for key in self.held() - before:
+                    for key in self.held() - before - gang.lasting:
                         self.release(key)
 
     def drop_blocks(self) -> list[str]:
@@ -184,7 +188,17 @@ class Runtime(Store):
     def has_room(self, needed: int) -> bool:
         """Whether so many more bytes fit in the budget as things are."""
         held = self._fixed_bytes() + self.evictable.nbytes() + self.frames.nbytes()
-        return held + needed <= self.metrics.budget_bytes
+        return held + self._backup_bytes() + needed <= self.metrics.budget_bytes
+
+    def has_room_for_backup(self, needed: int) -> bool:
+        import psutil  # it comes with Dask's workers
+
+        fits_host = psutil.Process().memory_info().rss + needed <= self.host_limit
+        return fits_host and (not self.device.is_host or self.has_room(needed))
+
+    def _backup_bytes(self) -> int:
+        """Those that count against the budget."""
+        return bytes_of(list(self.backups.values())) if self.backups and self.device.is_host else 0
 
     def free(self) -> int:
         return self.metrics.budget_bytes - self._fixed_bytes() - self.evictable.pinned_bytes()
@@ -196,7 +210,7 @@ class Runtime(Store):
         return self.obtain(what, needed, make)
 
     def _make_room(self, what: str, needed: int) -> None:
-        """Idle frames give up theirs first."""
+        """Idle frames give up theirs first, and backups last."""
         self.frames.clear()
         self.evictable.changed()
         budget, pinned = self.metrics.budget_bytes, self.evictable.pinned_bytes()
@@ -207,7 +221,10 @@ class Runtime(Store):
                 f"{what} needs {needed:,} bytes on {self._name}, and {max(free, 0):,} are free of "
                 f"its budget of {budget:,}; drop arrays, add workers or raise gpuflow.memory-limit"
             )
-        self.evictable.shrink(free + pinned - needed)
+        for kept in list(self.backups.values()):
+            if free - self._backup_bytes() < needed:
+                kept.clear()
+        self.evictable.shrink(free + pinned - self._backup_bytes() - needed)
 
     def obtain(self, what: str, needed: int, make: Callable[[], T]) -> T:
         """Calls `make`, for which the budget has room."""
@@ -258,4 +275,5 @@ class Runtime(Store):
         )
         self.metrics.array_bytes = self._array_bytes() + taken_in
         self.metrics.matrix_bytes = self.evictable.nbytes() - taken_in
+        self.metrics.backup_bytes = bytes_of(list(self.backups.values()))
         return dict(vars(self.metrics))

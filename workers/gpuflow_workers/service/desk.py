@@ -4,7 +4,6 @@ import asyncio
 import threading
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
 from queue import Empty, SimpleQueue
 
 from ..contract.errors import Aborted
@@ -42,7 +41,7 @@ class Desk:
         with self._lock:
             if self._error:
                 return Reply(is_too_late=True)
-            self._orders.put((gang, order, partial(loop.call_soon_threadsafe, settle)))
+            self._orders.put((gang, order, lambda reply: loop.call_soon_threadsafe(settle, reply)))
         del order
         return await replied
 

@@ -17,6 +17,7 @@ from ..contract.metrics import Metrics
 from ..devices import workers_device
 from ..runtime.store import Job
 from ..runtime.worker import Runtime
+from ..support.host_memory import memory_limit
 from ..transports.gang import Gang, Inbox
 from ..transports.links import Links
 from .caller import Caller
@@ -30,6 +31,8 @@ _MOST_PORTS = 1024
 """Each waits in a thread of its own, which starts when it is first needed."""
 _OF_DASKS_LIMIT = 0.6
 """Dask pauses a worker at 0.8 of its memory limit, and stored rows take some of that."""
+
+_FOR_BACKUPS = 0.75
 
 
 class RankPlugin(WorkerPlugin):
@@ -126,10 +129,10 @@ class RankPlugin(WorkerPlugin):
         runtime = self._runtime(ticket.device)
         for key in order.released:
             runtime.release(key)
-        dask_limit = runtime.device.is_host and self._worker.memory_manager.memory_limit
-        runtime.set_budget(
-            ticket.budget or int(_OF_DASKS_LIMIT * (dask_limit or 0)), ticket.sharers
-        )
+        dask_limit = self._worker.memory_manager.memory_limit or 0
+        budget = int(_OF_DASKS_LIMIT * dask_limit * runtime.device.is_host)
+        runtime.set_budget(ticket.budget or budget, ticket.sharers)
+        runtime.host_limit = int(_FOR_BACKUPS * (dask_limit or memory_limit() / ticket.neighbours))
         runtime.transfers.stripes = ticket.stripes
         bound = partial(self._caller.bound, inbox=gang.inbox, context=runtime.device.active)
         job = Job(order.job.function, tuple(bound(x) if callable(x) else x for x in args))

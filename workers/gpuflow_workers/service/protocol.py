@@ -27,7 +27,9 @@ class Ticket:
     budget: int | None
     stripes: int | None
     sharers: int
-    """How many of the ranks share this one's memory."""
+    """How many of the ranks share this one's device."""
+    neighbours: int
+    """And how many its host."""
 
 
 class Order(NamedTuple):

@@ -28,7 +28,8 @@ def parts(work: Arranger, whole: DeviceCSR, own: int) -> tuple[DeviceCSR, Device
     starts = xp.searchsorted(outer, indptr).astype(indptr.dtype, copy=False)
 
     def part(starts: Any, entries: Any, columns: Any, width: int) -> DeviceCSR:
-        return DeviceCSR(*map(work.sent, (starts, columns)), whole.data, width, work.sent(entries))
+        arrays = work.sent(starts), work.sent(columns)
+        return DeviceCSR(*arrays, whole.data, width, work.sent(entries))
 
     halo = part(starts, outer, places[outer] - own, whole.columns - own)
     if whole.columns == own:

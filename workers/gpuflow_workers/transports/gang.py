@@ -106,6 +106,8 @@ class Gang:
     title: str = "gpuflow"
     """For a profiler."""
     activity: Activity = field(default_factory=Activity)
+    lasting: set[str] = field(default_factory=set)
+    """The keys that it has made, and that outlast its failure."""
 
     @property
     def size(self) -> int:
