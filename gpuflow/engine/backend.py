@@ -143,9 +143,11 @@ class Backend(ABC):
         """Has Dask call a function on each rank's arguments, which may be lazy, for a job's use."""
         return self.compute(*(dask.delayed(function)(*own) for own in args))
 
-    def token(self) -> Token:
-        token = Token(f"{self.prefix}{next(self._numbers)}", self.holders, self.release)
-        self._tokens[token.key] = token
+    def token(self, key: str = "") -> Token:
+        """A new one, or that of something which is on the workers already."""
+        if not (token := self._tokens.get(key)):
+            token = Token(key or f"{self.prefix}{next(self._numbers)}", self.holders, self.release)
+            self._tokens[token.key] = token
         return token
 
     def resident(self, shape: Shape, dtype: np.dtype, layout: Layout | None = None) -> Resident:
@@ -209,6 +211,10 @@ class Backend(ABC):
     def make(self, recipe: Callable[..., H], *parents: Any, **once: Any) -> H:
         """`recipe(*parents, **once)`. If the result is lost, `recipe(*parents)` replaces it."""
         return recipe(*parents, **once)
+
+    def drive(self, driver: Callable[..., Any], given: Sequence[Held]) -> tuple[bytes, list[Held]]:
+        """Runs a function on the ranks; see `drivers`."""
+        return driver(given)
 
     def remember(self, array: Resident, host: np.ndarray) -> None:  # noqa: B027
         """Keeps a host copy from which to replace an array."""

@@ -108,6 +108,14 @@ class Backup(Held):
     """Those of a loop's checkpoints share a token."""
 
 
+@dataclass(eq=False)
+class Results(Held):
+    """All that a driver has made, as one step of their lineages. It has all their shapes."""
+
+    pickled: bytes
+    values: list[Held]
+
+
 @dataclass(frozen=True)
 class Prepared:
     token: Token

@@ -60,7 +60,15 @@ class Engine:
             raise InputError(f"the first argument is a client or an address; give workers={client}")
         if client is not None and workers is not None:
             raise InputError("give a client or a number of workers, not both")
-        self._backend = _open_backend(client, workers, device)
+        self._open(_open_backend(client, workers, device))
+
+    @classmethod
+    def _around(cls, backend: Backend) -> Self:
+        (engine := cls.__new__(cls))._open(backend)
+        return engine
+
+    def _open(self, backend: Backend) -> None:
+        self._backend = backend
         self._thread = threading.current_thread()
         _open.append(self)
 

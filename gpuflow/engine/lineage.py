@@ -16,8 +16,9 @@ from gpuflow_workers.contract.ops.calls import Call
 
 from ..compiler.resume import sliced
 from ..ir.program import Loop, Program
-from .data import Backup, Chunked, Entries, Held, OfStored, PatternData, Resident, Stored
+from .data import Backup, Chunked, Entries, Held, OfStored, PatternData, Resident, Results, Stored
 
+_MADE = Resident, Stored, Results
 _LEAST_SOURCE = 1 << 10
 """Fewer bytes weigh no more than the step that holds them."""
 
@@ -63,8 +64,8 @@ def lineage_of(
     has_loops: bool = False,
 ) -> Step | None:
     """The recipe must hold no value of the devices, or that would never be freed."""
-    linked = tuple(p.lineage if isinstance(p, Resident | Stored) else p for p in parents)
-    if any(isinstance(p, Resident | Stored) and not p.lineage for p in parents):
+    linked = tuple(p.lineage if isinstance(p, _MADE) else p for p in parents)
+    if any(isinstance(p, _MADE) and not p.lineage for p in parents):
         return None
     ancestors, living = [p for p in linked if isinstance(p, Step)], weakref.ref(made)
     own = sum(nbytes_of(parent) for parent in linked if not isinstance(parent, Step))

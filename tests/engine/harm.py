@@ -58,6 +58,11 @@ def last_worker(client):
     return max(client.run(os.getpid).items())
 
 
+def last_member(engine):
+    """As `last_worker`, but not a replacement that the engine has yet to take on."""
+    return max(engine._backend.client.run(os.getpid, workers=list(engine.stats())).items())
+
+
 def kill(client, address, pid):
     with suppress(ProcessLookupError):  # a frozen one's nanny may have been first
         os.kill(pid, signal.SIGKILL)

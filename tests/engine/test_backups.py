@@ -19,6 +19,7 @@ from tests.engine.harm import (
     doom,
     doom_after_a_checkpoint,
     kill,
+    last_member,
     last_worker,
     one_warning,
     open_engine,
@@ -74,7 +75,7 @@ def test_results_of_loops_solvers_and_functions_outlive_one_worker_after_another
         diagonal = gf.csr((counted_up(RAMP), (np.arange(N), np.arange(N))))
         assert (total(engine, "backup_bytes") > 10 * RAMP.nbytes) == (way == "backed up")
         for is_last in (False, True):  # the first recovery uses none of them
-            kill(client, *last_worker(client))
+            kill(client, *last_member(engine))
             with one_warning("goes on"):
                 assert float(gf.arange(N).sum()) == RAMP.sum()
             for array, expected in arrays if is_last else ():

@@ -30,12 +30,14 @@ from ...ir.program import Loop, Program
 from ...lines import user_line, warn
 from ...split import GBlock, resolved
 from ..backend import H, Output, T, acting
-from ..data import Backup, Entries, Resident
+from ..data import Backup, Entries, Held, Resident, Results
 from ..gangs import KEPT_PLANS, configured_bytes
 from ..lineage import Recipe, descend, lineage_of, recipes_of
 from ..port_threads import PortThreads
+from . import driving
 from .backend import ClusterBackend, frozen
 from .backups import on_the_devices, present_keepers
+from .driving import Driver, Handle
 from .lease import NEWS_SECONDS, GangCancelled
 from .progress import Compiled, Progress
 from .protection import Protection
@@ -206,6 +208,36 @@ class RecoveringBackend(ClusterBackend):
 
         return self.retry_on_loss(attempt, lambda: parents)
 
+    def drive(self, driver: Driver, given: Sequence[Held]) -> tuple[bytes, list[Held]]:
+        driver = frozen(driver)
+
+        def attempt() -> tuple[bytes, list[Held]]:
+            before = self.busy_seconds
+            made = self._driven(driver, *given)
+            seconds = self.busy_seconds - before
+            made.lineage = lineage_of(made, self._driven, [driver, *given], seconds, has_loops=True)
+            for at, held in enumerate(made.values):
+                if self._retries and held not in given:
+                    held.origin = user_line()
+                    held.lineage = lineage_of(held, partial(_picked, at), [made])
+                    self._protection.note(held)
+            return made.pickled, made.values
+
+        return self.retry_on_loss(attempt, lambda: given)
+
+    def _driven(self, driver: Driver, *given: Held) -> Results:
+        token, handles = self.token(), list(map(Handle.of, given))
+        try:
+            outcomes = self.ask(driving.drive, f"{token.key}/", self.transport, [driver], handles)
+        except BaseException:
+            self.release(f"{token.key}/")
+            raise
+        pickled, made = outcomes[0]
+        lent = {held.key: held for held in given}
+        values = [lent.get(handle.key) or handle.taken_by(self) for handle in made]
+        shape = tuple(length for held in values for length in held.shape)
+        return Results(token, shape, np.dtype(object), pickled, values)
+
     def remember(self, array: Resident, host: np.ndarray) -> None:
         if self._retries:
             self._protection.remember(array, host)
@@ -304,3 +336,7 @@ class RecoveringBackend(ClusterBackend):
                     if recipe:
                         descend(array, recipe, inputs, self.unrecorded, seconds)
                     self._protection.note(array, fetched)
+
+
+def _picked(at: int, results: Results) -> Held:
+    return results.values[at]

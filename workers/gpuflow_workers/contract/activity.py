@@ -103,6 +103,16 @@ class Activity:
         finally:
             self.switch(was)
 
+    def include(self, step: "Activity") -> None:
+        """Divides the time that a step of this job has taken as the step did."""
+        doing, of_step = self.switch("prepare"), step.seconds()
+        seconds, _, since = self._clock
+        seconds = {what: spent + of_step[what] for what, spent in seconds.items()}
+        seconds[doing] = max(seconds[doing] - sum(of_step.values()), 0)
+        self._clock = seconds, doing, since
+        self.reading.iterations += step.reading.iterations
+        self.reading.bytes_moved += step.reading.bytes_moved
+
     def spent(self, doing: str) -> float:
         seconds, now_doing, since = self._clock
         return seconds[doing] + (perf_counter() - since) * (now_doing == doing)

@@ -16,7 +16,7 @@ from .errors import InputError
 from .ir import Var
 
 
-class _Pickler(cloudpickle.Pickler):
+class FunctionPickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         """cloudpickle would erase the name of the code's file, which a traceback needs."""
         if isinstance(obj, CodeType):
@@ -30,7 +30,7 @@ class PickledFunction:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.__name__ = _name(function)
         try:
-            _Pickler(file := io.BytesIO()).dump(function)
+            FunctionPickler(file := io.BytesIO()).dump(function)
         except (TypeError, pickle.PicklingError) as error:
             raise InputError(f"{self.__name__} cannot be sent to a worker: {error}") from error
         self._pickled = file.getvalue()

@@ -79,7 +79,12 @@ class Store(Budget):
         return held.nearest if isinstance(held, Spillable) else held
 
     def release(self, key: str) -> None:
-        """Any thread may call it: a running job holds what it uses."""
+        """Any thread may call it: a running job holds what it uses.
+
+        A key that ends in a slash stands for all that begin with it.
+        """
+        if key.endswith("/"):
+            self.release_all(key)
         for kind in self._kinds:
             kind.pop(key, None)
 
