@@ -21,29 +21,33 @@ def delayed_gathers(program: Program, times: Sequence[Time]) -> dict[int, int]:
     delays: dict[int, int] = {}
     kept, *earlier = sorted(by_stage, reverse=True)
     for stage in earlier:
-        if all(needed[program.equations[index].result.id] > kept for index in by_stage[stage]):
+        results = (program.equations[index].result for index in by_stage[stage])
+        if all(needed[var.id].stage > kept for var in results):
             delays.update(dict.fromkeys(by_stage[stage], kept))
         else:
             kept = stage
     return delays
 
 
-def _needed_by(program: Program, times: Sequence[Time]) -> dict[int, int]:
-    """By variable, the last stage in which it may be made.
+def _needed_by(program: Program, times: Sequence[Time]) -> dict[int, Time]:
+    """By variable, the last time at which it may be made.
 
     Replicated work can move to any stage, and elementwise work to that of a kernel that reads it.
     """
-    end = max(time.stage for time in times)
-    needed: dict[int, int] = defaultdict(lambda: end)
+    end = Time(max(time.stage for time in times), Phase.AFTER)
+    needed: dict[int, Time] = defaultdict(lambda: end)
     pinned = {var.id for var in program.outputs}
-    for equation, (stage, phase) in reversed(list(zip(program.equations, times, strict=True))):
-        row_wise = phase == Phase.SWEEP and not (equation.gathers or equation.is_tiled)
-        if phase in (Phase.HEAD, Phase.TAIL):
-            stage = max(stage, needed[equation.result.id] - (phase == Phase.TAIL))
+    for equation, time in reversed(list(zip(program.equations, times, strict=True))):
+        row_wise = time.phase == Phase.SWEEP and not (equation.gathers or equation.is_tiled)
+        if time.phase == Phase.HEAD:
+            time = max(time, needed[equation.result.id])
+        elif time.phase == Phase.TAIL:
+            stage, phase = needed[equation.result.id]
+            time = max(time, Time(stage - (phase < Phase.TAIL), Phase.TAIL))
         elif row_wise and not equation.crosses_rows and equation.result.id not in pinned:
-            stage = max(stage, needed[equation.result.id])
+            time = max(time, Time(needed[equation.result.id].stage, Phase.SWEEP))
         for var in equation.args:
-            needed[var.id] = min(needed[var.id], stage)
+            needed[var.id] = min(needed[var.id], time)
             if not row_wise:
                 pinned.add(var.id)
     return needed

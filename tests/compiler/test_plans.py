@@ -66,6 +66,24 @@ def test_a_sum_beside_a_halo_is_whole_when_its_gather_waits(engine):
     assert_same(shares, V.T @ (T(N) @ u))
 
 
+@on("cpu-2", "cuda-nccl")
+def test_column_sums_share_a_gather_however_long_the_arithmetic_on_them(engine):
+    A, host = gf.csr(T(N)), np.random.default_rng(0).random((N, 3))
+
+    def step(state, A=A):
+        X, scales = state
+        X = X * scales
+        return X, np.sqrt((X * X).sum(0) + 1) / (X * (A @ X)).sum(0)
+
+    ends = gf.loop(step, (host, np.ones(3)), steps=2)
+    made = planned(*ends)
+    assert [operations([each]) for each in transfers(made.loop.body)] == [
+        [Exchange],
+        [AllGather, AllGather],
+    ]
+    assert_same(ends[1].compute(), step(step((host, 1), T(N)), T(N))[1])
+
+
 @on("cpu", "cpu-2")
 def test_a_step_of_gmres_reads_its_basis_twice(engine):
     x = gf.loop(lambda b: gf.linalg.gmres(T(N), b)[0], np.ones(N), steps=1)
