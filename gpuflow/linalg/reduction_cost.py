@@ -1,0 +1,41 @@
+"""Where a reduction over the ranks costs more than the passes over a vector that avoid it.
+
+The rule never looks at a clock, so that a result repeats bit for bit.
+"""
+
+import math
+
+import dask.config
+
+from gpuflow_workers.contract.errors import InputError
+
+from ..engine.engine import current_backend
+
+_EXTRA_PASSES = 2
+_BYTES_A_SECOND = {"cpu": 10e9, "cuda": 2e12}
+"""What one rank streams."""
+_GPUS_A_HOST = 8
+_MARGIN = 2
+"""The reduction must cost this many times the passes, since all these figures are rough."""
+
+
+def one_reduction_below() -> float:
+    """The bytes of b below which CG takes one reduction an iteration, on the current engine."""
+    asked = dask.config.get("gpuflow.cg-reductions", "auto")
+    if asked not in ("auto", 1, 2):
+        raise InputError(f"gpuflow.cg-reductions must be auto, 1 or 2, not {asked!r}")
+    if asked != "auto":
+        return math.inf if asked == 1 else 0.0
+    backend = current_backend()
+    return break_even(getattr(backend, "transport", "solo"), backend.device, backend.ranks)
+
+
+def break_even(transport: str, device: str, ranks: int) -> float:
+    """The bytes of a vector, over all ranks, up to which saving a reduction pays."""
+    if transport == "comms":
+        seconds = 300e-6
+    elif transport == "nccl":  # assumed, as in examples/benchmarks/gpu_model.py
+        seconds = 15e-6 if ranks <= _GPUS_A_HOST else 40e-6
+    else:
+        return 0.0
+    return ranks * seconds * _BYTES_A_SECOND[device] / (_EXTRA_PASSES * _MARGIN)
