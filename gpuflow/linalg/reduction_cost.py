@@ -17,6 +17,8 @@ _BYTES_A_SECOND = {"cpu": 10e9, "cuda": 2e12}
 _GPUS_A_HOST = 8
 _MARGIN = 2
 """The reduction must cost this many times the passes, since all these figures are rough."""
+_MOST_BYTES = 64e6
+"""Of a vector on one rank, so that the further vectors take little of its memory."""
 
 
 def one_reduction_below() -> float:
@@ -32,10 +34,10 @@ def one_reduction_below() -> float:
 
 def break_even(transport: str, device: str, ranks: int) -> float:
     """The bytes of a vector, over all ranks, up to which saving a reduction pays."""
-    if transport == "comms":
-        seconds = 300e-6
+    if transport == "comms":  # measured, by examples/benchmarks/reductions.py
+        seconds = 800e-6
     elif transport == "nccl":  # assumed, as in examples/benchmarks/gpu_model.py
         seconds = 15e-6 if ranks <= _GPUS_A_HOST else 40e-6
     else:
         return 0.0
-    return ranks * seconds * _BYTES_A_SECOND[device] / (_EXTRA_PASSES * _MARGIN)
+    return ranks * min(seconds * _BYTES_A_SECOND[device] / (_EXTRA_PASSES * _MARGIN), _MOST_BYTES)
