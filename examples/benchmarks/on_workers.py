@@ -3,6 +3,7 @@
 import logging
 from contextlib import contextmanager
 
+import dask.config
 import numpy as np
 from distributed import Client, LocalCluster
 from measure import per_iteration, require_close, span_lasting
@@ -41,8 +42,9 @@ class System:
         float((self.A @ self.b).sum())
         self.b = self.b.persist()
 
-    def solve(self, iterations):
-        x, info = gf.linalg.cg(self.A, self.b, rtol=0, maxiter=iterations)
+    def solve(self, iterations, reductions=None):
+        with dask.config.set({"gpuflow.cg-reductions": reductions} if reductions else {}):
+            x, info = gf.linalg.cg(self.A, self.b, rtol=0, maxiter=iterations)
         if info.iterations != iterations:
             raise SystemExit(f"CG ended before {iterations} iterations: {info.summary}")
         return x, info
