@@ -16,6 +16,7 @@ from gpuflow_workers.devices.local import local_device
 from gpuflow_workers.language.analysis import with_types
 from gpuflow_workers.language.emit import array_value, define
 from gpuflow_workers.language.faults import FAULT_WORDS, raise_fault
+from gpuflow_workers.language.polls import write_watch
 from gpuflow_workers.language.proofs import ArgumentFacts, prove
 from gpuflow_workers.language.types import ROW, ArrayOf, scalar_type
 
@@ -116,14 +117,17 @@ class Batch:
 
     def add(self, kernel, size, *arguments):
         typed = with_types(kernel._ir, (ROW, *map(type_of, arguments)))
-        name = define(self.source, typed, prove(typed, given(size, *arguments)).checks)
+        proof = prove(typed, given(size, *arguments))
+        name = define(self.source, typed, proof.checks, polls=proof.polls)
         texts, arrays = zip(*map(self.argument, arguments), strict=True)
         words = np.zeros((size, FAULT_WORDS), np.int64)
         fault = self.place(words)
         own = f"(int64 *)({self.base} + {fault}) + {FAULT_WORDS} * row"
-        self.source.write(
-            f"EACH_BLOCK {{ EACH_ROW(int, row, {size}) {name}({own}, row, {', '.join(texts)}); }}"
-        )
+        with self.source.scope("EACH_BLOCK"), self.source.scope(f"EACH_ROW(int, row, {size})"):
+            if proof.polls:
+                stop = f"(int64 *)({self.base} + {self.place(np.zeros(1, np.int64))})"
+                texts += (write_watch(self.source, own, stop),)
+            self.source.write(f"{name}({own}, row, {', '.join(texts)});")
         self.typed.append(typed)
         self.calls.append([(fault, words), *filter(None, arrays)])
 

@@ -12,6 +12,8 @@ from .ctext.stand_ins import LateArray
 
 class EmitContext(Protocol):
     device: Device
+    has_kernel_loops: bool
+    """Whether any user's kernel in the plan has a loop."""
 
     def buffer(self, var: Var) -> Buffer: ...
 
@@ -25,6 +27,9 @@ class EmitContext(Protocol):
 
     def faults(self, kernel: TypedFunction) -> Buffer:
         """Where a user's kernel says that it has failed."""
+
+    def stop_address(self) -> int:
+        """Of the word that tells a user's kernel to stop."""
 
     def decide(self, late: Any) -> Any:
         """Its value in this run. The text is then used only for runs in which it is the same."""

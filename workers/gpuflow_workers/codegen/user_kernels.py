@@ -1,5 +1,7 @@
 """Writes the launch of a user's kernel over one rank's rows."""
 
+from contextlib import ExitStack
+
 import numpy as np
 
 from ..contract.ir import REGISTER_WIDTH, Equation, Var
@@ -9,7 +11,9 @@ from ..language.analysis import with_types
 from ..language.arguments import Strided
 from ..language.emit import define
 from ..language.operations import Launch, Walk
+from ..language.polls import write_watch
 from ..language.proofs import ArgumentFacts, prove
+from ..language.typed import Locate
 from ..language.types import MatrixOf
 from ..language.walks import MatrixRow
 from .context import EmitContext
@@ -28,20 +32,25 @@ def emit_launch(equation: Equation, context: EmitContext) -> Routine:
         if walk and walk.via:
             rows, columns, *_ = walk.via.rows.partition.resized(sizes)
             shapes[walk.matrix] = (walk.matrix + 1,), (rows.total, columns.total)
-        return prove(
-            typed, ArgumentFacts(sizes.extent(first.shape[0]), shapes=tuple(shapes))
-        ).checks
+        proof = prove(typed, ArgumentFacts(sizes.extent(first.shape[0]), shapes=tuple(shapes)))
+        return proof.checks, proof.polls if context.device.is_host else frozenset()
 
-    checks = context.decide(Late(needed_checks))
+    checks, polls = context.decide(Late(needed_checks))
     with_halos = tuple(at + 1 for at in walk.by_columns) if walk else ()
-    function = define(source, typed, checks, with_halos=with_halos)
-    fault = source.pointer(np.dtype(np.int64), context.faults(typed)) if checks else "0"
+    function = define(source, typed, checks, with_halos=with_halos, polls=polls)
+    # An unchecked kernel must not index with what a stopped one has left unfinished.
+    is_unchecked = any(isinstance(step, Locate) and not step.checked for step in typed.sites)
+    heeds_faults = checks or polls or (is_unchecked and context.has_kernel_loops)
+    fault = source.pointer(np.dtype(np.int64), context.faults(typed)) if heeds_faults else "0"
     count = rows_in(first.split) if first.split else first.shape[0]
     rows = source.integer(count, first.split)
     source.write(f"if ({ENDED}) return;")
-    if checks:  # a replayed loop goes on for a while after a fault, with values that mean nothing
+    if heeds_faults:  # a replayed loop goes on after a fault, with values that mean nothing
         source.write(f"if (*{fault}) return;")
-    with source.scope("EACH_BLOCK"), source.scope(f"EACH_ROW(int, {ROW}, {rows})"):
+    stop = source.pointer(np.dtype(np.int64), context.stop_address()) if polls else ""
+    with source.scope("EACH_BLOCK"), ExitStack() as scopes:
+        watch = [write_watch(source, fault, stop)] if polls else []
+        scopes.enter_context(source.scope(f"EACH_ROW(int, {ROW}, {rows})"))
         statements.split = first.split or statements.split
         source.write(
             f"const int64 id = NOT_NEGATIVE({statements.id_of(ROW) if first.split else ROW});"
@@ -57,7 +66,7 @@ def emit_launch(equation: Equation, context: EmitContext) -> Routine:
             arguments.append(_start_row(statements, start, result).value(source))
         if walk:
             arguments += _near_and_far(statements, walk, equation.args[len(given) :])
-        source.write(f"{function}({', '.join([fault, 'id', *arguments])});")
+        source.write(f"{function}({', '.join([fault, 'id', *arguments, *watch])});")
         for result in filter(_fits_registers, equation.results):
             _copy_row(statements, result, _whole(statements, result), _held(statements, result))
     return context.device.routine(source, count, op.function.name)

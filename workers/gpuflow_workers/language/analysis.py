@@ -104,6 +104,11 @@ def unrolls(loop: Loop) -> bool:
     return trips * _count(loop.body, executed=False) <= allowance
 
 
+def turn_cost(loop: Loop) -> int:
+    """Roughly how many operations a turn takes."""
+    return 1 + _count(loop.body, executed=True)
+
+
 def _has_loop(block: Block) -> bool:
     return any(isinstance(step, Loop) for step in steps(block))
 

@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from textwrap import indent
+from typing import NamedTuple
 
 from ..codegen.ctext import scalars
 from ..codegen.ctext.source import Source, c_type
 from . import exact, walks
 from . import typed as t
-from .analysis import unrolls
+from .analysis import turn_cost, unrolls
 from .claims import CLAIM, claim
 from .faults import record_fault
 from .ir import digest
+from .polls import CREDIT, STRIP, watch_type
 from .races import Races
 from .types import ArrayOf, MatrixOf, Record, Scalar, Type
 
@@ -42,15 +44,17 @@ def define(
     checks: frozenset[int],
     races: Races = _NO_RACES,
     with_halos: tuple[int, ...] = (),
+    polls: frozenset[int] = frozenset(),
 ) -> str:
     """Returns the name of a C function that makes the checks at these sites, and no others.
 
     It takes `int64 *fault`, the kernel's arguments, and the words of each array that is claimed.
     Then come the own rows and the halo of each argument at the positions `with_halos`.
+    If any loop `polls`, the last is what `write_watch` returns.
     Arrays go by value, as `array_value` makes them, and records by pointer. It returns the truth
     of the kernel's result, which after a fault is false.
     """
-    parameters, body = _Writer(source, typed, checks, races, with_halos).function()
+    parameters, body = _Writer(source, typed, checks, races, with_halos, polls).function()
     name = f"user_{digest(parameters, body)}"
     return source.helper(name, f"FUNCTION bool8 {name}({parameters}) {{\n{body}\n}}")
 
@@ -103,6 +107,17 @@ def _declared(source: Source, type_: Type) -> str:
     return f"{record_type(source, type_)} *"
 
 
+class _Counting(NamedTuple):
+    """The parts of `for (first; k before stop; advance) { assign`."""
+
+    first: str
+    k: str
+    before: str
+    stop: str
+    advance: str
+    assign: str
+
+
 class _Writer:
     def __init__(
         self,
@@ -111,12 +126,14 @@ class _Writer:
         checks: frozenset[int],
         races: Races,
         with_halos: tuple[int, ...],
+        polls: frozenset[int],
     ) -> None:
         self._source = source
         self._typed = typed
         self._checks = checks
         self._races = races
         self._with_halos = with_halos
+        self._polls = polls
         self._locals: dict[str, str] = {}
         self._labels: dict[str, list[int]] = {"break": [], "return": []}
 
@@ -129,6 +146,8 @@ class _Writer:
             parameters.append(f"{_declared(source, claims_type(typed.types[k]))} claims{k}")
         for k in self._with_halos:
             parameters += [f"{_declared(source, typed.types[k])} {n}{k}" for n in ("near", "far")]
+        if self._polls:
+            parameters.append(f"{watch_type(source)} *watch")
         body = f"{self._block(typed.body)}\n  return {self._read(typed.truth)};"
         by_type: dict[str, list[str]] = {}
         for name, type_ in self._locals.items():
@@ -260,23 +279,49 @@ class _Writer:
     def _loop(self, loop: t.Loop) -> Iterator[str]:
         if unrolls(loop):
             yield self._source.helper("UNROLL_ON_GPU", _UNROLL_ON_GPU)
-        yield self._opening(loop.range, f"k{loop.label}") if loop.range else "for (;;) {"
+        site = self._typed.site_of[id(loop)]
+        if site in self._polls:
+            opening, closing = self._with_polls(loop, record_fault(self._source, self._typed, site))
+        elif loop.range:
+            first, k, before, stop, advance, assign = self._counting(loop.range, f"k{loop.label}")
+            opening, closing = f"for ({first}; {k} {before} {stop}; {advance}) {{\n  {assign}", "}"
+        else:
+            opening, closing = "for (;;) {", "}"
+        yield opening
         yield from self._left_by("break", loop.label, loop.body)
-        yield "}"
+        yield closing
         yield from (line for move in loop.exhausted for line in self._step(move))
         yield f"after{loop.label}:;"
 
-    def _opening(self, range_: t.Range, k: str) -> str:
+    def _with_polls(self, loop: t.Loop, record: str) -> tuple[str, str]:
+        """A `for` polls between strips of turns, so a short one never does, and C can vectorise."""
+        cost = min(turn_cost(loop), CREDIT)
+        if not loop.range:
+            return "do {", f"}} while (!must_stop(fault, watch, {cost}));\n{record} return 0;"
+        first, k, before, stop, advance, assign = self._counting(loop.range, f"k{loop.label}")
+        turns = 1 << (STRIP // cost).bit_length()
+        left, sign = (f"{stop} - {k}", "+") if before == "<" else (f"{k} - {stop}", "-")
+        opening = (
+            f"for ({first}, {k}_end; {k} {before} {stop};) {{\n"
+            f"{k}_end = (uint64){left} > {turns} ? {k} {sign} {turns} : {stop};\n"
+            f"for (; {k} {before} {k}_end; {advance}) {{\n  {assign}"
+        )
+        closing = (
+            f"}}\nif (__builtin_expect({k}_end == {stop}, 1)) break;\n"
+            f"if (must_stop(fault, watch, {turns * cost})) {{ {record} return 0; }}\n}}"
+        )
+        return opening, closing
+
+    def _counting(self, range_: t.Range, k: str) -> _Counting:
         """Trips are counted, unless the step is so small that the counter cannot overflow."""
         counter = self._variable(range_.counter)
         start, stop, step = map(self._read, (range_.start, range_.stop, range_.step))
         if range_.step.constant in (1, -1):
-            goes_on = f"{k} {'<' if range_.step.constant == 1 else '>'} {stop}"
-            return f"for (int64 {k} = {start}; {goes_on}; {k} += {step}) {{\n  {counter} = {k};"
+            before, advance = "<" if range_.step.constant == 1 else ">", f"{k} += {step}"
+            return _Counting(f"int64 {k} = {start}", k, before, stop, advance, f"{counter} = {k};")
         trips = f"{range_.trips}ULL"
         if range_.trips is None:
             trips = f"{self._source.helper('range_trips', _TRIPS)}({start}, {stop}, {step})"
-        return (
-            f"for (uint64 {k} = 0, {k}_trips = {trips}; {k} < {k}_trips; {k}++) {{\n"
-            f"  {counter} = (int64)({start} + {k} * {step});"
-        )
+        assign = f"{counter} = (int64)({start} + {k} * {step});"
+        first = f"uint64 {k} = 0, {k}_trips = {trips}"
+        return _Counting(first, k, "<", f"{k}_trips", f"{k}++", assign)

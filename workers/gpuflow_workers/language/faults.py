@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from ..codegen.ctext.source import Routine, Source
-from ..contract.errors import InputError
+from ..contract.errors import Aborted, InputError
 from . import typed as t
 from .ir import Line
 
@@ -69,6 +69,8 @@ def _line_of(step: t.Step) -> Line:
 
 def _error_at(typed: t.TypedFunction, site: int, first: object, second: object) -> Exception:
     step = typed.sites[site]
+    if isinstance(step, t.Loop):
+        return Aborted(f"the kernel was stopped in a loop\n  {typed.function.line}")
     if isinstance(step, t.Check):
         reason = step.reason.format(first) if step.shown else step.reason
         return step.error(f"{reason}\n  {step.line}")

@@ -20,6 +20,7 @@ from .arguments import ArgumentForm, Words, argument_names, as_argument, is_arra
 from .bounds import LENGTH
 from .emit import claims_type, define
 from .ir import Function
+from .polls import write_watch
 from .proofs import ArgumentFacts, Proof, prove
 from .races import ByteLayout, Races, find_races
 from .typed import Load, Path, Store, TypedFunction
@@ -48,6 +49,7 @@ class Checker(Protocol):
 
     device: Device
     fault_at: int
+    stop_at: int
 
     def take_claims(self, words: int) -> int:
         """The address of so many words of claims, which no other member has."""
@@ -77,6 +79,7 @@ class Over:
                 self.uses[position] = Use(name, memory, *byte_bounds(memory), writes)
         proof = prove(self.typed, self._given())
         self._checks, self._races = proof.checks, self._find_races(proof)
+        self.polls = proof.polls if self.gpus <= {None} else frozenset()
         claimed = {self.uses[k].name: self.uses[k].memory for k in self._races.claimed}
         self.claim_words, self._claims = claims.lay_out(claimed)
 
@@ -131,27 +134,35 @@ class Over:
         device, fault = memory.device, memory.fault_at
         claims_at = memory.take_claims(self.claim_words)
         forms = tuple(form for form, _ in self._arguments)
-        routine = _over_range(self.typed, forms, self._checks, self._races)
+        routine = _over_range(self.typed, forms, self._checks, self._races, self.polls)
         words = [fault, self.size, *(word for _, own in self._arguments for word in own)]
         for position in self._races.claimed:
             use = self.uses[position]
             start, strides = self._claims[use.name]
             words += [claims_at + start * claims.CLAIM.itemsize, *use.memory.shape, *strides]
+        words.append(memory.stop_at)
         return Routine(routine.code, tuple(routine.resolved(words)), device.blocks_for(self.size))
 
 
 @lru_cache(4096)
 def _over_range(
-    typed: TypedFunction, forms: tuple[ArgumentForm, ...], checks: frozenset[int], races: Races
+    typed: TypedFunction,
+    forms: tuple[ArgumentForm, ...],
+    checks: frozenset[int],
+    races: Races,
+    polls: frozenset[int],
 ) -> Routine:
     source = Source()
     words = Words(source)
     fault, size = words.pointer(np.int64), words.integer()
     forms += tuple(ArgumentForm(claims_type(typed.types[position])) for position in races.claimed)
-    arguments = ", ".join([fault, "NOT_NEGATIVE(i)", *map(words.value, forms)])
-    rows = f"EACH_ROW(int64, i, {size}) {define(source, typed, checks, races)}({arguments});"
-    unless_failed = f"if (!*{fault}) " if checks or races.claimed else ""
-    source.write(f"EACH_BLOCK {{ {unless_failed}{{ {rows} }} }}")
+    arguments = [fault, "NOT_NEGATIVE(i)", *map(words.value, forms)]
+    function = define(source, typed, checks, races, polls=polls)
+    unless_failed = f"if (!*{fault})" if checks or races.claimed or polls else ""
+    with source.scope("EACH_BLOCK"), source.scope(unless_failed):
+        if polls:
+            arguments.append(write_watch(source, fault, words.pointer(np.int64)))
+        source.write(f"EACH_ROW(int64, i, {size}) {function}({', '.join(arguments)});")
     return source.finish(1)
 
 

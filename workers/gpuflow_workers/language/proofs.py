@@ -9,12 +9,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import count
+from math import inf
 from typing import NamedTuple
 
 from . import bounds, linear
 from . import typed as t
 from .bounds import UNKNOWN, Bounds
 from .linear import Linear, Ranges, Unknown
+from .polls import find_polls
 
 _WHEN_TRUE = {
     "less": Bounds(UNKNOWN.low, -1), "less_equal": Bounds(UNKNOWN.low, 0),
@@ -53,6 +55,8 @@ class Division(NamedTuple):
 class Proof:
     checks: frozenset[int]
     """The sites of those that may fail."""
+    polls: frozenset[int]
+    """The sites of the loops that may run for long."""
     accesses: list[Access]
     """Those that can be reached."""
     row: Unknown
@@ -93,6 +97,7 @@ class _Prover:
         self._lengths: dict[tuple[t.Path, int], Linear] = {}
         self._divisions: dict[Unknown, Division] = {}
         self._checks: set[int] = set()
+        self._trips: dict[int, float] = {}
         self._accesses: list[Access] = []
         self._exits: dict[str, list[_State]] = {}
 
@@ -106,7 +111,8 @@ class _Prover:
                 state.forms[parameter.number] = known.get(position) or self._new(parameter.bounds)
         if rows != 0:
             self._block(self._typed.body, state)
-        return Proof(frozenset(self._checks), self._accesses, row, self._divisions)
+        polls = find_polls(self._typed, self._trips)
+        return Proof(frozenset(self._checks), polls, self._accesses, row, self._divisions)
 
     def _new(self, known: Bounds) -> Linear:
         if known.low == known.high:
@@ -327,11 +333,24 @@ class _Prover:
                 state.tests.pop(step.target.number, None)
                 if step.target.number in state.forms:
                     state.forms[step.target.number] = self._new(step.target.bounds)
+        site = self._typed.site_of[id(loop)]
+        self._trips[site] = self._most_trips(loop.range, state) if loop.range else inf
         inside = state.knowing(state.ranges)
         if inside and loop.range:
             inside = self._counting(loop.range, inside)
         exits = self._left_by("break", loop.body, inside)
         return self._joined([*exits, self._block(loop.exhausted, state) if loop.range else None])
+
+    def _most_trips(self, range_: t.Range, state: _State) -> int:
+        start, stop, step = (
+            self._bounds(value, state) for value in (range_.start, range_.stop, range_.step)
+        )
+        distance = self._form(range_.stop, state) - self._form(range_.start, state)
+        low, high = distance.within(state.ranges)
+        low, high = max(low, stop.low - start.high), min(high, stop.high - start.low)
+        upwards = -(-high // max(step.low, 1)) if step.high > 0 else 0
+        downwards = -(low // max(-step.high, 1)) if step.low < 0 else 0
+        return max(upwards, downwards, 0)
 
     def _counting(self, range_: t.Range, state: _State) -> _State | None:
         start, stop, step = (self._form(x, state) for x in (range_.start, range_.stop, range_.step))

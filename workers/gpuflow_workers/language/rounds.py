@@ -7,9 +7,11 @@ survivor moves as it is loaded, with no pass of its own.
 
 A slot has its unit's place in the input, its steps so far, its draws and its scratch. A unit's
 own fields stay where they are, so results are in input order. Each kernel takes the same words:
-the `RoundArrays`, the `Settings`, the two buffers' arrays, then the fields and shared arguments.
+the `RoundArrays`, the `Settings`, the two buffers' arrays, the stop word if the step polls, then
+the fields and shared arguments.
 """
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property, lru_cache
@@ -22,6 +24,7 @@ from ..codegen.ctext.source import Grid, Routine, Source, c_type
 from .analysis import Summary
 from .arguments import ArgumentForm, Strided, Words
 from .emit import define, record_type
+from .polls import write_watch
 from .typed import TypedFunction
 from .types import ArrayOf
 from .units import Recipe, Scratch
@@ -84,6 +87,7 @@ class Signature:
     typed: TypedFunction
     checks: frozenset[int]
     """The sites of those that the step must make."""
+    polls: frozenset[int]
     interleaved: bool
     """Whether neighbouring slots' scratch is interleaved, as a GPU's loads want it."""
 
@@ -116,6 +120,7 @@ class _Kernel:
         self._settings = Settings(*(words.integer() for _ in Settings._fields))
         self._slot = signature.slot
         self._front, self._back = ([words.pointer(part.dtype) for part in self._slot] for _ in "ab")
+        self._stop = words.pointer(_WORD) if signature.polls else ""
 
     def _tally(self, word: Tally) -> str:
         return f"{self._board.tally}[{word.value}]"
@@ -141,7 +146,10 @@ class _Kernel:
         source, (places, steps, *_) = self._source, self._front
         old_places, old_steps, *_ = self._back
         self._count_residents()
-        with source.scope("EACH_BLOCK"), source.scope("EACH_ROW(int, slot, residents)"):
+        fault = f"&{self._tally(Tally.FAULT)}"
+        with source.scope("EACH_BLOCK"), ExitStack() as scopes:
+            watch = [write_watch(source, fault, self._stop)] if self._stop else []
+            scopes.enter_context(source.scope("EACH_ROW(int, slot, residents)"))
             source.write(f"""
                 const int fresh = slot >= survivors;
                 const int origin = fresh ? 0 : {self._board.origins}[slot];
@@ -149,7 +157,7 @@ class _Kernel:
                 const int64 before = fresh ? 0 : {old_steps}[origin];
             """)
             results, carried = self._load_unit()
-            self._take_steps()
+            self._take_steps(fault, watch)
             source.write(
                 "\n".join([*results, f"{self._board.outcomes}[slot] = again ? ran : -ran;"])
             )
@@ -202,11 +210,10 @@ class _Kernel:
         source.write(f"{each} {element} = fresh ? {zero} : {old};")
         return working.value(source), [f"{each} {kept.element(['j'])} = {element};"] * in_registers
 
-    def _take_steps(self) -> None:
+    def _take_steps(self, fault: str, watch: list[str]) -> None:
         source, signature = self._source, self._signature
-        step = define(source, signature.typed, signature.checks)
-        fault = self._tally(Tally.FAULT)
-        arguments = ", ".join([f"&{fault}", "&unit", *map(self._words.value, signature.shared)])
+        step = define(source, signature.typed, signature.checks, polls=signature.polls)
+        arguments = ", ".join([fault, "&unit", *map(self._words.value, signature.shared), *watch])
         source.write(f"""
             const int allowed = LESSER(steps, {self._settings.max_steps} - before);
             int ran = 0, again;

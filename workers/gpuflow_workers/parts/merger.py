@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
@@ -12,6 +13,7 @@ from ..codegen.ctext.merging import merge
 from ..codegen.ctext.source import Routine, Word
 from ..contract.errors import InputError
 from ..devices.local import local_device
+from ..devices.stop_word import StopWord
 from ..language.claims import CLAIM
 from ..language.faults import FAULT_WORDS, assertion, raise_fault
 from ..language.ir import Function
@@ -163,9 +165,11 @@ class _Launch:
         self.fault: Any = None
         self.claims: Any = None
         self.fault_at = self._claims_at = 0
+        self._stop_word = StopWord(device) if any(over.polls for over in overs) else None
+        self.stop_at = self._stop_word.address if self._stop_word else 0
         self._tables: list[Any] = []
         for over in overs:
-            if over.may_fail:
+            if over.may_fail or over.polls:
                 self.sites.setdefault(over.typed, set()).update(over.sites())
         if self.sites:
             self.fault_at = self.constant(np.zeros(FAULT_WORDS, np.int64))
@@ -200,18 +204,30 @@ class _Launch:
         self.streams.add(stream)
         if self.claims is not None:
             self.claims.fill(0)
-        self._launch(self.routine, stream)
         device.metrics.launches += 1
         if not device.is_host and stream.is_capturing():
+            self._launch(self.routine, stream)
             _CAPTURED.add(self)
-            if self.sites:
+            if any(self.sites.values()):
                 self._launch(self._assertion, stream)
         elif self.sites:
-            words = self.fault.copy() if device.is_host else self.fault.get(stream)
-            if words[0]:
-                self.fault.fill(0)
-                stream.synchronize()
-                raise_fault(words, self.sites)
+            self._run_to_the_end(stream)
+        else:
+            self._launch(self.routine, stream)
+
+    def _run_to_the_end(self, stream: Any) -> None:
+        """After a fault or an interrupt, it is ready to run again."""
+        try:
+            with self._stop_word.armed() if self._stop_word else nullcontext():
+                self._launch(self.routine, stream)
+                words = self.fault if self.device.is_host else self.fault.get(stream)
+            raise_fault(words, self.sites)
+        except BaseException:
+            self.fault.fill(0)
+            stream.synchronize()
+            if self._stop_word:  # a graph that has captured this launch reads it too
+                self._stop_word.clear()
+            raise
 
     def _launch(self, routine: Routine, stream: Any) -> None:
         self.device.launch(routine, (0, 0, *routine.arguments), stream)

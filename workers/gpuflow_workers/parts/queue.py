@@ -1,8 +1,9 @@
 """The ordered queue: many units, each of which needs an unknown number of steps."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from ..contract.errors import InputError
 from ..devices.base import Device, Event, Recording
 from ..devices.local import local_device
 from ..devices.replay import Reports
+from ..devices.stop_word import OnAbort, StopWord
 from ..language.arguments import (
     ArgumentForm,
     argument_names,
@@ -62,6 +64,7 @@ class Share(NamedTuple):
     wait: Callable[[Event], None]
     note: Callable[[int, int, int], None]
     """Gets the number of units that are resident, that have finished, and of all."""
+    on_abort: OnAbort | None = None
 
 
 class OrderedQueue:
@@ -101,6 +104,7 @@ class OrderedQueue:
         self._device = local_device(device)
         self._transfers = Transfers(self._device)
         self._graphs: LRUCache[Recording] = LRUCache(_KEPT_GRAPHS)
+        self._stop_word = cache(partial(StopWord, self._device))
         self.stats = QueueStats()
         """Of the latest `consume`."""
 
@@ -128,7 +132,7 @@ class OrderedQueue:
         self, units: Mapping[str, Any], args: Sequence[Any], share: Share | None = None
     ) -> Iterator["_Rounds"]:
         if share:  # a worker holds the device already, and its step cannot change
-            yield _Rounds(self._device, self._recipe, units, args, share)
+            yield _Rounds(self._device, self._recipe, units, args, share, self._stop_word)
             return
         count_units(units)
         recipe = Recipe.checked(self._step, *self._options)
@@ -137,7 +141,7 @@ class OrderedQueue:
             named = zip(argument_names(recipe.step, len(args)), args, strict=True)
             shared = [self._on_device(name, x, False) if is_array(x) else x for name, x in named]
             alone = Share(self._seed, None, lambda event: event.synchronize(), lambda *_: None)
-            yield _Rounds(self._device, recipe, fields, shared, alone)
+            yield _Rounds(self._device, recipe, fields, shared, alone, self._stop_word)
 
     def _on_device(self, name: str, given: Any, own: bool) -> Any:
         device = self._device
@@ -187,6 +191,7 @@ class _Rounds:
         fields: Mapping[str, Any],
         shared: Sequence[Any],
         share: Share,
+        stop_word: Callable[[], StopWord],
     ) -> None:
         self.fields = fields
         self._device, self._recipe, self._shared, self._share = device, recipe, shared, share
@@ -198,12 +203,16 @@ class _Rounds:
         forms: list[ArgumentForm] = [form for form, _ in arguments]
         arrays = {name: ArrayOf(array.dtype, array.ndim) for name, array in fields.items()}
         typed = recipe.typed(arrays, tuple(form.type for form in forms[len(fields) :]))
+        proof = prove(typed, _shapes(recipe, fields, shared))
+        polls = proof.polls if device.is_host else frozenset()
+        self._stop_word = stop_word() if polls else None
         self._signature = signature = Signature(
             replace(recipe, capacity=None, steps_per_round=None, max_steps=0),
             tuple(zip(fields, forms, strict=False)),
             tuple(forms[len(fields) :]),
             typed,
-            prove(typed, _shapes(recipe, fields, shared)).checks,
+            proof.checks,
+            polls,
             not device.is_host,
         )
         run, *scans = round_kernels(signature)
@@ -227,7 +236,8 @@ class _Rounds:
         board = [*map(device.address, self._board), 0 if ids is None else device.address(ids)]
         settings = [self._units, capacity, recipe.max_steps, least, most, device.threads]
         front, back = (list(map(device.address, buffer)) for buffer in self._buffers)
-        rest = [word for _, words in arguments for word in words]
+        rest = [self._stop_word.address] if self._stop_word else []
+        rest += [word for _, words in arguments for word in words]
         self._words = [
             [*board, *settings, *a, *b, *rest] for a, b in ((front, back), (back, front))
         ]
@@ -241,6 +251,9 @@ class _Rounds:
         least = -(-(_LEAST_WORK + _WORK_A_BYTE * _slot_bytes(recipe)) // cost)
         most = max(_MOST_WORK // cost, 8 * least)
         return most if self._device.is_host else least, most
+
+    def _stoppable(self) -> AbstractContextManager[None]:
+        return self._stop_word.armed(self._share.on_abort) if self._stop_word else nullcontext()
 
     def _launch(self, number: int) -> None:
         for routine in self._routines:
@@ -260,9 +273,10 @@ class _Rounds:
         reports = Reports(device, device.address(self._tally), len(self._tally))
         tallies = reports.after_each(lambda: graph.launch(device.stream), self._share.wait)
         try:
-            while not self._has_ended(tally := next(tallies)):
-                finished = tally[Tally.NEXT] - tally[Tally.SURVIVORS]
-                self._share.note(int(tally[Tally.RANKED]), int(finished), self._units)
+            with self._stoppable():
+                while not self._has_ended(tally := next(tallies)):
+                    finished = tally[Tally.NEXT] - tally[Tally.SURVIVORS]
+                    self._share.note(int(tally[Tally.RANKED]), int(finished), self._units)
         finally:
             device.stream.synchronize()
         rounds, runs, moves, offered = tally[Tally.ROUNDS : Tally.OFFERED + 1].tolist()
@@ -281,6 +295,7 @@ class _Rounds:
             number = int(before[Tally.ROUNDS])
             places = self._buffers[1 - number % 2][0]
             survivors = self._device.to_host(places[self._origins[: before[Tally.SURVIVORS]]])
-            self._launch(number)
-            taken = range(before[Tally.NEXT], self._device.to_host(self._tally)[Tally.NEXT])
+            with self._stoppable():
+                self._launch(number)
+                taken = range(before[Tally.NEXT], self._device.to_host(self._tally)[Tally.NEXT])
             yield [*survivors.tolist(), *taken]

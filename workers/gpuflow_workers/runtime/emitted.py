@@ -24,8 +24,11 @@ from ..contract.plan import (
 )
 from ..contract.sizes import Late, Sizes, late, rows_in
 from ..devices.base import Device
+from ..devices.stop_word import StopWord
+from ..language.analysis import with_types
 from ..language.faults import FAULT_WORDS
-from ..language.typed import TypedFunction
+from ..language.operations import Launch
+from ..language.typed import Loop, TypedFunction
 from ..parts.merger import KernelMerger, PlanMember
 from .evictable import Analysed
 from .timeline import STAMP, STAMP_BYTES
@@ -65,6 +68,9 @@ class Emitted:
         self.fault: Buffer | None = None
         """Where the `checked` kernels report a fault. It lies among the scalars."""
         self.checked: list[TypedFunction] = []
+        self.stop_word: StopWord | None = None
+        """Only a plan whose kernels poll has one."""
+        self.has_kernel_loops = device.is_host and _has_kernel_loops(plan)
         self._sizes = sizes
         self._decided: list[tuple[Late, Any]] = []
         self._stand_ins = {via: self._stand_in(via, each) for via, each in analysed.items()}
@@ -142,9 +148,20 @@ class Emitted:
             self.fault, *_ = [self.scratch(CELL) for _ in range(8 * FAULT_WORDS // CELL)]
         return self.fault
 
+    def stop_address(self) -> int:
+        self.stop_word = self.stop_word or StopWord(self.device)
+        return self.stop_word.address
+
     def decide(self, question: Late) -> Any:
         self._decided.append((question, answer := question.value(self._sizes)))
         return answer
+
+
+def _has_kernel_loops(plan: Plan) -> bool:
+    steps = (step for step in steps_of(plan.body) if not isinstance(step, Transfer))
+    ops = (equation.op for step in steps for equation in step.equations)
+    kernels = (with_types(op.function, op.types) for op in ops if isinstance(op, Launch))
+    return any(isinstance(site, Loop) for typed in kernels for site in typed.sites)
 
 
 def _limit_kernels() -> tuple[Routine, Routine]:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -71,8 +72,10 @@ class Executor:
 
     def run(self, wanted: Sequence[Var]) -> None:
         """The outputs that are `wanted` are bound for the host."""
+        stop_word = self._executable.emitted.stop_word
         try:
-            self._run_and_flush(wanted)
+            with stop_word.armed(self._gang.inbox.on_abort) if stop_word else nullcontext():
+                self._run_and_flush(wanted)
         except BaseException as error:
             self._gang.inbox.abort(error)
             self._streams.wait_all()  # the frame must outlive the kernels that use it

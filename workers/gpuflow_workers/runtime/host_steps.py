@@ -86,7 +86,8 @@ class HostSteps:
     def _consume(self, call: HostCall, op: Consume) -> None:
         frame, (seed, ids, *args) = self._frame, call.args
         fields, shared = op.operands([frame.view(v) if v.shape else self._scalar(v) for v in args])
-        share = Share(int(self._scalar(seed)), frame[ids], self._wait, self._note_queue)
+        hooks = self._wait, self._note_queue, self._gang.inbox.on_abort
+        share = Share(int(self._scalar(seed)), frame[ids], *hooks)
         if id(call) not in (queues := frame.executable.queues):
             queues[id(call)] = self._queue(op.recipe)
         queue = queues[id(call)]
