@@ -131,7 +131,6 @@ class SyncOrder:
             self._unfinished.add(future)
             self._endings.add(ended)
             with self._queueing:
-                # A thread for each, because OpenMP's waits are slower while a second team exists.
                 args = as_titled_here(work), future, self._way_is_clear, ended
                 threading.Thread(target=self._run, args=args, name="gpuflow-sync").start()
                 self._way_is_clear = future._out_of_the_way

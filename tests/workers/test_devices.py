@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import dask.config
 import numpy as np
+import psutil
 import pytest
 
 import gpuflow as gf
@@ -117,14 +118,14 @@ def test_the_cuda_of_scans_and_factorizations_compiles(tmp_path):
 
 
 def compile_as_cuda(runtime, folder):
-    """Returns how many kernels there were. Replay and shared memory are the CPU's alone."""
+    """Returns how many kernels there were. Exchanges in shared memory are the CPU's alone."""
 
     def build(number, code, capability):
         compiler, target = CUDACompiler(capability), folder / f"{number}-sm_{capability}"
         compiler.compile(compiler.render(code), target)
         return target.read_bytes()[:4]
 
-    codes = [c for c in runtime.device._functions if not re.search("Each launch|Message", c.body)]
+    codes = [c for c in runtime.device._functions if "Message" not in c.body]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         builds = [pool.submit(build, *each) for each in spread_over_gpus(codes)]
         assert {done.result() for done in builds} == {b"\x7fELF"}
@@ -169,6 +170,40 @@ def test_a_bad_number_of_threads_names_the_setting(threads):
     setting = dask.config.set({"gpuflow.cpu.threads": threads})
     with setting, pytest.raises(gf.InputError, match=r"gpuflow\.cpu\.threads must be"):
         gf.Engine(device="cpu")
+
+
+@gf.kernel
+def count_visit(i, visits):
+    visits[i] += 1
+
+
+def visiting(threads, launches=200):
+    """A check of a plain kernel, with fixed shares, and a merged one, which hands out blocks."""
+    visits, mergers = np.zeros((3, 40_000), int), [gf.KernelMerger(), gf.KernelMerger()]
+    for merger, row in zip([*mergers, mergers[1]], visits, strict=True):
+        merger.add(count_visit.over(len(row), row))
+    with dask.config.set({"gpuflow.cpu.threads": threads}):
+        for merger in mergers:
+            merger.setup()
+    return lambda: [m.compute() for m in mergers * launches] and (visits == launches).all()
+
+
+def test_each_block_runs_once_with_more_threads_than_cores_and_several_callers():
+    runs = [visiting(threads) for threads in (2, 3, 4 * os.cpu_count())]
+    with ThreadPoolExecutor(len(runs)) as pool:
+        assert all(pool.map(lambda run: run(), runs))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_process_has_a_team_of_its_own():
+    assert visiting(3, launches=1)()
+    run = visiting(3)
+    if not (child := os.fork()):
+        try:
+            os._exit(0 if run() and psutil.Process().num_threads() == 3 else 1)
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_the_number_of_threads_changes_no_bit():

@@ -34,7 +34,7 @@ class CCompiler:
         if macros is None:
             raise Error(f"no C compiler: install gcc or clang, or set CC (tried {self.command[0]})")
         self.flags = list(_C_FLAGS)
-        for flag in ("-march=native", "-fopenmp"):
+        for flag in ("-march=native", "-pthread"):
             if (with_flag := self._macros([*self.flags, flag])) is not None:
                 self.flags.append(flag)
                 macros = with_flag
@@ -44,7 +44,7 @@ class CCompiler:
 
     def _macros(self, flags: list[str]) -> str | None:
         try:
-            probe = self._run([*flags, "-E", "-dM"], "#ifdef _OPENMP\n#include <omp.h>\n#endif\n")
+            probe = self._run([*flags, "-E", "-dM"], "")
         except OSError:
             return None
         return None if probe.returncode else probe.stdout

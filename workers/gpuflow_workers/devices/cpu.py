@@ -1,4 +1,4 @@
-"""The CPU: generated C with OpenMP. Its own stream is the calling thread."""
+"""The CPU: generated C, on a team of threads. Its own stream is the calling thread."""
 
 import ctypes
 import hashlib
@@ -7,7 +7,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,23 +16,20 @@ import numpy as np
 import psutil
 from numpy.typing import DTypeLike
 
-from ..codegen.ctext.source import Code, Routine
+from ..codegen.ctext.source import Code, Grid, Routine
 from ..contract.ir import MOST_BLOCKS
 from ..contract.metrics import Metrics
 from ..support.host_memory import memory_limit
+from ..support.settings import MOST_THREADS
 from .base import Device
 from .compilers import c_compiler
+from .cpu_team import RUN_LAUNCHES
+from .kernel_cache import binaries
 from .lanes import Inline, Lane, LaneEvent
 
 _SLICE_HEIGHT = 8
 _ROWS_PER_BLOCK = 4096
 _MFD_CLOEXEC = 1
-_REPLAY = Code(
-    (("int64 *", "next"),),
-    (),
-    "  // Each launch is its length, its function and its arguments.\n"
-    "  for (const int64 *at = next; *at; at += *at) ((void (*)(const int64 *))at[1])(at + 2);",
-)
 
 
 class _Recording:
@@ -44,7 +41,7 @@ class _Recording:
         self._arguments = _words([1, 1, 0, 0, ctypes.addressof(self._launches)])
 
     def launch(self, stream: Any) -> None:
-        self._replay(self._arguments)
+        self._replay(self._arguments, 0, 1)
 
 
 class _Capture(threading.local):
@@ -62,7 +59,7 @@ class CPUDevice(Device):
         self.slice_height = dask.config.get("gpuflow.cpu.slice-height", _SLICE_HEIGHT)
         self.stream = Inline()
         self.capacity = memory_limit()
-        self.threads = threads
+        self.threads = min(threads, MOST_THREADS)
         self._capture = _Capture()
 
     def selected(self) -> AbstractContextManager[Any]:
@@ -113,23 +110,29 @@ class CPUDevice(Device):
         function = self._functions[routine.code]
         threads = 1 if routine.is_light else min(self.threads, routine.blocks)
         arguments = [routine.blocks, threads, *arguments]
+        if self._capture.launches is None and threads == 1:
+            stream.submit(function, _words(arguments), 0, routine.blocks)
+            return
+        is_uneven = routine.code.grid in (Grid.UNEVEN, Grid.MERGED)
+        launch = [len(arguments) + 3, function.address, is_uneven, *arguments]
         if self._capture.launches is not None:
-            address = ctypes.cast(function, ctypes.c_void_p).value or 0
-            self._capture.launches += [len(arguments) + 2, address, *arguments]
-        elif threads == 1:
-            stream.submit(function, _words(arguments))
-        else:  # it takes every core anyway, and a second team would slow OpenMP's waits
+            self._capture.launches += launch
+        else:  # it takes every core anyway
             stream.synchronize()
-            function(_words(arguments))
+            _Recording(self._run_launches, launch).launch(stream)
 
     def record(self, launches: Callable[[], None]) -> _Recording:
-        self.load([_REPLAY])
         self._capture.launches = []
         try:
             launches()
-            return _Recording(self._functions[_REPLAY], self._capture.launches)
+            return _Recording(self._run_launches, self._capture.launches)
         finally:
             self._capture.launches = None
+
+    @cached_property
+    def _run_launches(self) -> Any:
+        """All devices of a process get the same library, and so the same team."""
+        return _linked(binaries(self._compiler, [RUN_LAUNCHES])[0].contents)
 
     def _load(self, code: Code, binary: bytes) -> Any:
         return _linked(binary)
@@ -148,8 +151,9 @@ def _linked(binary: bytes) -> Any:
         # The loader takes a name that it has seen for the same library, and descriptors recur.
         name = Path(folder, hashlib.sha256(binary).hexdigest())
         name.symlink_to(f"/proc/self/fd/{memory.fileno()}")
-        function = ctypes.CDLL(str(name)).kernel
+        function: Any = ctypes.CDLL(str(name)).kernel
     function.restype = None
+    function.address = ctypes.cast(function, ctypes.c_void_p).value
     return function
 
 

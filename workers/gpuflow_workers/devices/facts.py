@@ -40,8 +40,7 @@ def _cpu(threads: int) -> str:
     if reason := probe.why_no_compiler():
         return f"missing: {reason}"
     compiler = c_compiler()
-    team = f"{threads} thread(s)" if "-fopenmp" in compiler.flags else "1 thread (no OpenMP)"
-    return f"{team}, compiler {shlex.join(compiler.command)} {compiler.version}"
+    return f"{threads} thread(s), compiler {shlex.join(compiler.command)} {compiler.version}"
 
 
 def _cuda(gpus: Iterable[int]) -> dict[str, str]:

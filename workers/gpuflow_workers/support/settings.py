@@ -9,6 +9,7 @@ from dask.system import CPU_COUNT
 from ..contract.errors import InputError
 
 _LARGEST = 2**63 - 1
+MOST_THREADS = 4096
 
 
 def whole_number(name: str, value: Any, least: int = 1, most: int = _LARGEST) -> int:
@@ -22,4 +23,6 @@ def whole_number(name: str, value: Any, least: int = 1, most: int = _LARGEST) ->
 
 def cpu_threads() -> int:
     threads = dask.config.get("gpuflow.cpu.threads", None)
-    return CPU_COUNT if threads is None else whole_number("gpuflow.cpu.threads", threads, most=4096)
+    if threads is None:
+        return CPU_COUNT
+    return whole_number("gpuflow.cpu.threads", threads, most=MOST_THREADS)

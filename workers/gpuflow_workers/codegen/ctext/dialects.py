@@ -65,11 +65,7 @@ _C = f"""\
 #define THREADS 1
 #define LANES 1
 #define BARRIER()
-#define PRAGMA(text) _Pragma(#text)
-#define IN_PARALLEL(how) \\
-  PRAGMA(omp parallel for schedule(how) num_threads(threads) if (threads > 1)) \\
-  for (int block = 0; block < blocks; block++)
-#define EACH_MERGED_BLOCK IN_PARALLEL(dynamic)
+#define EACH_MERGED_BLOCK for (int block = first_block; block < end_block; block++)
 #define GROUP {CPU_GROUP}
 #define CHUNK(rows) ((((rows) + blocks - 1) / blocks + GROUP - 1) / GROUP * GROUP)
 #define EACH(type, row, rows, step) \\
@@ -107,10 +103,12 @@ FUNCTION void ATOMIC_MAX(int64 *address, int64 value) {{
 }}
 """
 
+# A kernel is called once for each thread's share of its blocks.
 _C_BLOCKS_TOGETHER = """\
-#define EACH_BLOCK IN_PARALLEL({schedule})
-#define ONE_BLOCK 1
-#define LAST_BLOCK(ticket) 1
+#define EACH_BLOCK EACH_MERGED_BLOCK
+#define ONE_BLOCK (end_block == blocks)
+#define LAST_BLOCK(ticket) (end_block - first_block == blocks || \\
+  (__sync_add_and_fetch(ticket, end_block - first_block) == blocks && !(*(ticket) = 0)))
 """
 # A member of a merged kernel is called once for each of its blocks, as on a GPU.
 _C_BLOCKS_APART = """\
@@ -291,12 +289,12 @@ def render_c(code: Code) -> str:
         f"  {type_}const {name} = ({type_.strip()})arguments[{index}];\n"
         for index, (type_, name) in enumerate(parameters)
     )
-    schedule = "dynamic" if code.grid is Grid.UNEVEN else "static"
     blocks = _C_BLOCKS_APART if code.grid is Grid.MERGED else _C_BLOCKS_TOGETHER
     helpers = "\n".join(code.helpers)
     return (
-        f"{_C}{blocks.format(schedule=schedule)}\n{helpers}\n\n"
-        f"void kernel(const int64 *arguments) {{\n{unpack}{code.body}\n}}\n"
+        f"{_C}{blocks}\n{helpers}\n\n"
+        "void kernel(const int64 *arguments, int first_block, int end_block) {\n"
+        f"{unpack}{code.body}\n}}\n"
     )
 
 
