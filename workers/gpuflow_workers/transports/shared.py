@@ -24,30 +24,34 @@ _ALL_RINGS = 1 << 25
 """Half of what Docker gives a container."""
 _RING_BYTES = (1 << 12, 1 << 19)
 _HEADER = 128
-"""The two counts, in cache lines of their own."""
+"""The two counts, in cache lines of their own. The word after each says that its rank sleeps."""
 _ABORTED = -1
 """The first word of a rank's state is 0, this, or 1 more than the peer that it gave up on."""
 _LONGEST_WAIT_SECONDS = 1 << 31
 
 _HELPERS = f"""
+#include <linux/futex.h>
 #include <sched.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <time.h>
+long syscall(long, ...);
 typedef struct {{ int64 ring, sends, lane, offset, address, nbytes; }} Message;
 
 // Moves what the ring has room or data for. `moved` counts the bytes of the message's lane.
 FUNCTION int64 advance(const Message *message, int64 capacity, int64 *moved) {{
   int64 *written = (int64 *)message->ring, *read = written + {_HEADER // 16};
-  int64 *own = message->sends ? written : read;
+  int64 *own = message->sends ? written : read, *other = message->sends ? read : written;
   const int64 done = *moved - message->offset, at = *own % capacity;
   if (done < 0) return 0;
-  const int64 theirs = __atomic_load_n(message->sends ? read : written, __ATOMIC_ACQUIRE);
+  const int64 theirs = __atomic_load_n(other, __ATOMIC_ACQUIRE);
   const int64 possible = theirs - *own + (message->sends ? capacity : 0);
   const int64 count = LESSER(LESSER(possible, capacity - at), message->nbytes - done);
   if (!count) return 0;
   char *ring = (char *)message->ring + {_HEADER} + at, *bytes = (char *)message->address + done;
   memcpy(message->sends ? ring : bytes, message->sends ? bytes : ring, count);
   __atomic_store_n(own, *own + count, __ATOMIC_RELEASE);
+  if (__atomic_load_n(other + 1, __ATOMIC_RELAXED)) syscall(SYS_futex, own, FUTEX_WAKE, 1);
   *moved += count;
   return count;
 }}
@@ -58,12 +62,22 @@ FUNCTION double now(void) {{
   return time.tv_sec + 1e-9 * time.tv_nsec;
 }}
 
+// Until the peer moves its count. It is only a nap, since other rings and an abort wake nobody.
+FUNCTION void sleep_on(const Message *message, int64 capacity) {{
+  int64 *written = (int64 *)message->ring, *read = written + {_HEADER // 16};
+  int64 *own = message->sends ? written : read, *other = message->sends ? read : written;
+  const int blocking = *own - (message->sends ? capacity : 0);
+  __atomic_store_n(own + 1, 1, __ATOMIC_SEQ_CST);
+  syscall(SYS_futex, other, FUTEX_WAIT, blocking, &(struct timespec){{0, 200000}});
+  __atomic_store_n(own + 1, 0, __ATOMIC_RELAXED);
+}}
+
 // A yield lets a peer on this core run, and is quickest. But a busy stranger keeps the core for a
 // whole time slice, which a sleeper would take back on waking.
-FUNCTION void give_way(double waited, double *crowded_until) {{
+FUNCTION void give_way(const Message *late, int64 capacity, double waited, double *crowded_until) {{
   const double start = now();
   if (waited > 0.05 || start < *crowded_until) {{
-    nanosleep(&(struct timespec){{0, waited > 0.05 ? 200000 : 20000}}, 0);
+    sleep_on(late, capacity);
     return;
   }}
   sched_yield();
@@ -83,11 +97,11 @@ _EXCHANGE = Code(
   for (int m = 0; m < count && !to_the_end; m++) moved[messages[m].lane] = 0;
   double idle_since = 0, earlier_waits = 0;
   for (int64 idle = 0; !__atomic_load_n(state, __ATOMIC_RELAXED); idle++) {
-    int awaited = 0;
+    const Message *awaited = 0;
     for (const Message *message = messages; message < messages + count; message++) {
       if (moved[message->lane] >= message->offset + message->nbytes) continue;
       if (advance(message, capacity, moved + message->lane)) idle = 0;
-      if (moved[message->lane] < message->offset + message->nbytes) awaited = 1 + message->lane / 2;
+      if (moved[message->lane] < message->offset + message->nbytes) awaited = message;
     }
     if (!awaited || (idle && !to_the_end)) return;
     if (!idle) continue;
@@ -96,9 +110,9 @@ _EXCHANGE = Code(
     const double waited = now() - idle_since;
     *all_waits = earlier_waits + waited;
     if (idle < 200) continue;
-    give_way(waited, crowded_until);
+    give_way(awaited, capacity, waited, crowded_until);
     *all_waits = earlier_waits + now() - idle_since;
-    if (1000 * waited > patience) *state = awaited;
+    if (1000 * waited > patience) *state = 1 + awaited->lane / 2;
   }""",
 )
 
