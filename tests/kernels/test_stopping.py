@@ -15,7 +15,7 @@ from gpuflow_workers.language.proofs import prove
 from gpuflow_workers.language.types import ROW
 from tests.conftest import on
 from tests.helpers import on_host
-from tests.kernels.running import assert_as_python, given, kernel_of, type_of
+from tests.kernels.running import assert_as_python, compile_as_cuda, given, kernel_of, type_of
 
 # A signal cannot end a test that is stuck in a kernel.
 pytestmark = pytest.mark.timeout(120, method="thread")
@@ -76,7 +76,7 @@ def ctrl_c():
     os.kill(os.getpid(), signal.SIGINT)
 
 
-@on("cpu", "cpu-2")
+@on("cpu", "cpu-2", "cuda", "cuda-nccl")
 @pytest.mark.parametrize("program", [launched, replayed, queued])
 def test_ctrl_c_and_cancel_stop_a_sync_point(engine, program):
     assert program(ENDING).compute().tolist() == STEPS
@@ -117,7 +117,6 @@ def test_nothing_uses_what_a_stopped_kernel_left(engine):
     assert seen == [STEPS]
 
 
-@pytest.mark.parametrize("device", ["cpu"])
 def test_ctrl_c_stops_a_merger_and_a_queue(device, xp):
     starts, out, merger = xp.asarray(ENDLESS.copy()), xp.zeros((2, ROWS), int), gf.KernelMerger()
     for row in out:
@@ -153,6 +152,21 @@ def test_ctrl_c_stops_every_kind_of_long_loop(loops):
     merger.setup()
     with pytest.raises(KeyboardInterrupt), soon(ctrl_c):
         merger.compute()
+
+
+@on("cpu")
+def test_polls_compile_as_cuda(engine, tmp_path):
+    kernel = kernel_of("i, a", "for k in range(a[i]):", "  while a[i] > k:", "    a[i] -= 1")
+    merger = gf.KernelMerger()
+    for _ in range(2):
+        merger.add(kernel.over(3, np.ones(3, int)))
+    merger.setup()
+    gf.sync_out(launched(ENDING), queued(ENDING))
+    codes = [*engine._backend._runtime.device._functions, merger._ready().routine.code]
+    polling = [code for code in codes if "must_stop" in "".join(code.helpers)]
+    assert len(polling) == 3
+    for code in polling:
+        compile_as_cuda(code, tmp_path)
 
 
 def test_a_programs_own_handler_and_wakeup_socket_still_hear_of_ctrl_c():

@@ -33,7 +33,7 @@ def emit_launch(equation: Equation, context: EmitContext) -> Routine:
             rows, columns, *_ = walk.via.rows.partition.resized(sizes)
             shapes[walk.matrix] = (walk.matrix + 1,), (rows.total, columns.total)
         proof = prove(typed, ArgumentFacts(sizes.extent(first.shape[0]), shapes=tuple(shapes)))
-        return proof.checks, proof.polls if context.device.is_host else frozenset()
+        return proof.checks, proof.polls
 
     checks, polls = context.decide(Late(needed_checks))
     with_halos = tuple(at + 1 for at in walk.by_columns) if walk else ()

@@ -79,7 +79,7 @@ class Over:
                 self.uses[position] = Use(name, memory, *byte_bounds(memory), writes)
         proof = prove(self.typed, self._given())
         self._checks, self._races = proof.checks, self._find_races(proof)
-        self.polls = proof.polls if self.gpus <= {None} else frozenset()
+        self.polls = proof.polls
         claimed = {self.uses[k].name: self.uses[k].memory for k in self._races.claimed}
         self.claim_words, self._claims = claims.lay_out(claimed)
 

@@ -149,7 +149,8 @@ class KernelMerger:
     def compute(self) -> None:
         """Launches the members. It sets up first if they have changed.
 
-        On a GPU it waits only if a member has a check that could not be proved to pass.
+        On a GPU it waits only if a member has a check that could not be proved to pass, or a loop
+        that could not be proved short.
         """
         self._ready().run()
 

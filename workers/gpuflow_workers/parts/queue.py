@@ -204,15 +204,14 @@ class _Rounds:
         arrays = {name: ArrayOf(array.dtype, array.ndim) for name, array in fields.items()}
         typed = recipe.typed(arrays, tuple(form.type for form in forms[len(fields) :]))
         proof = prove(typed, _shapes(recipe, fields, shared))
-        polls = proof.polls if device.is_host else frozenset()
-        self._stop_word = stop_word() if polls else None
+        self._stop_word = stop_word() if proof.polls else None
         self._signature = signature = Signature(
             replace(recipe, capacity=None, steps_per_round=None, max_steps=0),
             tuple(zip(fields, forms, strict=False)),
             tuple(forms[len(fields) :]),
             typed,
             proof.checks,
-            polls,
+            proof.polls,
             not device.is_host,
         )
         run, *scans = round_kernels(signature)

@@ -70,7 +70,7 @@ class Emitted:
         self.checked: list[TypedFunction] = []
         self.stop_word: StopWord | None = None
         """Only a plan whose kernels poll has one."""
-        self.has_kernel_loops = device.is_host and _has_kernel_loops(plan)
+        self.has_kernel_loops = _has_kernel_loops(plan)
         self._sizes = sizes
         self._decided: list[tuple[Late, Any]] = []
         self._stand_ins = {via: self._stand_in(via, each) for via, each in analysed.items()}
