@@ -139,6 +139,8 @@ class Ports:
             self._client_waits = False
             port, slot = self._tapped.popleft()
         slot.settle()
+        if self._gang.inbox.is_aborted:  # an abort ends NCCL's kernels with their work undone
+            return None
         pieces = list(map(self._piece, self._calls[port].carried, slot.arrays))
         with self._changed:
             self._free[port].append(slot)
