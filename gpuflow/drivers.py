@@ -13,7 +13,9 @@ from gpuflow_workers.contract.errors import InputError
 from gpuflow_workers.contract.host_calls import FunctionPickler
 
 from .array.array import Array, as_value
+from .engine.backend import Backend
 from .engine.data import Held, Stored
+from .engine.engine import Engine
 from .sparse.matrix import Matrix
 from .sparse.patterns import Pattern
 from .sparse.terms import Term
@@ -40,8 +42,10 @@ def drive(function: Callable[..., T], *args: Any) -> T:
         return _unpacked(*backend.drive(partial(_call, call, settings), given))
 
 
-def _call(call: bytes, settings: dict[str, Any], given: Sequence[Held]) -> tuple[bytes, list[Held]]:
-    with dask.config.set(gpuflow=settings):
+def _call(
+    call: bytes, settings: dict[str, Any], backend: Backend, given: Sequence[Held]
+) -> tuple[bytes, list[Held]]:
+    with dask.config.set(gpuflow=settings), Engine._around(backend):
         function, args = _unpacked(call, given)
         return _packed(function(*args))
 

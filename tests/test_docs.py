@@ -103,6 +103,6 @@ def test_the_readme_lists_every_page():
 def test_the_table_of_settings_is_those_that_are_read():
     modules = [*ROOT.glob("gpuflow/**/*.py"), *ROOT.glob("workers/gpuflow_workers/**/*.py")]
     source = "".join(module.read_text() for module in modules)
-    read = re.findall(r'(?:config\.get|configured_seconds)\(\s*"(gpuflow\.[\w.-]+)"', source)
+    read = re.findall(r'(?:config\.get|configured_\w+)\(\s*"(gpuflow\.[\w.-]+)"', source)
     listed = re.findall(r"^\| `(gpuflow\.[\w.-]+)`", prose(ROOT / "docs/configuration.md"), re.M)
     assert sorted(listed) == sorted(set(read))

@@ -18,6 +18,7 @@ LAYERS = {
         observe
         ranking edges gallery regions row_wise
         linalg
+        drivers
         sparse
         array
         trace io

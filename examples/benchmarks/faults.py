@@ -1,6 +1,6 @@
 """What outliving a worker costs, how soon a fault ends a wait, and whether anything grows.
 
-python examples/benchmarks/faults.py [checkpoints] [delays] [rounds] [steps] --workers 4
+python examples/benchmarks/faults.py [checkpoints backups state delays rounds steps] --workers 4
 """
 
 import argparse
@@ -17,7 +17,7 @@ import dask.config
 import numpy as np
 import psutil
 from distributed import Client
-from measure import print_rows, require_close, right_hand_side
+from measure import peak_rss, print_rows, require_close, right_hand_side
 
 import gpuflow as gf
 
@@ -69,6 +69,56 @@ def checkpoints(client, options):
     )
 
 
+def backups(client, options):
+    """A Python loop that leaves each result on the devices. The settings take turns."""
+    rows = []
+    for steps in (2, 50, 2000):
+        times, saved, ends = {0: [], 3: []}, 0, {}
+        for retries in [*times] * 3:
+            with (
+                dask.config.set({"gpuflow.retries": retries}),
+                gf.Engine(client, device=options.device) as engine,
+            ):
+                u = heat(A := gf.gallery.poisson2d(1024), 1).persist()
+                before, start = total(engine, "bytes_saved"), time.perf_counter()
+                for _ in range(16_000 // (steps + 14)):
+                    u = gf.loop(lambda u, A=A: u - 0.1 * (A @ u), u, steps=steps).persist()
+                times[retries].append(time.perf_counter() - start)
+                saved = (total(engine, "bytes_saved") - before) // (8 * len(u))
+                ends[retries] = u.compute()
+        require_close("the loop", ends[3], ends[0], 0)
+        bare, safe = map(statistics.median, times.values())
+        cells = {"Seconds, unprotected": bare, "Protected": safe, "Ratio": safe / bare}
+        counts = {"Steps a sync point": steps, "Backups": saved}
+        rows.append(counts | {k: f"{x:.3f}" for k, x in cells.items()})
+    print_rows(rows)
+
+
+def state(client, options):
+    """A worker is killed once a loop with a large state has taken a checkpoint."""
+
+    def kill_after_a_checkpoint():
+        while total(engine, "checkpoints") < before + engine.workers:
+            time.sleep(0.1)
+        time.sleep(1)
+        os.kill(max(client.run(os.getpid).values()), signal.SIGKILL)
+
+    length, steps = int(options.bytes) // 8, 400
+    with (
+        dask.config.set({"gpuflow.checkpoint-interval": "5 s"}),
+        gf.Engine(client, device=options.device) as engine,
+        warnings.catch_warnings(record=True, action="always") as caught,
+    ):
+        before, start = total(engine, "checkpoints"), time.perf_counter()
+        threading.Thread(target=kill_after_a_checkpoint, daemon=True).start()
+        end = gf.loop(lambda u: u + 1, gf.arange(length), steps=steps) - gf.arange(length)
+        ends = gf.sync_out(end.min(), end.max())
+    if ends != (steps, steps) or "from a checkpoint" not in str([w.message for w in caught]):
+        raise SystemExit(f"the loop gave {ends}, with {[str(w.message) for w in caught]}")
+    cells = {"Seconds": time.perf_counter() - start, "Client MB": peak_rss() / 1e6}
+    print_rows([{"State GB": options.bytes / 1e9} | {k: f"{x:.0f}" for k, x in cells.items()}])
+
+
 def run_as_client(address, device):
     with gf.Engine(address, device=device):
         heat(gf.gallery.poisson2d(256), 10**15).compute()
@@ -116,13 +166,6 @@ def delays(client, options):
         other.start()
         return until_free(acted)
 
-    def unrecoverable(engine, A):
-        u = heat(A, 1).persist()
-        acted = once_iterating(engine, kill)
-        with suppress(gf.WorkerLost):
-            gf.loop(lambda u: u - 0.1 * (A @ u), u, steps=10**15).compute()
-        return time.perf_counter() - acted[0]
-
     def recovery(engine, A):
         acted = once_iterating(engine, kill)
         future = gf.sync_out(heat(A, 10**15), wait=False)
@@ -139,7 +182,6 @@ def delays(client, options):
         "Ctrl-C, until the next gang has run": interrupt,
         "`cancel()`, the same": cancel,
         "A killed client, the same": dead_client,
-        "A killed worker, until `WorkerLost`": unrecoverable,
         "A killed worker, until the loop runs again": recovery,
     }.items():
         taken = []
@@ -209,13 +251,14 @@ def steps(client, options):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (checkpoints, delays, rounds, steps)}
+    parts = {part.__name__: part for part in (checkpoints, backups, state, delays, rounds, steps)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--workers", type=int, default=2, help="0 is this process, for steps")
     parser.add_argument("--size", type=int, default=2048, help="of the grid, for checkpoints")
     parser.add_argument("--seconds", type=float, default=35, help="of a run, for checkpoints")
+    parser.add_argument("--bytes", type=float, default=4e9, help="of the loop, for state")
     options = parser.parse_args()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     with gf.Engine(workers=options.workers or None, device=options.device):

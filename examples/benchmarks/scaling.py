@@ -3,6 +3,7 @@
 python examples/benchmarks/scaling.py [PROBLEM] --device cpu [--workers 1 2 4 8 16]
 python examples/benchmarks/scaling.py [PROBLEM] --device cuda
 
+With --weak ROWS, each worker has about that many rows of a cube of the stencil.
 CPU workers are set beside the memory's bandwidth. GPUs are followed by a model of more of them.
 """
 
@@ -26,6 +27,7 @@ CHECKED_ITERATIONS = 10
 class Result(NamedTuple):
     microseconds: float
     bytes_moved: int
+    rows: int
     residual: float
     energy: float
 
@@ -45,7 +47,7 @@ def time_cg(problem, device, workers, repeats):
         system = System(problem)
         answer = system.check(*system.solve(CHECKED_ITERATIONS))
         bytes_moved = total(engine, "matrix_bytes") + VECTOR_PASSES * 8 * system.rows
-        return Result(system.microseconds(system.solve, repeats), bytes_moved, *answer)
+        return Result(system.microseconds(system.solve, repeats), bytes_moved, system.rows, *answer)
 
 
 def worker_counts(device, asked):
@@ -67,14 +69,19 @@ def print_scaling(options):
     counts, results, rows = worker_counts(options.device, options.workers), [], []
     for workers in counts:
         print(f"timing {workers} worker(s)", file=sys.stderr)
-        results.append(time_cg(options.problem, options.device, workers, options.repeats))
+        problem = options.problem
+        if options.weak:
+            problem = f"{problem.partition(':')[0]}:{round((options.weak * workers) ** (1 / 3))}"
+        results.append(time_cg(problem, options.device, workers, options.repeats))
         first, result = results[0], results[-1]
-        require_close(f"the residual on {workers} workers", result.residual, first.residual)
-        require_close(f"the energy on {workers} workers", result.energy, first.energy)
-        speed_up = first.microseconds / result.microseconds
+        if not options.weak:
+            require_close(f"the residual on {workers} workers", result.residual, first.residual)
+            require_close(f"the energy on {workers} workers", result.energy, first.energy)
+        speed_up = first.microseconds / result.microseconds * result.rows / first.rows
         achieved = result.bytes_moved / result.microseconds * 1e6
         row = {
             "Workers": workers,
+            "Problem": f"`{problem}`",
             "Microseconds": f"{result.microseconds:,.0f}",
             "Speed-up": f"{speed_up:.2f}",
             "Efficiency": f"{speed_up * counts[0] / workers:.0%}",
@@ -84,7 +91,7 @@ def print_scaling(options):
             stream = bandwidth.stream_bandwidth(workers, options.stream_mib)
             row |= {"Stream GB/s": f"{stream / 1e9:,.1f}", "Share": f"{achieved / stream:.0%}"}
         rows.append(row)
-    print(f"\nMeasured: a CG iteration on `{options.problem}`, float64")
+    print("\nMeasured: a CG iteration, float64. The speed-up is in rows a second.")
     print_rows(rows)
     print(f"\nAchieved counts the prepared matrix and {VECTOR_PASSES} passes over a vector.")
     if options.device == "cpu":
@@ -96,6 +103,7 @@ def main():
     parser.add_argument("problem", nargs="?", default="diffusion3d:200")
     parser.add_argument("--device", choices=("cpu", "cuda"), required=True)
     parser.add_argument("--workers", type=int, nargs="+", help="default: 1 2 4 ... all present")
+    parser.add_argument("--weak", type=float, metavar="ROWS", help="for a 3-D stencil")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--stream-mib", type=int, default=2048, help="far more than the caches")
     parser.add_argument("--model", action="store_true", help="print the model on the CPU too")

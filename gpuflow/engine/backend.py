@@ -214,7 +214,7 @@ class Backend(ABC):
 
     def drive(self, driver: Callable[..., Any], given: Sequence[Held]) -> tuple[bytes, list[Held]]:
         """Runs a function on the ranks; see `drivers`."""
-        return driver(given)
+        raise NotImplementedError
 
     def remember(self, array: Resident, host: np.ndarray) -> None:  # noqa: B027
         """Keeps a host copy from which to replace an array."""

@@ -39,7 +39,7 @@ from .data import Chunked, Entries, OfStored, PatternData, Prepared, Resident, a
 from .pieces import divided, joined
 from .port_threads import PortThreads
 from .ports import FeedSource, TapSink, open_ports
-from .titles import EndedJob, note_end, only_fetches_results, printable, title_of
+from .titles import BACKUP, EndedJob, note_end, only_fetches_results, printable, title_of
 
 KEPT_PLANS = 128
 
@@ -85,7 +85,7 @@ class GangBackend(Backend):
                 self._interrupted[title] = name
             raise
         finally:
-            if not only_fetches_results(title):
+            if not (title.kind == BACKUP or only_fetches_results(title)):
                 self._latest.job = name
                 note_end(EndedJob(name, partial(self._fail, name)))
 

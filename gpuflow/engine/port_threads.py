@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from itertools import count
 from typing import Any
 
 from gpuflow_workers.contract.errors import WorkerLost
@@ -85,8 +84,7 @@ class PortThreads:
                 return
 
     def _tap(self, ask: Ask) -> None:
-        taps = {port: end for port, end in self.ends.items() if isinstance(end, Tapping)}
-        numbers = {port: count(end.first) for port, end in taps.items()}
+        taps = {at: end.in_order() for at, end in self.ends.items() if isinstance(end, Tapping)}
         while all(parts := ask([("take",)] * self._ranks)):
             port = parts[0].port
             by_variable = zip(*(part.pieces for part in parts), strict=True)
@@ -96,7 +94,7 @@ class PortThreads:
                 if self._is_over:
                     return
                 try:
-                    taps[port].fire(next(numbers[port]), arrays)
+                    taps[port](*arrays)
                 except BaseException as error:
                     self._tap_error = error
                     raise

@@ -90,10 +90,16 @@ class Tapping:
         self.first = 0
         """The number of the present attempt's first tap."""
 
-    def fire(self, number: int, arrays: Sequence[Any]) -> None:
-        if number >= (sink := self._sink)._fired:
-            sink._fired = number + 1
-            sink.closure.function(*sink.arrange(arrays))
+    def in_order(self) -> Callable[..., None]:
+        """Takes the arrays of each tap of the present attempt."""
+        sink, numbers = self._sink, count(self.first + 1)
+
+        def fire(*arrays: Any) -> None:
+            if (number := next(numbers)) > sink._fired:
+                sink._fired = number
+                sink.closure.function(*sink.arrange(arrays))
+
+        return fire
 
 
 class Feeding:
@@ -120,6 +126,9 @@ class Feeding:
     def numbers(self) -> Iterable[int]:
         most = self._source.most
         return count(self.first) if most == inf else range(self.first, int(most))
+
+    def in_order(self) -> Iterator[list[Any]]:
+        return map(self.item, count(self.first))
 
     @property
     def can_replay(self) -> bool:

@@ -13,7 +13,7 @@ from ..ir.printer import outline
 from ..ir.program import Program
 from .backend import Backend, Output
 from .data import Entries, PatternData, Resident
-from .ports import open_ports
+from .ports import FeedSource, TapSink, open_ports
 
 
 class ReferenceBackend(Backend):
@@ -33,8 +33,11 @@ class ReferenceBackend(Backend):
         return pattern.stored.partition
 
     def run(self, program: Program, inputs: Sequence[Any], fetch: set[int]) -> list[Output]:
-        ports = open_ports(inputs)
-        given = [ports.get(at, self._on_host(x)) for at, x in enumerate(inputs)]
+        ends = open_ports(inputs)
+        given = [
+            ends[x].in_order() if isinstance(x, FeedSource | TapSink) else self._on_host(x)
+            for x in inputs
+        ]
         values = interpret(program, given, self.sync_order.raise_if_cancelled)
         return [(x, x.copy() if position in fetch else None) for position, x in enumerate(values)]
 

@@ -18,6 +18,8 @@ from ..lines import user_line
 
 _LONGEST_NAME = 200
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+BACKUP = "backup"
+"""The kind of a gang that is no job of the user's, and is not shown."""
 _KINDS = {
     "store": "load",
     "take": "load",
@@ -25,6 +27,8 @@ _KINDS = {
     "copy_from_device": "load",
     "describe": "prepare",
     "summarise": "summary",
+    "back_up": BACKUP,
+    "back_up_on_client": BACKUP,
 }
 
 

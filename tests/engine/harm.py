@@ -147,7 +147,10 @@ def _left_on_scheduler(dask_scheduler):
 
 
 def await_no_lease(client):
-    eventually(lambda: not client.run_on_scheduler(_left_on_scheduler), "a lease goes on")
+    def left():
+        return [x for x in client.run_on_scheduler(_left_on_scheduler) if "gpuflow-lease" in x]
+
+    eventually(lambda: not left(), left)
 
 
 def assert_nothing_left(client):

@@ -227,3 +227,14 @@ def test_objects_of_any_size_cross_the_transport(engine):
         return [all(map(np.array_equal, came[peer], parcel(peer, gang.rank))) for peer in outgoing]
 
     assert engine._backend.ask(exchange) == [[True] * engine.workers] * engine.workers
+
+
+def test_a_backup_is_no_job_and_moves_nothing_out(client, always):
+    with open_engine(client) as engine:
+        b = gf.sync_in(np.ones(N)).persist()
+        before = total(engine, "bytes_out")
+        x, _ = gf.linalg.cg(T(N), b, rtol=1e-6)
+        job = engine.stats().jobs[0]
+        assert (job["kind"], job["converged"]) == ("cg", True)
+        assert total(engine, "bytes_out") - before < 1000
+        assert total(engine, "backup_bytes") >= 2 * RAMP.nbytes and len(x) == N

@@ -156,7 +156,8 @@ def test_the_fused_kernel_runs_on_the_interior_before_the_halo_is_awaited(monkey
         partition_of(A := gf.csr(T(5000)))
         events.clear()  # planning the halo is an exchange too
         assert (A @ np.ones(5000)).compute().sum() == 2
-    assert events == {rank: ["kernel", "halo", "kernel"] for rank in (0, 1)}
+    # The first exchange is the ranks' vote that all are ready.
+    assert events == {rank: ["halo", "kernel", "halo", "kernel"] for rank in (0, 1)}
 
 
 @on("cpu-2", "cuda-nccl")

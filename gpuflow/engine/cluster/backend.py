@@ -29,6 +29,7 @@ from ..data import Resident, Stored
 from ..futures import result_of
 from ..gangs import GangBackend
 from ..port_threads import PortThreads
+from ..titles import BACKUP
 from .admission import Admission
 from .durations import configured_seconds
 from .lease import GangCancelled, Lapsed, Lease
@@ -54,6 +55,7 @@ class ClusterBackend(GangBackend):
         self._interval = configured_seconds("gpuflow.checkpoint-interval", "30 s")
         self._news, self._routes = News(client), Routes(client)
         self._lease: Lease | None = None
+        self._is_shown = True
         self.busy_seconds = 0.0
         """Of all its gangs, less their compiling."""
         client.register_plugin(Monitor())
@@ -158,7 +160,8 @@ class ClusterBackend(GangBackend):
     ) -> Iterator[None]:
         facts = {"title": list(title), "owner": self.prefix, "members": list(self._members)}
         resumes, began = (self._interrupted or {}).pop(title, ""), time.time()
-        self._tell_board("submit", gang=name, resumes=resumes, at=began, **facts)
+        self._is_shown = title.kind != BACKUP
+        self._tell_of_job("submit", gang=name, resumes=resumes, at=began, **facts)
         state, outcome = "done", ""
         try:
             yield
@@ -166,9 +169,13 @@ class ClusterBackend(GangBackend):
             state, outcome = _ending((port_threads and port_threads.failure) or error)
             raise
         finally:
-            self._tell_board("end", gang=name, state=state, outcome=outcome, at=time.time())
+            self._tell_of_job("end", gang=name, state=state, outcome=outcome, at=time.time())
         if time.time() - began > _LONG_SECONDS:
             self._send_news()
+
+    def _tell_of_job(self, news: str, **details: Any) -> None:
+        if self._is_shown:
+            self._tell_board(news, **details)
 
     def _run_gang(
         self,
@@ -181,12 +188,13 @@ class ClusterBackend(GangBackend):
         with ExitStack() as ending:
             try:
                 lease, gang = self._leased(awaited)
-                self._tell_board("start", gang=name, at=time.time())
+                self._tell_of_job("start", gang=name, at=time.time())
                 if port_threads:
                     self._serve(port_threads, lease, gang, ending)
                 released = self._released.unconfirmed()
                 plans = {id(x): lease.once(x) for x in jobs[0].args if type(x) is Plan}
-                orders = [Order(name, title.shown, _with(plans, job), released) for job in jobs]
+                facts = name, title.shown, self._is_shown
+                orders = [Order(*facts, _with(plans, job), released) for job in jobs]
                 ending.callback(self._note_readings, name, lease)
                 start = time.perf_counter()
                 results = self.group.wait(partial(lease.run, gang, orders), lease.futures)
@@ -201,7 +209,7 @@ class ClusterBackend(GangBackend):
     def _note_readings(self, name: str, lease: Lease) -> None:
         for address, reading in list(lease.readings.items()):
             if reading:
-                self._tell_board("note", gang=name, worker=address, reading=reading)
+                self._tell_of_job("note", gang=name, worker=address, reading=reading)
 
     def _leased(self, awaited: Sequence[dict[int, Future]]) -> tuple[Lease, tuple[int, int]]:
         """The present lease if it still serves, or else a new one; and a number for a gang."""
@@ -249,13 +257,14 @@ class ClusterBackend(GangBackend):
         self, lease: Lease, gang: tuple[int, int], port_threads: PortThreads
     ) -> None:
         """Ranks save only while this waits, and a checkpoint counts only with all its parts."""
-        keep, everyone = port_threads.on_checkpoint, [None] * len(lease.members)
-        assert keep
+        everyone = [None] * len(lease.members)
         if not port_threads.has_ports:  # a feed may force one at any time
             await asyncio.sleep(self._interval / 2)
         with suppress(Unreachable):
             while all(parts := await lease.ask("gpuflow_checkpoint", gang, everyone)):
-                keep(parts)
+                if not port_threads.on_checkpoint:
+                    return
+                port_threads.on_checkpoint(parts)
 
     def _await_all(self, futures: list[Future]) -> None:
         for future in futures:

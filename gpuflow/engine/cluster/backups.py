@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 from gpuflow_workers.contract.ir import Layout, Var
 from gpuflow_workers.contract.splits import Split
@@ -70,6 +71,11 @@ def backed_up(backend: ClusterBackend, held: Held) -> Backup | None:
         return None
     layout = _even(backend, layout) if isinstance(held, Backup) else layout
     return Backup(token, held.shape, held.dtype, layout, _is_matrix(held), keepers, nbytes_of(held))
+
+
+def fetched(backend: ClusterBackend, held: Held) -> Any:
+    """A value that one rank has whole."""
+    return backend.ask(moves.back_up_on_client, _origin(backend, held))[0]
 
 
 def on_the_devices(backend: ClusterBackend, held: Held) -> Resident | Stored:

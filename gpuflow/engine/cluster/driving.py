@@ -14,13 +14,12 @@ from gpuflow_workers.support.lru import LRUCache
 
 from ..backend import Backend
 from ..data import Held, Resident
-from ..engine import Engine
 from ..gangs import KEPT_PLANS, GangBackend
 from ..port_threads import PortThreads
 from .backend import frozen
 
-Driver = Callable[[Sequence[Held]], tuple[bytes, list[Held]]]
-"""Takes values on the workers. Gives its result, and the values that this refers to."""
+Driver = Callable[[Backend, Sequence[Held]], tuple[bytes, list[Held]]]
+"""Takes its engine and values on the workers. Gives its result, and the values in that."""
 
 _generic_plans: LRUCache[Plan] = LRUCache(KEPT_PLANS)
 """They outlast a driver, as a client's outlast a sync point."""
@@ -68,8 +67,7 @@ def _lead(
     rank: Rank[Runtime], prefix: str, transport: str, driver: Driver, given: list[Handle]
 ) -> tuple[bytes, list[Handle]]:
     backend = _GangAsEngine(rank, prefix, transport)
-    with Engine._around(backend):
-        result, made = driver([handle.taken_by(backend) for handle in given])
+    result, made = driver(backend, [handle.taken_by(backend) for handle in given])
     rank.gang.inbox.raise_if_aborted()
     rank.gang.broadcast(None)
     return result, list(map(Handle.of, made))

@@ -186,7 +186,9 @@ class Lease:
     async def _dismiss(self, is_idle: bool) -> None:
         with suppress(OSError, RuntimeError):
             await self._client.scheduler.gpuflow_dismiss(name=self._name, is_idle=is_idle)
-        self.futures, self._plans = [], {}
+        self._plans = {}
+        while self.futures:  # the traceback of a failed gang may hold them
+            self.futures.pop().release()
 
 
 def _raise_for(outcome: dict[str, Any]) -> None:

@@ -19,7 +19,7 @@ from ...lines import warn
 from ..data import Backup, Held, Resident, Stored
 from ..lineage import Recipe, Source, descend, lineage_of, nbytes_of
 from .backend import ClusterBackend
-from .backups import backed_up, layout_of, on_the_devices
+from .backups import backed_up, fetched, layout_of, on_the_devices
 
 _SHORT_CHAIN = {False: 8, True: 100}
 """Of arrays and of matrices. With no loop in it, it is made again however long it took."""
@@ -46,13 +46,13 @@ class Protection:
         self._seconds_a_byte, self._spent = _FIRST_SECONDS_A_BYTE, 0.0
         self._has_warned = False
 
-    def note(self, held: Held, fetched: np.ndarray | None = None) -> None:
-        """Takes a value that has just been made."""
-        if fetched is None:
+    def note(self, held: Held, host: np.ndarray | None = None) -> None:
+        """Takes a value that has just been made, with its copy on the host if it was fetched."""
+        if host is None:
             self._new.add(held)
         elif _needs_a_backup(held):
             assert isinstance(held, Resident)
-            self.remember(held, fetched.copy())
+            self.remember(held, host.copy())
         else:
             self._fetched.add(held)
 
@@ -118,11 +118,9 @@ class Protection:
     def _fetch(self, held: Held) -> None:
         backend = self._backend
         if isinstance(held, Resident):
-            var = Var(0, held.shape, held.dtype, held.layout)
-            self.remember(held, backend.unrecorded(Program((var,), (), (var,)), [held], {0})[0][1])
+            self.remember(held, fetched(backend, held))
         else:
-            (rows,) = backend.ask(matrices.fetch, held.key)
-            self._replace_lineage(held, partial(_stored, backend), rows)
+            self._replace_lineage(held, partial(_stored, backend), fetched(backend, held))
         self._on_client.update(held.lineage.sources if held.lineage else ())
 
     def remember(self, array: Resident, host: np.ndarray) -> None:

@@ -291,9 +291,11 @@ class RecoveringBackend(ClusterBackend):
             compiled = self._compiled(rest, given)
             threads = progress.port_threads = PortThreads(self, compiled.plan, given, progress.ends)
             schedule = self._scheduled(compiled, progress, threads) if compiled.resumable else None
-            outputs = self._execute(
-                compiled.plan, len(rest.outputs), given, fetch, threads, schedule
-            )
+            try:
+                count = len(rest.outputs)
+                outputs = self._execute(compiled.plan, count, given, fetch, threads, schedule)
+            finally:
+                threads.on_checkpoint = None  # its collector lingers, and must not keep the inputs
             if record:
                 is_resumed = bool(progress.start.saved_at)  # its earlier time went uncounted
                 record(outputs, self.busy_seconds - began + self._interval * is_resumed)

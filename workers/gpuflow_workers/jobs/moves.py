@@ -16,6 +16,7 @@ from ..runtime import backups
 from ..runtime.backups import Part
 from ..runtime.store import Rank
 from ..runtime.worker import Runtime
+from ..sparse.block import Spillable
 from ..transports.parcels import exchange_objects
 from .matrices import StoredRowsInfo, store
 
@@ -42,6 +43,15 @@ def back_up(rank: Rank[Runtime], key: str, origin: Origin, keepers: Sequence[int
     if fits := backups.has_room(rank, part.nbytes, keepers):
         rank.store.backups[key] = backups.shared(rank, {0: part}, keepers)
     return fits
+
+
+def back_up_on_client(rank: Rank[Runtime], origin: Origin) -> Any:
+    """The first rank returns a value that it has whole."""
+    if rank.gang.rank:
+        return None
+    part = _part(rank, origin, 0)
+    rank.store.metrics.bytes_saved += part.nbytes
+    return part.rows if origin.is_matrix else np.moveaxis(part.rows, 0, origin.var.axis)
 
 
 def move_array(rank: Rank[Runtime], key: str, origin: Origin) -> None:
@@ -73,9 +83,10 @@ def _part(rank: Rank[Runtime], origin: Origin, of: int) -> Part:
             )
         return parts[of]
     if origin.is_matrix:
-        return Part(runtime.rows(key))
-    is_host, split = runtime.device.is_host, var.split
-    flat = runtime.on_device(runtime.held_as(key, of)) if is_host else runtime.on_host(key, of)
+        return Part(runtime.block(key).rows(runtime.transfers.to_host))
+    flat, split = runtime.held_as(key, of), var.split
+    flat = flat.nearest if isinstance(flat, Spillable) else flat
+    flat = flat if isinstance(flat, np.ndarray) else runtime.transfers.to_host(flat)
     ids = own_ids(split, of, runtime.orders) if split and split.order else None
     return Part.of(Piece(unflatten(flat, var, of), ids), var.axis)
 

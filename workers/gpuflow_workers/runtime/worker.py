@@ -63,7 +63,7 @@ class Runtime(Store):
 
     def perform(self, job: Job, gang: Gang, transport: Transport) -> Any:
         with self.device.lock, self.device.active():
-            self.metrics.gangs += 1
+            self.metrics.gangs += gang.is_counted
             self._name = f"worker {gang.members[gang.rank]}" if gang.post else "this process"
             before, working = self.held() if gang.post else set(), self.metrics.working_bytes
             if not working:  # or else a plan has called it, and counts the time as its own

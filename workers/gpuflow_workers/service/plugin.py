@@ -113,7 +113,7 @@ class RankPlugin(WorkerPlugin):
         def perform(number: int, order: Order) -> Reply:
             post = partial(self._post.send, ticket.epoch, (ticket.lease, number), ticket.rank)
             place = ticket.rank, ticket.members, ticket.timeout
-            gang = Gang(*place, desk.inbox(number), post, order.name, order.title)
+            gang = Gang(*place, desk.inbox(number), post, *order[:3])
             try:
                 args = [unpacked(at, arg) for at, arg in enumerate(order.job.args)]
                 with self._lock:

@@ -37,6 +37,7 @@ class Order(NamedTuple):
 
     name: str
     title: str
+    is_counted: bool
     job: Job
     released: tuple[str, ...]
     """Keys that the client has dropped, and that may not be freed yet."""

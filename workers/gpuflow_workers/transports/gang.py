@@ -105,6 +105,8 @@ class Gang:
     """No other gang has it."""
     title: str = "gpuflow"
     """For a profiler."""
+    is_counted: bool = True
+    """A backup is not, since the clock decides on it."""
     activity: Activity = field(default_factory=Activity)
     lasting: set[str] = field(default_factory=set)
     """The keys that it has made, and that outlast its failure."""
