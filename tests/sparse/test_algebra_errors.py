@@ -9,6 +9,7 @@ from tests.conftest import on
 from tests.sparse.chains import assert_same_matrix
 
 S = sparse.csr_array([[1.0, 0, 2], [0, 3, 0]])
+HUGE_ROW = sparse.diags_array([1, 1e200]) @ S
 NOT_FINITE, DENSE = "a NaN or an infinity", "the result would be dense"
 HERE = r"test_algebra_errors.py:\d+: "
 
@@ -20,7 +21,7 @@ def in_a_loop(step):
 FOUND_BY_WORKERS = [
     (lambda A: A[[0, 2]], IndexError, HERE + "index 2 is out of range for 2 rows"),
     (lambda A: A[:, gf.arange(4) - 4], IndexError, HERE + "index -4 is out of range for 3 columns"),
-    (lambda A: gf.csr(1e200 * S) @ gf.csr(1e200 * S.T), ValueError, "inf at row 0, column 0"),
+    (lambda A: gf.csr(HUGE_ROW) @ gf.csr(HUGE_ROW.T), ValueError, "inf at row 1, column 1"),
     (lambda A: (1e200 * A) @ (1e200 * A.T), ValueError, NOT_FINITE),
     (lambda A: gf.sparse.diags_array([1, np.nan]), ValueError, "nan at row 1, column 1"),
 ]
