@@ -111,9 +111,10 @@ def state(client, options):
     ):
         before, start = total(engine, "checkpoints"), time.perf_counter()
         threading.Thread(target=kill_after_a_checkpoint, daemon=True).start()
-        end = gf.loop(lambda u: u + 1, gf.arange(length), steps=steps) - gf.arange(length)
-        ends = gf.sync_out(end.min(), end.max())
-    if ends != (steps, steps) or "from a checkpoint" not in str([w.message for w in caught]):
+        end = gf.loop(lambda u: u + 1, gf.arange(length), steps=steps)
+        ends = gf.sync_out(end.min(), end.max(), end.sum())
+    right = steps, steps + length - 1, length * steps + length * (length - 1) // 2
+    if ends != right or "from a checkpoint" not in str([w.message for w in caught]):
         raise SystemExit(f"the loop gave {ends}, with {[str(w.message) for w in caught]}")
     cells = {"Seconds": time.perf_counter() - start, "Client MB": peak_rss() / 1e6}
     print_rows([{"State GB": options.bytes / 1e9} | {k: f"{x:.0f}" for k, x in cells.items()}])

@@ -132,7 +132,9 @@ class RankPlugin(WorkerPlugin):
         dask_limit = self._worker.memory_manager.memory_limit or 0
         budget = int(_OF_DASKS_LIMIT * dask_limit * runtime.device.is_host)
         runtime.set_budget(ticket.budget or budget, ticket.sharers)
-        runtime.host_limit = int(_FOR_BACKUPS * (dask_limit or memory_limit() / ticket.neighbours))
+        # Dask's limits add up to more than the host has where workers outnumber its cores.
+        share = memory_limit() / ticket.neighbours
+        runtime.host_limit = int(_FOR_BACKUPS * min(dask_limit or share, share))
         runtime.transfers.stripes = ticket.stripes
         bound = partial(self._caller.bound, inbox=gang.inbox, context=runtime.device.active)
         job = Job(order.job.function, tuple(bound(x) if callable(x) else x for x in args))
