@@ -120,8 +120,8 @@ def state(client, options):
     print_rows([{"State GB": options.bytes / 1e9} | {k: f"{x:.0f}" for k, x in cells.items()}])
 
 
-def run_as_client(address, device):
-    with gf.Engine(address, device=device):
+def run_as_client(address, security, device):
+    with gf.Engine(Client(address, security=security), device=device):
         heat(gf.gallery.poisson2d(256), 10**15).compute()
 
 
@@ -161,7 +161,7 @@ def delays(client, options):
         return until_free(acted)
 
     def dead_client(engine, A):
-        args = client.scheduler.address, options.device
+        args = client.scheduler.address, client.security, options.device
         other = multiprocessing.get_context("spawn").Process(target=run_as_client, args=args)
         acted = once_iterating(engine, other.kill)
         other.start()

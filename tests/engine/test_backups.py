@@ -12,6 +12,8 @@ from scipy import sparse
 import gpuflow as gf
 from gpuflow.engine.cluster import progress, protection
 from gpuflow.engine.cluster.backups import keepers_for
+from gpuflow_workers.service import plugin
+from gpuflow_workers.support.host_memory import memory_limit
 from gpuflow_workers.transports import parcels
 from tests.conftest import cpu_cluster, on
 from tests.engine.harm import (
@@ -154,6 +156,15 @@ def test_backups_give_way_to_work_that_needs_their_memory(client):
         kill(client, *last_worker(client))
         with pytest.raises(gf.WorkerLost, match="gave way to other work"):
             x.compute()
+
+
+def test_backups_fit_the_host_where_dasks_limits_add_up_to_more():
+    def limits(dask_worker):
+        return [runtime.host_limit for runtime in dask_worker.plugins[plugin.NAME].runtimes.values()]
+
+    with cpu_cluster(2, memory_limit=memory_limit()) as client, open_engine(client):
+        assert float(gf.sync_in(RAMP).sum()) == RAMP.sum()
+        assert 0 < sum(map(sum, client.run(limits).values())) < memory_limit()
 
 
 def test_a_value_with_no_room_for_a_backup_is_still_right(client):
