@@ -36,7 +36,7 @@ class Handle(NamedTuple):
     def of(cls, held: Held) -> "Handle":
         bare, order = copy(held), held.order if isinstance(held, Resident) else None
         vars(bare).update(token=None, lineage=None, **({"order": None} if order else {}))
-        return cls(bare, held.key, order and order.key)
+        return cls(bare, held.key, order.key if order else None)
 
     def taken_by(self, backend: Backend) -> Held:
         held = copy(self.bare)
@@ -55,7 +55,11 @@ def drive(
 ) -> tuple[bytes, list[Handle]] | None:
     """The job. The driver is in a list, or it would be given the thread of users' functions."""
     store, gang = rank.store, rank.gang
-    outcome = _lead(rank, prefix, transport, *driver, given) if not gang.rank else _follow(rank)
+    outcome = None
+    if gang.rank:
+        _follow(rank)
+    else:
+        outcome = _lead(rank, prefix, transport, driver[0], given)
     kept = gang.broadcast(outcome and set().union(*(handle.keys for handle in outcome[1])))
     for key in store.held() - kept:
         if key.startswith(prefix):
