@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -52,6 +52,12 @@ def known(*arrays: Array) -> list[Any] | None:
         return None
     with outside_loops():
         return [host[()] for host in evaluate(values, fetch=True)]
+
+
+def fetch(wanted: Sequence[Array], kept: Sequence[Array] = ()) -> list[Any]:
+    """`sync_out` of some arrays and `persist` of others, in one sync point."""
+    hosts = evaluate(list(map(as_value, wanted)), True, list(map(as_value, kept)))
+    return [host[()] for host in hosts]
 
 
 def known_ends(x: Array) -> list[Any] | None:

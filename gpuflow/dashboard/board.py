@@ -46,15 +46,16 @@ class Board:
         owner: str,
         members: Sequence[str],
         resumes: str = "",
+        follows: str = "",
         at: float = 0,
     ) -> None:
-        """If it `resumes` a gang that was interrupted, the two are one job."""
+        """If it `resumes` a gang that was interrupted, or `follows` a set-up, they are one job."""
         record = JobRecord(gang, gang, Title(*title), owner, tuple(members), self._heartbeat_age)
         record.submitted = at or record.submitted
-        if resumes and (earlier := self._set_apart(resumes)):
-            self.endings["done"] -= earlier.state == "done"  # its results never arrived
-            record.resume(earlier)
-            self._keep({name: each for name, each in self._recent.items() if name != resumes})
+        if (before := resumes or follows) and (earlier := self._set_apart(before)):
+            self.endings["done"] -= earlier.state == "done"  # the job has not ended after all
+            record.resume(earlier, is_recovery=bool(resumes))
+            self._keep({name: each for name, each in self._recent.items() if name != before})
         self._live[gang] = record
 
     def start(self, gang: str, at: float = 0) -> None:

@@ -77,9 +77,10 @@ class JobRecord:
     def seconds(self) -> float:
         return (self.ended or time.time()) - self.started if self.started else 0.0
 
-    def resume(self, earlier: "JobRecord") -> None:
+    def resume(self, earlier: "JobRecord", is_recovery: bool) -> None:
         self.id, self.submitted, self.started = earlier.id, earlier.submitted, earlier.started
-        self.recoveries, self._interrupted = earlier.recoveries + 1, earlier.lead
+        self.recoveries = earlier.recoveries + is_recovery
+        self._interrupted = earlier.lead if is_recovery else None
 
     def start(self, at: float) -> None:
         self.state, self.started = "running", self.started or at

@@ -39,7 +39,15 @@ from .data import Chunked, Entries, OfStored, PatternData, Prepared, Resident, a
 from .pieces import divided, joined
 from .port_threads import PortThreads
 from .ports import FeedSource, TapSink, open_ports
-from .titles import BACKUP, EndedJob, note_end, only_fetches_results, printable, title_of
+from .titles import (
+    BACKUP,
+    EndedJob,
+    follow_set_up,
+    note_end,
+    only_fetches_results,
+    printable,
+    title_of,
+)
 
 KEPT_PLANS = 128
 
@@ -73,12 +81,12 @@ class GangBackend(Backend):
         """Calls a method of the board."""
 
     @contextmanager
-    def _recorded(self, job: Job) -> Iterator[tuple[str, Title]]:
-        """Gives a gang its name, whose first words Dask shows as that of its tasks."""
+    def _recorded(self, job: Job) -> Iterator[tuple[str, Title, str]]:
+        """Gives a gang its name, whose first words Dask shows, and the gang that it follows."""
         title = title_of(job)
         name = f"gpuflow-{title.kind}-{next(self._job_numbers):032x}"
         try:
-            yield name, title
+            yield name, title, follow_set_up(name, title)
         except BaseException as error:
             self._fail(name, error)
             if self._interrupted is not None:

@@ -34,12 +34,12 @@ class LocalBackend(GangBackend):
         """There are several while a host call uses this engine."""
 
     def launch(self, jobs: Sequence[Job], port_threads: PortThreads | None = None) -> list[Any]:
-        with self._runtime.device.lock, self._recorded(jobs[0]) as (name, title):
+        with self._runtime.device.lock, self._recorded(jobs[0]) as (name, title, follows):
             gang, board = Gang(name=name, title=title.shown), self._board
             outer, ending = self._running, "done"
             if not (outer or board.is_idle):  # Ctrl-C came between this method's steps
                 board.abandon(self.prefix)
-            board.submit(name, title, self.prefix, gang.members)
+            board.submit(name, title, self.prefix, gang.members, follows=follows)
             board.start(name)
             try:
                 self._running = (*outer, gang)

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar, copy_context
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ _LONGEST_NAME = 200
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 BACKUP = "backup"
 """The kind of a gang that is no job of the user's, and is not shown."""
+SET_UP = "set-up"
 _KINDS = {
     "store": "load",
     "take": "load",
@@ -37,6 +39,14 @@ class EndedJob(NamedTuple):
     fail: Callable[[BaseException], None]
 
 
+@dataclass
+class _SetUp:
+    gang: str = ""
+    """Its latest, whose place on the board the next one takes."""
+    is_over: bool = False
+
+
+_set_up: ContextVar[_SetUp | None] = ContextVar("set-up", default=None)
 _name: ContextVar[str] = ContextVar("name", default="")
 _algorithm: ContextVar[str] = ContextVar("algorithm", default="")
 _line: ContextVar[str] = ContextVar("line", default="")
@@ -94,6 +104,24 @@ def algorithm(name: str) -> AbstractContextManager[None]:
     return _setting(_algorithm, name)
 
 
+def setting_up() -> AbstractContextManager[None]:
+    """The gangs inside are one job, up to and with the first of an algorithm's loops."""
+    return _setting(_set_up, _open_set_up() or _SetUp())
+
+
+def _open_set_up() -> _SetUp | None:
+    set_up = _set_up.get()
+    return None if not set_up or set_up.is_over else set_up
+
+
+def follow_set_up(gang: str, title: Title) -> str:
+    """The gang of a set-up that this one goes on from, if there is one."""
+    if not (set_up := _open_set_up()) or title.kind == BACKUP:
+        return ""
+    earlier, set_up.gang, set_up.is_over = set_up.gang, gang, title.kind != SET_UP
+    return earlier
+
+
 @contextmanager
 def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
     token = variable.set(value)
@@ -114,6 +142,8 @@ def title_of(work: Job) -> Title:
     kind = work.function.__name__
     if kind == "run":
         kind = (_algorithm.get() or "loop") if work.args[0].has_loops else "sync"
+    if _open_set_up() and kind != _algorithm.get() and _KINDS.get(kind) != BACKUP:
+        kind = SET_UP
     return _title(_name.get(), kind, _line.get() or user_line())
 
 

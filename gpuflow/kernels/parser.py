@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuflow_workers.contract.errors import InputError
 from gpuflow_workers.language import ir, library
-from gpuflow_workers.language.types import INT, scalar_type
+from gpuflow_workers.language.types import DTYPES, INT, WEAK, scalar_type
 
 from .definition import MISSING, Definition
 
@@ -179,8 +179,10 @@ class _Parser:
         line, text = self._line(node), ast.unparse(node.func)
         if node.keywords:
             raise line.error("a call in a kernel takes no keyword arguments")
-        arguments = self._expressions(node.args)
         dotted = self._outer_name(node.func)
+        if dotted and self._value(node, dotted) is np.zeros:
+            return self._zeros(node)
+        arguments = self._expressions(node.args)
         if not dotted:
             if not isinstance(node.func, ast.Attribute) or node.func.attr != "random" or arguments:
                 raise line.error(f"a kernel cannot call {text}")
@@ -197,6 +199,24 @@ class _Parser:
         if len(arguments) not in library.FUNCTIONS[name].counts:
             raise line.error(f"in a kernel, {text} does not take {len(arguments)} arguments")
         return ir.Call(name, arguments, line=line)
+
+    def _zeros(self, node: ast.Call) -> ir.Node:
+        like: ir.Node | None = None
+        match node.args[1:]:
+            case []:
+                like = self._constant(node, 0.0)
+            case [ast.Attribute(array, "dtype") as given] if not self._outer_name(given):
+                like = self._expression(array)
+            case [given] if dotted := self._outer_name(given):
+                kind = self._value(given, dotted)
+                if isinstance(kind, type) and kind in (*WEAK, *(dtype.type for dtype in DTYPES)):
+                    like = self._constant(node, kind(0))
+        if not (like and node.args):
+            raise self._error(
+                node,
+                "in a kernel, np.zeros takes a length, and a dtype such as np.int32 or a.dtype",
+            )
+        return ir.Zeros(self._expression(node.args[0]), like, line=self._line(node))
 
     def _outer_name(self, node: ast.expr) -> tuple[str, ...] | None:
         """The parts of a name such as `math.pi`, unless it starts with a local variable."""

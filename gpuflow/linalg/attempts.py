@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, cast
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from gpuflow_workers.contract.errors import InputError
 
+from ..sparse.matrix import CacheKey, as_sparse, cache_key, of_sparse
 from ..trace.tracing import current_trace, deferred
 from .arguments import concluded, delivered, with_info
 from .bicgstab import bicgstab
@@ -18,8 +20,9 @@ from .gmres import Cycles
 from .info import ADVICE_WITH_M, together
 from .magnitudes import inverse, scaled, times
 from .minres import minres
-from .operators import Operator
+from .operators import Operator, matrix_of
 from .preconditioners.jacobi import of_diagonal
+from .preconditioners.multigrid.amg import Multigrid, amg
 from .preconditioners.names import as_preconditioner
 from .refinement import Refinement
 from .survey import Survey, Units, survey
@@ -27,6 +30,7 @@ from .system import System
 from .watcher import Watcher
 
 METHODS = ("cg", "minres", "bicgstab", "gmres", "lsqr")
+_multigrids: WeakKeyDictionary[CacheKey, Multigrid] = WeakKeyDictionary()
 
 
 class Result(NamedTuple):
@@ -92,10 +96,12 @@ class Problem:
             diagonal = self._diagonal.real if found.has_real_diagonal else self._diagonal
             diagonal = diagonal if rows is None else times(columns, rows * diagonal)
             return of_diagonal(diagonal, absolute=choice.method == "minres")
+        # Multigrid takes constants for the smoothest vectors, which they are in the user's units.
+        if choice.precond == "amg" and not found.is_symmetrised:
+            M = _multigrid(self._A)
         if M is None or choice.precond == "jacobi" or rows is None:
             return M
-        # Multigrid takes constants for the smoothest vectors, which they are in the user's units.
-        if isinstance(M, str) and (M != "amg" or found.is_symmetrised):
+        if isinstance(M, str):
             return as_preconditioner(M, A)
         undone = (None if side is None else inverse(side) for side in (columns, rows))
         return scaled(cast(Operator, as_preconditioner(M, self._A)), *undone)
@@ -111,6 +117,14 @@ class Problem:
         (x,), (distance, *ending) = delivered(choice.method, [x], facts, like=b)
         info = concluded(ending, None if choice.M is None else ADVICE_WITH_M)
         return Result(x, info, None if current_trace() else np.max(distance, initial=0))
+
+
+def _multigrid(A: Operator) -> Multigrid:
+    """It is kept for as long as the matrix is, so it holds only a twin of that."""
+    matrix = matrix_of(A, "AMG")
+    if (key := cache_key(matrix)) not in _multigrids:
+        _multigrids[key] = amg(of_sparse(as_sparse(matrix)))
+    return _multigrids[key]
 
 
 def _plain(x: Any, info: Any) -> Result:

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from gpuflow_workers.contract.errors import InputError, NotConverged
+from gpuflow_workers.contract.errors import InputError, NotConverged, OutOfMemory
 
 from ..array.sync import check, persist
+from ..engine.titles import setting_up
 from ..trace.tracing import current_trace
 from .arguments import delivered, require_at_least_zero, vector, whole
 from .attempts import METHODS, Problem, Result
@@ -55,29 +56,30 @@ def solve(
     if not isinstance(method, str) or method not in ("auto", *METHODS):
         raise InputError(f"method must be one of auto, {', '.join(METHODS)}, not {method!r}")
     rhs = vector(b, "b", columns=True)
-    operator = as_operator(for_one_solve(A, callback), "A", len(rhs))
-    if operator.shape[0] != len(rhs):
-        raise InputError(f"A has shape {operator.shape}, but b has {len(rhs)} rows")
-    if rtol is None:
-        rtol = 1e-8 if np.finfo(product_dtype(operator, rhs.dtype)).bits > 32 else 1e-4
-    require_at_least_zero(rtol=rtol, atol=atol)
-    watcher = Watcher(callback, residuals)
-    limit = None if maxiter is None else whole(maxiter, "maxiter")
-    guess = None if x0 is None else vector(x0, "x0", columns=True)
-    if guess is not None and guess.shape != (operator.shape[1], *rhs.shape[1:]):
-        raise InputError(
-            f"x0 has shape {guess.shape}, but A has {operator.shape} and b {rhs.shape}"
-        )
-
     if not current_trace():
         persist(rhs)
-    problem = Problem(operator, rhs, method, M, rtol, atol, watcher)
-    if current_trace():
-        choice = problem.plan[0]
-        x, info, _ = problem.attempt(choice._replace(patience=None), guess, limit)
-        x = check(info.converged, x, NotConverged(f"gf.solve: {choice} has not converged"))
-    else:
-        x, info = _attempts(problem, guess, limit)
+    with setting_up():
+        operator = as_operator(for_one_solve(A, callback), "A", len(rhs))
+        if operator.shape[0] != len(rhs):
+            raise InputError(f"A has shape {operator.shape}, but b has {len(rhs)} rows")
+        if rtol is None:
+            rtol = 1e-8 if np.finfo(product_dtype(operator, rhs.dtype)).bits > 32 else 1e-4
+        require_at_least_zero(rtol=rtol, atol=atol)
+        watcher = Watcher(callback, residuals)
+        limit = None if maxiter is None else whole(maxiter, "maxiter")
+        guess = None if x0 is None else vector(x0, "x0", columns=True)
+        if guess is not None and guess.shape != (operator.shape[1], *rhs.shape[1:]):
+            raise InputError(
+                f"x0 has shape {guess.shape}, but A has {operator.shape} and b {rhs.shape}"
+            )
+
+        problem = Problem(operator, rhs, method, M, rtol, atol, watcher)
+        if current_trace():
+            choice = problem.plan[0]
+            x, info, _ = problem.attempt(choice._replace(patience=None), guess, limit)
+            x = check(info.converged, x, NotConverged(f"gf.solve: {choice} has not converged"))
+        else:
+            x, info = _attempts(problem, guess, limit)
     (x,), _ = delivered("solve", [x[:, None] if np.shape(b)[1:] == (1,) else x], [], like=b)
     if not current_trace() and not info.converged:
         raise NotConverged("; ".join(map(_told, info.attempts)), x, info)
@@ -102,7 +104,14 @@ def _attempts(problem: Problem, x0: Any, limit: int | None) -> tuple[Any, Info]:
         left = None if limit is None else limit - sum(info.iterations for info in tried)
         if tried and left == 0:
             break
-        last = problem.attempt(choice, x0, left)
+        try:
+            with setting_up():
+                last = problem.attempt(choice, x0, left)
+        except OutOfMemory:
+            if not choice.is_optional:
+                raise
+            _log.info("%s does not fit the memory", choice)
+            continue
         info = last.info
         info.method, info.precond = choice.method, choice.precond
         if info.reason == "maxiter" and info.iterations == choice.patience:

@@ -4,18 +4,15 @@ from typing import Any, NamedTuple
 
 from gpuflow_workers.contract.errors import InputError
 
-from ..engine.engine import current_engine
+from .multigrid_cost import multigrid_cost
 from .operators import Operator
 from .survey import Survey
 
 RESTART = 30
 _UNRESTARTED_ROWS = 1024
 """GMRES with no restart cannot stall, and holds a square of this many rows."""
-_MULTIGRID_ROWS = 10_000
-_MULTIGRID_ENTRIES = 100_000_000
-"""PyAMG needs the whole matrix, several times over, in this process."""
-_MULTIGRID_COST = {"cuda": 30_000, "cpu": 300, "reference": 300}
-"""About as many iterations with Jacobi, on one worker, as its set-up takes."""
+_MULTIGRID_PATIENCE = 200
+"""Iterations, on a matrix that is not Hermitian, for which nothing says that it will converge."""
 
 
 class Choice(NamedTuple):
@@ -26,6 +23,8 @@ class Choice(NamedTuple):
     patience: int | None = None
     """The iterations after which the next choice is the better."""
     restart: int = RESTART
+    is_optional: bool = False
+    """Whether the others do without it, if it does not fit the memory."""
 
     @property
     def precond(self) -> str:
@@ -33,7 +32,7 @@ class Choice(NamedTuple):
 
     def follows(self, reason: str, distance: float, rtol: float) -> bool:
         """Multigrid is not worth its set-up once half of the digits are there."""
-        is_late = self.precond == "amg" and distance**2 <= rtol
+        is_late = self.is_optional and distance**2 <= rtol
         return (self.after is None or reason in self.after) and not is_late
 
     def __str__(self) -> str:
@@ -42,6 +41,23 @@ class Choice(NamedTuple):
 
 def choices(A: Operator, found: Survey, method: str, M: Any) -> list[Choice]:
     """For a square matrix. Whichever of `method` and `M` is not "auto" is kept to."""
+    first, *others = plan = _without_multigrid(A, found, method, M)
+    is_free = isinstance(M, str) and M == "auto" and first.method != "minres"
+    if not (is_free and found.has_one_sign and A._matrix is not None):
+        return plan
+    if (cost := multigrid_cost(A._matrix)) is None:
+        return plan
+    patience = None if first.method == "cg" else _MULTIGRID_PATIENCE
+    multigrid = Choice(first.method, "amg", patience=patience, is_optional=True)
+    if found.is_slow_for_jacobi:
+        return [multigrid, *plan]
+    if first.method == "cg":
+        later = (choice._replace(after=("maxiter",)) for choice in (multigrid, first))
+        return [first._replace(patience=cost), *later, *others]
+    return [first._replace(patience=cost // 2), multigrid, *plan]
+
+
+def _without_multigrid(A: Operator, found: Survey, method: str, M: Any) -> list[Choice]:
     free = isinstance(M, str) and M == "auto"
     if method != "auto" and not free:
         return [Choice(method, M)]
@@ -64,11 +80,6 @@ def choices(A: Operator, found: Survey, method: str, M: Any) -> list[Choice]:
         return [Choice(method, M)]
 
     plan = [Choice("cg", M)]
-    if free and hermitian and one_signed and _suits_multigrid(A):
-        engine = current_engine()
-        patience = _MULTIGRID_COST[engine.device] * engine.workers
-        later = [Choice("cg", name, ("maxiter",)) for name in ("amg", M)]
-        plan = [Choice("cg", M, patience=patience), *later]
     if method == "auto":
         after = ("indefinite", "singular", "maxiter")
         plan += [Choice("minres", M, after), *_if_not_definite(M, free)]
@@ -78,8 +89,3 @@ def choices(A: Operator, found: Survey, method: str, M: Any) -> list[Choice]:
 def _if_not_definite(M: Any, free: bool) -> list[Choice]:
     """MINRES needs a definite preconditioner, which the user's may not be."""
     return [] if free else [Choice("gmres", M, ("indefinite",))]
-
-
-def _suits_multigrid(A: Operator) -> bool:
-    is_large = A.shape[0] >= _MULTIGRID_ROWS
-    return is_large and A._matrix is not None and A._matrix.nnz <= _MULTIGRID_ENTRIES

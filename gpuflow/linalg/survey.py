@@ -7,11 +7,12 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ..array.creation import zeros
-from ..array.sync import known, persist
+from ..array.sync import known, persist, sync_in
 from ..sparse.matrix import CacheKey, Matrix, cache_key, diags, is_traced
 from ..trace.tracing import deferred, outside_loops
 from .equilibration import equilibrations
 from .magnitudes import EVEN, PROBES, inverse, row_sizes, scaled, spread, unless_even
+from .multigrid_cost import is_slow_for_jacobi, multigrid_cost
 from .operators import Operator, as_operator, inexact, is_hermitian, probe_symmetry
 from .trace_cache import traced_once
 
@@ -38,6 +39,7 @@ class Survey(NamedTuple):
     units: Units | None = None
     """None if A is well scaled as it is."""
     has_real_diagonal: bool = False
+    is_slow_for_jacobi: bool = False
 
     @property
     def is_symmetrised(self) -> bool:
@@ -64,8 +66,10 @@ def survey(A: Operator, diagonal: Any) -> Survey:
 
 
 def _of_matrix(A: Operator, matrix: Matrix, diagonal: Any) -> Survey:
-    hermitian, full, one_signed, is_real, is_even, is_bounded = _known(_facts, matrix, diagonal)
-    found = Survey(hermitian, full, one_signed, None, is_real)
+    cost = multigrid_cost(matrix)
+    facts = _known(_facts, matrix, diagonal, cost and sync_in(float(cost)))
+    hermitian, full, one_signed, is_real, is_even, is_bounded, *is_slow = facts
+    found = Survey(hermitian, full, one_signed, None, is_real, any(is_slow))
     if full and is_bounded and is_even:
         return found
     if full and is_bounded and hermitian:
@@ -88,7 +92,7 @@ def _known(function: Any, *args: Any) -> list[bool]:
     return list(map(bool, known(*traced_once(function, *args)) or ()))
 
 
-def _facts(A: Matrix, diagonal: Any) -> tuple[Any, ...]:
+def _facts(A: Matrix, diagonal: Any, cost: Any) -> tuple[Any, ...]:
     diagonal = diagonal.astype(inexact(A.dtype))
     sizes = abs(diagonal)
     # With a unit diagonal, one huge entry cannot hide the other rows.
@@ -97,7 +101,8 @@ def _facts(A: Matrix, diagonal: Any) -> tuple[Any, ...]:
     one_signed = (diagonal.real > 0).all() | (diagonal.real < 0).all()
     is_in_range = ((sizes == 0) | (np.isfinite(sizes * sizes) & (sizes * sizes > 0))).all()
     is_even = is_in_range & (spread(sizes) <= EVEN)
-    return hermitian, diagonal.all(), one_signed, ~diagonal.imag.any(), is_even, largest <= EVEN
+    facts = hermitian, diagonal.all(), one_signed, ~diagonal.imag.any(), is_even, largest <= EVEN
+    return facts if cost is None else (*facts, is_slow_for_jacobi(A, hermitian, cost))
 
 
 def _has_even_rows(A: Matrix, diagonal: Any) -> tuple[Any]:

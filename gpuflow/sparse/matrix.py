@@ -471,6 +471,10 @@ class Matrix:
             result.stored()  # which says where
         return of_sparse(result)
 
+    def persist(self) -> "Matrix":
+        """The matrix with its sums, factors and values computed now, and kept on the devices."""
+        return of_sparse(self._sparse.stored())
+
     def toarray(self) -> Array:
         """The matrix as a dense, lazy array on the devices."""
         return selection.dense(self._merged)

@@ -89,6 +89,15 @@ def of_triples(shape: Shape, *vectors: Any, split: MatrixSplit | None = None) ->
     )
 
 
+def of_slots(shape: Shape, slots: int, *vectors: Any) -> Stored:
+    """Of the columns and the values of so many slots a row."""
+    backend, rows = current_backend(), stored_split(shape)
+    split = Split(tuple(slots * size for size in rows.sizes))
+    held = [backend.laid_out(x, split) for x in vectors]
+    each = zip(*(shares(x, split) for x in held), strict=True)
+    return backend.store(algebra.compress, rows, shape[1], slots, each=each)
+
+
 def union(*parts: Stored) -> Stored:
     each = zip(*(_coordinates(part)[0] for part in parts), strict=True)
     width = parts[0].shape[1]

@@ -45,15 +45,20 @@ class _Inlined(NamedTuple):
 _programs: LRUCache[_Inlined] = LRUCache(_KEPT_PROGRAMS)
 
 
-def evaluate(wanted: Sequence[Value], fetch: bool) -> list[Any]:
-    """Returns the host arrays if `fetch`, and otherwise leaves the values on the devices."""
-    return sync_point(wanted)(fetch)
+def evaluate(wanted: Sequence[Value], fetch: bool, kept: Sequence[Value] = ()) -> list[Any]:
+    """Returns the host arrays if `fetch`, and otherwise leaves the values on the devices.
+
+    Those that are `kept` are computed in the same run, and stay there in any case.
+    """
+    return sync_point(wanted, kept=kept)(fetch)
 
 
-def sync_point(wanted: Sequence[Value], is_future: bool = False) -> Callable[[bool], list[Any]]:
+def sync_point(
+    wanted: Sequence[Value], is_future: bool = False, kept: Sequence[Value] = ()
+) -> Callable[[bool], list[Any]]:
     """The work of `evaluate`, which another thread may do while this one goes on."""
     backend = ready_backend(wanted)
-    return partial(_evaluate, backend, wanted, _dropped_assertions(backend), is_future)
+    return partial(_evaluate, backend, wanted, kept, _dropped_assertions(backend), is_future)
 
 
 def _dropped_assertions(backend: Backend) -> list[Value]:
@@ -89,23 +94,24 @@ def ready_backend(wanted: Sequence[Value]) -> Backend:
 def _evaluate(
     backend: Backend,
     wanted: Sequence[Value],
+    kept: Sequence[Value],
     assertions: Sequence[Value],
     is_future: bool,
     fetch: bool,
 ) -> list[Any]:
     with backend.sync_order.take():
-        _begin(ancestors := ancestry([*assertions, *wanted]), is_future)
+        _begin(ancestors := ancestry([*assertions, *wanted, *kept]), is_future)
         if (runs := _earlier_runs(ancestors)) or assertions:
             ancestors.clear()
             _run_in_turn(backend, runs)
         if assertions:
-            _run(backend, assertions, fetch=False)
+            _run(backend, assertions)
         missing = [v for v in wanted if not _is_ready(v, fetch)]
         hosts = {v: v.data.copy() for v in wanted if fetch and isinstance(v.data, np.ndarray)}
-        if missing:
-            if len(missing) < len(wanted):
+        if pending := missing + [v for v in kept if not v.layout]:
+            if len(pending) < len(wanted) + len(kept):
                 ancestors.clear()
-            hosts = _run(backend, missing, fetch, ancestors) | hosts
+            hosts = _run(backend, pending, len(set(missing)) * fetch, ancestors) | hosts
     return [hosts[value] for value in wanted] if fetch else []
 
 
@@ -152,7 +158,7 @@ def _run_in_turn(backend: Backend, runs: list[list[Value]]) -> None:
     """It lets go of each, whose memory may then be freed."""
     runs.reverse()
     while runs:
-        _run(backend, runs.pop(), fetch=False)
+        _run(backend, runs.pop())
 
 
 def _nodes(values: Iterable[Value]) -> list[Node]:
@@ -161,25 +167,24 @@ def _nodes(values: Iterable[Value]) -> list[Node]:
 
 
 def _run(
-    backend: Backend, wanted: Sequence[Value], fetch: bool, ancestors: Collection[Value] = ()
+    backend: Backend, wanted: Sequence[Value], fetched: int = 0, ancestors: Collection[Value] = ()
 ) -> dict[Value, Any]:
-    """The `ancestors` are given if they are known."""
+    """So many of the first are `fetched`. The `ancestors` are given if they are known."""
     (program, constants, sent), inputs, outputs = _program(
         backend, wanted, ancestors or ancestry(wanted)
     )
-    positions = set(range(len(set(wanted)))) if fetch else set()
     try:
-        results = backend.run(program, _as_data(inputs) + sent, positions)
+        results = backend.run(program, _as_data(inputs) + sent, set(range(fetched)))
     except CheckFailed as failure:
         error = [*inputs, *constants][failure.code - 1].error
         if failure.code > len(inputs):  # an error that was raised twice would keep both tracebacks
             error = copy(error)
         backend.fail(error)
         raise error from None
-    fetched = {}
-    for value, (kept, fetched[value]) in zip(outputs, results, strict=True):
+    hosts = {}
+    for value, (kept, hosts[value]) in zip(outputs, results, strict=True):
         value.data, value.node, value.depth = kept, None, 0
-    return fetched
+    return hosts
 
 
 def describe(wanted: Sequence[Value]) -> list[Entry]:

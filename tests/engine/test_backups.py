@@ -160,7 +160,9 @@ def test_backups_give_way_to_work_that_needs_their_memory(client):
 
 def test_backups_fit_the_host_where_dasks_limits_add_up_to_more():
     def limits(dask_worker):
-        return [runtime.host_limit for runtime in dask_worker.plugins[plugin.NAME].runtimes.values()]
+        return [
+            runtime.host_limit for runtime in dask_worker.plugins[plugin.NAME].runtimes.values()
+        ]
 
     with cpu_cluster(2, memory_limit=memory_limit()) as client, open_engine(client):
         assert float(gf.sync_in(RAMP).sum()) == RAMP.sum()

@@ -143,8 +143,8 @@ class ClusterBackend(GangBackend):
         if any(awaited) or has_ports or _nbytes(tuple(job.args for job in jobs)) > _SLOW_TO_SEND:
             self._end_lease(is_idle=True)
         with (
-            self._recorded(jobs[0]) as (name, title),
-            self._on_the_board(name, title, port_threads),
+            self._recorded(jobs[0]) as (name, title, follows),
+            self._on_the_board(name, title, follows, port_threads),
         ):
             self.sync_order.raise_if_cancelled()
             sendable = [Job(job.function, tuple(map(_sendable, job.args))) for job in jobs]
@@ -156,12 +156,12 @@ class ClusterBackend(GangBackend):
 
     @contextmanager
     def _on_the_board(
-        self, name: str, title: Title, port_threads: PortThreads | None
+        self, name: str, title: Title, follows: str, port_threads: PortThreads | None
     ) -> Iterator[None]:
         facts = {"title": list(title), "owner": self.prefix, "members": list(self._members)}
         resumes, began = (self._interrupted or {}).pop(title, ""), time.time()
         self._is_shown = title.kind != BACKUP
-        self._tell_of_job("submit", gang=name, resumes=resumes, at=began, **facts)
+        self._tell_of_job("submit", gang=name, resumes=resumes, follows=follows, at=began, **facts)
         state, outcome = "done", ""
         try:
             yield

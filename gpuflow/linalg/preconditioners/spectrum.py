@@ -6,7 +6,7 @@ import numpy as np
 
 from ...array.creation import random
 from ...array.loops import scan
-from ...array.sync import sync_out
+from ...array.sync import on_host, sync_out
 from ...sparse.matrix import Matrix
 
 Bounds = tuple[float, float]
@@ -14,32 +14,39 @@ Bounds = tuple[float, float]
 _MARGIN = 1.1
 """Ritz values lie inside the spectrum, so the largest is raised by this factor."""
 _STEPS_IN_GRAPH = 30
-_STEPS_ON_HOST = 15
+_STEPS_FOR_A_SMOOTHER = 10
 """Fewer, since a smoother stays definite with an upper bound that is a fifth too low."""
+_ROUNDED_TO = 128
 _EXHAUSTED = 1e-4
 """A direction this short is mostly rounding, as the scaled matrix has a unit diagonal."""
 
 
 def estimate_in_graph(A: Matrix, diagonal: Any) -> Bounds:
     start = random(len(diagonal), 0, np.finfo(diagonal.dtype).dtype) - 0.5
-    step, state = _lanczos(A, diagonal, start)
-    _, coefficients = scan(lambda state, _: step(state), state, steps=_STEPS_IN_GRAPH)
-    return _ends(*sync_out(*coefficients))
-
-
-def estimate_on_host(A: Any, diagonal: np.ndarray) -> Bounds:
-    step, state = _lanczos(A, diagonal, np.random.default_rng(0).random(len(diagonal)) - 0.5)
-    coefficients = []
-    for _ in range(_STEPS_ON_HOST):
-        state, pair = step(state)
-        coefficients.append(pair)
-    return _ends(*np.transpose(coefficients))
-
-
-def _lanczos(A: Any, diagonal: Any, start: Any) -> tuple[Any, Any]:
-    """A step and its first state, for a matrix similar to D^-1 A that is Hermitian if A is."""
     right = 1 / np.sqrt(abs(diagonal))
-    left = 1 / (diagonal * right)
+    step, state = _lanczos(A, 1 / (diagonal * right), right, start)
+    _, coefficients = scan(lambda state, _: step(state), state, steps=_STEPS_IN_GRAPH)
+    ritz = _ritz_values(*sync_out(*coefficients))
+    # The eigenvalues' mean is 1, so the largest is no less.
+    return float(ritz[0]), _MARGIN * max(float(ritz[-1]), 1)
+
+
+def largest_eigenvalue(A: Matrix, weights: Any) -> Any:
+    """A lazy bound on those of `diags(weights) @ A`, which is known to be at most 1."""
+    right = np.sqrt(abs(weights))
+    step, state = _lanczos(A, np.sign(weights) * right, right, random(len(weights), 0) - 0.5)
+    _, coefficients = scan(lambda state, _: step(state), state, steps=_STEPS_FOR_A_SMOOTHER)
+    return on_host(_rounded_bound, *coefficients, like=np.float64(0))
+
+
+def _rounded_bound(alphas: np.ndarray, betas: np.ndarray) -> float:
+    """Rounding hides that the order of the sums depends on the workers."""
+    bound = _MARGIN * _ritz_values(alphas, betas)[-1]
+    return float(np.clip(np.ceil(bound * _ROUNDED_TO) / _ROUNDED_TO, 1 / _ROUNDED_TO, 1))
+
+
+def _lanczos(A: Any, left: Any, right: Any, start: Any) -> tuple[Any, Any]:
+    """A step and its first state, for `diags(left) @ A @ diags(right)`."""
 
     def step(state: Any) -> Any:
         previous, v = state
@@ -54,8 +61,6 @@ def _lanczos(A: Any, diagonal: Any, start: Any) -> tuple[Any, Any]:
     return step, (0 * start, start / np.sqrt(np.vdot(start, start).real))
 
 
-def _ends(alphas: np.ndarray, betas: np.ndarray) -> Bounds:
+def _ritz_values(alphas: np.ndarray, betas: np.ndarray) -> np.ndarray:
     count = 1 + int(np.argmax(np.append(betas[:-1], 0) <= _EXHAUSTED))
-    ritz = np.linalg.eigvalsh(np.diag(alphas[:count]) + np.diag(betas[: count - 1], -1))
-    # The eigenvalues' mean is 1, so the largest is no less.
-    return float(ritz[0]), _MARGIN * max(float(ritz[-1]), 1)
+    return np.linalg.eigvalsh(np.diag(alphas[:count]) + np.diag(betas[: count - 1], -1))

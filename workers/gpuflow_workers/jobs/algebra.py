@@ -137,6 +137,20 @@ def assemble(
     return keep(rank, key, split, width, rows)._replace(notes=notes)
 
 
+def compress(
+    rank: Rank[Store], key: str, split: Split, width: int, slots: int, share: tuple[Any, Any]
+) -> StoredRowsInfo:
+    """From the columns and the values of so many slots a row, which have been checked."""
+
+    def work(comm: Communicator) -> LocalRows:
+        columns, data = (rank.array(x, comm) for x in share)
+        indptr = comm.xp.arange(0, len(data) + 1, slots, dtype=index_dtype(len(data) + slots))
+        padded = LocalRows(indptr, columns.astype(index_dtype(width), copy=False), data)
+        return patterns.filtered(comm, padded, data != 0)
+
+    return keep(rank, key, split, width, _working(rank, *_entries_at(rank, [share]), work))
+
+
 def locate(rank: Rank[Store], key: str, of: str, entries: Split, share: Coordinates) -> int:
     """Keeps the number of the pattern's entry at each of some coordinates."""
     block = rank.store.block(of)

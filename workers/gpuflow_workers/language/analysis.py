@@ -77,7 +77,7 @@ def _summary(typed: TypedFunction) -> Summary:
     at_row: set[int] = set()
     anywhere: set[int] = set()
     for step in typed.sites:
-        if isinstance(step, Load | Store):
+        if isinstance(step, Load | Store) and not step.place.reference.local_length:
             path, index, line = step.place.reference.path, step.place.first_index, step.place.line
             if isinstance(step, Load):
                 reads.add(path)

@@ -167,6 +167,8 @@ class _Writer:
             if item.constant is None:
                 return f"v{item.number}"
             return scalars.literal(self._source, item.constant, item.type.dtype)
+        if item.local_length:
+            return f"local{-item.path[0]}"
         if len(item.path) == 1:
             return f"p{item.path[0]}"
         record = self._typed.parameters[item.path[0]].type
@@ -179,6 +181,8 @@ class _Writer:
             others = list(map(self._read, place.positions[1:]))
             return walks.through_halo(f"near{k}", f"far{k}", f"place{column}", others)
         name = name or self._read(place.reference)
+        if place.reference.local_length:
+            return f"{name}[{self._read(place.positions[0])}]"
         terms = [f"{self._read(at)} * {name}.stride{k}" for k, at in enumerate(place.positions)]
         return f"{name}.data[{' + '.join(terms)}]" if terms else name
 
@@ -188,6 +192,12 @@ class _Writer:
                 yield f"{self._variable(step.target)} = {self._expression(step)};"
             case t.Load() | t.Store():
                 yield from self._access(step)
+            case t.Clear(array):
+                assert isinstance(array.type, ArrayOf)
+                name, length, dtype = self._read(array), array.local_length, array.type.dtype
+                self._locals[f"{name}[{length}]"] = c_type(dtype)
+                zero = scalars.literal(self._source, 0, dtype)
+                yield f"for (int k = 0; k < {length}; k++) {name}[k] = {zero};"
             case t.Span(start, stop, matrix):
                 yield f"{self._variable(start)} = {self._read(matrix)}.start;"
                 yield f"{self._variable(stop)} = {self._read(matrix)}.stop;"

@@ -9,8 +9,23 @@ from .builder import constant
 from .integers import as_int
 from .operators import operate
 from .paths import Paths, single
-from .typed import Load, Locate, Number, Object, Place, Reference, Refused, Value, describe, scalar
-from .types import INT, ROW, ArrayOf, MatrixOf, Record, Scalar
+from .typed import (
+    Clear,
+    Load,
+    Locate,
+    Number,
+    Object,
+    Place,
+    Reference,
+    Refused,
+    Value,
+    describe,
+    scalar,
+)
+from .types import DTYPES, INT, ROW, ArrayOf, MatrixOf, Record, Scalar
+
+_MOST_LOCAL_BYTES = 1 << 14
+"""A GPU sets this much aside for every thread that it can run at once."""
 
 Variables = dict[str, Object | Refused]
 """A name that cannot be read maps to the reason."""
@@ -71,11 +86,26 @@ class Expressions(Paths, ABC):
             case ir.Index() | ir.Attribute():
                 part = self.part(node)
                 return self.load(part) if isinstance(part, Place) else part
+            case ir.Zeros(length, like):
+                return self._zeros(self.evaluate(length), self.evaluate(like))
         assert isinstance(node, ir.Call)
         given = [self.evaluate(argument) for argument in node.arguments]
         if isinstance(node.callee, str):
             return library.FUNCTIONS[node.callee].build(self, *given)
         return self.inline(node.callee, given)
+
+    def _zeros(self, length: Object, like: Object) -> Reference:
+        is_typed = isinstance(like, Value | Reference) and not isinstance(like.type, Record)
+        if not is_typed or (dtype := like.type.dtype) not in DTYPES:  # type: ignore[union-attr]
+            raise Refused(f"{describe(like)} has no one dtype")
+        if not (isinstance(length, Value) and length.kind in "iu" and length.constant is not None):
+            raise Refused("np.zeros needs a constant length in a kernel, such as a global number")
+        if not 0 < (count := length.bounds.low) * dtype.itemsize <= _MOST_LOCAL_BYTES:
+            most = _MOST_LOCAL_BYTES // dtype.itemsize
+            raise Refused(f"a kernel's own array has 1 to {most:,} items of {dtype}, not {count:,}")
+        array = Reference(ArrayOf(dtype, 1), (-1 - next(self.numbers),), count)
+        self.block.append(Clear(array))
+        return array
 
     def _logical(self, is_and: bool, left: Number, right: Callable[[], Number]) -> Number:
         test = self.truth(left := self.settled(left))

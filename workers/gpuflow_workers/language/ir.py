@@ -103,6 +103,15 @@ class Call(Node):
 
 
 @dataclass(frozen=True)
+class Zeros(Node):
+    """A vector that belongs to one call."""
+
+    length: Node
+    like: Node
+    """A number or an array, whose dtype it takes."""
+
+
+@dataclass(frozen=True)
 class Assign(Node):
     targets: tuple[Node, ...]
     """None, if the value is wanted only for its effects."""

@@ -49,7 +49,7 @@ def length(builder: Paths, item: Object, axis: int = 0) -> Value:
         return constant(len(item))
     if not (isinstance(item, Reference) and isinstance(item.type, ArrayOf)):
         raise Refused(f"{describe(item)} has no length")
-    return extent(builder, item, axis)
+    return extent(builder, item, axis) if item.local_length is None else constant(item.local_length)
 
 
 def extent(builder: Paths, item: Reference, axis: int) -> Value:

@@ -71,6 +71,8 @@ class Reference:
 
     type: Type
     path: Path
+    local_length: int | None = None
+    """Of a vector that the kernel has made. Its path is a negative number, and so no argument's."""
 
 
 Number = Value | Mixed | Unchecked
@@ -167,6 +169,13 @@ class Store:
 
 
 @dataclass
+class Clear:
+    """Sets all of a local vector to zero."""
+
+    array: Reference
+
+
+@dataclass
 class Span:
     """Where the kernel's own row of a matrix starts and stops, among the entries."""
 
@@ -240,6 +249,7 @@ Step = (
     | Check
     | Load
     | Store
+    | Clear
     | Span
     | Entry
     | Inlined

@@ -1,50 +1,134 @@
-"""Algebraic multigrid: PyAMG coarsens on the client, and the V-cycle runs on the workers."""
+"""Algebraic multigrid, which the workers set up and run."""
 
 from typing import Any
 
 import numpy as np
 
+from gpuflow_workers.contract.csr import assembled
 from gpuflow_workers.contract.errors import InputError
 
-from ....array.array import Array
-from ....array.hosts import snapshot
-from ....trace.tracing import outside_loops
-from ...operators import Operator, inexact
+from ....array.sync import known, sync_in
+from ....drivers import drive
+from ....engine.engine import current_engine
+from ....engine.titles import setting_up
+from ....sparse.constructors import adopt
+from ....sparse.matrix import Matrix, as_sparse, is_traced, of_sparse
+from ....trace.tracing import deferred, outside_loops
+from ...operators import Operator, inexact, matrix_of
 from ...trace_cache import KeepsTraces
-from ..jacobi import zero_diagonal
-from ..setup_checks import constant_matrix, require_whole
-from .cycle import Composed
-from .hierarchy import HostLevel, chosen_method, coarsened, is_hermitian
-from .layout import Space
-from .levels import LevelMaker
+from ..jacobi import nonzero_diagonal
+from ..setup_checks import require_whole
+from .cycle import Correction, Level, Sweeps, chebyshev_sweeps
+from .grids import Grid
+from .hierarchy import Hierarchy, Settings, coarsened, completed
+from .imported import imported
+from .placement import Placement
 
+_METHODS = "auto", "classical", "aggregation"
 _MOST_INVERTED = 4096
+_LONG_ROW = 12
+"""With such rows, a copy of A in single precision repays its making."""
 
 
 class Multigrid(Operator, KeepsTraces):
     """One V-cycle from a guess of zero. Its repr is a table of the levels."""
 
     def __init__(
-        self, cycle: Any, maker: LevelMaker, method: str, grids: list[HostLevel], notes: list[str]
+        self, hierarchy: Hierarchy, sweeps: int, placement: Placement, dense: Matrix | None = None
     ) -> None:
         KeepsTraces.__init__(self)
-        forward, hermitian = cycle.__matmul__, maker.hermitian
-        adjoint = forward if hermitian else lambda r: cycle.H @ r
-        super().__init__(
-            maker.A.shape, forward, adjoint, blocks=True, dtype=maker.dtype, name="amg"
-        )
-        self.method = method
+        (kind, grids, inverse, _), last = hierarchy, hierarchy.grids[-1].A.shape[0]
+        self.method = kind.method
         self.rows = tuple(grid.A.shape[0] for grid in grids)
-        self.entries = tuple(int(grid.A.nnz) for grid in grids)
-        self._notes = notes
+        self.entries = tuple(grid.A.nnz for grid in grids)
+        self._kind, self._sweeps, self._placement = kind, sweeps, placement
+        self._transfers = [(grid.P, grid.R, grid.is_coarse) for grid in grids[:-1]]
+        self._dense = _full(last) if dense is None and inverse is not None else dense
+        """The pattern of the last level's inverse."""
+        self._workers = [placement.workers(rows) for rows in self.rows[1:]]
+        self._every = current_engine().workers
+        cycle = self._cycle(hierarchy)
+
+        def forward(r: Any, cycle: Any = cycle) -> Any:
+            return cycle @ r.astype(np.result_type(r.dtype, kind.dtype))
+
+        adjoint = forward if kind.is_hermitian else lambda r: forward(r, cycle.H)
+        super().__init__(
+            grids[0].A.shape, forward, adjoint, blocks=True, dtype=kind.dtype, name="amg"
+        )
 
     @property
     def operator_complexity(self) -> float:
         """The entries of all the levels' matrices, against those of A."""
         return sum(self.entries) / self.entries[0] if self.entries[0] else 1.0
 
+    def with_matrix(self, A: Any) -> "Multigrid":
+        """A multigrid for another matrix, with this one's coarsening and interpolation.
+
+        A should be like the first, as in the steps of Newton's method, and Hermitian if that was.
+        Inside `gf.loop` its values may depend on the state.
+
+        >>> A = gf.gallery.poisson2d(8)
+        >>> M = gf.linalg.amg(A, max_coarse=40).with_matrix(2 * A)
+        >>> gf.linalg.cg(2 * A, np.ones(64), M=M)[1].iterations < 10
+        True
+        """
+        A = matrix_of(A, "AMG")
+        if A.shape != self.shape:
+            raise InputError(f"the multigrid has shape {self.shape}, but A has {A.shape}")
+        if A.dtype.kind == "c" and self._kind.dtype.kind != "c":
+            raise InputError("the multigrid is real, but A is complex; give A to gf.linalg.amg")
+        with deferred() if is_traced(A) else outside_loops(), setting_up():
+            kind = self._kind._replace(dtype=np.result_type(self._kind.dtype, inexact(A.dtype)))
+            grids = [Grid.of(A, kind, abs(nonzero_diagonal(A, "AMG")).astype(float))]
+            for transfers in self._transfers:
+                grids[-1].P, grids[-1].R, grids[-1].is_coarse = transfers
+                grids.append(grids[-1].coarser(kind))
+            hierarchy = completed(kind, grids, 0 if self._dense is None else self.rows[-1])
+            return Multigrid(hierarchy, self._sweeps, self._placement, self._dense)
+
+    def _cycle(self, hierarchy: Hierarchy) -> Any:
+        (kind, grids, inverse, is_single), place = hierarchy, self._placement
+        precision = np.dtype(np.float32) if is_single else np.finfo(kind.dtype).dtype
+
+        def rounded(x: Any) -> Any:
+            dtype = np.result_type(precision, np.complex64) if x.dtype.kind == "c" else precision
+            return (
+                x
+                if x.dtype.kind in "fc" and x.dtype.itemsize <= dtype.itemsize
+                else x.astype(dtype)
+            )
+
+        finest, *others = (grid.A for grid in grids)
+        has_long_rows = finest.nnz >= _LONG_ROW * finest.shape[0]
+        levels = [finest, *map(place.level, others)]
+        cycle: Any = None
+        for at, (grid, A) in reversed(list(enumerate(zip(grids, levels, strict=True)))):
+            if cycle is None and self._dense is not None:
+                dense = of_sparse(as_sparse(self._dense).with_values(inverse))
+                cycle = place.transfer(dense, A, A)
+                continue
+            correction = None
+            if cycle is not None:
+                R = place.transfer(grid.R, levels[at + 1], A)
+                P = place.transfer(grid.P, A, levels[at + 1])
+                correction = Correction(rounded(R), cycle, rounded(P))
+            before, after = self._smoothing(grid, place.vector(rounded(grid.weights), A))
+            cycle = Level(rounded(A) if at or has_long_rows else A, before, correction, after)
+        return cycle
+
+    def _smoothing(self, grid: Grid, weights: Any) -> tuple[Sweeps, Sweeps]:
+        """Before the correction, and after it."""
+        if grid.is_coarse is None:
+            sweeps = chebyshev_sweeps(weights, self._sweeps)
+            return sweeps, sweeps[::-1]
+        fine, coarse = ((2.0, np.where(grid.is_coarse == side, weights, 0)) for side in (0, 1))
+        return (), (fine, fine, coarse) * self._sweeps
+
     def __repr__(self) -> str:
-        levels = enumerate(zip(self.rows, self.entries, self._notes, strict=True))
+        notes = [[], *([f"on {n} worker(s)"] * (n < self._every) for n in self._workers)]
+        notes[-1].append("only smoothed" if self._dense is None else "inverted")
+        levels = enumerate(zip(self.rows, self.entries, map(", ".join, notes), strict=True))
         return "\n".join(
             [
                 f"<gpuflow.linalg.amg {list(self.shape)}: {self.method}, "
@@ -66,74 +150,74 @@ def amg(
     sweeps: int = 1,
     max_coarse: int = 500,
     max_replicated: int = 10_000,
+    max_levels: int = 30,
     **options: Any,
 ) -> Multigrid:
-    """A symmetric V-cycle, for a solver's `M`. The whole of A is brought to this process, once.
+    """A symmetric V-cycle, for a solver's `M`. A is coarsened where it lies.
 
-    `method` is "classical" (Ruge and Stüben, 1987) or "aggregation" (Vaněk, Mandel and Brezina,
-    1996), for which the columns of `B` are what A nearly annihilates. By default it is classical
-    for a matrix like an M-matrix with short rows. Other `options` of the coarsening are PyAMG's.
+    `method` is "classical" or "aggregation", for which the columns of `B` are what A nearly
+    annihilates. By default it is classical for a real matrix with one unknown at a node.
+    A may also be a hierarchy that PyAMG built, whose levels are then run as they are.
 
     Each level takes `sweeps` steps of Chebyshev's iteration before and after its correction. One
-    of up to `max_coarse` rows is inverted, and every worker has all of those of up to
-    `max_replicated`.
+    of up to `max_coarse` rows is inverted. A coarse one has a worker for each `max_replicated` rows.
 
     >>> A = gf.gallery.poisson2d(8)
     >>> x, info = gf.linalg.cg(A, np.ones(64), M=gf.linalg.amg(A, max_coarse=40))
     >>> info.converged and info.iterations < 10
     True
     """
-    require_whole(1, sweeps=sweeps, max_coarse=max_coarse, max_levels=options.get("max_levels", 1))
+    require_whole(1, sweeps=sweeps, max_coarse=max_coarse, max_levels=max_levels)
     require_whole(0, max_replicated=max_replicated)
     if max_coarse > _MOST_INVERTED:
         raise InputError(f"its inverse is dense, so max_coarse is at most {_MOST_INVERTED}")
-    A = constant_matrix(A, "AMG")
-    with outside_loops():
-        dtype = inexact(A.dtype)
-        host = A.to_scipy().astype(np.result_type(dtype, np.float64), copy=False)
-        host.eliminate_zeros()
-        if len(zeros := np.flatnonzero(host.diagonal() == 0)):
-            raise zero_diagonal("AMG", int(zeros[0]))
-        if B is not None:
-            options["B"] = _candidates(B, host)
-        method = chosen_method(host, method, options)
-        hermitian = is_hermitian(host, float(np.finfo(dtype).eps))
-        grids = coarsened(host, method, hermitian, int(max_coarse), options)
-        maker = LevelMaker(grids[0], A, dtype, hermitian, int(sweeps))
-        cycle, notes = _cycle(grids, maker, max_coarse, max_replicated)
-    return Multigrid(cycle, maker, method, grids, notes)
+    if not isinstance(method, str) or method not in _METHODS:
+        raise InputError(f"method must be one of {', '.join(_METHODS)}, not {method!r}")
+    for name in options:
+        raise InputError(
+            f"AMG has no option {name!r}. For PyAMG's options, build the hierarchy there, as in "
+            f"gf.linalg.amg(pyamg.smoothed_aggregation_solver(A, {name}=...))"
+        )
+    with outside_loops(), setting_up():
+        if hasattr(A, "levels"):
+            if B is not None or method != "auto":
+                raise InputError("a hierarchy is coarsened already, so it takes no method or B")
+            hierarchy = imported(A.levels[: int(max_levels)], int(max_coarse))
+        else:
+            A = _constant(matrix_of(A, "AMG"), method)
+            settings = Settings(method, int(max_coarse), int(max_levels))
+            hierarchy = drive(coarsened, A, _candidates(B, A, method), settings)
+            hierarchy.grids[0].A = A
+        return Multigrid(hierarchy, int(sweeps), Placement(int(max_replicated)))
 
 
-def _cycle(
-    grids: list[HostLevel], maker: LevelMaker, max_coarse: int, max_replicated: int
-) -> tuple[Any, list[str]]:
-    """With a note on each level."""
-    spaces = [Space.of_matrix(maker.A)]
-    ranks = len(spaces[0].runs.sizes)
-    for grid in grids[:-1]:
-        rows = grid.P.shape[1]
-        small = ranks > 1 and rows <= max_replicated
-        spaces.append(Space.replicated(rows, ranks) if small else spaces[-1].coarser(grid.P))
-
-    inverted = grids[-1].A.shape[0] <= max_coarse
-    cycle: Any = (maker.inverse if inverted else maker.smoother)(grids[-1], spaces[-1])
-    for grid, fine, coarse in reversed(list(zip(grids, spaces, spaces[1:], strict=False))):
-        entry = coarse
-        if coarse.is_replicated and not fine.is_replicated:
-            # Each rank restricts its own part, and one all-gather makes the copies.
-            entry = fine.coarser(grid.P)
-            cycle = Composed(cycle, coarse.copying(entry, maker.dtype))
-        cycle = maker.level(grid, fine, cycle, entry, coarse)
-
-    notes = [["replicated"] * space.is_replicated for space in spaces]
-    notes[-1].append("inverted" if inverted else "only smoothed")
-    return cycle, list(map(", ".join, notes))
+def _constant(A: Matrix, method: str) -> Matrix:
+    if is_traced(A):
+        raise InputError(
+            "AMG is set up once, and A depends on a loop's state: build M before the loop from a "
+            "matrix like A, and call M.with_matrix(A) in it"
+        )
+    if method == "classical" and A.dtype.kind == "c":
+        raise InputError('the classical method needs a real matrix; use method="aggregation"')
+    return A
 
 
-def _candidates(B: Any, A: Any) -> np.ndarray:
-    B = np.asarray(B) if isinstance(B, Array) else snapshot(B)
+def _candidates(B: Any, A: Matrix, method: str) -> Any:
+    if B is None:
+        return None
+    if method == "classical":
+        raise InputError("the classical method has no option 'B'; use method=\"aggregation\"")
+    B, dtype = sync_in(B), np.result_type(A.dtype, np.float64)
     if B.ndim not in (1, 2) or len(B) != A.shape[0] or not B.size:
         raise InputError(f"B needs {A.shape[0]} rows and a column or more, but has shape {B.shape}")
-    if not np.can_cast(B.dtype, A.dtype, "same_kind") or not (np.isfinite(B).all() and B.any()):
+    is_sound = known(np.isfinite(B).all() & B.any())
+    if is_sound is None:
+        raise InputError("AMG is set up once, and B depends on a loop's state")
+    if not (np.can_cast(B.dtype, dtype, "same_kind") and all(is_sound)):
         raise InputError("B must be finite and not all zero, and real if A is")
-    return B.astype(A.dtype).reshape(len(B), -1)
+    return B.astype(dtype).reshape(len(B), -1)
+
+
+def _full(rows: int) -> Matrix:
+    columns, starts = np.tile(np.arange(rows), rows), rows * np.arange(rows + 1)
+    return adopt(assembled(np.ones(rows * rows, bool), columns, starts, rows))

@@ -3,58 +3,61 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ....sparse.matrix import Matrix
-from ..chebyshev import Chebyshev
+from ..jacobi import scaled_rows
+
+_SMOOTHED_RANGE = 4
+"""For each sweep, the ratio of the ends of the part of the spectrum that the smoother damps."""
+
+Sweeps = tuple[tuple[float, Any], ...]
+"""Steps of Jacobi's method, each with a factor and a weight for each row."""
+
+
+@dataclass(frozen=True)
+class Correction:
+    restrict: Matrix
+    coarser: Any
+    prolong: Matrix
+
+    def __matmul__(self, residual: Any) -> Any:
+        return self.prolong @ (self.coarser @ (self.restrict @ residual))
+
+    @property
+    def H(self) -> "Correction":
+        return Correction(self.prolong.H, self.coarser.H, self.restrict.H)
 
 
 @dataclass(frozen=True)
 class Level:
-    """Smooths, corrects from the coarser level, and smooths again."""
+    """From a guess of zero: smooths, corrects if there is a coarser level, and smooths again."""
 
-    smoother: Chebyshev
-    restrict: Matrix
-    coarser: Any
-    prolong: Matrix
+    A: Matrix
+    before: Sweeps
+    correction: Correction | None
+    after: Sweeps
 
     def __matmul__(self, b: Any) -> Any:
-        x = self.smoother @ b
-        residual = b - self.smoother.A @ x
-        x = x + self.prolong @ (self.coarser @ (self.restrict @ residual))
-        return self.smoother.improved(b, x)
+        x = None
+        for step in filter(None, (*self.before, self.correction, *self.after)):
+            r = b if x is None else b - self.A @ x
+            change = step @ r if isinstance(step, Correction) else step[0] * scaled_rows(step[1], r)
+            x = change if x is None else x + change
+        return x
 
     @property
     def H(self) -> "Level":
-        return Level(self.smoother.H, self.prolong.H, self.coarser.H, self.restrict.H)
+        after, before = (
+            tuple((factor, weights.conj()) for factor, weights in reversed(sweeps))
+            for sweeps in (self.before, self.after)
+        )
+        return Level(self.A.H, before, self.correction and self.correction.H, after)
 
 
-@dataclass(frozen=True)
-class FoldedLevel:
-    """The same map with a diagonal smoother S multiplied out, in two kernels in place of four.
-
-    Its matrices are `2 S - S A S`, `R (I - A S)` and `(I - S A) P`.
-    """
-
-    smooth: Matrix
-    restrict: Matrix
-    coarser: Any
-    prolong: Matrix
-
-    def __matmul__(self, b: Any) -> Any:
-        return self.smooth @ b + self.prolong @ (self.coarser @ (self.restrict @ b))
-
-    @property
-    def H(self) -> "FoldedLevel":
-        return FoldedLevel(self.smooth.H, self.prolong.H, self.coarser.H, self.restrict.H)
-
-
-@dataclass(frozen=True)
-class Composed:
-    second: Any
-    first: Any
-
-    def __matmul__(self, b: Any) -> Any:
-        return self.second @ (self.first @ b)
-
-    @property
-    def H(self) -> "Composed":
-        return Composed(self.first.H, self.second.H)
+def chebyshev_sweeps(weights: Any, count: int) -> Sweeps:
+    """One for each root of the polynomial. Long and short steps take turns, lest errors grow."""
+    lower = 1 / (_SMOOTHED_RANGE * count)
+    roots = (1 + lower + (1 - lower) * np.cos(np.pi * (np.arange(count) + 0.5) / count)) / 2
+    in_turns = np.column_stack([roots, roots[::-1]]).ravel()[:count]
+    return tuple((1 / root, weights) for root in in_turns.tolist())

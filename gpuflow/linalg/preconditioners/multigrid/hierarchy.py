@@ -1,168 +1,155 @@
-"""Has PyAMG coarsen a matrix, in this process and in double precision."""
+"""Coarsens a matrix, level after level, where it lies."""
 
-import threading
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.sparse import csr_array
 
-from gpuflow_workers.contract.csr import assembled, row_of_entries
-from gpuflow_workers.contract.errors import InputError
+from ....array.creation import arange
+from ....array.sync import fetch
+from ....sparse.matrix import Matrix, diags, is_traced
+from ...operators import as_operator, inexact, is_hermitian
+from ..jacobi import zero_diagonal
+from . import aggregation, classical
+from .coarsest import inverse
+from .grids import Grid, Kind
+from .structure import block_size, has_hubs
 
-_OPTIONS = {
-    "classical": ("strength", "CF", "interpolation", "max_levels"),
-    "aggregation": (
-        "B",
-        "BH",
-        "strength",
-        "aggregate",
-        "smooth",
-        "improve_candidates",
-        "diagonal_dominance",
-        "max_levels",
-    ),
-}
-_LONGEST_CLASSICAL_ROW = 6
-"""On average. With longer rows, aggregation takes fewer iterations and has smaller levels."""
-_SKEWED = 4
-"""The mean square of the rows' lengths against their mean squared, in a graph with hubs."""
-_LIKE_SIGNED_SHARE = 0.05
-_seeding = threading.Lock()
-
-
-@dataclass
-class HostLevel:
-    """One level on the host. The coarsest has no P or R."""
-
-    A: csr_array
-    scale: np.ndarray
-    """The diagonal's magnitudes had nothing cancelled, against which rounding is judged."""
-    P: Any = None
-    R: Any = None
+_LEAST_SHRINKING = 0.9
+"""A level with more of the rows than this does not repay its place in the cycle."""
+_MOST_GROWTH, _MOST_COMPLEXITY = 2.5, 5
+"""Of the entries: from one level to the next, and of all the levels against the first."""
+_MOST_AGGREGATES_A_ROW = 8
+"""On average, in a smoothed prolongator. A mesh has about half as many."""
+_SMALL_ENTRIES = 20_000
+"""A level this small may be dense."""
+_PROLONGATOR_DAMPING = 1.5
+_MOST_CONDITION_IN_SINGLE = 1e10
+"""Rounding a level changes the cycle by about the root of this, times the rounding error."""
+_SINGLE_RANGE = 1e24
 
 
-def chosen_method(A: csr_array, method: str, options: dict[str, Any]) -> str:
-    """It refuses options that the method does not have."""
-    if method not in ("auto", *_OPTIONS):
-        raise InputError(f"method must be auto, {' or '.join(_OPTIONS)}, not {method!r}")
+class Settings(NamedTuple):
+    method: str
+    max_coarse: int
+    max_levels: int
+
+
+class Hierarchy(NamedTuple):
+    kind: Kind
+    grids: list[Grid]
+    inverse: Any
+    """The entries of the last level's, unless that is too large."""
+    is_single: bool
+    """Whether single precision can hold the levels."""
+
+
+def coarsened(A: Matrix, B: Any, settings: Settings) -> Hierarchy:
+    """It has a few sync points for each level, so a cluster runs it as a driver."""
+    kind, block, finest = surveyed(A, settings.method, has_candidates=B is not None)
+    grids = _Coarsening(kind, block, B).grids(finest, settings.max_coarse, settings.max_levels)
+    return completed(kind, grids, settings.max_coarse)
+
+
+def surveyed(A: Matrix, method: str, has_candidates: bool = False) -> tuple[Kind, int, Grid]:
+    """With the number of unknowns at a node."""
+    diagonal, rows = A.diagonal().astype(inexact(A.dtype)), A.shape[0]
+    units = diags(1 / np.sqrt(np.where(diagonal == 0, 1, abs(diagonal))))
+    first_zero, is_symmetric, is_skewed, block = fetch(
+        [
+            np.where(diagonal == 0, arange(rows), rows).min(),
+            is_hermitian(as_operator(units @ A @ units, "A")),
+            has_hubs(A),
+            block_size(A),
+        ]
+    )
+    if first_zero < rows:
+        raise zero_diagonal("AMG", first_zero)
     if method == "auto":
-        fitting = [name for name, known in _OPTIONS.items() if set(options) <= set(known)]
-        by_matrix = "classical" if _suits_classical(A) else "aggregation"
-        method = fitting[0] if len(fitting) == 1 else by_matrix
-    if unknown := [name for name in options if name not in _OPTIONS[method]]:
-        raise InputError(
-            f"AMG has no option {unknown[0]!r}; the {method} method passes on to PyAMG only "
-            + ", ".join(_OPTIONS[method])
-        )
-    if method == "classical" and A.dtype.kind == "c":
-        raise InputError('the classical method needs a real matrix; use method="aggregation"')
-    return method
+        is_scalar = not (has_candidates or block > 1 or is_skewed or A.dtype.kind == "c")
+        method = "classical" if is_scalar else "aggregation"
+    kind = Kind(method, bool(is_symmetric), inexact(A.dtype))
+    return kind, int(block) if method == "aggregation" else 1, Grid.of(A, kind)
 
 
-def _suits_classical(A: csr_array) -> bool:
-    """Whether it is like an M-matrix or the negative of one, with short rows."""
-    if A.dtype.kind == "c" or A.nnz > _LONGEST_CLASSICAL_ROW * A.shape[0] or _has_hubs(A):
-        return False
-    relative = A.data / A.diagonal()[row_of_entries(A)]
-    like_signed = relative.sum(where=relative > 0) - A.shape[0]
-    return like_signed <= -_LIKE_SIGNED_SHARE * relative.sum(where=relative < 0)
+def completed(kind: Kind, grids: list[Grid], max_coarse: int) -> Hierarchy:
+    """Computes what is left to compute, unless it depends on a loop's state."""
+    last, scale = grids[-1], grids[0].scale
+    entries, condition = inverse(last, kind) if last.A.shape[0] <= max_coarse else (None, 1.0)
+    is_single = (
+        (scale.min() > 1 / _SINGLE_RANGE)
+        & (scale.max() < _SINGLE_RANGE)
+        & (condition < _MOST_CONDITION_IN_SINGLE)
+    )
+    if is_traced(grids[0].A):
+        return Hierarchy(kind, grids, entries, False)
+    kept = [x for x in (entries, *(grid.weights for grid in grids)) if x is not None]
+    (is_single,) = fetch([is_single], kept)
+    for grid in grids:
+        grid.diagonal = grid.scale = None
+    return Hierarchy(kind, grids, entries, bool(is_single))
 
 
-def _has_hubs(A: csr_array) -> bool:
-    lengths = np.diff(A.indptr).astype(float)
-    return bool(len(lengths) * (lengths @ lengths) > _SKEWED * float(A.nnz) ** 2)
+class _Coarsening:
+    """Each level takes the best of the methods that does not fill it in.
 
+    Plain aggregation is the last, since it never adds entries.
+    """
 
-def is_hermitian(A: csr_array, eps: float) -> bool:
-    """To rounding, by a product from each side."""
-    scale = 1 / np.sqrt(abs(A.diagonal()))
-    x = scale * np.random.default_rng(0).standard_normal(len(scale))
-    right, left = scale * (A @ x), scale * (x @ A).conj()
-    return bool(np.linalg.norm(right - left) <= max(1e-11, 10 * eps) * np.linalg.norm(right))
+    def __init__(self, kind: Kind, block: int, B: Any) -> None:
+        self._kind, self._block, self._B = kind, block, B
+        self._is_plain = False
 
-
-def sign_of(A: csr_array) -> float:
-    """That of its eigenvalues, if it is definite."""
-    return -1.0 if A.diagonal().real.sum() < 0 else 1.0
-
-
-def coarsened(
-    A: csr_array, method: str, hermitian: bool, max_coarse: int, options: dict[str, Any]
-) -> list[HostLevel]:
-    """Finest first. It ends before a level that is no smaller, or that is not finite."""
-    grids = [HostLevel(A, abs(A.diagonal()))]
-    if A.shape[0] <= max_coarse:
+    def grids(self, finest: Grid, max_coarse: int, max_levels: int) -> list[Grid]:
+        grids = [finest]
+        while len(grids) < max_levels and (fine := grids[-1]).A.shape[0] > max_coarse:
+            left = _MOST_COMPLEXITY * finest.A.nnz - sum(grid.A.nnz for grid in grids)
+            most = max(min(_MOST_GROWTH * fine.A.nnz, left), _SMALL_ENTRIES)
+            is_classical = self._kind.method == "classical" and not self._is_plain
+            coarse = (is_classical and self._classical(fine, most)) or self._aggregated(fine, most)
+            if not coarse:
+                fine.P = fine.R = None
+                break
+            grids.append(coarse)
         return grids
-    # PyAMG has absolute thresholds, and expects a positive diagonal. This division is exact.
-    unit = np.ldexp(sign_of(A), np.frexp(grids[0].scale.max())[1] - 1)
-    scaled = assembled(A.data / unit, A.indices.copy(), A.indptr, A.shape[1])
-    for level, next_level in pairwise(
-        _pyamg_levels(scaled, method, hermitian, max_coarse, options)
-    ):
-        fine, (P, R, coarse) = grids[-1], map(csr_array, (level.P, level.R, next_level.A))
-        shrinks = coarse.shape[0] < P.shape[0] and P.data.any()
-        if not shrinks or not all(np.isfinite(each.data).all() for each in (P, R, coarse)):
-            break
-        fine.P, fine.R = P, R
-        grids.append(HostLevel(coarse * unit, fine.scale @ abs(P).power(2)))
-        if coarse.shape[0] <= max_coarse:
-            break
-    return grids
+
+    def _classical(self, fine: Grid, most: float) -> Grid | None:
+        slots, count = classical.interpolation(fine.A, fine.diagonal, self._kind.is_hermitian)
+        (count,) = fetch([count], [*slots.vectors, fine.weights])
+        if _shrinks(fine, count):
+            P = slots.matrix(int(count))
+            del slots
+            if (coarse := self._coarser(fine, P, P.T)).A.nnz <= most:
+                return coarse
+        self._is_plain = True
+        return None
+
+    def _aggregated(self, fine: Grid, most: float) -> Grid | None:
+        A, block = fine.A, self._block
+        B = _constants(A.shape[0], block) if self._B is None else self._B
+        (is_skewed,) = fetch([has_hubs(A)], [fine.weights])
+        if not (found := aggregation.tentative(A, fine.diagonal, block, B)):
+            return None
+        T, self._B = found
+        self._block = B.shape[1]
+        if not _shrinks(fine, T.shape[1]):
+            return None
+        if not (self._is_plain or is_skewed):  # smoothing would join all the aggregates at a hub
+            weights = _PROLONGATOR_DAMPING * fine.weights
+            P, R = aggregation.smoothed(A, T, weights, self._kind.is_hermitian)
+            is_local = P.nnz <= _MOST_AGGREGATES_A_ROW * B.size
+            if is_local and (coarse := self._coarser(fine, P, R)).A.nnz <= most:
+                return coarse
+        return self._coarser(fine, T, T.H)
+
+    def _coarser(self, fine: Grid, P: Matrix, R: Matrix) -> Grid:
+        fine.P, fine.R = P, R.persist()
+        return fine.coarser(self._kind)
 
 
-def _pyamg_levels(
-    A: csr_array, method: str, hermitian: bool, max_coarse: int, options: dict[str, Any]
-) -> list[Any]:
-    import pyamg
-
-    if A.nnz >= 2**31:
-        raise InputError(f"PyAMG has 32-bit indices, and A has {A.nnz:,} entries")
-    settings = {
-        "max_levels": 30,
-        "max_coarse": max_coarse,
-        "presmoother": None,
-        "postsmoother": None,
-    }
-    if method == "classical":
-        build = pyamg.ruge_stuben_solver
-    else:
-        build = pyamg.smoothed_aggregation_solver
-        settings |= _aggregation_settings(A, hermitian)
-        if "B" in options:  # PyAMG counts aggregates, which have a row for each of its columns
-            settings["max_coarse"] = max(max_coarse // options["B"].shape[1], 1)
-    may_draw = not options.keys() <= {"B", "BH", "max_levels"}
-    try:
-        with _seeded() if may_draw else nullcontext(), warnings.catch_warnings(action="ignore"):
-            return build(A, **settings | options).levels
-    except (TypeError, ValueError, NotImplementedError) as error:
-        given = f" with these {', '.join(options)}" if options else ""
-        raise InputError(f"PyAMG cannot coarsen A{given}: {error}") from error
+def _shrinks(fine: Grid, rows: int) -> bool:
+    return 0 < rows <= _LEAST_SHRINKING * fine.A.shape[0]
 
 
-def _aggregation_settings(A: csr_array, hermitian: bool) -> dict[str, Any]:
-    settings: dict[str, Any] = {
-        "symmetry": "hermitian" if hermitian else "nonsymmetric",
-        "strength": ("classical", {"theta": 0.1}),
-    }
-    if _has_hubs(A):  # smoothing P would join all the aggregates around each hub
-        settings["smooth"] = None
-    else:  # row sums do as well as a spectral radius, which is random and would double the set-up
-        settings["smooth"] = ("jacobi", {"weighting": "local"})
-    return settings
-
-
-@contextmanager
-def _seeded() -> Iterator[None]:
-    """Some of PyAMG's options draw from NumPy's global generator, which is then put back."""
-    with _seeding:
-        state = np.random.get_state(legacy=False)
-        np.random.seed(0)
-        try:
-            yield
-        finally:
-            np.random.set_state(state)
+def _constants(rows: int, block: int) -> Any:
+    """A column for each of a node's unknowns."""
+    return ((arange(rows) % block)[:, None] == np.arange(block)).astype(float)

@@ -1,0 +1,215 @@
+"""Classical coarsening: PMIS (De Sterck, Yang and Heys, 2006) with extended+i interpolation.
+
+The interpolation is that of Li, Sjogreen and Yang (2021), in two walks and no sparse product.
+Every sum follows the columns, and every draw hashes a row's number, so workers change no bit.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from gpuflow_workers.contract.csr import index_dtype
+
+from ....array.creation import random, zeros
+from ....array.loops import loop
+from ....kernels.kernel import kernel
+from ....row_wise import launch
+from ....sparse.matrix import Matrix
+from ....sparse.slots import Slots
+
+_STRENGTH = {True: 0.25, False: 0.1}
+"""The least of a strong coupling against the largest in its row, by whether A is symmetric.
+
+Where upwind couplings dominate, a high threshold coarsens only along the flow, and fills in.
+"""
+_KEPT = 4
+"""Entries in a row of P."""
+_NEGLIGIBLE = 0.15
+"""A weight that is dropped, against the largest in its row."""
+_CONSIDERED = 16
+_LEAST_DIAGONAL = 0.01
+"""What must be left of it once the weak couplings have been added to it."""
+_RANDOM_BITS, _MOST_COUNTED = 20, 1023
+_FINE, _COARSE = 0, -1
+"""A point that is neither yet has its priority, which is positive."""
+_MOST_ROUNDS = 1 << 62
+
+
+def interpolation(A: Matrix, diagonal: Any, is_symmetric: bool) -> tuple[Slots, Any]:
+    """P, and its number of columns."""
+    rows = A.shape[0]
+    gain = launch(_gains, A, diagonal, _STRENGTH[is_symmetric], out=zeros(rows))
+    state = _split(A, A if is_symmetric else A.T, gain)
+    is_coarse = (state == _COARSE).astype(index_dtype(rows))
+    number = np.where(is_coarse, np.cumsum(is_coarse).astype(is_coarse.dtype) - 1, -1)
+
+    def slots() -> tuple[Any, Any]:
+        return zeros((rows, _KEPT), number.dtype), zeros((rows, _KEPT), np.float32)
+
+    nearest = launch(_direct, A, gain, number, out=(*slots(), zeros(rows)))
+    extended = launch(_extended, A, gain, number, *nearest, is_symmetric, out=slots())
+    return Slots(*extended), is_coarse.sum()
+
+
+def _split(A: Matrix, transpose: Matrix, gain: Any) -> Any:
+    rows = A.shape[0]
+    draws = (random(rows, 0, np.float32) * 2**_RANDOM_BITS).astype(np.int32)
+
+    def pass_over(kernel: Any, *args: Any) -> Any:
+        return launch(kernel, *args, out=zeros(rows, np.int32))
+
+    def decide(state: Any) -> Any:
+        new = pass_over(_choose_coarse, A, gain, True, transpose is A, state)
+        if transpose is not A:
+            new = np.maximum(new, pass_over(_choose_coarse, transpose, gain, False, True, state))
+        return pass_over(_choose_fine, A, gain, new)
+
+    first = pass_over(_priorities, transpose, gain, draws)
+    return loop(decide, first, steps=_MOST_ROUNDS, until=lambda state: state.max() <= _FINE)
+
+
+@kernel(checked=False)
+def _gains(i: int, A: Any, diagonal: Any, strength: float, gain: Any) -> None:
+    """A coupling `a` of row i is strong if `a * gain[i] >= 1`."""
+    sign, largest = -1.0 if diagonal[i] > 0 else 1.0, 0.0
+    for _, a in A.row(i):
+        largest = max(largest, sign * float(a))
+    gain[i] = sign / (strength * largest) if largest > 1e-300 else 0.0
+
+
+@kernel(checked=False)
+def _priorities(i: int, transpose: Any, gain: Any, draws: Any, state: Any) -> None:
+    """Those on which more points depend go first. One on which none depends is fine."""
+    count = 0
+    for j, a in transpose.row(i):
+        if a * gain[j] >= 1:
+            count += 1
+    state[i] = min(count, _MOST_COUNTED) << _RANDOM_BITS | draws[i] if count else _FINE
+
+
+@kernel(checked=False)
+def _choose_coarse(
+    i: int, A: Any, gain: Any, by_row: bool, by_column: bool, state: Any, new: Any
+) -> None:
+    """A point is coarse if none that it depends on `by_row`, or the reverse, goes before it."""
+    own = new[i] = state[i]
+    if own > _FINE:
+        for j, a in A.row(i):
+            if state[j] > own and (
+                (by_row and a * gain[i] >= 1) or (by_column and a * gain[j] >= 1)
+            ):
+                return
+        new[i] = _COARSE
+
+
+@kernel(checked=False)
+def _choose_fine(i: int, A: Any, gain: Any, state: Any, new: Any) -> None:
+    new[i] = state[i]
+    if state[i] > _FINE:
+        for j, a in A.row(i):
+            if a * gain[i] >= 1 and state[j] == _COARSE:
+                new[i] = _FINE
+                return
+
+
+@kernel(checked=False)
+def _add(columns: Any, weights: Any, column: Any, weight: Any) -> None:
+    """To a short list of positive weights, from which the least drops out once it is full."""
+    least = 0
+    for k in range(len(weights)):
+        if weights[k] == 0 or columns[k] == column:
+            columns[k] = column
+            weights[k] += weight
+            return
+        if weights[k] < weights[least]:
+            least = k
+    if weight > weights[least]:
+        columns[least], weights[least] = column, weight
+
+
+@kernel(checked=False)
+def _direct(i: int, A: Any, gain: Any, number: Any, columns: Any, shares: Any, total: Any) -> None:
+    """A fine point's strongest coarse neighbours, with shares of its `total` coupling to all."""
+    if number[i] >= 0:
+        return
+    ids, weights = np.zeros(_KEPT, number.dtype), np.zeros(_KEPT)
+    to_coarse, kept = 0.0, 0.0
+    for j, a in A.row(i):
+        if a * gain[i] >= 1 and number[j] >= 0:
+            to_coarse += float(a)
+            _add(ids, weights, number[j], a * gain[i])
+    total[i] = to_coarse
+    for k in range(_KEPT):
+        kept += float(weights[k])
+    for k in range(_KEPT):
+        columns[i, k], shares[i, k] = ids[k], weights[k] / max(kept, 0.5)
+
+
+@kernel(checked=False)
+def _extended(
+    i: int,
+    A: Any,
+    gain: Any,
+    number: Any,
+    nearest: Any,
+    shares: Any,
+    total: Any,
+    is_symmetric: bool,
+    columns: Any,
+    values: Any,
+) -> None:
+    """A strong fine neighbour passes its coupling on to its own coarse ones, and back to i.
+
+    The coupling back is known only if A is symmetric.
+    """
+    if number[i] >= 0:
+        columns[i, 0], values[i, 0] = number[i], 1
+        return
+    ids, weights = np.zeros(_CONSIDERED, number.dtype), np.zeros(_CONSIDERED)
+    own = lumped = passed = np.float64(0)
+    for j, entry in A.row(i):
+        a = np.float64(entry)
+        if j == i:
+            own = a
+        if a * gain[i] >= 1 and number[j] >= 0:
+            _add(ids, weights, number[j], a * gain[i])
+            passed += a
+        elif a * gain[i] >= 1 and total[j] != 0:
+            back = a if is_symmetric and a * gain[j] >= 1 else np.float64(0)
+            on = a * (total[j] / (total[j] + back))
+            passed, lumped = passed + on, lumped + (a - on)
+            for k in range(_KEPT):
+                if shares[j, k] == 0:
+                    break
+                _add(ids, weights, nearest[j, k], on * gain[i] * shares[j, k])
+        else:
+            lumped += a
+    if passed != 0:
+        row_sum = -passed / lumped if lumped / own > _LEAST_DIAGONAL else np.float64(1)
+        _store_largest(i, ids, weights, row_sum, columns, values)
+
+
+@kernel(checked=False)
+def _store_largest(i: int, ids: Any, weights: Any, row_sum: Any, columns: Any, values: Any) -> None:
+    """By rising column, and scaled to the sum that all would have had."""
+    count, kept, largest = 0, np.float64(0), np.float64(0)
+    while count < _KEPT and weights[count] != 0:
+        best = count
+        for k in range(count + 1, len(weights)):
+            if weights[k] == 0:
+                break
+            if weights[k] > weights[best]:
+                best = k
+        column, weight = ids[best], weights[best]
+        largest = max(largest, weight)
+        if weight < _NEGLIGIBLE * largest:
+            break
+        ids[best], weights[best] = ids[count], weights[count]
+        at = count
+        while at > 0 and ids[at - 1] > column:
+            ids[at], weights[at] = ids[at - 1], weights[at - 1]
+            at -= 1
+        ids[at], weights[at] = column, weight
+        count, kept = count + 1, kept + weight
+    for k in range(count):
+        columns[i, k], values[i, k] = ids[k], weights[k] * (row_sum / kept)

@@ -1,0 +1,50 @@
+"""The last level's dense inverse, which the first worker's host computes."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy import linalg
+
+from ....array.sync import on_host
+from .grids import Grid, Kind
+
+
+def inverse(grid: Grid, kind: Kind) -> tuple[Any, Any]:
+    """Its entries, row after row; and about the condition number of the finest level."""
+    A, rows = grid.A, grid.A.shape[0]
+    like = np.empty(rows * rows, kind.dtype), np.float64(0)
+    return on_host(partial(_inverse, kind), A.data, *A.coords, grid.scale, like=like)
+
+
+def _inverse(
+    kind: Kind, data: np.ndarray, rows: np.ndarray, columns: np.ndarray, scale: np.ndarray
+) -> tuple[np.ndarray, float]:
+    """A pseudo-inverse, but for acting as Jacobi on the null space, so that it is definite."""
+    units = 1 / np.sqrt(np.where(scale > 0, scale, np.inf))
+    scaled = np.zeros((len(scale),) * 2, np.result_type(data, np.float64))
+    scaled[rows, columns] = units[rows] * data * units[columns]
+    sign = -1 if scaled.trace().real < 0 else 1
+    scaled[scale == 0, scale == 0] = sign
+    inverted, norm = _if_regular(scaled)
+    if not norm * kind.rounding < 1:
+        if kind.is_hermitian:
+            values, right = linalg.eigh(scaled)
+            left = right
+        else:
+            left, values, adjoint = linalg.svd(scaled)
+            right = adjoint.conj().T
+        values[abs(values) <= kind.rounding] = sign if kind.is_hermitian else 1
+        inverted = (right / values) @ left.conj().T
+    elif kind.is_hermitian:
+        inverted = (inverted + inverted.conj().T) / 2
+    return (units[:, None] * inverted * units).astype(kind.dtype).ravel(), norm
+
+
+def _if_regular(matrix: np.ndarray) -> tuple[Any, float]:
+    """The inverse and its norm, which is infinite if there is none."""
+    try:
+        inverted = np.linalg.inv(matrix)
+    except np.linalg.LinAlgError:
+        return None, np.inf
+    return inverted, abs(inverted).sum(axis=1).max(initial=0)

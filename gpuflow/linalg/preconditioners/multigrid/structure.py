@@ -1,0 +1,64 @@
+"""What the choice of a coarsening needs to know of a matrix's pattern. All of it is lazy."""
+
+from typing import Any
+
+import numpy as np
+
+from ....array.creation import arange, zeros
+from ....array.shifts import shift
+from ....array.sync import sync_in
+from ....kernels.kernel import kernel
+from ....row_wise import launch
+from ....sparse.matrix import Matrix
+
+_SKEWED = 4
+"""The mean square of the rows' lengths against their mean squared, in a graph with hubs."""
+_BLOCK_SIZES = 2, 3, 4, 5, 6
+_ALIKE = 0.9
+"""The share of the coupled rows that must reach the same nodes as the one before in their node."""
+_SHORTEST_OF_A_SYSTEM = 8
+"""Entries a row, on average."""
+_MIXER = 0x9E3779B1
+
+
+def has_hubs(A: Matrix) -> Any:
+    lengths = launch(_lengths, A, out=zeros(A.shape[0]))
+    return A.shape[0] * (lengths @ lengths) > _SKEWED * lengths.sum() ** 2
+
+
+def block_size(A: Matrix) -> Any:
+    """The unknowns at a node, if they are numbered together. Otherwise it is 1."""
+    rows, found = A.shape[0], sync_in(1)
+    if A.nnz < _SHORTEST_OF_A_SYSTEM * rows:
+        return found
+    out = zeros((rows, len(_BLOCK_SIZES)), np.int32), zeros(rows, bool)
+    hashes, is_coupled = launch(_nodes_reached, A, out=out)
+    for at, size in enumerate(_BLOCK_SIZES):
+        is_compared = is_coupled & (arange(rows) % size > 0)
+        is_alike = is_compared & (hashes[:, at] == shift(hashes[:, at], 1))
+        is_found = is_alike.sum() > _ALIKE * is_compared.sum()
+        found = np.where(is_found & (rows % size == 0), size, found)
+    return found
+
+
+@kernel(checked=False)
+def _lengths(i: int, A: Any, out: Any) -> None:
+    count = 0
+    for _, a in A.row(i):
+        if a != 0:
+            count += 1
+    out[i] = count
+
+
+@kernel(checked=False)
+def _nodes_reached(i: int, A: Any, hashes: Any, is_coupled: Any) -> None:
+    """For each size of a node, a hash of the nodes in which row i has entries."""
+    last, mixed = np.zeros(len(_BLOCK_SIZES), np.uint32), np.zeros(len(_BLOCK_SIZES), np.uint32)
+    for j, _ in A.row(i):
+        is_coupled[i] |= j != i
+        for at in range(len(_BLOCK_SIZES)):
+            node = np.uint32(j // _BLOCK_SIZES[at] + 1 & 0xFFFFFFFF)
+            if node != last[at]:
+                last[at], mixed[at] = node, (mixed[at] ^ node) * _MIXER
+    for at in range(len(_BLOCK_SIZES)):
+        hashes[i, at] = mixed[at] >> 1
