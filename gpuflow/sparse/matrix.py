@@ -531,6 +531,12 @@ def as_sparse(matrix: Matrix) -> Sparse:
     return matrix._sparse
 
 
+def keeping_zeros(matrix: Matrix) -> Matrix:
+    """A sum or a product with the zeros that it has made, which saves a sync point to find them."""
+    own = matrix._merged
+    return of_sparse(own.with_values(own.values))
+
+
 def as_plain(matrix: Matrix) -> Sparse | None:
     """Unless it has several terms, or factors."""
     return matrix._stored

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from math import inf
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -214,7 +215,7 @@ def _executable(
         if not emitted:
             with rank.gang.activity.spending("compile"):
                 variants.append(emitted := Emitted(plan, runtime.device, sizes, analysed))
-            runtime.evictable.changed()  # cuSPARSE takes its workspaces now
+            runtime.evictable.changed(inf)  # cuSPARSE takes its workspaces now
         return Executable(emitted, plan, sizes)
 
     serials = [each.serial for each in analysed.values()]

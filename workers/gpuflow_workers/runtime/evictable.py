@@ -104,6 +104,8 @@ class Evictable:
         self._pinned: list[Analysed | Spillable] = []
         self._clock = count(1)
         self._nbytes: int | None = None
+        self._most_bytes: float = 0
+        """It overlooks what is shared or has gone, and so needs no count of everything."""
         self.has_lost_some = False
 
     def pinning(self) -> "_Pinning":
@@ -133,7 +135,7 @@ class Evictable:
         self.use(analysed)
         if not owners:
             self.trim_ownerless(_MOST_OWNERLESS)
-        self.changed()
+        self.changed(_gross_bytes([analysed]))
 
     def trim_ownerless(self, most: int) -> None:
         """Keeps those that were made last."""
@@ -143,10 +145,16 @@ class Evictable:
 
     def track(self, spillable: Spillable) -> None:
         self._spillable.add(spillable)
-        self.changed()
+        self.changed(_gross_bytes([spillable]))
 
-    def changed(self) -> None:
+    def changed(self, most_growth: float = 0) -> None:
         self._nbytes = None
+        self._most_bytes += most_growth
+
+    def fits(self, nbytes: int) -> bool:
+        if self._most_bytes > nbytes and self._nbytes is None:
+            self._most_bytes = _gross_bytes(self._items())
+        return self._most_bytes <= nbytes or self.nbytes() <= nbytes
 
     def owners(self) -> list[str]:
         return list(self._owned)
@@ -168,10 +176,11 @@ class Evictable:
 
     def nbytes(self) -> int:
         if (nbytes := self._nbytes) is None:
-            nbytes = self._nbytes = self._bytes_of(
-                [*self._analysed.copy().values(), *self._spillable]
-            )
+            nbytes = self._nbytes = self._bytes_of(self._items())
         return nbytes
+
+    def _items(self) -> list[Any]:
+        return [*self._analysed.copy().values(), *self._spillable]
 
     def pinned_bytes(self) -> int:
         return self._bytes_of(self._pinned)
@@ -208,3 +217,7 @@ class Evictable:
 
 def _arrays_of(item: Analysed | Spillable) -> list[Any]:
     return item.arrays if isinstance(item, Analysed) else [item.device]
+
+
+def _gross_bytes(items: list[Any]) -> int:
+    return sum(array.nbytes for item in items for array in _arrays_of(item) if array is not None)

@@ -187,8 +187,8 @@ class Runtime(Store):
 
     def has_room(self, needed: int) -> bool:
         """Whether so many more bytes fit in the budget as things are."""
-        held = self._fixed_bytes() + self.evictable.nbytes() + self.frames.nbytes()
-        return held + self._backup_bytes() + needed <= self.metrics.budget_bytes
+        held = self._fixed_bytes() + self.frames.nbytes() + self._backup_bytes()
+        return self.evictable.fits(self.metrics.budget_bytes - held - needed)
 
     def has_room_for_backup(self, needed: int) -> bool:
         import psutil  # it comes with Dask's workers

@@ -6,15 +6,16 @@ import numpy as np
 
 from gpuflow_workers.contract.csr import index_dtype
 
-from ....array.creation import random, zeros
+from ....array.creation import zeros
 from ....array.loops import loop
 from ....kernels.kernel import kernel
 from ....row_wise import launch
 from ....sparse.matrix import Matrix
+from .structure import draw
 
 _STRENGTH = 0.25
 """The least of a strong edge, against the heaviest at one of its ends."""
-_ROOT = 1 << 30
+_RANDOM_BITS, _ROOT = 29, 1 << 30
 _OUT = 0
 """A node that is neither yet has its priority, which lies between."""
 _MOST_ROUNDS = 1 << 62
@@ -23,50 +24,61 @@ _MOST_ROUNDS = 1 << 62
 def aggregates(graph: Matrix) -> tuple[Any, Any]:
     """Each node's aggregate, which is -1 if it has no edge; and their number."""
     nodes = graph.shape[0]
-    limit = launch(_limits, graph, out=zeros(nodes))
-    is_root = _roots(graph, limit)
+    limit, priority = launch(_start, graph, out=(zeros(nodes), zeros(nodes, np.int32)))
+    is_root = _roots(graph, limit, priority)
     group = np.where(is_root, np.cumsum(is_root).astype(index_dtype(nodes)) - 1, -1)
     for least in (1.0, 0.0):
         group = launch(_join, graph, limit, least, group, out=zeros(nodes, group.dtype))
     return group, is_root.sum()
 
 
-def _roots(graph: Matrix, limit: Any) -> Any:
+def _roots(graph: Matrix, limit: Any, priority: Any) -> Any:
     """A maximal set of nodes, no two of which are within two strong edges."""
-    nodes = graph.shape[0]
-
-    def is_open(state: Any) -> Any:
-        return (state != _OUT) & (state != _ROOT)
 
     def decide(state: Any) -> Any:
-        highest = state
-        for is_wanted in (limit > 0, is_open(state)):
-            out = zeros(nodes, np.int32)
-            highest = launch(_highest_near, graph, limit, is_wanted, highest, out=out)
-        lost = np.where(highest == _ROOT, _OUT, state)
-        return np.where(is_open(state), np.where(highest == state, _ROOT, lost), state)
+        near = launch(_spread, graph, limit, state, out=zeros(len(state), np.int32))
+        return launch(_decide, graph, limit, near, state, out=zeros(len(state), np.int32))
 
-    first = np.where(limit > 0, 1 + (random(nodes, 0) * (_ROOT - 1)).astype(np.int32), _OUT)
-    return loop(decide, first, steps=_MOST_ROUNDS, until=lambda x: ~is_open(x).any()) == _ROOT
+    def is_done(state: Any) -> Any:
+        return ~(state % _ROOT).any()
+
+    return loop(decide, priority, steps=_MOST_ROUNDS, until=is_done) == _ROOT
 
 
 @kernel(checked=False)
-def _limits(i: int, graph: Any, limit: Any) -> None:
+def _start(i: int, graph: Any, limit: Any, priority: Any) -> None:
     heaviest = 0.0
     for j, a in graph.row(i):
         if j != i:
             heaviest = max(heaviest, float(abs(a)))
     limit[i] = _STRENGTH * heaviest
+    priority[i] = 1 + draw(i, _RANDOM_BITS) if heaviest else _OUT
 
 
 @kernel(checked=False)
-def _highest_near(i: int, graph: Any, limit: Any, is_wanted: Any, state: Any, out: Any) -> None:
+def _highest_near(i: int, graph: Any, limit: Any, state: Any) -> Any:
     highest = state[i]
-    if is_wanted[i] and highest != _ROOT:
+    if highest != _ROOT:
         for j, a in graph.row(i):
             if state[j] > highest and abs(a) >= min(limit[i], limit[j]):
                 highest = state[j]
-    out[i] = highest
+    return highest
+
+
+@kernel(checked=False)
+def _spread(i: int, graph: Any, limit: Any, state: Any, near: Any) -> None:
+    near[i] = _highest_near(i, graph, limit, state)
+
+
+@kernel(checked=False)
+def _decide(i: int, graph: Any, limit: Any, near: Any, state: Any, new: Any) -> None:
+    own = new[i] = state[i]
+    if _OUT < own < _ROOT:
+        highest = _highest_near(i, graph, limit, near)
+        if highest == own:
+            new[i] = _ROOT
+        elif highest == _ROOT:
+            new[i] = _OUT
 
 
 @kernel(checked=False)

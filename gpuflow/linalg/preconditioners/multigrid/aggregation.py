@@ -11,7 +11,7 @@ from ....array.creation import arange, zeros
 from ....array.sync import fetch
 from ....kernels.kernel import kernel
 from ....row_wise import launch
-from ....sparse.matrix import Matrix
+from ....sparse.matrix import Matrix, keeping_zeros
 from ....sparse.slots import Slots
 from .aggregates import aggregates
 
@@ -25,11 +25,11 @@ class Tentative(NamedTuple):
     candidates: Any
 
 
-def tentative(A: Matrix, diagonal: Any, block: int, B: Any) -> Tentative | None:
+def tentative(A: Matrix, block: int, B: Any) -> Tentative | None:
     """The prolongator before it is smoothed, unless no nodes are coupled."""
     rows, width = B.shape
     node = arange(rows, dtype=index_dtype(rows)) // block
-    group, count = aggregates(A if block == 1 else _node_graph(A, diagonal, node, rows // block))
+    group, count = aggregates(A if block == 1 else _node_graph(A, node, rows // block))
     group = group if block == 1 else group[node]
     slots = Slots(group, (group >= 0).astype(np.float32))
     if not (count := int(fetch([count], slots.vectors)[0])):
@@ -48,13 +48,14 @@ def smoothed(A: Matrix, T: Matrix, weights: Any, is_hermitian: bool) -> tuple[Ma
     def step(side: Any) -> Matrix:
         return A.with_values((rows == columns) - weights[side] * A.data).persist()
 
-    P = step(rows) @ T
-    return P, P.H if is_hermitian else T.H.persist() @ step(columns)
+    P = keeping_zeros(step(rows) @ T)
+    return P, P.H if is_hermitian else keeping_zeros(T.H.persist() @ step(columns))
 
 
-def _node_graph(A: Matrix, diagonal: Any, node: Any, nodes: int) -> Matrix:
+def _node_graph(A: Matrix, node: Any, nodes: int) -> Matrix:
     """The sum of each block's magnitudes, in units that give A a diagonal of ones."""
-    Q = Slots(node, np.where(diagonal == 0, 0, 1 / np.sqrt(abs(diagonal)))).matrix(nodes)
+    sizes = abs(A.diagonal()).astype(float)
+    Q = Slots(node, np.where(sizes > 0, 1 / np.sqrt(sizes), 0)).matrix(nodes)
     return Q.T @ (abs(A).persist() @ Q)
 
 

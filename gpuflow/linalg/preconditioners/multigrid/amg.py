@@ -160,7 +160,7 @@ def amg(
     A may also be a hierarchy that PyAMG built, whose levels are then run as they are.
 
     Each level takes `sweeps` steps of Chebyshev's iteration before and after its correction. One
-    of up to `max_coarse` rows is inverted. A coarse one has a worker for each `max_replicated` rows.
+    of up to `max_coarse` rows is inverted. A coarse one has a worker for each `max_replicated`.
 
     >>> A = gf.gallery.poisson2d(8)
     >>> x, info = gf.linalg.cg(A, np.ones(64), M=gf.linalg.amg(A, max_coarse=40))

@@ -10,12 +10,13 @@ import numpy as np
 
 from gpuflow_workers.contract.csr import index_dtype
 
-from ....array.creation import random, zeros
+from ....array.creation import zeros
 from ....array.loops import loop
 from ....kernels.kernel import kernel
 from ....row_wise import launch
 from ....sparse.matrix import Matrix
 from ....sparse.slots import Slots
+from .structure import draw
 
 _STRENGTH = {True: 0.25, False: 0.1}
 """The least of a strong coupling against the largest in its row, by whether A is symmetric.
@@ -35,28 +36,24 @@ _FINE, _COARSE = 0, -1
 _MOST_ROUNDS = 1 << 62
 
 
-def interpolation(A: Matrix, diagonal: Any, is_symmetric: bool) -> tuple[Slots, Any]:
+def interpolation(A: Matrix, is_symmetric: bool) -> tuple[Slots, Any]:
     """P, and its number of columns."""
     rows = A.shape[0]
-    gain = launch(_gains, A, diagonal, _STRENGTH[is_symmetric], out=zeros(rows))
+    gain = launch(_gains, A, _STRENGTH[is_symmetric], out=zeros(rows))
     state = _split(A, A if is_symmetric else A.T, gain)
-    is_coarse = (state == _COARSE).astype(index_dtype(rows))
-    number = np.where(is_coarse, np.cumsum(is_coarse).astype(is_coarse.dtype) - 1, -1)
+    number = np.where(state, ~np.cumsum(state), -1).astype(index_dtype(rows))
 
     def slots() -> tuple[Any, Any]:
         return zeros((rows, _KEPT), number.dtype), zeros((rows, _KEPT), np.float32)
 
     nearest = launch(_direct, A, gain, number, out=(*slots(), zeros(rows)))
     extended = launch(_extended, A, gain, number, *nearest, is_symmetric, out=slots())
-    return Slots(*extended), is_coarse.sum()
+    return Slots(*extended), number.max() + 1
 
 
 def _split(A: Matrix, transpose: Matrix, gain: Any) -> Any:
-    rows = A.shape[0]
-    draws = (random(rows, 0, np.float32) * 2**_RANDOM_BITS).astype(np.int32)
-
     def pass_over(kernel: Any, *args: Any) -> Any:
-        return launch(kernel, *args, out=zeros(rows, np.int32))
+        return launch(kernel, *args, out=zeros(len(gain), np.int32))
 
     def decide(state: Any) -> Any:
         new = pass_over(_choose_coarse, A, gain, True, transpose is A, state)
@@ -64,27 +61,30 @@ def _split(A: Matrix, transpose: Matrix, gain: Any) -> Any:
             new = np.maximum(new, pass_over(_choose_coarse, transpose, gain, False, True, state))
         return pass_over(_choose_fine, A, gain, new)
 
-    first = pass_over(_priorities, transpose, gain, draws)
+    first = pass_over(_priorities, transpose, gain)
     return loop(decide, first, steps=_MOST_ROUNDS, until=lambda state: state.max() <= _FINE)
 
 
 @kernel(checked=False)
-def _gains(i: int, A: Any, diagonal: Any, strength: float, gain: Any) -> None:
-    """A coupling `a` of row i is strong if `a * gain[i] >= 1`."""
-    sign, largest = -1.0 if diagonal[i] > 0 else 1.0, 0.0
-    for _, a in A.row(i):
-        largest = max(largest, sign * float(a))
-    gain[i] = sign / (strength * largest) if largest > 1e-300 else 0.0
+def _gains(i: int, A: Any, strength: float, gain: Any) -> None:
+    """A coupling `a` of row i is strong if `a * gain[i] >= 1`. Its sign is not the diagonal's."""
+    least, most, is_positive = 0.0, 0.0, True
+    for j, a in A.row(i):
+        least, most = min(least, float(a)), max(most, float(a))
+        if j == i:
+            is_positive = bool(a > 0)
+    limit = strength * (least if is_positive else most)
+    gain[i] = 1 / limit if abs(limit) > 1e-300 else 0.0
 
 
 @kernel(checked=False)
-def _priorities(i: int, transpose: Any, gain: Any, draws: Any, state: Any) -> None:
+def _priorities(i: int, transpose: Any, gain: Any, state: Any) -> None:
     """Those on which more points depend go first. One on which none depends is fine."""
     count = 0
     for j, a in transpose.row(i):
         if a * gain[j] >= 1:
             count += 1
-    state[i] = min(count, _MOST_COUNTED) << _RANDOM_BITS | draws[i] if count else _FINE
+    state[i] = min(count, _MOST_COUNTED) << _RANDOM_BITS | draw(i, _RANDOM_BITS) if count else _FINE
 
 
 @kernel(checked=False)

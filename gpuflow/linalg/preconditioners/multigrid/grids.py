@@ -1,5 +1,6 @@
 """One level's matrix, with the weights of its smoother. All of it is lazy, and may be traced."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 from ....array.creation import zeros
 from ....kernels.kernel import kernel
 from ....row_wise import launch
-from ....sparse.matrix import Matrix
+from ....sparse.matrix import Matrix, keeping_zeros
 from ..spectrum import largest_eigenvalue
 
 
@@ -29,7 +30,6 @@ class Kind(NamedTuple):
 @dataclass
 class Grid:
     A: Matrix
-    diagonal: Any
     scale: Any
     """The diagonal's magnitudes had nothing cancelled, against which rounding is judged."""
     weights: Any
@@ -40,46 +40,62 @@ class Grid:
     """For each row, if the level is a reduction, whose fine and coarse rows are relaxed in turn."""
 
     @classmethod
-    def of(cls, A: Matrix, kind: Kind, scale: Any = None) -> "Grid":
-        diagonal = A.diagonal().astype(np.result_type(A.dtype, np.float64))
-        diagonal = diagonal.real if kind.is_hermitian else diagonal
-        sizes = abs(diagonal)
-        scale = sizes if scale is None else scale
-        # An unknown that stands for a whole component of a singular matrix has only rounding here.
-        vanishes = sizes <= kind.rounding * scale
-        if is_of_system := kind.method == "aggregation":  # whose unknowns differ in their units
-            units = np.where(vanishes, 0, 1 / np.sqrt(sizes))
-            sums = launch(_weighted_sums, A, units, out=zeros(len(sizes))) * np.sqrt(sizes)
-        else:
-            sums = launch(_sums, A, out=zeros(len(sizes)))
-        if not kind.is_hermitian:  # this keeps Gershgorin's discs where the smoother damps
-            sums = np.maximum(sums, 2 * sizes)
-        weights = np.where(vanishes, 0, sizes / diagonal / sums)
-        if is_of_system and kind.is_hermitian:  # its rows' sums are far above its eigenvalues
+    def of(cls, A: Matrix, kind: Kind, scale: Any) -> "Grid":
+        facts, out = (kind.is_hermitian, kind.rounding), zeros(len(scale))
+        if kind.method != "aggregation":
+            return cls(A, scale, launch(_weights, A, scale, *facts, out=out))
+        sizes = abs(A.diagonal())
+        units = np.where(sizes > kind.rounding * scale, 1 / np.sqrt(sizes), 0)
+        weights = launch(_weights_in_units, A, units, scale, *facts, out=out)
+        if kind.is_hermitian:  # a system's row sums are far above its eigenvalues
             weights = weights / largest_eigenvalue(A, weights)
-        return cls(A, diagonal, scale, weights)
+        elif A.dtype.kind == "c":
+            weights = abs(weights) * np.where(units > 0, sizes / A.diagonal(), 0)
+        return cls(A, scale, weights)
 
     def coarser(self, kind: Kind, A: Matrix | None = None) -> "Grid":
         """By default its matrix is Galerkin's, in double precision."""
         if A is None:
-            A = self.R @ (self.A.astype(np.result_type(self.A.dtype, np.float64)) @ self.P)
+            wide = self.A.astype(np.result_type(self.A.dtype, np.float64))
+            A = keeping_zeros(self.R @ (wide @ self.P))
         return Grid.of(A, kind, launch(_coarse_scale, self.R, self.scale, out=zeros(A.shape[0])))
 
 
 @kernel(checked=False)
-def _sums(i: int, A: Any, out: Any) -> None:
-    total = 0.0
-    for _, a in A.row(i):
+def _weights(i: int, A: Any, scale: Any, is_hermitian: bool, rounding: float, out: Any) -> None:
+    total, diagonal = 0.0, 0j
+    for j, a in A.row(i):
         total += float(abs(a))
-    out[i] = total
+        if j == i:
+            diagonal = complex(a)
+    _store_weight(i, diagonal, total, rounding * scale[i], is_hermitian, out)
 
 
 @kernel(checked=False)
-def _weighted_sums(i: int, A: Any, x: Any, out: Any) -> None:
-    total = np.float64(0)
+def _weights_in_units(
+    i: int, A: Any, units: Any, scale: Any, is_hermitian: bool, rounding: float, out: Any
+) -> None:
+    """The unknowns of a system may differ in their units, which must not change the weights."""
+    total, diagonal = 0.0, 0j
     for j, a in A.row(i):
-        total += abs(a) * x[j]
-    out[i] = total
+        total += float(abs(a) * units[j])
+        if j == i:
+            diagonal = complex(a)
+    _store_weight(
+        i, diagonal, total * math.sqrt(abs(diagonal)), rounding * scale[i], is_hermitian, out
+    )
+
+
+@kernel(checked=False)
+def _store_weight(
+    i: int, diagonal: complex, total: float, least: Any, is_hermitian: bool, out: Any
+) -> None:
+    """An unknown that stands for a whole component of a singular matrix has only rounding."""
+    size = abs(diagonal)
+    if size > least:
+        if not is_hermitian:  # this keeps Gershgorin's discs where the smoother damps
+            total = max(total, 2 * size)
+        out[i] = math.copysign(1 / total, diagonal.real)
 
 
 @kernel(checked=False)

@@ -7,6 +7,7 @@ import numpy as np
 from ....array.creation import arange
 from ....array.sync import fetch
 from ....sparse.matrix import Matrix, diags, is_traced
+from ....trace.tracing import deferred
 from ...operators import as_operator, inexact, is_hermitian
 from ..jacobi import zero_diagonal
 from . import aggregation, classical
@@ -45,9 +46,10 @@ class Hierarchy(NamedTuple):
 
 def coarsened(A: Matrix, B: Any, settings: Settings) -> Hierarchy:
     """It has a few sync points for each level, so a cluster runs it as a driver."""
-    kind, block, finest = surveyed(A, settings.method, has_candidates=B is not None)
-    grids = _Coarsening(kind, block, B).grids(finest, settings.max_coarse, settings.max_levels)
-    return completed(kind, grids, settings.max_coarse)
+    with deferred():
+        kind, block, finest = surveyed(A, settings.method, has_candidates=B is not None)
+        grids = _Coarsening(kind, block, B).grids(finest, settings.max_coarse, settings.max_levels)
+        return completed(kind, grids, settings.max_coarse)
 
 
 def surveyed(A: Matrix, method: str, has_candidates: bool = False) -> tuple[Kind, int, Grid]:
@@ -68,7 +70,11 @@ def surveyed(A: Matrix, method: str, has_candidates: bool = False) -> tuple[Kind
         is_scalar = not (has_candidates or block > 1 or is_skewed or A.dtype.kind == "c")
         method = "classical" if is_scalar else "aggregation"
     kind = Kind(method, bool(is_symmetric), inexact(A.dtype))
-    return kind, int(block) if method == "aggregation" else 1, Grid.of(A, kind)
+    return (
+        kind,
+        int(block) if method == "aggregation" else 1,
+        Grid.of(A, kind, abs(diagonal).astype(float)),
+    )
 
 
 def completed(kind: Kind, grids: list[Grid], max_coarse: int) -> Hierarchy:
@@ -85,7 +91,7 @@ def completed(kind: Kind, grids: list[Grid], max_coarse: int) -> Hierarchy:
     kept = [x for x in (entries, *(grid.weights for grid in grids)) if x is not None]
     (is_single,) = fetch([is_single], kept)
     for grid in grids:
-        grid.diagonal = grid.scale = None
+        grid.scale = None
     return Hierarchy(kind, grids, entries, bool(is_single))
 
 
@@ -113,7 +119,7 @@ class _Coarsening:
         return grids
 
     def _classical(self, fine: Grid, most: float) -> Grid | None:
-        slots, count = classical.interpolation(fine.A, fine.diagonal, self._kind.is_hermitian)
+        slots, count = classical.interpolation(fine.A, self._kind.is_hermitian)
         (count,) = fetch([count], [*slots.vectors, fine.weights])
         if _shrinks(fine, count):
             P = slots.matrix(int(count))
@@ -127,7 +133,7 @@ class _Coarsening:
         A, block = fine.A, self._block
         B = _constants(A.shape[0], block) if self._B is None else self._B
         (is_skewed,) = fetch([has_hubs(A)], [fine.weights])
-        if not (found := aggregation.tentative(A, fine.diagonal, block, B)):
+        if not (found := aggregation.tentative(A, block, B)):
             return None
         T, self._B = found
         self._block = B.shape[1]

@@ -1,6 +1,7 @@
 """A hierarchy that the user built with PyAMG."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ def imported(levels: Sequence[Any], max_coarse: int) -> Hierarchy:
     is_classical = hasattr(levels[0], "splitting")
     kind, _, fine = surveyed(csr(levels[0].A), "classical" if is_classical else "aggregation")
     grids = [fine]
-    for level, following in zip(levels, levels[1:], strict=False):
+    for level, following in pairwise(levels):
         fine.P, fine.R, A = csr(level.P), csr(level.R), csr(following.A)
         shape = fine.A.shape[0], A.shape[0]
         if (fine.P.shape, fine.R.shape[::-1], A.shape[1]) != (shape, shape, shape[1]):

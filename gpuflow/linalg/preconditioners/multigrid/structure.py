@@ -18,7 +18,7 @@ _ALIKE = 0.9
 """The share of the coupled rows that must reach the same nodes as the one before in their node."""
 _SHORTEST_OF_A_SYSTEM = 8
 """Entries a row, on average."""
-_MIXER = 0x9E3779B1
+_MIXER, _WORD = 0x9E3779B1, 2**64 - 1
 
 
 def has_hubs(A: Matrix) -> Any:
@@ -39,6 +39,15 @@ def block_size(A: Matrix) -> Any:
         is_found = is_alike.sum() > _ALIKE * is_compared.sum()
         found = np.where(is_found & (rows % size == 0), size, found)
     return found
+
+
+@kernel(checked=False)
+def draw(i: int, bits: int) -> int:
+    """Random bits for a row, by the mixing of SplitMix64."""
+    z = (i + 1) * 0x9E3779B97F4A7C15 & _WORD
+    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 & _WORD
+    z = (z ^ z >> 27) * 0x94D049BB133111EB & _WORD
+    return (z ^ z >> 31) & (1 << bits) - 1
 
 
 @kernel(checked=False)
