@@ -14,6 +14,8 @@ pytestmark = on("reference")
         ("poisson2d:6", 36, 5 * 36 - 4 * 6),
         ("diffusion3d:4", 64, 7 * 64 - 6 * 16),
         ("diffusion27:4", 64, 10**3),
+        ("anisotropic:6", 36, 16**2),
+        ("reservoir:4", 64, 7 * 64 - 6 * 16),
     ],
 )
 def test_stencils_have_their_size_and_are_positive_definite(engine, name, rows, entries):
@@ -21,6 +23,18 @@ def test_stencils_have_their_size_and_are_positive_definite(engine, name, rows, 
     dense = A.to_scipy().toarray()
     assert (A.shape, A.nnz) == ((rows, rows), entries)
     assert np.array_equal(dense, dense.T) and np.linalg.eigvalsh(dense)[0] > 9e-5
+
+
+def test_convection_is_an_m_matrix_that_conserves_constants(engine):
+    A = gf.gallery.convection(6).to_scipy()
+    assert (A > 0).nnz == 216 and 9 < abs(A - A.T).max() <= 10
+    np.testing.assert_allclose(A.sum(axis=1).reshape(6, 6, 6)[1:-1, 1:-1, 1:-1], 0, atol=1e-13)
+
+
+def test_rigid_motions_strain_only_the_held_end(engine):
+    A, B = gf.gallery.elasticity(3).to_scipy().toarray(), gf.gallery.rigid_motions(3).compute()
+    assert abs(A - A.T).max() < 1e-14 < np.linalg.eigvalsh(A)[0] and np.linalg.matrix_rank(B) == 6
+    assert abs(A @ B)[27:].max() < 1e-13 < abs(A @ B)[:27].max()
 
 
 def test_the_mesh_is_a_banded_planar_laplacian(engine):
@@ -49,7 +63,10 @@ def test_bad_names_and_sizes_are_refused(engine, name, message):
         gf.gallery.by_name(name)
 
 
-@pytest.mark.parametrize("name", ["poisson2d:9", "diffusion3d:23", "diffusion27:5", "rmat:9"])
+@pytest.mark.parametrize(
+    "name",
+    ["poisson2d:9", "diffusion3d:23", "diffusion27:5", "reservoir:23", "elasticity:4", "rmat:9"],
+)
 def test_problems_are_the_same_on_any_number_of_workers(engine, client3, name):
     alone = gf.gallery.by_name(name).to_scipy()
     with gf.Engine(client3, device="cpu"):

@@ -26,12 +26,12 @@ PROBLEMS = {
     "cuda": (
         "poisson2d:1500",
         "mesh2d:1700000",
-        "elasticity:40",
-        "elasticity:54",
+        "bricks:40",
+        "bricks:54",
         "rmat:16",
         "rmat:20",
     ),
-    "cpu": ("poisson2d:1000", "mesh2d:700000", "elasticity:20", "rmat:18"),
+    "cpu": ("poisson2d:1000", "mesh2d:700000", "bricks:20", "rmat:18"),
     "workers": ("diffusion3d:160",),
 }
 MOST_TERMS = 2e9

@@ -19,7 +19,7 @@ import gpuflow as gf
 GENERATED = (
     "rmat:14",
     "rmat:18",
-    "elasticity:70",
+    "bricks:70",
     "uniform:2000000",
     "bordered:1000000",
     "poisson2d:1024:float32",

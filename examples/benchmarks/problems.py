@@ -51,7 +51,7 @@ def _is_matrix_market(name):
     return name.endswith(_MATRIX_MARKET)
 
 
-def elasticity(n):
+def bricks(n):
     """Linear elasticity on n x n x n free nodes in a clamped cube, with three unknowns a node.
 
     The elements are trilinear cubes, each with a uniform (0.5, 1.5) modulus.
@@ -108,4 +108,4 @@ def bordered(n, reach=4, dense=4):
     return sparse.vstack([above, sparse.csr_array(below)], format="csr")
 
 
-_MADE_HERE = {make.__name__: make for make in (elasticity, uniform, bordered)}
+_MADE_HERE = {make.__name__: make for make in (bricks, uniform, bordered)}

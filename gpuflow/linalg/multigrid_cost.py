@@ -21,7 +21,7 @@ _A_STEP_ACROSS = 10
 """Jacobi's iterations for each step across a mesh. They are 3 for Poisson's, and 40 with jumps."""
 _A_ROOT_OF_THE_CONDITION = 13
 _MOST_ROW_SUM = 3
-"""Of its magnitudes, against the diagonal, if multigrid is to suit a matrix that is not Hermitian."""
+"""Of magnitudes, against the diagonal, for multigrid to suit a matrix that is not Hermitian."""
 
 
 def multigrid_cost(A: Matrix) -> int | None:

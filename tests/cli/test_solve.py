@@ -113,8 +113,8 @@ def test_the_reported_time_covers_the_finished_work(capsys, monkeypatch):
 
 
 def test_the_change_to_multigrid_is_not_blamed_on_maxiter(capsys, monkeypatch):
-    monkeypatch.setitem(choices._MULTIGRID_COST, "reference", 5)
-    status, text, _ = run(capsys, "solve gallery:poisson2d:100 --device reference")
+    monkeypatch.setattr(choices, "multigrid_cost", lambda A: 5)
+    status, text, _ = run(capsys, "solve gallery:poisson2d:40 --device reference")
     slow, multigrid, *_ = text.splitlines()
     assert status == 0 and "jacobi: slow after 5 iterations" in slow and "amg" in multigrid
 

@@ -4,9 +4,16 @@ import math
 import re
 
 import numpy as np
+import pytest
 
 import gpuflow as gf
-from tests.kernels.running import Batch, assert_as_python, assert_compile_as_cuda, on_devices
+from tests.kernels.running import (
+    Batch,
+    assert_as_python,
+    assert_compile_as_cuda,
+    kernel_of,
+    on_devices,
+)
 
 N = 12
 WEIGHTS = (4 / 9, 1 / 9, 1 / 36)
@@ -214,3 +221,40 @@ def test_faults(kind):
     errors = batch.errors(picked[0])
     assert re.match(r"index 3 .* length of 3\n.*WEIGHTS\[i\]", str(errors[3]))
     assert list(errors) == [3, 4] and picked[1].tolist() == [*WEIGHTS, 0, 0]
+
+
+@gf.kernel
+def tally(counts, value):
+    counts[value % len(counts)] += 1
+
+
+@gf.kernel
+def has_arrays_of_its_own(i, a, out):
+    counts, sums = np.zeros(3, np.int8), np.zeros(N, a.dtype)
+    for j in range(i):
+        fresh = np.zeros(2)
+        fresh[j % 2] += 0.5
+        tally(counts, j * j)
+        sums[-1 - j] = a[j] + fresh[0] + sums[-j]
+    out[i, 0], out[i, 1] = counts[i // 3], sums[N - i - (i == 0)]
+
+
+@on_devices
+def test_a_call_can_have_arrays_of_its_own(kind):
+    arrays = [np.arange(N, dtype=dtype) for dtype in ("f4", "c16")]
+    calls = [(has_arrays_of_its_own, N, a, np.zeros((N, 2), a.dtype)) for a in arrays]
+    assert_as_python(kind, calls, may_raise=0.25)
+
+
+@pytest.mark.parametrize(
+    ("lines", "reason"),
+    [
+        (["x = np.zeros(i)"], "needs a constant length"),
+        (["x = np.zeros(5000)"], "1 to 2,048 items of float64, not 5,000"),
+        (["x = np.zeros(3, str)"], "takes a length, and a dtype"),
+        (["x = np.zeros(3)", "for _ in range(i): x = np.zeros(3)", "out[i] = x[0]"], "the path"),
+    ],
+)
+def test_what_its_own_arrays_cannot_be(lines, reason):
+    with pytest.raises(gf.InputError, match=reason):
+        kernel_of("i, out", *lines).over(1, np.zeros(1)).compute()

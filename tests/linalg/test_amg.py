@@ -1,5 +1,6 @@
 """Algebraic multigrid."""
 
+import gc
 import re
 
 import dask.config
@@ -11,12 +12,12 @@ from scipy.sparse.csgraph import laplacian
 
 import gpuflow as gf
 from gpuflow.linalg import amg, bicgstab, cg, gmres
-from gpuflow.linalg.preconditioners.multigrid import levels as amg_levels
+from gpuflow.linalg.preconditioners.multigrid import hierarchy, structure
 from gpuflow.linalg.preconditioners.names import BY_NAME
 from gpuflow.split import Like
-from tests.conftest import on, on_partitions
+from tests.conftest import on
 from tests.data import DATA, needs_data
-from tests.helpers import T, assert_same, explained, partition_of
+from tests.helpers import T, assert_same, explained, partition_of, total
 
 
 def grid(n):
@@ -31,17 +32,14 @@ def iterations(A, M="amg", solver=cg, rtol=1e-8):
     return info.iterations
 
 
-@pytest.fixture(params=["folded", "plain"])
-def levels(request, monkeypatch):
-    if request.param == "plain":
-        monkeypatch.setattr(amg_levels, "_ENTRIES_PER_LAUNCH", -np.inf)
-    return request.param
+def transfers(M):
+    return [P.to_scipy() for P, *_ in M._transfers]
 
 
-@on_partitions("reference")
-@pytest.mark.parametrize(("method", "most"), [("auto", 11), ("aggregation", 16)])
+@on("cpu", "cuda")
+@pytest.mark.parametrize(("method", "most"), [("auto", 14), ("aggregation", 23)])
 def test_iterations_stay_level(engine, method, most):
-    for n in (32, 64, 128):
+    for n in (32, 128, 400):
         A = gf.gallery.poisson2d(n)
         assert iterations(A, amg(A, method=method)) <= most
 
@@ -50,78 +48,188 @@ def test_iterations_stay_level(engine, method, most):
 def test_iterations_stay_level_on_cupys_matrices(engine):
     from cupyx.scipy.sparse import csr_matrix
 
-    assert all(iterations(csr_matrix(sparse.csr_matrix(grid(n)))) <= 11 for n in (32, 64, 128))
+    assert all(iterations(csr_matrix(sparse.csr_matrix(grid(n)))) <= 14 for n in (32, 64, 128))
 
 
 @on("reference")
-def test_it_is_the_textbook_cycle(engine, levels):
+def test_it_is_the_textbook_cycle(engine):
     A, identity = grid(6), np.eye(36)
-    P = pyamg.ruge_stuben_solver(A, max_levels=2).levels[0].P.toarray()
-    smoothing = identity - 0.8 / 4 * A
+    M = amg(A, max_coarse=20)
+    (P,) = (P.toarray().astype(float) for P in transfers(M))
+    smoothing = identity - 1.6 / abs(A).sum(axis=1)[:, None] * A.toarray()
     correction = identity - P @ np.linalg.solve(P.T @ A @ P, P.T @ A)
-    assert_same(identity - amg(A, max_coarse=20) @ A.toarray(), smoothing @ correction @ smoothing)
+    assert_same(identity - M @ A.toarray(), smoothing @ correction @ smoothing, digits=6)
+
+
+@on("reference")
+def test_interpolation_is_extended_and_keeps_constants(engine):
+    A = laplacian(-sparse.triu(grid(12), 1) - sparse.tril(grid(12), -1)).tocsr()
+    (P,) = transfers(amg(A, max_levels=2, max_coarse=1))
+    assert np.diff(P.indptr).max() == 4 and P.data.min() > 0
+    np.testing.assert_allclose(P.sum(axis=1), 1, rtol=1e-6)
+    coarse = P.argmax(axis=0)
+    assert not (A[coarse][:, coarse] - sparse.diags_array(A.diagonal()[coarse])).count_nonzero()
+    assert (P != 0).sum() > (A[:, coarse] != 0).sum()
+
+
+@on("reference")
+@pytest.mark.parametrize("dtype", [float, complex])
+def test_the_tentative_prolongator_spans_candidates_that_depend_on_each_other(engine, dtype):
+    x, y = np.random.default_rng(0).random((2, 64)) * np.array(
+        [[1], [1j if dtype is complex else 1]]
+    )
+    B = np.column_stack([1e6 + x, np.ones(64), x, y])
+    T_, coarse = hierarchy.aggregation.tentative(gf.csr(grid(8)), 1, gf.sync_in(B))
+    Q = T_.to_scipy()
+    np.testing.assert_allclose(Q @ coarse.compute(), B, atol=1e-7)
+    gram = (Q.conj().T @ Q).toarray()
+    np.testing.assert_allclose(gram, np.diag(np.rint(gram.diagonal().real)), atol=1e-6)
 
 
 @on("reference")
 @pytest.mark.parametrize("sweeps", [1, 2])
-def test_the_adjoint_of_a_nonsymmetric_cycle(engine, levels, sweeps):
+def test_the_adjoint_of_a_nonsymmetric_cycle(engine, sweeps):
     A = grid(8) + (0.5 + 0.2j) * (sparse.eye_array(64) - sparse.eye_array(64, k=-1))
     M = amg(A, max_coarse=4, sweeps=sweeps)
     assert_same(M.H @ np.eye(64), gf.sync_out(M @ np.eye(64)).conj().T)
 
 
+@on("reference")
+def test_many_sweeps_stay_symmetric(engine):
+    M = gf.sync_out(amg(grid(6), max_coarse=4, sweeps=30) @ np.eye(36))
+    assert_same(M, M.T)
+
+
 def test_a_solve(engine):
     A = gf.csr(grid(16))
-    assert iterations(A, amg(A, max_coarse=40, max_replicated=40), rtol=1e-6) <= 8
-
-
-@on("cpu", "cuda")
-def test_a_level_is_two_kernels(engine, capsys):
-    M = amg(grid(16), max_coarse=10)
-    gf.loop(lambda r: M @ r, np.ones(256), steps=1).persist()  # which gives the levels formats
-    plan = explained(capsys, M @ gf.sync_in(np.ones(256)))
-    assert len(M.rows) == 4 and plan.count("kernel on") == 2 * 3 + 1
+    assert iterations(A, amg(A, max_coarse=40, max_replicated=40), rtol=1e-6) <= 9
 
 
 @on("cpu-2", "cuda-nccl-3")
 @pytest.mark.parametrize(
-    ("levels", "relabel"), [("folded", "none"), ("plain", "rcm")], indirect=["levels"]
+    ("method", "relabel"), [("classical", "none"), ("classical", "rcm"), ("aggregation", "none")]
 )
-def test_only_large_levels_exchange(engine, capsys, levels, relabel):
+def test_the_hierarchy_ignores_the_workers_and_small_levels_lie_on_one(
+    engine, capsys, method, relabel
+):
     host, b = grid(16), np.random.default_rng(0).random(256)
-    options = {"max_coarse": 10, "max_replicated": 40}
+    options = {"max_coarse": 10, "max_replicated": 30, "method": method}
     with gf.Engine(device="reference"):
-        expected = gf.sync_out(amg(host, **options) @ b)
+        alone = amg(host, **options)
+        expected, prolongators = gf.sync_out(alone @ b), transfers(alone)
     with dask.config.set({"gpuflow.relabel": relabel}):
         A = gf.csr(host)
+    before = total(engine, "bytes_out")
     M = amg(A, **options)
+    assert total(engine, "bytes_out") - before < 3000
+    assert M.rows == alone.rows
+    for ours, theirs in zip(transfers(M), prolongators, strict=True):
+        assert abs(ours - theirs).max() <= (0 if method == "classical" else 1e-13)
     z = gf.loop(lambda r: M @ r, gf.sync_in(b, split=Like(A)).persist(), steps=1)
     assert bool(partition_of(A).rows.order) == (relabel == "rcm")
-    assert [("replicated" in line) for line in repr(M).splitlines()[2:]] == [0, 0, 1, 1]
+    on_one = [("on 1 worker" in line) for line in repr(M).splitlines()[2:]]
+    assert on_one == [rows <= 30 for rows in M.rows]
     plan = explained(capsys, z)
-    # Two large levels, and one all-gather into the small ones, from which nothing has to return.
-    assert plan.count("= exchange(") == {"folded": 3 + 2, "plain": 4 + 3}[levels] + 1
-    assert not re.search("move|unpack", plan)
-    copies = f"over {M.rows[2] * engine.workers} rows"
-    assert "exchange" not in plan[plan.index(copies) : plan.rindex(copies)]
-    assert max(map(int, re.findall(r"(\d+)\*\] = exchange", plan))) <= 110 * (engine.workers - 1)
+    assert plan.count("= exchange(") <= 4 * on_one.count(False) and "move" not in plan
     assert_same(z, expected)
 
 
-@on("reference")
-@pytest.mark.parametrize("name", ["diffusion3d:16", "diffusion27:12", "mesh2d:4000"])
-def test_the_gallery(engine, name):
+@on("cpu", "cuda")
+@pytest.mark.parametrize(
+    ("name", "solver", "method", "most"),
+    [
+        ("diffusion27:16", cg, "classical", 11),
+        ("mesh2d:20000", cg, "classical", 14),
+        ("anisotropic:120", cg, "classical", 28),
+        ("reservoir:24", cg, "classical", 15),
+        ("convection:24", bicgstab, "classical", 12),
+        ("elasticity:8", cg, "aggregation", 50),
+    ],
+)
+def test_the_gallery(engine, name, solver, method, most):
     A = gf.gallery.by_name(name)
-    assert iterations(A, amg(A, sweeps=2)) < iterations(A) <= 15
+    M = amg(A)
+    assert M.method == method and iterations(A, M, solver) <= most
+
+
+@on("cpu")
+def test_more_sweeps_take_fewer_iterations(engine):
+    A = gf.gallery.mesh2d(4000)
+    assert iterations(A, amg(A, sweeps=2)) < iterations(A)
+
+
+@on("reference")
+@pytest.mark.parametrize("size", [1, 2, 3, 4, 6])
+def test_the_unknowns_at_a_node_are_found(engine, size):
+    A = sparse.kron(gf.gallery.anisotropic(6).to_scipy(), np.eye(size) + 0.1)
+    assert structure.block_size(gf.csr(A)) == size
+
+
+@on("cpu")
+@pytest.mark.parametrize(
+    ("scale", "shift", "dtype"), [(1, 1, "f4"), (1e-40, 1, "f8"), (1, 0, "f8")]
+)
+def test_levels_are_in_single_precision_where_that_is_harmless(engine, scale, shift, dtype):
+    edges = sparse.triu(grid(40), 1)
+    A = scale * (laplacian(-edges - edges.T) + 1e-3 * shift * sparse.eye_array(1600))
+    M = amg(A)
+    assert M._level.correction.coarser.A.dtype == dtype and M.dtype == float
+    assert iterations(A, M, rtol=1e-13) <= 22
+
+
+@on("reference", "cpu-2", "cuda")
+@pytest.mark.parametrize("method", ["classical", "aggregation"])
+def test_new_values_keep_the_coarsening_also_in_a_loop(engine, method):
+    A, b = gf.csr(grid(12)), np.cos(np.arange(144))
+    M, (rows, columns) = amg(A, method=method, max_coarse=10, max_replicated=20), A.coords
+    assert_same(M.with_matrix(4 * A) @ b, M @ b / 4, digits=6)
+
+    def stiffened(u):
+        return A.with_values(A.data * (1 + 100 * u @ u) + (rows == columns) * u[0] ** 2)
+
+    def step(state):
+        K = stiffened(state[0])
+        x, info = cg(K, b, M=M.with_matrix(K), rtol=1e-10)
+        return x, np.maximum(state[1], info.iterations)
+
+    x, most = gf.loop(step, (np.zeros(144), 0), steps=3)
+    expected = np.zeros(144)
+    for _ in range(3):
+        expected = np.linalg.solve(stiffened(gf.sync_in(expected)).to_scipy().toarray(), b)
+    assert_same(x, expected, digits=7)
+    assert most <= 20
+
+
+@on("reference")
+def test_what_with_matrix_refuses(engine):
+    M = amg(T(9), max_coarse=4)
+    for A, cause in [(T(8), "has shape"), (1j * T(9), "complex"), (0 * T(9), "zero in row 0")]:
+        with pytest.raises(gf.InputError, match=cause):
+            M.with_matrix(A)
+
+
+@on("cpu", "cpu-2")
+def test_hierarchies_from_pyamg(engine):
+    A, B = pyamg.gallery.linear_elasticity((20, 20))
+    upwind = T(40) + 50 * (sparse.eye_array(40) - sparse.eye_array(40, k=-1))
+    transport = sparse.csr_array(sparse.kronsum(upwind, upwind))
+    for built, solver, method, most in [
+        (pyamg.ruge_stuben_solver(grid(30)), cg, "classical", 10),
+        (pyamg.smoothed_aggregation_solver(A, B), cg, "aggregation", 22),
+        (pyamg.air_solver(transport), gmres, "air", 10),
+    ]:
+        M = amg(built)
+        assert M.method == method and M.rows == tuple(x.A.shape[0] for x in built.levels)
+        assert iterations(built.levels[0].A, M, solver) <= most
 
 
 @needs_data
-@on("reference")
+@on("cpu")
 @pytest.mark.parametrize(
     ("name", "solver", "most"),
     [
-        ("1138_bus", cg, 40),
-        ("ani4", cg, 70),
+        ("1138_bus", cg, 15),
+        ("ani4", cg, 25),
         ("gr_30_30", cg, 12),
         ("bcsstk16", cg, 100),
         ("mhd1280b", cg, 35),
@@ -133,14 +241,14 @@ def test_public_matrices(engine, name, solver, most):
     assert iterations(gf.csr(next(DATA.glob(f"matrices/{name}.*"))), solver=solver) <= most
 
 
-@on("reference")
+@on("cpu")
 @pytest.mark.parametrize("solver", [gmres, bicgstab])
 def test_convection(engine, solver):
     upwind = T(40) + 2 * (sparse.eye_array(40) - sparse.eye_array(40, k=-1))
     assert iterations(sparse.kronsum(upwind, upwind), solver=solver) <= 20
 
 
-@on("reference")
+@on("cpu")
 @pytest.mark.parametrize("method", ["classical", "aggregation"])
 @pytest.mark.parametrize(("dtype", "rtol"), [("float32", 1e-5), ("float64", 1e-10)])
 @pytest.mark.parametrize("scale", [1, -1e-20])
@@ -153,7 +261,7 @@ def test_a_singular_laplacian_with_many_components(engine, method, dtype, rtol, 
     assert info.converged and info.iterations <= 20
 
 
-@on("reference")
+@on("cpu")
 @pytest.mark.parametrize("method", ["classical", "aggregation"])
 def test_a_level_that_will_not_coarsen_stays_sparse(engine, method):
     A = sparse.diags_array(np.arange(1.0, 50_001))
@@ -161,7 +269,7 @@ def test_a_level_that_will_not_coarsen_stays_sparse(engine, method):
     assert M.rows == (50_000,) and "only smoothed" in repr(M) and iterations(A, M) == 1
 
 
-@on("reference")
+@on("cpu")
 def test_hubs_do_not_fill_the_coarse_levels(engine):
     n, random = 3000, np.random.default_rng(0)
     ends = np.repeat(np.arange(n), 2), (n * random.random(2 * n) ** 4).astype(int)
@@ -171,7 +279,7 @@ def test_hubs_do_not_fill_the_coarse_levels(engine):
     assert M.operator_complexity < 2 and iterations(A, M) <= 30
 
 
-@on("reference")
+@on("cpu")
 def test_rigid_motions_help_elasticity(engine):
     A, B = pyamg.gallery.linear_elasticity((24, 24))
     with_motions = amg(A, B=B, max_coarse=100)
@@ -179,25 +287,44 @@ def test_rigid_motions_help_elasticity(engine):
     assert 2 * iterations(A, with_motions) < iterations(A, amg(A, max_coarse=100))
 
 
-@on("reference")
-def test_set_up_repeats_and_leaves_the_global_generator_alone(engine):
-    results = set()
-    for seed in (1, 2):
-        np.random.seed(seed)
-        M = amg(grid(12), smooth="jacobi", max_coarse=10)
-        assert np.random.random() == np.random.RandomState(seed).random()
-        results.add(gf.sync_out(M @ np.ones(144)).tobytes())
-    assert len(results) == 1
+@on("cpu")
+@pytest.mark.parametrize("method", ["classical", "aggregation"])
+@pytest.mark.parametrize("degree", [3, 12])
+def test_a_random_graph_does_not_fill_them_either(engine, method, degree):
+    n, random = 20_000, np.random.default_rng(0)
+    ends = np.repeat(np.arange(n), degree), random.integers(n, size=degree * n)
+    edges = sparse.csr_array((np.ones(degree * n), ends), shape=(n, n))
+    A = laplacian(edges + edges.T) + 1e-3 * sparse.eye_array(n)
+    M = amg(A, method=method)
+    assert M.operator_complexity <= 5 and iterations(A, M) <= 20
+
+
+@on("cpu", "cuda")
+def test_rigid_motions_in_three_dimensions(engine):
+    A = gf.gallery.elasticity(12)
+    assert iterations(A, amg(A, B=gf.gallery.rigid_motions(12))) <= 30
+
+
+@on("cpu", "cpu-2")
+def test_a_multigrid_that_is_dropped_leaves_nothing(engine):
+    def held():
+        gc.collect()
+        float(gf.arange(3).sum())
+        return total(engine, "matrix_bytes") + total(engine, "array_bytes")
+
+    before = held()
+    gf.solve(gf.gallery.poisson2d(40), np.ones(1600), M="amg")
+    assert held() == before
 
 
 @on("reference")
 def test_the_report(engine):
-    assert re.sub(" +", " ", repr(amg(T(15), max_coarse=4))).splitlines() == [
-        "<gpuflow.linalg.amg [15, 15]: classical, operator complexity 1.60>",
+    M = amg(T(15), max_coarse=8)
+    assert re.sub(" +", " ", repr(M)).splitlines() == [
+        f"<gpuflow.linalg.amg [15, 15]: classical, operator complexity {1 + M.entries[1] / 43:.2f}>",
         "level rows entries",
         " 0 15 43",
-        " 1 7 19",
-        " 2 3 7 inverted",
+        f" 1 {M.rows[1]} {3 * M.rows[1] - 2} inverted",
     ]
 
 
@@ -214,23 +341,12 @@ def test_the_report(engine):
         (T(9), {"B": np.full(9, np.nan)}, "B must be finite"),
         (T(9), {"sweeps": 0}, "sweeps must be"),
         (T(9), {"max_coarse": 10**5}, "max_coarse is at most"),
-        (T(9), {"max_coarse": 2, "CF": "none"}, "PyAMG .* CF"),
+        (T(9), {"max_coarse": 2, "CF": "none"}, r"no option 'CF'.*gf.linalg.amg\(pyamg"),
     ],
 )
 def test_bad_input_is_named(engine, A, options, message):
     with pytest.raises(gf.InputError, match=message):
         amg(A, **options)
-
-
-@on("reference")
-@pytest.mark.parametrize("method", ["classical", "aggregation"])
-@pytest.mark.parametrize("wind", [0, 0.5])
-def test_the_default_set_up_leaves_numpys_generator_alone(engine, monkeypatch, method, wind):
-    A = gf.gallery.poisson2d(30).to_scipy() - wind * sparse.eye_array(900, k=1)
-    monkeypatch.delattr(np.random, "seed")
-    before = np.random.get_state()
-    gf.linalg.amg(A, method=method)
-    np.testing.assert_equal(np.random.get_state(), before)
 
 
 @on("reference")

@@ -47,7 +47,7 @@ class Multigrid(Operator, KeepsTraces):
         """The pattern of the last level's inverse."""
         self._workers = [placement.workers(rows) for rows in self.rows[1:]]
         self._every = current_engine().workers
-        cycle = self._cycle(hierarchy)
+        self._level = cycle = self._cycle(hierarchy)
 
         def forward(r: Any, cycle: Any = cycle) -> Any:
             return cycle @ r.astype(np.result_type(r.dtype, kind.dtype))
@@ -176,7 +176,7 @@ def amg(
     for name in options:
         raise InputError(
             f"AMG has no option {name!r}. For PyAMG's options, build the hierarchy there, as in "
-            f"gf.linalg.amg(pyamg.smoothed_aggregation_solver(A, {name}=...))"
+            "gf.linalg.amg(pyamg.smoothed_aggregation_solver(A, ...))"
         )
     with outside_loops(), setting_up():
         if hasattr(A, "levels"):

@@ -1,39 +1,27 @@
-"""Model problems, made from a seed. `gallery.by_name("poisson2d:1024")` is `poisson2d(1024)`.
-
-A *weighted* matrix is a graph Laplacian with a uniform (0.5, 1.5) weight on each edge, plus 1e-4
-on the diagonal. It is positive definite, and its values do not repeat.
-
-All but the mesh are made by the workers, and are the same however many there are.
-"""
+"""The problems, by name."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from numbers import Integral
 
 import numpy as np
 from scipy import sparse
 
-from gpuflow_workers.contract.csr import assembled
 from gpuflow_workers.contract.errors import InputError
 from gpuflow_workers.support.host_memory import memory_limit
 
-from .array import rng
-from .engine.engine import current_backend
-from .sparse.constructors import adopt, generated, new_matrix
-from .sparse.matrix import Matrix
-
-__all__ = ["by_name", "diffusion3d", "diffusion27", "mesh2d", "poisson2d", "rmat"]
+from ..array import rng
+from ..array.array import Array
+from ..array.creation import arange
+from ..engine.engine import current_backend
+from ..sparse.constructors import adopt, generated, new_matrix
+from ..sparse.matrix import Matrix
+from . import cantilever, stencils
 
 _BYTES_PER_ENTRY = 15
 """About the least that a matrix and its format take together."""
-_SHIFT = 1e-4
-_ENTRIES_AT_ONCE = 1 << 16
 _EDGES_AT_ONCE = 1 << 22
-
-
-def __dir__() -> list[str]:
-    return __all__
 
 
 def poisson2d(n: int) -> Matrix:
@@ -42,7 +30,7 @@ def poisson2d(n: int) -> Matrix:
     >>> gf.gallery.poisson2d(2).to_scipy().toarray()[0]
     array([ 4., -1., -1.,  0.])
     """
-    return _on_grid(n, dimensions=2, reach=1, seed=None)
+    return _on_grid(n, 2, 1, stencils.poisson)
 
 
 def diffusion3d(n: int, *, seed: int = 0) -> Matrix:
@@ -51,7 +39,7 @@ def diffusion3d(n: int, *, seed: int = 0) -> Matrix:
     >>> gf.gallery.diffusion3d(2)
     <gpuflow.Matrix float64[8, 8], 32 entries>
     """
-    return _on_grid(n, dimensions=3, reach=1, seed=rng.checked_seed(seed))
+    return _on_grid(n, 3, 1, partial(stencils.weighted, rng.checked_seed(seed)))
 
 
 def diffusion27(n: int, *, seed: int = 0) -> Matrix:
@@ -60,7 +48,57 @@ def diffusion27(n: int, *, seed: int = 0) -> Matrix:
     >>> gf.gallery.diffusion27(2)
     <gpuflow.Matrix float64[8, 8], 64 entries>
     """
-    return _on_grid(n, dimensions=3, reach=3, seed=rng.checked_seed(seed))
+    return _on_grid(n, 3, 3, partial(stencils.weighted, rng.checked_seed(seed)))
+
+
+def anisotropic(n: int) -> Matrix:
+    """Bilinear elements on an n x n grid, with diffusion 1,000 times stronger along 30 degrees.
+
+    >>> gf.gallery.anisotropic(3)
+    <gpuflow.Matrix float64[9, 9], 49 entries>
+    """
+    return _on_grid(n, 2, 2, stencils.anisotropic)
+
+
+def reservoir(n: int, *, seed: int = 0) -> Matrix:
+    """Finite volumes on an n x n x n grid, with layers whose permeabilities span six decades.
+
+    >>> gf.gallery.reservoir(2)
+    <gpuflow.Matrix float64[8, 8], 32 entries>
+    """
+    return _on_grid(n, 3, 1, partial(stencils.reservoir, rng.checked_seed(seed)))
+
+
+def convection(n: int) -> Matrix:
+    """Upwind transport around an n x n x n grid, with cell Peclet numbers of up to 10.
+
+    >>> gf.gallery.convection(2)
+    <gpuflow.Matrix float64[8, 8], 32 entries>
+    """
+    return _on_grid(n, 3, 1, stencils.convection)
+
+
+def elasticity(n: int, *, seed: int = 0) -> Matrix:
+    """Linear tetrahedra in a cantilever of 2n x n x n jittered nodes, which is held at one end.
+
+    A node's three unknowns are numbered together, and Poisson's ratio is 0.3.
+
+    >>> gf.gallery.elasticity(2).shape
+    (36, 36)
+    """
+    _require_size(n, 2, lambda: 270 * int(n) ** 3, current_backend().host_memory)
+    rows = partial(cantilever.rows, int(n), rng.checked_seed(seed))
+    return generated(rows, (cantilever.unknowns(int(n)),) * 2)
+
+
+def rigid_motions(n: int, *, seed: int = 0) -> Array:
+    """The three shifts and three rotations of `elasticity(n)`, for multigrid's `B`.
+
+    >>> gf.gallery.rigid_motions(2).shape
+    (36, 6)
+    """
+    _require_size(n, 2, lambda: 270 * int(n) ** 3, current_backend().host_memory)
+    return cantilever.motions(int(n), rng.checked_seed(seed), arange(cantilever.unknowns(int(n))))
 
 
 def mesh2d(n: int, *, seed: int = 0) -> Matrix:
@@ -80,7 +118,7 @@ def mesh2d(n: int, *, seed: int = 0) -> Matrix:
     edges = sparse.triu(mesh[order][:, order], format="coo")
     upper = sparse.csr_array((random.uniform(0.5, 1.5, edges.nnz), edges.coords), shape=(n, n))
     weights = upper + upper.T
-    laplacian = sparse.diags_array(weights.sum(axis=1) + _SHIFT, format="csr") - weights
+    laplacian = sparse.diags_array(weights.sum(axis=1) + stencils.SHIFT, format="csr") - weights
     laplacian.sum_duplicates()
     return adopt(laplacian)
 
@@ -95,7 +133,7 @@ def rmat(scale: int, *, seed: int = 0) -> Matrix:
     """
     import dask
 
-    from .sparse.dask_sources import store_triples
+    from ..sparse.dask_sources import store_triples
 
     _require_size(scale, 1, lambda: 32 << min(scale, 64), current_backend().host_memory)
     n, seed = 1 << scale, rng.checked_seed(seed)
@@ -105,7 +143,18 @@ def rmat(scale: int, *, seed: int = 0) -> Matrix:
 
 
 _PROBLEMS: dict[str, Callable[[int], Matrix]] = {
-    make.__name__: make for make in (poisson2d, diffusion3d, diffusion27, mesh2d, rmat)
+    make.__name__: make
+    for make in (
+        poisson2d,
+        diffusion3d,
+        diffusion27,
+        anisotropic,
+        reservoir,
+        convection,
+        elasticity,
+        mesh2d,
+        rmat,
+    )
 }
 
 
@@ -130,57 +179,11 @@ def _require_size(size: int, least: int, entries: Callable[[], int], memory: int
         raise InputError(f"size {size} needs more than the {memory / 2**30:.0f} GiB that there are")
 
 
-def _on_grid(n: int, dimensions: int, reach: int, seed: int | None) -> Matrix:
+def _on_grid(n: int, dimensions: int, reach: int, values: stencils.Values) -> Matrix:
     """A node's neighbours are a step away along up to `reach` axes."""
     steps = tuple(s for s in product((-1, 0, 1), repeat=dimensions) if np.count_nonzero(s) <= reach)
     _require_size(n, 1, lambda: len(steps) * int(n) ** dimensions, current_backend().host_memory)
-    return generated(_Stencil(int(n), steps, seed), (int(n) ** dimensions,) * 2)
-
-
-@dataclass(frozen=True)
-class _Stencil:
-    n: int
-    steps: tuple[tuple[int, ...], ...]
-    """In the order of their columns, so the middle one is the node itself."""
-    seed: int | None
-    """None for weights of 1."""
-
-    def __call__(self, start: int, stop: int) -> sparse.csr_array:
-        """A few rows at a time, so that only the result is large."""
-        columns, most = self.n ** len(self.steps[0]), (stop - start) * len(self.steps)
-        index_type = sparse.get_index_dtype(maxval=max(columns, most))
-        data, indices = np.empty(most), np.empty(most, index_type)
-        indptr, height = np.zeros(stop - start + 1, index_type), _ENTRIES_AT_ONCE // len(self.steps)
-        for top in range(0, stop - start, height):
-            values, neighbours, inside = self._rows(
-                np.arange(start + top, min(start + top + height, stop))
-            )
-            ends = indptr[top + 1 :][:height] = indptr[top] + np.cumsum(inside.sum(axis=0))
-            data[indptr[top] : ends[-1]] = values.T[inside.T]
-            indices[indptr[top] : ends[-1]] = neighbours.T[inside.T]
-        return assembled(data[: indptr[-1]], indices[: indptr[-1]], indptr, columns)
-
-    def _rows(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For each step and node: the value, the column, and whether it is on the grid."""
-        steps, middle = np.array(self.steps), len(self.steps) // 2
-        strides = self.n ** np.arange(steps.shape[1])[::-1]
-        inside = np.ones((len(steps), len(nodes)), bool)
-        for along, stride in zip(steps.T, strides, strict=True):
-            place = nodes // stride % self.n
-            inside[along < 0] &= place > 0
-            inside[along > 0] &= place < self.n - 1
-        neighbours = nodes + (steps @ strides)[:, None]
-        if self.seed is None:
-            values = np.full(inside.shape, -1.0)
-            values[middle] = len(steps) - 1
-            return values, neighbours, inside
-        # An edge is numbered by its lower end and its direction, so both ends draw one weight.
-        direction = abs(np.arange(len(steps)) - middle)[:, None]
-        edges = np.minimum(nodes, neighbours) * len(steps) + direction
-        values = (-0.5 - rng.uniform(edges, rng.start_of(self.seed))) * inside
-        values[middle] = 0
-        values[middle] = _SHIFT - sum(values)
-        return values, neighbours, inside
+    return generated(stencils.Stencil(int(n), steps, values), (int(n) ** dimensions,) * 2)
 
 
 def _rmat_edges(scale: int, seed: int, part: int, count: int) -> tuple[np.ndarray, ...]:
