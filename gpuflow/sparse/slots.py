@@ -1,10 +1,10 @@
 """A matrix from ELLPACK's layout, in which a kernel can write rows of its own making."""
 
 from functools import partial
+from typing import Any
 
 from gpuflow_workers.contract.splits import Split
 
-from ..array.array import Array
 from ..array.sync import computed, persist
 from . import recipes
 from .constructors import new_matrix
@@ -17,7 +17,7 @@ class Slots:
     It is `gf.csr` of the triples without their zeros, but needs no sort.
     """
 
-    def __init__(self, columns: Array, values: Array) -> None:
+    def __init__(self, columns: Any, values: Any) -> None:
         self._rows, self._slots = len(values), values.size // len(values)
         self.vectors = columns.reshape(-1), values.reshape(-1)
         """A caller that has a sync point anyway saves another by computing these in it."""

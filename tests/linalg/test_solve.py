@@ -1,12 +1,10 @@
 import logging
 
-import dask.config
 import numpy as np
 import pytest
 from scipy import sparse
 
 import gpuflow as gf
-from gpuflow.linalg import attempts, multigrid_cost
 from gpuflow.linalg.operators import as_operator, is_hermitian
 from tests.conftest import on
 from tests.helpers import T, assert_same
@@ -63,50 +61,6 @@ def test_a_singular_system_is_called_so(engine):
     with pytest.raises(gf.NotConverged, match="not singular") as raised:
         gf.solve(A, B + 1)
     assert raised.value.info.residual < 1
-
-
-@pytest.fixture
-def cheap_multigrid(monkeypatch):
-    monkeypatch.setattr(multigrid_cost, "_ITERATIONS", 100)
-    monkeypatch.setitem(multigrid_cost._FIXED_SECONDS, "cpu", 0)
-
-
-@pytest.mark.parametrize(
-    ("name", "method"), [("poisson2d:110", "cg"), ("convection:22", "bicgstab")]
-)
-def test_multigrid_is_taken_from_the_start_and_kept(cheap_multigrid, monkeypatch, name, method):
-    with gf.Engine(device="cpu") as own:
-        A = gf.gallery.by_name(name)
-        b = np.cos(np.arange(A.shape[0]) ** 2)
-        x, info = gf.solve(A, b, return_info=True)
-        assert path(info) == [(method, "amg", "converged")]
-        assert np.linalg.norm(b - A.to_scipy() @ x) <= 1e-8 * np.linalg.norm(b)
-        assert [job["kind"] for job in own.stats().jobs].count("set-up") == 0
-        monkeypatch.setattr(attempts, "amg", None)
-        assert gf.solve(A, 2 * b, return_info=True)[1].iterations == info.iterations
-
-
-def test_multigrid_is_held_in_reserve_where_the_mesh_is_unknown(cheap_multigrid):
-    with gf.Engine(device="cpu"):
-        order, b = np.random.default_rng(0).permutation(110**2), np.cos(np.arange(110**2) ** 2)
-        A = gf.gallery.poisson2d(110)[order][:, order]
-        _, info = gf.solve(A, b, return_info=True)
-        assert path(info) == [("cg", "jacobi", "maxiter"), ("cg", "amg", "converged")]
-        _, info = gf.solve(A + gf.sparse.eye_array(len(b)), b, return_info=True)
-        assert path(info) == [("cg", "jacobi", "converged")]
-
-
-def test_it_does_without_a_multigrid_that_does_not_fit(cheap_multigrid):
-    with dask.config.set({"gpuflow.memory-limit": "1400 kB"}), gf.Engine(device="cpu"):
-        _, info = gf.solve(gf.gallery.poisson2d(110), np.ones(110**2), return_info=True)
-        assert path(info) == [("cg", "jacobi", "converged")]
-
-
-def test_it_falls_back_from_multigrid_on_an_indefinite_matrix(cheap_multigrid):
-    with gf.Engine(device="cpu"):
-        A = gf.gallery.poisson2d(110) - 0.005 * gf.sparse.eye_array(110**2)
-        _, info = gf.solve(A, np.ones(110**2), return_info=True)
-        assert info.converged and (info.attempts[0].precond, info.method) == ("amg", "minres")
 
 
 def test_a_failure_has_the_best_answer(engine):

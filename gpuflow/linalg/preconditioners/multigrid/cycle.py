@@ -56,8 +56,12 @@ class Level:
 
 
 def chebyshev_sweeps(weights: Any, count: int) -> Sweeps:
-    """One for each root of the polynomial. Long and short steps take turns, lest errors grow."""
+    """One for each root of the polynomial, in Leja's order, in which rounding does not grow."""
     lower = 1 / (_SMOOTHED_RANGE * count)
-    roots = (1 + lower + (1 - lower) * np.cos(np.pi * (np.arange(count) + 0.5) / count)) / 2
-    in_turns = np.column_stack([roots, roots[::-1]]).ravel()[:count]
-    return tuple((1 / root, weights) for root in in_turns.tolist())
+    left = (1 + lower + (1 - lower) * np.cos(np.pi * (np.arange(count) + 0.5) / count)) / 2
+    roots: list[float] = []
+    while len(left):
+        furthest = np.log(abs(left[:, None] - [0, *roots])).sum(axis=1).argmax()
+        roots.append(float(left[furthest]))
+        left = np.delete(left, furthest)
+    return tuple((1 / root, weights) for root in roots)

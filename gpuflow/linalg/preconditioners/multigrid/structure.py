@@ -28,7 +28,8 @@ def has_hubs(A: Matrix) -> Any:
 
 def block_size(A: Matrix) -> Any:
     """The unknowns at a node, if they are numbered together. Otherwise it is 1."""
-    rows, found = A.shape[0], sync_in(1)
+    rows = A.shape[0]
+    found: Any = sync_in(1)
     if A.nnz < _SHORTEST_OF_A_SYSTEM * rows:
         return found
     out = zeros((rows, len(_BLOCK_SIZES)), np.int32), zeros(rows, bool)

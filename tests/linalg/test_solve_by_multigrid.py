@@ -1,0 +1,71 @@
+"""When `gf.solve` takes multigrid, and how that shows."""
+
+import dask.config
+import numpy as np
+import pytest
+
+import gpuflow as gf
+from gpuflow.linalg import attempts, multigrid_cost
+from tests.conftest import on
+
+SIDE = 110
+B = np.cos(np.arange(SIDE**2) ** 2)
+
+
+@pytest.fixture(autouse=True)
+def cheap_multigrid(monkeypatch):
+    monkeypatch.setattr(multigrid_cost, "_ITERATIONS", 100)
+    monkeypatch.setattr(multigrid_cost, "_FIXED_SECONDS", {"cpu": 0, "cuda": 0})
+
+
+def path(A, b=B, **options):
+    x, info = gf.solve(A, b, return_info=True, **options)
+    assert np.linalg.norm(b - A.to_scipy() @ x) <= 1e-8 * np.linalg.norm(b)
+    return [(attempt.method, attempt.precond, attempt.reason) for attempt in info.attempts]
+
+
+@on("cpu", "cpu-2", "cuda")
+@pytest.mark.parametrize(
+    ("name", "method"), [("poisson2d:110", "cg"), ("convection:22", "bicgstab")]
+)
+def test_it_is_taken_from_the_start_and_kept(engine, monkeypatch, name, method):
+    A = gf.gallery.by_name(name)
+    with gf.job(name):
+        assert path(A, B[: A.shape[0]]) == [(method, "amg", "converged")]
+    kinds = [job["kind"] for job in engine.stats().jobs if job["name"] == name]
+    assert [kind for kind in kinds if kind not in ("sync", "fetch")] == [method]
+    monkeypatch.setattr(attempts, "amg", None)
+    assert path(A, 2 * B[: A.shape[0]]) == [(method, "amg", "converged")]
+
+
+@on("cpu", "cpu-2")
+def test_a_set_up_alone_is_one_job(engine):
+    A = gf.gallery.poisson2d(SIDE)
+    with gf.job("levels"):
+        gf.linalg.amg(A)
+    jobs = [job for job in engine.stats().jobs if job["name"] == "levels"]
+    assert [(job["kind"], job["runs"], job["recoveries"]) for job in jobs] == [("set-up", 1, 0)]
+
+
+@on("cpu")
+def test_it_is_held_in_reserve_where_the_mesh_is_unknown(engine):
+    order = np.random.default_rng(0).permutation(len(B))
+    A = gf.gallery.poisson2d(SIDE)[order][:, order]
+    assert path(A) == [("cg", "jacobi", "maxiter"), ("cg", "amg", "converged")]
+
+
+@on("cpu")
+def test_a_short_time_step_does_not_need_it(engine):
+    A = gf.gallery.poisson2d(SIDE) + gf.sparse.eye_array(len(B))
+    assert path(A) == [("cg", "jacobi", "converged")]
+
+
+@on("cpu")
+def test_an_indefinite_matrix_falls_back(engine):
+    first, *_, last = path(gf.gallery.poisson2d(SIDE) - 0.005 * gf.sparse.eye_array(len(B)))
+    assert first == ("cg", "amg", "indefinite") and last == ("minres", "jacobi", "converged")
+
+
+def test_one_that_does_not_fit_is_done_without():
+    with dask.config.set({"gpuflow.memory-limit": "1400 kB"}), gf.Engine(device="cpu"):
+        assert path(gf.gallery.poisson2d(SIDE)) == [("cg", "jacobi", "converged")]
