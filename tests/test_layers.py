@@ -16,9 +16,9 @@ LAYERS = {
         cli
         __init__
         observe
-        ranking edges gallery regions row_wise
+        ranking edges gallery regions
         linalg
-        drivers
+        drivers row_wise
         sparse
         array
         trace io

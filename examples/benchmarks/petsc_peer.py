@@ -1,4 +1,4 @@
-"""PETSc's CG on MPI ranks that stay alive between runs, so that it can take turns with ours."""
+"""PETSc's solvers on MPI ranks that stay alive between runs, so as to take turns with ours."""
 
 import os
 import subprocess
@@ -27,6 +27,11 @@ class Ranks:
         self._ask(f"{matrix_format} {norm} {iterations} answer")
         return np.load(self._folder / "x.npy")
 
+    def solve_by_multigrid(self, method, preconditioner, block):
+        """The seconds, with the set-up; and x."""
+        seconds = self._ask(f"multigrid {method} {preconditioner} {block}")
+        return seconds, np.load(self._folder / "x.npy")
+
     def _ask(self, request):
         print(request, file=self._process.stdin, flush=True)
         return float(self._reply())
@@ -38,7 +43,7 @@ class Ranks:
 
 
 @contextmanager
-def petsc_ranks(prefix, ranks, binding, matrix, b):
+def petsc_ranks(prefix, ranks, binding, matrix, b, candidates=None):
     environment = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     environment |= {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,sm"}  # shared memory only
     environment.pop("PYTHONPATH", None)
@@ -52,5 +57,7 @@ def petsc_ranks(prefix, ranks, binding, matrix, b):
         folder = Path(name)
         sparse.save_npz(folder / "matrix.npz", matrix, compressed=False)
         np.save(folder / "b.npy", b)
+        if candidates is not None:
+            np.save(folder / "B.npy", candidates)
         with subprocess.Popen([*command, folder], env=environment, **pipes) as process:
             yield Ranks(process, folder)

@@ -1,6 +1,6 @@
 """Times whole solves on one GPU beside CuPy's, to one tolerance, and checks every answer.
 
-OMP_NUM_THREADS=1 python examples/benchmarks/solvers.py [nonsymmetric eigen columns multigrid]
+OMP_NUM_THREADS=1 python examples/benchmarks/solvers.py [nonsymmetric eigen columns]
 """
 
 import statistics
@@ -119,32 +119,10 @@ def columns(name="diffusion27:128", count=8):
     yield row(f"cg, {count} columns", name, info.iterations, times)
 
 
-def multigrid(name="poisson2d:2048"):
-    A = gf.gallery.by_name(name)
-    matrix = A.to_scipy()
-    b = right_hand_side(matrix)
-    on_gpu, ours = cupyx.scipy.sparse.csr_matrix(matrix), gf.sync_in(b).persist()
-    start = time.perf_counter()
-    M = gf.linalg.amg(A)
-    built = time.perf_counter()
-    gf.linalg.cg(A, ours, rtol=RTOL, M=M)
-    first = time.perf_counter() - built
-    print(
-        f"{M}\nset-up {built - start:.1f} s; first solve, which prepares the levels, {first:.1f} s"
-    )
-    times, ((x, _), (y, info)) = race(
-        calling(peer.cg, on_gpu, cupy.asarray(b), rtol=RTOL),
-        calling(gf.linalg.cg, A, ours, rtol=RTOL, M=M),
-    )
-    require_solved("CuPy", matrix, x, b)
-    require_solved("gpuflow", matrix, y, b)
-    yield row("cg with multigrid", name, info.iterations, times)
-
-
 def main(names):
     name = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
     print(f"{name}, CuPy {cupy.__version__}, float64")
-    races = {race.__name__: race for race in (nonsymmetric, eigen, columns, multigrid)}
+    races = {race.__name__: race for race in (nonsymmetric, eigen, columns)}
     for name in names or races:
         with gf.Engine(device="cuda"):
             print_rows(list(races[name]()))

@@ -155,6 +155,25 @@ def test_the_gallery(engine, name, solver, method, most):
 
 
 @on("cpu")
+@pytest.mark.parametrize("decades", [1, 3])
+def test_scaled_rows_do_no_harm(engine, decades):
+    scales = 10 ** np.random.default_rng(0).uniform(-decades, decades, 100**2)
+    assert iterations(sparse.diags_array(scales) @ grid(100), solver=bicgstab) <= 25
+
+
+@on("cpu")
+def test_a_triangular_matrix_is_aggregated_without_smoothing(engine):
+    A = sparse.tril(grid(40))
+    assert iterations(A, amg(A, method="aggregation", max_coarse=50), gmres) <= 12
+
+
+@on("reference", "cpu-2")
+@pytest.mark.parametrize("rows", [0, 1])
+def test_next_to_no_rows(engine, rows):
+    assert_same(amg(2 * sparse.eye_array(rows)) @ np.ones(rows), np.full(rows, 0.5))
+
+
+@on("cpu")
 def test_more_sweeps_take_fewer_iterations(engine):
     A = gf.gallery.mesh2d(4000)
     assert iterations(A, amg(A, sweeps=2)) < iterations(A)

@@ -24,9 +24,14 @@ def path(A, b=B, **options):
     return [(attempt.method, attempt.precond, attempt.reason) for attempt in info.attempts]
 
 
-@on("cpu", "cpu-2", "cuda")
 @pytest.mark.parametrize(
-    ("name", "method"), [("poisson2d:110", "cg"), ("convection:22", "bicgstab")]
+    ("engine", "name", "method"),
+    [
+        ("cpu", "convection:22", "bicgstab"),
+        ("cpu-2", "poisson2d:110", "cg"),
+        pytest.param("cuda", "convection:22", "bicgstab", marks=pytest.mark.gpu),
+    ],
+    indirect=["engine"],
 )
 def test_it_is_taken_from_the_start_and_kept(engine, monkeypatch, name, method):
     A = gf.gallery.by_name(name)

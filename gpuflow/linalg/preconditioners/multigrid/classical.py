@@ -30,14 +30,15 @@ _NEGLIGIBLE = 0.15
 _CONSIDERED = 16
 _LEAST_DIAGONAL = 0.01
 """What must be left of it once the weak couplings have been added to it."""
+_BALANCING_SWEEPS, _MOST_WEIGHT = 8, 1e6
 _RANDOM_BITS, _MOST_COUNTED = 20, 1023
 _FINE, _COARSE = 0, -1
 """A point that is neither yet has its priority, which is positive."""
 _MOST_ROUNDS = 1 << 62
 
 
-def interpolation(A: Matrix, is_symmetric: bool) -> tuple[Slots, Any]:
-    """P, and its number of columns."""
+def interpolation(A: Matrix, is_symmetric: bool, weighs_rows: bool) -> tuple[Slots, Slots, Any]:
+    """P, the transpose of R, and their number of columns."""
     rows = A.shape[0]
     gain = launch(_gains, A, _STRENGTH[is_symmetric], out=zeros(rows))
     state = _split(A, A if is_symmetric else A.T, gain)
@@ -47,8 +48,23 @@ def interpolation(A: Matrix, is_symmetric: bool) -> tuple[Slots, Any]:
         return zeros((rows, _KEPT), number.dtype), zeros((rows, _KEPT), np.float32)
 
     nearest = launch(_direct, A, gain, number, out=(*slots(), zeros(rows)))
-    extended = launch(_extended, A, gain, number, *nearest, is_symmetric, out=slots())
-    return Slots(*extended), number.max() + 1
+    columns, values = launch(_extended, A, gain, number, *nearest, is_symmetric, out=slots())
+    P = Slots(columns, values)
+    restriction = Slots(columns, _row_weights(A)[:, None] * values) if weighs_rows else P
+    return P, restriction, number.max() + 1
+
+
+def _row_weights(A: Matrix) -> Any:
+    """They undo any scaling of the rows, since they nearly balance each row with its column.
+
+    Without them, the restriction would take a row with a large scale for its whole neighbourhood.
+    """
+    weights = zeros(A.shape[0]) + 1
+    outflow = launch(_flow, A, weights, out=zeros(len(weights)))
+    for _ in range(_BALANCING_SWEEPS):
+        inflow = launch(_flow, A.T, weights, out=zeros(len(weights)))
+        weights = np.where(outflow > 0, (weights + inflow / outflow) / 2, 1)
+    return np.clip(weights, 1 / _MOST_WEIGHT, _MOST_WEIGHT).astype(np.float32)
 
 
 def _split(A: Matrix, transpose: Matrix, gain: Any) -> Any:
@@ -63,6 +79,15 @@ def _split(A: Matrix, transpose: Matrix, gain: Any) -> Any:
 
     first = pass_over(_priorities, transpose, gain)
     return loop(decide, first, steps=_MOST_ROUNDS, until=lambda state: state.max() <= _FINE)
+
+
+@kernel(checked=False)
+def _flow(i: int, A: Any, x: Any, out: Any) -> None:
+    total = np.float64(0)
+    for j, a in A.row(i):
+        if j != i:
+            total += abs(a) * x[j]
+    out[i] = total
 
 
 @kernel(checked=False)

@@ -9,11 +9,11 @@ from ....array.sync import fetch
 from ....sparse.matrix import Matrix, diags, is_traced
 from ....trace.tracing import deferred
 from ...operators import as_operator, inexact, is_hermitian
-from ..jacobi import zero_diagonal
+from ..jacobi import nonzero_diagonal
 from . import aggregation, classical
 from .coarsest import inverse
 from .grids import Grid, Kind
-from .structure import block_size, has_hubs
+from .structure import block_size, has_hubs, is_nearly_symmetric
 
 _LEAST_SHRINKING = 0.9
 """A level with more of the rows than this does not repay its place in the cycle."""
@@ -54,18 +54,18 @@ def coarsened(A: Matrix, B: Any, settings: Settings) -> Hierarchy:
 
 def surveyed(A: Matrix, method: str, has_candidates: bool = False) -> tuple[Kind, int, Grid]:
     """With the number of unknowns at a node."""
-    diagonal, rows = A.diagonal().astype(inexact(A.dtype)), A.shape[0]
+    diagonal = A.diagonal().astype(inexact(A.dtype))
     units = diags(1 / np.sqrt(np.where(diagonal == 0, 1, abs(diagonal))))
-    first_zero, is_symmetric, is_skewed, block = fetch(
+    is_full, is_symmetric, is_skewed, block = fetch(
         [
-            np.where(diagonal == 0, arange(rows), rows).min(),
+            diagonal.all(),
             is_hermitian(as_operator(units @ A @ units, "A")),
             has_hubs(A),
             block_size(A),
         ]
     )
-    if first_zero < rows:
-        raise zero_diagonal("AMG", first_zero)
+    if not is_full:
+        nonzero_diagonal(A, "AMG")  # which names the row
     if method == "auto":
         is_scalar = not (has_candidates or block > 1 or is_skewed or A.dtype.kind == "c")
         method = "classical" if is_scalar else "aggregation"
@@ -81,11 +81,8 @@ def completed(kind: Kind, grids: list[Grid], max_coarse: int) -> Hierarchy:
     """Computes what is left to compute, unless it depends on a loop's state."""
     last, scale = grids[-1], grids[0].scale
     entries, condition = inverse(last, kind) if last.A.shape[0] <= max_coarse else (None, 1.0)
-    is_single = (
-        (scale.min() > 1 / _SINGLE_RANGE)
-        & (scale.max() < _SINGLE_RANGE)
-        & (condition < _MOST_CONDITION_IN_SINGLE)
-    )
+    is_in_range = ((scale > 1 / _SINGLE_RANGE) & (scale < _SINGLE_RANGE)).all()
+    is_single = is_in_range & (condition < _MOST_CONDITION_IN_SINGLE)
     if is_traced(grids[0].A):
         return Hierarchy(kind, grids, entries, False)
     kept = [x for x in (entries, *(grid.weights for grid in grids)) if x is not None]
@@ -103,43 +100,48 @@ class _Coarsening:
 
     def __init__(self, kind: Kind, block: int, B: Any) -> None:
         self._kind, self._block, self._B = kind, block, B
-        self._is_plain = False
+        self._is_classical = kind.method == "classical"
 
     def grids(self, finest: Grid, max_coarse: int, max_levels: int) -> list[Grid]:
         grids = [finest]
         while len(grids) < max_levels and (fine := grids[-1]).A.shape[0] > max_coarse:
             left = _MOST_COMPLEXITY * finest.A.nnz - sum(grid.A.nnz for grid in grids)
             most = max(min(_MOST_GROWTH * fine.A.nnz, left), _SMALL_ENTRIES)
-            is_classical = self._kind.method == "classical" and not self._is_plain
-            coarse = (is_classical and self._classical(fine, most)) or self._aggregated(fine, most)
+            coarse = self._classical(fine, most, fine is finest) if self._is_classical else None
+            coarse = coarse or self._aggregated(fine, most)
             if not coarse:
                 fine.P = fine.R = None
                 break
             grids.append(coarse)
         return grids
 
-    def _classical(self, fine: Grid, most: float) -> Grid | None:
-        slots, count = classical.interpolation(fine.A, self._kind.is_hermitian)
-        (count,) = fetch([count], [*slots.vectors, fine.weights])
+    def _classical(self, fine: Grid, most: float, is_finest: bool) -> Grid | None:
+        is_symmetric = self._kind.is_hermitian
+        *slots, count = classical.interpolation(
+            fine.A, is_symmetric, is_finest and not is_symmetric
+        )
+        (count,) = fetch([count], [*(x for each in slots for x in each.vectors), fine.weights])
         if _shrinks(fine, count):
-            P = slots.matrix(int(count))
+            made = [each.matrix(int(count)) for each in dict.fromkeys(slots)]
             del slots
-            if (coarse := self._coarser(fine, P, P.T)).A.nnz <= most:
+            if (coarse := self._coarser(fine, made[0], made[-1].T)).A.nnz <= most:
                 return coarse
-        self._is_plain = True
+        self._is_classical = False
         return None
 
     def _aggregated(self, fine: Grid, most: float) -> Grid | None:
         A, block = fine.A, self._block
         B = _constants(A.shape[0], block) if self._B is None else self._B
-        (is_skewed,) = fetch([has_hubs(A)], [fine.weights])
+        # Smoothing would join all the aggregates at a hub, and is unstable under convection.
+        may_smooth = ~has_hubs(A) & (self._kind.is_hermitian or is_nearly_symmetric(A))
+        (may_smooth,) = fetch([may_smooth], [fine.weights])
         if not (found := aggregation.tentative(A, block, B)):
             return None
         T, self._B = found
         self._block = B.shape[1]
         if not _shrinks(fine, T.shape[1]):
             return None
-        if not (self._is_plain or is_skewed):  # smoothing would join all the aggregates at a hub
+        if may_smooth:
             weights = _PROLONGATOR_DAMPING * fine.weights
             P, R = aggregation.smoothed(A, T, weights, self._kind.is_hermitian)
             is_local = P.nnz <= _MOST_AGGREGATES_A_ROW * B.size

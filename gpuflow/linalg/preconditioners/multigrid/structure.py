@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ....array.creation import arange, zeros
+from ....array.creation import arange, random, zeros
 from ....array.shifts import shift
 from ....array.sync import sync_in
 from ....kernels.kernel import kernel
@@ -13,6 +13,7 @@ from ....sparse.matrix import Matrix
 
 _SKEWED = 4
 """The mean square of the rows' lengths against their mean squared, in a graph with hubs."""
+_MOST_ASYMMETRY = 0.25
 _BLOCK_SIZES = 2, 3, 4, 5, 6
 _ALIKE = 0.9
 """The share of the coupled rows that must reach the same nodes as the one before in their node."""
@@ -24,6 +25,15 @@ _MIXER, _WORD = 0x9E3779B1, 2**64 - 1
 def has_hubs(A: Matrix) -> Any:
     lengths = launch(_lengths, A, out=zeros(A.shape[0]))
     return A.shape[0] * (lengths @ lengths) > _SKEWED * lengths.sum() ** 2
+
+
+def is_nearly_symmetric(A: Matrix) -> Any:
+    """As with a few rows replaced for a boundary, or with little convection."""
+    sizes = abs(A.diagonal())
+    units = np.where(sizes > 0, 1 / np.sqrt(sizes), 0)
+    x = units * (random(len(units), 0) - 0.5)
+    product = units * (A @ x)
+    return np.linalg.norm(product - units * (A.T @ x)) <= _MOST_ASYMMETRY * np.linalg.norm(product)
 
 
 def block_size(A: Matrix) -> Any:
