@@ -1,6 +1,7 @@
 """Users' own code over each worker's rows: `gf.launch`, `gf.run_units`, `gf.map_blocks`."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from gpuflow_workers.contract.errors import InputError
@@ -74,7 +75,10 @@ def launch(kernel: Any, *arrays: Any, out: Any) -> Any:
         by_rows.append(array.shape[:1] == (rows,) and position not in summary.elsewhere)
     op, operands = Launch(tuple(by_rows), function, types, _oracle(kernel)), [*map(as_value, args)]
     if matrix is not None:
-        op = _walk(op, summary, args, at, matrix.shape)
+        for out in range(len(arrays), len(args)):
+            operands[out] = build.filling(operands[out])
+            by_rows[out] = bool(operands[out].shape)
+        op = _walk(replace(op, by_rows=tuple(by_rows)), summary, args, at, matrix.shape)
         operands.append(as_sparse(matrix).pattern.value)
     return outs.arranged(call_node(op, operands, outs.types))
 

@@ -537,6 +537,12 @@ def keeping_zeros(matrix: Matrix) -> Matrix:
     return of_sparse(own.with_values(own.values))
 
 
+def passing_transpose(matrix: Matrix) -> Matrix:
+    """`matrix.T`, which the matrix does not keep."""
+    own = matrix._sparse.stored()
+    return of_sparse(Sparse(own.pattern.new_transpose(), None, own.format, keeps_order=False))
+
+
 def as_plain(matrix: Matrix) -> Sparse | None:
     """Unless it has several terms, or factors."""
     return matrix._stored

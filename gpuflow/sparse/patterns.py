@@ -76,9 +76,12 @@ class Pattern:
         """Its stored values are ours, transposed."""
         transpose = self._transpose()
         if transpose is None:
-            transpose = self.relative(self.made(recipes.transposed), is_transposed=True)
+            transpose = self.new_transpose()
             self._transpose, transpose._transpose = lambda: transpose, weakref.ref(self)
         return transpose
+
+    def new_transpose(self) -> "Pattern":
+        return self.relative(self.made(recipes.transposed), is_transposed=True)
 
     @cached_property
     def transposed_entries(self) -> Array:

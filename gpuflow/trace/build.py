@@ -115,6 +115,12 @@ def full(shape: Shape, number: Any, dtype: DTypeLike) -> Value:
     return broadcast(scalar(number, dtype), shape)
 
 
+def filling(value: Value) -> Value:
+    """The scalar that it repeats, or else itself."""
+    source, _ = _unview(value, tuple(range(len(value.shape))))
+    return value if source.shape else source
+
+
 def elementwise(function: str, operands: Sequence[Value], dtype: DTypeLike) -> Value:
     shape = common_shape(*[value.shape for value in operands])
     return _map(function, [(v, _broadcast_axes(v.shape, shape)) for v in operands], shape, dtype)

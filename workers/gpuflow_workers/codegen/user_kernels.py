@@ -26,9 +26,11 @@ def emit_launch(equation: Equation, context: EmitContext) -> Routine:
     assert isinstance(op, Launch)
     statements, typed = Statements(source, context), with_types(op.function, op.types)
     given, walk = equation.args[: len(op.by_rows)], op if isinstance(op, Walk) else None
+    inputs = given[: -len(equation.results)]
+    seen = *inputs, *equation.results
 
     def needed_checks(sizes: Sizes) -> object:
-        shapes = [((k,), sizes.var(var).shape) for k, var in enumerate(given, 1)]
+        shapes = [((k,), sizes.var(var).shape) for k, var in enumerate(seen, 1)]
         if walk and walk.via:
             rows, columns, *_ = walk.via.rows.partition.resized(sizes)
             shapes[walk.matrix] = (walk.matrix + 1,), (rows.total, columns.total)
@@ -55,7 +57,6 @@ def emit_launch(equation: Equation, context: EmitContext) -> Routine:
         source.write(
             f"const int64 id = NOT_NEGATIVE({statements.id_of(ROW) if first.split else ROW});"
         )
-        inputs = given[: -len(equation.results)]
         arguments = [
             _own_row(statements, walk, var)
             if walk and at == walk.matrix
@@ -136,12 +137,19 @@ def _start_row(statements: Statements, start: Var, result: Var) -> Strided:
         name = statements.registers[result.id] = statements.source.name("cells")
         statements.source.write(f"{c_type(result.dtype)} {name}[{result.width}];")
         target = _held(statements, result)
-    _copy_row(statements, result, target, _whole(statements, start))
+    _copy_row(
+        statements,
+        result,
+        target,
+        _whole(statements, start) if start.shape else _input(statements, start),
+    )
     return target
 
 
-def _copy_row(statements: Statements, like: Var, target: Strided, origin: Strided) -> None:
+def _copy_row(statements: Statements, like: Var, target: Strided, origin: Strided | str) -> None:
+    """From an array, or from a scalar."""
     index = {0: "id"}
     with statements.loops(like.shape, index):
         at = list(index.values())
-        statements.source.write(f"{target.element(at)} = {origin.element(at)};")
+        value = origin if isinstance(origin, str) else origin.element(at)
+        statements.source.write(f"{target.element(at)} = {value};")

@@ -198,7 +198,7 @@ class _Statements(Expressions):
             try:
                 merged[name] = self.merge(_numbers(items), [edge.block for edge in edges])
             except Refused as refusal:
-                merged[name] = refusal
+                merged[name] = refusal.with_traceback(None)  # it would keep the callers' arrays
         return merged
 
     def _loop(self, node: ir.For | ir.ForEntries | ir.Forever) -> bool:
@@ -248,7 +248,7 @@ class _Statements(Expressions):
                 values = _numbers([_MAYBE_UNBOUND if old is None else old, *items])
                 old, new = values[0], self.common(values)
             except Refused as refusal:
-                grown[name] = refusal
+                grown[name] = refusal.with_traceback(None)
                 continue
             if name not in head or _shape(new) != _shape(old):
                 grown[name] = _widened(old, new)

@@ -42,7 +42,8 @@ class Launch(RowWise, StandaloneOp):
     @np.errstate(all="ignore")
     def interpret(self, equation: Equation, args: list[Any]) -> Any:
         outs = len(equation.results)
-        results = [x.copy() for x in args[-outs:]]
+        starts = zip(args[-outs:], equation.results, strict=True)
+        results = [np.broadcast_to(x, var.shape).copy() for x, var in starts]
         seen = list(map(as_seen, args[:-outs], self.types[1:]))
         for row in range(len(results[0])):
             self.oracle.function(row, *seen, *results)
@@ -71,6 +72,8 @@ class Launch(RowWise, StandaloneOp):
 @dataclass(frozen=True)
 class Walk(Launch):
     """A `Launch` of a kernel that walks its row of a matrix, whose values are that argument.
+
+    A result may start from a scalar, which fills it.
 
     The pattern follows the kernel's arguments. After placement there follow instead, for each of
     `by_columns`, the rank's own part and then its halo, if the pattern has one.

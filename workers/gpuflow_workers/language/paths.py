@@ -161,7 +161,7 @@ class Paths(TypedBuilder):
                     results.append(self._for_each_type(build, given))
                     paths.append(path)
                 except Refused as refusal:
-                    refusals.append(refusal)
+                    refusals.append(refusal.with_traceback(None))
                     path.clear()
                     self.check(constant(True), TypeError, str(refusal))
         merged = self.merge(results, paths) if results else None

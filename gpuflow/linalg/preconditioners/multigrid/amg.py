@@ -88,17 +88,7 @@ class Multigrid(Operator, KeepsTraces):
             return Multigrid(hierarchy, self._sweeps, self._placement, self._dense)
 
     def _cycle(self, hierarchy: Hierarchy) -> Any:
-        (kind, grids, inverse, is_single), place = hierarchy, self._placement
-        precision = np.dtype(np.float32) if is_single else np.finfo(kind.dtype).dtype
-
-        def rounded(x: Any) -> Any:
-            dtype = np.result_type(precision, np.complex64) if x.dtype.kind == "c" else precision
-            return (
-                x
-                if x.dtype.kind in "fc" and x.dtype.itemsize <= dtype.itemsize
-                else x.astype(dtype)
-            )
-
+        (_, grids, inverse, _), place, rounded = hierarchy, self._placement, hierarchy.rounded
         finest, *others = (grid.A for grid in grids)
         has_long_rows = finest.nnz >= _LONG_ROW * finest.shape[0]
         levels = [finest, *map(place.level, others)]

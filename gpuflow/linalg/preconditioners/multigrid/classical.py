@@ -14,7 +14,7 @@ from ....array.creation import zeros
 from ....array.loops import loop
 from ....kernels.kernel import kernel
 from ....row_wise import launch
-from ....sparse.matrix import Matrix
+from ....sparse.matrix import Matrix, passing_transpose
 from ....sparse.slots import Slots
 from .structure import draw
 
@@ -41,7 +41,8 @@ def interpolation(A: Matrix, is_symmetric: bool, weighs_rows: bool) -> tuple[Slo
     """P, the transpose of R, and their number of columns."""
     rows = A.shape[0]
     gain = launch(_gains, A, _STRENGTH[is_symmetric], out=zeros(rows))
-    state = _split(A, A if is_symmetric else A.T, gain)
+    transpose = A if is_symmetric else passing_transpose(A)
+    state = _split(A, transpose, gain)
     number = np.where(state, ~np.cumsum(state), -1).astype(index_dtype(rows))
 
     def slots() -> tuple[Any, Any]:
@@ -50,11 +51,11 @@ def interpolation(A: Matrix, is_symmetric: bool, weighs_rows: bool) -> tuple[Slo
     nearest = launch(_direct, A, gain, number, out=(*slots(), zeros(rows)))
     columns, values = launch(_extended, A, gain, number, *nearest, is_symmetric, out=slots())
     P = Slots(columns, values)
-    restriction = Slots(columns, _row_weights(A)[:, None] * values) if weighs_rows else P
+    restriction = Slots(columns, _row_weights(A, transpose)[:, None] * values) if weighs_rows else P
     return P, restriction, number.max() + 1
 
 
-def _row_weights(A: Matrix) -> Any:
+def _row_weights(A: Matrix, transpose: Matrix) -> Any:
     """They undo any scaling of the rows, since they nearly balance each row with its column.
 
     Without them, the restriction would take a row with a large scale for its whole neighbourhood.
@@ -62,7 +63,7 @@ def _row_weights(A: Matrix) -> Any:
     weights = zeros(A.shape[0]) + 1
     outflow = launch(_flow, A, weights, out=zeros(len(weights)))
     for _ in range(_BALANCING_SWEEPS):
-        inflow = launch(_flow, A.T, weights, out=zeros(len(weights)))
+        inflow = launch(_flow, transpose, weights, out=zeros(len(weights)))
         weights = np.where(outflow > 0, (weights + inflow / outflow) / 2, 1)
     return np.clip(weights, 1 / _MOST_WEIGHT, _MOST_WEIGHT).astype(np.float32)
 

@@ -27,6 +27,8 @@ _PROLONGATOR_DAMPING = 1.5
 _MOST_CONDITION_IN_SINGLE = 1e10
 """Rounding a level changes the cycle by about the root of this, times the rounding error."""
 _SINGLE_RANGE = 1e24
+_MANY_ENTRIES = 1 << 19
+"""With fewer, the memory of a matrix in double precision is not worth a job to free it."""
 
 
 class Settings(NamedTuple):
@@ -42,6 +44,13 @@ class Hierarchy(NamedTuple):
     """The entries of the last level's, unless that is too large."""
     is_single: bool
     """Whether single precision can hold the levels."""
+
+    def rounded(self, x: Any) -> Any:
+        """A matrix or an array of a level, in the precision that the cycle reads it in."""
+        dtype = np.dtype(np.float32) if self.is_single else np.finfo(self.kind.dtype).dtype
+        dtype = np.result_type(dtype, np.complex64) if x.dtype.kind == "c" else dtype
+        is_narrow = x.dtype.kind in "fc" and x.dtype.itemsize <= dtype.itemsize
+        return x if is_narrow else x.astype(dtype)
 
 
 def coarsened(A: Matrix, B: Any, settings: Settings) -> Hierarchy:
@@ -87,9 +96,15 @@ def completed(kind: Kind, grids: list[Grid], max_coarse: int) -> Hierarchy:
         return Hierarchy(kind, grids, entries, False)
     kept = [x for x in (entries, *(grid.weights for grid in grids)) if x is not None]
     (is_single,) = fetch([is_single], kept)
+    hierarchy = Hierarchy(kind, grids, entries, bool(is_single))
+
+    def compact(A: Matrix | None) -> Any:
+        return A if A is None or A.nnz < _MANY_ENTRIES else hierarchy.rounded(A).persist()
+
     for grid in grids:
-        grid.scale = None
-    return Hierarchy(kind, grids, entries, bool(is_single))
+        grid.scale, grid.P, grid.R = None, compact(grid.P), compact(grid.R)
+        grid.A = grid.A if grid is grids[0] else compact(grid.A)
+    return hierarchy
 
 
 class _Coarsening:

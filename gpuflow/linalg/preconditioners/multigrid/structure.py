@@ -9,7 +9,7 @@ from ....array.shifts import shift
 from ....array.sync import sync_in
 from ....kernels.kernel import kernel
 from ....row_wise import launch
-from ....sparse.matrix import Matrix
+from ....sparse.matrix import Matrix, passing_transpose
 
 _SKEWED = 4
 """The mean square of the rows' lengths against their mean squared, in a graph with hubs."""
@@ -33,7 +33,9 @@ def is_nearly_symmetric(A: Matrix) -> Any:
     units = np.where(sizes > 0, 1 / np.sqrt(sizes), 0)
     x = units * (random(len(units), 0) - 0.5)
     product = units * (A @ x)
-    return np.linalg.norm(product - units * (A.T @ x)) <= _MOST_ASYMMETRY * np.linalg.norm(product)
+    return np.linalg.norm(
+        product - units * (passing_transpose(A) @ x)
+    ) <= _MOST_ASYMMETRY * np.linalg.norm(product)
 
 
 def block_size(A: Matrix) -> Any:
