@@ -15,9 +15,10 @@ from gpuflow.linalg import amg, bicgstab, cg, gmres
 from gpuflow.linalg.preconditioners.multigrid import hierarchy, structure
 from gpuflow.linalg.preconditioners.names import BY_NAME
 from gpuflow.split import Like
-from tests.conftest import on
+from tests.conftest import on, threaded_cluster
 from tests.data import DATA, needs_data
 from tests.helpers import T, assert_same, explained, partition_of, total
+from tests.kernels.running import compile_as_cuda
 
 
 def grid(n):
@@ -336,6 +337,18 @@ def test_a_multigrid_that_is_dropped_leaves_nothing(engine):
     before = held()
     gf.solve(gf.gallery.poisson2d(40), np.ones(1600), M="amg")
     assert held() == before
+
+
+def test_the_cuda_of_the_set_up_compiles(tmp_path):
+    pytest.importorskip("cupy", reason="install the nvrtc extra")
+    with threaded_cluster(1) as client, gf.Engine(client, device="cpu"):
+        amg(gf.gallery.convection(4), max_coarse=20)
+        amg(1j * gf.gallery.elasticity(3), max_coarse=20)
+        device = client.cluster.workers[0].plugins["gpuflow"].runtimes["cpu"].device
+        codes = [code for code in device._functions if ".places[" in "".join(code.helpers)]
+    assert len(codes) > 10
+    for code in codes:
+        compile_as_cuda(code, tmp_path)
 
 
 @on("reference")

@@ -60,7 +60,7 @@ def _row_weights(A: Matrix, transpose: Matrix) -> Any:
 
     Without them, the restriction would take a row with a large scale for its whole neighbourhood.
     """
-    weights = zeros(A.shape[0]) + 1
+    weights: Any = zeros(A.shape[0]) + 1
     outflow = launch(_flow, A, weights, out=zeros(len(weights)))
     for _ in range(_BALANCING_SWEEPS):
         inflow = launch(_flow, transpose, weights, out=zeros(len(weights)))
