@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy import linalg
 
 from ....array.sync import on_host
 from .grids import Grid, Kind
@@ -29,10 +28,10 @@ def _inverse(
     inverted, norm = _if_regular(scaled)
     if not norm * kind.rounding < 1:
         if kind.is_hermitian:
-            values, right = linalg.eigh(scaled)
+            values, right = np.linalg.eigh(scaled)
             left = right
         else:
-            left, values, adjoint = linalg.svd(scaled)
+            left, values, adjoint = np.linalg.svd(scaled)
             right = adjoint.conj().T
         values[abs(values) <= kind.rounding] = sign if kind.is_hermitian else 1
         inverted = (right / values) @ left.conj().T
