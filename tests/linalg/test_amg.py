@@ -12,6 +12,7 @@ from scipy.sparse.csgraph import laplacian
 
 import gpuflow as gf
 from gpuflow.linalg import amg, bicgstab, cg, gmres
+from gpuflow.linalg.preconditioners.multigrid import amg as multigrid
 from gpuflow.linalg.preconditioners.multigrid import hierarchy, structure
 from gpuflow.linalg.preconditioners.names import BY_NAME
 from gpuflow.split import Like
@@ -187,11 +188,15 @@ def test_the_unknowns_at_a_node_are_found(engine, size):
     assert structure.block_size(gf.csr(A)) == size
 
 
-@on("cpu")
+@on("cpu", "cuda")
 @pytest.mark.parametrize(
     ("scale", "shift", "dtype"), [(1, 1, "f4"), (1e-40, 1, "f8"), (1, 0, "f8")]
 )
-def test_levels_are_in_single_precision_where_that_is_harmless(engine, scale, shift, dtype):
+def test_levels_are_in_single_precision_where_that_is_harmless(
+    engine, monkeypatch, scale, shift, dtype
+):
+    monkeypatch.setattr(multigrid, "_FEW_ENTRIES", 0)
+    monkeypatch.setattr(hierarchy, "_MANY_ENTRIES", 2000)
     edges = sparse.triu(grid(40), 1)
     A = scale * (laplacian(-edges - edges.T) + 1e-3 * shift * sparse.eye_array(1600))
     M = amg(A)

@@ -6,13 +6,14 @@ import numpy as np
 
 from gpuflow_workers.contract.csr import assembled
 from gpuflow_workers.contract.errors import InputError
+from gpuflow_workers.contract.ops.products import AS_IT_LIES
 
 from ....array.sync import known, sync_in
 from ....drivers import drive
 from ....engine.engine import current_engine
 from ....engine.titles import setting_up
 from ....sparse.constructors import adopt
-from ....sparse.matrix import Matrix, as_sparse, is_traced, of_sparse
+from ....sparse.matrix import Matrix, as_sparse, is_traced, of_sparse, reformatted
 from ....trace.tracing import deferred, outside_loops
 from ...operators import Operator, inexact, matrix_of
 from ...trace_cache import KeepsTraces
@@ -26,6 +27,8 @@ from .placement import Placement
 
 _METHODS = "auto", "classical", "aggregation"
 _MOST_INVERTED = 4096
+_FEW_ENTRIES = 1 << 18
+"""A smaller matrix repays neither a format nor rounding, and so needs no kernel of its own."""
 _LONG_ROW = 12
 """With such rows, a copy of A in single precision repays its making."""
 
@@ -89,6 +92,11 @@ class Multigrid(Operator, KeepsTraces):
 
     def _cycle(self, hierarchy: Hierarchy) -> Any:
         (_, grids, inverse, _), place, rounded = hierarchy, self._placement, hierarchy.rounded
+
+        def read(A: Matrix) -> Matrix:
+            is_kept = A.nnz < _FEW_ENTRIES and np.can_cast(A.dtype, self._kind.dtype)
+            return _formatted(A if is_kept else rounded(A))
+
         finest, *others = (grid.A for grid in grids)
         has_long_rows = finest.nnz >= _LONG_ROW * finest.shape[0]
         levels = [finest, *map(place.level, others)]
@@ -96,15 +104,15 @@ class Multigrid(Operator, KeepsTraces):
         for at, (grid, A) in reversed(list(enumerate(zip(grids, levels, strict=True)))):
             if cycle is None and self._dense is not None:
                 dense = of_sparse(as_sparse(self._dense).with_values(inverse))
-                cycle = place.transfer(dense, A, A)
+                cycle = _formatted(place.transfer(dense, A, A))
                 continue
             correction = None
             if cycle is not None:
                 R = place.transfer(grid.R, levels[at + 1], A)
                 P = place.transfer(grid.P, A, levels[at + 1])
-                correction = Correction(rounded(R), cycle, rounded(P))
+                correction = Correction(read(R), cycle, read(P))
             before, after = self._smoothing(grid, place.vector(rounded(grid.weights), A))
-            cycle = Level(rounded(A) if at or has_long_rows else A, before, correction, after)
+            cycle = Level(read(A) if at or has_long_rows else A, before, correction, after)
         return cycle
 
     def _smoothing(self, grid: Grid, weights: Any) -> tuple[Sweeps, Sweeps]:
@@ -206,6 +214,10 @@ def _candidates(B: Any, A: Matrix, method: str) -> Any:
     if not (np.can_cast(B.dtype, dtype, "same_kind") and all(is_sound)):
         raise InputError("B must be finite and not all zero, and real if A is")
     return B.astype(dtype).reshape(len(B), -1)
+
+
+def _formatted(A: Matrix) -> Matrix:
+    return reformatted(A, AS_IT_LIES) if A.nnz < _FEW_ENTRIES else A
 
 
 def _full(rows: int) -> Matrix:
