@@ -217,7 +217,9 @@ def _candidates(B: Any, A: Matrix, method: str) -> Any:
 
 
 def _formatted(A: Matrix) -> Matrix:
-    return reformatted(A, AS_IT_LIES) if A.nnz < _FEW_ENTRIES else A
+    """With several workers, a format also keeps the values where the level lies."""
+    is_plain = A.nnz < _FEW_ENTRIES and current_engine().workers == 1
+    return reformatted(A, AS_IT_LIES) if is_plain else A
 
 
 def _full(rows: int) -> Matrix:
