@@ -135,6 +135,21 @@ def test_a_failed_peer_ends_the_wait_and_the_next_gang_starts_clean(engine):
     assert all(map(all, engine._backend.ask(exchange_with_all, False)))
 
 
+def tell_each_other(rank):
+    gang, lengths = rank.gang, [0, 900, 1000, 1100, 5000, 300_000] * 20
+    for length in lengths:
+        gang.gather(bytes(length))  # these may run ahead of the first rank
+    told = (
+        gang.all_to_all([(gang.rank, to, bytes(n)) for to in range(gang.size)]) for n in lengths
+    )
+    return [*told] == [[(of, gang.rank, bytes(n)) for of in range(gang.size)] for n in lengths]
+
+
+@on("cpu-3")
+def test_short_and_long_messages_keep_their_order(engine):
+    assert engine._backend.ask(tell_each_other) == [True] * 3
+
+
 def test_shared_memory_is_private_and_has_no_name_once_it_is_mapped(monkeypatch):
     seen, allocate = [], os.posix_fallocate
 
@@ -148,9 +163,8 @@ def test_shared_memory_is_private_and_has_no_name_once_it_is_mapped(monkeypatch)
         gf.Engine(client, device="cpu") as engine,
     ):
         assert gf.linalg.cg(T(40), np.ones(40))[1] == 0
-        ((path, mode),) = seen
-        assert str(path.parent) == shared.SHARED_MEMORY and not path.exists()
-        assert stat.S_IMODE(mode) == 0o600
+        assert {str(path.parent) for path, _ in seen} == {shared.SHARED_MEMORY}
+        assert all(stat.S_IMODE(mode) == 0o600 and not path.exists() for path, mode in seen)
         assert total(engine, "bytes_staged") == 0 < total(engine, "graphs_replayed")
 
 

@@ -17,7 +17,7 @@ from ..contract.metrics import Metrics
 from ..devices import workers_device
 from ..runtime.store import Job
 from ..runtime.worker import Runtime
-from ..support.host_memory import memory_limit
+from ..support.host_memory import keeping_freed_memory, memory_limit
 from ..transports.gang import Gang, Inbox
 from ..transports.links import Links
 from .caller import Caller
@@ -122,7 +122,8 @@ class RankPlugin(WorkerPlugin):
             except Exception as error:
                 return Reply(None, gang.activity.snapshot(), self._reported(error, ticket))
 
-        desk.serve(perform, ticket.timeout)
+        with keeping_freed_memory():
+            desk.serve(perform, ticket.timeout)
 
     def _perform(self, ticket: Ticket, gang: Gang, order: Order, args: list[Any]) -> Any:
         gang.inbox.raise_if_aborted()
@@ -139,8 +140,8 @@ class RankPlugin(WorkerPlugin):
         bound = partial(self._caller.bound, inbox=gang.inbox, context=runtime.device.active)
         job = Job(order.job.function, tuple(bound(x) if callable(x) else x for x in args))
         with self._pulse.following(runtime, gang):
-            transport = self._links.open(ticket.transport, ticket.epoch, runtime.device, gang)
-            return runtime.perform(job, gang, transport)
+            joined = self._links.open(ticket.transport, ticket.epoch, runtime.device, gang)
+            return runtime.perform(job, *joined)
 
     def _reported(self, error: Exception, ticket: Ticket) -> bytes:
         """It is returned and not raised, so that Dask does not log one error on every rank."""

@@ -110,6 +110,8 @@ class Gang:
     activity: Activity = field(default_factory=Activity)
     lasting: set[str] = field(default_factory=set)
     """The keys that it has made, and that outlast its failure."""
+    shortcut: Any = None
+    """Another way to `send` and `receive` its collectives' messages, if there is a quicker one."""
 
     @property
     def size(self) -> int:
@@ -141,10 +143,10 @@ class Gang:
         )
 
     def _put(self, peer: int, value: Any) -> None:
-        self.send(peer, pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
+        (self.shortcut or self).send(peer, pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
 
     def _take(self, peer: int) -> Any:
-        return pickle.loads(self.receive(peer))
+        return pickle.loads((self.shortcut or self).receive(peer))
 
     def scatter(self, values: list[Any]) -> Any:
         """This rank's item of rank 0's values."""

@@ -120,8 +120,9 @@ _EXCHANGE = Code(
 class SharedSegment:
     """Outlives a gang, but not a failed one, which may leave bytes in the rings."""
 
-    def __init__(self, gang: Gang) -> None:
-        fewest, most = _RING_BYTES
+    def __init__(self, gang: Gang, most: int = _RING_BYTES[1]) -> None:
+        """`most` bounds the bytes of a ring."""
+        fewest = _RING_BYTES[0]
         self.capacity = max(fewest, min(most, _ALL_RINGS // gang.size**2 // fewest * fewest))
         self._ranks = gang.size
         nbytes = gang.size**2 * (_HEADER + self.capacity)
