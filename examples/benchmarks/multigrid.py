@@ -177,8 +177,8 @@ def workers(name, options):
     row = {"Problem": f"`{name}`"}
     for count in options.workers:
         with cpu_workers(count) as client, gf.Engine(client, device="cpu"):
-            for each in (f"{name.partition(':')[0]}:40", name):
-                A = gf.gallery.by_name(each)
+            for _ in range(2):  # the first compiles the kernels
+                A = gf.gallery.by_name(name)
                 b = gf.random(A.shape[0], 0).persist()
                 seconds, (x, info) = timed(partial(gf.solve, A, b, M="amg", return_info=True))
             if not float(np.linalg.norm(b - A @ x) / np.linalg.norm(b)) <= 2 * RTOL:

@@ -176,9 +176,10 @@ def test_next_to_no_rows(engine, rows):
 
 
 @on("cpu")
-def test_more_sweeps_take_fewer_iterations(engine):
-    A = gf.gallery.mesh2d(4000)
-    assert iterations(A, amg(A, sweeps=2)) < iterations(A)
+@pytest.mark.parametrize(("name", "solver"), [("mesh2d:4000", cg), ("convection:24", bicgstab)])
+def test_more_sweeps_take_fewer_iterations(engine, name, solver):
+    A = gf.gallery.by_name(name)
+    assert iterations(A, amg(A, sweeps=3), solver) < iterations(A, solver=solver)
 
 
 @on("reference")

@@ -118,7 +118,9 @@ class Multigrid(Operator, KeepsTraces):
     def _smoothing(self, grid: Grid, weights: Any) -> tuple[Sweeps, Sweeps]:
         """Before the correction, and after it."""
         if grid.is_coarse is None:
-            sweeps = chebyshev_sweeps(weights, self._sweeps)
+            # Chebyshev's polynomial is small only near the real axis.
+            degree = self._sweeps if self._kind.is_hermitian else 1
+            sweeps = chebyshev_sweeps(weights, degree) * (self._sweeps // degree)
             return sweeps, sweeps[::-1]
         fine, coarse = ((2.0, np.where(grid.is_coarse == side, weights, 0)) for side in (0, 1))
         return (), (fine, fine, coarse) * self._sweeps
@@ -157,7 +159,7 @@ def amg(
     annihilates. By default it is classical for a real matrix with one unknown at a node.
     A may also be a hierarchy that PyAMG built, whose levels are then run as they are.
 
-    Each level takes `sweeps` steps of Chebyshev's iteration before and after its correction. One
+    Each level takes `sweeps` steps of smoothing before and after its correction. One
     of up to `max_coarse` rows is inverted. A coarse one has a worker for each `max_replicated`.
 
     >>> A = gf.gallery.poisson2d(8)
