@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-import dask.config
 import numpy as np
 
 from gpuflow_workers.contract.errors import InputError
 from gpuflow_workers.contract.host_calls import FunctionPickler
 
 from .array.array import Array, as_value
+from .call_settings import current_settings, using_settings
 from .engine.backend import Backend
 from .engine.data import Held, Stored
 from .engine.engine import Engine
@@ -38,14 +38,13 @@ def drive(function: Callable[..., T], *args: Any) -> T:
         return function(*args)
     with backend.sync_order.take():
         call, given = _packed((function, args))
-        settings = dask.config.get("gpuflow", {})
-        return _unpacked(*backend.drive(partial(_call, call, settings), given))
+        return _unpacked(*backend.drive(partial(_call, call, current_settings()), given))
 
 
 def _call(
     call: bytes, settings: dict[str, Any], backend: Backend, given: Sequence[Held]
 ) -> tuple[bytes, list[Held]]:
-    with dask.config.set(gpuflow=settings), Engine._around(backend):
+    with using_settings(settings), Engine._around(backend):
         function, args = _unpacked(call, given)
         return _packed(function(*args))
 

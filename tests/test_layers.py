@@ -26,7 +26,7 @@ LAYERS = {
         compiler dashboard
         ir
         kernels
-        split lazy lines closures
+        split lazy lines closures call_settings
     """,
     "gpuflow_workers": """
         service

@@ -48,6 +48,8 @@ class Engine:
     (1, 6)
     """
 
+    _is_private = False
+
     def __init__(
         self, client: Any = None, *, workers: int | None = None, device: str = "auto"
     ) -> None:
@@ -64,7 +66,9 @@ class Engine:
 
     @classmethod
     def _around(cls, backend: Backend) -> Self:
-        (engine := cls.__new__(cls))._open(backend)
+        """For a driver. The worker's other threads must not take it for theirs."""
+        (engine := cls.__new__(cls))._is_private = True
+        engine._open(backend)
         return engine
 
     def _open(self, backend: Backend) -> None:
@@ -155,7 +159,7 @@ def current_engine() -> Engine:
         if engine._backend.sync_order.serves_a_future():
             return engine
     with _opening_default:
-        return _open[-1] if _open else Engine()
+        return next((engine for engine in _open[::-1] if not engine._is_private), None) or Engine()
 
 
 def current_backend() -> Backend:

@@ -5,10 +5,9 @@ The rule never looks at a clock, so that a result repeats bit for bit.
 
 import math
 
-import dask.config
-
 from gpuflow_workers.contract.errors import InputError
 
+from ..call_settings import setting
 from ..engine.engine import current_backend
 
 _EXTRA_PASSES = 2
@@ -23,7 +22,7 @@ _MOST_BYTES = 64e6
 
 def one_reduction_below() -> float:
     """The bytes of b below which CG takes one reduction an iteration, on the current engine."""
-    asked = dask.config.get("gpuflow.cg-reductions", "auto")
+    asked = setting("cg-reductions")
     if asked not in ("auto", 1, 2):
         raise InputError(f"gpuflow.cg-reductions must be auto, 1 or 2, not {asked!r}")
     if asked != "auto":

@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import dask.config
 import numpy as np
 from scipy.sparse import csr_array
 
@@ -18,6 +17,7 @@ from gpuflow_workers.jobs import algebra, prepare
 
 from ..array.array import Array
 from ..array.sync import computed
+from ..call_settings import setting
 from ..engine.backend import Backend, H
 from ..engine.data import PatternData, Resident, Stored
 from ..engine.engine import backend_of, current_backend
@@ -31,7 +31,7 @@ class Pattern:
     """Where a matrix has entries. It also keeps the values that it came with."""
 
     def __init__(self, stored: Stored, split: MatrixSplit | None = None) -> None:
-        relabel = dask.config.get("gpuflow.relabel", "auto") or "none"
+        relabel = setting("relabel") or "none"
         if relabel not in RELABELLINGS:
             choices = ", ".join(RELABELLINGS)
             raise InputError(f"gpuflow.relabel must be one of {choices}, not {relabel!r}")

@@ -1,15 +1,20 @@
 """A driver's sync points stay among the ranks."""
 
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple
 
+import dask.config
 import numpy as np
 import pytest
 
 import gpuflow as gf
+from gpuflow.call_settings import setting
 from gpuflow.drivers import drive
 from gpuflow.engine.cluster import protection
+from gpuflow.engine.engine import current_engine
 from tests.conftest import on
 from tests.engine.harm import (
     assert_nothing_left,
@@ -95,6 +100,24 @@ def test_errors_end_a_driver_even_if_it_catches_one_from_a_rank(engine):
     assert float(x.sum()) == RAMP.sum()
     del x
     assert_nothing_left(engine._backend.client)
+
+
+@on("cpu-2")
+def test_a_driver_keeps_its_engine_and_its_clients_settings_to_itself(engine):
+    def look_around():
+        def as_another_task():
+            with gf.Engine(device="reference") as other, ThreadPoolExecutor(1) as third:
+                own.__enter__()  # so that the driver's is the latest
+                own._thread = driver
+                is_hidden = third.submit(current_engine).result() is other
+            return is_hidden, dask.config.get("gpuflow.relabel", None)
+
+        own, driver = current_engine(), threading.current_thread()
+        with ThreadPoolExecutor(1) as pool:
+            return setting("relabel"), *pool.submit(as_another_task).result()
+
+    with dask.config.set({"gpuflow.relabel": "rcm"}):
+        assert drive(look_around) == ("rcm", True, None)
 
 
 @on("cpu-2")
