@@ -7,17 +7,17 @@ from typing import Any
 
 import dask.config
 
-_NAMES = "cg-reductions", "format", "relabel"
+_KEYS = "gpuflow.cg-reductions", "gpuflow.format", "gpuflow.relabel"
 _of_the_client: ContextVar[dict[str, Any] | None] = ContextVar("settings", default=None)
 
 
-def setting(name: str) -> Any:
+def configured_choice(key: str) -> Any:
     given = _of_the_client.get()
-    return given[name] if given else dask.config.get(f"gpuflow.{name}", "auto")
+    return given[key] if given else dask.config.get(key, "auto")
 
 
 def current_settings() -> dict[str, Any]:
-    return {name: setting(name) for name in _NAMES}
+    return {key: configured_choice(key) for key in _KEYS}
 
 
 @contextmanager

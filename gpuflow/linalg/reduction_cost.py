@@ -7,7 +7,7 @@ import math
 
 from gpuflow_workers.contract.errors import InputError
 
-from ..call_settings import setting
+from ..call_settings import configured_choice
 from ..engine.engine import current_backend
 
 _EXTRA_PASSES = 2
@@ -22,7 +22,7 @@ _MOST_BYTES = 64e6
 
 def one_reduction_below() -> float:
     """The bytes of b below which CG takes one reduction an iteration, on the current engine."""
-    asked = setting("cg-reductions")
+    asked = configured_choice("gpuflow.cg-reductions")
     if asked not in ("auto", 1, 2):
         raise InputError(f"gpuflow.cg-reductions must be auto, 1 or 2, not {asked!r}")
     if asked != "auto":

@@ -17,7 +17,7 @@ from gpuflow_workers.jobs import algebra, prepare
 
 from ..array.array import Array
 from ..array.sync import computed
-from ..call_settings import setting
+from ..call_settings import configured_choice
 from ..engine.backend import Backend, H
 from ..engine.data import PatternData, Resident, Stored
 from ..engine.engine import backend_of, current_backend
@@ -31,7 +31,7 @@ class Pattern:
     """Where a matrix has entries. It also keeps the values that it came with."""
 
     def __init__(self, stored: Stored, split: MatrixSplit | None = None) -> None:
-        relabel = setting("relabel") or "none"
+        relabel = configured_choice("gpuflow.relabel") or "none"
         if relabel not in RELABELLINGS:
             choices = ", ".join(RELABELLINGS)
             raise InputError(f"gpuflow.relabel must be one of {choices}, not {relabel!r}")

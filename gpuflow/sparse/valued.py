@@ -22,7 +22,7 @@ from gpuflow_workers.jobs import matrices
 from ..array import indexing, updates
 from ..array.array import Array, as_value
 from ..array.sync import computed, known
-from ..call_settings import setting
+from ..call_settings import configured_choice
 from ..engine.data import Stored
 from ..engine.engine import backend_of
 from ..lazy import cached_property
@@ -49,7 +49,7 @@ class Sparse:
     ) -> None:
         self.pattern = pattern
         self.values = pattern.stored_values if values is None else values
-        self.format = format or checked_format(setting("format") or "auto")
+        self.format = format or checked_format(configured_choice("gpuflow.format") or "auto")
         self.keeps_order = keeps_order
         """Whether its source held the values as it does: by row, and then by column."""
         self.drops_zeros = False

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import gpuflow as gf
-from gpuflow.call_settings import setting
+from gpuflow.call_settings import configured_choice
 from gpuflow.drivers import drive
 from gpuflow.engine.cluster import protection
 from gpuflow.engine.engine import current_engine
@@ -114,7 +114,7 @@ def test_a_driver_keeps_its_engine_and_its_clients_settings_to_itself(engine):
 
         own, driver = current_engine(), threading.current_thread()
         with ThreadPoolExecutor(1) as pool:
-            return setting("relabel"), *pool.submit(as_another_task).result()
+            return configured_choice("gpuflow.relabel"), *pool.submit(as_another_task).result()
 
     with dask.config.set({"gpuflow.relabel": "rcm"}):
         assert drive(look_around) == ("rcm", True, None)
