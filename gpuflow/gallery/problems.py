@@ -86,9 +86,9 @@ def elasticity(n: int, *, seed: int = 0) -> Matrix:
     >>> gf.gallery.elasticity(2).shape
     (36, 36)
     """
-    _require_size(n, 2, lambda: 270 * int(n) ** 3, current_backend().host_memory)
+    unknowns = _cantilever_unknowns(n)
     rows = partial(cantilever.rows, int(n), rng.checked_seed(seed))
-    return generated(rows, (cantilever.unknowns(int(n)),) * 2)
+    return generated(rows, (unknowns, unknowns))
 
 
 def rigid_motions(n: int, *, seed: int = 0) -> Array:
@@ -97,8 +97,8 @@ def rigid_motions(n: int, *, seed: int = 0) -> Array:
     >>> gf.gallery.rigid_motions(2).shape
     (36, 6)
     """
-    _require_size(n, 2, lambda: 270 * int(n) ** 3, current_backend().host_memory)
-    return cantilever.motions(int(n), rng.checked_seed(seed), arange(cantilever.unknowns(int(n))))
+    unknowns = _cantilever_unknowns(n)
+    return cantilever.motions(int(n), rng.checked_seed(seed), arange(unknowns))
 
 
 def mesh2d(n: int, *, seed: int = 0) -> Matrix:
@@ -177,6 +177,11 @@ def _require_size(size: int, least: int, entries: Callable[[], int], memory: int
         raise InputError(f"the size must be a whole number of {least} or more, not {size!r}")
     if entries() * _BYTES_PER_ENTRY > memory:
         raise InputError(f"size {size} needs more than the {memory / 2**30:.0f} GiB that there are")
+
+
+def _cantilever_unknowns(n: int) -> int:
+    _require_size(n, 2, lambda: 270 * int(n) ** 3, current_backend().host_memory)
+    return cantilever.unknowns(int(n))
 
 
 def _on_grid(n: int, dimensions: int, reach: int, values: stencils.Values) -> Matrix:

@@ -13,7 +13,7 @@ from gpuflow_workers.contract.csr import assembled
 from gpuflow_workers.contract.errors import InputError
 from gpuflow_workers.contract.ir import PATTERN
 from gpuflow_workers.contract.splits import RELABELLINGS, Split
-from gpuflow_workers.jobs import algebra, prepare
+from gpuflow_workers.jobs import algebra
 
 from ..array.array import Array
 from ..array.sync import computed
@@ -145,10 +145,3 @@ def identity(length: int) -> Pattern:
 def _ones(length: int, start: int, stop: int) -> csr_array:
     count = stop - start
     return assembled(np.ones(count, bool), np.arange(start, stop), np.arange(count + 1), length)
-
-
-def row_positions(split: Split) -> np.ndarray:
-    """Where each row lies, counting through the ranks in turn."""
-    if not split.order:
-        return np.arange(split.total)
-    return np.concatenate(current_backend().ask(prepare.positions, split)).astype(np.int64)

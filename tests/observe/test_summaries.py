@@ -16,11 +16,11 @@ from scipy import sparse
 
 import gpuflow as gf
 from gpuflow.engine import summary_timeout
-from gpuflow.engine.engine import backend_of
+from gpuflow.engine.engine import backend_of, current_backend
 from gpuflow.observe import matrix as matrix_display
 from gpuflow.sparse.matrix import as_sparse
-from gpuflow.sparse.patterns import row_positions
 from gpuflow_workers.jobs import sparsity
+from gpuflow_workers.primitives.orders import positions_of
 from gpuflow_workers.sparse import block
 from tests.conftest import on, threaded_cluster
 from tests.helpers import T, explained, partition_of, random_matrix, total
@@ -137,6 +137,18 @@ def test_the_formats_are_those_that_the_values_have(engine):
     assert words(A._repr_html_()).endswith(f"0 9 25 0 inner {description}")
     assert "0 9 25 0 CSR as it lies" in words(B._repr_html_())
     assert "S1 + S2" in words((A + B)._repr_html_())
+
+
+def row_positions(split):
+    """Where each row lies, counting through the ranks in turn."""
+
+    def positions(rank, split):
+        comm = rank.communicator()
+        return positions_of(comm, comm.positions(split), split, rank.store.orders)
+
+    if not split.order:
+        return np.arange(split.total)
+    return np.concatenate(current_backend().ask(positions, split)).astype(np.int64)
 
 
 @pytest.mark.alone

@@ -1,4 +1,4 @@
-"""Chebyshev's semi-iteration (Golub and Varga, 1961), as a preconditioner and as a smoother."""
+"""Chebyshev's semi-iteration (Golub and Varga, 1961), as a preconditioner."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -29,20 +29,12 @@ class Chebyshev:
 
     def __matmul__(self, b: Any) -> Any:
         """From a guess of zero, which saves a product."""
-        return self._continued(b, None, scaled_rows(self.weights, b))
-
-    def improved(self, b: Any, guess: Any) -> Any:
-        return self._continued(b, guess, self._jacobi(b, guess))
-
-    def _jacobi(self, b: Any, x: Any) -> Any:
-        return x + scaled_rows(self.weights, b - self.A @ x)
-
-    def _continued(self, b: Any, previous: Any, x: Any) -> Any:
+        previous, x = None, scaled_rows(self.weights, b)
         lower, upper = self.bounds
         radius, omega = (upper - lower) / (upper + lower), 2.0
         for _ in range(self.steps - 1):
             omega = 1 / (1 - omega * radius**2 / 4)
-            new = omega * self._jacobi(b, x)
+            new = omega * (x + scaled_rows(self.weights, b - self.A @ x))
             previous, x = x, new if previous is None else new + (1 - omega) * previous
         return x
 

@@ -1,11 +1,10 @@
 """Partitions a stored pattern for products over several ranks: its splits and its halo."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..contract.analyses import Partition, PatternKeys
 from ..contract.splits import Relabelled, Split
 from ..primitives.communicator import Communicator
-from ..primitives.orders import positions_of
 from ..runtime.analyser import Analyser
 from ..runtime.store import Rank, entries_to_work_on
 from ..runtime.worker import Runtime
@@ -66,9 +65,3 @@ def _keep(
     found = Partition(placed.rows, placed.columns, entries, analysed.exchange.how)
     analyser.keep(analyser.placed_rows(keys, found), analysed)
     return found, analysed.exchange.receives.total
-
-
-def positions(rank: Rank[Runtime], split: Split) -> Any:
-    """Where the rank's run of ids lies, in a split with an order."""
-    comm = rank.communicator()
-    return positions_of(comm, comm.positions(split), split, rank.store.orders)

@@ -7,7 +7,7 @@ import numpy as np
 from gpuflow_workers.contract.csr import index_dtype
 
 from ....array.creation import zeros
-from ....array.loops import loop
+from ....array.loops import MOST_STEPS, loop
 from ....kernels.kernel import kernel
 from ....row_wise import launch
 from ....sparse.matrix import Matrix
@@ -18,7 +18,6 @@ _STRENGTH = 0.25
 _RANDOM_BITS, _ROOT = 29, 1 << 30
 _OUT = 0
 """A node that is neither yet has its priority, which lies between."""
-_MOST_ROUNDS = 1 << 62
 
 
 def aggregates(graph: Matrix) -> tuple[Any, Any]:
@@ -42,7 +41,7 @@ def _roots(graph: Matrix, limit: Any, priority: Any) -> Any:
     def is_done(state: Any) -> Any:
         return ~(state % _ROOT).any()
 
-    return loop(decide, priority, steps=_MOST_ROUNDS, until=is_done) == _ROOT
+    return loop(decide, priority, steps=MOST_STEPS, until=is_done) == _ROOT
 
 
 @kernel(checked=False)

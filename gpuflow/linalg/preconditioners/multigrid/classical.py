@@ -11,7 +11,7 @@ import numpy as np
 from gpuflow_workers.contract.csr import index_dtype
 
 from ....array.creation import zeros
-from ....array.loops import loop
+from ....array.loops import MOST_STEPS, loop
 from ....kernels.kernel import kernel
 from ....row_wise import launch
 from ....sparse.matrix import Matrix, passing_transpose
@@ -34,7 +34,6 @@ _BALANCING_SWEEPS, _MOST_WEIGHT = 8, 1e6
 _RANDOM_BITS, _MOST_COUNTED = 20, 1023
 _FINE, _COARSE = 0, -1
 """A point that is neither yet has its priority, which is positive."""
-_MOST_ROUNDS = 1 << 62
 
 
 def interpolation(A: Matrix, is_symmetric: bool, weighs_rows: bool) -> tuple[Slots, Slots, Any]:
@@ -79,7 +78,7 @@ def _split(A: Matrix, transpose: Matrix, gain: Any) -> Any:
         return pass_over(_choose_fine, A, gain, new)
 
     first = pass_over(_priorities, transpose, gain)
-    return loop(decide, first, steps=_MOST_ROUNDS, until=lambda state: state.max() <= _FINE)
+    return loop(decide, first, steps=MOST_STEPS, until=lambda state: state.max() <= _FINE)
 
 
 @kernel(checked=False)

@@ -8,6 +8,7 @@ from ....engine.engine import current_engine
 from ....sparse.constructors import csr
 from ....sparse.matrix import Matrix, as_sparse, of_sparse
 from ....sparse.patterns import Pattern
+from ....sparse.valued import Sparse
 from ....split import Explicit, GBlock, Like
 
 
@@ -41,6 +42,6 @@ class Placement:
     def _with_split(self, matrix: Matrix, split: Explicit | tuple[Explicit, Explicit]) -> Matrix:
         own = as_sparse(matrix)
         if own.pattern not in self._placed:
-            self._placed[own.pattern] = csr(of_sparse(type(own)(own.pattern)), split=split)
+            self._placed[own.pattern] = csr(of_sparse(Sparse(own.pattern)), split=split)
         placed = self._placed[own.pattern]
         return placed if own.is_stored else of_sparse(as_sparse(placed).with_values(own.values))

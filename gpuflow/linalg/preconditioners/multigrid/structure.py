@@ -33,9 +33,8 @@ def is_nearly_symmetric(A: Matrix) -> Any:
     units = np.where(sizes > 0, 1 / np.sqrt(sizes), 0)
     x = units * (random(len(units), 0) - 0.5)
     product = units * (A @ x)
-    return np.linalg.norm(
-        product - units * (passing_transpose(A) @ x)
-    ) <= _MOST_ASYMMETRY * np.linalg.norm(product)
+    difference = product - units * (passing_transpose(A) @ x)
+    return np.linalg.norm(difference) <= _MOST_ASYMMETRY * np.linalg.norm(product)
 
 
 def block_size(A: Matrix) -> Any:
