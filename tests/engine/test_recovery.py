@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 import weakref
 from unittest.mock import AsyncMock, Mock
@@ -19,6 +20,8 @@ from scipy import sparse
 
 import gpuflow as gf
 from gpuflow.engine.cluster import membership, progress
+from gpuflow.engine.cluster.lease import NEWS_SECONDS
+from gpuflow_workers.contract.errors import Unreachable
 from tests.conftest import cpu_cluster, nccl_cluster
 from tests.engine.harm import (
     assert_nothing_left,
@@ -298,6 +301,20 @@ def test_work_that_kills_its_workers_is_given_up(client):
     given_up = pytest.raises(gf.WorkerLost, match=r"gpuflow\.retries allows no more than 1")
     with open_engine(client, retries=1), one_warning("goes on"), given_up:
         gf.on_host(fatal, RAMP, like=RAMP).compute()
+
+
+def test_a_worker_that_breaks_its_links_long_before_it_dies_is_survived(client, tmp_path):
+    def break_link(x):
+        if marker.exists():
+            return x + 1
+        marker.touch()
+        os.kill(pid, signal.SIGSTOP)
+        threading.Timer(3.5 * NEWS_SECONDS, os.kill, (pid, signal.SIGKILL)).start()
+        raise Unreachable("a link is broken")
+
+    (address, pid), marker = last_worker(client), tmp_path / "broken"
+    with open_engine(client), one_warning(f"worker {address} was lost"):
+        assert_same(gf.on_host(break_link, RAMP, like=RAMP).compute(), RAMP + 1)
 
 
 def test_a_frozen_worker_is_replaced_and_a_slow_one_is_not(client, tmp_path):

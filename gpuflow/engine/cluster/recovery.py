@@ -111,7 +111,7 @@ class RecoveringBackend(ClusterBackend):
                 del needed
                 return self._protected(work())
             except Exception as error:
-                if not self.group.has_lost(within=NEWS_SECONDS * isinstance(error, _SYMPTOMS)):
+                if not self._comes_of_a_loss(error):
                     if isinstance(error, OutOfMemory) and not (progress and progress.ends):
                         has_freed = not has_collected and self._free_garbage()
                         has_collected = True
@@ -127,6 +127,11 @@ class RecoveringBackend(ClusterBackend):
                     f"{lost}, and gpuflow.retries allows no more than {self._retries} in a row; "
                     "the work itself may be killing its workers"
                 )
+
+    def _comes_of_a_loss(self, error: Exception) -> bool:
+        if self.group.has_lost(within=NEWS_SECONDS * isinstance(error, _SYMPTOMS)):
+            return True
+        return isinstance(error, Unreachable) and self.group.has_a_dying_member(NEWS_SECONDS)
 
     def _protected(self, result: T) -> T:
         """A loss before the backups are made has the work done again."""

@@ -196,6 +196,12 @@ class WorkerGroup:
             time.sleep(GLANCE_SECONDS)
         return bool(self.lost)
 
+    def has_a_dying_member(self, within: float) -> bool:
+        """Its links to its peers may break long before Dask's, while its GPU's driver lets go."""
+        with suppress(Unreachable, OSError):
+            self.run_on(self.present, int)  # it ends with every answer, or with a loss
+        return self.has_lost(within)
+
     @contextmanager
     def watched(self) -> Iterator[None]:
         """Calls the roll meanwhile, which is what ends the waits for a lost or frozen worker."""
