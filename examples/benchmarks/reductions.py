@@ -14,7 +14,7 @@ from measure import interleaved, microseconds, print_rows, require_close, span_l
 from on_workers import RUN_SECONDS, System, cpu_workers
 
 import gpuflow as gf
-from gpuflow.linalg.reduction_cost import one_reduction_below
+from gpuflow.linalg.reduction_cost import takes_one_reduction
 
 PROBLEMS = [f"poisson2d:{side}" for side in (64, 256, 512, 1024, 2048)]
 CHECKED_ITERATIONS = 50
@@ -39,7 +39,7 @@ def compare(problem, workers, rounds):
         "One": microseconds(statistics.median(each[1] for each in times)),
         "Two / one": f"{statistics.median(ratios):.2f}",
         "Range": f"{min(ratios):.2f} to {max(ratios):.2f}",
-        "Chosen": "one" if 8 * system.rows < one_reduction_below() else "two",
+        "Chosen": "one" if takes_one_reduction(gf.zeros(system.rows)) else "two",
     }
 
 

@@ -128,6 +128,10 @@ class Array(DaskCollection):
         return len(self.shape)
 
     @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
     def size(self) -> int:
         return int(np.prod(self.shape))
 

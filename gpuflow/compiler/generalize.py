@@ -6,16 +6,16 @@ A name's typical size follows from those alone, so a plan never depends on which
 
 from bisect import bisect_left
 from collections.abc import Hashable, Mapping
-from dataclasses import replace
 from typing import Any
 
 from gpuflow_workers.contract.analyses import PatternType
 from gpuflow_workers.contract.generic import Extent
-from gpuflow_workers.contract.ir import REGISTER_WIDTH, Equation, Layout, Var
+from gpuflow_workers.contract.ir import REGISTER_WIDTH, Var
 from gpuflow_workers.contract.sizes import Sizes, even, given
 from gpuflow_workers.contract.splits import Split
 
 from ..ir.program import Loop, Program
+from ..ir.subprograms import inlined
 from .infer_splits import LONG_AXIS
 from .merge import SMALL_ROWS
 
@@ -43,7 +43,7 @@ class Form:
         """The arguments of `compile_program`."""
         naming = _Naming(self._numbering, self._typical)
         patterns = {at: pattern.resized(naming) for at, pattern in self._patterns.items()}
-        return naming.program(self._program), patterns, naming.extent(self.sizes.ranks)
+        return inlined(self._program).resized(naming), patterns, naming.extent(self.sizes.ranks)
 
 
 def _typical(numbers: tuple[int, ...], ranks: int) -> tuple[int, ...]:
@@ -123,21 +123,3 @@ class _Naming:
             return even(total)
         unordered = self.split(split.contiguous) if split.order else None
         return given(total, self._numbering.splits[split], unordered)
-
-    def var(self, var: Var) -> Var:
-        layout = var.layout and Layout(var.axis, var.split and self.split(var.split))
-        return Var(var.id, tuple(map(self.extent, var.shape)), var.dtype, layout)
-
-    def program(self, program: Program) -> Program:
-        equations = []
-        for equation in program.equations:
-            op = equation.op
-            op = (
-                replace(op, body=self.program(op.body))
-                if isinstance(op, Loop)
-                else op.resized(self)
-            )
-            args, results = (tuple(map(self.var, s)) for s in (equation.args, equation.results))
-            equations.append(Equation(op, args, results))
-        inputs, outputs = (tuple(map(self.var, s)) for s in (program.inputs, program.outputs))
-        return Program(inputs, tuple(equations), outputs)

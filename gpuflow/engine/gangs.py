@@ -33,6 +33,7 @@ from ..compiler.simplify import simplify
 from ..dashboard.jobs import Title
 from ..ir.outline import Entry
 from ..ir.program import CheckFailed, Program
+from ..ir.subprograms import inlined
 from ..lines import raising_line
 from .backend import Backend, Output
 from .data import Chunked, Entries, OfStored, PatternData, Prepared, Resident, as_declared
@@ -158,7 +159,7 @@ class GangBackend(Backend):
 
         if pending := [at for at in multiplied if at not in placed]:
             pending.sort(key=lambda at: -inputs[at].stored.entries.total)
-            partition_patterns(simplify(program), dict(placed), pending, partition)
+            partition_patterns(simplify(inlined(program)), dict(placed), pending, partition)
         return {
             at: PatternType(at, inputs[at].stored.partition, placed.get(at))
             for at in program.patterns

@@ -11,6 +11,7 @@ from ..ir.interpreter import interpret
 from ..ir.outline import Entry
 from ..ir.printer import outline
 from ..ir.program import Program
+from ..ir.subprograms import inlined
 from .backend import Backend, Output
 from .data import Entries, PatternData, Resident
 from .ports import FeedSource, TapSink, open_ports
@@ -38,7 +39,7 @@ class ReferenceBackend(Backend):
             ends[x].in_order() if isinstance(x, FeedSource | TapSink) else self._on_host(x)
             for x in inputs
         ]
-        values = interpret(program, given, self.sync_order.raise_if_cancelled)
+        values = interpret(inlined(program), given, self.sync_order.raise_if_cancelled)
         return [(x, x.copy() if position in fetch else None) for position, x in enumerate(values)]
 
     def _on_host(self, given: Any) -> Any:
@@ -47,7 +48,7 @@ class ReferenceBackend(Backend):
         return self._store.on_host(given.key) if isinstance(given, Resident | Entries) else given
 
     def explain(self, program: Program, inputs: Sequence[Any]) -> list[Entry]:
-        return outline(program)
+        return outline(inlined(program))
 
     def stats(self) -> dict[str, dict[str, float]]:
         return {}

@@ -4,10 +4,11 @@ Programs hold no values and compare by structure, so a program is the key of its
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from gpuflow_workers.contract.generic import Resize
 from gpuflow_workers.contract.ir import Axes, Axis, Equation, Kind, Op, Var
 
 
@@ -41,6 +42,15 @@ class Program:
                 used.update(equation.op.multiplied(equation))
         return tuple(at for at in self.patterns if self.inputs[at] in used)
 
+    def resized(self, resize: Resize) -> "Program":
+        def sized(variables: tuple[Var, ...]) -> tuple[Var, ...]:
+            return tuple([var.resized(resize) for var in variables])
+
+        equations = [
+            Equation(e.op.resized(resize), sized(e.args), sized(e.results)) for e in self.equations
+        ]
+        return Program(sized(self.inputs), tuple(equations), sized(self.outputs))
+
     def walk(self) -> Iterator[Equation]:
         """Every equation, those of a loop's body before the loop."""
         for equation in self.equations:
@@ -69,6 +79,9 @@ class Loop(Op):
     @cached_property
     def has_effect(self) -> bool:  # type: ignore[override]
         return any(equation.op.has_effect for equation in self.body.equations)
+
+    def resized(self, resize: Resize) -> "Loop":
+        return replace(self, body=self.body.resized(resize))
 
     def faults(self, equation: Equation) -> Iterator[str]:
         is_placed = all(var.layout for var in equation.results)

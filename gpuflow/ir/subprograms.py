@@ -1,47 +1,147 @@
-"""A program as one operation of another, so that the graph need not hold or hash its equations."""
+"""A program as one operation of another, so that the graph need not hold or hash its equations.
 
+Its template may serve any sizes. It is then traced with stand-in sizes, which are primes, so
+every number in it shows which sizes it is the product of.
+"""
+
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache, cached_property
 from itertools import count
-from typing import Any
+from math import isqrt, prod
+from typing import Any, NamedTuple
 
-from gpuflow_workers.contract.ir import Equation, Op, Var
+import numpy as np
+
+from gpuflow_workers.contract.generic import Resize
+from gpuflow_workers.contract.ir import REGISTER_WIDTH, Equation, Op, Var
+from gpuflow_workers.contract.splits import Split
 
 from .program import Program
 
+_FIRST_STAND_IN = 1 << 22
 
-@dataclass(frozen=True, eq=False)
+
+@cache
+def stand_in_size(position: int) -> int:
+    last = stand_in_size(position - 1) if position else _FIRST_STAND_IN
+    return next(n for n in count(last + 1) if all(n % k for k in range(2, isqrt(n) + 1)))
+
+
+class _Product(NamedTuple):
+    coefficient: int
+    sizes: tuple[int, ...]
+    """By their positions."""
+
+    def of(self, sizes: Sequence[int]) -> int:
+        return self.coefficient * prod([sizes[at] for at in self.sizes])
+
+
+class _Renumbering(dict[int, int]):
+    """A number that it lacks joins it unchanged."""
+
+    def extent(self, number: int) -> int:
+        if abs(number) <= REGISTER_WIDTH:
+            return number
+        return self.setdefault(abs(number), abs(number)) * (1 if number > 0 else -1)
+
+    def split(self, split: Split) -> Split:
+        raise AssertionError("a template has no splits")
+
+
+class Template:
+    """The body's inputs are the arguments, and then the `constants`. It has so many `sizes`."""
+
+    def __init__(self, body: Program, constants: Sequence[Any], sizes: int) -> None:
+        self.body, self._constants, self._sizes = (
+            body,
+            constants,
+            list(map(stand_in_size, range(sizes))),
+        )
+        body.resized(found := _Renumbering({size: size for size in self._sizes}))
+        self.numbers = tuple(found)
+        """Those in its shapes and its operations. The sizes come first."""
+        self._derived = list(map(self._factored, self.numbers[sizes:]))
+        scalars = ((at, x) for at, x in enumerate(constants) if _is_whole(x))
+        self._scalars = {at: of for at, x in scalars if (of := self._factored(int(x.real))).sizes}
+
+    def _factored(self, number: int) -> _Product:
+        factors = []
+        for at, size in enumerate(self._sizes):
+            while number and not number % size:
+                factors.append(at)
+                number //= size
+        return _Product(number, tuple(factors))
+
+    def at(self, sizes: Sequence[int]) -> "Subprogram":
+        return Subprogram(self, (*sizes, *[number.of(sizes) for number in self._derived]))
+
+    def constants(self, sizes: Sequence[int]) -> list[Any]:
+        constants = list(self._constants)
+        for at, number in self._scalars.items():
+            constants[at] = np.asarray(number.of(sizes), constants[at].dtype)
+        return constants
+
+
+def _is_whole(x: Any) -> bool:
+    is_number = isinstance(x, np.ndarray) and not x.shape and not x.imag
+    return is_number and float(x.real).is_integer()
+
+
+@dataclass(frozen=True)
 class Subprogram(Op):
-    """The body's inputs are the arguments, and then the `constants`. No pass ever sees one."""
+    """No pass ever sees one."""
 
-    body: Program
-    constants: tuple[Any, ...]
+    template: Template
+    numbers: tuple[int, ...]
+    """In place of the template's."""
+
+    @cached_property
+    def body(self) -> Program:
+        template = self.template
+        if self.numbers == template.numbers:
+            return template.body
+        return template.body.resized(_Renumbering(zip(template.numbers, self.numbers, strict=True)))
+
+    def resized(self, resize: Resize) -> "Subprogram":
+        return Subprogram(self.template, tuple(map(resize.extent, self.numbers)))
+
+    def multiplied(self, equation: Equation) -> Iterable[Var]:
+        return [equation.args[at] for at in self.template.body.multiplied_patterns]
 
 
-def inlined(program: Program) -> tuple[Program, tuple[Any, ...]]:
-    """With the values of the inputs that this adds."""
+def with_constants(program: Program) -> tuple[Program, list[Any]]:
+    """Those of its subprograms become its last inputs. Their values are returned."""
+    inputs, equations, constants = list(program.inputs), [], []
+    ids = count(len(inputs) + sum(len(equation.results) for equation in program.equations))
+    for equation in program.equations:
+        if isinstance(op := equation.op, Subprogram):
+            types = op.template.body.inputs[len(equation.args) :]
+            inputs += (own := [Var(next(ids), var.shape, var.dtype) for var in types])
+            constants += op.template.constants(op.numbers)
+            equation = Equation(op, (*equation.args, *own), equation.results)
+        equations.append(equation)
+    return Program(tuple(inputs), tuple(equations), program.outputs), constants
+
+
+def inlined(program: Program) -> Program:
+    """Of one that has its constants."""
     if not any(isinstance(equation.op, Subprogram) for equation in program.equations):
-        return program, ()
-    ids = count(len(program.inputs))
-    inputs, equations = list(program.inputs), []
-    constants: list[Any] = []
-
-    def renumbered(var: Var) -> Var:
-        return Var(next(ids), var.shape, var.dtype)
+        return program
+    inputs = [Var(at, v.shape, v.dtype, v.layout) for at, v in enumerate(program.inputs)]
+    ids, equations = count(len(inputs)), []
 
     def write(level: Program, given: list[Var]) -> list[Var]:
         known = dict(zip(level.inputs, given, strict=True))
         for equation in level.equations:
             op, args = equation.op, [known[var] for var in equation.args]
             if isinstance(op, Subprogram):
-                own = list(map(renumbered, op.body.inputs[len(args) :]))
-                inputs.extend(own)
-                constants.extend(op.constants)
-                results = write(op.body, args + own)
+                results = write(op.body, args)
             else:
-                results = list(map(renumbered, equation.results))
+                results = [Var(next(ids), var.shape, var.dtype) for var in equation.results]
                 equations.append(Equation(op, tuple(args), tuple(results)))
             known.update(zip(equation.results, results, strict=True))
         return [known[var] for var in level.outputs]
 
-    outputs = write(program, list(program.inputs))
-    return Program(tuple(inputs), tuple(equations), tuple(outputs)), tuple(constants)
+    outputs = write(program, inputs)
+    return Program(tuple(inputs), tuple(equations), tuple(outputs))

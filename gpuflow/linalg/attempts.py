@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuflow_workers.contract.errors import InputError
 
-from ..sparse.matrix import CacheKey, as_sparse, cache_key, of_sparse
+from ..sparse.matrix import CacheKey, cache_key, plain
 from ..trace.tracing import current_trace, deferred
 from .arguments import concluded, delivered, with_info
 from .bicgstab import bicgstab
@@ -123,7 +123,7 @@ def _multigrid(A: Operator) -> Multigrid:
     """It is kept for as long as the matrix is, so it holds only a twin of that."""
     matrix = matrix_of(A, "AMG")
     if (key := cache_key(matrix)) not in _multigrids:
-        _multigrids[key] = amg(of_sparse(as_sparse(matrix)))
+        _multigrids[key] = amg(plain(matrix))
     return _multigrids[key]
 
 

@@ -9,8 +9,9 @@ import numpy as np
 from ..array.loops import loop
 from .info import INDEFINITE, NAN, RUNNING, SINGULAR
 from .krylov import Given, run
-from .reduction_cost import one_reduction_below
+from .reduction_cost import takes_one_reduction
 from .system import Attempt, System, Valley, dot, solved
+from .trace_cache import traced_for_any_size
 
 _CANCELLATION = 32
 """A curvature that is this many times smaller than its first term has lost too many digits."""
@@ -45,7 +46,7 @@ def cg(
     (array([1., 2., 3., 4.]), 'converged')
     """
     given = Given(A, b, x0, M, rtol, atol, maxiter, callback, residuals)
-    return run("cg", _solver, given, one_reduction_below())
+    return run("cg", _solver, given, takes_one_reduction(b))
 
 
 def conjugate_gradients(A: Any, b: Any, M: Any, atol: Any, maxiter: int) -> Any:
@@ -53,10 +54,10 @@ def conjugate_gradients(A: Any, b: Any, M: Any, atol: Any, maxiter: int) -> Any:
     return solved(System(A, b, None, M, 0, atol, rescaled=False), _iterate, maxiter)[0]
 
 
-def _solver(below: float, maxiter: Any, A: Any, *options: Any, b: Any, x0: Any) -> tuple[Any, ...]:
+@traced_for_any_size
+def _solver(one_reduction: bool, maxiter: Any, A: Any, *options: Any, b: Any, x0: Any) -> Any:
     # CG never squares a product with A, so it can do without the extra product that scales A.
     system = System(A, b, x0, *options, columns=True, rescaled=False)
-    one_reduction = system.b.size * system.dtype.itemsize < below
     method = partial(_iterate, one_reduction=one_reduction)
     return solved(system, method, system.step_limit(maxiter))
 

@@ -167,11 +167,12 @@ def _dependent_columns(A: Operator) -> Any:
 def _measured(A: Operator, rows: Any, columns: Any) -> _Scaling:
     A = scaled(A, rows, columns)
     sides = (A, A.H) if A._matrix is None else (A._matrix, A._matrix.H)
-    ratios = [ratio for side in sides for ratio in traced_once(_of_rows, side)]
+    ratios = [ratio for side in sides for ratio in _of_rows(side)]
     ratios = known(*ratios) or ratios
     return _Scaling(rows, columns, _Unevenness(*ratios[:2]), _Unevenness(*ratios[2:]))
 
 
+@traced_once
 def _of_rows(A: Any) -> _Unevenness:
     return _unevenness(row_sizes(as_operator(A, "A")))
 

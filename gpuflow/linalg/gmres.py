@@ -18,6 +18,7 @@ from .arguments import require_callable, whole
 from .info import RUNNING, STAGNATION
 from .krylov import Given, run
 from .system import Attempt, System, dot, has_ended, no_worse, norm
+from .trace_cache import traced_once
 
 _LEAST_PROGRESS = 1e-9
 """A cycle that takes a smaller share off the residual has stagnated."""
@@ -66,6 +67,7 @@ def gmres(
     return run("gmres", _solved, given, kind == "legacy", kind == "x", restart, compress)
 
 
+@traced_once
 def _solved(
     is_legacy: bool,
     reports_x: bool,

@@ -11,7 +11,7 @@ from .info import ADVICE_WITH_M
 from .operators import for_one_solve
 from .preconditioners.jacobi import built_early
 from .system import Method, System, solved
-from .trace_cache import traced_once
+from .trace_cache import traced_for_any_size
 
 
 class Given(NamedTuple):
@@ -29,10 +29,7 @@ class Given(NamedTuple):
 
 
 Solver = Callable[..., tuple[Any, ...]]
-"""Takes its own settings, `maxiter`, and then the arguments of a `System`. Gives x and its ending.
-
-Its traces are kept by its identity, so it is made only once.
-"""
+"""Takes its own settings, `maxiter`, and the arguments of a `System`. Gives x and its ending."""
 
 
 def run(
@@ -50,9 +47,7 @@ def run(
         require_at_least_zero(rtol=rtol, atol=atol)
         maxiter = _as_input(step_limit(sweeps * A.shape[0] if maxiter is None else maxiter), int)
         rtol, atol = _as_input(rtol, float), _as_input(atol, float)
-    ending = traced_once(
-        solver, *settings, maxiter, A, early(M, A), rtol, atol, callback, residuals, b=b, x0=x0
-    )
+    ending = solver(*settings, maxiter, A, early(M, A), rtol, atol, callback, residuals, b=b, x0=x0)
     return with_info(name, *ending, like=b, advice=None if M is None else ADVICE_WITH_M)
 
 
@@ -63,6 +58,7 @@ def _as_input(number: Any, kind: type) -> Array:
 def solver_of(method: Method, **kind: Any) -> Solver:
     """For a method with no settings of its own. `kind` is passed on to its `System`."""
 
+    @traced_for_any_size
     def solver(maxiter: Any, A: Any, *options: Any, b: Any, x0: Any) -> tuple[Any, ...]:
         system = System(A, b, x0, *options, **kind)
         return solved(system, method, system.step_limit(maxiter))

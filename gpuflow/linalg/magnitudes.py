@@ -69,7 +69,7 @@ def scaled(A: Operator, rows: Any, columns: Any) -> Operator:
     if (matrix := A._matrix) is not None:
         matrix = matrix if rows is None else diags(rows) @ matrix
         return as_operator(matrix if columns is None else matrix @ diags(columns), A.name)
-    return Operator(
+    result = Operator(
         A.shape,
         lambda x: times(rows, A @ times(columns, x)),
         lambda y: times(columns, A.H @ times(rows, y)),
@@ -77,6 +77,8 @@ def scaled(A: Operator, rows: Any, columns: Any) -> Operator:
         dtype=A._dtype,
         name=A.name,
     )
+    result._made_of = scaled, A, rows, columns
+    return result
 
 
 def times(factors: Any, x: Any) -> Any:

@@ -17,6 +17,7 @@ from .krylov import Given, run
 from .operators import Operator, as_square, is_hermitian
 from .preconditioners.jacobi import built_early, jacobi
 from .system import Attempt, System, Valley, dot, norm, ratio, solved
+from .trace_cache import traced_once
 
 _SWEEPS = 5
 
@@ -62,6 +63,7 @@ def _is_zero(shift: Any) -> bool:
     return isinstance(shift, int | float) and not shift
 
 
+@traced_once
 def _solved(
     shift: Any, check: bool, maxiter: Any, A: Any, M: Any, *options: Any, b: Any, x0: Any
 ) -> tuple[Any, ...]:

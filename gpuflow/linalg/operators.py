@@ -40,6 +40,8 @@ class Operator:
     __array_ufunc__ = None
     _matrix: Matrix | None = None
     """The one that it multiplies by, if it was made from one."""
+    _made_of: tuple[Any, ...] | None = None
+    """A function and arguments that make its like, so that one trace can serve all of its kind."""
 
     def __init__(
         self,
@@ -141,6 +143,7 @@ def as_operator(given: Any, name: str, rows: int | None = None, blocks: bool = F
 
     operator = Operator(A.shape, A.__matmul__, adjoint, blocks=True, dtype=A.dtype, name=name)
     operator._matrix = A if isinstance(A, Matrix) else None
+    operator._made_of = as_operator, A, name
     return operator
 
 

@@ -3,7 +3,7 @@
 The rule never looks at a clock, so that a result repeats bit for bit.
 """
 
-import math
+from typing import Any
 
 from gpuflow_workers.contract.errors import InputError
 
@@ -20,15 +20,16 @@ _MOST_BYTES = 64e6
 """Of a vector on one rank, so that the further vectors take little of its memory."""
 
 
-def one_reduction_below() -> float:
-    """The bytes of b below which CG takes one reduction an iteration, on the current engine."""
+def takes_one_reduction(b: Any) -> bool:
+    """Whether CG does, in each iteration, on the current engine."""
     asked = configured_choice("gpuflow.cg-reductions")
     if asked not in ("auto", 1, 2):
         raise InputError(f"gpuflow.cg-reductions must be auto, 1 or 2, not {asked!r}")
     if asked != "auto":
-        return math.inf if asked == 1 else 0.0
+        return asked == 1
     backend = current_backend()
-    return break_even(getattr(backend, "transport", "solo"), backend.device, backend.ranks)
+    below = break_even(getattr(backend, "transport", "solo"), backend.device, backend.ranks)
+    return getattr(b, "nbytes", 0) < below
 
 
 def break_even(transport: str, device: str, ranks: int) -> float:

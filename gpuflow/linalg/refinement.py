@@ -12,14 +12,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..array.loops import loop
-from ..array.sync import persist, sync_out
-from ..trace.tracing import current_trace, deferred
+from ..array.sync import fetch, sync_in
+from ..trace import trees
+from ..trace.tracing import current_trace
 from .arguments import setting
 from .info import CONVERGED, MAXITER, NAN, RUNNING, STAGNATION, ending_of
 from .magnitudes import PROBES, inverse, length, row_sizes, times
 from .operators import Operator, product_dtype
 from .survey import Units
 from .system import ratio
+from .trace_cache import traced_for_any_size
 from .watcher import Watcher
 
 _ROUNDING = 16
@@ -68,12 +70,24 @@ class _State(NamedTuple):
     best: _Judged
     iterations: Any
     reason: Any
+    limit: Any
+    left: Any
+    """The iterations that the next pass may take."""
+    has_ended: Any
+
+    @classmethod
+    def of(cls, best: _Judged, iterations: Any, reason: Any, limit: Any) -> "_State":
+        best = best._replace(rest=np.where(reason == RUNNING, best.rest, 0))
+        return cls(
+            best, iterations, reason, limit, limit - iterations.max(), (reason != RUNNING).all()
+        )
 
 
 class Refinement:
     def __init__(self, A: Operator, b: Any, units: Units, rtol: Any, atol: Any) -> None:
-        self._A, self._b, self._units = A, b, units
+        self._A, self._b, self._units = A, b, units._replace(spread=setting(units.spread, float))
         self._rtol, self._atol = setting(rtol, float), setting(atol, float)
+        self._made_of = Refinement, A, b, self._units, self._rtol, self._atol
 
     def solved(
         self, method: Callable[..., tuple[Any, Any]], x0: Any, limit: int, watcher: Watcher
@@ -82,39 +96,37 @@ class Refinement:
         is_watched = watcher.callback or watcher.residuals is not None
 
         def step(old: _State) -> _State:
-            best, running, columns = old.best, old.reason == RUNNING, self._units.columns
+            best, columns = old.best, self._units.columns
             seen = InUsersUnits(watcher, self._A, self._b, best.x, columns) if is_watched else None
-            left = limit - old.iterations.max() if old.iterations.shape else limit - old.iterations
-            y, info = method(np.where(running, best.rest, 0), best.aim, left, seen)
-            with deferred():
-                return self._after(old, y, *ending_of(info), limit)
+            y, info = method(best.rest, best.aim, old.left, seen)
+            return self._after(old, y, *map(sync_in, ending_of(info)))
 
         def has_ended(state: _State) -> Any:
-            return (state.reason != RUNNING).all()
+            return state.has_ended
 
-        with deferred():
-            state = self._start(x0, limit)
+        state = self._start(x0, sync_in(np.int64(limit)))
         if current_trace():
             state = loop(step, state, steps=_MOST_PASSES, until=has_ended)
         else:
             for _ in range(_MOST_PASSES):
-                persist(*state.best, *state[1:])
-                if sync_out(has_ended(state)):
+                if fetch([state.has_ended], trees.leaves(state))[0]:
                     break
                 state = step(state)
         best, reason = state.best, np.where(state.reason == RUNNING, STAGNATION, state.reason)
         reason = np.where(best.is_solved, CONVERGED, reason)
         return best.x, best.distance, reason, state.iterations, best.residual
 
-    def _start(self, x0: Any, limit: int) -> _State:
+    @traced_for_any_size
+    def _start(self, x0: Any, limit: Any) -> _State:
         b = self._b
         dtype = product_dtype(self._A, b.dtype if x0 is None else np.result_type(b.dtype, x0.dtype))
         x = np.zeros_like(b, dtype)
         first = self._judged(x if x0 is None else np.where(length(b) > 0, x0, x))
-        reason = np.where(first.is_final, CONVERGED, RUNNING if limit else MAXITER)
-        return _State(first, np.zeros_like(reason, np.int64), reason)
+        reason = np.where(first.is_final, CONVERGED, np.where(limit > 0, RUNNING, MAXITER))
+        return _State.of(first, np.zeros_like(reason, np.int64), reason, limit)
 
-    def _after(self, old: _State, y: Any, fault: Any, steps: Any, share: Any, limit: int) -> _State:
+    @traced_for_any_size
+    def _after(self, old: _State, y: Any, fault: Any, steps: Any, share: Any) -> _State:
         """`y` is a pass's correction, and has left a `share` of the residual that it was given."""
         last, running = old.best, old.reason == RUNNING
         new = self._judged(last.x + times(self._units.columns, y))
@@ -123,13 +135,13 @@ class Refinement:
         gains = np.where(new.is_small, share < 0.5, new.distance < last.distance / 2)
         goes_on = gains & ((fault == CONVERGED) | new.is_small)
         reason = np.where(goes_on, RUNNING, np.where(fault == CONVERGED, STAGNATION, fault))
-        reason = np.where(goes_on & (iterations >= limit), MAXITER, reason)
+        reason = np.where(goes_on & (iterations >= old.limit), MAXITER, reason)
         reason = np.where(np.isfinite(new.residual), reason, NAN)
         is_better = running & (share < 1) & np.isfinite(new.residual)
         is_better &= new.is_solved | ~last.is_solved
         best = _Judged(*(np.where(is_better, *pair) for pair in zip(new, last, strict=True)))
         reason = np.where(best.is_final, CONVERGED, reason)
-        return _State(best, iterations, np.where(running, reason, old.reason))
+        return _State.of(best, iterations, np.where(running, reason, old.reason), old.limit)
 
     def _judged(self, x: Any) -> _Judged:
         A, b, rtol, (rows, _, spread) = self._A, self._b, self._rtol, self._units
@@ -147,7 +159,7 @@ class Refinement:
 
         # The rows that fail may hold only a small part of the residual, and that part must fall.
         rest = times(rows, rest)
-        failing = np.where(shares * len(b) ** 0.5 > rtol * unit, rest, 0)
+        failing = np.where(shares * _root_of_length(b, shares) > rtol * unit, rest, 0)
         aim = np.where(by_row > rtol, rtol / by_row * ratio(length(failing), length(rest)), 1)
         aim = np.clip(np.minimum(aim, rtol / as_given), float(eps) ** 0.5, 0.2)
         aim = np.maximum(np.where(is_small, aim, rtol / even), ratio(self._atol, whole))
@@ -162,6 +174,10 @@ class Refinement:
         """
         _, columns, spread = self._units
         y = x if columns is None else times(inverse(columns), x)
-        floor = (length(y) / max(len(y), 1) ** 0.5 / spread).astype(np.finfo(x.dtype).dtype)
+        floor = (length(y) / _root_of_length(y, spread) / spread).astype(np.finfo(x.dtype).dtype)
         weights = times(columns, abs(y) + floor)
         return abs(self._b) + row_sizes(self._A, weights, np.where(spread > 1, PROBES, 0))
+
+
+def _root_of_length(x: Any, like: Any) -> Any:
+    return np.sqrt(sync_in(float(max(len(x), 1)))).astype(like.dtype)

@@ -1,6 +1,7 @@
 """What `gf.solve` finds out about a square matrix: its symmetry, its diagonal and its units."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -8,13 +9,13 @@ import numpy as np
 
 from ..array.creation import zeros
 from ..array.sync import known, persist, sync_in
-from ..sparse.matrix import CacheKey, Matrix, cache_key, diags, is_traced
+from ..sparse.matrix import CacheKey, Matrix, cache_key, diags, is_traced, plain
 from ..trace.tracing import deferred, outside_loops
 from .equilibration import equilibrations
 from .magnitudes import EVEN, PROBES, inverse, row_sizes, scaled, spread, unless_even
 from .multigrid_cost import is_slow_for_jacobi, multigrid_cost
 from .operators import Operator, as_operator, inexact, is_hermitian, probe_symmetry
-from .trace_cache import traced_once
+from .trace_cache import traced_for_any_size, traced_once
 
 _SWEEPS = 8
 _FITTED_SYMMETRY = 1e-9
@@ -66,8 +67,7 @@ def survey(A: Operator, diagonal: Any) -> Survey:
 
 
 def _of_matrix(A: Operator, matrix: Matrix, diagonal: Any) -> Survey:
-    cost = multigrid_cost(matrix)
-    facts = _known(_facts, matrix, diagonal, cost and sync_in(float(cost)))
+    facts = _known(_facts(matrix, diagonal, *_for_multigrid(matrix)))
     hermitian, full, one_signed, is_real, is_even, is_bounded, *is_slow = facts
     found = Survey(hermitian, full, one_signed, None, is_real, any(is_slow))
     if full and is_bounded and is_even:
@@ -75,7 +75,7 @@ def _of_matrix(A: Operator, matrix: Matrix, diagonal: Any) -> Survey:
     if full and is_bounded and hermitian:
         factors = 1 / np.sqrt(abs(diagonal.astype(inexact(A.dtype))))
         return found._replace(units=_kept(A, factors, factors))
-    if hermitian and not full and is_even and _known(_has_even_rows, matrix, diagonal)[0]:
+    if hermitian and not full and is_even and _known(_has_even_rows(matrix, diagonal))[0]:
         return found
 
     for rows, columns in equilibrations(matrix):
@@ -88,11 +88,17 @@ def _of_matrix(A: Operator, matrix: Matrix, diagonal: Any) -> Survey:
     return found._replace(is_hermitian=False, units=units)
 
 
-def _known(function: Any, *args: Any) -> list[bool]:
-    return list(map(bool, known(*traced_once(function, *args)) or ()))
+def _known(facts: Sequence[Any]) -> list[bool]:
+    return list(map(bool, known(*facts) or ()))
 
 
-def _facts(A: Matrix, diagonal: Any, cost: Any) -> tuple[Any, ...]:
+def _for_multigrid(A: Matrix) -> tuple[Any, ...]:
+    cost = multigrid_cost(A)
+    return () if cost is None else (plain(A), sync_in(float(cost)))
+
+
+@traced_for_any_size
+def _facts(A: Matrix, diagonal: Any, whole: Any = None, cost: Any = None) -> tuple[Any, ...]:
     diagonal = diagonal.astype(inexact(A.dtype))
     sizes = abs(diagonal)
     # With a unit diagonal, one huge entry cannot hide the other rows.
@@ -102,9 +108,10 @@ def _facts(A: Matrix, diagonal: Any, cost: Any) -> tuple[Any, ...]:
     is_in_range = ((sizes == 0) | (np.isfinite(sizes * sizes) & (sizes * sizes > 0))).all()
     is_even = is_in_range & (spread(sizes) <= EVEN)
     facts = hermitian, diagonal.all(), one_signed, ~diagonal.imag.any(), is_even, largest <= EVEN
-    return facts if cost is None else (*facts, is_slow_for_jacobi(A, hermitian, cost))
+    return facts if cost is None else (*facts, is_slow_for_jacobi(whole, hermitian, cost))
 
 
+@traced_once
 def _has_even_rows(A: Matrix, diagonal: Any) -> tuple[Any]:
     """In a saddle point, the diagonal may be small beside rows that are all alike."""
     sizes = row_sizes(as_operator(A, "A"))

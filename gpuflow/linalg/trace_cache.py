@@ -1,156 +1,123 @@
 """Traces one of gpuflow's functions once for each kind of arguments, since that is slow."""
 
-import weakref
 from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
+from functools import wraps
 from threading import Lock
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from gpuflow_workers.contract.ir import PATTERN
 from gpuflow_workers.support.arrays import is_cupy
 from gpuflow_workers.support.lru import LRUCache
 
 from ..array.array import Array, as_array, as_value, hold
-from ..ir.subprograms import Subprogram
-from ..sparse.matrix import Matrix, as_plain, of_sparse
+from ..engine.engine import current_backend
+from ..ir.subprograms import Template
+from ..trace import trees
+from ..trace.evaluate import use_formats
 from ..trace.tracing import current_trace, deferred
-from ..trace.values import Value, ancestry, apply, flatten, input_var, leaf, next_order
+from ..trace.values import Value, ancestry, apply, flatten, input_var
+from .stand_ins import Opaque, Parts
 
-_KEPT_TRACES, _KEPT_OWN_TRACES = 128, 8
-_SETTINGS = type(None), int, float, complex, np.number, np.bool_
+F = TypeVar("F", bound=Callable[..., Any])
+_KEPT_TRACES = 128
 
 
 class _Trace(NamedTuple):
-    op: Subprogram
-    firsts: list[bool]
-    """Which of the arguments' values go first."""
-    captured: list[Value]
-    """The values of a `KeepsTraces`, which follow those."""
+    template: Template
+    firsts: list[int]
+    """The positions of the arguments' values that go first."""
+    results: Any
+    """With whether each is weak in its place."""
 
 
 _traced: LRUCache[_Trace] = LRUCache(_KEPT_TRACES)
-_tracing = Lock()
+_turn = Lock()
+_is_tracing: ContextVar[bool] = ContextVar("is tracing", default=False)
 
 
-class OfOneArray:
-    """Something that calling its class on its `_array` makes again, so that a trace serves all."""
+def traced_once(function: F) -> F:
+    """For a function that is pure, has no sync point, and returns arrays, or tuples of them.
 
-    def __init__(self, array: Any) -> None:
-        self._array = array
-
-
-class KeepsTraces:
-    """Something that never changes. It keeps the traces that use it, which hold its arrays."""
-
-    def __init__(self) -> None:
-        self._traces: LRUCache[_Trace] = LRUCache(_KEPT_OWN_TRACES)
-
-
-def traced_once(
-    function: Callable[..., Sequence[Any]], *args: Any, **vectors: Any
-) -> Sequence[Array]:
-    """Calls a function that is pure, has no sync point, and returns a flat tuple of arrays.
-
-    It is traced anew unless its arguments are gpuflow's arrays or made of one, numbers, None,
-    at most one stored matrix and one `KeepsTraces`, and it must use no other matrix. Only `vectors`
-    may also be NumPy's or CuPy's: elsewhere such an array is the function's to check and convert.
+    It is traced anew unless its arguments have `Parts`. It must use no other array or matrix, and
+    make no pattern. Only keywords may be NumPy's or CuPy's arrays: elsewhere such an array, a name
+    or a plain tuple is the function's to check and convert.
     """
-    with deferred():
-        if current_trace() or not (_are_plain(args) and all(map(_is_vector, vectors.values()))):
-            return function(*args, **vectors)
-        given = [*args, *[x if x is None else as_array(x) for x in vectors.values()]]
-        key, traces = (function, *vectors, *map(_signature, given)), _traced
-        for constant in (arg for arg in args if isinstance(arg, KeepsTraces)):
-            # It may hold the matrix's pattern, which a trace cannot tell from the argument's.
-            patterns = (value for value in _values(given) if value.dtype == PATTERN)
-            key, traces = (*key, *map(weakref.ref, patterns)), constant._traces
-        with _tracing:
-            op, firsts, captured = traces.get(key, lambda: _trace(function, given, list(vectors)))
-        types = [(var.shape, var.dtype) for var in op.body.outputs]
-        for value, goes_first in zip(values := _values(given), firsts, strict=True):
-            value.goes_first |= goes_first
-        return hold(apply(op, values + captured, types))
+    return _cached(function, False)
 
 
-def _are_plain(args: Sequence[Any]) -> bool:
-    plain = _SETTINGS, OfOneArray
-    match [arg for arg in args if type(arg) is not Array and not isinstance(arg, plain)]:
-        case []:
-            return True
-        case [Matrix() as matrix] | [Matrix() as matrix, KeepsTraces()]:
-            return as_plain(matrix) is not None
-    return False
+def traced_for_any_size(function: F) -> F:
+    """As `traced_once`. It must not test a size over 16, nor use one except in a product."""
+    return _cached(function, True)
+
+
+def _cached(function: F, is_for_any_size: bool) -> F:
+    @wraps(function)
+    def call(*args: Any, **vectors: Any) -> Any:
+        with deferred():
+            if not (parts := _parts(args, vectors, is_for_any_size)):
+                return function(*args, **vectors)
+            key = function, current_backend().device, *vectors, parts.signature
+            with _turn:
+                trace = _traced.get(key, lambda: _trace(function, parts, list(vectors)))
+            return _applied(trace, parts)
+
+    return cast(F, call)
+
+
+def _parts(args: tuple[Any, ...], vectors: dict[str, Any], is_for_any_size: bool) -> Parts | None:
+    if current_trace() or _is_tracing.get() or {str, tuple} & set(map(type, args)):
+        return None
+    if not all(map(_is_vector, vectors.values())):
+        return None
+    arrays = [x if x is None else as_array(x) for x in vectors.values()]
+    try:
+        return Parts((*args, *arrays), is_for_any_size)
+    except Opaque:
+        return None
 
 
 def _is_vector(x: Any) -> bool:
     return x is None or type(x) in (Array, np.ndarray) or (is_cupy(x) and hasattr(x, "flags"))
 
 
-def _signature(arg: Any) -> tuple[Any, ...]:
-    if isinstance(arg, Array):
-        return arg._value.shape, arg._value.dtype, arg._weak
-    if isinstance(arg, Matrix) and (own := as_plain(arg)):
-        return arg.dtype, arg.shape, own.pattern.nnz, own.values.dtype, own.format
-    if isinstance(arg, KeepsTraces):
-        return (KeepsTraces,)
-    return type(arg), _signature(arg._array) if isinstance(arg, OfOneArray) else arg
+def _applied(trace: _Trace, parts: Parts) -> Any:
+    (template, firsts, results), values = trace, list(parts.values)
+    for at in firsts:
+        values[at].goes_first = True
+    op = template.at(list(parts.sizes))
+    sized = dict(zip(template.numbers, op.numbers, strict=True))
+    types = [(tuple([sized.get(n, n) for n in v.shape]), v.dtype) for v in template.body.outputs]
+    return trees.rebuild(results, hold(apply(op, values, types), trees.leaves(results)))
 
 
-def _values(args: Sequence[Any]) -> list[Value]:
-    return [value for arg in args for value in _values_of(arg)]
-
-
-def _values_of(arg: Any) -> list[Value]:
-    if isinstance(arg, (Array, OfOneArray)):
-        return [(arg if isinstance(arg, Array) else arg._array)._value]
-    own = as_plain(arg) if isinstance(arg, Matrix) else None
-    return [own.pattern.value, own.values._value] if own else []
-
-
-def _stand_in(arg: Any) -> Any:
-    if isinstance(arg, Matrix) and (own := as_plain(arg)):
-        return of_sparse(own.with_values(_stand_in(own.values)))
-    if isinstance(arg, OfOneArray):
-        return type(arg)(_stand_in(arg._array))
-    return Array(leaf(None, arg.shape, arg.dtype), arg._weak) if isinstance(arg, Array) else arg
-
-
-def _trace(
-    function: Callable[..., Sequence[Any]], args: Sequence[Any], names: Sequence[str]
-) -> _Trace:
+def _trace(function: Callable[..., Any], parts: Parts, names: Sequence[str]) -> _Trace:
     """Over stand-ins for the arrays, or operations would look through to what made those.
 
     The last arguments go by `names`.
     """
-    args = list(map(_stand_in, args))
-    first, start = len(args) - len(names), next_order()
-    results = function(*args[:first], **dict(zip(names, args[first:], strict=True)))
-    outputs, given = list(map(as_value, results)), _values(args)
-
-    def is_new(value: Value) -> bool:
-        return bool(value.node and value.node.order > start)
-
-    used = ancestry(outputs, is_new)
-    others = [value for value in used if not is_new(value) and value not in given]
-    captured = [value for value in others if value.shape or value.node]
-    constants = [value for value in others if not (value.shape or value.node)]
-    assert not captured or any(isinstance(arg, KeepsTraces) for arg in args), (
-        "it has captured arrays"
-    )
-    kinds = {value: _kind(value) for value in constants}
+    args, given = parts.stand_ins()
+    first, token = len(args) - len(names), _is_tracing.set(True)
+    try:
+        results = function(*args[:first], **dict(zip(names, args[first:], strict=True)))
+    finally:
+        _is_tracing.reset(token)
+    arrays = list(map(as_array, trees.leaves(results)))
+    used = ancestry(outputs := list(map(as_value, arrays)))
+    use_formats(nodes := [value.node for value in used if value.node])
+    kinds = {value: _kind(value) for value in used if not value.node and value not in given}
     distinct = {kind: value for value, kind in kinds.items()}
-    every = [*given, *captured, *distinct.values()]
-    inputs = {value: input_var(i, value) for i, value in enumerate(every)}
-    aliases = {value: inputs[distinct[kind]] for value, kind in kinds.items()}
-    body = flatten(
-        inputs, (value.node for value in used if value.node and is_new(value)), outputs, aliases
-    )
-    op = Subprogram(body, tuple(value.data for value in distinct.values()))
-    return _Trace(op, [value.goes_first for value in given], captured)
+    inputs = {value: input_var(i, value) for i, value in enumerate([*given, *distinct.values()])}
+    body = flatten(inputs, nodes, outputs, {v: inputs[distinct[kind]] for v, kind in kinds.items()})
+    template = Template(body, [value.data for value in distinct.values()], len(parts.sizes))
+    firsts = [at for at, value in enumerate(given) if value.goes_first]
+    return _Trace(template, firsts, trees.rebuild(results, [array._weak for array in arrays]))
 
 
 def _kind(constant: Value) -> Hashable:
     """Equal numbers share an input, since each costs time at every call."""
-    data = constant.data
-    return (data.dtype, data.tobytes()) if isinstance(data, np.ndarray) else constant
+    if not isinstance(data := constant.data, np.ndarray):
+        assert not constant.shape, "it has captured an array"
+        return constant
+    return data.dtype, data.shape, data.tobytes()

@@ -531,6 +531,11 @@ def as_sparse(matrix: Matrix) -> Sparse:
     return matrix._sparse
 
 
+def plain(matrix: Matrix) -> Matrix:
+    """An equal matrix of one term, with no factors."""
+    return of_sparse(matrix._sparse)
+
+
 def keeping_zeros(matrix: Matrix) -> Matrix:
     """A sum or a product with the zeros that it has made, which saves a sync point to find them."""
     own = matrix._merged
@@ -543,9 +548,8 @@ def passing_transpose(matrix: Matrix) -> Matrix:
     return of_sparse(Sparse(own.pattern.new_transpose(), None, own.format, keeps_order=False))
 
 
-def as_plain(matrix: Matrix) -> Sparse | None:
-    """Unless it has several terms, or factors."""
-    return matrix._stored
+def terms_of(matrix: Matrix) -> list[Term]:
+    return matrix._terms
 
 
 def cache_key(matrix: Matrix) -> CacheKey:

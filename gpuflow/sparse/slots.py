@@ -12,14 +12,14 @@ from .matrix import Matrix
 
 
 class Slots:
-    """Row i has `values[i, k]` in column `columns[i, k]`. Zeros are padding, and the rest rise.
+    """The rows have equal runs of `columns` and `values`. Zeros are padding, and the rest rise.
 
     It is `gf.csr` of the triples without their zeros, but needs no sort.
     """
 
-    def __init__(self, columns: Any, values: Any) -> None:
-        self._rows, self._slots = len(values), values.size // len(values)
-        self.vectors = columns.reshape(-1), values.reshape(-1)
+    def __init__(self, rows: int, columns: Any, values: Any) -> None:
+        self._rows, self._slots = rows, len(values) // rows
+        self.vectors = columns, values
         """A caller that has a sync point anyway saves another by computing these in it."""
 
     def matrix(self, width: int) -> Matrix:

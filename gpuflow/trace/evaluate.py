@@ -19,7 +19,7 @@ from ..engine.engine import backend_of
 from ..engine.ports import FeedSource, TapSink
 from ..ir.outline import Entry
 from ..ir.program import CheckFailed, Program
-from ..ir.subprograms import inlined
+from ..ir.subprograms import with_constants
 from .tracing import forbid_in_trace
 from .values import Node, Value, ancestry, engine_of, flatten, input_var, pending_results, structure
 
@@ -34,15 +34,15 @@ class Raises:
     error: BaseException
 
 
-class _Inlined(NamedTuple):
+class _Complete(NamedTuple):
     program: Program
-    constants: tuple[Any, ...]
+    constants: list[Any]
     """The data of its last inputs, which are its subprograms' own."""
     sent: list[Any]
     """The same, as an engine takes them."""
 
 
-_programs: LRUCache[_Inlined] = LRUCache(_KEPT_PROGRAMS)
+_programs: LRUCache[_Complete] = LRUCache(_KEPT_PROGRAMS)
 
 
 def evaluate(wanted: Sequence[Value], fetch: bool, kept: Sequence[Value] = ()) -> list[Any]:
@@ -201,26 +201,26 @@ def describe(wanted: Sequence[Value]) -> list[Entry]:
 
 def _program(
     backend: Backend, wanted: Sequence[Value], ancestors: Collection[Value]
-) -> tuple[_Inlined, list[Any], list[Value]]:
+) -> tuple[_Complete, list[Any], list[Value]]:
     """With its leaves' data and its outputs, of which the first are those wanted."""
     inputs = [value for value in ancestors if value.node is None]
     backend.require([value.data for value in inputs])
     nodes = _nodes(ancestors)
-    _use_formats(nodes)
+    use_formats(nodes)
     computed = [value for node in nodes for value in pending_results(node)]
     unplaced = [v for v in inputs if v.shape and isinstance(v.data, _ARRAYS) and not v.layout]
     outputs = list(dict.fromkeys([*wanted, *[v for v in computed + unplaced if v.is_held]]))
 
-    def write() -> _Inlined:
+    def write() -> _Complete:
         variables = {value: input_var(i, value, value.layout) for i, value in enumerate(inputs)}
-        program, constants = inlined(flatten(variables, nodes, outputs))
-        return _Inlined(program, constants, _as_data(constants, len(inputs)))
+        program, constants = with_constants(flatten(variables, nodes, outputs))
+        return _Complete(program, constants, _as_data(constants, len(inputs)))
 
     program = _programs.get(structure(inputs, nodes, outputs), write)
     return program, [value.data for value in inputs], outputs
 
 
-def _use_formats(nodes: Iterable[Node]) -> None:
+def use_formats(nodes: Iterable[Node]) -> None:
     """A product takes a format that was asked for after it, so a second call has the same plan."""
     for node in nodes:
         if type(op := node.op) is Product and op.format == AS_IT_LIES and node.args[1].goes_first:

@@ -12,7 +12,6 @@ from scipy.sparse.csgraph import laplacian
 
 import gpuflow as gf
 from gpuflow.linalg import amg, bicgstab, cg, gmres
-from gpuflow.linalg.preconditioners.multigrid import amg as multigrid
 from gpuflow.linalg.preconditioners.multigrid import hierarchy, structure
 from gpuflow.linalg.preconditioners.names import BY_NAME
 from gpuflow.split import Like
@@ -196,12 +195,12 @@ def test_the_unknowns_at_a_node_are_found(engine, size):
 def test_levels_are_in_single_precision_where_that_is_harmless(
     engine, monkeypatch, scale, shift, dtype
 ):
-    monkeypatch.setattr(multigrid, "_FEW_ENTRIES", 0)
+    monkeypatch.setattr(hierarchy, "_MANY_ON_A_GPU", 2000)
     monkeypatch.setattr(hierarchy, "_MANY_ENTRIES", 2000)
     edges = sparse.triu(grid(40), 1)
     A = scale * (laplacian(-edges - edges.T) + 1e-3 * shift * sparse.eye_array(1600))
     M = amg(A)
-    assert M._level.correction.coarser.A.dtype == dtype and M.dtype == float
+    assert M._made_of[1].correction.coarser.A.dtype == dtype and M.dtype == float
     assert iterations(A, M, rtol=1e-13) <= 22
 
 

@@ -1,6 +1,8 @@
 """A solver that is traced once gives each call its own answer."""
 
 import gc
+import inspect
+import sys
 import weakref
 from unittest.mock import Mock
 
@@ -11,6 +13,8 @@ from scipy.sparse.linalg import spsolve
 
 import gpuflow as gf
 from gpuflow.linalg import trace_cache
+from gpuflow.linalg.stand_ins import Parts
+from gpuflow_workers.support.lru import LRUCache
 from tests.conftest import on
 from tests.helpers import T, assert_same, total
 
@@ -103,7 +107,7 @@ def test_a_cupy_right_hand_sides_answer_stays_on_the_device(engine):
 
 
 @on("cpu", "cpu-2", "cuda")
-def test_a_multigrid_keeps_its_traces_and_serves_other_matrices(engine, monkeypatch):
+def test_a_multigrids_trace_serves_other_matrices(engine, monkeypatch):
     host, b = T(N), np.arange(N) / 2
     A = gf.csr(host)
     M = gf.linalg.amg(A, max_coarse=8)
@@ -112,6 +116,51 @@ def test_a_multigrid_keeps_its_traces_and_serves_other_matrices(engine, monkeypa
     for other in (host[order][:, order], 2 * host):  # of the same shape and number of entries
         x, _ = gf.linalg.cg(gf.csr(other), b, M=M, rtol=1e-11)
         assert_same(x, spsolve(other.tocsc(), b), digits=8)
+    gf.linalg.cg(A.with_values(5 * host.data), b, M=M, rtol=1e-11)
     monkeypatch.setattr(trace_cache, "_trace", Mock(side_effect=AssertionError))
     x, _ = gf.linalg.cg(A.with_values(3 * host.data), 2 * b, M=M, rtol=1e-11)
     assert_same(x, spsolve(3 * host.tocsc(), 2 * b), digits=8)
+
+
+@on("cpu", "cpu-2", "cuda")
+def test_another_mesh_of_the_same_kind_is_not_traced_again(engine, monkeypatch):
+    def solve(side):
+        host = gf.gallery.poisson2d(side).to_scipy()
+        A, b = gf.csr(host), np.ones(side * side)
+        M = gf.linalg.amg(A, max_coarse=200)
+        assert len(M.rows) == 3
+        assert_same(gf.linalg.cg(A, b, M=M, rtol=1e-11)[0], spsolve(host.tocsc(), b), digits=8)
+
+    solve(33)
+    monkeypatch.setattr(trace_cache, "_trace", Mock(side_effect=AssertionError))
+    solve(37)
+
+
+@on("cpu")
+def test_a_trace_for_any_size_is_that_of_the_true_sizes(engine, monkeypatch):
+    def parts_of(args, is_for_any_size):
+        parts = Parts(args, is_for_any_size)
+        parts.exact = Parts(args, False)
+        return parts
+
+    def compared(function, parts, names):
+        general, sizes = trace(function, parts, names), list(parts.sizes)
+        exact = trace(function, parts.exact, names).template
+        assert general.template.at(sizes).body == exact.body, function
+        for pair in zip(general.template.constants(sizes), exact.constants([]), strict=True):
+            assert not isinstance(pair[0], np.ndarray) or pair[0].tobytes() == pair[1].tobytes()
+        seen.add(function.__code__)
+        return general
+
+    trace, seen = trace_cache._trace, set()
+    monkeypatch.setattr(trace_cache, "_traced", LRUCache(128))
+    monkeypatch.setattr(trace_cache, "Parts", parts_of)
+    monkeypatch.setattr(trace_cache, "_trace", compared)
+    for name in ("reservoir:23", "convection:13", "elasticity:5"):
+        A = gf.gallery.by_name(name)
+        gf.solve(A, np.ones(A.shape[0]), M="amg")
+    A = gf.gallery.convection(11)
+    gf.linalg.amg(A, method="aggregation")
+    modules = [module for name, module in sys.modules.items() if name.startswith("gpuflow.linalg")]
+    marked = sum(inspect.getsource(module).count("@traced_for_any_size") for module in modules)
+    assert len(seen) == marked

@@ -1,8 +1,12 @@
 """The kernels that a GPU picks rows and entries with are portable, so the CPU can check them."""
 
 import numpy as np
+import pytest
+from scipy import sparse
 
+from gpuflow_workers.primitives import arranging
 from gpuflow_workers.primitives.arranging import run_sums
+from gpuflow_workers.primitives.each import for_each
 from gpuflow_workers.sparse import copying
 from tests.conftest import on
 from tests.helpers import random_matrix
@@ -41,3 +45,16 @@ def test_they_agree_with_scipy_and_compile_as_cuda(engine, tmp_path):
     assert run_sums(np.arange(5.0), np.array([0, 1, 4]), device).tolist() == [0, 6, 4]
     for code in set(device._functions) - before:
         compile_as_cuda(code, tmp_path)
+
+
+@on("cpu")
+@pytest.mark.parametrize("dtype", [bool, np.float32, complex])
+@pytest.mark.parametrize("density", [0, 0.1, 1])
+def test_slots_and_triples_become_rows(engine, dtype, density):
+    device, random = engine._backend._runtime.device, np.random.default_rng(0)
+    dense = (random.uniform(1, 2, (50, 7)) * (random.random((50, 7)) < density)).astype(dtype)
+    S, columns = sparse.csr_array(dense), np.tile(np.arange(7, dtype=np.int32), 50)
+    assert_arrays(copying.copy_filled(device, columns, dense.ravel(), 7), S)
+    rows = np.empty(S.nnz, np.int32)
+    for_each(device, S.nnz, arranging._OWNER, owners=rows, offsets=S.indptr, runs=50, first=0)
+    assert_arrays(copying.copy_by_row(device, S.indices, 7, rows, S.data), S.T.tocsr())

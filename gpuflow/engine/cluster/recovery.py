@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import dask.config
@@ -27,6 +27,7 @@ from gpuflow_workers.support.settings import whole_number
 from ...compiler.resume import resumable, retyped
 from ...ir.outline import Entry
 from ...ir.program import Loop, Program
+from ...ir.subprograms import inlined
 from ...lines import user_line, warn
 from ...split import GBlock, resolved
 from ..backend import H, Output, T, acting
@@ -57,6 +58,8 @@ _SYMPTOMS = (
     TimeoutError,
     CommClosedError,
 )
+_inlined = lru_cache(KEPT_PLANS)(inlined)
+"""Checkpoints and lineages go by the equations themselves."""
 
 
 class RecoveringBackend(ClusterBackend):
@@ -248,7 +251,8 @@ class RecoveringBackend(ClusterBackend):
             self._protection.remember(array, host)
 
     def explain(self, program: Program, inputs: Sequence[Any]) -> list[Entry]:
-        return self.retry_on_loss(partial(super().explain, program, inputs), lambda: inputs)
+        describe = partial(super().explain, _inlined(program), inputs)
+        return self.retry_on_loss(describe, lambda: inputs)
 
     def _plan(self, program: Program, inputs: Sequence[Any]) -> Plan:
         return self._compiled(program, inputs).plan
@@ -277,7 +281,7 @@ class RecoveringBackend(ClusterBackend):
         return var if var.layout == layout else replace(var, layout=layout)
 
     def run(self, program: Program, inputs: Sequence[Any], fetch: set[int]) -> list[Output]:
-        inputs = list(map(frozen, inputs))
+        program, inputs = _inlined(program), list(map(frozen, inputs))
         return self.unrecorded(program, inputs, fetch, partial(self._record, program, inputs))
 
     def unrecorded(

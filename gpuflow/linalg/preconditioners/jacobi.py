@@ -11,7 +11,6 @@ from ...array.sync import check, known, sync_in
 from ...sparse.matrix import Matrix
 from ...trace.tracing import current_trace
 from ..operators import Operator, matrix_of
-from ..trace_cache import OfOneArray
 
 
 def jacobi(A: Any, *, absolute: bool = False) -> Operator:
@@ -30,9 +29,8 @@ def of_diagonal(diagonal: Any, absolute: bool) -> Operator:
     return _Jacobi(1 / (abs(diagonal) if absolute else diagonal))
 
 
-class _Jacobi(Operator, OfOneArray):
+class _Jacobi(Operator):
     def __init__(self, inverse: Any) -> None:
-        OfOneArray.__init__(self, inverse)
         super().__init__(
             inverse.shape * 2,
             lambda r: scaled_rows(inverse, r),
@@ -41,6 +39,7 @@ class _Jacobi(Operator, OfOneArray):
             dtype=inverse.dtype,
             name="jacobi",
         )
+        self._made_of = _Jacobi, inverse
 
 
 def built_early(M: Any, A: Any, absolute: bool = False) -> Any:

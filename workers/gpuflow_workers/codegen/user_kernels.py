@@ -1,12 +1,15 @@
 """Writes the launch of a user's kernel over one rank's rows."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
+from typing import Any
 
 import numpy as np
 
 from ..contract.ir import REGISTER_WIDTH, Equation, Var
 from ..contract.rules import ROW
-from ..contract.sizes import Late, Sizes, first_row_in, rows_in
+from ..contract.sizes import Late, first_row_in, rows_in
+from ..contract.splits import Split
 from ..language.analysis import with_types
 from ..language.arguments import Strided
 from ..language.emit import define
@@ -29,15 +32,18 @@ def emit_launch(equation: Equation, context: EmitContext) -> Routine:
     inputs = given[: -len(equation.results)]
     seen = *inputs, *equation.results
 
-    def needed_checks(sizes: Sizes) -> object:
-        shapes = [((k,), sizes.var(var).shape) for k, var in enumerate(seen, 1)]
-        if walk and walk.via:
-            rows, columns, *_ = walk.via.rows.partition.resized(sizes)
-            shapes[walk.matrix] = (walk.matrix + 1,), (rows.total, columns.total)
-        proof = prove(typed, ArgumentFacts(sizes.extent(first.shape[0]), shapes=tuple(shapes)))
+    def needed_checks(extent: Callable[[Any], Any]) -> tuple[frozenset[int], frozenset[int]]:
+        shapes = [((k,), tuple(map(extent, shape))) for k, shape in enumerate(generic, 1)]
+        proof = prove(typed, ArgumentFacts(extent(generic[-1][0]), shapes=tuple(shapes)))
         return proof.checks, proof.polls
 
-    checks, polls = context.decide(Late(needed_checks))
+    generic = [_whole_shape(var) for var in seen]
+    if walk and walk.via:
+        generic[walk.matrix] = tuple(map(_total, walk.via.rows.partition[:2]))
+    # A proof takes milliseconds, so one that holds for all sizes is better than one for each.
+    checks, polls = needed_checks(lambda n: n if type(n) is int else None)
+    if checks or polls:
+        checks, polls = context.decide(Late(needed_checks))
     with_halos = tuple(at + 1 for at in walk.by_columns) if walk else ()
     function = define(source, typed, checks, with_halos=with_halos, polls=polls)
     # An unchecked kernel must not index with what a stopped one has left unfinished.
@@ -71,6 +77,17 @@ def emit_launch(equation: Equation, context: EmitContext) -> Routine:
         for result in filter(_fits_registers, equation.results):
             _copy_row(statements, result, _whole(statements, result), _held(statements, result))
     return context.device.routine(source, count, op.function.name)
+
+
+def _total(split: Split) -> Late:
+    return Late(lambda sizes: sizes.split(split).total)
+
+
+def _whole_shape(var: Var) -> tuple[Any, ...]:
+    """The rows of a split array may be known only from an analysis."""
+    return tuple(
+        _total(var.split) if var.split and at == var.axis else n for at, n in enumerate(var.shape)
+    )
 
 
 def _input(statements: Statements, var: Var) -> str:

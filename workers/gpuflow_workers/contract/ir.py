@@ -95,6 +95,10 @@ class Var:
     def laid_out(self, layout: Layout | None) -> "Var":
         return Var(self.id, self.shape, self.dtype, layout) if self.is_array else self
 
+    def resized(self, resize: Resize) -> "Var":
+        layout = self.layout and Layout(self.axis, self.split and resize.split(self.split))
+        return Var(self.id, tuple(map(resize.extent, self.shape)), self.dtype, layout)
+
     def rows(self, rank: int) -> slice:
         """The part of the contiguous axis that a rank holds."""
         if self.split:

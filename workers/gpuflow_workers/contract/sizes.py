@@ -93,10 +93,14 @@ def _given(sizes: Sizes, number: int) -> Split:
 class Late:
     """A number that is known only with a run's sizes. Code may compute with it, but not test it."""
 
-    __slots__ = ("value",)
+    __slots__ = "args", "function"
 
-    def __init__(self, value: Callable[[Sizes], Any]) -> None:
-        self.value = value
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+        """With no `args`, the function takes the sizes."""
+        self.function, self.args = function, args
+
+    def value(self, sizes: Sizes) -> Any:
+        return self.function(*map(sizes, self.args)) if self.args else self.function(sizes)
 
     def __bool__(self) -> bool:
         raise AssertionError("a kernel's text must not depend on a size")
@@ -120,13 +124,21 @@ def late(function: Callable[..., Any], *args: Any) -> Any:
     """`function(*args)`: at once if they are all known, and otherwise as a `Late`."""
     if not any(type(arg) in (Late, Extent) for arg in args):
         return function(*args)
-    return Late(lambda sizes: function(*map(sizes, args)))
+    return Late(function, *args)
+
+
+SIZES = Late(lambda sizes: sizes)
 
 
 def rows_in(split: Split) -> Any:
     """How many the rank has."""
-    return Late(lambda sizes: sizes.rows(split))
+    return Late(Sizes.rows, SIZES, split)
 
 
 def first_row_in(split: Split) -> Any:
-    return Late(lambda sizes: sizes.first_row(split))
+    return Late(Sizes.first_row, SIZES, split)
+
+
+def count_of(var: Var) -> Any:
+    """How many of an array's values the rank has."""
+    return rows_in(var.split) * var.width if var.split else Late(Sizes.count, SIZES, var)

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import cupy
@@ -21,6 +22,7 @@ class CUDAKernel:
         module = cupy.cuda.function.Module()
         module.load(binary)
         self._function = function = module.get_function(cuda_name(code))
+        self._parameters = 2 + len(code.parameters)
         self._threads = cuda_threads(code.grid)
         self._shared = shared_bytes if code.grid is Grid.WHOLE else 0
         if self._shared:
@@ -37,21 +39,27 @@ class CUDAKernel:
 
     def launch_early(self, blocks: int, arguments: Sequence[int], stream: Any) -> None:
         """A programmatic dependent launch, which CuPy lacks. It hides the gap between kernels."""
+        config, words, places = self._early
+        config.gridDimX, config.hStream = blocks, bindings.CUstream(stream.ptr)
+        words[:] = array("q", arguments)
+        (status,) = bindings.cuLaunchKernelEx(
+            config, self._function.ptr, places.buffer_info()[0], 0
+        )
+        if status:
+            raise driver.CUDADriverError(int(status))
+
+    @cached_property
+    def _early(self) -> tuple[Any, "array[int]", "array[int]"]:
+        """With room for the arguments, and their addresses. Only one thread captures at a time."""
         early = bindings.CUlaunchAttribute()
         early.id = (
             bindings.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         )
         early.value.programmaticStreamSerializationAllowed = 1
         config = bindings.CUlaunchConfig()
-        config.gridDimX, config.blockDimX = blocks, self._threads
+        config.blockDimX, config.sharedMemBytes = self._threads, self._shared
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        config.sharedMemBytes, config.hStream = self._shared, bindings.CUstream(stream.ptr)
         config.attrs, config.numAttrs = [early], 1
-        words = array("q", arguments)
-        first, count = words.buffer_info()
-        places = array("q", range(first, first + 8 * count, 8))
-        (status,) = bindings.cuLaunchKernelEx(
-            config, self._function.ptr, places.buffer_info()[0], 0
-        )
-        if status:
-            raise driver.CUDADriverError(int(status))
+        words = array("q", bytes(8 * self._parameters))
+        first = words.buffer_info()[0]
+        return config, words, array("q", range(first, first + 8 * self._parameters, 8))

@@ -11,12 +11,25 @@ from .base import Device, Event
 Wait = Callable[[Event], None]
 _SHORT_RUN = 8
 """A shortened run is a multiple of this, so that a loop needs few graphs."""
+_DIRECT_RUN, _DIRECT_LAUNCHES = 4, 64
 
 
 class Run(NamedTuple):
     length: int
     is_likely_last: bool = False
     """If so, no other is queued behind it."""
+    is_direct: bool = False
+    """Whether it is launched kernel by kernel, with no graph."""
+
+
+def first_runs(length: int, launches: int) -> list[Run]:
+    """Those of a new loop, which may end before a graph has repaid its capture.
+
+    If its iterations are short, the host is the slower, and so launches no run in vain.
+    """
+    if length < _SHORT_RUN:
+        return [Run(2, is_direct=True)]
+    return [Run(_DIRECT_RUN, True, True)] * -(-_DIRECT_LAUNCHES // (_DIRECT_RUN * launches))
 
 
 def runs(length: int, expected: int | None) -> Iterator[Run]:

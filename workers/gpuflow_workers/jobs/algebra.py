@@ -144,9 +144,9 @@ def compress(
 
     def work(comm: Communicator) -> LocalRows:
         columns, data = (rank.array(x, comm) for x in share)
-        indptr = comm.xp.arange(0, len(data) + 1, slots, dtype=index_dtype(len(data) + slots))
-        padded = LocalRows(indptr, columns.astype(index_dtype(width), copy=False), data)
-        return patterns.filtered(comm, padded, data != 0)
+        return patterns.compressed(
+            comm, columns.astype(index_dtype(width), copy=False), data, slots
+        )
 
     return keep(rank, key, split, width, _working(rank, *_entries_at(rank, [share]), work))
 

@@ -34,7 +34,8 @@ class ArgumentFacts(NamedTuple):
     """How many values the first argument takes, from 0, if it is the row."""
     integers: tuple[tuple[int, int], ...] = ()
     """Positions and values."""
-    shapes: tuple[tuple[t.Path, tuple[int, ...]], ...] = ()
+    shapes: tuple[tuple[t.Path, tuple[int | None, ...]], ...] = ()
+    """An extent that is None may be any."""
 
 
 class Access(NamedTuple):
@@ -295,8 +296,8 @@ class _Prover:
         state.forms[step.target.number] = forms[0][0] if len(forms) == 1 else new
 
     def _length(self, path: t.Path, axis: int) -> Linear:
-        if path in self._shapes:
-            return Linear(self._shapes[path][axis])
+        if path in self._shapes and (extent := self._shapes[path][axis]) is not None:
+            return Linear(extent)
         return self._lengths.setdefault((path, axis), self._new(bounds.LENGTH))
 
     def _access(self, step: t.Load | t.Store, state: _State) -> None:

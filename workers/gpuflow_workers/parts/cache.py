@@ -9,7 +9,7 @@ from scipy.sparse import csr_array
 
 from ..contract.canonical import canonical
 from ..contract.errors import Error, InputError
-from ..contract.ops.products import checked_format
+from ..contract.ops.products import QUICK, checked_format
 from ..contract.splits import Split
 from ..devices.base import Device
 from ..devices.local import local_device
@@ -52,7 +52,7 @@ class CSRCache:
         self, matrix: Any = None, *, format: str = "auto", device: str | Device = "auto"
     ) -> None:
         self._device = local_device(device)
-        self._format = checked_format(format, self._device.is_host)
+        self._format = format if format == QUICK else checked_format(format, self._device.is_host)
         self.builds = 0
         """Preparations so far, the transpose's too. New values in the old places are not one."""
         self._sides: dict[bool, Multiplier] = {}

@@ -14,6 +14,11 @@ MOST_ON_HOST = 1 << 19
 
 _SPARSE = 16
 """Sorting an item takes about as long as a pass over this many flags."""
+_OWNER = """
+    int64 run = 0;
+    for (int64 n = runs; n > 1; n -= n >> 1) run += offsets[run + (n >> 1)] <= at ? n >> 1 : 0;
+    owners[at] = first + run;
+"""
 
 
 class Arranger:
@@ -42,12 +47,20 @@ class Arranger:
         xp = self.xp
         return xp.concatenate([xp.zeros(1, np.int64), xp.cumsum(counts, dtype=np.int64)])
 
-    def owners(self, offsets: Any) -> Any:
-        """For each item, the run that it lies in."""
+    def owners(
+        self, offsets: Any, count: int | None = None, dtype: Any = np.int64, first: int = 0
+    ) -> Any:
+        """For each of the `count` items, the run that it lies in, counted from the `first`."""
         if self.xp is np:
-            return np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
-        items = self.xp.arange(int(offsets[-1]), dtype=offsets.dtype)
-        return self.xp.searchsorted(offsets, items, side="right") - 1
+            return np.repeat(
+                np.arange(first, first + len(offsets) - 1, dtype=dtype), np.diff(offsets)
+            )
+        owners = self.device.empty(int(offsets[-1]) if count is None else count, dtype)
+        offsets, runs = self.xp.ascontiguousarray(offsets), len(offsets) - 1
+        for_each(
+            self.device, len(owners), _OWNER, owners=owners, offsets=offsets, runs=runs, first=first
+        )
+        return owners
 
     def spread(self, counts: Any) -> tuple[Any, Any]:
         """For each item of runs of these lengths, its run and its place there."""

@@ -13,7 +13,7 @@ from ..devices.base import Device
 def for_each(device: Device, count: int, statement: str, **given: Any) -> None:
     """The statement has `at` and `count`, and the arrays and integers by their names.
 
-    If there are `values`, `T` is their type and `ADD` adds two of them.
+    If there are `values`, `T` is their type, `ADD` adds two, and `IS_TRUE` tells one from zero.
     """
     given = {name: x if getattr(x, "ndim", 0) else int(x) for name, x in given.items()}
     given["count"] = int(count)
@@ -32,7 +32,9 @@ def _code(statement: str, kinds: tuple[tuple[str, np.dtype | None], ...]) -> Cod
         source.write(f"{c_type(dtype)} *{name} = {source.pointer(dtype, 0)};")
         if name == "values":
             add = scalars.function(source, "add", dtype)
-            source.helper("T", f"typedef {c_type(dtype)} T;\n#define ADD {add}")
+            is_true = scalars.cast(source, "(x)", dtype, np.dtype(bool))
+            macros = f"#define ADD {add}\n#define IS_TRUE(x) {is_true}"
+            source.helper("T", f"typedef {c_type(dtype)} T;\n{macros}")
     with source.scope("EACH_BLOCK"), source.scope("EACH_ROW(int64, at, count)"):
         source.write(statement)
     return source.finish(0).code

@@ -129,8 +129,9 @@ class Analyser:
     def _stored(self, key: str) -> Analysed:
         block, on_device = self._runtime.block(key), self._runtime.on_device
         indptr, indices = on_device(block["indptr"]), on_device(block["indices"])
-        is_staged = has_long_rows(indptr, self._device, block["indptr"].host)
-        rows = PlainRows(indptr, indices, is_staged, self._device)
+        if block.has_long_rows is None:
+            block.has_long_rows = has_long_rows(indptr, self._device, block["indptr"].host)
+        rows = PlainRows(indptr, indices, block.has_long_rows, self._device)
         return Analysed(rows, tables={"indptr": indptr, "places": indices}, entries=block.entries)
 
     def _placed(self, key: str, placed: Partition) -> Analysed:
@@ -160,6 +161,11 @@ class Analyser:
     def _walked(self, keys: PatternKeys, placed: Partition) -> Analysed:
         """Orders are known only on the host, so its tables are made there."""
         placed.columns.require_within_limit()
+        if self._gang.size == 1:
+            block, on_device = self._runtime.block(keys.block), self._runtime.on_device
+            indptr, indices = on_device(block["indptr"]), on_device(block["indices"])
+            tables = {"indptr": indptr, "places": indices.astype(np.int32, copy=False)}
+            return Analysed(tables=tables, entries=block.entries)
         rows, comm = self.needed(self.placed_rows(keys, placed)), self._rank.communicator()
         assert rows.rows
         indptr, places, found = rows.rows.indptr, rows.rows.places, {}

@@ -1,14 +1,15 @@
 """A plan's kernels, written for one kind of matrices. Their sizes and addresses are late."""
 
-from collections.abc import Mapping, Sequence
-from itertools import count
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain, count
+from operator import getitem
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..codegen.costs import halo_bytes, label, most_rows, traffic
-from ..codegen.ctext.source import Buffer, Routine, Source
-from ..codegen.ctext.stand_ins import LateArray
+from ..codegen.ctext.source import Buffer, Code, LibraryCall, Routine, Source
+from ..codegen.ctext.stand_ins import LateArray, stand_in
 from ..codegen.launches import Launches, launches
 from ..codegen.standalone import StandaloneLauncher
 from ..contract.analyses import Analysis
@@ -17,12 +18,13 @@ from ..contract.plan import (
     Kernel,
     Merged,
     Plan,
+    Segment,
     Standalone,
     Transfer,
     segments_of,
     steps_of,
 )
-from ..contract.sizes import Late, Sizes, late, rows_in
+from ..contract.sizes import Late, Sizes, count_of, late, rows_in
 from ..devices.base import Device
 from ..devices.stop_word import StopWord
 from ..language.analysis import with_types
@@ -31,11 +33,19 @@ from ..language.operations import Launch
 from ..language.typed import Loop, TypedFunction
 from ..parts.merger import KernelMerger, PlanMember
 from .evictable import Analysed
+from .late_table import Getter, LateTable, getter
 from .timeline import STAMP, STAMP_BYTES
 
 CELL = 16
 """The bytes of the largest scalar."""
 _ENDLESS = 1 << 62
+
+
+class Launched(NamedTuple):
+    what: Code | Callable[..., None]
+    """A kernel, or a library's function."""
+    words: Getter
+    """Picks its blocks, whether those are light, and then its arguments."""
 
 
 class ScalarInputs:
@@ -61,10 +71,11 @@ class Emitted:
         self, plan: Plan, device: Device, sizes: Sizes, analysed: Mapping[Analysis, Analysed]
     ) -> None:
         self.plan, self.device = plan, device
-        self.scratch_bytes: list[Any] = []
+        self.late = LateTable()
+        self._scratch_bytes: list[Any] = []
         """Of each buffer that follows the plan's own."""
-        self.constants: dict[Buffer, Any] = {}
-        """What some of those start as."""
+        self.constants: dict[Buffer, int] = {}
+        """The places, among the late numbers, of what some of those start as."""
         self.fault: Buffer | None = None
         """Where the `checked` kernels report a fault. It lies among the scalars."""
         self.checked: list[TypedFunction] = []
@@ -77,38 +88,67 @@ class Emitted:
         self.limit = self.scratch(8)
         self.scalars = ScalarInputs(plan)
         first = len(plan.inputs)
-        self.arrays = {
-            at: v for at, v in enumerate(plan.buffers) if at >= first and not v.is_scalar
-        }
-        """Those that a run allocates, by buffer."""
+        arrays = {at: v for at, v in enumerate(plan.buffers) if at >= first and not v.is_scalar}
+        self.arrays = {at: var.dtype.itemsize for at, var in arrays.items()}
+        """By buffer, the bytes of an item of those that a run allocates."""
+        self.lengths = self._getter(map(count_of, arrays.values()))
         self.enter, self.advance = _limit_kernels()
         self.stamps = self.scratch(STAMP_BYTES) if plan.has_loops else None
-        self.rows, self.halo_bytes = most_rows(plan), halo_bytes(plan)
+        self.rows_and_halo_bytes = self._getter([most_rows(plan), halo_bytes(plan)])
         self.labels = {id(step): label(step) for step in steps_of(plan.body)}
-        self.traffic = {id(each): traffic(steps_of((each,))) for each in segments_of(plan.body)}
-        self.launches: dict[int, Launches] = {}
+        self.traffic = {
+            id(each): self.late.place(traffic(steps_of((each,)))) for each in segments_of(plan.body)
+        }
+        written: dict[int, Launches] = {}
         for segment in segments_of(plan.body):
             for placed in segment.steps:
                 if not isinstance(placed.step, Transfer):
                     beside = None if placed.beside is None else segment.steps[placed.beside].step
                     assert isinstance(beside, Transfer | None)
-                    self.launches[id(placed.step)] = self._emit(placed.step, beside)
+                    written[id(placed.step)] = self._emit(placed.step, beside)
         self._stand_ins = {}  # a format that has no stand-in must be free to go
-        routines = [routine for early, late_ in self.launches.values() for routine in early + late_]
+        self.scratch_bytes = self._getter(self._scratch_bytes)
+        self.launches = {
+            step: [list(map(self._launch, side)) for side in sides]
+            for step, sides in written.items()
+        }
+        """By the id of a step, its early ones and its late ones."""
+        self.named = {id(each): self._named_by(each, written) for each in segments_of(plan.body)}
+        """By the id of a segment, what picks the addresses that a graph of it holds."""
+        routines = [routine for early, late_ in written.values() for routine in early + late_]
         routines += [self.enter, self.advance, STAMP] if self.stamps else []
         device.load(routine.code for routine in routines if isinstance(routine, Routine))
+
+    def _getter(self, numbers: Iterable[Any]) -> Getter:
+        return getter(list(map(self.late.place, numbers)))
+
+    def _launch(self, routine: Routine | LibraryCall) -> Launched:
+        buffers = len(self.plan.buffers) + len(self._scratch_bytes)
+        grid = (routine.blocks, routine.is_light) if isinstance(routine, Routine) else (0, False)
+        places = [
+            word.index % buffers if type(word) is Buffer else buffers + self.late.place(word)
+            for word in (*grid, *routine.arguments)
+        ]
+        return Launched(
+            routine.code if isinstance(routine, Routine) else routine.function, getter(places)
+        )
+
+    def _named_by(self, segment: Segment, written: Mapping[int, Launches]) -> Getter:
+        named = {self.limit.index}
+        for step in steps_of((segment,)):
+            named.update(self.plan.buffer_of[var.id] for var in step.reads + step.writes)
+            for routine in chain(*written.get(id(step), ())):
+                named.update(a.index for a in routine.arguments if isinstance(a, Buffer))
+        return getter(list(named))
 
     def serves(self, sizes: Sizes) -> bool:
         return all(question.value(sizes) == answer for question, answer in self._decided)
 
     def _stand_in(self, via: Analysis, analysed: Analysed) -> Any:
-        numbers = count()
-
-        def word(_: int) -> Late:
-            number = next(numbers)
-            return Late(lambda sizes: sizes.analysed[via].words[number])
-
-        return analysed.stand_ins(self.device, word)[1]
+        numbers, words = count(), Late(lambda sizes: sizes.analysed[via].words)
+        return stand_in(
+            [analysed.parts, analysed.tables], lambda: Late(getitem, words, next(numbers))
+        )
 
     def _emit(self, step: Kernel | Standalone | Merged, beside: Transfer | None) -> Launches:
         if isinstance(step, Kernel):
@@ -125,7 +165,7 @@ class Emitted:
 
     def constant(self, words: Any) -> Buffer:
         buffer = self.scratch(late(lambda array: array.nbytes, words))
-        self.constants[buffer] = words
+        self.constants[buffer] = self.late.place(words)
         return buffer
 
     def buffer(self, var: Var) -> Buffer:
@@ -138,8 +178,8 @@ class Emitted:
         return self._stand_ins[via][1][name]
 
     def scratch(self, nbytes: Any) -> Buffer:
-        self.scratch_bytes.append(nbytes)
-        return Buffer(len(self.plan.buffers) + len(self.scratch_bytes) - 1)
+        self._scratch_bytes.append(nbytes)
+        return Buffer(len(self.plan.buffers) + len(self._scratch_bytes) - 1)
 
     def faults(self, kernel: TypedFunction) -> Buffer:
         """Neighbouring cells, so that the copy of the scalars after each run brings them too."""

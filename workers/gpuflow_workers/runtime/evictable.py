@@ -11,7 +11,7 @@ from weakref import WeakSet
 
 import numpy as np
 
-from ..codegen.ctext.stand_ins import HasStandIn, stand_in
+from ..codegen.ctext.stand_ins import HasStandIn, signature_of
 from ..contract.splits import Split
 from ..devices.base import Device
 from ..parts.cache import CSRCache
@@ -59,9 +59,6 @@ class Analysed:
         of_caches = (array for cache in self.caches.values() for array in cache.buffer)
         return [*self.tables.values(), *(self.rows.read_arrays if self.rows else of_caches)]
 
-    def stand_ins(self, device: Device, word: Callable[[int], Any]) -> tuple[Hashable, Any]:
-        return stand_in([self.parts, self.tables], device.address, word)
-
     def finish(self, device: Device, rank: int, ranks: int) -> None:
         """Works out its `signature` and its `facts`."""
 
@@ -71,7 +68,7 @@ class Analysed:
         words: list[int] = []
         parts = self.parts.values()
         is_generic = all(isinstance(part, HasStandIn) for part in parts)
-        self.signature = self.stand_ins(device, words.append)[0]
+        self.signature = signature_of([self.parts, self.tables], device.address, words)
         self.signature = self.signature if is_generic else self.serial
         sent = only_here(len(self.tables.get("pack", ())))
         received = only_here(self.exchange.receives.total if self.exchange else 0)

@@ -4,23 +4,25 @@ from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from ..codegen.costs import label
-from ..codegen.ctext.source import LibraryCall, Routine
+from ..codegen.ctext.source import Code, Routine
 from ..contract.errors import WorkerLost
 from ..contract.ir import Var
 from ..contract.plan import Block, HostCall, Placed, Repeat, Segment, Transfer, run_length
 from ..devices.base import Device, Event, Recording
-from ..devices.replay import runs
+from ..devices.replay import first_runs, runs
 from ..language.faults import raise_fault
 from ..parts.streams import StreamPool
 from ..support.lru import LRUCache
 from ..transports.base import Transport
 from ..transports.gang import Gang
 from .checkpoints import Checkpoints
+from .emitted import Launched
 from .executable import KEPT_GRAPHS
 from .frame import Frame
 from .gauges import enter_loop, leave_loop, read_gauges
@@ -69,6 +71,10 @@ class Executor:
         self._checkpoints = checkpoints
         self._loops: list[Repeat] = []
         """Those that are running, from the outermost."""
+        self._is_new = gang.size == 1 and not executable.has_run
+        """If so, its graphs might be used only once. Ranks could not agree on that for nothing."""
+        self._entered: set[int] = set()
+        """The ids of the loops that have begun."""
 
     def run(self, wanted: Sequence[Var]) -> None:
         """The outputs that are `wanted` are bound for the host."""
@@ -131,11 +137,14 @@ class Executor:
         self, segment: Segment, limit: int = 0, position: int = 0, stamps: Stamps | None = None
     ) -> None:
         """Queues the steps on their streams, which fork from stream 0 and join it again."""
-        streams, steps = self._streams, segment.steps
+        if self._is_new and not (self._capturing or stamps):  # the events would only slow the host
+            segment = segment.in_turn
+        pool, steps, emitted = self._streams, segment.steps, self._executable.emitted
         side_streams, awaited = segment.side_streams, segment.awaited
-        streams.grow(max(side_streams, default=0) + 1)
-        for stream in side_streams:
-            streams.follow(stream, streams.record(0))
+        pool.grow(max(side_streams, default=0) + 1)
+        streams, words = list(pool), self._frame.addresses + self._executable.words
+        for side in side_streams:
+            pool.follow(side, pool.record(0))
         events: dict[int, Event] = {}
         travelling: list[int] = []
 
@@ -146,53 +155,53 @@ class Executor:
         def end(index: int) -> None:
             stamp(steps[index], END)
             if index in awaited:
-                events[index] = streams.mark(steps[index].stream)
+                events[index] = pool.mark(steps[index].stream)
 
         def finish_transfer() -> None:
-            if travelling:
-                self._transport.finish(streams[steps[travelling[0]].stream])
-                end(travelling.pop())
+            self._transport.finish(streams[steps[travelling[0]].stream])
+            end(travelling.pop())
+
+        def launch(launches: list[Launched], stream: Any) -> None:
+            for what, pick in launches:
+                blocks, is_light, *arguments = pick(words)
+                if isinstance(what, Code):
+                    routine = Routine(what, (), blocks, is_light)
+                    self._device.launch(routine, [limit, position, *arguments], stream)
+                else:
+                    what(arguments, stream)
+            self._metrics.launches += 0 if self._capturing else len(launches)
 
         for index, placed in enumerate(steps):
             step, stream = placed.step, streams[placed.stream]
-            if placed.beside not in travelling:
+            if travelling and placed.beside not in travelling:
                 finish_transfer()
             for earlier in placed.after:
-                streams.follow(placed.stream, events[earlier])
+                stream.wait_event(events[earlier])
             stamp(placed, START)
-            with self._device.named(self._executable.emitted.labels[id(step)]):
+            with self._device.named(emitted.labels[id(step)]):
                 if isinstance(step, Transfer):
                     self._transport.start(*messages(step, self._frame), stream)
                     travelling.append(index)
                     continue
-                early, late = self._executable.launches(step)
-                self._launch(early, stream, limit, position)
+                early, late = emitted.launches[id(step)]
+                if early:
+                    launch(early, stream)
                 if placed.beside is not None:
                     stamp(placed, EARLY_END)
-                    finish_transfer()
-                    streams.follow(placed.stream, events[placed.beside])
+                    if travelling:
+                        finish_transfer()
+                    stream.wait_event(events[placed.beside])
                     stamp(placed, LATE_START)
-                self._launch(late, stream, limit, position)
+                launch(late, stream)
             end(index)
-        finish_transfer()
-        for stream in side_streams:
-            streams.follow(0, streams.record(stream))
-
-    def _launch(
-        self, routines: list[Routine | LibraryCall], stream: object, limit: int, position: int
-    ) -> None:
-        addresses = self._frame.addresses
-        for routine in routines:
-            known = routine.resolved(addresses)
-            if isinstance(routine, LibraryCall):
-                routine.function(known, stream)
-            else:
-                self._device.launch(routine, [limit, position, *known], stream)
-            self._metrics.launches += not self._capturing
+        if travelling:
+            finish_transfer()
+        for side in side_streams:
+            pool.follow(0, pool.record(side))
 
     def _key(self, segment: Segment, iterations: int, stamps: Stamps | None) -> Hashable:
         """A graph holds nothing but addresses, so they tell whether it is current."""
-        addresses = self._executable.named_by(segment, self._frame.addresses)
+        addresses = self._executable.emitted.named[id(segment)](self._frame.addresses)
         return id(segment), iterations, stamps and stamps.address, addresses
 
     def _replay(self, key: Hashable, launches: Callable[[], None]) -> None:
@@ -223,15 +232,19 @@ class Executor:
         """Every rank sees the same limits, and so launches the same runs."""
         frame, checkpoints = self._frame, self._checkpoints
         history = {} if frame.iterations is None else frame.iterations
-        coming = runs(run_length(self._executable.seconds[id(loop)]), history.get(id(loop)))
+        usual = run_length(self._executable.seconds[id(loop)])
+        coming = runs(usual, history.get(id(loop)))
+        if self._is_new and id(loop) not in self._entered:
+            coming = chain(first_runs(usual, len(segment.steps)), coming)
+            self._entered.add(id(loop))
         queued: deque[tuple[int, int]] = deque()
         """The length of each run that is under way, and the number of its report."""
         history[id(loop)], is_vote_due, holds_back = 0, False, False
         self._enter(loop)
         while True:
             while not is_vote_due and len(queued) < 2 - holds_back:
-                length, holds_back = next(coming)
-                self._queue_run(loop, segment, length)
+                length, holds_back, is_direct = next(coming)
+                self._queue_run(loop, segment, length, is_direct)
                 queued.append((length, self._frame.reports.ask()))
             iterations, has_ended = self._await_run(loop, segment, *queued.popleft())
             history[id(loop)] += iterations
@@ -251,7 +264,7 @@ class Executor:
         else:
             launch()
 
-    def _queue_run(self, loop: Repeat, segment: Segment, length: int) -> None:
+    def _queue_run(self, loop: Repeat, segment: Segment, length: int, is_direct: bool) -> None:
         device, stamps = self._device, self._sampler.turn(loop, length)
 
         def launches() -> None:
@@ -261,7 +274,10 @@ class Executor:
                 self._frame.swap(loop.swaps)
             device.launch(self._executable.emitted.advance, [self._limit, length], device.stream)
 
-        self._replay(self._key(segment, length, stamps), launches)
+        if is_direct:
+            launches()
+        else:
+            self._replay(self._key(segment, length, stamps), launches)
         if stamps:
             self._sampler.fetch(stamps)
 
@@ -286,7 +302,8 @@ class Executor:
             if self._checkpoints and self._checkpoints.count_turn():
                 self._checkpoints.vote(self._loops, self._drain)
             stamps = self._sampler.turn(loop, 1) if is_innermost else None
-            self._block(loop.body, True, stamps)
+            self._block(loop.body, not self._is_new or id(loop) in self._entered, stamps)
+            self._entered.add(id(loop))
             if stamps:
                 self._sampler.fetch(stamps)
             self._frame.swap(loop.swaps)

@@ -54,7 +54,7 @@ class Store(Budget):
         block = self.block(of)
         if name == "rows" and name not in block.arrays:
             work = Communicator(self.device, entries_to_work_on(block), Gang(rank), None, self)
-            ids = row_ids(work, work.fetched(block["indptr"].nearest), block.split)
+            ids = row_ids(work, work.fetched(block["indptr"].nearest), block.entries, block.split)
             block.arrays[name] = Spillable(ids)
             self.keep_block(of, block)
         return block[name]

@@ -44,6 +44,8 @@ class StoredBlock:
         """Its "indptr", "indices" and "data", and perhaps the "rows" of its entries."""
         self.entries = len(arrays["indices"].nearest)
         self.was_dropped = False
+        self.has_long_rows: bool | None = None
+        """Once a product has needed to know."""
         self._remake, self._fingerprint = remake, 0
 
     @classmethod

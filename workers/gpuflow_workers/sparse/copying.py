@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from ..contract.csr import index_dtype
 from ..devices.base import Device
 from ..primitives.each import for_each
 
@@ -33,6 +34,23 @@ _COPY_KEPT = """
     if (counts[at] == to) continue;
     indices[to] = renumbers ? numbers[columns[at]] - 1 : columns[at];
     data[to] = values[at];
+"""
+_COUNT_FILLED = """
+    int filled = 0;
+    for (int k = 1; at && k <= slots; k++) filled += IS_TRUE(values[at * slots - k]);
+    counts[at] = filled;
+"""
+_COPY_FILLED = """
+    for (int64 from = at * slots, to = indptr[at]; from < (at + 1) * slots; from++)
+      if (IS_TRUE(values[from])) indices[to] = columns[from], data[to++] = values[from];
+"""
+_COPY_BY_ROW = """
+    if (at < entries) indices[at] = columns[order[at]], data[at] = values[order[at]];
+    if (at > height) continue;
+    int64 below = 0;
+    for (int64 n = entries; n > 1; n -= n >> 1)
+      below += rows[order[below + (n >> 1)]] < at ? n >> 1 : 0;
+    indptr[at] = below + (entries && rows[order[below]] < at);
 """
 
 
@@ -77,6 +95,30 @@ def copy_kept(device: Device, old: Arrays, keep: Any, numbers: Any = None) -> Ar
     arrays |= {"data": data, "values": values, "numbers": columns if numbers is None else numbers}
     sizes = {"rows": len(starts) - 1, "entries": len(counts), "renumbers": int(numbers is not None)}
     for_each(device, max(len(counts), len(starts)), _COPY_KEPT, counts=counts, **arrays, **sizes)
+    return indptr, indices, data
+
+
+def copy_filled(device: Device, columns: Any, values: Any, slots: int) -> Arrays:
+    """The entries that are not zero, of rows with so many slots each."""
+    counts = device.empty(len(values) // slots + 1, index_dtype(len(values)))
+    for_each(device, len(counts), _COUNT_FILLED, counts=counts, values=values, slots=slots)
+    indptr = device.xp.cumsum(counts, dtype=counts.dtype)
+    kept = int(device.to_host(indptr[-1:])[0])
+    indices, data = device.empty(kept, columns.dtype), device.empty(kept, values.dtype)
+    arrays = {"indptr": indptr, "indices": indices, "data": data, "columns": columns}
+    for_each(device, len(counts) - 1, _COPY_FILLED, **arrays, values=values, slots=slots)
+    return indptr, indices, data
+
+
+def copy_by_row(device: Device, rows: Any, height: int, columns: Any, values: Any) -> Arrays:
+    """Triples, of which those in one row keep their order."""
+    entries = len(rows)
+    order = device.xp.argsort(rows.astype(index_dtype(height), copy=False), kind="stable")
+    indptr = device.empty(height + 1, index_dtype(entries))
+    indices, data = device.empty(entries, columns.dtype), device.empty(entries, values.dtype)
+    new = {"indptr": indptr, "indices": indices, "data": data, "height": height}
+    old = {"rows": rows, "columns": columns, "values": values, "entries": entries}
+    for_each(device, max(entries, height + 1), _COPY_BY_ROW, order=order, **new, **old)
     return indptr, indices, data
 
 

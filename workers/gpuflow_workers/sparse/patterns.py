@@ -81,10 +81,8 @@ def too_many_entries(entries: int) -> InputError:
     )
 
 
-def row_ids(comm: Communicator, indptr: Any, split: Split) -> Any:
-    """Of each entry."""
-    ids = comm.positions(split)
-    return np.repeat(ids, np.diff(indptr)) if comm.xp is np else ids[comm.owners(indptr)]
+def row_ids(comm: Communicator, indptr: Any, entries: int, split: Split) -> Any:
+    return comm.owners(indptr, entries, index_dtype(split.total), split.bounds[comm.rank])
 
 
 def transposed(comm: Communicator, rows: LocalRows, split: Split, target: Split) -> LocalRows:
@@ -95,8 +93,12 @@ def transposed(comm: Communicator, rows: LocalRows, split: Split, target: Split)
         columns = own.indices.astype(index_dtype(split.total), copy=False)
         columns += split.bounds[comm.rank]
         return _interleaved(comm, LocalRows(own.indptr, columns, own.data), target)
-    arrays = row_ids(comm, rows.indptr, split), rows.data
+    arrays = row_ids(comm, rows.indptr, len(rows.indices), split), rows.data
     own, columns, data = comm.send_to_owners(rows.indices, arrays, target)
+    if comm.xp is not np:
+        return LocalRows(
+            *copying.copy_by_row(comm.device, own, target.sizes[comm.rank], columns, data)
+        )
     order, indptr = comm.grouped(own, target.sizes[comm.rank])
     return LocalRows(indptr, columns[order], data[order])
 
@@ -183,6 +185,14 @@ def filtered(comm: Communicator, rows: LocalRows, keep: Any) -> LocalRows:
     kept = comm.xp.flatnonzero(keep)
     indptr = comm.xp.searchsorted(kept, rows.indptr).astype(rows.indptr.dtype)
     return LocalRows(indptr, rows.indices[kept], rows.data[kept])
+
+
+def compressed(comm: Communicator, columns: Any, data: Any, slots: int) -> LocalRows:
+    """Rows of so many slots each, without their zeros."""
+    if comm.xp is not np:
+        return LocalRows(*copying.copy_filled(comm.device, columns, data, slots))
+    indptr = np.arange(0, len(data) + 1, slots, dtype=index_dtype(len(data) + slots))
+    return filtered(comm, LocalRows(indptr, columns, data), data != 0)
 
 
 def moved(comm: Communicator, rows: LocalRows, split: Split, target: Split) -> LocalRows:

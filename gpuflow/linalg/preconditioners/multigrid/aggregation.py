@@ -11,8 +11,9 @@ from ....array.creation import arange, zeros
 from ....array.sync import fetch
 from ....kernels.kernel import kernel
 from ....row_wise import launch
-from ....sparse.matrix import Matrix, keeping_zeros
+from ....sparse.matrix import Matrix, keeping_zeros, plain
 from ....sparse.slots import Slots
+from ...trace_cache import traced_for_any_size
 from .aggregates import aggregates
 
 _DEPENDENT = 1e-9
@@ -28,17 +29,30 @@ class Tentative(NamedTuple):
 def tentative(A: Matrix, block: int, B: Any) -> Tentative | None:
     """The prolongator before it is smoothed, unless no nodes are coupled."""
     rows, width = B.shape
-    node = arange(rows, dtype=index_dtype(rows)) // block
-    group, count = aggregates(A if block == 1 else _node_graph(A, node, rows // block))
-    group = group if block == 1 else group[node]
-    slots = Slots(group, (group >= 0).astype(np.float32))
-    if not (count := int(fetch([count], slots.vectors)[0])):
+    graph = A if block == 1 else _node_graph(A, block)
+    *vectors, count = _members(plain(graph), block)
+    if not (count := int(fetch([count], vectors)[0])):
         return None
-    members = slots.matrix(count)
-    R = launch(_triangles(width), members.T, B, out=zeros((count, width * width), B.dtype))
-    out = zeros(B.shape, index_dtype(count * width)), zeros(B.shape, B.dtype)
-    slots = Slots(*launch(_basis, members, B, R, out=out))
-    return Tentative(slots.matrix(count * width), R.reshape(-1, width))
+    members = Slots(rows, *vectors).matrix(count)
+    *vectors, candidates = _factorized(members, members.T, B, index_dtype(count * width))
+    return Tentative(Slots(rows, *vectors).matrix(count * width), candidates)
+
+
+@traced_for_any_size
+def _members(graph: Matrix, block: int) -> tuple[Any, Any, Any]:
+    """As slots, each row's aggregate; and their number."""
+    group, count = aggregates(graph)
+    group = group if block == 1 else (group[:, None] + zeros(block, group.dtype)).reshape(-1)
+    return group, (group >= 0).astype(np.float32), count
+
+
+@traced_for_any_size
+def _factorized(members: Matrix, transpose: Matrix, B: Any, index: np.dtype) -> tuple[Any, ...]:
+    """Q as slots, and R."""
+    count, width = members.shape[1], B.shape[1]
+    R = launch(_triangles(width), transpose, B, out=zeros((count, width * width), B.dtype))
+    Q = launch(_basis, members, B, R, out=(zeros(B.shape, index), zeros(B.shape, B.dtype)))
+    return *(x.reshape(-1) for x in Q), R.reshape(-1, width)
 
 
 def smoothed(A: Matrix, T: Matrix, weights: Any, is_hermitian: bool) -> tuple[Matrix, Matrix]:
@@ -52,11 +66,18 @@ def smoothed(A: Matrix, T: Matrix, weights: Any, is_hermitian: bool) -> tuple[Ma
     return P, P.H if is_hermitian else keeping_zeros(T.H.persist() @ step(columns))
 
 
-def _node_graph(A: Matrix, node: Any, nodes: int) -> Matrix:
+def _node_graph(A: Matrix, block: int) -> Matrix:
     """The sum of each block's magnitudes, in units that give A a diagonal of ones."""
-    sizes = abs(A.diagonal()).astype(float)
-    Q = Slots(node, np.where(sizes > 0, 1 / np.sqrt(sizes), 0)).matrix(nodes)
+    rows = A.shape[0]
+    Q = Slots(rows, *_nodes_and_units(A, block)).matrix(rows // block)
     return Q.T @ (abs(A).persist() @ Q)
+
+
+@traced_for_any_size
+def _nodes_and_units(A: Matrix, block: int) -> tuple[Any, Any]:
+    sizes = abs(A.diagonal()).astype(float)
+    nodes = arange(len(sizes), dtype=index_dtype(len(sizes))) // block
+    return nodes, np.where(sizes > 0, 1 / np.sqrt(sizes), 0)
 
 
 @cache

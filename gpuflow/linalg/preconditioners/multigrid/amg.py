@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuflow_workers.contract.csr import assembled
 from gpuflow_workers.contract.errors import InputError
-from gpuflow_workers.contract.ops.products import AS_IT_LIES
+from gpuflow_workers.contract.ops.products import AS_IT_LIES, QUICK
 
 from ....array.sync import known, sync_in
 from ....drivers import drive
@@ -15,31 +15,27 @@ from ....engine.titles import setting_up
 from ....sparse.constructors import adopt
 from ....sparse.matrix import Matrix, as_sparse, is_traced, of_sparse, reformatted
 from ....trace.tracing import deferred, outside_loops
-from ...operators import Operator, inexact, matrix_of
-from ...trace_cache import KeepsTraces
+from ...operators import inexact, matrix_of
 from ..jacobi import nonzero_diagonal
 from ..setup_checks import require_whole
-from .cycle import Correction, Level, Sweeps, chebyshev_sweeps
+from .cycle import Correction, Cycle, Level, Sweeps, chebyshev_sweeps
 from .grids import Grid
-from .hierarchy import Hierarchy, Settings, coarsened, completed
+from .hierarchy import Hierarchy, Settings, coarsened, completed, is_large
 from .imported import imported
 from .placement import Placement
 
 _METHODS = "auto", "classical", "aggregation"
 _MOST_INVERTED = 4096
-_FEW_ENTRIES = 1 << 18
-"""A smaller matrix repays neither a format nor rounding, and so needs no kernel of its own."""
 _LONG_ROW = 12
 """With such rows, a copy of A in single precision repays its making."""
 
 
-class Multigrid(Operator, KeepsTraces):
+class Multigrid(Cycle):
     """One V-cycle from a guess of zero. Its repr is a table of the levels."""
 
     def __init__(
         self, hierarchy: Hierarchy, sweeps: int, placement: Placement, dense: Matrix | None = None
     ) -> None:
-        KeepsTraces.__init__(self)
         (kind, grids, inverse, _), last = hierarchy, hierarchy.grids[-1].A.shape[0]
         self.method = kind.method
         self.rows = tuple(grid.A.shape[0] for grid in grids)
@@ -50,15 +46,7 @@ class Multigrid(Operator, KeepsTraces):
         """The pattern of the last level's inverse."""
         self._workers = [placement.workers(rows) for rows in self.rows[1:]]
         self._every = current_engine().workers
-        self._level = cycle = self._cycle(hierarchy)
-
-        def forward(r: Any, cycle: Any = cycle) -> Any:
-            return cycle @ r.astype(np.result_type(r.dtype, kind.dtype))
-
-        adjoint = forward if kind.is_hermitian else lambda r: forward(r, cycle.H)
-        super().__init__(
-            grids[0].A.shape, forward, adjoint, blocks=True, dtype=kind.dtype, name="amg"
-        )
+        super().__init__(self._cycle(hierarchy), kind)
 
     @property
     def operator_complexity(self) -> float:
@@ -93,9 +81,9 @@ class Multigrid(Operator, KeepsTraces):
     def _cycle(self, hierarchy: Hierarchy) -> Any:
         (_, grids, inverse, _), place, rounded = hierarchy, self._placement, hierarchy.rounded
 
-        def read(A: Matrix) -> Matrix:
-            is_kept = A.nnz < _FEW_ENTRIES and np.can_cast(A.dtype, self._kind.dtype)
-            return _formatted(A if is_kept else rounded(A))
+        def read(A: Matrix, format: str = QUICK) -> Matrix:
+            is_kept = not is_large(A) and np.can_cast(A.dtype, self._kind.dtype)
+            return _formatted(A if is_kept else rounded(A), format)
 
         finest, *others = (grid.A for grid in grids)
         has_long_rows = finest.nnz >= _LONG_ROW * finest.shape[0]
@@ -104,7 +92,7 @@ class Multigrid(Operator, KeepsTraces):
         for at, (grid, A) in reversed(list(enumerate(zip(grids, levels, strict=True)))):
             if cycle is None and self._dense is not None:
                 dense = of_sparse(as_sparse(self._dense).with_values(inverse))
-                cycle = _formatted(place.transfer(dense, A, A))
+                cycle = _formatted(place.transfer(dense, A, A), QUICK)
                 continue
             correction = None
             if cycle is not None:
@@ -112,7 +100,8 @@ class Multigrid(Operator, KeepsTraces):
                 P = place.transfer(grid.P, A, levels[at + 1])
                 correction = Correction(read(R), cycle, read(P))
             before, after = self._smoothing(grid, place.vector(rounded(grid.weights), A))
-            cycle = Level(read(A) if at or has_long_rows else A, before, correction, after)
+            own = read(A) if at else read(A, "auto") if has_long_rows else A
+            cycle = Level(own, before, correction, after)
         return cycle
 
     def _smoothing(self, grid: Grid, weights: Any) -> tuple[Sweeps, Sweeps]:
@@ -218,12 +207,12 @@ def _candidates(B: Any, A: Matrix, method: str) -> Any:
     return B.astype(dtype).reshape(len(B), -1)
 
 
-def _formatted(A: Matrix) -> Matrix:
+def _formatted(A: Matrix, format: str) -> Matrix:
     """With several workers, a format also keeps the values where the level lies."""
-    is_plain = A.nnz < _FEW_ENTRIES and current_engine().workers == 1
-    return reformatted(A, AS_IT_LIES) if is_plain else A
+    return reformatted(A, format if is_large(A) or current_engine().workers > 1 else AS_IT_LIES)
 
 
 def _full(rows: int) -> Matrix:
-    columns, starts = np.tile(np.arange(rows), rows), rows * np.arange(rows + 1)
+    ids = np.arange(rows + 1, dtype=np.int32)
+    columns, starts = np.tile(ids[:-1], rows), rows * ids
     return adopt(assembled(np.ones(rows * rows, bool), columns, starts, rows))

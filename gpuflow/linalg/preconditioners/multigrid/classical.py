@@ -16,6 +16,7 @@ from ....kernels.kernel import kernel
 from ....row_wise import launch
 from ....sparse.matrix import Matrix, passing_transpose
 from ....sparse.slots import Slots
+from ...trace_cache import traced_for_any_size
 from .structure import draw
 
 _STRENGTH = {True: 0.25, False: 0.1}
@@ -38,9 +39,16 @@ _FINE, _COARSE = 0, -1
 
 def interpolation(A: Matrix, is_symmetric: bool, weighs_rows: bool) -> tuple[Slots, Slots, Any]:
     """P, the transpose of R, and their number of columns."""
-    rows = A.shape[0]
-    gain = launch(_gains, A, _STRENGTH[is_symmetric], out=zeros(rows))
     transpose = A if is_symmetric else passing_transpose(A)
+    columns, *values, count = _interpolation(A, transpose, weighs_rows)
+    slots = [Slots(A.shape[0], columns, each) for each in values]
+    return slots[0], slots[-1], count
+
+
+@traced_for_any_size
+def _interpolation(A: Matrix, transpose: Matrix, weighs_rows: bool) -> tuple[Any, ...]:
+    rows, is_symmetric = A.shape[0], transpose is A
+    gain = launch(_gains, A, _STRENGTH[is_symmetric], out=zeros(rows))
     state = _split(A, transpose, gain)
     number = np.where(state, ~np.cumsum(state), -1).astype(index_dtype(rows))
 
@@ -49,9 +57,8 @@ def interpolation(A: Matrix, is_symmetric: bool, weighs_rows: bool) -> tuple[Slo
 
     nearest = launch(_direct, A, gain, number, out=(*slots(), zeros(rows)))
     columns, values = launch(_extended, A, gain, number, *nearest, is_symmetric, out=slots())
-    P = Slots(columns, values)
-    restriction = Slots(columns, _row_weights(A, transpose)[:, None] * values) if weighs_rows else P
-    return P, restriction, number.max() + 1
+    weighted = [_row_weights(A, transpose)[:, None] * values] if weighs_rows else []
+    return *(x.reshape(-1) for x in (columns, values, *weighted)), number.max() + 1
 
 
 def _row_weights(A: Matrix, transpose: Matrix) -> Any:
@@ -190,7 +197,7 @@ def _extended(
     if number[i] >= 0:
         columns[i, 0], values[i, 0] = number[i], 1
         return
-    ids, weights = np.zeros(_CONSIDERED, number.dtype), np.zeros(_CONSIDERED)
+    ids, weights = np.zeros(_CONSIDERED, number.dtype), np.zeros(_CONSIDERED, np.float32)
     own = lumped = passed = np.float64(0)
     for j, entry in A.row(i):
         a = np.float64(entry)
@@ -218,23 +225,22 @@ def _extended(
 def _store_largest(i: int, ids: Any, weights: Any, row_sum: Any, columns: Any, values: Any) -> None:
     """By rising column, and scaled to the sum that all would have had."""
     count, kept, largest = 0, np.float64(0), np.float64(0)
-    while count < _KEPT and weights[count] != 0:
-        best = count
-        for k in range(count + 1, len(weights)):
+    for at in range(_KEPT):
+        best = at
+        for k in range(at + 1, _CONSIDERED):
             if weights[k] == 0:
                 break
             if weights[k] > weights[best]:
                 best = k
         column, weight = ids[best], weights[best]
-        largest = max(largest, weight)
-        if weight < _NEGLIGIBLE * largest:
+        largest = max(largest, np.float64(weight))
+        if weight == 0 or weight < _NEGLIGIBLE * largest:
             break
-        ids[best], weights[best] = ids[count], weights[count]
-        at = count
-        while at > 0 and ids[at - 1] > column:
-            ids[at], weights[at] = ids[at - 1], weights[at - 1]
-            at -= 1
-        ids[at], weights[at] = column, weight
-        count, kept = count + 1, kept + weight
-    for k in range(count):
-        columns[i, k], values[i, k] = ids[k], weights[k] * (row_sum / kept)
+        ids[best], weights[best], ids[at], weights[at] = ids[at], weights[at], column, weight
+        count, kept = at + 1, kept + weight
+    for k in range(_KEPT):
+        place = 0
+        for other in range(_KEPT):
+            place = min(place + int(other < count and ids[other] < ids[k]), _KEPT - 1)
+        if k < count:
+            columns[i, place], values[i, place] = ids[k], weights[k] * (row_sum / kept)

@@ -1,4 +1,4 @@
-"""The last level's dense inverse, which the first worker's host computes."""
+"""The last level's dense inverse, which the first worker computes."""
 
 from functools import partial
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ....array.sync import on_host
+from ....engine.engine import current_engine
 from .grids import Grid, Kind
 
 
@@ -13,11 +14,18 @@ def inverse(grid: Grid, kind: Kind) -> tuple[Any, Any]:
     """Its entries, row after row; and about the condition number of the finest level."""
     A, rows = grid.A, grid.A.shape[0]
     like = np.empty(rows * rows, kind.dtype), np.float64(0)
-    return on_host(partial(_inverse, kind), A.data, *A.coords, grid.scale, like=like)
+    return on_host(
+        partial(_inverse, kind, current_engine().device), A.data, *A.coords, grid.scale, like=like
+    )
 
 
 def _inverse(
-    kind: Kind, data: np.ndarray, rows: np.ndarray, columns: np.ndarray, scale: np.ndarray
+    kind: Kind,
+    device: str,
+    data: np.ndarray,
+    rows: np.ndarray,
+    columns: np.ndarray,
+    scale: np.ndarray,
 ) -> tuple[np.ndarray, float]:
     """A pseudo-inverse, but for acting as Jacobi on the null space, so that it is definite."""
     units = 1 / np.sqrt(np.where(scale > 0, scale, np.inf))
@@ -25,7 +33,7 @@ def _inverse(
     scaled[rows, columns] = units[rows] * data * units[columns]
     sign = -1 if scaled.trace().real < 0 else 1
     scaled[scale == 0, scale == 0] = sign
-    inverted, norm = _if_regular(scaled)
+    inverted, norm = _if_regular(scaled, device)
     if not norm * kind.rounding < 1:
         if kind.is_hermitian:
             values, right = np.linalg.eigh(scaled)
@@ -40,10 +48,17 @@ def _inverse(
     return (units[:, None] * inverted * units).astype(kind.dtype).ravel(), norm
 
 
-def _if_regular(matrix: np.ndarray) -> tuple[Any, float]:
+def _if_regular(matrix: np.ndarray, device: str) -> tuple[Any, float]:
     """The inverse and its norm, which is infinite if there is none."""
     try:
-        inverted = np.linalg.inv(matrix)
+        inverted = _on_the_gpu(matrix) if device == "cuda" else np.linalg.inv(matrix)
     except np.linalg.LinAlgError:
         return None, np.inf
     return inverted, abs(inverted).sum(axis=1).max(initial=0)
+
+
+def _on_the_gpu(matrix: np.ndarray) -> np.ndarray:
+    """The host would take longer than the GPU does to coarsen a level."""
+    import cupy
+
+    return cupy.linalg.inv(cupy.asarray(matrix)).get() if len(matrix) else matrix

@@ -1,12 +1,14 @@
 """The V-cycle. Each level is a linear map, with `@` and `.H`, that holds the next coarser one."""
 
-from dataclasses import dataclass
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ....sparse.matrix import Matrix
+from ...operators import Operator
 from ..jacobi import scaled_rows
+from .grids import Kind
 
 _SMOOTHED_RANGE = 4
 """For each sweep, the ratio of the ends of the part of the spectrum that the smoother damps."""
@@ -15,8 +17,7 @@ Sweeps = tuple[tuple[float, Any], ...]
 """Steps of Jacobi's method, each with a factor and a weight for each row."""
 
 
-@dataclass(frozen=True)
-class Correction:
+class Correction(NamedTuple):
     restrict: Matrix
     coarser: Any
     prolong: Matrix
@@ -29,8 +30,7 @@ class Correction:
         return Correction(self.prolong.H, self.coarser.H, self.restrict.H)
 
 
-@dataclass(frozen=True)
-class Level:
+class Level(NamedTuple):
     """From a guess of zero: smooths, corrects if there is a coarser level, and smooths again."""
 
     A: Matrix
@@ -55,8 +55,24 @@ class Level:
         return Level(self.A.H, before, self.correction and self.correction.H, after)
 
 
+class Cycle(Operator):
+    def __init__(self, finest: Level | Matrix, kind: Kind) -> None:
+        def forward(r: Any, level: Any = finest) -> Any:
+            return level @ r.astype(np.result_type(r.dtype, kind.dtype))
+
+        shape = (finest.A if isinstance(finest, Level) else finest).shape
+        adjoint = forward if kind.is_hermitian else lambda r: forward(r, finest.H)
+        super().__init__(shape, forward, adjoint, blocks=True, dtype=kind.dtype, name="amg")
+        self._made_of = Cycle, finest, kind
+
+
 def chebyshev_sweeps(weights: Any, count: int) -> Sweeps:
-    """One for each root of the polynomial, in Leja's order, in which rounding does not grow."""
+    return tuple((1 / root, weights) for root in _roots(count))
+
+
+@cache
+def _roots(count: int) -> list[float]:
+    """The polynomial's, in Leja's order, in which rounding does not grow."""
     lower = 1 / (_SMOOTHED_RANGE * count)
     left = (1 + lower + (1 - lower) * np.cos(np.pi * (np.arange(count) + 0.5) / count)) / 2
     roots: list[float] = []
@@ -64,4 +80,4 @@ def chebyshev_sweeps(weights: Any, count: int) -> Sweeps:
         furthest = np.log(abs(left[:, None] - [0, *roots])).sum(axis=1).argmax()
         roots.append(float(left[furthest]))
         left = np.delete(left, furthest)
-    return tuple((1 / root, weights) for root in roots)
+    return roots

@@ -9,7 +9,8 @@ import numpy as np
 from ....array.creation import zeros
 from ....kernels.kernel import kernel
 from ....row_wise import launch
-from ....sparse.matrix import Matrix, keeping_zeros
+from ....sparse.matrix import Matrix, keeping_zeros, plain
+from ...trace_cache import traced_for_any_size
 from ..spectrum import largest_eigenvalue
 
 
@@ -41,24 +42,35 @@ class Grid:
 
     @classmethod
     def of(cls, A: Matrix, kind: Kind, scale: Any) -> "Grid":
-        facts, out = (kind.is_hermitian, kind.rounding), zeros(len(scale))
-        if kind.method != "aggregation":
-            return cls(A, scale, launch(_weights, A, scale, *facts, out=out))
-        sizes = abs(A.diagonal())
-        units = np.where(sizes > kind.rounding * scale, 1 / np.sqrt(sizes), 0)
-        weights = launch(_weights_in_units, A, units, scale, *facts, out=out)
-        if kind.is_hermitian:  # a system's row sums are far above its eigenvalues
-            weights = weights / largest_eigenvalue(A, weights)
-        elif A.dtype.kind == "c":
-            weights = abs(weights) * np.where(units > 0, sizes / A.diagonal(), 0)
-        return cls(A, scale, weights)
+        return cls(A, scale, _weights_of(plain(A), kind, scale))
 
     def coarser(self, kind: Kind, A: Matrix | None = None) -> "Grid":
         """By default its matrix is Galerkin's, in double precision."""
         if A is None:
             wide = self.A.astype(np.result_type(self.A.dtype, np.float64))
             A = keeping_zeros(self.R @ (wide @ self.P))
-        return Grid.of(A, kind, launch(_coarse_scale, self.R, self.scale, out=zeros(A.shape[0])))
+        return Grid(A, *_scale_and_weights(plain(A), kind, plain(self.R), self.scale))
+
+
+@traced_for_any_size
+def _scale_and_weights(A: Matrix, kind: Kind, R: Matrix, finer: Any) -> tuple[Any, Any]:
+    scale = launch(_coarse_scale, R, finer, out=zeros(A.shape[0]))
+    return scale, _weights_of(A, kind, scale)
+
+
+@traced_for_any_size
+def _weights_of(A: Matrix, kind: Kind, scale: Any) -> Any:
+    facts, out = (kind.is_hermitian, kind.rounding), zeros(len(scale))
+    if kind.method != "aggregation":
+        return launch(_weights, A, scale, *facts, out=out)
+    sizes = abs(A.diagonal())
+    units = np.where(sizes > kind.rounding * scale, 1 / np.sqrt(sizes), 0)
+    weights = launch(_weights_in_units, A, units, scale, *facts, out=out)
+    if kind.is_hermitian:  # a system's row sums are far above its eigenvalues
+        return weights / largest_eigenvalue(A, weights)
+    if A.dtype.kind == "c":
+        return abs(weights) * np.where(units > 0, sizes / A.diagonal(), 0)
+    return weights
 
 
 @kernel(checked=False)

@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ....array.creation import arange
-from ....array.sync import fetch
-from ....sparse.matrix import Matrix, diags, is_traced
+from ....array.sync import fetch, persist
+from ....engine.engine import current_engine
+from ....sparse.matrix import Matrix, as_sparse, diags, is_traced, plain
 from ....trace.tracing import deferred
 from ...operators import as_operator, inexact, is_hermitian
+from ...trace_cache import traced_for_any_size
 from ..jacobi import nonzero_diagonal
 from . import aggregation, classical
 from .coarsest import inverse
@@ -27,8 +29,7 @@ _PROLONGATOR_DAMPING = 1.5
 _MOST_CONDITION_IN_SINGLE = 1e10
 """Rounding a level changes the cycle by about the root of this, times the rounding error."""
 _SINGLE_RANGE = 1e24
-_MANY_ENTRIES = 1 << 19
-"""With fewer, the memory of a matrix in double precision is not worth a job to free it."""
+_MANY_ENTRIES, _MANY_ON_A_GPU = 1 << 18, 1 << 21
 
 
 class Settings(NamedTuple):
@@ -63,27 +64,24 @@ def coarsened(A: Matrix, B: Any, settings: Settings) -> Hierarchy:
 
 def surveyed(A: Matrix, method: str, has_candidates: bool = False) -> tuple[Kind, int, Grid]:
     """With the number of unknowns at a node."""
-    diagonal = A.diagonal().astype(inexact(A.dtype))
-    units = diags(1 / np.sqrt(np.where(diagonal == 0, 1, abs(diagonal))))
-    is_full, is_symmetric, is_skewed, block = fetch(
-        [
-            diagonal.all(),
-            is_hermitian(as_operator(units @ A @ units, "A")),
-            has_hubs(A),
-            block_size(A),
-        ]
-    )
+    A = plain(A)
+    scale, *facts = _diagonal_and_symmetry(A)
+    is_full, is_symmetric, is_skewed, block = fetch([*facts, has_hubs(A), block_size(A)])
     if not is_full:
         nonzero_diagonal(A, "AMG")  # which names the row
     if method == "auto":
         is_scalar = not (has_candidates or block > 1 or is_skewed or A.dtype.kind == "c")
         method = "classical" if is_scalar else "aggregation"
     kind = Kind(method, bool(is_symmetric), inexact(A.dtype))
-    return (
-        kind,
-        int(block) if method == "aggregation" else 1,
-        Grid.of(A, kind, abs(diagonal).astype(float)),
-    )
+    return kind, int(block) if method == "aggregation" else 1, Grid.of(A, kind, scale)
+
+
+@traced_for_any_size
+def _diagonal_and_symmetry(A: Matrix) -> tuple[Any, Any, Any]:
+    """Its magnitudes, whether it is full, and whether A is Hermitian."""
+    sizes = abs(A.diagonal().astype(inexact(A.dtype)))
+    units = diags(1 / np.sqrt(np.where(sizes == 0, 1, sizes)))
+    return sizes.astype(float), sizes.all(), is_hermitian(as_operator(units @ A @ units, "A"))
 
 
 def completed(kind: Kind, grids: list[Grid], max_coarse: int) -> Hierarchy:
@@ -98,13 +96,23 @@ def completed(kind: Kind, grids: list[Grid], max_coarse: int) -> Hierarchy:
     (is_single,) = fetch([is_single], kept)
     hierarchy = Hierarchy(kind, grids, entries, bool(is_single))
 
-    def compact(A: Matrix | None) -> Any:
-        return A if A is None or A.nnz < _MANY_ENTRIES else hierarchy.rounded(A).persist()
-
+    large = {
+        (at, name): hierarchy.rounded(A)
+        for at, grid in enumerate(grids)
+        for name in ("P", "R", "A")[: 3 if at else 2]
+        if (A := getattr(grid, name)) is not None and is_large(A)
+    }
+    persist(*(as_sparse(A).values for A in large.values()))
+    for (at, name), A in large.items():  # which frees their values in double precision
+        setattr(grids[at], name, A.persist())
     for grid in grids:
-        grid.scale, grid.P, grid.R = None, compact(grid.P), compact(grid.R)
-        grid.A = grid.A if grid is grids[0] else compact(grid.A)
+        grid.scale = None
     return hierarchy
+
+
+def is_large(A: Matrix) -> bool:
+    """A smaller one repays neither a format nor rounding, and so needs no kernel of its own."""
+    return A.nnz >= (_MANY_ON_A_GPU if current_engine().device == "cuda" else _MANY_ENTRIES)
 
 
 class _Coarsening:

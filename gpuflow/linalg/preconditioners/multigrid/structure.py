@@ -10,6 +10,7 @@ from ....array.sync import sync_in
 from ....kernels.kernel import kernel
 from ....row_wise import launch
 from ....sparse.matrix import Matrix, passing_transpose
+from ...trace_cache import traced_for_any_size
 
 _SKEWED = 4
 """The mean square of the rows' lengths against their mean squared, in a graph with hubs."""
@@ -22,6 +23,7 @@ _SHORTEST_OF_A_SYSTEM = 8
 _MIXER, _WORD = 0x9E3779B1, 2**64 - 1
 
 
+@traced_for_any_size
 def has_hubs(A: Matrix) -> Any:
     lengths = launch(_lengths, A, out=zeros(A.shape[0]))
     return A.shape[0] * (lengths @ lengths) > _SKEWED * lengths.sum() ** 2
@@ -29,27 +31,38 @@ def has_hubs(A: Matrix) -> Any:
 
 def is_nearly_symmetric(A: Matrix) -> Any:
     """As with a few rows replaced for a boundary, or with little convection."""
+    return _are_near(A, passing_transpose(A))
+
+
+@traced_for_any_size
+def _are_near(A: Matrix, other: Matrix) -> Any:
     sizes = abs(A.diagonal())
     units = np.where(sizes > 0, 1 / np.sqrt(sizes), 0)
     x = units * (random(len(units), 0) - 0.5)
     product = units * (A @ x)
-    difference = product - units * (passing_transpose(A) @ x)
+    difference = product - units * (other @ x)
     return np.linalg.norm(difference) <= _MOST_ASYMMETRY * np.linalg.norm(product)
 
 
 def block_size(A: Matrix) -> Any:
     """The unknowns at a node, if they are numbered together. Otherwise it is 1."""
     rows = A.shape[0]
-    found: Any = sync_in(1)
     if A.nnz < _SHORTEST_OF_A_SYSTEM * rows:
-        return found
+        return sync_in(1)
+    return _best_of(A, *(size for size in _BLOCK_SIZES if not rows % size))
+
+
+@traced_for_any_size
+def _best_of(A: Matrix, *sizes: int) -> Any:
+    rows = A.shape[0]
+    found: Any = sync_in(1)
     out = zeros((rows, len(_BLOCK_SIZES)), np.int32), zeros(rows, bool)
     hashes, is_coupled = launch(_nodes_reached, A, out=out)
-    for at, size in enumerate(_BLOCK_SIZES):
+    for at, size in zip(map(_BLOCK_SIZES.index, sizes), sizes, strict=True):
         is_compared = is_coupled & (arange(rows) % size > 0)
         is_alike = is_compared & (hashes[:, at] == shift(hashes[:, at], 1))
         is_found = is_alike.sum() > _ALIKE * is_compared.sum()
-        found = np.where(is_found & (rows % size == 0), size, found)
+        found = np.where(is_found, size, found)
     return found
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from ...contract.generic import Extent
 from ...contract.ir import REGISTER_WIDTH
-from ...contract.sizes import Late, Sizes
+from ...contract.sizes import Late
 
 ENDED = "limit && position >= *limit"
 """True if the kernel must do nothing, because its loop has ended; see `dialects`."""
@@ -69,15 +69,11 @@ class Code:
 class Routine:
     code: Code
     arguments: tuple[Any, ...]
-    """Integers and `Buffer`s. Until it is `bound`, these and the next two may be late."""
+    """Integers and `Buffer`s. In a plan, these and the next two may be late."""
     blocks: int
     """The most blocks that it has work for."""
     is_light: bool = False
     """Whether its blocks are too short to be worth a CPU's other threads."""
-
-    def bound(self, sizes: Sizes) -> "Routine":
-        arguments = tuple([a if type(a) is Buffer else sizes(a) for a in self.arguments])
-        return Routine(self.code, arguments, sizes(self.blocks), sizes(self.is_light))
 
     def resolved(self, words: Sequence[int]) -> list[int]:
         """Its arguments, given what each `Buffer` stands for."""
@@ -91,9 +87,6 @@ class LibraryCall:
     function: Callable[[Sequence[int], Any], None]
     """Of the arguments' values and the stream."""
     arguments: tuple[Any, ...]
-
-    def bound(self, sizes: Sizes) -> "LibraryCall":
-        return LibraryCall(self.function, tuple(map(sizes, self.arguments)))
 
     def resolved(self, words: Sequence[int]) -> list[int]:
         return _resolved(self.arguments, words)

@@ -10,8 +10,6 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from ...support.arrays import is_cupy
-
 
 class LateArray(NamedTuple):
     """An array whose contents the host does not know."""
@@ -34,26 +32,42 @@ class HasStandIn:
     """The attributes that are numbers, or lists of them, on which no text depends."""
 
 
-def stand_in(
-    thing: Any, address: Callable[[Any], int], word: Callable[[int], Any]
-) -> tuple[Hashable, Any]:
-    """Its signature and its stand-in. `word` is given each number in turn, and replaces it."""
+def signature_of(thing: Any, address: Callable[[Any], int], words: list[int]) -> Hashable:
+    """It adds the addresses and the sizes to `words`, in the order in which `stand_in` has them."""
 
-    def walk(thing: Any, is_size: bool = False) -> tuple[Hashable, Any]:
-        if isinstance(thing, np.ndarray) or is_cupy(thing):
-            return thing.dtype, LateArray(thing.dtype, word(address(thing)), word(len(thing)))
+    def walk(thing: Any, is_size: bool = False) -> Hashable:
+        if _is_array(thing):
+            words.extend((address(thing), len(thing)))
+            return thing.dtype
         if type(thing) is list:
-            pairs = [walk(item, is_size) for item in thing]
-            return tuple(signature for signature, _ in pairs), [item for _, item in pairs]
+            return tuple([walk(item, is_size) for item in thing])
         if type(thing) is dict:
-            signature, items = walk(list(thing.values()))
-            return (*thing, signature), dict(zip(thing, items, strict=True))
+            return *thing, *map(walk, thing.values())
         if isinstance(thing, HasStandIn):
-            replica, signatures = copy(thing), []
-            for name, value in vars(thing).items():
-                signature, vars(replica)[name] = walk(value, name in thing.sizes)
-                signatures.append(signature)
-            return (type(thing), *signatures), replica
-        return (None, word(thing)) if is_size else (thing, thing)
+            return type(thing), *[walk(x, name in thing.sizes) for name, x in vars(thing).items()]
+        if is_size:
+            words.append(thing)
+        return None if is_size else thing
 
     return walk(thing)
+
+
+def stand_in(thing: Any, word: Callable[[], Any], is_size: bool = False) -> Any:
+    """`word` gives what replaces each address and size in turn."""
+    if _is_array(thing):
+        return LateArray(thing.dtype, word(), word())
+    if type(thing) is list:
+        return [stand_in(item, word, is_size) for item in thing]
+    if type(thing) is dict:
+        return {name: stand_in(item, word) for name, item in thing.items()}
+    if isinstance(thing, HasStandIn):
+        replica = copy(thing)
+        vars(replica).update(
+            {n: stand_in(x, word, n in thing.sizes) for n, x in vars(thing).items()}
+        )
+        return replica
+    return word() if is_size else thing
+
+
+def _is_array(thing: Any) -> bool:
+    return getattr(thing, "ndim", 0) > 0

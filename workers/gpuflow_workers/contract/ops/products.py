@@ -27,6 +27,8 @@ from .transfers import received
 FORMATS = "auto", "cusparse"
 AS_IT_LIES = "csr"
 """In place of a format, which must repay its preparation."""
+QUICK = "quick"
+"""As "auto", for a few dozen products, which repay only the simplest preparation."""
 _TYPICAL_HALO = 1024
 
 

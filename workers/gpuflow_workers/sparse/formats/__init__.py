@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
+from math import isqrt
 
 import numpy as np
 
 from ...codegen.ctext.dialects import WARP
+from ...contract.ops.products import QUICK
 from ...devices.base import Device
 from .bands import diagonal_offsets
 from .base import DeviceCSR, Format
@@ -24,6 +26,8 @@ _FEWEST_HYBRID = 1 << 18
 """Entries. With fewer, waiting is all that takes time, and a row is better summed one way."""
 _ENTRIES_IN_FLIGHT = 50_000
 """That a GPU multiplies in the time that one thread takes for one."""
+_PATIENCE = 4
+"""How much longer the rows of a quick format may be, since binning takes hundreds of products."""
 _BINNING_BYTES = 80
 """For each entry, the indices that are alive at once while it is sorted into its lane."""
 
@@ -39,14 +43,16 @@ def choose(
     """
     if asked == "cusparse" and serves(matrix):
         return 0, partial(Cusparse, matrix, device)
-    offsets = diagonal_offsets(matrix, device) if matrix.rows >= _FEWEST_ROWS else None
+    may_be_banded = matrix.rows >= _FEWEST_ROWS and asked != QUICK
+    offsets = diagonal_offsets(matrix, device) if may_be_banded else None
     if offsets and matrix.nnz >= _LEAST_FILL * len(offsets) * matrix.rows:
         nbytes = (4 + len(offsets) * matrix.data.itemsize) * (matrix.rows + 2 * WARP)
         return nbytes, partial(Diagonals, matrix, device, offsets)
     entry = 4 + matrix.data.itemsize
     survey = survey_rows(matrix, device, device.slice_height)
-    padded = _is_padded(survey.entries, matrix.nnz, matrix.rows)
-    longest = _LONG_ROW + matrix.nnz // _ENTRIES_IN_FLIGHT
+    patience = _PATIENCE if asked == QUICK and survey.height == WARP else 1
+    padded = _is_padded(survey.entries, isqrt(patience) * matrix.nnz, matrix.rows)
+    longest = patience * (_LONG_ROW + matrix.nnz // _ENTRIES_IN_FLIGHT)
     if survey.height == WARP and (padded or survey.longest > longest):
         nbytes = (2 * entry + _BINNING_BYTES) * (matrix.nnz + matrix.rows) + 32 * matrix.columns
         if matrix.nnz >= _FEWEST_HYBRID and _is_regular_but_for_few(matrix, device, longest):

@@ -16,6 +16,7 @@ from ...codegen.ctext.source import ENDED, Buffer, Routine, Source, c_type
 from ...codegen.ctext.stand_ins import HasStandIn, length_of
 from ...codegen.ctext.tiles import each_column, each_tile
 from ...devices.base import Device
+from ...primitives.each import for_each
 from .base import DenseOperand, Kernels
 
 _LONG_ROW = 64
@@ -32,15 +33,8 @@ def has_long_rows(indptr: Any, device: Device, on_host: np.ndarray | None = None
         return False
     if on_host is not None and len(on_host) <= _MOST_ON_HOST:
         return bool(np.diff(on_host).max(initial=0) > _LONG_ROW)
-    source, found = Source(), device.to_device(np.zeros(1, np.int32))
-    starts, flag = device.argument(source, indptr), device.argument(source, found)
-    source.write(f"""
-        EACH_BLOCK {{
-          EACH_ROW(int, row, {source.integer(len(indptr) - 1)})
-            if ({starts}[row + 1] - {starts}[row] > {_LONG_ROW}) *{flag} = 1;
-        }}
-    """)
-    device.run(source, len(indptr))
+    found, test = device.xp.zeros(1, np.int32), f"starts[at + 1] - starts[at] > {_LONG_ROW}"
+    for_each(device, len(indptr) - 1, f"if ({test}) *found = 1;", starts=indptr, found=found)
     return bool(device.to_host(found)[0])
 
 
