@@ -1,42 +1,49 @@
 """The time from a matrix to the answer by multigrid, set-up included, beside the peers'.
 
 python examples/benchmarks/multigrid.py cuda [PROBLEM ...]
+python examples/benchmarks/multigrid.py cluster [PROBLEM ...]
+python examples/benchmarks/multigrid.py first [PROBLEM]
 OMP_NUM_THREADS=1 python examples/benchmarks/multigrid.py cpu [PROBLEM ...]
 OMP_NUM_THREADS=1 python examples/benchmarks/multigrid.py petsc [PROBLEM ...] --petsc PREFIX
 python examples/benchmarks/multigrid.py workers [PROBLEM ...] [--workers 1 8]
 
 Every solve goes to a relative residual of 1e-8 from a uniform random b, with the kernels compiled,
 and is checked. Each of ours is with a matrix that the engine has not seen.
+`cluster` is on one dask-cuda worker, and `first` compiles on a GPU with empty caches.
 PREFIX is as in peers.py.
 """
 
 import argparse
+import os
 import statistics
+import tempfile
 import time
 import warnings
 from functools import partial
 from pathlib import Path
 
+import dask.config
 import numpy as np
 import problems
 from measure import peak_rss, print_rows
-from on_workers import cpu_workers
+from on_workers import cpu_workers, total
 from petsc_peer import petsc_ranks
 
 import gpuflow as gf
 
 RTOL, REPEATS = 1e-8, 3
+CUTS = 30, 24, 18, 12, 6, 0
 HYPRE_MS = {
-    "poisson2d:1500": 72,
-    "mesh2d:1700000": 55,
-    "anisotropic:1100": 105,
-    "reservoir:120": 68,
-    "convection:120": 139,
-    "elasticity:52": 160,
-    "poisson2d:4500": 400,
-    "reservoir:260": 438,
+    "poisson2d:1500": (72, 35),
+    "mesh2d:1700000": (55, 27),
+    "anisotropic:1100": (105, 80),
+    "reservoir:120": (68, 37),
+    "convection:120": (139, 94),
+    "elasticity:52": (160, 114),
+    "poisson2d:4500": (400, 187),
+    "reservoir:260": (438, 223),
 }
-"""Stated marks, and not measured here: BoomerAMG of August 2026 on an H100, set-up and solve.
+"""Stated marks, not measured here: BoomerAMG of August 2026 on an H100, in all and its best solve.
 
 They are the best of eight settings, under CG or GMRES(30), without hypre's assembly of its matrix.
 The random problems were of the same kinds, from other draws.
@@ -98,7 +105,6 @@ def timed(work, wait=tuple):
 
 
 def cpu(name, options):
-    import dask.config
     import pyamg
 
     def by_pyamg(build):
@@ -142,34 +148,115 @@ def petsc(name, options):
         return problem.row(best, problem.seconds(whole))
 
 
+def on_the_gpu(problem):
+    import cupy
+    import cupyx.scipy.sparse
+
+    return cupyx.scipy.sparse.csr_matrix(problem.A), cupy.asarray(problem.b)
+
+
+def whole_solve(A, b, wait):
+    """Its seconds, its iterations, and the most bytes that it has added to the GPU's."""
+    import cupy
+
+    class Peak(cupy.cuda.MemoryHook):
+        def malloc_postprocess(self, **details):
+            used.append(pool.used_bytes())
+
+    def solve(cut):
+        own, rhs = A[cut:, cut:], b[cut:]
+        seconds, (x, info) = timed(partial(gf.solve, own, rhs, return_info=True), wait)
+        if not cupy.linalg.norm(rhs - own @ x) <= 2 * RTOL * cupy.linalg.norm(rhs):
+            raise SystemExit("gf.solve has the wrong answer")
+        return seconds, info.iterations
+
+    # Each lacks a few of the first unknowns, so that no level has a size that has been seen.
+    seconds, iterations = zip(*[solve(cut) for cut in CUTS][-REPEATS:], strict=True)
+    pool = cupy.get_default_memory_pool()
+    used = [pool.used_bytes()]
+    with Peak():
+        gf.solve(A, b)
+    return statistics.median(seconds), iterations[-1], max(used) - used[0]
+
+
 def cuda(name, options):
     import cupy
     import cupyx.scipy.sparse
     import cupyx.scipy.sparse.linalg as peer
 
     problem, wait = Problem(name), cupy.cuda.Device().synchronize
-    given, b = cupyx.scipy.sparse.csr_matrix(problem.A), cupy.asarray(problem.b)
-    seconds = partial(problem.seconds, wait=wait)
+    (given, b), seconds = on_the_gpu(problem), partial(problem.seconds, wait=wait)
 
     def by_cupy():
         jacobi = cupyx.scipy.sparse.diags(1 / given.diagonal(), format="csr")
         return getattr(peer, problem.method)(given, b, M=jacobi, rtol=RTOL)[0]
 
     with gf.Engine(device="cuda"):
-        whole, A = seconds(lambda: gf.solve(given, b)), gf.csr(given)
-        gf.linalg.amg(A, B=problem.B)
-        set_up, M = timed(lambda: gf.linalg.amg(A, B=problem.B), wait)
+        whole, iterations, nbytes = whole_solve(given, b, wait)
+        A, B = gf.csr(given), None if problem.B is None else gf.sync_in(problem.B).persist()
+        M = gf.linalg.amg(A, B=B)
+        set_up = min(timed(lambda: gf.linalg.amg(A, B=B), wait)[0] for _ in range(2))
         further = seconds(lambda: problem.solve(A, b, M))
         scaled = (A.with_values(k * A.data) for k in (2, 3, 4))
         renewal = min(timed(partial(M.with_matrix, each), wait)[0] for each in scaled)
-    theirs = seconds(by_cupy, repeats=1) if options.cupy else np.nan
-    times = {"gf.solve": whole, "Set-up": set_up, "A further solve": further}
-    times |= {"with_matrix": renewal, "CuPy, with Jacobi": theirs}
-    mark = HYPRE_MS.get(name, np.nan)
-    cells = {k: f"{1e3 * x:,.1f}" for k, x in times.items()} | {
-        "Iterations": problem.info.iterations
+    mark, best = HYPRE_MS.get(name, (np.nan, np.nan))
+    csr_bytes = sum(x.nbytes for x in (given.data, given.indices, given.indptr))
+    row = {
+        "ms": f"`{name}`",
+        "gf.solve (iterations)": f"{1e3 * whole:,.0f} ({iterations})",
+        "hypre / ours": f"{mark / whole / 1e3:.2f}",
+        "Set-up": f"{1e3 * set_up:,.0f}",
+        "with_matrix": f"{1e3 * renewal:,.0f}",
+        "A further solve (iterations)": f"{1e3 * further:,.1f} ({problem.info.iterations})",
+        "hypre's best / ours": f"{best / further / 1e3:.1f}",
+        "Peak / CSR": f"{nbytes / csr_bytes:.1f}",
     }
-    return {"ms": f"`{name}`"} | cells | {"hypre's mark / gf.solve": f"{mark / whole / 1e3:.2f}"}
+    if options.cupy:
+        row["CuPy, with Jacobi"] = f"{1e3 * seconds(by_cupy, repeats=1):,.0f}"
+    return row
+
+
+def cluster(name, options):
+    """With A and b already on the device."""
+    problem, times = Problem(name), {}
+    for where, count in {"In process": None, "On a dask-cuda worker": 1}.items():
+        with gf.Engine(workers=count, device="cuda"):
+            seconds = []
+            for cut in CUTS:
+                A, b = (
+                    gf.csr(problem.A)[cut:, cut:].persist(),
+                    gf.sync_in(problem.b[cut:]).persist(),
+                )
+                taken, x = timed(partial(gf.solve, A, b))
+                seconds.append(taken)
+                if not float(np.linalg.norm(b - A @ x) / np.linalg.norm(b)) <= 2 * RTOL:
+                    raise SystemExit(f"gpuflow has the wrong answer to {name}")
+        times[where] = f"{1e3 * statistics.median(seconds[-REPEATS:]):.0f}"
+    return {"ms": f"`{name}`"} | times
+
+
+def first(name, options):
+    """A process compiles each kernel only once, so it takes one problem."""
+    kind, _, size = name.partition(":")
+    row, loaded = {"Problem": f"`{name}`"}, 0
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["CUPY_CACHE_DIR"] = folder
+        with (
+            dask.config.set({"gpuflow.cache-directory": folder}),
+            gf.Engine(device="cuda") as engine,
+        ):
+            for which, own in {
+                "The first": name,
+                "A larger": f"{kind}:{int(size) * 11 // 10}",
+            }.items():
+                problem = Problem(own)
+                seconds, x = timed(partial(gf.solve, *on_the_gpu(problem)))
+                if not problem.is_solved_by(x):
+                    raise SystemExit(f"gpuflow has the wrong answer to {own}")
+                compiled = total(engine, "kernels_compiled") - loaded
+                row[f"{which}: s (kernels compiled)"] = f"{seconds:.2f} ({compiled})"
+                loaded += compiled
+    return row
 
 
 def workers(name, options):
@@ -190,7 +277,7 @@ def workers(name, options):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (cuda, cpu, petsc, workers)}
+    parts = {part.__name__: part for part in (cuda, cluster, first, cpu, petsc, workers)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("problems", nargs="*")
@@ -198,5 +285,7 @@ if __name__ == "__main__":
     parser.add_argument("--workers", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--no-cupy", dest="cupy", action="store_false", help="it takes minutes")
     options = parser.parse_args()
-    usual = {"cuda": HYPRE_MS, "workers": ["diffusion3d:128"]}.get(options.part, ON_THE_CPU)
-    print_rows(parts[options.part](name, options) for name in options.problems or usual)
+    one = ["poisson2d:1500"]
+    usual = {"cuda": HYPRE_MS, "cluster": one, "first": one, "workers": ["diffusion3d:128"]}
+    names = options.problems or usual.get(options.part, ON_THE_CPU)
+    print_rows(parts[options.part](name, options) for name in names)

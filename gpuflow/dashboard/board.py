@@ -109,6 +109,8 @@ class Board:
 
     def _set_apart(self, gang: str) -> JobRecord | None:
         """An ended job, in a row of its own even if it has been counted with others like it."""
+        if (own := self._recent.get(gang)) and not own.absorbed:
+            return own
         for row in self._recent.values():
             if row.absorbed and gang in (row.gang, row.absorbed.gang):
                 record, rest = (row, row.absorbed) if gang == row.gang else (row.absorbed, row)

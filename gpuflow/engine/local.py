@@ -78,7 +78,14 @@ class LocalBackend(GangBackend):
             return device.xp.array(array)
         var = Var(0, array.shape, array.dtype, array.layout)
         held = self._runtime.arrays[array.key]
-        copy = device.xp.array(unflatten(getattr(held, "nearest", held), var, 0))
+        own = unflatten(getattr(held, "nearest", held), var, 0)
+        if isinstance(own, device.xp.ndarray) and (
+            own.flags.c_contiguous or own.flags.f_contiguous
+        ):
+            copy, stream = device.xp.empty_like(own), device.current_stream()
+            device.copy(device.address(copy), device.address(own), own.nbytes, stream)
+        else:
+            copy = device.xp.array(own)
         device.current_stream().synchronize()  # the original may be freed at once
         return copy
 

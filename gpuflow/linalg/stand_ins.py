@@ -14,7 +14,7 @@ from ..sparse.patterns import Pattern
 from ..sparse.valued import Sparse
 from ..trace.values import Value, leaf
 
-_SETTINGS = type(None), int, float, complex, str, np.number, np.bool_, np.dtype
+_SETTINGS = int, float, complex, str, np.number, np.bool_, np.dtype
 _MOST_STOOD_FOR = 1 << 30
 """Indices widen a little beyond it, so a larger size stands for itself."""
 
@@ -35,13 +35,15 @@ class Parts:
         """Both with their positions."""
         self._is_for_any_size = is_for_any_size
         self._seen: dict[int, tuple[Any, int]] = {}
-        self._nodes: list[tuple[Any, ...]] = []
+        self._nodes: list[tuple[Any, ...]] = [(_setting, type(None), None, ())]
         self._shapes: dict[Shape, Shape] = {(): ()}
         self._place(args)
         self.signature: Hashable = tuple(self._nodes)
 
     def _place(self, thing: Any) -> int:
         """Each is a node once, after its parts: a function, its settings, and the parts' places."""
+        if thing is None:
+            return 0
         if seen := self._seen.get(id(thing)):
             return seen[1]
         kind = type(thing)

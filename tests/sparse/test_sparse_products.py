@@ -188,7 +188,7 @@ def test_the_gpus_kernels_compile(engine, dtype, monkeypatch, tmp_path):
     if dtype:
         routines += gpu.value_kernels(device, factors, rows, int, np.zeros(2, np.int64))
     else:
-        state = gpu.count(device, factors, 100)[2]
+        state = gpu.count_columns(device, factors, 100)[2]
         gpu.fill(device, factors, rows, state, None)
     assert len(routines) >= 2
     for routine in routines:

@@ -15,7 +15,7 @@ from gpuflow_workers.contract.ops.ufuncs import ARITY, UFUNCS
 from gpuflow_workers.devices import cpu
 from gpuflow_workers.devices.compilers import CUDACompiler
 from gpuflow_workers.sparse import formats
-from gpuflow_workers.sparse.formats.plain import has_long_rows
+from gpuflow_workers.sparse.formats.plain import longest_row
 from tests.compiler.test_random_graphs import RandomProgram
 from tests.conftest import GPU_FORMATS, on, threaded_cluster
 from tests.helpers import T, total
@@ -62,7 +62,7 @@ def test_the_cuda_of_semirings_and_refills_compiles(engine, tmp_path, monkeypatc
         gf.sync_out(as_it_lies(A, x, add=add), A.diagonal(), A.sum(1), A.sum(0))
         in_format(A, x, add=add).compute()
     gf.csr(long).with_values(gf.random(long.nnz)).T.sum(1).compute()
-    has_long_rows(long.indptr, engine._backend._runtime.device)
+    longest_row(long.indptr, engine._backend._runtime.device)
     assert compile_as_cuda(engine._backend._runtime, tmp_path) > 30
 
 

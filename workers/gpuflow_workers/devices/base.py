@@ -112,6 +112,16 @@ class Device(ABC):
     def empty(self, size: int, dtype: DTypeLike) -> Any:
         return self.xp.empty(size, dtype)
 
+    def copied(self, array: Any) -> Any:
+        """Of a contiguous vector."""
+        copy = self.empty(len(array), array.dtype)
+        self.copy(self.address(copy), self.address(array), array.nbytes)
+        return copy
+
+    def accumulated(self, integers: Any) -> Any:
+        """Turns a contiguous vector into its running sum."""
+        return np.cumsum(integers, out=integers)
+
     def named(self, name: str) -> AbstractContextManager[Any]:
         """Names, for a profiler, what this thread launches inside."""
         return nullcontext()

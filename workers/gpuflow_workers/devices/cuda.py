@@ -8,7 +8,7 @@ from typing import Any
 import cupy
 import cupyx
 import numpy as np
-from cupy.cuda import nvtx, runtime
+from cupy.cuda import cub, nvtx, runtime
 from numpy.typing import DTypeLike
 
 from ..codegen.ctext.dialects import CUDA_THREADS, MOST_STRIDE, WARP, cuda_threads
@@ -79,6 +79,11 @@ class CUDADevice(Device):
 
     def named(self, name: str) -> AbstractContextManager[Any]:
         return _Range(name)
+
+    def accumulated(self, integers: Any) -> Any:
+        """CuPy's `cumsum` makes this call too, after it has compiled a kernel for a copy."""
+        sums = cub.cub_scan(integers, cub.CUPY_CUB_CUMSUM) if len(integers) else integers
+        return cupy.cumsum(integers, out=integers) if sums is None else sums
 
     def current_stream(self) -> Any:
         return cupy.cuda.get_current_stream()

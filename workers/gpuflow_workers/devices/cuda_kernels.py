@@ -1,12 +1,13 @@
 """A compiled CUDA kernel, and the two ways to launch it."""
 
+import threading
 from array import array
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import cupy
-from cupy.cuda import driver
+from cupy.cuda import driver, runtime
 
 from ..codegen.ctext.dialects import cuda_name, cuda_threads
 from ..codegen.ctext.source import Code, Grid
@@ -15,6 +16,16 @@ try:
     from cuda.bindings import driver as bindings
 except ImportError:  # our extras bring it, but a CuPy that was there already does not
     bindings = None
+
+_BUFFER, _BUFFER_BYTES = 1, 2
+"""CU_LAUNCH_PARAM_BUFFER_POINTER and CU_LAUNCH_PARAM_BUFFER_SIZE."""
+
+
+class _Thread(threading.local):
+    has_context = False
+
+
+_thread = _Thread()
 
 
 class CUDAKernel:
@@ -34,8 +45,16 @@ class CUDAKernel:
         """On one multiprocessor."""
 
     def launch(self, blocks: int, arguments: Sequence[int], stream: Any) -> None:
-        shape = (blocks,), (self._threads,)
-        self._function(*shape, tuple(arguments), shared_mem=self._shared, stream=stream)
+        """As CuPy's own call, but without an object for each argument."""
+        if not _thread.has_context:  # the driver's calls need one, and do not bind it themselves
+            runtime.setDevice(runtime.getDevice())
+            _thread.has_context = True
+        # The options are the arguments' address and that of their bytes, which follow the end mark.
+        words = array("q", [_BUFFER, 0, _BUFFER_BYTES, 0, 0, 8 * len(arguments), *arguments])
+        options = words.buffer_info()[0]
+        words[1], words[3] = options + 48, options + 40
+        shape = blocks, 1, 1, self._threads, 1, 1
+        driver.launchKernel(self._function.ptr, *shape, self._shared, stream.ptr, 0, options)
 
     def launch_early(self, blocks: int, arguments: Sequence[int], stream: Any) -> None:
         """A programmatic dependent launch, which CuPy lacks. It hides the gap between kernels."""

@@ -14,6 +14,7 @@ from ..contract.csr import index_dtype
 from ..contract.errors import InputError
 from ..contract.splits import Split
 from ..primitives.communicator import Communicator
+from ..primitives.each import are_finite, cast
 from ..runtime.store import Rank, Store, entries_to_work_on
 from ..sparse import patterns, selection
 from ..sparse.block import Spillable, StoredBlock
@@ -62,7 +63,7 @@ def _derived(
 
 
 def _require_finite(comm: Communicator, rows: LocalRows, split: Split, columns: int) -> None:
-    if not comm.xp.isfinite(rows.data).all():
+    if not are_finite(comm.device, rows.data):
         host = patterns.as_scipy(LocalRows(*map(comm.on_host, rows)), columns)
         require_finite(host, split.bounds[comm.rank])
 
@@ -148,7 +149,9 @@ def compress(
             comm, columns.astype(index_dtype(width), copy=False), data, slots
         )
 
-    return keep(rank, key, split, width, _working(rank, *_entries_at(rank, [share]), work))
+    info = keep(rank, key, split, width, _working(rank, *_entries_at(rank, [share]), work))
+    rank.store.block(key).longest = slots
+    return info
 
 
 def locate(rank: Rank[Store], key: str, of: str, entries: Split, share: Coordinates) -> int:
@@ -274,7 +277,7 @@ def product(
         if dtype is None:
             return rank.pattern(block, comm)
         rows = _own_rows(rank, block, comm)
-        return rows._replace(data=rows.data.astype(dtype, copy=False))
+        return rows._replace(data=cast(comm.device, rows.data, dtype))
 
     pattern = None
     if masking := mask and rank.store.block(mask):

@@ -70,17 +70,19 @@ def copy_from_device(
     indptr, indices, data = arrays
 
     def copied() -> LocalRows:
-        return LocalRows(_narrowed(indptr, len(data)), _narrowed(indices, columns), data.copy())
+        own = _narrowed(indptr, len(data)), _narrowed(indices, columns), data
+        device = rank.store.device
+        return LocalRows(*(device.copied(device.xp.ascontiguousarray(array)) for array in own))
 
     return keep(rank, key, split, columns, rank.store.allocate("taking the matrix", nbytes, copied))
 
 
 def _narrowed(indices: Any, most: int) -> Any:
-    """A copy. An index that is out of range stays so, where a cast might wrap it into range."""
+    """An index that is out of range stays so, where a cast might wrap it into range."""
     dtype = index_dtype(most + 1)
     if indices.itemsize > dtype.itemsize:
         indices = indices.clip(-1, most + 1)
-    return indices.astype(dtype)
+    return indices.astype(dtype, copy=False)
 
 
 def check_rows(rank: Rank[Runtime], of: str) -> str:

@@ -1,9 +1,13 @@
-"""Runs a statement of C for each of some items. On a GPU it replaces a chain of CuPy's calls."""
+"""Runs a statement of C for each of some items. On a GPU it replaces a chain of CuPy's calls.
+
+Each of those also takes ten times as long to compile, with CuPy's headers.
+"""
 
 from functools import cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ..codegen.ctext import scalars
 from ..codegen.ctext.source import Code, Routine, Source, c_type
@@ -13,13 +17,37 @@ from ..devices.base import Device
 def for_each(device: Device, count: int, statement: str, **given: Any) -> None:
     """The statement has `at` and `count`, and the arrays and integers by their names.
 
-    If there are `values`, `T` is their type, `ADD` adds two, and `IS_TRUE` tells one from zero.
+    If there are `values`, `T` is their type, for which there are `ADD`, `IS_TRUE` and `IS_FINITE`.
     """
     given = {name: x if getattr(x, "ndim", 0) else int(x) for name, x in given.items()}
     given["count"] = int(count)
     kinds = tuple([(name, getattr(x, "dtype", None)) for name, x in given.items()])
     words = [x if type(x) is int else device.address(x) for x in given.values()]
     device.start(Routine(_code(statement, kinds), tuple(words), device.blocks_for(count)))
+
+
+def cast(device: Device, vector: Any, dtype: DTypeLike) -> Any:
+    """As `astype` with no needless copy, for a contiguous vector on the host or on the device."""
+    dtype = np.dtype(dtype)
+    if (
+        vector.dtype == dtype
+        or isinstance(vector, np.ndarray)
+        or {dtype.kind, vector.dtype.kind} - set("if")
+    ):
+        return vector.astype(dtype, copy=False)
+    result = device.empty(len(vector), dtype)
+    for_each(device, len(vector), "to[at] = of[at];", to=result, of=vector)
+    return result
+
+
+def are_finite(device: Device, vector: Any) -> bool:
+    if isinstance(vector, np.ndarray):
+        return bool(np.isfinite(vector).all())
+    found = device.xp.zeros(1, np.int32)
+    for_each(
+        device, len(vector), "if (!IS_FINITE(values[at])) *found = 1;", values=vector, found=found
+    )
+    return not device.to_host(found)[0]
 
 
 @cache
@@ -34,6 +62,7 @@ def _code(statement: str, kinds: tuple[tuple[str, np.dtype | None], ...]) -> Cod
             add = scalars.function(source, "add", dtype)
             is_true = scalars.cast(source, "(x)", dtype, np.dtype(bool))
             macros = f"#define ADD {add}\n#define IS_TRUE(x) {is_true}"
+            macros += f"\n#define IS_FINITE(x) {scalars.call(source, 'isfinite', dtype, 'x')}"
             source.helper("T", f"typedef {c_type(dtype)} T;\n{macros}")
     with source.scope("EACH_BLOCK"), source.scope("EACH_ROW(int64, at, count)"):
         source.write(statement)

@@ -33,7 +33,7 @@ from ..primitives.exchange import ExchangePlan, Planned, plan_exchange
 from ..primitives.orders import own_ids, positions_of, redistributed
 from ..sparse import halo, partition
 from ..sparse.formats.base import DeviceCSR
-from ..sparse.formats.plain import PlainRows, has_long_rows
+from ..sparse.formats.plain import PlainRows, longest_row
 from ..sparse.patterns import LocalRows, moved
 from ..sparse.spgemm import factors as spgemm
 from .evictable import Analysed
@@ -129,9 +129,9 @@ class Analyser:
     def _stored(self, key: str) -> Analysed:
         block, on_device = self._runtime.block(key), self._runtime.on_device
         indptr, indices = on_device(block["indptr"]), on_device(block["indices"])
-        if block.has_long_rows is None:
-            block.has_long_rows = has_long_rows(indptr, self._device, block["indptr"].host)
-        rows = PlainRows(indptr, indices, block.has_long_rows, self._device)
+        if block.longest is None:
+            block.longest = longest_row(indptr, self._device, block["indptr"].host)
+        rows = PlainRows(indptr, indices, block.longest, self._device)
         return Analysed(rows, tables={"indptr": indptr, "places": indices}, entries=block.entries)
 
     def _placed(self, key: str, placed: Partition) -> Analysed:
@@ -149,10 +149,10 @@ class Analyser:
     ) -> Analysed:
         planned = plan_exchange(comm, own.indices, columns, must_pack)
         indptr, places = self._sent("placing the matrix", comm, own.indptr, planned.places)
-        is_staged = has_long_rows(indptr, self._device, own.indptr if comm.xp is np else None)
+        longest = longest_row(indptr, self._device, own.indptr if comm.xp is np else None)
         analysed = self._exchange(comm, planned._replace(places=None))
         analysed.rows, analysed.entries = (
-            PlainRows(indptr, places, is_staged, self._device),
+            PlainRows(indptr, places, longest, self._device),
             len(places),
         )
         analysed.interior = halo.interior(comm, own.indptr, planned.remote)

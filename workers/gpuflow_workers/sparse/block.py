@@ -44,8 +44,8 @@ class StoredBlock:
         """Its "indptr", "indices" and "data", and perhaps the "rows" of its entries."""
         self.entries = len(arrays["indices"].nearest)
         self.was_dropped = False
-        self.has_long_rows: bool | None = None
-        """Once a product has needed to know."""
+        self.longest: int | None = None
+        """A bound on its rows, once that is known; see `longest_row`."""
         self._remake, self._fingerprint = remake, 0
 
     @classmethod

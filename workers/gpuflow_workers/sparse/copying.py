@@ -65,7 +65,7 @@ def row_offsets(device: Device, indptr: Any, ids: Any) -> Any:
     """The `indptr` of these rows, in 64 bits."""
     lengths = device.empty(len(ids) + 1, np.int64)
     for_each(device, len(lengths), _LENGTHS, lengths=lengths, starts=indptr, ids=ids)
-    return device.xp.cumsum(lengths)
+    return device.accumulated(lengths)
 
 
 def copy_rows(device: Device, old: Arrays, ids: Any, offsets: Any, entries: int) -> Arrays:
@@ -102,7 +102,7 @@ def copy_filled(device: Device, columns: Any, values: Any, slots: int) -> Arrays
     """The entries that are not zero, of rows with so many slots each."""
     counts = device.empty(len(values) // slots + 1, index_dtype(len(values)))
     for_each(device, len(counts), _COUNT_FILLED, counts=counts, values=values, slots=slots)
-    indptr = device.xp.cumsum(counts, dtype=counts.dtype)
+    indptr = device.accumulated(counts)
     kept = int(device.to_host(indptr[-1:])[0])
     indices, data = device.empty(kept, columns.dtype), device.empty(kept, values.dtype)
     arrays = {"indptr": indptr, "indices": indices, "data": data, "columns": columns}

@@ -9,6 +9,8 @@ from ....array.sync import on_host
 from ....engine.engine import current_engine
 from .grids import Grid, Kind
 
+_FEW_ROWS = 64
+
 
 def inverse(grid: Grid, kind: Kind) -> tuple[Any, Any]:
     """Its entries, row after row; and about the condition number of the finest level."""
@@ -50,8 +52,9 @@ def _inverse(
 
 def _if_regular(matrix: np.ndarray, device: str) -> tuple[Any, float]:
     """The inverse and its norm, which is infinite if there is none."""
+    is_worth_a_gpu = device == "cuda" and len(matrix) > _FEW_ROWS
     try:
-        inverted = _on_the_gpu(matrix) if device == "cuda" else np.linalg.inv(matrix)
+        inverted = _on_the_gpu(matrix) if is_worth_a_gpu else np.linalg.inv(matrix)
     except np.linalg.LinAlgError:
         return None, np.inf
     return inverted, abs(inverted).sum(axis=1).max(initial=0)
@@ -60,5 +63,8 @@ def _if_regular(matrix: np.ndarray, device: str) -> tuple[Any, float]:
 def _on_the_gpu(matrix: np.ndarray) -> np.ndarray:
     """The host would take longer than the GPU does to coarsen a level."""
     import cupy
+    from cupyx.lapack import gesv  # unlike `inv`, it has no kernels to compile
 
-    return cupy.linalg.inv(cupy.asarray(matrix)).get() if len(matrix) else matrix
+    inverted = cupy.asarray(np.eye(len(matrix), dtype=matrix.dtype))
+    gesv(cupy.asarray(matrix).T, inverted.T)
+    return inverted.get()

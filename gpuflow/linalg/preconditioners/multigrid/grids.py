@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuflow_workers.contract.ops.products import AS_IT_LIES
+
 from ....array.creation import zeros
 from ....kernels.kernel import kernel
 from ....row_wise import launch
-from ....sparse.matrix import Matrix, keeping_zeros, plain
+from ....sparse.matrix import Matrix, keeping_zeros, plain, reformatted
 from ...trace_cache import traced_for_any_size
 from ..spectrum import largest_eigenvalue
 
@@ -54,8 +56,9 @@ class Grid:
 
 @traced_for_any_size
 def _scale_and_weights(A: Matrix, kind: Kind, R: Matrix, finer: Any) -> tuple[Any, Any]:
+    """The cycle will read a rounded copy, so a few products here would not repay a format."""
     scale = launch(_coarse_scale, R, finer, out=zeros(A.shape[0]))
-    return scale, _weights_of(A, kind, scale)
+    return scale, _weights_of(reformatted(A, AS_IT_LIES), kind, scale)
 
 
 @traced_for_any_size

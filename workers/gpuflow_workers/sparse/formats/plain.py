@@ -27,23 +27,29 @@ _IN_FLIGHT = 8
 _MOST_ON_HOST = 1 << 19
 
 
-def has_long_rows(indptr: Any, device: Device, on_host: np.ndarray | None = None) -> bool:
-    """On a CPU, a thread takes long runs of rows, which evens out their lengths."""
+def longest_row(indptr: Any, device: Device, on_host: np.ndarray | None = None) -> int:
+    """Its length if that matters, and otherwise perhaps 0.
+
+    On a CPU, a thread takes long runs of rows, which evens out their lengths.
+    """
     if device.slice_height != WARP:
-        return False
+        return 0
     if on_host is not None and len(on_host) <= _MOST_ON_HOST:
-        return bool(np.diff(on_host).max(initial=0) > _LONG_ROW)
-    found, test = device.xp.zeros(1, np.int32), f"starts[at + 1] - starts[at] > {_LONG_ROW}"
-    for_each(device, len(indptr) - 1, f"if ({test}) *found = 1;", starts=indptr, found=found)
-    return bool(device.to_host(found)[0])
+        return int(np.diff(on_host).max(initial=0))
+    found, length = device.xp.zeros(1, np.int64), "starts[at + 1] - starts[at]"
+    statement = f"if ({length} > {_LONG_ROW}) ATOMIC_MAX(found, {length});"
+    for_each(device, len(indptr) - 1, statement, starts=indptr, found=found)
+    return int(device.to_host(found)[0])
 
 
 class PlainRows(Kernels, HasStandIn):
     sizes = "_lanes", "_chunks"
 
-    def __init__(self, indptr: Any, places: Any, is_staged: bool, device: Device) -> None:
+    def __init__(self, indptr: Any, places: Any, longest: int, device: Device) -> None:
         """`places` count through the operand's own rows, and then through its halo."""
-        self.indptr, self.places, self.is_staged, self._device = indptr, places, is_staged, device
+        self.indptr, self.places, self._device = indptr, places, device
+        self.is_staged = device.slice_height == WARP and longest > _LONG_ROW
+        self._has_chunks = self.is_staged and longest >= _CHUNK
         mean = len(places) // max(1, len(indptr) - 1)
         self._lanes = min(max(1 << mean.bit_length() >> 2, _FEWEST_LANES), WARP)
         self._chunks = len(places) // _CHUNK
@@ -114,7 +120,8 @@ class PlainRows(Kernels, HasStandIn):
             return [], operand
         chunks = operand.scratch(self._chunks, scratch)
         sums = operand.scratch(length_of(self.indptr) + WARP, scratch)
-        return [self._sum_chunks(operand, chunks), self._sum_rows(operand, chunks, sums)], sums
+        first = [self._sum_chunks(operand, chunks)] if self._has_chunks else []
+        return [*first, self._sum_rows(operand, chunks, sums)], sums
 
     def _sum_chunks(self, operand: DenseOperand, chunks: DenseOperand) -> Routine:
         """A warp takes a chunk, if no row starts inside it."""

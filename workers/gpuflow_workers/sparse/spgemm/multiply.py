@@ -10,6 +10,7 @@ from ...contract.csr import index_dtype, product_at, product_pattern
 from ...contract.splits import MOST_ROWS, Split
 from ...devices.base import Device
 from ...primitives.communicator import Communicator
+from ...primitives.each import cast
 from ..patterns import LocalRows, as_scipy, run_of, stacked, too_many_entries
 from . import cpu, gpu
 from .factors import Factors, alone, halo_lengths, narrowed, needs_of, with_halo
@@ -141,7 +142,9 @@ def _rows(
                 else device.empty(entries, values.dtype),
             ),
         )
-        result = LocalRows(indptr.astype(np.int32), indices, None if values is None else data)
+        result = LocalRows(
+            cast(device, indptr, np.int32), indices, None if values is None else data
+        )
         kernels.fill(device, factors, result, state, verdict)
         indices = indices if columns is None else columns[indices]
         result = LocalRows(result.indptr, indices.astype(index, copy=False), data)

@@ -271,11 +271,17 @@ def _start(device: Device, factors: Factors, fills: bool, words: dict[str, Any])
     )
 
 
+def column_kernels(has_halo: bool) -> list[Routine]:
+    tiers, passes = range(len(_TEAMS)), (False, True)
+    by_teams = [_by_teams(tier, fills, has_halo) for tier in tiers for fills in passes]
+    return [*by_teams, *(_by_blocks(fills, has_halo) for fills in passes)]
+
+
 def working_bytes(device: Device, factors: Factors) -> int:
     return 24 * len(factors.left.indptr)
 
 
-def count(device: Device, factors: Factors, most: int) -> tuple[Any, int, State]:
+def count_columns(device: Device, factors: Factors, most: int) -> tuple[Any, int, State]:
     """The result's `indptr` and its entries. Past the `most`, it stops, and those are too few."""
     rows = len(factors.left.indptr) - 1
     cells = device.xp.zeros(rows + 5, np.int64)
@@ -284,7 +290,7 @@ def count(device: Device, factors: Factors, most: int) -> tuple[Any, int, State]
     of_b = max(1, len(factors.right.indices) // len(factors.right.indptr))
     worth_trying = min(_TEAMS[0].terms, _TERMS_OF_FEW // of_b)
     _start(device, factors, False, words | {"most": most, "worth_trying": worth_trying})
-    indptr = device.xp.cumsum(cells[: rows + 1])
+    indptr = device.accumulated(cells[: rows + 1])
     return indptr, int(device.to_host(indptr[rows:])[0]), state
 
 

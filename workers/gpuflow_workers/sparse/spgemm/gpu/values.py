@@ -201,6 +201,10 @@ def _pieces(dtype: np.dtype, has_halo: bool) -> Routine:
     return source.finish(0, Grid.UNEVEN, "sum long products", resident=9)
 
 
+def sum_kernels(dtype: np.dtype, has_halo: bool) -> list[Routine]:
+    return [_short_rows(dtype, has_halo), _pieces(dtype, has_halo)]
+
+
 def value_kernels(
     device: Device,
     factors: Factors,
