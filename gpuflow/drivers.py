@@ -29,13 +29,13 @@ T = TypeVar("T")
 def drive(function: Callable[..., T], *args: Any) -> T:
     """`function(*args)`, for an algorithm whose sizes depend on its data.
 
-    On a cluster it runs on the first worker, as one job. Its arguments and its results may hold
+    It is one job, which a cluster runs on the first worker. Its arguments and its results may hold
     arrays and matrices anywhere, which are computed and stay where they are. After a loss it runs
     again on other workers, so it must be pure, with results whose shapes ignore the split.
     """
     backend = ready_backend([])
     if not backend.client:
-        return function(*args)
+        return backend.drive_here(partial(function, *args))
     with backend.sync_order.take():
         call, given = _packed((function, args))
         return _unpacked(*backend.drive(partial(_call, call, current_settings()), given))

@@ -224,9 +224,10 @@ def cluster(name, options):
             seconds = []
             for cut in CUTS:
                 A, b = (
-                    gf.csr(problem.A)[cut:, cut:].persist(),
+                    gf.csr(problem.A[cut:, cut:]),
                     gf.sync_in(problem.b[cut:]).persist(),
                 )
+                float(A.sum())  # which brings it to the device
                 taken, x = timed(partial(gf.solve, A, b))
                 seconds.append(taken)
                 if not float(np.linalg.norm(b - A @ x) / np.linalg.norm(b)) <= 2 * RTOL:

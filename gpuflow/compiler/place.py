@@ -15,7 +15,7 @@ from gpuflow_workers.contract.analyses import PatternType, Reordering
 from gpuflow_workers.contract.ir import REPLICATED, Axes, Equation, Layout, Op, Rows, Shape, Var
 from gpuflow_workers.contract.ops.calls import from_host
 from gpuflow_workers.contract.ops.elementwise import identity
-from gpuflow_workers.contract.ops.products import AS_IT_LIES, Product
+from gpuflow_workers.contract.ops.products import UNFORMATTED, Product
 from gpuflow_workers.contract.ops.transfers import Move, gathered
 from gpuflow_workers.contract.splits import Split
 
@@ -143,7 +143,7 @@ class _Placer:
             self._formats = {
                 matrix(*e.args): e.op.format
                 for e in self._splits.equations
-                if isinstance(e.op, Product) and e.op.format != AS_IT_LIES
+                if isinstance(e.op, Product) and e.op.format not in UNFORMATTED
                 if self.resident(e.args[1]) is not None
             }
         return self._formats.get(matrix(pattern, values))

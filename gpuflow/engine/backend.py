@@ -216,6 +216,10 @@ class Backend(ABC):
         """Runs a function on the ranks; see `drivers`."""
         raise NotImplementedError
 
+    def drive_here(self, driver: Callable[[], T]) -> T:
+        """The same without a cluster."""
+        return driver()
+
     def remember(self, array: Resident, host: np.ndarray) -> None:  # noqa: B027
         """Keeps a host copy from which to replace an array."""
 

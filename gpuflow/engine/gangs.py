@@ -29,6 +29,7 @@ from ..compiler import compile_program
 from ..compiler.generalize import Form
 from ..compiler.infer_splits import partition_patterns
 from ..compiler.report import Findings, Report
+from ..compiler.resume import resumable
 from ..compiler.simplify import simplify
 from ..dashboard.jobs import Title
 from ..ir.outline import Entry
@@ -171,10 +172,15 @@ class GangBackend(Backend):
             (program, *patterns.values()), partial(self._sized, program, patterns)
         )
 
-    def _sized(self, program: Program, patterns: dict[int, PatternType]) -> Plan:
+    def _sized(
+        self, program: Program, patterns: dict[int, PatternType], is_resumable: bool = False
+    ) -> Plan:
+        def compiled() -> Plan:
+            generic, types, ranks = form.generalized()
+            return compile_program(resumable(generic) if is_resumable else generic, types, ranks)
+
         form = Form(program, patterns, self.ranks)
-        plan = self._generic_plans.get(form.key, lambda: compile_program(*form.generalized()))
-        return plan.at(form.sizes)
+        return self._generic_plans.get((form.key, is_resumable), compiled).at(form.sizes)
 
     def run(self, program: Program, inputs: Sequence[Any], fetch: set[int]) -> list[Output]:
         plan = self._plan(program, inputs)

@@ -15,7 +15,7 @@ from gpuflow_workers.contract.ir import Var
 from gpuflow_workers.contract.ops.calls import Call
 
 from ..compiler.resume import sliced
-from ..ir.program import Loop, Program
+from ..ir.program import Program
 from .data import Backup, Chunked, Entries, Held, OfStored, PatternData, Resident, Results, Stored
 
 _MADE = Resident, Stored, Results
@@ -114,7 +114,7 @@ def recipes_of(program: Program) -> list[Recipe | None]:
         ops = [equation.op for equation in part.equations]
         if any(op.has_effect for op in ops):
             return None
-        has_loops = any(isinstance(op, Loop | Call) for op in ops)
+        has_loops = part.has_loops or any(isinstance(op, Call) for op in ops)
         return Recipe(part, [positions[each] for each in part.inputs], has_loops)
 
     return [recipe(var) if var.shape else None for var in program.outputs]

@@ -1,6 +1,6 @@
 """This process as a gang of one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,13 +9,14 @@ import numpy as np
 from gpuflow_workers.contract.errors import Aborted, Error
 from gpuflow_workers.contract.ir import Var
 from gpuflow_workers.contract.pieces import unflatten
-from gpuflow_workers.runtime.store import Job
+from gpuflow_workers.runtime.store import Job, Rank
 from gpuflow_workers.runtime.worker import Runtime
 from gpuflow_workers.support.settings import cpu_threads
 from gpuflow_workers.transports.gang import Gang
 from gpuflow_workers.transports.solo import SoloTransport
 
 from ..dashboard.board import Board
+from .backend import T
 from .data import Resident
 from .gangs import GangBackend
 from .port_threads import PortThreads
@@ -32,8 +33,22 @@ class LocalBackend(GangBackend):
         self._board = Board()
         self._running: tuple[Gang, ...] = ()
         """There are several while a host call uses this engine."""
+        self._driving: Rank[Runtime] | None = None
+
+    def drive_here(self, driver: Callable[[], T]) -> T:
+        def drive(rank: Rank[Runtime]) -> T:
+            self._driving = rank
+            try:
+                return driver()
+            finally:
+                self._driving = None
+
+        with self.sync_order.take():
+            return driver() if self._driving else self.ask(drive)[0]
 
     def launch(self, jobs: Sequence[Job], port_threads: PortThreads | None = None) -> list[Any]:
+        if self._driving and not (port_threads and port_threads.has_ports):
+            return [self._runtime.perform_step(jobs[0], self._driving)]
         with self._runtime.device.lock, self._recorded(jobs[0]) as (name, title, follows):
             gang, board = Gang(name=name, title=title.shown), self._board
             outer, ending = self._running, "done"

@@ -42,6 +42,10 @@ class Program:
                 used.update(equation.op.multiplied(equation))
         return tuple(at for at in self.patterns if self.inputs[at] in used)
 
+    @cached_property
+    def has_loops(self) -> bool:
+        return any(equation.op.has_loops for equation in self.equations)
+
     def resized(self, resize: Resize) -> "Program":
         def sized(variables: tuple[Var, ...]) -> tuple[Var, ...]:
             return tuple([var.resized(resize) for var in variables])
@@ -71,6 +75,7 @@ class Loop(Op):
     hoisted: int = 0
     """How many of the first captures the compiler has derived from the others."""
     kind = Kind.LOOP
+    has_loops = True
 
     @property
     def carried(self) -> int:

@@ -103,6 +103,10 @@ class Subprogram(Op):
             return template.body
         return template.body.resized(_Renumbering(zip(template.numbers, self.numbers, strict=True)))
 
+    @property
+    def has_loops(self) -> bool:  # type: ignore[override]
+        return self.template.body.has_loops
+
     def resized(self, resize: Resize) -> "Subprogram":
         return Subprogram(self.template, tuple(map(resize.extent, self.numbers)))
 

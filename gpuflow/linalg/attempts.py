@@ -112,7 +112,7 @@ class Problem:
         def method(r: Any, rtol: Any, maxiter: Any, watcher: Watcher | None) -> Any:
             return solve(r, None, rtol=rtol, atol=0, maxiter=maxiter, callback=watcher)
 
-        refinement = Refinement(self._A, b, units, self.rtol, self._atol)
+        refinement = Refinement(self._A, b, units, self.rtol, self._atol, choice.precond == "amg")
         x, *facts = refinement.solved(method, x0, limit, self._watcher)
         (x,), (distance, *ending) = delivered(choice.method, [x], facts, like=b)
         info = concluded(ending, None if choice.M is None else ADVICE_WITH_M)

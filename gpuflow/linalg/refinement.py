@@ -28,6 +28,8 @@ _ROUNDING = 16
 """A row's residual cannot be told from zero within this many roundings of its terms."""
 _MARGIN = 0.5
 """A pass aims this far below what is needed, so that another is seldom wanted."""
+_BY_ROW = 0.1
+"""The rows' test is often the harder by about this. A quick method aims at that from the start."""
 _MOST_PASSES = 16
 
 
@@ -84,10 +86,13 @@ class _State(NamedTuple):
 
 
 class Refinement:
-    def __init__(self, A: Operator, b: Any, units: Units, rtol: Any, atol: Any) -> None:
+    def __init__(
+        self, A: Operator, b: Any, units: Units, rtol: Any, atol: Any, is_quick: bool
+    ) -> None:
+        self._first_aim = _BY_ROW if is_quick else 1
         self._A, self._b, self._units = A, b, units._replace(spread=setting(units.spread, float))
         self._rtol, self._atol = setting(rtol, float), setting(atol, float)
-        self._made_of = Refinement, A, b, self._units, self._rtol, self._atol
+        self._made_of = Refinement, A, b, self._units, self._rtol, self._atol, is_quick
 
     def solved(
         self, method: Callable[..., tuple[Any, Any]], x0: Any, limit: int, watcher: Watcher
@@ -121,7 +126,10 @@ class Refinement:
         b = self._b
         dtype = product_dtype(self._A, b.dtype if x0 is None else np.result_type(b.dtype, x0.dtype))
         x = np.zeros_like(b, dtype)
-        first = self._judged(x if x0 is None else np.where(length(b) > 0, x0, x))
+        if x0 is None:
+            first = self._judged_by(x, b - x, abs(b - x))
+        else:
+            first = self._judged(np.where(length(b) > 0, x0, x))
         reason = np.where(first.is_final, CONVERGED, np.where(limit > 0, RUNNING, MAXITER))
         return _State.of(first, np.zeros_like(reason, np.int64), reason, limit)
 
@@ -144,8 +152,10 @@ class Refinement:
         return _State.of(best, iterations, np.where(running, reason, old.reason), old.limit)
 
     def _judged(self, x: Any) -> _Judged:
-        A, b, rtol, (rows, _, spread) = self._A, self._b, self._rtol, self._units
-        r, w, eps = b - A @ x, self._terms(x), np.finfo(x.dtype).eps
+        return self._judged_by(x, self._b - self._A @ x, self._terms(x))
+
+    def _judged_by(self, x: Any, r: Any, w: Any) -> _Judged:
+        b, rtol, (rows, _, spread), eps = self._b, self._rtol, self._units, np.finfo(x.dtype).eps
         size, whole = length(b), length(r)
         plain, even = ratio(whole, size), ratio(length(times(rows, r)), length(times(rows, b)))
         is_small = np.minimum(plain, even) <= rtol
@@ -162,7 +172,9 @@ class Refinement:
         failing = np.where(shares * _root_of_length(b, shares) > rtol * unit, rest, 0)
         aim = np.where(by_row > rtol, rtol / by_row * ratio(length(failing), length(rest)), 1)
         aim = np.clip(np.minimum(aim, rtol / as_given), float(eps) ** 0.5, 0.2)
-        aim = np.maximum(np.where(is_small, aim, rtol / even), ratio(self._atol, whole))
+        aim = np.maximum(
+            np.where(is_small, aim, self._first_aim * rtol / even), ratio(self._atol, whole)
+        )
         aim = np.where(is_final, 1, _MARGIN * aim)
         distance = np.maximum(even, by_row / (1 + by_row))
         return _Judged(x, plain, distance, is_small, is_solved, is_final, rest, aim)

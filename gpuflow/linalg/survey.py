@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ..array.creation import zeros
-from ..array.sync import known, persist, sync_in
+from ..array.sync import fetch, known, persist, sync_in
 from ..sparse.matrix import CacheKey, Matrix, cache_key, diags, is_traced, plain
 from ..trace.tracing import deferred, outside_loops
 from .equilibration import equilibrations
@@ -147,8 +147,7 @@ def _kept(A: Operator, rows: Any, columns: Any) -> Units:
     rows = rows.astype(real)
     columns = rows if is_same else None if columns is None else columns.astype(real)
     sides = [side for side in (rows, columns) if side is not None]
-    persist(*sides)
-    return Units(rows, columns, math.prod(float(spread(side)) for side in sides))
+    return Units(rows, columns, math.prod(map(float, fetch(list(map(spread, sides)), sides))))
 
 
 def _is_hermitian(A: Operator, units: Units) -> bool:

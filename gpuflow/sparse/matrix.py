@@ -536,10 +536,9 @@ def plain(matrix: Matrix) -> Matrix:
     return of_sparse(matrix._sparse)
 
 
-def keeping_zeros(matrix: Matrix) -> Matrix:
-    """A sum or a product with the zeros that it has made, which saves a sync point to find them."""
-    own = matrix._merged
-    return of_sparse(own.with_values(own.values))
+def unchecked_product(left: Matrix, right: Matrix) -> Matrix:
+    """`left @ right`, now, with the zeros that it makes, which would take a sync point to find."""
+    return of_sparse(products.unchecked(left._merged, right._merged))
 
 
 def passing_transpose(matrix: Matrix) -> Matrix:

@@ -33,6 +33,18 @@ def product(left: Sparse, right: Sparse) -> Sparse:
     return Sparse(pattern, values, left.format, keeps_order=False).dropping_zeros()
 
 
+def unchecked(left: Sparse, right: Sparse) -> Sparse:
+    """It keeps any zero or infinity that it makes, so the host need not wait for its values."""
+    if not (left.is_stored and right.is_stored):
+        result = product(left, right)
+        return result.with_values(result.values)
+    made = left.pattern.made(
+        recipes.product, right.pattern.stored, None, _dtype(left, right), False
+    )
+    left.pattern.remember_product(right.pattern, pattern := Pattern(made), keeps=False)
+    return Sparse(pattern, None, left.format, keeps_order=False)
+
+
 def masked(left: Sparse, right: Sparse, mask: Sparse) -> Sparse:
     """`(left @ right).multiply(mask)`, which sums only at the mask's entries."""
     engine_of([left.pattern.value, right.pattern.value, mask.pattern.value])

@@ -142,8 +142,16 @@ def selected(of: Stored, axis: int, index: Any) -> Stored:
     return backend.store(job, of.key, each=shares(index, split))
 
 
-def product(left: Stored, right: Stored, mask: Stored | None, dtype: np.dtype | None) -> Stored:
-    return current_backend().store(algebra.product, left.key, right.key, mask and mask.key, dtype)
+def product(
+    left: Stored,
+    right: Stored,
+    mask: Stored | None,
+    dtype: np.dtype | None,
+    is_checked: bool = True,
+) -> Stored:
+    return current_backend().store(
+        algebra.product, left.key, right.key, mask and mask.key, dtype, is_checked
+    )
 
 
 def inverse_blocks(of: Stored, size: int, dtype: np.dtype) -> Stored:

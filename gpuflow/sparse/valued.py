@@ -11,6 +11,7 @@ from gpuflow_workers.contract.ir import Op
 from gpuflow_workers.contract.ops.products import (
     ARITHMETIC,
     AS_IT_LIES,
+    UNFORMATTED,
     Diagonal,
     Product,
     RowReduce,
@@ -90,7 +91,7 @@ class Sparse:
             format = "auto"
         elif format == "cusparse" and values.trace:  # it would keep a stale copy in x's dtype
             values = build.cast(values, x.dtype)
-        values.goes_first |= format != AS_IT_LIES and not values.trace
+        values.goes_first |= format not in UNFORMATTED and not values.trace
         args, shape = (
             [self.pattern.value, values, as_value(x)],
             self.pattern.shape[:1] + x.shape[1:],

@@ -2,10 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from copy import copy
-from dataclasses import replace
 from typing import Any, NamedTuple
 
-from gpuflow_workers.contract.activity import Activity
 from gpuflow_workers.contract.errors import Error
 from gpuflow_workers.contract.plan import Plan
 from gpuflow_workers.runtime.store import Job, Rank
@@ -83,16 +81,9 @@ def _follow(rank: Rank[Runtime]) -> None:
 
 
 def _perform(rank: Rank[Runtime], job: Job, released: list[str]) -> Any:
-    store, gang, transport = rank
-    assert transport
-    gang.inbox.raise_if_aborted()
     for key in released:
-        store.release(key)
-    step = replace(gang, activity=Activity())
-    try:
-        return store.perform(job, step, transport)
-    finally:
-        gang.activity.include(step.activity)
+        rank.store.release(key)
+    return rank.store.perform_step(job, rank)
 
 
 class _GangAsEngine(GangBackend):

@@ -47,7 +47,7 @@ class Lease:
         self._client, self._routes = client, routes
         self._name = f"gpuflow-lease-{uuid.uuid4().hex}"
         self._number = self._gangs = 0
-        self._plans: dict[int, Any] = {}
+        self._plans: dict[int | str, Any] = {}
         self._term, self._idle = TERM_SECONDS, _IDLE_SECONDS
         self._began = self._idle_since = math.inf
         self._claims = [None]
@@ -71,9 +71,13 @@ class Lease:
         return self._number, self._gangs
 
     def once(self, plan: Any) -> SentOnce:
-        is_new = id(plan) not in self._plans
+        """Plans that differ only in their sizes share their steps, which are most of them."""
+        if id(plan) in self._plans:
+            return SentOnce(id(plan), None)
         self._plans[id(plan)] = plan
-        return SentOnce(id(plan), dumps(plan) if is_new else None)
+        like = id(self._plans.setdefault(plan.key, plan))
+        ends = like, plan.inputs, plan.outputs, plan.sizes
+        return SentOnce(id(plan), dumps(plan if like == id(plan) else ends))
 
     async def begin(
         self, owner: str, ticket: Callable[..., Ticket], awaited: Sequence[dict[int, Future]]

@@ -8,8 +8,9 @@ from gpuflow_workers.contract.errors import WorkerLost
 from gpuflow_workers.contract.plan import Plan, loops_of
 from gpuflow_workers.runtime.checkpoints import Saved, Schedule
 
-from ...compiler.resume import Path, remainder
+from ...compiler.resume import Path, remainder, resumable
 from ...ir.program import Program
+from ...ir.subprograms import inlined
 from ...lines import user_line
 from ..data import Backup, Token
 from ..port_threads import PortThreads
@@ -19,6 +20,7 @@ from ..ports import End, Feeding, open_ports
 class Compiled(NamedTuple):
     plan: Plan
     resumable: Program | None
+    """If the plan saves checkpoints, the program whose resumable form it runs."""
 
 
 class _Start(NamedTuple):
@@ -114,4 +116,4 @@ def _rest(
         facts = var.layout, False, keepers, var.size * var.dtype.itemsize, (saved.number, buffer)
         return Backup(token, var.shape, var.dtype, *facts, origin=user_line())
 
-    return remainder(program, inputs, saved.path, value)
+    return remainder(resumable(inlined(program)), inputs, saved.path, value)

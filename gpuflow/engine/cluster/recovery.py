@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import dask.config
@@ -24,10 +24,9 @@ from gpuflow_workers.support.host_memory import memory_limit
 from gpuflow_workers.support.lru import LRUCache
 from gpuflow_workers.support.settings import whole_number
 
-from ...compiler.resume import resumable, retyped
+from ...compiler.resume import retyped
 from ...ir.outline import Entry
-from ...ir.program import Loop, Program
-from ...ir.subprograms import inlined
+from ...ir.program import Program
 from ...lines import user_line, warn
 from ...split import GBlock, resolved
 from ..backend import H, Output, T, acting
@@ -58,8 +57,6 @@ _SYMPTOMS = (
     TimeoutError,
     CommClosedError,
 )
-_inlined = lru_cache(KEPT_PLANS)(inlined)
-"""Checkpoints and lineages go by the equations themselves."""
 
 
 class RecoveringBackend(ClusterBackend):
@@ -251,8 +248,7 @@ class RecoveringBackend(ClusterBackend):
             self._protection.remember(array, host)
 
     def explain(self, program: Program, inputs: Sequence[Any]) -> list[Entry]:
-        describe = partial(super().explain, _inlined(program), inputs)
-        return self.retry_on_loss(describe, lambda: inputs)
+        return self.retry_on_loss(partial(super().explain, program, inputs), lambda: inputs)
 
     def _plan(self, program: Program, inputs: Sequence[Any]) -> Plan:
         return self._compiled(program, inputs).plan
@@ -265,14 +261,13 @@ class RecoveringBackend(ClusterBackend):
             return Resplit(self.fitted(op.split)) if isinstance(op, Resplit) else op
 
         def build() -> Compiled:
-            if not (self._retries and loops):
-                return Compiled(self._sized(current, patterns), None)
-            return Compiled(self._sized(saved := resumable(current), patterns), saved)
+            may_resume = bool(self._retries) and current.has_loops
+            plan = self._sized(current, patterns, may_resume)
+            return Compiled(plan, current if may_resume else None)
 
         current = self._current.get(
             (program, variables), partial(retyped, program, variables, refit)
         )
-        loops = [equation.op for equation in current.equations if isinstance(equation.op, Loop)]
         patterns = self._patterns(current, inputs)
         return self._plans.get((current, *patterns.values()), build)
 
@@ -281,7 +276,7 @@ class RecoveringBackend(ClusterBackend):
         return var if var.layout == layout else replace(var, layout=layout)
 
     def run(self, program: Program, inputs: Sequence[Any], fetch: set[int]) -> list[Output]:
-        program, inputs = _inlined(program), list(map(frozen, inputs))
+        inputs = list(map(frozen, inputs))
         return self.unrecorded(program, inputs, fetch, partial(self._record, program, inputs))
 
     def unrecorded(

@@ -73,6 +73,7 @@ class PlacedRows(Analysis):
 
     pattern: int
     partition: Partition
+    by_lanes: bool = False
 
 
 @dataclass(frozen=True)

@@ -149,6 +149,7 @@ class Op:
     """Whether it changes a few cells of its first operand, in memory."""
     has_effect: ClassVar[bool] = False
     """Whether it must run once, and in its turn."""
+    has_loops: ClassVar[bool] = False
 
     # Shape
 

@@ -268,7 +268,13 @@ def select_columns(rank: Rank[Store], key: str, of: str, share: Any) -> StoredRo
 
 
 def product(
-    rank: Rank[Store], key: str, left: str, right: str, mask: str | None, dtype: np.dtype | None
+    rank: Rank[Store],
+    key: str,
+    left: str,
+    right: str,
+    mask: str | None,
+    dtype: np.dtype | None,
+    is_checked: bool,
 ) -> StoredRowsInfo:
     """With no `dtype`, only the pattern. With a `mask`, only the values at its entries."""
     comm, a, b = rank.communicator(inf), rank.store.block(left), rank.store.block(right)
@@ -283,10 +289,12 @@ def product(
     if masking := mask and rank.store.block(mask):
         pattern = patterns.moved(comm, rank.pattern(masking, comm), masking.split, a.split)
     if comm.device:
-        made = multiply.multiply(comm, factor(a), factor(b), b.split, b.columns, pattern)
+        made = multiply.multiply(
+            comm, factor(a), factor(b), b.split, b.columns, pattern, is_checked
+        )
     else:
         made = multiply.by_scipy(factor(a), factor(b), b.columns, pattern)
-    if not made.is_finite:
+    if is_checked and not made.is_finite:
         _require_finite(comm, made.rows, a.split, b.columns)
     notes = frozenset(["zeros"] * made.has_zeros + ["batched"] * (made.batches > 1))
     return keep(rank, key, a.split, b.columns, made.rows)._replace(notes=notes)

@@ -1,7 +1,6 @@
 """Carries out a plan's analyses on one rank. All ranks must build each of them together."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
 from functools import partial
 from math import inf
 from typing import Any, NamedTuple
@@ -61,6 +60,9 @@ class Analyser:
             case StoredRows(pattern):
                 block = given[pattern].block
                 return Request(("stored", block), (block,), partial(self._stored, block))
+            case PlacedRows(pattern, by_lanes=True) if self._gang.size == 1:
+                block = given[pattern].block
+                return Request(("lanes", block), (block,), partial(self._whole, block, None))
             case PlacedRows(pattern, placed):
                 return self.placed_rows(given[pattern], placed, plan.sizes)
             case Formatted(rows, format, dtype, position, tag):
@@ -126,17 +128,29 @@ class Analyser:
             self._runtime.allocate(what, _WORKING_BYTES * count, tuple)
         return comm
 
-    def _stored(self, key: str) -> Analysed:
+    def _whole(self, key: str, longest: int | None) -> Analysed:
+        """The rows as they are stored."""
         block, on_device = self._runtime.block(key), self._runtime.on_device
-        indptr, indices = on_device(block["indptr"]), on_device(block["indices"])
+        rows = PlainRows(
+            on_device(block["indptr"]), on_device(block["indices"]), longest, self._device
+        )
+        return Analysed(rows, entries=block.entries)
+
+    def _longest(self, key: str) -> int:
+        block = self._runtime.block(key)
         if block.longest is None:
-            block.longest = longest_row(indptr, self._device, block["indptr"].host)
-        rows = PlainRows(indptr, indices, block.longest, self._device)
-        return Analysed(rows, tables={"indptr": indptr, "places": indices}, entries=block.entries)
+            indptr = block["indptr"]
+            block.longest = longest_row(self._runtime.on_device(indptr), self._device, indptr.host)
+        return block.longest
+
+    def _stored(self, key: str) -> Analysed:
+        analysed = self._whole(key, self._longest(key))
+        analysed.tables = {"indptr": analysed.rows.indptr, "places": analysed.rows.places}
+        return analysed
 
     def _placed(self, key: str, placed: Partition) -> Analysed:
         if self._gang.size == 1:
-            return replace(self._stored(key), tables={})
+            return self._whole(key, self._longest(key))
         block = self._runtime.block(key)
         entries = 0 if placed.entries.order else entries_to_work_on(block)
         comm = self.communicator("placing the matrix", entries, block.entries)
@@ -162,10 +176,10 @@ class Analyser:
         """Orders are known only on the host, so its tables are made there."""
         placed.columns.require_within_limit()
         if self._gang.size == 1:
-            block, on_device = self._runtime.block(keys.block), self._runtime.on_device
-            indptr, indices = on_device(block["indptr"]), on_device(block["indices"])
-            tables = {"indptr": indptr, "places": indices.astype(np.int32, copy=False)}
-            return Analysed(tables=tables, entries=block.entries)
+            whole = self._whole(keys.block, 0)
+            indptr, places = whole.rows.read_arrays
+            tables = {"indptr": indptr, "places": places.astype(np.int32, copy=False)}
+            return Analysed(tables=tables, entries=whole.entries)
         rows, comm = self.needed(self.placed_rows(keys, placed)), self._rank.communicator()
         assert rows.rows
         indptr, places, found = rows.rows.indptr, rows.rows.places, {}
@@ -213,7 +227,8 @@ class Analyser:
             evictable.use(sibling)
         rows = sibling
         if any(self._gang.all_gather(sibling is None)):
-            rows = self.needed(self.placed_rows(keys, placed))
+            is_alone, request = self._gang.size == 1, self.placed_rows(keys, placed)
+            rows = self._whole(keys.block, 0) if is_alone else self.needed(request)
         data = self._values(*values, placed.entries) if values else LateArray(key[3])
         if kept := evictable.get(key):
             return kept

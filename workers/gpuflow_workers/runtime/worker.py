@@ -81,6 +81,20 @@ class Runtime(Store):
                     for key in self.held() - before - gang.lasting:
                         self.release(key)
 
+    def perform_step(self, job: Job, rank: Rank["Runtime"]) -> Any:
+        """For a driver, inside its own job."""
+        gang, working = rank.gang, self.metrics.working_bytes
+        gang.inbox.raise_if_aborted()
+        vars(step := object.__new__(Gang)).update(vars(gang), activity=Activity())
+        try:
+            with self.evictable.pinning():
+                return job.perform(Rank(self, step, rank.transport))
+        finally:
+            self.metrics.working_bytes = working
+            self.drop_blocks()
+            step.activity.end()
+            gang.activity.include(step.activity)
+
     def drop_blocks(self) -> list[str]:
         dropped = []
         while self.to_drop:

@@ -107,7 +107,9 @@ class RankPlugin(WorkerPlugin):
             if not isinstance(arg, SentOnce):
                 return awaited.pop(at, arg)
             if arg.pickled:
-                plans[arg.number] = pickle.loads(arg.pickled)
+                sent = pickle.loads(arg.pickled)
+                is_whole = type(sent) is not tuple
+                plans[arg.number] = sent if is_whole else plans[sent[0]].with_ends(*sent[1:])
             return plans[arg.number]
 
         def perform(number: int, order: Order) -> Reply:

@@ -48,6 +48,7 @@ class SentOnce(NamedTuple):
 
     number: int
     pickled: bytes | None
+    """The plan; or the number of one that differs only in its sizes, and its own ends."""
 
 
 class Reply(NamedTuple):

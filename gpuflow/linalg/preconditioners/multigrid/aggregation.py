@@ -11,7 +11,7 @@ from ....array.creation import arange, zeros
 from ....array.sync import fetch
 from ....kernels.kernel import kernel
 from ....row_wise import launch
-from ....sparse.matrix import Matrix, keeping_zeros, plain
+from ....sparse.matrix import Matrix, plain, unchecked_product
 from ....sparse.slots import Slots
 from ...trace_cache import traced_for_any_size
 from .aggregates import aggregates
@@ -62,15 +62,15 @@ def smoothed(A: Matrix, T: Matrix, weights: Any, is_hermitian: bool) -> tuple[Ma
     def step(side: Any) -> Matrix:
         return A.with_values((rows == columns) - weights[side] * A.data).persist()
 
-    P = keeping_zeros(step(rows) @ T)
-    return P, P.H if is_hermitian else keeping_zeros(T.H.persist() @ step(columns))
+    P = unchecked_product(step(rows), T)
+    return P, P.H if is_hermitian else unchecked_product(T.H.persist(), step(columns))
 
 
 def _node_graph(A: Matrix, block: int) -> Matrix:
     """The sum of each block's magnitudes, in units that give A a diagonal of ones."""
     rows = A.shape[0]
     Q = Slots(rows, *_nodes_and_units(A, block)).matrix(rows // block)
-    return Q.T @ (abs(A).persist() @ Q)
+    return unchecked_product(Q.T, unchecked_product(abs(A).persist(), Q))
 
 
 @traced_for_any_size

@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuflow_workers.contract.csr import assembled
 from gpuflow_workers.contract.errors import InputError
-from gpuflow_workers.contract.ops.products import AS_IT_LIES, QUICK
+from gpuflow_workers.contract.ops.products import AS_IT_LIES, BY_LANES, QUICK
 
 from ....array.sync import known, sync_in
 from ....drivers import drive
@@ -81,9 +81,12 @@ class Multigrid(Cycle):
     def _cycle(self, hierarchy: Hierarchy) -> Any:
         (_, grids, inverse, _), place, rounded = hierarchy, self._placement, hierarchy.rounded
 
-        def read(A: Matrix, format: str = QUICK) -> Matrix:
+        # Classical levels have no hubs, so their kernels need not depend on their longest rows.
+        plain = BY_LANES if self.method == "classical" else AS_IT_LIES
+
+        def read(A: Matrix, small: str = plain, large: str = QUICK) -> Matrix:
             is_kept = not is_large(A) and np.can_cast(A.dtype, self._kind.dtype)
-            return _formatted(A if is_kept else rounded(A), format)
+            return _formatted(A if is_kept else rounded(A), small, large)
 
         finest, *others = (grid.A for grid in grids)
         has_long_rows = finest.nnz >= _LONG_ROW * finest.shape[0]
@@ -92,15 +95,15 @@ class Multigrid(Cycle):
         for at, (grid, A) in reversed(list(enumerate(zip(grids, levels, strict=True)))):
             if cycle is None and self._dense is not None:
                 dense = of_sparse(as_sparse(self._dense).with_values(inverse))
-                cycle = _formatted(place.transfer(dense, A, A), QUICK)
+                cycle = _formatted(place.transfer(dense, A, A), BY_LANES, BY_LANES)
                 continue
             correction = None
             if cycle is not None:
                 R = place.transfer(grid.R, levels[at + 1], A)
                 P = place.transfer(grid.P, A, levels[at + 1])
-                correction = Correction(read(R), cycle, read(P))
+                correction = Correction(read(R), cycle, read(P, AS_IT_LIES))
             before, after = self._smoothing(grid, place.vector(rounded(grid.weights), A))
-            own = read(A) if at else read(A, "auto") if has_long_rows else A
+            own = read(A) if at else read(A, AS_IT_LIES, "auto") if has_long_rows else A
             cycle = Level(own, before, correction, after)
         return cycle
 
@@ -207,9 +210,11 @@ def _candidates(B: Any, A: Matrix, method: str) -> Any:
     return B.astype(dtype).reshape(len(B), -1)
 
 
-def _formatted(A: Matrix, format: str) -> Matrix:
+def _formatted(A: Matrix, small: str, large: str) -> Matrix:
     """With several workers, a format also keeps the values where the level lies."""
-    return reformatted(A, format if is_large(A) or current_engine().workers > 1 else AS_IT_LIES)
+    if current_engine().workers > 1:
+        return reformatted(A, large if large == "auto" else QUICK)
+    return reformatted(A, large if is_large(A) else small)
 
 
 def _full(rows: int) -> Matrix:

@@ -85,7 +85,13 @@ def _split(A: Matrix, transpose: Matrix, gain: Any) -> Any:
         return pass_over(_choose_fine, A, gain, new)
 
     first = pass_over(_priorities, transpose, gain)
-    return loop(decide, first, steps=MOST_STEPS, until=lambda state: state.max() <= _FINE)
+    # Two rounds to a step halve the tests of the end, which cost the host as much as a round.
+    return loop(
+        lambda state: decide(decide(state)),
+        first,
+        steps=MOST_STEPS,
+        until=lambda state: state.max() <= _FINE,
+    )
 
 
 @kernel(checked=False)

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from gpuflow_workers.contract.errors import InputError
+
 from ....array.sync import on_host
 from ....engine.engine import current_engine
 from .grids import Grid, Kind
@@ -30,6 +32,8 @@ def _inverse(
     scale: np.ndarray,
 ) -> tuple[np.ndarray, float]:
     """A pseudo-inverse, but for acting as Jacobi on the null space, so that it is definite."""
+    if not np.isfinite(data).all():
+        raise InputError("AMG's coarse levels overflow; scale the matrix down")
     units = 1 / np.sqrt(np.where(scale > 0, scale, np.inf))
     scaled = np.zeros((len(scale),) * 2, np.result_type(data, np.float64))
     scaled[rows, columns] = units[rows] * data * units[columns]

@@ -11,7 +11,7 @@ from gpuflow_workers.contract.ops.products import AS_IT_LIES
 from ....array.creation import zeros
 from ....kernels.kernel import kernel
 from ....row_wise import launch
-from ....sparse.matrix import Matrix, keeping_zeros, plain, reformatted
+from ....sparse.matrix import Matrix, plain, reformatted, unchecked_product
 from ...trace_cache import traced_for_any_size
 from ..spectrum import largest_eigenvalue
 
@@ -50,7 +50,7 @@ class Grid:
         """By default its matrix is Galerkin's, in double precision."""
         if A is None:
             wide = self.A.astype(np.result_type(self.A.dtype, np.float64))
-            A = keeping_zeros(self.R @ (wide @ self.P))
+            A = unchecked_product(self.R, unchecked_product(wide, self.P))
         return Grid(A, *_scale_and_weights(plain(A), kind, plain(self.R), self.scale))
 
 

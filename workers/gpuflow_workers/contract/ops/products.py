@@ -27,6 +27,9 @@ from .transfers import received
 FORMATS = "auto", "cusparse"
 AS_IT_LIES = "csr"
 """In place of a format, which must repay its preparation."""
+BY_LANES = "lanes"
+"""The same, for rows that are known to be of middling lengths. A GPU has lanes for each."""
+UNFORMATTED = AS_IT_LIES, BY_LANES
 QUICK = "quick"
 """As "auto", for a few dozen products, which repay only the simplest preparation."""
 _TYPICAL_HALO = 1024
@@ -122,15 +125,15 @@ class Product(Op):
         (pattern, values, x), result = equation.args, equation.result
         number, _, partition = placer.pattern(pattern)
         assert partition
-        via: Analysis = (rows := PlacedRows(number, partition))
+        via: Analysis = (rows := PlacedRows(number, partition, self.format == BY_LANES))
         format = self.format
         if format == AS_IT_LIES and self.semiring == ARITHMETIC:
             format = placer.format_in_use(pattern, values) or format
-        if format != AS_IT_LIES and (position := placer.resident(values)) is not None:
+        if format not in UNFORMATTED and (position := placer.resident(values)) is not None:
             via, args = Formatted(rows, format, values.dtype, position), []
         else:
             args = [placer.coerce(values, Layout(0, partition.entries))]
-            if format != AS_IT_LIES:
+            if format not in UNFORMATTED:
                 via = Formatted(rows, format, values.dtype, None, args[0].id)
                 args = [placer.emit(Refill(via), args, (), bool, REPLICATED)]
         op = RowProduct(via, self.semiring, bool(args), bool(partition.halo))

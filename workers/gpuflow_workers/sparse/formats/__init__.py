@@ -60,7 +60,9 @@ def choose(
         return nbytes, partial(Binned, matrix, device)
     if padded:  # a CPU's threads take long runs of rows, which evens out their lengths
         survey = survey_rows(matrix, device, 1)
-    return entry * survey.entries + 8 * matrix.rows, partial(Sliced, matrix, device, survey)
+    return entry * survey.entries + 8 * matrix.rows, partial(
+        Sliced, matrix, device, survey, asked != QUICK
+    )
 
 
 def _is_padded(places: int, entries: int, rows: int) -> bool:

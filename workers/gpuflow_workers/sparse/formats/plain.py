@@ -45,11 +45,14 @@ def longest_row(indptr: Any, device: Device, on_host: np.ndarray | None = None) 
 class PlainRows(Kernels, HasStandIn):
     sizes = "_lanes", "_chunks"
 
-    def __init__(self, indptr: Any, places: Any, longest: int, device: Device) -> None:
-        """`places` count through the operand's own rows, and then through its halo."""
+    def __init__(self, indptr: Any, places: Any, longest: int | None, device: Device) -> None:
+        """`places` count through the operand's own rows, and then through its halo.
+
+        With no `longest` row, all are taken to be of middling lengths.
+        """
         self.indptr, self.places, self._device = indptr, places, device
-        self.is_staged = device.slice_height == WARP and longest > _LONG_ROW
-        self._has_chunks = self.is_staged and longest >= _CHUNK
+        self.is_staged = device.slice_height == WARP and (longest is None or longest > _LONG_ROW)
+        self._has_chunks = self.is_staged and (longest or 0) >= _CHUNK
         mean = len(places) // max(1, len(indptr) - 1)
         self._lanes = min(max(1 << mean.bit_length() >> 2, _FEWEST_LANES), WARP)
         self._chunks = len(places) // _CHUNK
@@ -118,8 +121,8 @@ class PlainRows(Kernels, HasStandIn):
     ) -> tuple[list[Routine], DenseOperand]:
         if not self.is_staged:
             return [], operand
-        chunks = operand.scratch(self._chunks, scratch)
         sums = operand.scratch(length_of(self.indptr) + WARP, scratch)
+        chunks = operand.scratch(self._chunks, scratch) if self._has_chunks else sums
         first = [self._sum_chunks(operand, chunks)] if self._has_chunks else []
         return [*first, self._sum_rows(operand, chunks, sums)], sums
 
@@ -158,7 +161,8 @@ class PlainRows(Kernels, HasStandIn):
                 const int row = thread >> ONES(lanes - 1), lane = thread & (lanes - 1);
                 const int64 first = {starts}[LESSER(row, {count})];
                 const int64 stop = {starts}[LESSER(row + 1, {count})];
-                const int64 low = (first + {_CHUNK - 1}) / {_CHUNK}, high = stop / {_CHUNK};
+                const int64 low = (first + {_CHUNK - 1}) / {_CHUNK};
+                const int64 high = {f"stop / {_CHUNK}" if self._has_chunks else 0};
                 const int64 head = low < high ? low * {_CHUNK} : stop;
                 const int64 tail = low < high ? high * {_CHUNK} : stop;
             """)

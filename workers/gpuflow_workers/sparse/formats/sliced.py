@@ -23,6 +23,7 @@ from ...codegen.ctext.stand_ins import HasStandIn, LateArray, length_of
 from ...codegen.ctext.tiles import each_column
 from ...contract.ops.products import ARITHMETIC
 from ...devices.base import Device
+from ...primitives.each import for_each
 from .base import DenseOperand, DeviceCSR, Format, entry_in_data
 from .values import StoredValues
 
@@ -36,6 +37,18 @@ _AHEAD = 256
 """Entries. Amid the gathers, a CPU does not fetch the matrix far enough ahead by itself."""
 _IN_FLIGHT = 24
 """The most values that it gathers at once, over the columns of a tile."""
+_SURVEY = f"""
+    int width = 0;
+    for (int row = at * height, stop = LESSER(row + height, rows); row < stop; row++) {{
+      const int64 first = indptr[row], length = indptr[row + 1] - first;
+      if (length > width) width = length;
+      if (!length) continue;
+      if (row - indices[first] > {_REACH} || indices[first + length - 1] - row > {_REACH})
+        widths[count] = 1;
+    }}
+    widths[at] = width;
+"""
+"""The slices' widths, and then whether any column is far from its row."""
 
 
 @dataclass(frozen=True)
@@ -56,35 +69,19 @@ class SliceSurvey:
 
 def survey_rows(matrix: DeviceCSR, device: Device, height: int) -> SliceSurvey:
     slices = -(-matrix.rows // height)
-    widths, far = device.empty(slices, np.int32), device.to_device(np.zeros(1, np.int32))
-    source = Source()
-    indptr, indices = (device.argument(source, a) for a in (matrix.indptr, matrix.indices))
-    source.write(f"""
-        EACH_BLOCK {{
-          EACH_ROW(int, slice, {source.integer(slices)}) {{
-            const int stop = LESSER((slice + 1) * {height}, {source.integer(matrix.rows)});
-            int width = 0;
-            for (int row = slice * {height}; row < stop; row++) {{
-              const int64 first = {indptr}[row], length = {indptr}[row + 1] - first;
-              if (length > width) width = length;
-              if (length && (row - {indices}[first] > {_REACH}
-                             || {indices}[first + length - 1] - row > {_REACH}))
-                *{device.argument(source, far)} = 1;
-            }}
-            {device.argument(source, widths)}[slice] = width;
-          }}
-        }}
-    """)
-    device.run(source, slices)
-    widths = device.to_host(widths)
+    widths = device.xp.zeros(slices + 1, np.int32)
+    arrays = {"indptr": matrix.indptr, "indices": matrix.indices, "widths": widths}
+    for_each(device, slices, _SURVEY, **arrays, height=height, rows=matrix.rows)
+    widths, (is_far,) = np.split(device.to_host(widths), [slices])
     starts = np.zeros(slices + 1, np.int32 if widths.sum(dtype=np.int64) < 2**31 else np.int64)
     np.cumsum(widths, dtype=starts.dtype, out=starts[1:])
-    near = not device.to_host(far)[0]
-    return SliceSurvey(height, starts, int(widths.max(initial=0)), near, matrix.columns)
+    return SliceSurvey(height, starts, int(widths.max(initial=0)), not is_far, matrix.columns)
 
 
 class Sliced(Format, HasStandIn):
-    def __init__(self, matrix: DeviceCSR, device: Device, survey: SliceSurvey) -> None:
+    def __init__(
+        self, matrix: DeviceCSR, device: Device, survey: SliceSurvey, may_code: bool = True
+    ) -> None:
         self._device = device
         self._dtype = matrix.data.dtype
         self._height = survey.height
@@ -94,7 +91,7 @@ class Sliced(Format, HasStandIn):
         structure = _structure(survey, is_ragged, device)
         self._starts, self._lengths, self._columns, self._lanes = structure
         self._indptr, self._entries = matrix.indptr, matrix.entries
-        self._values = StoredValues(matrix.data, survey.entries, device)
+        self._values = StoredValues(matrix.data, survey.entries, device, may_code)
         data = None if isinstance(matrix.data, LateArray) else matrix.data
         device.start(self._fill(data, matrix.indices))
 

@@ -19,12 +19,12 @@ class StoredValues(HasStandIn):
 
     sizes = "_places", "_last_code"
 
-    def __init__(self, data: Any, places: int, device: Device) -> None:
+    def __init__(self, data: Any, places: int, device: Device, may_code: bool = True) -> None:
         self._device = device
         self._places, self._last_code = places, 0
         self.table: Any = None
         self.stored: Any = None
-        if (distinct := distinct_values(data, device)) is None:
+        if not may_code or (distinct := distinct_values(data, device)) is None:
             self._make_plain(data.dtype)
             return
         self.kind = "equal" if len(distinct) == 1 else "coded"

@@ -193,7 +193,7 @@ def _filling(dtype: np.dtype | None) -> Routine:
 
 def fill(device: Device, factors: Factors, result: LocalRows, state: None, verdict: Any) -> None:
     """The result's columns and, if the factors have values, its values in the same pass."""
-    dtype = None if verdict is None else result.data.dtype
+    dtype = None if result.data is None else result.data.dtype
     cells = _cells(device, factors, **_kinds(dtype))
     cells["bitmaps"] = np.zeros(device.threads * (factors.width // 32 + 128), np.uint64)
     words = words_of(device, factors, result, verdict=verdict, **cells)

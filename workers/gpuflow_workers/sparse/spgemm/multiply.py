@@ -43,12 +43,15 @@ def multiply(
     split: Split,
     width: int,
     mask: LocalRows | None,
+    is_checked: bool = True,
 ) -> Product:
     """`split` is that of the right factor's rows. With a `mask`, that is the result's pattern."""
     runs, parts, held = _batches(comm, left, right, split), [], 0
     for run, factors in _each_batch(comm, left, right, split, width, runs):
         # Batches are joined at the end, which takes their room once more.
-        part = _rows(comm, factors, mask and run_of(mask, run), held, 1 + (len(runs) > 1))
+        part = _rows(
+            comm, factors, mask and run_of(mask, run), held, 1 + (len(runs) > 1), is_checked
+        )
         held += sum(array.nbytes for array in part.rows if array is not None)
         parts.append(part)
     if (entries := sum(len(part.rows.indices) for part in parts)) > MOST_ROWS:
@@ -100,7 +103,12 @@ def _each_batch(
 
 
 def _rows(
-    comm: Communicator, factors: Factors, mask: LocalRows | None, held: int, copies: int
+    comm: Communicator,
+    factors: Factors,
+    mask: LocalRows | None,
+    held: int,
+    copies: int,
+    is_checked: bool,
 ) -> Product:
     device, kernels, values = comm.device, kernels_of(comm.device), factors.left.data
     index = index_dtype(factors.width)
@@ -113,7 +121,7 @@ def _rows(
         what = f"a product with {more}{entries:,} entries"
         return comm.budget.allocate(what, fixed + copies * entries * entry_bytes, make)
 
-    verdict = None if values is None else comm.xp.zeros(2, np.int64)
+    verdict = comm.xp.zeros(2, np.int64) if is_checked and values is not None else None
     if mask and result:
         data = allocate(len(mask.indices), lambda: device.empty(len(mask.indices), values.dtype))
         sums = []

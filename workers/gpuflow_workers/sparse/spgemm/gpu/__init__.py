@@ -22,5 +22,5 @@ def count(device: Device, factors: Factors, most: int) -> tuple[Any, int, State]
 def fill(device: Device, factors: Factors, result: LocalRows, state: State, verdict: Any) -> None:
     """The result's columns and, if the factors have values, then its values."""
     fill_columns(device, factors, result, state)
-    if verdict is not None:
+    if result.data is not None:
         device.start(*value_kernels(device, factors, result, int, verdict))
