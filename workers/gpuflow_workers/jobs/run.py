@@ -194,9 +194,10 @@ def _load(
         return loaded(Frame.around(executable, device, transfers, runtime.orders, values, loose))
 
     idle, for_calls = runtime.frames.take(executable), _call_bytes(executable.plan, device)
-    needed = persistent_bytes(executable) + for_calls
-    if gang.size == 1 and can_persist(executable) and runtime.has_room(needed):
-        return runtime.obtain("the plan", needed, persistent)
+    if gang.size == 1 and can_persist(executable):
+        needed = persistent_bytes(executable) + for_calls
+        if runtime.has_room(needed):
+            return runtime.obtain("the plan", needed, persistent)
     idle, needed = None, bytes_needed(executable, gang.rank, loose) + for_calls
     return runtime.allocate("the plan", needed, passing)
 

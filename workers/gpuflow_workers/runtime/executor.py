@@ -161,23 +161,14 @@ class Executor:
             self._transport.finish(streams[steps[travelling[0]].stream])
             end(travelling.pop())
 
-        def launch(launches: list[Launched], stream: Any) -> None:
-            for what, pick in launches:
-                blocks, is_light, *arguments = pick(words)
-                if isinstance(what, Code):
-                    routine = Routine(what, (), blocks, is_light)
-                    self._device.launch(routine, [limit, position, *arguments], stream)
-                else:
-                    what(arguments, stream)
-            self._metrics.launches += 0 if self._capturing else len(launches)
-
         for index, placed in enumerate(steps):
             step, stream = placed.step, streams[placed.stream]
             if travelling and placed.beside not in travelling:
                 finish_transfer()
             for earlier in placed.after:
                 stream.wait_event(events[earlier])
-            stamp(placed, START)
+            if stamps:
+                stamp(placed, START)
             with self._device.named(emitted.labels[id(step)]):
                 if isinstance(step, Transfer):
                     self._transport.start(*messages(step, self._frame), stream)
@@ -185,19 +176,32 @@ class Executor:
                     continue
                 early, late = emitted.launches[id(step)]
                 if early:
-                    launch(early, stream)
+                    self._launch(early, words, stream, limit, position)
                 if placed.beside is not None:
                     stamp(placed, EARLY_END)
                     if travelling:
                         finish_transfer()
                     stream.wait_event(events[placed.beside])
                     stamp(placed, LATE_START)
-                launch(late, stream)
-            end(index)
+                self._launch(late, words, stream, limit, position)
+            if stamps or index in awaited:
+                end(index)
         if travelling:
             finish_transfer()
         for side in side_streams:
             pool.follow(0, pool.record(side))
+
+    def _launch(
+        self, launches: list[Launched], words: list[Any], stream: Any, limit: int, position: int
+    ) -> None:
+        for what, pick in launches:
+            blocks, is_light, *arguments = pick(words)
+            if isinstance(what, Code):
+                routine = Routine(what, (), blocks, is_light)
+                self._device.launch(routine, [limit, position, *arguments], stream)
+            else:
+                what(arguments, stream)
+        self._metrics.launches += 0 if self._capturing else len(launches)
 
     def _key(self, segment: Segment, iterations: int, stamps: Stamps | None) -> Hashable:
         """A graph holds nothing but addresses, so they tell whether it is current."""

@@ -82,8 +82,10 @@ class Frame:
         executable, device, buffers = self.executable, self._device, self.executable.plan.buffers
         for index, size in executable.lengths.items():
             self.objects[index] = device.empty(size, buffers[index].dtype)
-        for buffer, words in executable.constants.items():
-            self.objects[buffer.index] = device.to_device(words.copy())
+        if tables := executable.constants:  # they come in one copy
+            joined, start = device.to_device(np.concatenate(list(tables.values()))), 0
+            for buffer, words in tables.items():
+                self.objects[buffer.index] = joined[start : (start := start + len(words))]
         for index, nbytes in enumerate(executable.scratch, len(buffers)):
             if nbytes > CELL and self.objects[index] is None:
                 self.objects[index] = device.empty(nbytes, np.uint8)

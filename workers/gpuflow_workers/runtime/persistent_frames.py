@@ -28,11 +28,10 @@ _ALIGNMENT = 256
 
 def can_persist(executable: Executable) -> bool:
     """One that runs only once, as at each level of a multigrid's set-up, would not repay it."""
-    passing = executable.passing
     return (
         executable.has_run
-        and len(passing) <= _MOST_COPIES
-        and sum(passing) <= _MOST_COPIED_BYTES
+        and len(executable.passing) <= _MOST_COPIES
+        and sum(executable.passing) <= _MOST_COPIED_BYTES
         and executable.nbytes <= _MOST_BYTES
     )
 

@@ -82,7 +82,10 @@ class Multigrid(Cycle):
         (_, grids, inverse, _), place, rounded = hierarchy, self._placement, hierarchy.rounded
 
         # Classical levels have no hubs, so their kernels need not depend on their longest rows.
-        plain = BY_LANES if self.method == "classical" else AS_IT_LIES
+        # Their prolongators have rows so short that a GPU would gain nothing from a format.
+        is_classical, is_gpu = self.method == "classical", current_engine().device == "cuda"
+        plain = BY_LANES if is_classical else AS_IT_LIES
+        of_p = AS_IT_LIES if is_classical and is_gpu else QUICK
 
         def read(A: Matrix, small: str = plain, large: str = QUICK) -> Matrix:
             is_kept = not is_large(A) and np.can_cast(A.dtype, self._kind.dtype)
@@ -101,7 +104,7 @@ class Multigrid(Cycle):
             if cycle is not None:
                 R = place.transfer(grid.R, levels[at + 1], A)
                 P = place.transfer(grid.P, A, levels[at + 1])
-                correction = Correction(read(R), cycle, read(P, AS_IT_LIES))
+                correction = Correction(read(R), cycle, read(P, AS_IT_LIES, of_p))
             before, after = self._smoothing(grid, place.vector(rounded(grid.weights), A))
             own = read(A) if at else read(A, AS_IT_LIES, "auto") if has_long_rows else A
             cycle = Level(own, before, correction, after)

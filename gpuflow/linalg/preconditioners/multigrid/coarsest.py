@@ -39,7 +39,7 @@ def _inverse(
     scaled[rows, columns] = units[rows] * data * units[columns]
     sign = -1 if scaled.trace().real < 0 else 1
     scaled[scale == 0, scale == 0] = sign
-    inverted, norm = _if_regular(scaled, device)
+    (inverted, norm), of_columns = _if_regular(scaled, device), units
     if not norm * kind.rounding < 1:
         if kind.is_hermitian:
             values, right = np.linalg.eigh(scaled)
@@ -50,8 +50,10 @@ def _inverse(
         values[abs(values) <= kind.rounding] = sign if kind.is_hermitian else 1
         inverted = (right / values) @ left.conj().T
     elif kind.is_hermitian:
-        inverted = (inverted + inverted.conj().T) / 2
-    return (units[:, None] * inverted * units).astype(kind.dtype).ravel(), norm
+        inverted, of_columns = inverted + inverted.conj().T, units / 2
+    inverted *= units[:, None]
+    inverted *= of_columns
+    return inverted.astype(kind.dtype, copy=False).ravel(), norm
 
 
 def _if_regular(matrix: np.ndarray, device: str) -> tuple[Any, float]:

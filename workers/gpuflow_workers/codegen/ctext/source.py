@@ -65,7 +65,7 @@ class Code:
         return hash(self.body)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # it never changes, but every launch makes one, and freezing is slow
 class Routine:
     code: Code
     arguments: tuple[Any, ...]
