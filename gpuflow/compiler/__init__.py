@@ -1,13 +1,12 @@
 """From a program to a plan, by named passes. No pass knows a solver."""
 
-import gc
 import uuid
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from gpuflow_workers.contract.analyses import PatternType
 from gpuflow_workers.contract.plan import Plan
+from gpuflow_workers.support.host_memory import without_collecting
 
 from ..ir.checker import check
 from ..ir.program import Program
@@ -24,19 +23,7 @@ from .state import isolate_state
 from .verify import check_schedule, check_steps
 
 
-@contextmanager
-def _without_collecting() -> Iterator[None]:
-    """The passes make many objects and no cycles, so Python's collector would search in vain."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_without_collecting()
+@without_collecting()
 def compile_program(program: Program, patterns: Mapping[int, PatternType], ranks: int) -> Plan:
     """Of a program whose sizes have names; see `generalize`. The patterns go by their positions.
 

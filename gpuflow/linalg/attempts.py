@@ -22,7 +22,7 @@ from .magnitudes import inverse, scaled, times
 from .minres import minres
 from .operators import Operator, matrix_of
 from .preconditioners.jacobi import of_diagonal
-from .preconditioners.multigrid.amg import Multigrid, amg
+from .preconditioners.multigrid.amg import Multigrid, of_traits
 from .preconditioners.names import as_preconditioner
 from .refinement import Refinement
 from .survey import Survey, Units, survey
@@ -56,7 +56,7 @@ class Problem:
         if not is_square:
             raise InputError(f"A has shape {A.shape}, but {method} needs a square matrix; use lsqr")
         self._diagonal: Any = None if A._matrix is None else A._matrix.diagonal()
-        self._survey: Survey = survey(A, self._diagonal)
+        self._survey: Survey = survey(A, self._diagonal, [] if current_trace() else [b])
         self.plan = choices(A, self._survey, method, M)
 
     def attempt(self, choice: Choice, x0: Any, limit: int | None) -> Result:
@@ -98,7 +98,7 @@ class Problem:
             return of_diagonal(diagonal, absolute=choice.method == "minres")
         # Multigrid takes constants for the smoothest vectors, which they are in the user's units.
         if choice.precond == "amg" and not found.is_symmetrised:
-            M = _multigrid(self._A)
+            M = _multigrid(self._A, found)
         if M is None or choice.precond == "jacobi" or rows is None:
             return M
         if isinstance(M, str):
@@ -119,11 +119,12 @@ class Problem:
         return Result(x, info, None if current_trace() else np.max(distance, initial=0))
 
 
-def _multigrid(A: Operator) -> Multigrid:
+def _multigrid(A: Operator, found: Survey) -> Multigrid:
     """It is kept for as long as the matrix is, so it holds only a twin of that."""
     matrix = matrix_of(A, "AMG")
     if (key := cache_key(matrix)) not in _multigrids:
-        _multigrids[key] = amg(plain(matrix))
+        traits = found.traits and found.traits._replace(is_hermitian=bool(found.is_hermitian))
+        _multigrids[key] = of_traits(plain(matrix), traits)
     return _multigrids[key]
 
 

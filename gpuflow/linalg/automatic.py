@@ -56,8 +56,6 @@ def solve(
     if not isinstance(method, str) or method not in ("auto", *METHODS):
         raise InputError(f"method must be one of auto, {', '.join(METHODS)}, not {method!r}")
     rhs = vector(b, "b", columns=True)
-    if not current_trace():
-        persist(rhs)
     with setting_up():
         operator = as_operator(for_one_solve(A, callback), "A", len(rhs))
         if operator.shape[0] != len(rhs):
@@ -79,6 +77,7 @@ def solve(
             x, info, _ = problem.attempt(choice._replace(patience=None), guess, limit)
             x = check(info.converged, x, NotConverged(f"gf.solve: {choice} has not converged"))
         else:
+            persist(rhs)  # its check comes before any long work
             x, info = _attempts(problem, guess, limit)
     (x,), _ = delivered("solve", [x[:, None] if np.shape(b)[1:] == (1,) else x], [], like=b)
     if not current_trace() and not info.converged:

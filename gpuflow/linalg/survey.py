@@ -15,6 +15,7 @@ from .equilibration import equilibrations
 from .magnitudes import EVEN, PROBES, inverse, row_sizes, scaled, spread, unless_even
 from .multigrid_cost import is_slow_for_jacobi, multigrid_cost
 from .operators import Operator, as_operator, inexact, is_hermitian, probe_symmetry
+from .preconditioners.multigrid.structure import Traits, block_size, has_hubs
 from .trace_cache import traced_for_any_size, traced_once
 
 _SWEEPS = 8
@@ -41,6 +42,8 @@ class Survey(NamedTuple):
     """None if A is well scaled as it is."""
     has_real_diagonal: bool = False
     is_slow_for_jacobi: bool = False
+    traits: Traits | None = None
+    """What multigrid would ask first, if it is worth a thought."""
 
     @property
     def is_symmetrised(self) -> bool:
@@ -51,8 +54,8 @@ class Survey(NamedTuple):
 _surveys: WeakKeyDictionary[CacheKey, Survey] = WeakKeyDictionary()
 
 
-def survey(A: Operator, diagonal: Any) -> Survey:
-    """`diagonal` is that of a matrix, and None for a function."""
+def survey(A: Operator, diagonal: Any, others: Sequence[Any]) -> Survey:
+    """`diagonal` is None for a function. Some `others` may be computed at the same sync point."""
     matrix = A._matrix
     if matrix is None:
         return _of_function(A)
@@ -62,20 +65,30 @@ def survey(A: Operator, diagonal: Any) -> Survey:
         return Survey(None, None, None, Units(None, None, np.where(ratio > EVEN, ratio, 1)))
     if (key := cache_key(matrix)) not in _surveys:
         with outside_loops():
-            _surveys[key] = _of_matrix(A, matrix, diagonal)
+            _surveys[key] = _of_matrix(A, matrix, diagonal, others)
     return _surveys[key]
 
 
-def _of_matrix(A: Operator, matrix: Matrix, diagonal: Any) -> Survey:
-    facts = _known(_facts(matrix, diagonal, *_for_multigrid(matrix)))
-    hermitian, full, one_signed, is_real, is_even, is_bounded, *is_slow = facts
-    found = Survey(hermitian, full, one_signed, None, is_real, any(is_slow))
+def _of_matrix(A: Operator, matrix: Matrix, diagonal: Any, others: Sequence[Any]) -> Survey:
+    if (cost := multigrid_cost(matrix)) is None:
+        wanted = _facts(matrix, diagonal)
+    else:
+        whole = plain(matrix)
+        wanted = _facts(matrix, diagonal, whole, sync_in(float(cost)))
+        wanted += has_hubs(whole), block_size(whole)
+    facts = fetch(wanted, others)
+    hermitian, full, one_signed, is_real, is_even, is_bounded = map(bool, facts[:6])
+    found = Survey(hermitian, full, one_signed, None, is_real)
+    if cost is not None:
+        is_slow, is_skewed, block = facts[6:]
+        traits = Traits(hermitian, bool(is_skewed), int(block)) if full else None
+        found = found._replace(is_slow_for_jacobi=bool(is_slow), traits=traits)
     if full and is_bounded and is_even:
         return found
     if full and is_bounded and hermitian:
         factors = 1 / np.sqrt(abs(diagonal.astype(inexact(A.dtype))))
         return found._replace(units=_kept(A, factors, factors))
-    if hermitian and not full and is_even and _known(_has_even_rows(matrix, diagonal))[0]:
+    if hermitian and not full and is_even and fetch(_has_even_rows(matrix, diagonal))[0]:
         return found
 
     for rows, columns in equilibrations(matrix):
@@ -86,15 +99,6 @@ def _of_matrix(A: Operator, matrix: Matrix, diagonal: Any) -> Survey:
         if _is_hermitian(A, units := _kept(A, rows, columns)):
             return found._replace(is_hermitian=True, units=units)
     return found._replace(is_hermitian=False, units=units)
-
-
-def _known(facts: Sequence[Any]) -> list[bool]:
-    return list(map(bool, known(*facts) or ()))
-
-
-def _for_multigrid(A: Matrix) -> tuple[Any, ...]:
-    cost = multigrid_cost(A)
-    return () if cost is None else (plain(A), sync_in(float(cost)))
 
 
 @traced_for_any_size

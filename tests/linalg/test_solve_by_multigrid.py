@@ -39,7 +39,7 @@ def test_it_is_taken_from_the_start_and_kept(engine, monkeypatch, name, method):
         assert path(A, B[: A.shape[0]]) == [(method, "amg", "converged")]
     kinds = [job["kind"] for job in engine.stats().jobs if job["name"] == name]
     assert [kind for kind in kinds if kind not in ("sync", "fetch")] == [method]
-    monkeypatch.setattr(attempts, "amg", None)
+    monkeypatch.setattr(attempts, "of_traits", None)
     assert path(A, 2 * B[: A.shape[0]]) == [(method, "amg", "converged")]
 
 

@@ -1,6 +1,7 @@
 """`gf.CSRCache`: one matrix's prepared plan on one device."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -85,11 +86,12 @@ class CSRCache:
         """Takes a new matrix. With the structure and dtype of the last, only values are written.
 
         It waits for the products in flight. A matrix that is refused changes nothing.
-        A worker gives rows that are on its device, and an `allocate` that keeps to its budget.
+        A worker gives rows that are on its device, and an `allocate` that keeps to its budget. Its
+        own work follows on the same stream, so nothing waits.
         """
         rows = None if isinstance(matrix, DeviceCSR) else canonical(matrix)
         Split((matrix.columns,) if rows is None else rows.shape[1:]).require_within_limit()
-        with preparing(self._device):
+        with nullcontext() if allocate else preparing(self._device):
             try:
                 if (
                     rows is not None
@@ -195,7 +197,8 @@ class CSRCache:
         device = self._device
         peak, build = formats.choose(matrix, device, self._format)
         format_ = allocate("preparing the matrix", peak, build)
-        device.stream.synchronize()
+        if allocate is _at_once:  # another thread may take the result at once, for its own stream
+            device.stream.synchronize()
         self.builds += 1
         return Multiplier(format_, (matrix.rows, matrix.columns), device)
 

@@ -1,6 +1,7 @@
 """How much of the host's memory this process may use, and how it is given back."""
 
 import ctypes
+import gc
 import os
 import platform
 import runpy
@@ -44,3 +45,15 @@ def keeping_freed_memory() -> Iterator[None]:
         libc.mallopt(_M_MMAP_THRESHOLD, _USUAL_MMAP_BYTES)
         libc.mallopt(_M_TRIM_THRESHOLD, int(trimmed_at))
         libc.malloc_trim(0)
+
+
+@contextmanager
+def without_collecting() -> Iterator[None]:
+    """For brief work that makes many objects and no cycles, where Python would search in vain."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

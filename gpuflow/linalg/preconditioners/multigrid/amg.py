@@ -23,8 +23,10 @@ from .grids import Grid
 from .hierarchy import Hierarchy, Settings, coarsened, completed, is_large
 from .imported import imported
 from .placement import Placement
+from .structure import Traits
 
 _METHODS = "auto", "classical", "aggregation"
+_MAX_COARSE, _MAX_REPLICATED, _MAX_LEVELS = 500, 10_000, 30
 _MOST_INVERTED = 4096
 _LONG_ROW = 12
 """With such rows, a copy of A in single precision repays its making."""
@@ -143,9 +145,9 @@ def amg(
     method: str = "auto",
     B: Any = None,
     sweeps: int = 1,
-    max_coarse: int = 500,
-    max_replicated: int = 10_000,
-    max_levels: int = 30,
+    max_coarse: int = _MAX_COARSE,
+    max_replicated: int = _MAX_REPLICATED,
+    max_levels: int = _MAX_LEVELS,
     **options: Any,
 ) -> Multigrid:
     """A symmetric V-cycle, for a solver's `M`. A is coarsened where it lies.
@@ -181,9 +183,23 @@ def amg(
         else:
             A = _constant(matrix_of(A, "AMG"), method)
             settings = Settings(method, int(max_coarse), int(max_levels))
-            hierarchy = drive(coarsened, A, _candidates(B, A, method), settings)
-            hierarchy.grids[0].A = A
+            hierarchy = _coarsened(A, _candidates(B, A, method), settings)
         return Multigrid(hierarchy, int(sweeps), Placement(int(max_replicated)))
+
+
+def of_traits(A: Matrix, traits: Traits | None) -> Multigrid:
+    """`amg(A)`, which saves a sync point if the traits are known."""
+    with outside_loops(), setting_up():
+        settings = Settings("auto", _MAX_COARSE, _MAX_LEVELS, traits)
+        return Multigrid(
+            _coarsened(_constant(A, "auto"), None, settings), 1, Placement(_MAX_REPLICATED)
+        )
+
+
+def _coarsened(A: Matrix, B: Any, settings: Settings) -> Hierarchy:
+    hierarchy = drive(coarsened, A, B, settings)
+    hierarchy.grids[0].A = A
+    return hierarchy
 
 
 def _constant(A: Matrix, method: str) -> Matrix:

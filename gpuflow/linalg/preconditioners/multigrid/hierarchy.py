@@ -4,8 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuflow_workers.support.host_memory import without_collecting
+
 from ....array.creation import arange
-from ....array.sync import fetch, persist
+from ....array.sync import fetch, persist, sync_in
 from ....engine.engine import current_engine
 from ....sparse.matrix import Matrix, as_sparse, diags, is_traced, plain
 from ....trace.tracing import deferred
@@ -15,7 +17,7 @@ from ..jacobi import nonzero_diagonal
 from . import aggregation, classical
 from .coarsest import inverse
 from .grids import Grid, Kind
-from .structure import block_size, has_hubs, is_nearly_symmetric
+from .structure import Traits, block_size, has_hubs, is_nearly_symmetric
 
 _LEAST_SHRINKING = 0.9
 """A level with more of the rows than this does not repay its place in the cycle."""
@@ -36,6 +38,8 @@ class Settings(NamedTuple):
     method: str
     max_coarse: int
     max_levels: int
+    traits: Traits | None = None
+    """If they are known already."""
 
 
 class Hierarchy(NamedTuple):
@@ -56,40 +60,46 @@ class Hierarchy(NamedTuple):
 
 def coarsened(A: Matrix, B: Any, settings: Settings) -> Hierarchy:
     """It has a few sync points for each level, so a cluster runs it as a driver."""
-    with deferred():
-        kind, block, finest = surveyed(A, settings.method, has_candidates=B is not None)
+    with deferred(), without_collecting():
+        kind, block, finest = surveyed(A, settings.method, B is not None, settings.traits)
         grids = _Coarsening(kind, block, B).grids(finest, settings.max_coarse, settings.max_levels)
         return completed(kind, grids, settings.max_coarse)
 
 
-def surveyed(A: Matrix, method: str, has_candidates: bool = False) -> tuple[Kind, int, Grid]:
+def surveyed(
+    A: Matrix, method: str, has_candidates: bool = False, traits: Traits | None = None
+) -> tuple[Kind, int, Grid]:
     """With the number of unknowns at a node."""
     A = plain(A)
-    scale, *facts = _diagonal_and_symmetry(A)
-    is_full, is_symmetric, is_skewed, block = fetch([*facts, has_hubs(A), block_size(A)])
-    if not is_full:
-        nonzero_diagonal(A, "AMG")  # which names the row
+    is_symmetric, is_skewed, block = traits or _traits(A)
     if method == "auto":
         is_scalar = not (has_candidates or block > 1 or is_skewed or A.dtype.kind == "c")
         method = "classical" if is_scalar else "aggregation"
-    kind = Kind(method, bool(is_symmetric), inexact(A.dtype))
-    return kind, int(block) if method == "aggregation" else 1, Grid.of(A, kind, scale)
+    kind = Kind(method, is_symmetric, inexact(A.dtype))
+    scale = abs(A.diagonal().astype(kind.dtype)).astype(float)
+    return kind, block if method == "aggregation" else 1, Grid.of(A, kind, scale)
+
+
+def _traits(A: Matrix) -> Traits:
+    is_full, is_symmetric, is_skewed, block = fetch([*_probed(A), has_hubs(A), block_size(A)])
+    if not is_full:
+        nonzero_diagonal(A, "AMG")  # which names the row
+    return Traits(bool(is_symmetric), bool(is_skewed), int(block))
 
 
 @traced_for_any_size
-def _diagonal_and_symmetry(A: Matrix) -> tuple[Any, Any, Any]:
-    """Its magnitudes, whether it is full, and whether A is Hermitian."""
+def _probed(A: Matrix) -> tuple[Any, Any]:
+    """Whether its diagonal is full, and whether it is Hermitian."""
     sizes = abs(A.diagonal().astype(inexact(A.dtype)))
     units = diags(1 / np.sqrt(np.where(sizes == 0, 1, sizes)))
-    return sizes.astype(float), sizes.all(), is_hermitian(as_operator(units @ A @ units, "A"))
+    return sizes.all(), is_hermitian(as_operator(units @ A @ units, "A"))
 
 
 def completed(kind: Kind, grids: list[Grid], max_coarse: int) -> Hierarchy:
     """Computes what is left to compute, unless it depends on a loop's state."""
     last, scale = grids[-1], grids[0].scale
     entries, condition = inverse(last, kind) if last.A.shape[0] <= max_coarse else (None, 1.0)
-    is_in_range = ((scale > 1 / _SINGLE_RANGE) & (scale < _SINGLE_RANGE)).all()
-    is_single = is_in_range & (condition < _MOST_CONDITION_IN_SINGLE)
+    is_single = _fits_single(scale, sync_in(condition))
     if is_traced(grids[0].A):
         return Hierarchy(kind, grids, entries, False)
     kept = [x for x in (entries, *(grid.weights for grid in grids)) if x is not None]
@@ -108,6 +118,12 @@ def completed(kind: Kind, grids: list[Grid], max_coarse: int) -> Hierarchy:
     for grid in grids:
         grid.scale = None
     return hierarchy
+
+
+@traced_for_any_size
+def _fits_single(scale: Any, condition: Any) -> Any:
+    is_in_range = ((scale > 1 / _SINGLE_RANGE) & (scale < _SINGLE_RANGE)).all()
+    return is_in_range & (condition < _MOST_CONDITION_IN_SINGLE)
 
 
 def is_large(A: Matrix) -> bool:

@@ -1,6 +1,6 @@
 """What the choice of a coarsening needs to know of a matrix's pattern. All of it is lazy."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,15 @@ _ALIKE = 0.9
 _SHORTEST_OF_A_SYSTEM = 8
 """Entries a row, on average."""
 _MIXER, _WORD = 0x9E3779B1, 2**64 - 1
+
+
+class Traits(NamedTuple):
+    """Of a matrix with a full diagonal."""
+
+    is_hermitian: bool
+    has_hubs: bool
+    block: int
+    """The unknowns at a node."""
 
 
 @traced_for_any_size
