@@ -11,6 +11,8 @@ from distributed.utils import get_mp_context
 
 import gpuflow as gf
 from gpuflow.engine.cluster import lease, routes
+from gpuflow_workers.service.desk import Desk
+from gpuflow_workers.service.protocol import Reply
 from tests.conftest import on
 from tests.engine.harm import assert_nothing_left, await_no_lease, eventually
 from tests.helpers import T, assert_same, on_the_task_stream, total
@@ -109,3 +111,16 @@ def test_a_client_that_cannot_reach_the_workers_goes_through_the_scheduler(engin
     assert_same(T(40) @ x, np.ones(40), digits=10)
     assert_same((gf.sync_in(large := np.arange(1e6)) + 1).compute(), large + 1)
     assert len(seen) == 20 and not engine._backend._routes._direct
+
+
+def test_a_lease_that_ends_on_its_last_answer_aborts_nothing():
+    """Or one rank would drop its end of a link that the others keep for the next lease."""
+    desk, aborted = Desk(), []
+
+    def perform(gang, order):
+        desk.inbox(gang).on_abort(lambda: aborted.append(gang))
+        return Reply()
+
+    desk._orders.put((1, None, lambda reply: desk.close(gf.Error("dismissed"))))
+    desk.serve(perform, 10)
+    assert not aborted

@@ -62,9 +62,11 @@ class Desk:
         if not handed_in:
             return False
         gang, order, answer = handed_in
-        answer(reply := perform(gang, order))
+        reply = perform(gang, order)
+        # The answer may end the lease at once, which must not abort the links of a finished gang.
         with self._lock:
             self._ended, inbox = gang, self._inboxes.pop(gang, None)
+        answer(reply)
         if inbox:
             inbox.publish(None)
         return not reply.pickled_error
