@@ -32,7 +32,7 @@ from petsc_peer import petsc_ranks
 import gpuflow as gf
 
 RTOL, REPEATS = 1e-8, 3
-CUTS = 30, 24, 18, 12, 6, 0
+CUTS = 42, 36, 30, 24, 18, 12, 6, 0
 HYPRE_MS = {
     "poisson2d:1500": (72, 35),
     "mesh2d:1700000": (55, 27),
@@ -156,7 +156,7 @@ def on_the_gpu(problem):
 
 
 def whole_solve(A, b, wait):
-    """Its seconds, its iterations, and the most bytes that it has added to the GPU's."""
+    """Its seconds with new sizes and with known ones, its iterations, and the most bytes that it has added to the GPU's."""
     import cupy
 
     class Peak(cupy.cuda.MemoryHook):
@@ -172,11 +172,11 @@ def whole_solve(A, b, wait):
 
     # Each lacks a few of the first unknowns, so that no level has a size that has been seen.
     seconds, iterations = zip(*[solve(cut) for cut in CUTS][-REPEATS:], strict=True)
-    pool = cupy.get_default_memory_pool()
+    again, pool = [solve(0)[0] for _ in range(REPEATS)], cupy.get_default_memory_pool()
     used = [pool.used_bytes()]
     with Peak():
         gf.solve(A, b)
-    return statistics.median(seconds), iterations[-1], max(used) - used[0]
+    return *map(statistics.median, (seconds, again)), iterations[-1], max(used) - used[0]
 
 
 def cuda(name, options):
@@ -192,7 +192,7 @@ def cuda(name, options):
         return getattr(peer, problem.method)(given, b, M=jacobi, rtol=RTOL)[0]
 
     with gf.Engine(device="cuda"):
-        whole, iterations, nbytes = whole_solve(given, b, wait)
+        whole, again, iterations, nbytes = whole_solve(given, b, wait)
         A, B = gf.csr(given), None if problem.B is None else gf.sync_in(problem.B).persist()
         M = gf.linalg.amg(A, B=B)
         set_up = min(timed(lambda: gf.linalg.amg(A, B=B), wait)[0] for _ in range(2))
@@ -205,6 +205,8 @@ def cuda(name, options):
         "ms": f"`{name}`",
         "gf.solve (iterations)": f"{1e3 * whole:,.0f} ({iterations})",
         "hypre / ours": f"{mark / whole / 1e3:.2f}",
+        "With known sizes": f"{1e3 * again:,.0f}",
+        "hypre / that": f"{mark / again / 1e3:.2f}",
         "Set-up": f"{1e3 * set_up:,.0f}",
         "with_matrix": f"{1e3 * renewal:,.0f}",
         "A further solve (iterations)": f"{1e3 * further:,.1f} ({problem.info.iterations})",

@@ -81,7 +81,7 @@ class Multigrid(Cycle):
             return Multigrid(hierarchy, self._sweeps, self._placement, self._dense)
 
     def _cycle(self, hierarchy: Hierarchy) -> Any:
-        (_, grids, inverse, _), place, rounded = hierarchy, self._placement, hierarchy.rounded
+        (_, grids, inverse, _), place, as_read = hierarchy, self._placement, hierarchy.as_read
 
         # Classical levels have no hubs, so their kernels need not depend on their longest rows.
         # Their prolongators have rows so short that a GPU would gain nothing from a format.
@@ -90,8 +90,7 @@ class Multigrid(Cycle):
         of_p = AS_IT_LIES if is_classical and is_gpu else QUICK
 
         def read(A: Matrix, small: str = plain, large: str = QUICK) -> Matrix:
-            is_kept = not is_large(A) and np.can_cast(A.dtype, self._kind.dtype)
-            return _formatted(A if is_kept else rounded(A), small, large)
+            return _formatted(as_read(A, A), small, large)
 
         finest, *others = (grid.A for grid in grids)
         has_long_rows = finest.nnz >= _LONG_ROW * finest.shape[0]
@@ -107,7 +106,7 @@ class Multigrid(Cycle):
                 R = place.transfer(grid.R, levels[at + 1], A)
                 P = place.transfer(grid.P, A, levels[at + 1])
                 correction = Correction(read(R), cycle, read(P, AS_IT_LIES, of_p))
-            before, after = self._smoothing(grid, place.vector(rounded(grid.weights), A))
+            before, after = self._smoothing(grid, place.vector(as_read(grid.weights, A), A))
             own = read(A) if at else read(A, AS_IT_LIES, "auto") if has_long_rows else A
             cycle = Level(own, before, correction, after)
         return cycle

@@ -57,6 +57,10 @@ class Hierarchy(NamedTuple):
         is_narrow = x.dtype.kind in "fc" and x.dtype.itemsize <= dtype.itemsize
         return x if is_narrow else x.astype(dtype)
 
+    def as_read(self, x: Any, of: Matrix) -> Any:
+        """It is rounded if that saves time, or would otherwise widen the cycle."""
+        return x if not is_large(of) and np.can_cast(x.dtype, self.kind.dtype) else self.rounded(x)
+
 
 def coarsened(A: Matrix, B: Any, settings: Settings) -> Hierarchy:
     """It has a few sync points for each level, so a cluster runs it as a driver."""
@@ -112,11 +116,11 @@ def completed(kind: Kind, grids: list[Grid], max_coarse: int) -> Hierarchy:
         for name in ("P", "R", "A")[: 3 if at else 2]
         if (A := getattr(grid, name)) is not None and is_large(A)
     }
-    persist(*(as_sparse(A).values for A in large.values()))
+    for grid in grids:
+        grid.scale, grid.weights = None, hierarchy.as_read(grid.weights, grid.A)
+    persist(*(as_sparse(A).values for A in large.values()), *(grid.weights for grid in grids))
     for (at, name), A in large.items():  # which frees their values in double precision
         setattr(grids[at], name, A.persist())
-    for grid in grids:
-        grid.scale = None
     return hierarchy
 
 
