@@ -156,7 +156,7 @@ def on_the_gpu(problem):
 
 
 def whole_solve(A, b, wait):
-    """Its seconds with new sizes and with known ones, its iterations, and the most bytes that it has added to the GPU's."""
+    """Its seconds with new sizes and with known ones, its iterations, and its peak bytes."""
     import cupy
 
     class Peak(cupy.cuda.MemoryHook):
