@@ -34,6 +34,17 @@ def test_the_bits_are_scipys_on_every_split(engine):
         assert_same_matrix(A.with_values(A.data / 3) @ B, with_data(S, S.data / 3) @ R)
 
 
+@on("cpu", "cpu-2")
+def test_rows_that_repeat_their_columns(engine):
+    random = np.random.default_rng(0)
+    nodes, R = random_matrix(random, 100, 40, skewed=True), random_matrix(random, 120, 200)
+    S = sparse.csr_array(sparse.kron(nodes, np.ones((3, 3))))
+    S.data = random.normal(size=S.nnz)
+    A, B = gf.csr(S), gf.csr(R)
+    assert_same_matrix(A.with_values(A.data / 3) @ B, with_data(S, S.data / 3) @ R)
+    assert_same_matrix(A @ B, S @ R)
+
+
 def with_data(S, data):
     return sparse.csr_array((data, S.indices, S.indptr), S.shape)
 

@@ -20,6 +20,8 @@ _ALIKE = 0.9
 """The share of the coupled rows that must reach the same nodes as the one before in their node."""
 _SHORTEST_OF_A_SYSTEM = 8
 """Entries a row, on average."""
+_RUN, _FIRST_RUNS, _ONE_IN = 60, 100, 7
+"""A run of rows holds whole nodes of any size. After the first runs, a sample of them will do."""
 _MIXER, _WORD = 0x9E3779B1, 2**64 - 1
 
 
@@ -96,6 +98,8 @@ def _lengths(i: int, A: Any, out: Any) -> None:
 @kernel(checked=False)
 def _nodes_reached(i: int, A: Any, hashes: Any, is_coupled: Any) -> None:
     """For each size of a node, a hash of the nodes in which row i has entries."""
+    if i // _RUN >= _FIRST_RUNS and i // _RUN % _ONE_IN:
+        return
     last, mixed = np.zeros(len(_BLOCK_SIZES), np.uint32), np.zeros(len(_BLOCK_SIZES), np.uint32)
     for j, _ in A.row(i):
         is_coupled[i] |= j != i

@@ -27,7 +27,16 @@ _HELPERS = f"""
   const int *__restrict__ columns = OF_B(indices, start); \\
   before; \\
   for (int p = 0; p < length; p++) {{ const int column = columns[p]; step; }} }}
+// The rows of one node have the same columns, in A and so in the result.
+#define IS_REPEAT(row, first) (row > first && repeats(a_indptr + row, a_indices))
+FUNCTION int repeats(const int *starts, const int *columns) {{
+  const int length = starts[1] - starts[0];
+  return length > 8 && length == starts[0] - starts[-1] && columns[starts[0]] == columns[starts[-1]]
+    && !__builtin_memcmp(columns + starts[0], columns + starts[-1], length * sizeof(int));
+}}
 #define ADD_TERM sums[column] = with_term(sums[column], a, values[p])
+#define TAKE_SUMS(n) for (int p = 0; p < n; p++) {{ \\
+  JUDGE(results[p] = sums[sorted[p]]); sums[sorted[p]] = ZERO; }}
 #define LOAD_VALUES const T a = a_data[k]; const T *__restrict__ values = OF_B(data, start)
 """
 _SORT = """
@@ -119,6 +128,7 @@ def _counting() -> Routine:
             int last = 0, alike = 0;
             EACH_IN_RUN(row, first, rows) {
               int n = 0, tag = row + 1;
+              if (IS_REPEAT(row, first)) { in_run += counts[row + 1] = last; continue; }
               // Where rows are alike, a branch is foreseen, and saves a store.
               if (alike > 3)
                 EACH_TERM(row, , if (marks[column] != tag) { marks[column] = tag; n++; })
@@ -163,6 +173,11 @@ def _filling(dtype: np.dtype | None) -> Routine:
           EACH_RUN(first, rows) EACH_IN_RUN(row, first, rows) {
             int n = 0, tag = row + 1, *__restrict__ sorted = c_indices + c_indptr[row];
             IF_VALUES(T *__restrict__ results = c_data + c_indptr[row]);
+            if (IS_REPEAT(row, first)) {
+              __builtin_memcpy(sorted, sorted - last, last * sizeof(int));
+              IF_VALUES(EACH_TERM(row, LOAD_VALUES, ADD_TERM) TAKE_SUMS(last))
+              continue;
+            }
             if (alike > 3) EACH_TERM(row, IF_VALUES(LOAD_VALUES),
               if (marks[column] != tag) { marks[column] = tag; list[n++] = column; }
               IF_VALUES(ADD_TERM))
@@ -180,11 +195,7 @@ def _filling(dtype: np.dtype | None) -> Routine:
             if (done == n) continue;
             IF_VALUES(while (done--) sums[sorted[done]] = results[done]);
             sort(list, n, sorted, &sorter, alike > 1);
-            IF_VALUES(for (int p = 0; p < n; p++) {
-              const int column = sorted[p];
-              JUDGE(results[p] = sums[column]);
-              sums[column] = ZERO;
-            })
+            IF_VALUES(TAKE_SUMS(n))
           }
         }
     """)
