@@ -12,7 +12,7 @@ from scipy.sparse import csr_array
 from gpuflow_workers.contract.csr import assembled
 from gpuflow_workers.contract.errors import InputError
 from gpuflow_workers.contract.ir import PATTERN
-from gpuflow_workers.contract.splits import RELABELLINGS, Split
+from gpuflow_workers.contract.splits import RELABELLINGS, Relabelled, Split
 from gpuflow_workers.jobs import algebra
 
 from ..array.array import Array
@@ -71,6 +71,11 @@ class Pattern:
         if order := backend.order_token(split):
             weakref.finalize(split, lambda _held: None, order).atexit = False
         return split
+
+    def relabel_only_if(self, other: "Pattern") -> None:
+        """For one that has the locality of `other`, so that no order is sought in vain."""
+        if self.backend.ranks > 1 and not isinstance(other.row_split().order, Relabelled):
+            self.data.relabel = "none"
 
     def transposed(self) -> "Pattern":
         """Its stored values are ours, transposed."""

@@ -13,7 +13,9 @@ from scipy.sparse.csgraph import laplacian
 import gpuflow as gf
 from gpuflow.linalg import amg, bicgstab, cg, gmres
 from gpuflow.linalg.preconditioners.multigrid import hierarchy, structure
+from gpuflow.linalg.preconditioners.multigrid.hierarchy import Settings, coarsened
 from gpuflow.linalg.preconditioners.names import BY_NAME
+from gpuflow.sparse.matrix import as_sparse
 from gpuflow.split import Like
 from tests.conftest import on, threaded_cluster
 from tests.data import DATA, needs_data
@@ -135,6 +137,17 @@ def test_the_hierarchy_ignores_the_workers_and_small_levels_lie_on_one(
     plan = explained(capsys, z)
     assert plan.count("= exchange(") <= 4 * on_one.count(False) and "move" not in plan
     assert_same(z, expected)
+
+
+@on("cpu-2")
+@pytest.mark.parametrize("is_shuffled", [False, True])
+def test_a_level_may_be_relabelled_only_if_the_one_above_was(engine, is_shuffled):
+    host = grid(40)
+    order = np.random.default_rng(0).permutation(1600) if is_shuffled else np.arange(1600)
+    A = gf.csr(host[order][:, order])
+    finest, coarse = coarsened(A, None, Settings("auto", 10, 2)).grids
+    assert bool(partition_of(finest.A).rows.order) == is_shuffled
+    assert as_sparse(coarse.A).pattern.data.relabel == ("auto" if is_shuffled else "none")
 
 
 @on("cpu", "cuda")

@@ -4,7 +4,7 @@ import math
 import pickle
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -111,7 +111,7 @@ class Gang:
     lasting: set[str] = field(default_factory=set)
     """The keys that it has made, and that outlast its failure."""
     shortcut: Any = None
-    """Another way to `send` and `receive` its collectives' messages, if there is a quicker one."""
+    """A quicker way to `exchange` its collectives' messages, if there is one."""
 
     @property
     def size(self) -> int:
@@ -142,18 +142,20 @@ class Gang:
             "if the work is just slow, raise gpuflow.timeout in Dask's config"
         )
 
-    def _put(self, peer: int, value: Any) -> None:
-        (self.shortcut or self).send(peer, pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
-
-    def _take(self, peer: int) -> Any:
-        return pickle.loads((self.shortcut or self).receive(peer))
+    def _exchange(self, outgoing: dict[int, Any], sources: Sequence[int] = ()) -> list[Any]:
+        """Sends some peers a value each, and returns one from each source."""
+        pickled = {peer: pickle.dumps(x, pickle.HIGHEST_PROTOCOL) for peer, x in outgoing.items()}
+        if self.shortcut:
+            return list(map(pickle.loads, self.shortcut.exchange(pickled, sources)))
+        for peer, data in pickled.items():
+            self.send(peer, data)
+        return [pickle.loads(self.receive(peer)) for peer in sources]
 
     def scatter(self, values: list[Any]) -> Any:
         """This rank's item of rank 0's values."""
         if self.rank:
-            return self._take(0)
-        for peer in self.peers:
-            self._put(peer, values[peer])
+            return self._exchange({}, [0])[0]
+        self._exchange({peer: values[peer] for peer in self.peers})
         return values[0]
 
     def broadcast(self, value: Any) -> Any:
@@ -162,16 +164,12 @@ class Gang:
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value on rank 0, and nothing on the others."""
-        if self.rank:
-            self._put(0, value)
-            return []
-        return [value, *map(self._take, self.peers)]
+        return self._exchange({0: value}) if self.rank else [value, *self._exchange({}, self.peers)]
 
     def all_gather(self, value: Any) -> list[Any]:
         return self.broadcast(self.gather(value))
 
     def all_to_all(self, values: list[Any]) -> list[Any]:
         """Gives each rank its item of `values`, and returns the item that each has for this one."""
-        for peer in self.peers:
-            self._put(peer, values[peer])
-        return [values[r] if r == self.rank else self._take(r) for r in range(self.size)]
+        received = self._exchange({peer: values[peer] for peer in self.peers}, self.peers)
+        return [*received[: self.rank], values[self.rank], *received[self.rank :]]

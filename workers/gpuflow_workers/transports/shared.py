@@ -138,10 +138,11 @@ class SharedSegment:
             gang.all_gather(None)
         finally:
             path.unlink(missing_ok=True)
+        self._address = self._memory.ctypes.data
 
     def ring(self, sender: int, receiver: int) -> int:
         index = sender * self._ranks + receiver
-        return self._memory.ctypes.data + index * (_HEADER + self.capacity)
+        return self._address + index * (_HEADER + self.capacity)
 
 
 def _create(path: Path, nbytes: int) -> None:

@@ -1,5 +1,7 @@
 """Carries a gang's short messages through shared memory, in microseconds and not milliseconds."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from ..devices.base import Device
@@ -20,23 +22,30 @@ class Shortcut:
         self._transport = SharedTransport(segment, device, gang)
         self._device, self._gang = device, gang
 
-    def send(self, peer: int, data: bytes) -> None:
-        is_short = len(data) <= _LONGEST
-        header = np.int64(len(data) if is_short else _BY_POST).tobytes()
-        self._move(peer, np.frombuffer(header + data * is_short, np.uint8), is_sent=True)
-        if not is_short:
-            self._gang.send(peer, data)
+    def exchange(self, outgoing: dict[int, bytes], sources: Sequence[int]) -> list[bytes]:
+        """Each message has its length before it. Long ones go by the gang's post."""
+        framed = {}
+        for peer, data in outgoing.items():
+            if len(data) <= _LONGEST:
+                framed[peer] = np.frombuffer(np.int64(len(data)).tobytes() + data, np.uint8)
+            else:
+                framed[peer] = np.array([_BY_POST], np.int64)
+                self._gang.send(peer, data)
+        lengths = {peer: np.empty(1, np.int64) for peer in sources}
+        self._move(framed, lengths)
+        short = {peer: np.empty(n, np.uint8) for peer, (n,) in lengths.items() if n != _BY_POST}
+        self._move({}, short)
+        return [short[p].tobytes() if p in short else self._gang.receive(p) for p in sources]
 
-    def receive(self, peer: int) -> bytes:
+    def _move(self, sent: dict[int, np.ndarray], received: dict[int, np.ndarray]) -> None:
+        if not (sent or received):
+            return
+        sends, receives = (
+            [Message(peer, array.ctypes.data, array.nbytes) for peer, array in arrays.items()]
+            for arrays in (sent, received)
+        )
+        stream = self._device.stream
         with self._gang.activity.spending("peer"):
-            self._move(peer, length := np.empty(1, np.int64), is_sent=False)
-        if length[0] == _BY_POST:
-            return self._gang.receive(peer)
-        self._move(peer, data := np.empty(length[0], np.uint8), is_sent=False)
-        return data.tobytes()
-
-    def _move(self, peer: int, array: np.ndarray, is_sent: bool) -> None:
-        device, messages = self._device, [Message(peer, array.ctypes.data, array.nbytes)]
-        self._transport.start(messages * is_sent, messages * (not is_sent), device.stream)
-        self._transport.finish(device.stream)
-        self._transport.wait(device.mark(device.stream))
+            self._transport.start(sends, receives, stream)
+            self._transport.finish(stream)
+            self._transport.wait(self._device.mark(stream))

@@ -11,7 +11,7 @@ from gpuflow_workers.contract.ops.products import AS_IT_LIES
 from ....array.creation import zeros
 from ....kernels.kernel import kernel
 from ....row_wise import launch
-from ....sparse.matrix import Matrix, plain, reformatted, unchecked_product
+from ....sparse.matrix import Matrix, as_sparse, plain, reformatted, unchecked_product
 from ...trace_cache import traced_for_any_size
 from ..spectrum import largest_eigenvalue
 
@@ -51,6 +51,7 @@ class Grid:
         if A is None:
             wide = self.A.astype(np.result_type(self.A.dtype, np.float64))
             A = unchecked_product(self.R, unchecked_product(wide, self.P))
+            as_sparse(A).pattern.relabel_only_if(as_sparse(self.A).pattern)
         return Grid(A, *_scale_and_weights(plain(A), kind, plain(self.R), self.scale))
 
 
