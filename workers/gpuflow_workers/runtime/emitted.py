@@ -34,6 +34,7 @@ from ..language.typed import Loop, TypedFunction
 from ..parts.merger import KernelMerger, PlanMember
 from .evictable import Analysed
 from .late_table import Getter, LateTable, getter
+from .messages import Router
 from .timeline import STAMP, STAMP_BYTES
 
 CELL = 16
@@ -99,6 +100,10 @@ class Emitted:
         self.traffic = {
             id(each): self.late.place(traffic(steps_of((each,)))) for each in segments_of(plan.body)
         }
+        transfers = (step for step in steps_of(plan.body) if isinstance(step, Transfer))
+        self._routers = {id(step): Router(step, self) for step in transfers}
+        self.routes = {step: self.late.place(each.route) for step, each in self._routers.items()}
+        """By the id of a transfer, its route's place among the late numbers."""
         written: dict[int, Launches] = {}
         for segment in segments_of(plan.body):
             for placed in segment.steps:
@@ -117,7 +122,8 @@ class Emitted:
         """By the id of a segment, what picks the addresses that a graph of it holds."""
         routines = [routine for early, late_ in written.values() for routine in early + late_]
         routines += [self.enter, self.advance, STAMP] if self.stamps else []
-        device.load(routine.code for routine in routines if isinstance(routine, Routine))
+        codes = [routine.code for routine in routines if isinstance(routine, Routine)]
+        device.load(chain(codes, *(router.codes for router in self._routers.values())))
 
     def _getter(self, numbers: Iterable[Any]) -> Getter:
         return getter(list(map(self.late.place, numbers)))
@@ -137,6 +143,8 @@ class Emitted:
         named = {self.limit.index}
         for step in steps_of((segment,)):
             named.update(self.plan.buffer_of[var.id] for var in step.reads + step.writes)
+            if (router := self._routers.get(id(step))) and router.scratch:
+                named.add(router.scratch.index)
             for routine in chain(*written.get(id(step), ())):
                 named.update(a.index for a in routine.arguments if isinstance(a, Buffer))
         return getter(list(named))

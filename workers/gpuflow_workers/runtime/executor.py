@@ -13,7 +13,16 @@ from ..codegen.costs import label
 from ..codegen.ctext.source import Code, Routine
 from ..contract.errors import WorkerLost
 from ..contract.ir import Var
-from ..contract.plan import Block, HostCall, Placed, Repeat, Segment, Transfer, run_length
+from ..contract.plan import (
+    Block,
+    DeviceStep,
+    HostCall,
+    Placed,
+    Repeat,
+    Segment,
+    Transfer,
+    run_length,
+)
 from ..devices.base import Device, Event, Recording
 from ..devices.replay import first_runs, runs
 from ..language.faults import raise_fault
@@ -27,7 +36,7 @@ from .executable import KEPT_GRAPHS
 from .frame import Frame
 from .gauges import enter_loop, leave_loop, read_gauges
 from .host_steps import HostSteps
-from .messages import messages
+from .messages import Route
 from .ports import Ports
 from .timeline import EARLY_END, END, LATE_START, START, Sampler, Stamps
 
@@ -158,7 +167,8 @@ class Executor:
                 events[index] = pool.mark(steps[index].stream)
 
         def finish_transfer() -> None:
-            self._transport.finish(streams[steps[travelling[0]].stream])
+            placed = steps[travelling[0]]
+            self._finish_transfer(placed.step, streams[placed.stream])
             end(travelling.pop())
 
         for index, placed in enumerate(steps):
@@ -171,7 +181,7 @@ class Executor:
                 stamp(placed, START)
             with self._device.named(emitted.labels[id(step)]):
                 if isinstance(step, Transfer):
-                    self._transport.start(*messages(step, self._frame), stream)
+                    self._start_transfer(step, stream)
                     travelling.append(index)
                     continue
                 early, late = emitted.launches[id(step)]
@@ -190,6 +200,19 @@ class Executor:
             finish_transfer()
         for side in side_streams:
             pool.follow(0, pool.record(side))
+
+    def _route(self, transfer: DeviceStep) -> Route:
+        return self._executable.words[self._executable.emitted.routes[id(transfer)]]
+
+    def _start_transfer(self, transfer: Transfer, stream: Any) -> None:
+        (sent, received), addresses = self._route(transfer), self._frame.addresses
+        sent.copy(self._device, addresses, stream, is_sent=True)
+        self._transport.start(sent.messages(addresses), received.messages(addresses), stream)
+
+    def _finish_transfer(self, transfer: DeviceStep, stream: Any) -> None:
+        self._transport.finish(stream)
+        received = self._route(transfer).received
+        received.copy(self._device, self._frame.addresses, stream, is_sent=False)
 
     def _launch(
         self, launches: list[Launched], words: list[Any], stream: Any, limit: int, position: int
