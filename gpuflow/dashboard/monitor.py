@@ -1,5 +1,6 @@
 """The scheduler plugin that keeps the board, and shows it on the scheduler's web server."""
 
+import pickle
 from dataclasses import asdict
 from time import time as wall_time
 from typing import Any
@@ -38,12 +39,12 @@ class Monitor(SchedulerPlugin):
     async def close(self) -> None:
         self._collector.unregister()
 
-    def _news(self, client: str, sent: float, items: list[tuple[str, dict[str, Any]]]) -> None:
-        """Calls of the board's methods, with times by the client's clock."""
+    def _news(self, client: str, sent: float, items: bytes) -> None:
+        """Pickled calls of the board's methods, with times by the client's clock."""
         from .tab import add_to_task_stream
 
         ahead = wall_time() - sent
-        for method, details in items if client in self._scheduler.clients else ():
+        for method, details in pickle.loads(items) if client in self._scheduler.clients else ():
             if "at" in details:
                 details["at"] += ahead
             if ended := getattr(self.board, method)(**details):

@@ -1,6 +1,7 @@
 """Tells the scheduler's board of an engine's jobs, in batches, so that no job waits for it."""
 
 import asyncio
+import pickle
 import time
 from collections import deque
 from contextlib import suppress
@@ -35,5 +36,6 @@ class News:
             items = [self._items.popleft() for _ in range(len(self._items))]
             if items and self._client.status == "running":
                 with suppress(OSError, RuntimeError):  # the next gang reports a lost scheduler
-                    details = {"client": self._client.id, "sent": time.time(), "items": items}
+                    packed = pickle.dumps(items)  # or Dask would walk them all to guess their size
+                    details = {"client": self._client.id, "sent": time.time(), "items": packed}
                     await self._client.scheduler.gpuflow_news(**details)

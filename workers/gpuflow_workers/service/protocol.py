@@ -1,14 +1,17 @@
 """What a client and a worker say to each other."""
 
+import pickle
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from distributed.protocol import Serialize, to_serialize
+from distributed.protocol.pickle import dumps
 
 from ..runtime.store import Job
 
 TERM_SECONDS = 1.5
 """A client sends no job under a lease whose first job is older. A rank waits twice as long."""
+_SMALL_BYTES = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -60,15 +63,24 @@ class Reply(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Parcel:
-    contents: Any
+class _Large:
+    parts: list[Any]
 
 
 def parcel(contents: Any) -> Any:
-    """Has Dask pickle something whole, with its arrays' memory as frames of the message."""
-    return to_serialize(_Parcel(contents))
+    """Pickles something whole. Large arrays' memory becomes frames of Dask's message.
+
+    Small ones go as plain bytes, which spares each end Dask's serializers.
+    """
+    buffers: list[Any] = []
+    parts = [pickle.PickleBuffer(dumps(contents, buffer_callback=buffers.append)), *buffers]
+    if sum(part.raw().nbytes for part in parts) > _SMALL_BYTES:
+        return to_serialize(_Large(parts))
+    return [bytes(part.raw()) for part in parts]
 
 
 def opened(parcel: Any) -> Any:
-    """Within one process, Dask hands a parcel over still marked for pickling."""
-    return (parcel.data if isinstance(parcel, Serialize) else parcel).contents
+    if isinstance(parcel, Serialize):  # within one process, Dask hands it over as it was
+        parcel = parcel.data
+    pickled, *buffers = parcel.parts if isinstance(parcel, _Large) else map(bytearray, parcel)
+    return pickle.loads(pickled, buffers=buffers)
