@@ -63,24 +63,24 @@ class Reply(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Large:
-    parts: list[Any]
+class _Parcel:
+    contents: Any
 
 
 def parcel(contents: Any) -> Any:
-    """Pickles something whole. Large arrays' memory becomes frames of Dask's message.
+    """Has Dask pickle something whole, with its arrays' memory as frames of the message.
 
-    Small ones go as plain bytes, which spares each end Dask's serializers.
+    Something small goes as plain bytes, which spares each end Dask's serializers.
     """
-    buffers: list[Any] = []
-    parts = [pickle.PickleBuffer(dumps(contents, buffer_callback=buffers.append)), *buffers]
-    if sum(part.raw().nbytes for part in parts) > _SMALL_BYTES:
-        return to_serialize(_Large(parts))
-    return [bytes(part.raw()) for part in parts]
+    buffers: list[pickle.PickleBuffer] = []
+    pickled = dumps(contents, buffer_callback=buffers.append)
+    if len(pickled) + sum(buffer.raw().nbytes for buffer in buffers) > _SMALL_BYTES:
+        return to_serialize(_Parcel(contents))
+    return [pickled, *(bytes(buffer.raw()) for buffer in buffers)]
 
 
 def opened(parcel: Any) -> Any:
-    if isinstance(parcel, Serialize):  # within one process, Dask hands it over as it was
-        parcel = parcel.data
-    pickled, *buffers = parcel.parts if isinstance(parcel, _Large) else map(bytearray, parcel)
-    return pickle.loads(pickled, buffers=buffers)
+    """Within one process, Dask hands a large parcel over still marked for pickling."""
+    if isinstance(parcel, list | tuple):
+        return pickle.loads(parcel[0], buffers=map(bytearray, parcel[1:]))
+    return (parcel.data if isinstance(parcel, Serialize) else parcel).contents
