@@ -53,11 +53,8 @@ class Template:
     """The body's inputs are the arguments, and then the `constants`. It has so many `sizes`."""
 
     def __init__(self, body: Program, constants: Sequence[Any], sizes: int) -> None:
-        self.body, self._constants, self._sizes = (
-            body,
-            constants,
-            list(map(stand_in_size, range(sizes))),
-        )
+        self.body, self._constants = body, constants
+        self._sizes = list(map(stand_in_size, range(sizes)))
         body.resized(found := _Renumbering({size: size for size in self._sizes}))
         self.numbers = tuple(found)
         """Those in its shapes and its operations. The sizes come first."""

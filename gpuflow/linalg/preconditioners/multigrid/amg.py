@@ -107,8 +107,11 @@ class Multigrid(Cycle):
                 P = place.transfer(grid.P, A, levels[at + 1])
                 correction = Correction(read(R), cycle, read(P, AS_IT_LIES, of_p))
             before, after = self._smoothing(grid, place.vector(as_read(grid.weights, A), A))
-            own = read(A) if at else read(A, AS_IT_LIES, "auto") if has_long_rows else A
-            cycle = Level(own, before, correction, after)
+            if at:
+                A = read(A)
+            elif has_long_rows:
+                A = read(A, AS_IT_LIES, "auto")
+            cycle = Level(A, before, correction, after)
         return cycle
 
     def _smoothing(self, grid: Grid, weights: Any) -> tuple[Sweeps, Sweeps]:

@@ -69,7 +69,8 @@ def _best_of(A: Matrix, *sizes: int) -> Any:
     found: Any = sync_in(1)
     out = zeros((rows, len(_BLOCK_SIZES)), np.int32), zeros(rows, bool)
     hashes, is_coupled = launch(_nodes_reached, A, out=out)
-    for at, size in zip(map(_BLOCK_SIZES.index, sizes), sizes, strict=True):
+    for size in sizes:
+        at = _BLOCK_SIZES.index(size)
         is_compared = is_coupled & (arange(rows) % size > 0)
         is_alike = is_compared & (hashes[:, at] == shift(hashes[:, at], 1))
         is_found = is_alike.sum() > _ALIKE * is_compared.sum()
