@@ -6,6 +6,7 @@ A name's typical size follows from those alone, so a plan never depends on which
 
 from bisect import bisect_left
 from collections.abc import Hashable, Mapping
+from math import inf
 from typing import Any
 
 from gpuflow_workers.contract.analyses import PatternType
@@ -36,7 +37,8 @@ class Form:
             *(pattern.resized(numbering) for pattern in patterns.values()),
         )
         self.sizes = Sizes(tuple(numbering.numbers), tuple(numbering.splits), ranks)
-        self._typical = _typical(self.sizes.numbers, ranks)
+        entries = {pattern.stored.entries.total for pattern in patterns.values()}
+        self._typical = _typical(self.sizes.numbers, entries, ranks)
         self.key: Hashable = self._typical, skeleton
 
     def generalized(self) -> tuple[Program, dict[int, PatternType], int]:
@@ -46,11 +48,17 @@ class Form:
         return inlined(self._program).resized(naming), patterns, naming.extent(self.sizes.ranks)
 
 
-def _typical(numbers: tuple[int, ...], ranks: int) -> tuple[int, ...]:
-    """They differ, and rise as the numbers do."""
+def _typical(numbers: tuple[int, ...], entries: set[int], ranks: int) -> tuple[int, ...]:
+    """They differ, and rise as the numbers do.
+
+    Counts of `entries` come last in their range, in any order. Or a multigrid would need a new plan
+    whenever one level's entries passed another's rows.
+    """
     stops, middles = (*_SHORT_RANGES, SMALL_ROWS * ranks), (*_MIDDLES, _LARGE_ROWS * ranks)
     typical, last = {}, 0
-    for number in sorted(numbers):
+    for number in sorted(
+        numbers, key=lambda n: (bisect_left(stops, n), inf if n in entries else n)
+    ):
         typical[number] = last = max(last + 1, middles[bisect_left(stops, number)])
     return tuple(map(typical.__getitem__, numbers))
 

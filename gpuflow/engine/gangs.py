@@ -16,7 +16,7 @@ from gpuflow_workers.contract.analyses import Partition, PatternKeys, PatternTyp
 from gpuflow_workers.contract.errors import InputError, described
 from gpuflow_workers.contract.ir import Var
 from gpuflow_workers.contract.pieces import Piece
-from gpuflow_workers.contract.plan import Plan
+from gpuflow_workers.contract.plan import KEPT_PLANS, Plan
 from gpuflow_workers.contract.splits import Split
 from gpuflow_workers.jobs.prepare import WantedSplits, prepare
 from gpuflow_workers.jobs.run import describe, run
@@ -50,8 +50,6 @@ from .titles import (
     printable,
     title_of,
 )
-
-KEPT_PLANS = 128
 
 
 class _Latest(threading.local):

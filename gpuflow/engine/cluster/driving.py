@@ -5,14 +5,14 @@ from copy import copy
 from typing import Any, NamedTuple
 
 from gpuflow_workers.contract.errors import Error
-from gpuflow_workers.contract.plan import Plan
+from gpuflow_workers.contract.plan import KEPT_PLANS, Plan
 from gpuflow_workers.runtime.store import Job, Rank
 from gpuflow_workers.runtime.worker import Runtime
 from gpuflow_workers.support.lru import LRUCache
 
 from ..backend import Backend
 from ..data import Held, Resident
-from ..gangs import KEPT_PLANS, GangBackend
+from ..gangs import GangBackend
 from ..port_threads import PortThreads
 from .backend import frozen
 

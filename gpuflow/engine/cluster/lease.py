@@ -6,6 +6,7 @@ import pickle
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -13,8 +14,10 @@ from distributed import Client, Future
 from distributed.protocol.pickle import dumps
 
 from gpuflow_workers.contract.errors import Error, OutOfMemory, Unreachable
+from gpuflow_workers.contract.plan import KEPT_PLANS
 from gpuflow_workers.service.plugin import run_rank
 from gpuflow_workers.service.protocol import TERM_SECONDS, Order, Reply, SentOnce, Ticket
+from gpuflow_workers.support.lru import LRUCache
 
 from .routes import Routes
 
@@ -25,6 +28,7 @@ _WANTED_TERM_SECONDS, _WANTED_IDLE_SECONDS = 0.05, 0.005
 """The limits while another client waits."""
 _RANK_PRIORITY = 1 << 20
 """The other ranks idle while one waits behind ordinary tasks."""
+_pickled: LRUCache[bytes] = LRUCache(KEPT_PLANS)
 
 
 class GangCancelled(Error):
@@ -72,12 +76,13 @@ class Lease:
 
     def once(self, plan: Any) -> SentOnce:
         """Plans that differ only in their sizes share their steps, which are most of them."""
-        if id(plan) in self._plans:
-            return SentOnce(id(plan), None)
-        self._plans[id(plan)] = plan
-        like = id(self._plans.setdefault(plan.key, plan))
-        ends = like, plan.inputs, plan.outputs, plan.sizes
-        return SentOnce(id(plan), dumps(plan if like == id(plan) else ends))
+        steps = ends = None
+        if plan.key not in self._plans:
+            steps = _pickled.get(plan.key, partial(dumps, plan))
+        if id(plan) not in self._plans:
+            ends = dumps((plan.inputs, plan.outputs, plan.sizes))
+        self._plans[id(plan)] = self._plans[plan.key] = plan
+        return SentOnce(id(plan), plan.key, steps, ends)
 
     async def begin(
         self, owner: str, ticket: Callable[..., Ticket], awaited: Sequence[dict[int, Future]]

@@ -16,7 +16,7 @@ from distributed.comm import CommClosedError
 from gpuflow_workers.contract.errors import OutOfMemory, Unreachable, WorkerLost
 from gpuflow_workers.contract.ir import Var
 from gpuflow_workers.contract.ops.transfers import Resplit
-from gpuflow_workers.contract.plan import Plan
+from gpuflow_workers.contract.plan import KEPT_PLANS, Plan
 from gpuflow_workers.contract.splits import Dealt, Relabelled, Split
 from gpuflow_workers.runtime.checkpoints import Schedule
 from gpuflow_workers.runtime.store import Job
@@ -31,7 +31,7 @@ from ...lines import user_line, warn
 from ...split import GBlock, resolved
 from ..backend import H, Output, T, acting
 from ..data import Backup, Entries, Held, Resident, Results
-from ..gangs import KEPT_PLANS, configured_bytes
+from ..gangs import configured_bytes
 from ..lineage import Recipe, descend, lineage_of, recipes_of
 from ..port_threads import PortThreads
 from . import driving

@@ -11,6 +11,8 @@ from .ops.calls import Call, Tap
 from .sizes import NO_SIZES, Sizes
 from .splits import MOST_ROWS, Split
 
+KEPT_PLANS = 128
+"""In each cache of plans, or of what is made from them."""
 # A run should outlast the host's turn between runs. A longer one wastes launches when it ends.
 _RUN_SECONDS = 500e-6
 _LONGEST_RUN = 32

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..contract.activity import DOINGS, Activity
 from ..contract.errors import OutOfMemory
+from ..contract.plan import KEPT_PLANS
 from ..devices import open_device
 from ..devices.base import Device
 from ..parts.streams import pool_led_by
@@ -26,7 +27,6 @@ from .persistent_frames import IdleFrames
 from .store import Job, Kept, Rank, Store
 
 T = TypeVar("T")
-_KEPT_PLANS = 128
 _COUNTERS = {"moved": "bytes_moved", **{doing: f"{doing}_seconds" for doing in DOINGS}}
 _USABLE = 0.9
 """The rest of a device is left for its context, NCCL and the graphs."""
@@ -39,8 +39,8 @@ class Runtime(Store):
         self.streams = pool_led_by(self.device)
         self.transfers = Transfers(self.device)
         self.evictable = Evictable(self.device, self.transfers.to_host)
-        self.emitted: LRUCache[list[Emitted]] = LRUCache(_KEPT_PLANS)
-        self.executables: LRUCache[Executable] = LRUCache(_KEPT_PLANS)
+        self.emitted: LRUCache[list[Emitted]] = LRUCache(KEPT_PLANS)
+        self.executables: LRUCache[Executable] = LRUCache(KEPT_PLANS)
         self.snapshots: Kept[Spillable] = Kept()
         """Arrays that `sync_in` copied straight to the device, and that no plan has placed."""
         self.frames = IdleFrames()

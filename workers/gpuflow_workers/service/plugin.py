@@ -14,10 +14,12 @@ from distributed.core import error_message
 
 from ..contract.errors import Aborted, Unreachable, WorkerLost, described
 from ..contract.metrics import Metrics
+from ..contract.plan import KEPT_PLANS
 from ..devices import workers_device
 from ..runtime.store import Job
 from ..runtime.worker import Runtime
 from ..support.host_memory import keeping_freed_memory, memory_limit
+from ..support.lru import LRUCache
 from ..transports.gang import Gang, Inbox
 from ..transports.links import Links
 from .caller import Caller
@@ -33,6 +35,8 @@ _OF_DASKS_LIMIT = 0.6
 """Dask pauses a worker at 0.8 of its memory limit, and stored rows take some of that."""
 
 _FOR_BACKUPS = 0.75
+_unpickled: LRUCache[Any] = LRUCache(KEPT_PLANS)
+"""Plans by key. They outlast a lease, since a solver's takes milliseconds to unpickle."""
 
 
 class RankPlugin(WorkerPlugin):
@@ -98,7 +102,7 @@ class RankPlugin(WorkerPlugin):
 
     def serve(self, ticket: Ticket, awaited: dict[int, Any]) -> None:
         """Runs the jobs of a lease."""
-        desk, plans = self._desk(ticket.lease), dict[int, Any]()
+        desk, plans = self._desk(ticket.lease), dict[int | str, Any]()
         self._latest = max(self._latest, ticket.lease)
         for stale in [lease for lease in list(self._desks) if lease < self._latest]:
             self._desks.pop(stale, Desk()).close(Aborted("a later lease has begun"))
@@ -106,10 +110,10 @@ class RankPlugin(WorkerPlugin):
         def unpacked(at: int, arg: Any) -> Any:
             if not isinstance(arg, SentOnce):
                 return awaited.pop(at, arg)
-            if arg.pickled:
-                sent = pickle.loads(arg.pickled)
-                is_whole = type(sent) is not tuple
-                plans[arg.number] = sent if is_whole else plans[sent[0]].with_ends(*sent[1:])
+            if arg.steps:
+                plans[arg.key] = _unpickled.get(arg.key, partial(pickle.loads, arg.steps))
+            if arg.ends:
+                plans[arg.number] = plans[arg.key].with_ends(*pickle.loads(arg.ends))
             return plans[arg.number]
 
         def perform(number: int, order: Order) -> Reply:

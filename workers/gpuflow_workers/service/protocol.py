@@ -47,11 +47,13 @@ class Order(NamedTuple):
 
 
 class SentOnce(NamedTuple):
-    """Stands for a plan, which travels only with the first job of a lease that needs it."""
+    """Stands for a plan, whose parts travel only with the first job of a lease that needs them."""
 
     number: int
-    pickled: bytes | None
-    """The plan; or the number of one that differs only in its sizes, and its own ends."""
+    key: str
+    steps: bytes | None
+    """Some plan with this key, pickled. Those differ only in their `ends`."""
+    ends: bytes | None
 
 
 class Reply(NamedTuple):

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from gpuflow_workers.contract.csr import assembled
 from gpuflow_workers.contract.errors import InputError
 from gpuflow_workers.contract.ops.products import AS_IT_LIES, BY_LANES, QUICK
 
@@ -12,7 +11,6 @@ from ....array.sync import known, sync_in
 from ....drivers import drive
 from ....engine.engine import current_engine
 from ....engine.titles import setting_up
-from ....sparse.constructors import adopt
 from ....sparse.matrix import Matrix, as_sparse, is_traced, of_sparse, reformatted
 from ....trace.tracing import deferred, outside_loops
 from ...operators import inexact, matrix_of
@@ -35,17 +33,13 @@ _LONG_ROW = 12
 class Multigrid(Cycle):
     """One V-cycle from a guess of zero. Its repr is a table of the levels."""
 
-    def __init__(
-        self, hierarchy: Hierarchy, sweeps: int, placement: Placement, dense: Matrix | None = None
-    ) -> None:
-        (kind, grids, inverse, _), last = hierarchy, hierarchy.grids[-1].A.shape[0]
+    def __init__(self, hierarchy: Hierarchy, sweeps: int, placement: Placement) -> None:
+        kind, grids, *_, self._dense = hierarchy
         self.method = kind.method
         self.rows = tuple(grid.A.shape[0] for grid in grids)
         self.entries = tuple(grid.A.nnz for grid in grids)
         self._kind, self._sweeps, self._placement = kind, sweeps, placement
         self._transfers = [(grid.P, grid.R, grid.is_coarse) for grid in grids[:-1]]
-        self._dense = _full(last) if dense is None and inverse is not None else dense
-        """The pattern of the last level's inverse."""
         self._workers = [placement.workers(rows) for rows in self.rows[1:]]
         self._every = current_engine().workers
         super().__init__(self._cycle(hierarchy), kind)
@@ -77,11 +71,12 @@ class Multigrid(Cycle):
             for transfers in self._transfers:
                 grids[-1].P, grids[-1].R, grids[-1].is_coarse = transfers
                 grids.append(grids[-1].coarser(kind))
-            hierarchy = completed(kind, grids, 0 if self._dense is None else self.rows[-1])
-            return Multigrid(hierarchy, self._sweeps, self._placement, self._dense)
+            most = 0 if self._dense is None else self.rows[-1]
+            hierarchy = completed(kind, grids, most, self._dense)
+            return Multigrid(hierarchy, self._sweeps, self._placement)
 
     def _cycle(self, hierarchy: Hierarchy) -> Any:
-        (_, grids, inverse, _), place, as_read = hierarchy, self._placement, hierarchy.as_read
+        (_, grids, inverse, *_), place, as_read = hierarchy, self._placement, hierarchy.as_read
 
         # Classical levels have no hubs, so their kernels need not depend on their longest rows.
         # Their prolongators have rows so short that a GPU would gain nothing from a format.
@@ -236,9 +231,3 @@ def _formatted(A: Matrix, small: str, large: str) -> Matrix:
     if current_engine().workers > 1:
         return reformatted(A, large if large == "auto" else QUICK)
     return reformatted(A, large if is_large(A) else small)
-
-
-def _full(rows: int) -> Matrix:
-    ids = np.arange(rows + 1, dtype=np.int32)
-    columns, starts = np.tile(ids[:-1], rows), rows * ids
-    return adopt(assembled(np.ones(rows * rows, bool), columns, starts, rows))

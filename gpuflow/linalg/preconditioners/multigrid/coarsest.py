@@ -5,10 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from gpuflow_workers.contract.csr import assembled
 from gpuflow_workers.contract.errors import InputError
 
 from ....array.sync import on_host
 from ....engine.engine import current_engine
+from ....sparse.constructors import adopt
+from ....sparse.matrix import Matrix
 from .grids import Grid, Kind
 
 _FEW_ROWS = 64
@@ -21,6 +24,12 @@ def inverse(grid: Grid, kind: Kind) -> tuple[Any, Any]:
     return on_host(
         partial(_inverse, kind, current_engine().device), A.data, *A.coords, grid.scale, like=like
     )
+
+
+def full_pattern(rows: int) -> Matrix:
+    ids = np.arange(rows + 1, dtype=np.int32)
+    columns, starts = np.tile(ids[:-1], rows), rows * ids
+    return adopt(assembled(np.ones(rows * rows, bool), columns, starts, rows))
 
 
 def _inverse(

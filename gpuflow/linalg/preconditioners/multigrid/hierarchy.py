@@ -15,7 +15,7 @@ from ...operators import as_operator, inexact, is_hermitian
 from ...trace_cache import traced_for_any_size
 from ..jacobi import nonzero_diagonal
 from . import aggregation, classical
-from .coarsest import inverse
+from .coarsest import full_pattern, inverse
 from .grids import Grid, Kind
 from .structure import Traits, block_size, has_hubs, is_nearly_symmetric
 
@@ -49,6 +49,8 @@ class Hierarchy(NamedTuple):
     """The entries of the last level's, unless that is too large."""
     is_single: bool
     """Whether single precision can hold the levels."""
+    dense: Matrix | None
+    """The pattern of the inverse."""
 
     def rounded(self, x: Any) -> Any:
         """A matrix or an array of a level, in the precision that the cycle reads it in."""
@@ -99,16 +101,20 @@ def _probed(A: Matrix) -> tuple[Any, Any]:
     return sizes.all(), is_hermitian(as_operator(units @ A @ units, "A"))
 
 
-def completed(kind: Kind, grids: list[Grid], max_coarse: int) -> Hierarchy:
+def completed(
+    kind: Kind, grids: list[Grid], max_coarse: int, dense: Matrix | None = None
+) -> Hierarchy:
     """Computes what is left to compute, unless it depends on a loop's state."""
     last, scale = grids[-1], grids[0].scale
     entries, condition = inverse(last, kind) if last.A.shape[0] <= max_coarse else (None, 1.0)
+    if dense is None and entries is not None:
+        dense = full_pattern(last.A.shape[0])
     is_single = _fits_single(scale, sync_in(condition))
     if is_traced(grids[0].A):
-        return Hierarchy(kind, grids, entries, False)
+        return Hierarchy(kind, grids, entries, False, dense)
     kept = [x for x in (entries, *(grid.weights for grid in grids)) if x is not None]
     (is_single,) = fetch([is_single], kept)
-    hierarchy = Hierarchy(kind, grids, entries, bool(is_single))
+    hierarchy = Hierarchy(kind, grids, entries, bool(is_single), dense)
 
     large = {
         (at, name): hierarchy.rounded(A)
