@@ -11,10 +11,10 @@ from gpuflow_workers.parts.merger import KernelMerger
 from gpuflow_workers.parts.queue import OrderedQueue
 from gpuflow_workers.parts.streams import StreamPool
 
-from . import gallery, linalg, sparse, split
-from .array import numpy_functions as _numpy_functions  # noqa: F401
+from . import gallery, linalg, sparse, special, split
+from .array import functions as _functions  # noqa: F401
 from .array.array import Array
-from .array.creation import arange, random, zeros
+from .array.creation import arange, eye, full, integers, linspace, normal, ones, random, zeros
 from .array.gauges import watch
 from .array.loops import loop, scan
 from .array.ports import feed, tap
@@ -57,15 +57,21 @@ __all__ = [
     "deferred",
     "diags",
     "explain",
+    "eye",
     "feed",
+    "full",
     "gallery",
+    "integers",
     "job",
     "kernel",
     "launch",
     "linalg",
+    "linspace",
     "loop",
     "map_blocks",
+    "normal",
     "on_host",
+    "ones",
     "pagerank",
     "product",
     "progress",
@@ -77,6 +83,7 @@ __all__ = [
     "shift",
     "solve",
     "sparse",
+    "special",
     "split",
     "sync_in",
     "sync_out",
@@ -89,3 +96,11 @@ __all__ = [
 
 def __dir__() -> list[str]:
     return __all__
+
+
+def __getattr__(name: str) -> object:
+    import numpy
+
+    advice = f"; np.{name} may take a gf.Array, and gf.sync_in takes NumPy's arrays"
+    is_numpys = not name.startswith("_") and name in dir(numpy)
+    raise AttributeError(f"gpuflow has no attribute {name!r}{advice * is_numpys}", name=name)

@@ -22,6 +22,7 @@ from ..trace.tracing import is_deferred
 from ..trace.values import Value, Watched, leaf
 from . import indexing, scikit_learn, updates
 from .dask_collection import DaskCollection
+from .dispatch import FUNCTIONS, advice_for, dispatched
 from .hosts import is_lazy, is_worth_a_direct_copy, snapshot
 from .promotion import (
     PYTHON_TYPES,
@@ -30,7 +31,6 @@ from .promotion import (
     call,
     convert,
     result_type,
-    unsupported,
 )
 
 if TYPE_CHECKING:
@@ -38,7 +38,6 @@ if TYPE_CHECKING:
 
 MOST_PENDING = 32
 """An array that lies more operations than this from its leaves is computed at once."""
-NUMPY_FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
 _Axis = int | tuple[int, ...] | None
 
 
@@ -65,7 +64,7 @@ def _augmented(ufunc: np.ufunc) -> Callable[..., "Array"]:
 
 
 class Array(DaskCollection):
-    """A lazy, immutable array of 0 to 8 dimensions. `gf.sync_in` makes one.
+    """A lazy, immutable array of any number of dimensions. `gf.sync_in` makes one.
 
     Nothing runs until a sync point: `gf.sync_out`, `compute`, `persist`, `float`, `bool` or
     `np.asarray`.
@@ -130,6 +129,10 @@ class Array(DaskCollection):
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
 
     @property
     def size(self) -> int:
@@ -258,27 +261,46 @@ class Array(DaskCollection):
     __abs__ = _operators(np.absolute)[0]
     __invert__ = _operators(np.invert)[0]
 
+    def __divmod__(self, other: Any) -> tuple["Array", "Array"]:
+        return self // other, self % other
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
-        if ufunc is np.vecdot and method == "__call__" and options.keys() <= {"axis"}:
-            return NUMPY_FUNCTIONS[ufunc](*operands, **options)
-        if method != "__call__" or options:
-            what = f"{', '.join(options)}=" if method == "__call__" else f".{method}"
-            cure = "; write y = y + x for y += x, where y is NumPy's" * ("out" in options)
+        name = f"np.{ufunc.__name__}" + f".{method}" * (method != "__call__")
+        if method == "at":
             raise TypeError(
-                f"gpuflow arrays are immutable and lazy: np.{ufunc.__name__} has no {what}{cure}"
+                f"{user_line()}: arrays are immutable; for {name}, write x.at[i].add(v)"
             )
+        if "out" in options or "where" in options:
+            raise TypeError(
+                f"{user_line()}: gpuflow arrays are immutable and lazy, so {name} has no out= or "
+                "where=. Use np.where, and write y = y + x for y += x, where y is NumPy's"
+            )
+        if method != "__call__":
+            return dispatched(getattr(np.ufunc, method), (ufunc, *operands), options)
+        if ufunc in FUNCTIONS:
+            return FUNCTIONS[ufunc](*operands, **options)
+        if (dtype := options.pop("dtype", None)) is not None:
+            operands = tuple(as_array(x).astype(dtype) for x in operands)
+        if options:
+            raise TypeError(f"{user_line()}: {name} of a gf.Array has no {', '.join(options)}=")
         return Array(_call(ufunc, list(map(as_operand, operands))))
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if scikit_learn.needs_numpy(function, sys._getframe(1)):
+        caller = sys._getframe(1)
+        if scikit_learn.needs_numpy(function, caller):
             return scikit_learn.call(function, args, kwargs, Array)
-        if function not in NUMPY_FUNCTIONS:
-            module = function.__module__.removeprefix("numpy")
-            error = unsupported(f"{module}.{function.__name__}".lstrip("."))
-            # SciPy's product with a vector calls np.ravel.
-            cure = ". To multiply by a SciPy matrix, wrap it in gf.csr()" * (function is np.ravel)
-            raise TypeError(f"{error}{cure}")
-        return NUMPY_FUNCTIONS[function](*args, **kwargs)
+        if caller.f_globals.get("__name__", "").startswith("scipy.sparse._base"):
+            raise TypeError(f"{user_line()}: to multiply by a SciPy matrix, wrap it in gf.csr()")
+        return dispatched(function, args, kwargs)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            is_numpys = not name.startswith("_") and (hasattr(np.ndarray, name) or name == "get")
+            advice = f": {advice_for(name)}" if is_numpys else ""
+            raise AttributeError(
+                f"a gf.Array has no attribute {name!r}{advice}", name=name, obj=self
+            )
 
     def astype(self, dtype: DTypeLike) -> "Array":
         """The values in another of gpuflow's dtypes."""
@@ -336,12 +358,43 @@ class Array(DaskCollection):
         """The values as a vector, row after row."""
         return self.reshape(-1)
 
+    flatten = ravel
+
+    def squeeze(self, axis: _Axis = None) -> "Array":
+        """As `np.squeeze`."""
+        return FUNCTIONS[np.squeeze](self, axis)
+
+    def repeat(self, repeats: Any, axis: int | None = None) -> "Array":
+        """As `np.repeat`."""
+        return FUNCTIONS[np.repeat](self, repeats, axis)
+
+    def take(self, indices: Any, axis: int | None = None) -> "Array":
+        """As `np.take`."""
+        return FUNCTIONS[np.take](self, indices, axis)
+
+    def diagonal(self, offset: int = 0, axis1: int = 0, axis2: int = 1) -> "Array":
+        """As `np.diagonal`."""
+        return FUNCTIONS[np.diagonal](self, offset, axis1, axis2)
+
+    def trace(self, offset: int = 0, axis1: int = 0, axis2: int = 1) -> "Array":
+        """As `np.trace`."""
+        return FUNCTIONS[np.trace](self, offset, axis1, axis2)
+
+    def round(self, decimals: int = 0) -> "Array":
+        """As `np.round`."""
+        return FUNCTIONS[np.round](self, decimals)
+
+    def argsort(self, axis: int | None = -1) -> "Array":
+        """As `np.argsort`. It is stable."""
+        return FUNCTIONS[np.argsort](self, axis)
+
+    def searchsorted(self, v: Any, side: str = "left") -> "Array":
+        """As `np.searchsorted`."""
+        return FUNCTIONS[np.searchsorted](self, v, side)
+
     def dot(self, other: Any) -> "Array":
         """As `np.dot`, which does not conjugate."""
-        other = Array(as_value(other))  # unlike the operators, it takes no scalar as weak
-        if self.ndim > 1 and other.ndim > 2:
-            raise TypeError(f"{user_line()}: gpuflow has no np.dot by a stack of matrices; use @")
-        return self @ other if self.ndim and other.ndim else self * other
+        return FUNCTIONS[np.dot](self, other)
 
     def clip(self, min: Any = None, max: Any = None) -> "Array":
         """As `np.clip`."""
@@ -352,15 +405,25 @@ class Array(DaskCollection):
         raised: Any = self if min is None else np.maximum(self, min)
         return raised if max is None else np.minimum(raised, max)
 
-    def sum(self, axis: _Axis = None, *, keepdims: bool = False) -> "Array":
+    def sum(
+        self, axis: _Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+    ) -> "Array":
         """As `np.sum`. Booleans and integers add up in int64."""
-        return self._reduce(
-            "add", np.int64 if self.dtype.kind in "bi" else self.dtype, axis, keepdims
-        )
+        return FUNCTIONS[np.sum](self, axis, dtype, keepdims=keepdims)
+
+    def prod(
+        self, axis: _Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False
+    ) -> "Array":
+        """As `np.prod`."""
+        return FUNCTIONS[np.prod](self, axis, dtype, keepdims=keepdims)
+
+    def cumprod(self, axis: int | None = None, dtype: DTypeLike | None = None) -> "Array":
+        """As `np.cumprod`."""
+        return FUNCTIONS[np.cumprod](self, axis, dtype)
 
     def cumsum(self, axis: int | None = None, dtype: DTypeLike | None = None) -> "Array":
         """As `np.cumsum`. Booleans and integers add up in int64."""
-        return NUMPY_FUNCTIONS[np.cumsum](self, axis, dtype)
+        return FUNCTIONS[np.cumsum](self, axis, dtype)
 
     def min(self, axis: _Axis = None, *, keepdims: bool = False) -> "Array":
         """As `np.min`."""
@@ -380,23 +443,23 @@ class Array(DaskCollection):
 
     def mean(self, axis: _Axis = None, *, keepdims: bool = False) -> "Array":
         """The mean, which is float64 for integers."""
-        return NUMPY_FUNCTIONS[np.mean](self, axis, keepdims=keepdims)
+        return FUNCTIONS[np.mean](self, axis, keepdims=keepdims)
 
     def var(self, axis: _Axis = None, *, ddof: float = 0, keepdims: bool = False) -> "Array":
         """The variance, over the count less `ddof`."""
-        return NUMPY_FUNCTIONS[np.var](self, axis, ddof=ddof, keepdims=keepdims)
+        return FUNCTIONS[np.var](self, axis, ddof=ddof, keepdims=keepdims)
 
     def std(self, axis: _Axis = None, *, ddof: float = 0, keepdims: bool = False) -> "Array":
         """The square root of `var`."""
-        return NUMPY_FUNCTIONS[np.std](self, axis, ddof=ddof, keepdims=keepdims)
+        return FUNCTIONS[np.std](self, axis, ddof=ddof, keepdims=keepdims)
 
     def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> "Array":
         """The index of the first smallest value; with no axis, into the flattened array."""
-        return NUMPY_FUNCTIONS[np.argmin](self, axis, keepdims=keepdims)
+        return FUNCTIONS[np.argmin](self, axis, keepdims=keepdims)
 
     def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> "Array":
         """The index of the first largest value; with no axis, into the flattened array."""
-        return NUMPY_FUNCTIONS[np.argmax](self, axis, keepdims=keepdims)
+        return FUNCTIONS[np.argmax](self, axis, keepdims=keepdims)
 
     def _axes(self, axis: _Axis) -> tuple[int, ...]:
         return normalize_axis_tuple(range(self.ndim) if axis is None else axis, self.ndim)

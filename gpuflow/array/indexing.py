@@ -1,13 +1,15 @@
 """`x[...]`, on values. In a key, traced indices are values too."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from math import prod
 from types import EllipsisType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpuflow_workers.contract.csr import index_dtype
-from gpuflow_workers.contract.ops.gathers import Take
+from gpuflow_workers.contract.ir import Axes, Shape
+from gpuflow_workers.contract.ops.gathers import Gather, Take
 from gpuflow_workers.contract.ops.index_maps import AxisMap
 
 from ..compiler.infer_splits import LONG_AXIS
@@ -36,21 +38,89 @@ class Positions(NamedTuple):
 
 
 def get(x: Value, key: tuple[Any, ...]) -> Value:
-    key = spelled_out(key, len(x.shape))
-    axis, ranges = 0, []
-    for item in (item for item in key if item is not None):
-        if isinstance(item, slice):
-            ranges.append(range_of(item, x.shape[axis]))
-        else:
-            x = _picked(x, axis, item)
-            ranges += [range(x.shape[axis])] if np.shape(item) else []
-        axis = len(ranges)
-    x = sliced(x, ranges)
-    kept = [item for item in key if item is None or isinstance(item, slice) or np.shape(item)]
-    if len(kept) == len(x.shape):
+    key, is_apart = spelled_out(key, x.shape)
+    items = [item for item in key if item is not None]
+    for axis in reversed(range(len(items))):  # the last first, since those cost no exchange
+        if is_scalar(items[axis]):
+            at = positions(items.pop(axis), x.shape[axis])
+            x = at.guarding(take(x, at.ids, axis))
+    arrays = {axis: item for axis, item in enumerate(items) if not isinstance(item, slice)}
+    slices = [item for item in items if isinstance(item, slice)]
+    first = 0 if is_apart else min(arrays, default=0)
+    x = _gathered(x, arrays, first) if arrays else x
+    block = len(x.shape) - len(slices)
+    slices[first:first] = [ALL] * block
+    x = sliced(x, list(map(range_of, slices, x.shape)))
+    is_new = [item is None for item in key if item is None or isinstance(item, slice)]
+    is_new[(start := 0 if is_apart else first_array(key)) : start] = [False] * block
+    if not any(is_new):
         return x
-    extents, labels = iter(x.shape), tuple(at for at, item in enumerate(kept) if item is not None)
-    return build.view(x, labels, tuple(1 if item is None else next(extents) for item in kept))
+    extents, labels = iter(x.shape), tuple(at for at, new in enumerate(is_new) if not new)
+    return build.view(x, labels, tuple(1 if new else next(extents) for new in is_new))
+
+
+def is_scalar(item: Any) -> bool:
+    return not (item is None or isinstance(item, slice) or np.shape(item))
+
+
+def first_array(key: tuple[Any, ...]) -> int:
+    """How many axes of the result come from items before any array of indices."""
+    kept = [item for item in key if not is_scalar(item)]
+    return next((at for at, item in enumerate(kept) if np.shape(item)), 0)
+
+
+def broadcast_indices(arrays: Iterable[Any]) -> Shape:
+    shapes = list(map(np.shape, arrays))
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise IndexError(f"indices of shapes {shapes} cannot be broadcast together") from None
+
+
+def _gathered(x: Value, arrays: dict[int, Any], first: int) -> Value:
+    """The arrays index those axes. Their common shape starts at the `first` axis of the result."""
+    block = broadcast_indices(arrays.values())
+    others = [axis for axis in range(len(x.shape)) if axis not in arrays]
+    shape = [x.shape[axis] for axis in others]
+    shape[first:first] = block
+    (axis, item), *more = arrays.items()
+    if not more and (len(block) == 1 or moves_rows(x.shape[axis])):
+        at = positions(item, x.shape[axis], moves_rows(x.shape[axis]))
+        taken = take(x, build.reshape(at.ids, (prod(block),)), axis)
+        order = [*others[:first], axis, *others[first:]]
+        taken = taken if first == axis else build.transpose(taken, order)
+        return at.guarding(build.reshape(taken, tuple(shape)))
+    labels: dict[int, int | None] = {
+        a: at + len(block) * (at >= first) for at, a in enumerate(others)
+    }
+    found = []
+    for axis, item in arrays.items():
+        own = np.shape(item)
+        pairs = enumerate(
+            zip(own, block[len(block) - len(own) :], strict=True), len(block) - len(own)
+        )
+        axes = tuple(first + at if n == whole else None for at, (n, whole) in pairs)
+        if _counts_up(item, x.shape[axis]) and axes[-1] not in (None, *labels.values()):
+            labels[axis] = axes[-1]  # as in `p[np.arange(n), classes]`, whose rows need not move
+        else:
+            found.append((positions(item, x.shape[axis]), axes))
+    of_x = tuple(map(labels.get, range(len(x.shape))))
+    result = gather(x, of_x, [(at.ids, axes) for at, axes in found], tuple(shape))
+    for at, _ in found:
+        result = at.guarding(result)
+    return result
+
+
+def _counts_up(item: Any, length: int) -> bool:
+    return isinstance(item, np.ndarray) and np.array_equal(item, np.arange(length))
+
+
+def gather(x: Value, axes: Axes, ids: Sequence[tuple[Value, Axes]], shape: Shape) -> Value:
+    """For indices that are known to be inside; see `Gather`."""
+    if not prod(x.shape):
+        return build.full(shape, 0, x.dtype)
+    op = Gather((axes, *(own for _, own in ids)))
+    return build.node(op, [x, *(value for value, _ in ids)], shape, x.dtype)
 
 
 def range_of(item: slice, length: int) -> range:
@@ -69,12 +139,6 @@ def sliced(x: Value, ranges: Sequence[range]) -> Value:
         ranges = [range(len(own))[:: -1 if own.step < 0 else 1] for own in ranges]
     maps = [AxisMap(((axis, own.step),), own.start) for axis, own in enumerate(ranges)]
     return build.reindex(x, maps, tuple(map(len, ranges)))
-
-
-def _picked(x: Value, axis: int, item: Any) -> Value:
-    is_analysed = bool(np.shape(item)) and moves_rows(x.shape[axis])
-    at = positions(item, x.shape[axis], is_analysed)
-    return at.guarding(take(x, at.ids, axis))
 
 
 def moves_rows(length: int) -> bool:
@@ -102,10 +166,10 @@ def traced_stop(key: tuple[Any, ...]) -> Value | None:
 
 def from_the_end(index: Value, length: int) -> Value:
     """A traced index as int64, with a negative one counted from the end."""
-    if index.dtype.kind != "i" or len(index.shape) > 1:
+    if index.dtype.kind != "i":
         raise TypeError(
-            f"a traced index holds integers, not {index.dtype}{list(index.shape)};"
-            " for a mask, use np.where"
+            f"{user_line()}: shapes are static, so a gf.Array that indexes holds integers, not "
+            f"{index.dtype}; for a mask, use np.where, or sync the mask out"
         )
     index = build.cast(index, np.int64)
     negative = build.elementwise("less", [index, build.scalar(0, np.int64)], bool)
@@ -117,18 +181,43 @@ def is_all(item: Any) -> bool:
     return isinstance(item, slice) and item == ALL
 
 
-def spelled_out(key: tuple[Any, ...], ndim: int) -> tuple[Any, ...]:
-    missing = ndim - sum(item is not None and item is not ... for item in key)
-    if missing < 0:
-        raise IndexError(f"too many indices for an array of {ndim} dimension(s)")
+def spelled_out(key: tuple[Any, ...], shape: Shape) -> tuple[tuple[Any, ...], bool]:
+    """With an item for each axis, and the host's masks as indices.
+
+    Also whether something lies between its indices. NumPy then puts their axes first.
+    """
+    key = tuple(map(_as_array, key))
+    taken = [0 if x is None or x is ... else np.ndim(x) if _is_host_mask(x) else 1 for x in key]
+    if sum(taken) > len(shape):
+        raise IndexError(f"too many indices for an array of {len(shape)} dimension(s)")
     picks = [at for at, item in enumerate(key) if not isinstance(item, slice | EllipsisType | None)]
-    arrays = sum(bool(np.shape(key[at])) for at in picks)
-    at = next((at for at, item in enumerate(key) if item is ...), len(key))
-    key = key[:at] + (ALL,) * missing + key[at + 1 :]
-    # NumPy moves the array's axis to the front if something lies between it and an integer.
-    if arrays > 1 or (arrays and len(picks) < len(key) and picks[-1] - picks[0] >= len(picks)):
-        raise TypeError("with an array of indices, index a gpuflow array one axis at a time")
-    return key
+    is_apart = any(np.shape(key[at]) for at in picks) and picks[-1] - picks[0] >= len(picks)
+    items: list[Any] = []
+    for item in key if any(x is ... for x in key) else (*key, ...):
+        axis = sum(x is not None for x in items)
+        if item is ...:
+            items += [ALL] * (len(shape) - sum(taken))
+        elif not _is_host_mask(item):
+            items.append(item)
+        elif item.shape == shape[axis : axis + item.ndim]:
+            items += np.nonzero(item)
+        else:
+            raise IndexError(
+                f"a mask of shape {item.shape} does not fit {shape} from axis {axis} on"
+            )
+    if sum(item is not None for item in items) != len(shape):
+        raise IndexError("an index can have only one ellipsis")
+    return tuple(items), is_apart
+
+
+def _as_array(item: Any) -> Any:
+    if type(item) is range:
+        return np.arange(item.start, item.stop, item.step)
+    return item if isinstance(item, Value) or not np.shape(item) else np.asarray(item)
+
+
+def _is_host_mask(item: Any) -> bool:
+    return isinstance(item, np.ndarray) and item.dtype == bool and item.ndim > 0
 
 
 def positions(item: Any, length: int, is_analysed: bool = False) -> Positions:
@@ -139,7 +228,7 @@ def positions(item: Any, length: int, is_analysed: bool = False) -> Positions:
         return Positions(leaf(host, host.shape, host.dtype), None, length)
     if item.as_index and item.as_index.length == length:
         return item.as_index
-    if not length and item.shape != (0,):
+    if not length and 0 not in item.shape:
         raise IndexError("an axis of length 0 has no element to index")
     ids = from_the_end(item, length)
     low = build.elementwise("greater_equal", [ids, build.scalar(0, np.int64)], bool)
@@ -154,13 +243,9 @@ def positions(item: Any, length: int, is_analysed: bool = False) -> Positions:
 
 
 def _host_positions(item: Any, length: int) -> np.ndarray:
-    indices = (
-        np.arange(item.start, item.stop, item.step) if type(item) is range else np.asarray(item)
-    )
-    if indices.dtype.kind == "b" and indices.shape == (length,):
-        return np.flatnonzero(indices)
-    if indices.ndim > 1 or (indices.size and indices.dtype.kind not in "iu"):
-        raise IndexError(f"indices are integers, or a mask of length {length}, not {item!r}")
+    indices = np.asarray(item)
+    if indices.size and indices.dtype.kind not in "iu":
+        raise IndexError(f"indices are integers or masks, not {item!r}")
     for outside in indices[(indices < -length) | (indices >= length)].flat:
         raise IndexError(f"index {outside} is out of range for an axis of length {length}")
     return np.asarray(indices.astype(np.int64) % max(length, 1))

@@ -1,5 +1,6 @@
 """Calls a ufunc with the dtypes that NumPy 2 would use, in which Python's scalars are weak."""
 
+import sys
 from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from gpuflow_workers.contract.ops.ufuncs import PREDICATES, UFUNCS
 from ..lines import user_line
 from ..trace import build
 from ..trace.values import Value
+from .dispatch import unsupported
 
 PYTHON_TYPES = {"b": bool, "i": int, "f": float, "c": complex}
 _LOGICAL = (np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert)
@@ -58,11 +60,14 @@ def as_python_would(ufunc: np.ufunc, operands: Sequence[Operand]) -> list[Operan
 
 
 def call(ufunc: np.ufunc, operands: Sequence[Operand]) -> Value:
-    if ufunc.nout != 1:
-        raise unsupported(ufunc.__name__)
-    name, (dtype, result) = ufunc.__name__, _resolve(ufunc, operands)
+    name = ufunc.__name__
+    library = "np" if getattr(np, name, None) is ufunc else "scipy.special"
+    is_known = library == "np" or getattr(sys.modules.get(library), name, None) is ufunc
+    if ufunc.nout != 1 or not is_known:
+        raise unsupported(name, library if is_known else getattr(ufunc, "__module__", "ufunc"))
+    dtype, result = _resolve(ufunc, operands)
     if (name, dtype.kind) not in UFUNCS:
-        raise unsupported(name)
+        raise unsupported(name, library)
     values = [convert(operand, dtype) for operand in operands]
     if ufunc is np.power:
         return _power(values[0], values[1], operands[1], dtype)
@@ -96,10 +101,3 @@ def _power(base: Value, exponent: Value, given: Operand, dtype: np.dtype) -> Val
         ok = build.elementwise("greater_equal", [exponent, build.scalar(0, dtype)], bool)
         exponent = build.check(ok, exponent, error)
     return build.elementwise("power", [base, exponent], dtype)
-
-
-def unsupported(name: str) -> TypeError:
-    return TypeError(
-        f"gpuflow does not run np.{name} on such arrays: call it through gf.on_host, "
-        "or on the result of gf.sync_out"
-    )

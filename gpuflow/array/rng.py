@@ -13,6 +13,7 @@ from gpuflow_workers.contract.errors import InputError
 _GAMMA, _FIRST, _SECOND = (
     word - 2**64 for word in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 )
+_REDRAWS = 8
 
 
 def checked_seed(seed: int) -> int:
@@ -39,6 +40,23 @@ def uniform(counter: Any, start: Any, dtype: Any = np.float64) -> Any:
     """From 0 up to 1."""
     digits = np.finfo(dtype).nmant + 1
     return _shifted(bits(counter, start), 64 - digits).astype(dtype) * 2.0**-digits
+
+
+def normal(counter: Any, start: Any, dtype: Any) -> Any:
+    """By the method of Box and Muller, from two counters."""
+    first, second = (uniform(2 * counter + k, start, dtype) for k in (0, 1))
+    return np.sqrt(-2 * np.log1p(-first)) * np.cos(2 * np.pi * second)
+
+
+def below(counter: Any, start: Any, stop: int) -> Any:
+    """Whole numbers from 0. With a `stop` past 2**32, a draw that would favour some is repeated."""
+    first = _shifted(bits(counter, start), 1)
+    if stop & (stop - 1) == 0:
+        return first & (stop - 1)
+    for turn in range(1, 1 + _REDRAWS * (stop > 2**32)):
+        again = _shifted(bits(counter, start ^ turn), 1)
+        first = np.where(first < 2**63 // stop * stop, first, again)
+    return first % stop
 
 
 def _shifted(z: Any, places: int) -> Any:

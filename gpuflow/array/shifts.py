@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from gpuflow_workers.contract.errors import InputError
-from gpuflow_workers.contract.ops.index_maps import AxisMap
 
 from ..trace import build
 from .array import Array, as_array, as_value
@@ -26,15 +25,10 @@ def shift(x: Any, k: int, fill: Any = 0, periodic: bool = False) -> Array:
     if not isinstance(k, Integral):
         raise InputError(f"k decides what is exchanged, so it is a plain whole number, not {k!r}")
     n = len(x)
-    by = (int(k) + n // 2) % max(n, 1) - n // 2 if periodic else max(-n, min(int(k), n))
-    moved = x
-    if 0 < abs(by) < n:
-        rows = AxisMap(((0, 1),), -by, 1, "wrap" if periodic else "edge")
-        moved = Array(
-            build.reindex(as_value(x), [rows, *map(AxisMap.plain, range(1, x.ndim))], x.shape)
-        )
     if periodic:
-        return moved
+        return np.roll(x, k, axis=0)  # type: ignore[return-value]
+    by = max(-n, min(int(k), n))
+    moved = Array(build.stretched(as_value(x), 0, by, n)) if 0 < abs(by) < n else x
     row: Any = Array(build.view(build.iota(n), (0,), (n,) + (1,) * (x.ndim - 1)))
     vacated = row < by if by > 0 else row >= n + by
     fill = False if x.dtype == bool and type(fill) is int and fill == 0 else fill

@@ -4,20 +4,30 @@ The new values are spread over the whole array, by the inverse of each slice or 
 reduce, and a mask then chooses between them and the old ones.
 """
 
-from functools import reduce
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from gpuflow_workers.contract.csr import index_dtype
 from gpuflow_workers.contract.errors import InputError
+from gpuflow_workers.contract.ir import REGISTER_WIDTH
 from gpuflow_workers.contract.ops.gathers import Put, SegmentReduce
-from gpuflow_workers.contract.ops.index_maps import AxisMap
 
 from ..engine.engine import current_backend
 from ..trace import build
-from ..trace.values import Value
-from .indexing import Positions, is_all, positions, range_of, sliced, spelled_out, take
+from ..trace.values import Value, leaf
+from .indexing import (
+    Positions,
+    broadcast_indices,
+    first_array,
+    is_all,
+    positions,
+    range_of,
+    sliced,
+    spelled_out,
+    take,
+)
 
 _SHORT = 2
 """With so many items for each row on each rank, it is cheaper to exchange the ranks' results."""
@@ -41,8 +51,12 @@ def _is_analysed(ids: Any, values: Value) -> bool:
 
 def update(x: Value, key: tuple[Any, ...], value: Value, combine: str | None = None) -> Value:
     """With no ufunc to `combine` the old and the new, it sets, and the last of equal ids wins."""
-    key = spelled_out(key, len(x.shape))
+    if len(key) == 1 and _is_whole_mask(key[0], x, value):
+        return _under_mask(x, key[0], value, combine)
+    key, is_apart = spelled_out(key, x.shape)
     items = [item for item in key if item is not None]
+    if is_apart or sum(len(np.shape(item)) for item in items) > 1:
+        return _at_flat_ids(x, key, is_apart, value, combine)
     places = [_place(item, length, value) for item, length in zip(items, x.shape, strict=True)]
     extents = iter(map(_extent, places))
     wanted = [1 if item is None else next(extents) for item in key]
@@ -72,6 +86,55 @@ def update(x: Value, key: tuple[Any, ...], value: Value, combine: str | None = N
     return result
 
 
+def _is_whole_mask(item: Any, x: Value, value: Value) -> bool:
+    """Whether it is a mask of several axes, with values that are alike along those."""
+    is_mask = isinstance(item, Value | np.ndarray) and item.dtype == bool and len(item.shape) > 1
+    is_alike = is_mask and len(value.shape) <= len(x.shape) - len(item.shape)
+    return is_alike and item.shape == x.shape[: len(item.shape)]
+
+
+def _under_mask(x: Value, mask: Any, value: Value, combine: str | None) -> Value:
+    mask = mask if isinstance(mask, Value) else leaf(mask.copy(), mask.shape, mask.dtype)
+    mask, value = (
+        build.view(mask, tuple(range(len(mask.shape))), x.shape),
+        build.broadcast(value, x.shape),
+    )
+    new = build.elementwise(combine, [x, value], x.dtype) if combine else value
+    return build.elementwise("where", [mask, new, x], x.dtype)
+
+
+def _at_flat_ids(
+    x: Value, key: tuple[Any, ...], is_apart: bool, value: Value, combine: str | None
+) -> Value:
+    """The axes that have indices become one, which comes first."""
+    items = [item for item in key if item is not None]
+    picked = [axis for axis, item in enumerate(items) if not isinstance(item, slice)]
+    order = picked + [axis for axis in range(len(items)) if axis not in picked]
+    block = broadcast_indices(items[axis] for axis in picked)
+    found, ids = [positions(items[a], x.shape[a]) for a in picked], build.scalar(0, np.int64)
+    for at in found:
+        ids = build.elementwise("multiply", [ids, build.scalar(at.length, np.int64)], np.int64)
+        ids = build.elementwise("add", [ids, build.cast(at.ids, np.int64)], np.int64)
+    rest = [item for item in key if item is None or isinstance(item, slice)]
+    if value.shape:
+        lengths = iter(x.shape[axis] for axis in order[len(picked) :])
+        others = [1 if item is None else len(range_of(item, next(lengths))) for item in rest]
+        first = 0 if is_apart else first_array(key)
+        value = build.broadcast(value, (*others[:first], *block, *others[first:]))
+        moved = range(first, first + len(block))
+        value = build.transpose(
+            value, [*moved, *range(first), *range(moved.stop, len(value.shape))]
+        )
+        value = build.reshape(value, (prod(block), *others))
+    turned = build.transpose(x, order)
+    flat = build.reshape(turned, (prod(at.length for at in found), *turned.shape[len(picked) :]))
+    result = update(flat, (build.reshape(ids, (prod(block),)), *rest), value, combine)
+    result = build.transpose(build.reshape(result, turned.shape), np.argsort(order).tolist())
+    for at in found:
+        result = at.guarding(result)
+    return result
+
+
 Place = range | Positions | Value
 """What is updated along one axis. A `Value` is a mask."""
 
@@ -98,15 +161,19 @@ def _updated(x: Value, places: list[Place], value: Value, combine: str | None) -
     axis, at = scalars[-1], places[scalars[-1]]
     assert isinstance(at, Positions)
     rest, shape = places[:axis] + places[axis + 1 :], x.shape[:axis] + x.shape[axis + 1 :]
-    if not combine and all(p == range(n) for p, n in zip(rest, shape, strict=True)):
+    is_fixed, is_set = at.are_inside is None, not combine and rest == list(map(range, shape))
+    is_grid = prod(x.shape[1:]) > REGISTER_WIDTH and (is_fixed or len(x.shape) > 2)
+    # A mask fuses with what has made a grid, unless the values are read from that.
+    if is_set and not (is_grid and (prod(value.shape) == 1 or (x.trace and not value.trace))):
         part = build.broadcast(value, shape)
-    elif axis:
+    elif axis and not is_grid:
         part = _updated(take(x, at.ids, axis), rest, value, combine)
     else:  # taking a row from between workers would cost an exchange
-        row = build.elementwise("equal", [build.iota(x.shape[0]), at.ids], bool)
-        value = build.view(value, tuple(range(1, len(x.shape))), (1, *value.shape))
-        return _masked(x, [row, *rest], value, combine)
-    return build.node(Put(axis), [x, at.ids, part], x.shape, x.dtype)
+        mask = build.elementwise("equal", [build.iota(x.shape[axis]), at.ids], bool)
+        own = axis + 1 - len(scalars)
+        value = build.reshape(value, (*value.shape[:own], 1, *value.shape[own:]))
+        return _updated(x, [*places[:axis], mask, *places[axis + 1 :]], value, combine)
+    return build.node(Put(axis, is_fixed=is_fixed), [x, at.ids, part], x.shape, x.dtype)
 
 
 def _masked(x: Value, places: list[Place], value: Value, combine: str | None) -> Value:
@@ -124,9 +191,9 @@ def _masked(x: Value, places: list[Place], value: Value, combine: str | None) ->
             shape = tuple(n if own == axis else 1 for own, n in enumerate(x.shape))
             masks.append(build.view(mask, (axis,), shape))
     new = build.elementwise(combine, [x, value], x.dtype) if combine else value
-    if not masks:
-        return build.broadcast(new, x.shape)
-    return build.elementwise("where", [reduce(_both, masks), new, x], x.dtype)
+    for mask in masks:  # one mask for them all would be as large as the array
+        new = build.elementwise("where", [mask, new, x], x.dtype)
+    return build.broadcast(new, x.shape)
 
 
 def _both(a: Value, b: Value) -> Value:
@@ -146,10 +213,7 @@ def _spread(value: Value, axis: int, own: range, length: int) -> tuple[Value, Va
         return _spread(sliced(value, ranges), axis, own[::-1], length)
     if own == range(length):
         return value, None
-    if value.shape[axis] > 1:
-        maps = list(map(AxisMap.plain, range(len(value.shape))))
-        maps[axis] = AxisMap(((axis, 1),), -own.start, own.step, "edge")
-        value = build.reindex(value, maps, (*value.shape[:axis], length, *value.shape[axis + 1 :]))
+    value = build.stretched(value, axis, own.start, length, own.step)
     index = build.iota(length)
     mask = _both(
         _compared("greater_equal", index, own.start), _compared("less_equal", index, own[-1])

@@ -15,7 +15,10 @@ from .cache_hints import mark_uncached
 from .checks import thread_checks
 from .fuse import fuse
 from .hoist import hoist
+from .index_maps import push_index_maps
+from .lines import assign_lines
 from .merge import merge
+from .orders import choose_orders
 from .place import place
 from .schedule import schedule
 from .simplify import simplify
@@ -32,9 +35,12 @@ def compile_program(program: Program, patterns: Mapping[int, PatternType], ranks
     passes: dict[str, Callable[[Program], Program]] = {
         "simplify": simplify,
         "checks": thread_checks,
+        "index maps": push_index_maps,
         "place": partial(place, patterns=patterns, ranks=ranks),
         "hoist": hoist,
         "state": isolate_state,
+        "orders": partial(choose_orders, given=program.inputs),
+        "lines": assign_lines,
     }
     check(program, "tracing", is_placed := False)
     for name, run in passes.items():

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from heapq import heappop, heappush
 
 from gpuflow_workers.contract.ir import Var
-from gpuflow_workers.contract.plan import Kernel, Transfer
+from gpuflow_workers.contract.plan import DeviceStep
 
 from ..ir.program import Program
 from .fuse import FusedLoop, Step
@@ -90,8 +90,9 @@ def _coalesce(program: Program, steps: Sequence[Step], carried: int) -> dict[int
     state = list(zip(program.inputs[:carried], program.outputs, strict=False))
     for position, (old, new) in enumerate(state):
         group_of[old.id].state = group_of[new.id].state = position
-    # A transfer's result stays out of the state's buffers; see `isolate_state`.
-    apart = {var.id for step in steps if isinstance(step, Transfer) for var in step.writes}
+    # These stay out of the state's buffers; see `isolate_state`.
+    equations = [e for step in steps if isinstance(step, DeviceStep) for e in step.equations]
+    apart = {e.result.id for e in equations if e.op.runs_after_end}
 
     def merge(first: Var, second: Var) -> None:
         if first.id in group_of and second.id in group_of and first.id not in apart:
@@ -105,10 +106,9 @@ def _coalesce(program: Program, steps: Sequence[Step], carried: int) -> dict[int
             for start, result in zip(step.equation.args, step.equation.results, strict=False):
                 merge(start, result)
                 assert group_of[start.id] is group_of[result.id]
-    for step in steps:
-        for equation in step.equations if isinstance(step, Kernel) else ():
-            if equation.is_update and not equation.in_registers:
-                merge(equation.args[0], equation.result)
+    for equation in equations:
+        if equation.is_update and not equation.in_registers:
+            merge(equation.args[0], equation.result)
     for old, new in state:
         merge(old, new)
     return group_of

@@ -78,6 +78,7 @@ def _hand_over(stage: Stage, following: Stage) -> None:
     if (
         stage[Phase.AFTER]
         or not following[Phase.SWEEP]
+        or any(equation.lines for equation in (*crossing, *following[Phase.SWEEP]))
         or (crossing and any(map(needs_halo, sweep)))
         or any(equation.result.shape for equation in crossing)
         or not all(map(fits_head, tail))
@@ -99,13 +100,13 @@ def _args(equations: Iterable[Equation]) -> set[int]:
 
 
 def _kernels(stage: Stage, needed: set[int]) -> list[Kernel]:
-    """A kernel for each split. The last has the tail, and keeps the scalars needed later."""
+    """A kernel for each domain. The last has the tail, and keeps the scalars needed later."""
     sweeps: dict[object, list[Equation]] = defaultdict(list)
     partners = paired(stage[Phase.SWEEP])
     for equation in stage[Phase.SWEEP]:
         assert equation.rows
         result = equation.result
-        key = partners.get(result, result) if equation.is_tiled else equation.rows.split
+        key = partners.get(result, result) if equation.is_tiled else equation.domain
         sweeps[key].append(equation)
     ordered = sorted(sweeps.values(), key=lambda sweep: any(e.crosses_rows for e in sweep))
     heads = stage[Phase.HEAD]

@@ -56,10 +56,9 @@ def _typical(numbers: tuple[int, ...], entries: set[int], ranks: int) -> tuple[i
     """
     stops, middles = (*_SHORT_RANGES, SMALL_ROWS * ranks), (*_MIDDLES, _LARGE_ROWS * ranks)
     typical, last = {}, 0
-    for number in sorted(
-        numbers, key=lambda n: (bisect_left(stops, n), inf if n in entries else n)
-    ):
-        typical[number] = last = max(last + 1, middles[bisect_left(stops, number)])
+    ranges = {number: bisect_left(stops, number) for number in numbers}
+    for number in sorted(numbers, key=lambda n: (ranges[n], inf if n in entries else n)):
+        typical[number] = last = max(last + 1, middles[ranges[number]])
     return tuple(map(typical.__getitem__, numbers))
 
 
@@ -103,7 +102,8 @@ class _Numbering:
         for var in program.inputs:
             define(var)
             if var.layout:
-                key.append(("layout", var.axis, var.split and ("split", self.split(var.split))))
+                split = var.split and ("split", self.split(var.split))
+                key.append(("layout", var.axis, split, var.row_major))
         for equation in program.equations:
             if isinstance(op := equation.op, Loop):
                 key.append((self.program(op.body), op.gauges, op.path))

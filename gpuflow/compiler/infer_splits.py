@@ -24,7 +24,9 @@ from gpuflow_workers.contract.splits import Split
 from ..ir.program import Loop, Program, origins
 
 LONG_AXIS = 1024
-_MANY_ELEMENTS = 16384
+FEW_ELEMENTS = 4096
+"""One block can work through so many. Several ranks replicate four times as many."""
+_FAR_LONGER = 16
 
 _Key = tuple[int, int]
 Prepare = Callable[[int, Split | None, Split | None], Partition]
@@ -114,6 +116,7 @@ class SplitInference(_Classes):
 
     def __init__(self, program: Program, patterns: Mapping[int, PatternType], ranks: int) -> None:
         super().__init__(program)
+        self._few = FEW_ELEMENTS * (1 if ranks == 1 else 4)
         for position, (_, stored, placed) in patterns.items():
             splits = {STORED_ROWS: stored.rows, STORED_ENTRIES: stored.entries}
             for axis, split in [*splits.items(), *enumerate(placed[:3] if placed else ())]:
@@ -134,7 +137,7 @@ class SplitInference(_Classes):
                     self._adopt(var, self._layout_or_even(var))
 
     def layout(self, var: Var) -> Layout:
-        for axis in sorted(range(len(var.shape)), key=lambda axis: -var.shape[axis]):
+        for axis in _by_preference(var):
             if split := self.split(var, axis):
                 return Layout(axis, split)
         return REPLICATED
@@ -149,12 +152,12 @@ class SplitInference(_Classes):
             self.pin(var, layout.axis, layout.split)
 
     def _layout_or_even(self, var: Var) -> Layout:
-        free = [(n, axis) for axis, n in enumerate(var.shape) if self.is_free(var, axis)]
+        free = [axis for axis in _by_preference(var) if self.is_free(var, axis)]
         if (layout := self.layout(var)).split or not free:
             return layout
-        longest, axis = max(free, key=lambda pair: pair[0])
-        is_large = longest > LONG_AXIS or prod(int(n) for n, _ in free) > _MANY_ELEMENTS
-        return Layout(axis, even(longest)) if is_large else REPLICATED
+        extents = [int(var.shape[axis]) for axis in free]
+        is_large = max(extents) > LONG_AXIS or prod(extents) > self._few
+        return Layout(free[0], even(var.shape[free[0]])) if is_large else REPLICATED
 
     def _follow_operand(self, equation: Equation, ranks: int) -> None:
         if len(equation.args) != 1 or len(equation.results) != 1 or not equation.args[0].shape:
@@ -165,3 +168,9 @@ class SplitInference(_Classes):
         if suggested and result.size <= operand.size and result.shape[suggested.axis] > LONG_AXIS:
             self._adopt(operand, layout)
             self._adopt(result, suggested)
+
+
+def _by_preference(var: Var) -> list[int]:
+    """The axes to split: the first, unless it is short beside another."""
+    least = max(var.shape, default=0) / _FAR_LONGER
+    return sorted(range(len(var.shape)), key=lambda axis: -min(int(var.shape[axis]), least))

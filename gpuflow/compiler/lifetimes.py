@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from math import inf
 
 from gpuflow_workers.contract.ir import Equation, Var
-from gpuflow_workers.contract.plan import Kernel
+from gpuflow_workers.contract.plan import Kernel, Standalone
 
 from ..ir.program import Program
 from .fuse import FusedLoop, Step
@@ -53,6 +53,9 @@ def _accesses(step: Step) -> Iterator[Access]:
         case FusedLoop(equation):
             yield from ((var, -1) for var in equation.args[: step.loop.carried])
             reads, writes = equation.args[step.loop.carried :], equation.results
+        case Standalone(equation):
+            yield from _reads(equation, 0)
+            reads, writes = (), equation.results
         case _:
             reads, writes = step.reads, step.writes
     yield from ((var, 0) for var in writes)
@@ -69,7 +72,7 @@ def _kernel_accesses(kernel: Kernel) -> Iterator[Access]:
         yield equation.result, tail_end
     for number, equation in enumerate(kernel.sweep, 1):
         for var, tick in _reads(equation, 2 * number):
-            yield var, tick if var.split and not equation.gathers else shared_end
+            yield var, tick if _is_own(equation, var) else shared_end
         if equation.result.per_block:
             yield equation.result, row_end
         elif equation.crosses_rows:
@@ -80,6 +83,16 @@ def _kernel_accesses(kernel: Kernel) -> Iterator[Access]:
         tick = sweep_end + 1 + 2 * number
         yield from _reads(equation, tick)
         yield equation.result, tail_end if equation.in_registers else tick
+
+
+def _is_own(equation: Equation, var: Var) -> bool:
+    """Whether a thread reads only the part of an operand that it would write itself."""
+    if not var.split or equation.gathers:
+        return False
+    if not (lines := equation.lines):
+        return True
+    each = tuple(None if extent == 1 else axis for axis, extent in enumerate(lines.shape))
+    return equation.reads_along(var) == {each}
 
 
 def _reads(equation: Equation, write: int) -> Iterator[Access]:

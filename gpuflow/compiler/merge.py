@@ -40,7 +40,9 @@ def _is_mergeable(kernel: Member, ranks: int) -> bool:
         return False
     if isinstance(kernel, Standalone):
         return kernel.op.is_one_kernel
-    return not any((e.is_update and not e.in_registers) or needs_halo(e) for e in kernel.equations)
+    return not any(
+        e.lines or (e.is_update and not e.in_registers) or needs_halo(e) for e in kernel.equations
+    )
 
 
 def _reachable_group(kernel: Member, placed: list[Step | list[Member]]) -> list[Member] | None:

@@ -26,7 +26,10 @@ from .infer_splits import SplitInference
 
 def place(program: Program, patterns: Mapping[int, PatternType], ranks: int) -> Program:
     splits = SplitInference(program, patterns, ranks)
-    inputs = [var.laid_out(var.layout or from_host(splits.layout(var))) for var in program.inputs]
+    inputs = [
+        var.laid_out(Layout(var.axis, var.split) if var.layout else from_host(splits.layout(var)))
+        for var in program.inputs
+    ]
     placer = _Placer(splits, patterns, ranks)
     return placer.builder.program(inputs, placer.outputs(program, inputs))
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from gpuflow_workers.contract.analyses import Analysis, Formatted, Partition, PlacedRows, WalkedRows
 from gpuflow_workers.contract.ir import Equation, Var
 from gpuflow_workers.contract.ops.calls import Host, MapBlocks
+from gpuflow_workers.contract.ops.sorts import Sort
 from gpuflow_workers.contract.ops.transfers import TransferOp
 from gpuflow_workers.contract.plan import (
     Block,
@@ -115,7 +116,7 @@ class Report:
         if call.op.has_effect:
             items = ", ".join(map(typed, call.carried))
             return Entry("sync", f"{call.op.name} {items}", [self._bytes(*call.carried)])
-        where = {Host: "on host", MapBlocks: "on each rank's rows"}.get(type(call.op))
+        where = {Host: "on host", MapBlocks: "on each rank's rows", Sort: "sort"}.get(type(call.op))
         results, args = ", ".join(map(typed, call.results)), [v for v in call.args if v.is_array]
         return Entry("host", f"{where or 'ordered queue'}: {results} from {names(args)}")
 
@@ -133,6 +134,7 @@ class Report:
             reads, writes = (sum(1 for v in side if v.split) for side in (step.reads, step.writes))
             extent = f"over {self._sizes.split(step.split).total:,} rows"
             facts = [f"reads {reads}", f"writes {writes}"]
+            facts += ["a team for each line"] * bool(any(e.lines for e in step.equations))
             facts += ["starts while its halo travels"] * beside
         elif isinstance(step, Standalone):
             shape = self._sizes.var(step.writes[0]).shape

@@ -6,11 +6,11 @@ stage wherever that moves fewer bytes.
 
 from bisect import bisect_right
 from collections import Counter, defaultdict
+from collections.abc import Hashable
 from itertools import islice
 from math import inf, prod
 
 from gpuflow_workers.contract.ir import Equation, Kind, Var
-from gpuflow_workers.contract.splits import Split
 
 from ..ir.program import Program
 from .collectives import delayed_gathers
@@ -38,10 +38,6 @@ def fits_head(equation: Equation) -> bool:
     return not equation.result.shape and prod(equation.extents) <= _HEAD_WORK
 
 
-def _reads_own_row(equation: Equation) -> bool:
-    return not equation.gathers and not equation.is_tiled
-
-
 class _Timetable:
     def __init__(self, program: Program, delays: dict[int, int]) -> None:
         self.times: list[Time] = []
@@ -51,7 +47,7 @@ class _Timetable:
         self._readers: dict[int, list[int]] = defaultdict(list)
         self._last_effect = 0
         self._load: Counter[int] = Counter()
-        self._sweeps: dict[Split, Counter[int]] = defaultdict(Counter)
+        self._sweeps: dict[Hashable, Counter[int]] = defaultdict(Counter)
         self._reading: dict[int, Counter[object]] = defaultdict(Counter)
         """By variable, how many of its readers each kernel has."""
         self._open_from: dict[int, int] = {}
@@ -69,7 +65,7 @@ class _Timetable:
         equation, (stage, phase) = self._equations[index], self.times[index]
         self._load[stage] += change * (phase != Phase.AFTER)
         if phase == Phase.SWEEP and equation.rows and not equation.is_tiled:
-            self._sweeps[equation.rows.split][stage] += change
+            self._sweeps[equation.domain][stage] += change
         kernel = self._kernel(index)
         for var in equation.args:
             reading = self._reading[var.id]
@@ -90,15 +86,16 @@ class _Timetable:
         stage, phase = max(map(self._ready, equation.args), default=Time(0, Phase.HEAD))
         if equation.op.has_effect:
             stage = self._last_effect = max(stage, self._last_effect)
-        if equation.op.kind is not Kind.FUSED:
-            return Time(stage, Phase.AFTER)
-        if equation.rows:
-            in_time = phase == Phase.HEAD or (phase == Phase.SWEEP and _reads_own_row(equation))
-            stage, phase = stage + (not in_time), Phase.SWEEP
-        elif not fits_head(equation):
+        is_fused = equation.op.kind is Kind.FUSED
+        if is_fused and equation.rows:
+            stage, phase = stage + (not self._is_in_time(equation, stage, phase)), Phase.SWEEP
+        elif is_fused and not fits_head(equation):
             phase = Phase.TAIL
         if equation.op.is_in_place:
-            stage = max([stage, *map(self._after_reader, self._readers[equation.args[0].id])])
+            readers = self._readers[equation.args[0].id]
+            stage = max([stage, *(self._after_reader(equation, index) for index in readers)])
+        if not is_fused:
+            return Time(stage, Phase.AFTER)
         first = stage
         while self._load[stage] >= STAGE_CAPACITY:
             stage = self._open_from.get(stage, stage + 1)
@@ -106,21 +103,30 @@ class _Timetable:
             self._open_from[first] = stage
         return Time(stage, phase)
 
-    def _after_reader(self, index: int) -> int:
-        """A `Put` waits for earlier readers of its array, so that it can be done in place."""
-        stage, phase = self.times[index]
-        return stage + (phase == Phase.AFTER or not _reads_own_row(self._equations[index]))
+    def _is_in_time(self, equation: Equation, stage: int, phase: Phase) -> bool:
+        """Whether it can run in the sweep of the stage in which its last operands are ready."""
+        if phase != Phase.SWEEP:
+            return phase == Phase.HEAD
+        last = (var for var in equation.args if self._ready(var) == (stage, phase))
+        return all(equation.can_follow(self._equations[self._writer[var.id]]) for var in last)
+
+    def _after_reader(self, update: Equation, index: int) -> int:
+        """An update waits for earlier readers of its array, so that it can be done in place."""
+        (stage, phase), reader = self.times[index], self._equations[index]
+        if phase == Phase.AFTER or update.op.kind is not Kind.FUSED:
+            return stage + (phase == Phase.AFTER)
+        return stage + (not reader.can_follow(update))
 
     def sink_all(self) -> None:
-        stages = {split: sorted(sweeps) for split, sweeps in self._sweeps.items()}
+        stages = {domain: sorted(sweeps) for domain, sweeps in self._sweeps.items()}
         for index, equation in reversed(list(enumerate(self._equations))):
             if equation.rows and self._can_sink(index):
-                self._sink(index, stages[equation.rows.split], self._sweeps[equation.rows.split])
+                self._sink(index, stages[equation.domain], self._sweeps[equation.domain])
 
     def _sink(self, index: int, stages: list[int], sweeps: Counter[int]) -> None:
         """It tries the next few stages that sweep the same rows, and the last that is in time."""
         readers = self._readers[self._equations[index].result.id]
-        deadline = min(map(self._deadline, readers), default=inf)
+        deadline = min((self._deadline(index, reader) for reader in readers), default=inf)
         later = range(bisect_right(stages, self.times[index].stage), bisect_right(stages, deadline))
         targets = {
             stage
@@ -143,9 +149,11 @@ class _Timetable:
         row_wise = self.times[index].phase == Phase.SWEEP and not equation.crosses_rows
         return row_wise and not any(var.id in self._updated for var in equation.args)
 
-    def _deadline(self, reader: int) -> int:
+    def _deadline(self, writer: int, reader: int) -> int:
         stage, phase = self.times[reader]
-        return stage - (phase == Phase.SWEEP and not _reads_own_row(self._equations[reader]))
+        if phase != Phase.SWEEP:
+            return stage
+        return stage - (not self._equations[reader].can_follow(self._equations[writer]))
 
     def _with_feeders(self, index: int) -> list[int]:
         """The equation, and those of its kernel that exist only to feed it."""
@@ -190,5 +198,5 @@ class _Timetable:
     def _kernel(self, index: int) -> object:
         equation, time = self._equations[index], self.times[index]
         if time.phase == Phase.SWEEP and equation.rows and not equation.is_tiled:
-            return time.stage, equation.rows.split
+            return time.stage, equation.domain
         return index

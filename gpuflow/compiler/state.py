@@ -1,12 +1,12 @@
 """Gives each part of a loop's state memory of its own, which only kernels write.
 
-The copies cost nothing where they fuse with the kernel that makes the value. A transfer must not
-write state, because transfers still run in the iterations of a replayed run that follow its end.
+The copies cost nothing where they fuse with the kernel that makes the value. A transfer or a
+library's call must not write state, because those still run after a replayed loop has ended.
 """
 
 from dataclasses import replace
 
-from gpuflow_workers.contract.ir import Equation, Kind
+from gpuflow_workers.contract.ir import Equation
 
 from ..ir.program import Loop, Program
 from .builder import Builder, rewrite
@@ -28,7 +28,7 @@ def _isolate(builder: Builder, equation: Equation) -> None:
 def _with_own_outputs(body: Program) -> Program:
     builder = Builder()
     builder.equations += body.equations
-    unclaimed = {v for e in body.equations if e.op.kind is not Kind.TRANSFER for v in e.results}
+    unclaimed = {v for e in body.equations if not e.op.runs_after_end for v in e.results}
     outputs = []
     for old, new in zip(body.inputs, body.outputs, strict=False):
         outputs.append(new if new == old or new in unclaimed else builder.copy(new, new.layout))

@@ -1,7 +1,7 @@
 """Programs as text, in index notation: `v3: float64[] = add_i multiply(v1[i], v2[i])`."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from string import ascii_lowercase
+from string import ascii_lowercase, ascii_uppercase
 
 from gpuflow_workers.contract.ir import Equation, Var
 from gpuflow_workers.contract.sizes import Sizes
@@ -9,7 +9,7 @@ from gpuflow_workers.contract.sizes import Sizes
 from .outline import Entry, Kind
 from .program import Loop, Program
 
-_LABELS = ascii_lowercase[8:]
+_LABELS = ascii_lowercase[8:] + ascii_uppercase
 
 
 class Printer:

@@ -1,8 +1,10 @@
 """NumPy's operations on values: their shapes and dtypes, and the nodes that they add."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import accumulate, count, pairwise
 from math import prod
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -21,7 +23,9 @@ from .evaluate import Raises
 from .tracing import current_condition, current_trace
 from .values import Value, apply, leaf
 
-MOST_DIMENSIONS = 8
+MOST_DIMENSIONS = 32
+"""As many as NumPy can broadcast."""
+_MOST_WASTED = 3
 
 
 def node(op: Op, args: Sequence[Value], shape: Shape, dtype: DTypeLike) -> Value:
@@ -195,19 +199,45 @@ def _is_slice(by: AxisMap) -> bool:
 
 
 def reshape(value: Value, shape: Shape) -> Value:
-    """In C's order, by way of a vector."""
+    """In C's order. An axis that keeps its place is read as it is."""
     if value.shape == shape or not prod(shape):
         return value if value.shape == shape else full(shape, 0, value.dtype)
-    if prod(shape) == 1:
-        return view(value, (None,) * len(value.shape), shape)
-    if len(value.shape) > 1:
-        maps = [
-            AxisMap(((0, 1),), 0, prod(value.shape[axis + 1 :]), "modulo" if axis else "never")
-            for axis in range(len(value.shape))
-        ]
-        return reshape(reindex(value, maps, (prod(shape),)), shape)
-    steps = tuple((axis, prod(shape[axis + 1 :])) for axis in range(len(shape)))
-    return reindex(value, [AxisMap(steps)], shape)
+    old, new = (tuple(n for n in each if n != 1) for each in (value.shape, shape))
+    if old != value.shape:
+        labels = count()
+        value = view(value, tuple(None if n == 1 else next(labels) for n in value.shape), old)
+    if old != new:
+        value = reindex(value, list(_regrouped(old, new)), new)
+    kept = tuple(axis for axis, n in enumerate(shape) if n != 1)
+    return value if new == shape else view(value, kept, shape)
+
+
+def _regrouped(old: Shape, new: Shape) -> Iterator[AxisMap]:
+    """Both shapes are cut wherever they have the same number of values before that."""
+    sizes = [list(accumulate(each, mul)) for each in (old, new)]
+    ends = [(at + 1, sizes[1].index(n) + 1) for at, n in enumerate(sizes[0]) if n in sizes[1]]
+    for (first, start), (last, stop) in pairwise([(0, 0), *ends]):
+        steps = tuple((label, prod(new[label + 1 : stop])) for label in range(start, stop))
+        for axis in range(first, last):
+            yield AxisMap(
+                steps, 0, prod(old[axis + 1 : last]), "modulo" if axis > first else "never"
+            )
+
+
+def along(value: Value, axis: int, by: AxisMap, length: int) -> Value:
+    """With one axis read by a map, and so given a new length."""
+    maps = list(map(AxisMap.plain, range(len(value.shape))))
+    maps[axis] = by
+    return reindex(value, maps, (*value.shape[:axis], length, *value.shape[axis + 1 :]))
+
+
+def stretched(value: Value, axis: int, start: int, length: int, step: int = 1) -> Value:
+    """A longer axis, with the items every `step` from `start` on, and any of them elsewhere."""
+    if value.shape[axis] == 1:
+        return value
+    # The compiler may compute such a value where it is used, which pays if few of those are wasted.
+    beyond: Any = "unused" if _MOST_WASTED * value.shape[axis] >= length else "edge"
+    return along(value, axis, AxisMap(((axis, 1),), -start, step, beyond), length)
 
 
 def check(ok: Value, value: Value, error: BaseException, is_in_step: bool = True) -> Value:

@@ -119,7 +119,8 @@ def forbid_in_trace() -> None:
             f"{user_line()} needs a value on the host, inside the loop at {trace.origin}, whose "
             "step is traced once and has no values. Choose with np.where, stop with until=, "
             "call NumPy code with gf.on_host, watch with gf.tap, or move this line out of the loop."
-            " A SciPy matrix needs gf.csr first, and a NumPy array that is indexed gf.sync_in"
+            " A SciPy matrix needs gf.csr first, and a NumPy array that is indexed gf.sync_in."
+            " For SciPy's softmax and logsumexp, use gf.special"
         )
 
 

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from scipy import special
 
 import gpuflow as gf
 from tests.conftest import on
@@ -139,15 +140,21 @@ def test_a_plain_while_loop_has_flat_memory_and_few_plans(engine):
 @pytest.mark.parametrize(
     ("error", "message", "action"),
     [
-        (TypeError, "np.sort", np.sort),
+        (TypeError, "np.unique.*np.sort", np.unique),
+        (TypeError, r"np.sum of a gf.Array takes only \(a, axis", lambda x: np.sum(x, initial=1)),
+        (TypeError, r"np.add.at, write x.at", lambda x: np.add.at(x, [0], 1)),
+        (TypeError, "scipy.special.zeta|_zeta", lambda x: special.zeta(x, 1)),
+        (AttributeError, r"'sort'.*np.sort\(x\)", lambda x: x.sort()),
+        (AttributeError, r"'tolist'.*compute", lambda x: x.tolist()),
+        (AttributeError, "np.sin may take", lambda x: gf.sin(x)),
         (TypeError, "gf.csr", lambda x: T(4) @ x),
         (TypeError, "np.linalg.svd", np.linalg.svd),
         (TypeError, r"y = y \+ x", lambda x: np.ones(4).__iadd__(x)),
         (TypeError, "gf.diags", lambda x: gf.diags(x) + 1),
         (gf.InputError, "workers=2", lambda x: gf.Engine(2)),
-        (TypeError, "np.divmod", lambda x: np.divmod(x, 2)),
+        (TypeError, "np.modf", np.modf),
         (TypeError, "out=", lambda x: np.add(x, 1, out=np.ones(4))),
-        (TypeError, "reduce", np.add.reduce),
+        (TypeError, "np.subtract.reduce", np.subtract.reduce),
         (TypeError, "sync the array out", list),
         (TypeError, "immutable", lambda x: x.__setitem__(0, 1)),
         (TypeError, "np.where", lambda x: x[x > 0]),
@@ -155,7 +162,7 @@ def test_a_plain_while_loop_has_flat_memory_and_few_plans(engine):
         (IndexError, "index 4 is out of range", lambda x: x[4]),
         (IndexError, "test_array.py", lambda x: x[gf.sync_in(-5)].compute()),
         (gf.InputError, r"\(4,\) and \(3,\)", lambda x: x + np.ones(3)),
-        (gf.InputError, "at most 8", lambda x: x[(None,) * 8]),
+        (gf.InputError, "at most 32", lambda x: x[(None,) * 32]),
         (gf.InputError, "no maximum", lambda x: x[:0].max()),
         (gf.InputError, "imaginary", lambda x: x.at[0].set(1j)),
         (gf.InputError, "not supported", lambda x: gf.sync_in(["a"])),

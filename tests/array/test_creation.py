@@ -2,6 +2,7 @@ from itertools import count
 
 import numpy as np
 import pytest
+from scipy import stats
 
 import gpuflow as gf
 from gpuflow.array import rng
@@ -43,12 +44,16 @@ def test_random_numbers_are_uniform_and_unrelated():
     "make",
     [
         lambda: gf.zeros(-1),
-        lambda: gf.zeros((1,) * 9),
+        lambda: gf.zeros((1,) * 33),
         lambda: gf.zeros(2.5),
         lambda: gf.arange(0, 5, 0),
         lambda: gf.arange(np.inf),
         lambda: gf.random(3, -1),
         lambda: gf.random(3, 0, int),
+        lambda: gf.normal(3, 0, complex),
+        lambda: gf.integers(2, 2, 3),
+        lambda: gf.integers(0, 2**31 + 1, 3, dtype=np.int32),
+        lambda: gf.linspace(0, 1, -1),
     ],
 )
 def test_bad_arguments_are_refused(engine, make):
@@ -116,3 +121,29 @@ def test_a_script_gets_the_same_numbers_on_each_run_and_on_each_device(engine, m
             return gf.loop(lambda x: x + gf.random(5), gf.random(5), steps=3).compute().tolist()
 
     assert script("cpu") == script("cpu") == script("reference")
+
+
+@on("reference", "cpu")
+def test_the_other_constructors_equal_numpys(engine):
+    def made(xp):
+        lines = [xp.linspace(-1, 2.5, n, end) for n in (0, 1, 7) for end in (True, False)]
+        eyes = [xp.eye(3), xp.eye(2, 5, -1, np.int32)]
+        return *lines, *eyes, xp.linspace(0, 9, 5, dtype=int), xp.ones((2, 0)), xp.full(2, 1j)
+
+    for got, wanted in zip(gf.sync_out(*made(gf)), made(np), strict=True):
+        assert_same(got, wanted)
+
+
+def test_normal_and_whole_numbers_have_their_distributions_on_any_split(engine):
+    def drawn(**options):
+        whole = gf.integers(-3, 7, (300, 100), 1, np.int32, **options)
+        large = gf.integers(0, 3 << 61, 30_000, 2, **options)
+        return gf.sync_out(gf.normal((300, 100), 0, **options), whole, large)
+
+    normal, whole, large = ours = drawn(split=gf.split.Cyclic(7))
+    with gf.Engine(device="reference"):
+        for got, wanted in zip(ours, drawn(), strict=True):
+            assert_same(got, wanted)
+    assert stats.kstest(normal.ravel(), "norm").pvalue > 0.01
+    assert stats.chisquare(np.bincount(whole.ravel() + 3)).pvalue > 0.01 and whole.max() == 6
+    assert stats.kstest(large / (3 << 61), "uniform").pvalue > 0.01

@@ -162,21 +162,9 @@ def copy(i, x, y):
         lambda A, x: gf.pagerank(abs(T(4)), personalization=x),
         lambda A, x: gf.launch(copy, x, out=gf.zeros(4)),
         lambda A, x: x.transpose(1, 0),
-        lambda A, x: x[(None,) * 6],
+        lambda A, x: x[(None,) * 30],
     ],
 )
 def test_what_takes_no_stack_refuses_it(engine, use):
     with pytest.raises(gf.InputError, match=r"shape|dimension|axes|array"):
         use(gf.csr(T(4)), gf.zeros((4, 4, 4)) + 1)
-
-
-@on("reference")
-def test_what_numpy_would_reorder_is_refused(engine):
-    x = gf.zeros((4, 4, 4))
-    for use in (lambda: x[0, :, IDS], lambda: x[:, 0, ..., IDS], lambda: x[IDS, IDS]):
-        with pytest.raises(TypeError, match="one axis at a time"):
-            use()
-    with pytest.raises(TypeError, match="use @"):
-        np.dot(x, x)
-    with pytest.raises(TypeError, match="rolls only rows"):
-        np.roll(x, 1)

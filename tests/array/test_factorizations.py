@@ -1,7 +1,8 @@
-"""`np.linalg.inv` and `np.linalg.qr` of stacks of small matrices."""
+"""Dense algebra of stacks of small matrices, and `np.linalg.qr` of a tall one."""
 
 import numpy as np
 import pytest
+import scipy.linalg
 
 import gpuflow as gf
 from tests.conftest import on
@@ -67,7 +68,59 @@ def test_what_is_no_small_matrix_is_refused(engine):
         np.linalg.inv(gf.zeros((2, 2, 3)))
     with pytest.raises(np.linalg.LinAlgError, match="no matrix"):
         np.linalg.qr(gf.zeros(3))
-    with pytest.raises(gf.InputError, match="up to 16,384 values"):
-        np.linalg.qr(gf.zeros((129, 128)))
+    with pytest.raises(gf.InputError, match="up to 262,144 values"):
+        np.linalg.qr(gf.zeros((513, 512)))
     with pytest.raises(gf.InputError, match="modes"):
         np.linalg.qr(gf.zeros((2, 2)), "complete")
+
+
+@on("reference", "cpu", "cpu-3", "cuda", "cuda-nccl")
+@pytest.mark.parametrize(
+    ("dtype", "shape"),
+    [("float64", (90, 50, 50)), ("complex64", (1100, 3, 3)), ("float32", (70, 70))],
+)
+def test_solves_determinants_and_cholesky_equal_numpys(engine, dtype, shape):
+    def results(a, b):
+        definite = a @ a.conj().mT + np.eye(a.shape[-1], dtype=dtype)
+        linalg, first = np.linalg, b.reshape(-1, *b.shape[-2:])[0]
+        solved = linalg.solve(a, b), linalg.solve(a, first[:, 0]), linalg.solve(definite, first)
+        factors = linalg.cholesky(definite), linalg.cholesky(definite, upper=True)
+        return *solved, *factors, linalg.det(a / 2), *linalg.slogdet(a)
+
+    (a, given), b = next(stacks(engine, dtype, [shape])), np.ones((*shape[:-1], 2), dtype)
+    for got, wanted in zip(gf.sync_out(*results(given, gf.sync_in(b))), results(a, b), strict=True):
+        assert_same(got, wanted, digits=9 if dtype == "float64" else 4)
+
+
+@on("reference", "cpu", "cuda")
+def test_singular_and_indefinite_matrices(engine):
+    for m in (2, 20):
+        a = gf.sync_in(np.stack([np.eye(m), np.ones((m, m)), -np.eye(m)]))
+        assert_same(np.linalg.det(a).compute(), [1.0, 0, 1])
+        assert_same(np.linalg.slogdet(a).logabsdet.compute(), [0, -np.inf, 0])
+        with pytest.raises(np.linalg.LinAlgError, match=r"Singular.*solve.*test_factorizations"):
+            np.linalg.solve(a, np.ones(m)).compute()
+        with pytest.raises(np.linalg.LinAlgError, match=r"positive definite.*test_factorizations"):
+            np.linalg.cholesky(a[::2]).compute()
+
+
+@on("reference", "cpu", "cpu-2", "cuda", "cuda-nccl")
+def test_one_matrix_with_many_right_hand_sides(engine):
+    random = np.random.default_rng(0)
+    a, b = scipy.linalg.hilbert(6), sample(random, (6, 3000), float)
+    x = np.linalg.solve(gf.sync_in(a), b).compute()
+    assert abs(a @ x - b).max() < 1e-14 * abs(x).max()
+
+
+@on("reference", "cpu", "cpu-3", "cuda", "cuda-nccl")
+@pytest.mark.parametrize(("dtype", "shape"), [("float64", (20_011, 20)), ("complex64", (5000, 3))])
+def test_qr_of_a_tall_array_equals_numpys_and_is_orthonormal_at_any_rank(engine, dtype, shape):
+    x, given = next(stacks(engine, dtype, [shape]))
+    repeated = given.at[:, 2].set(given[:, 0])
+    (q, r), alone, (Q, R) = gf.sync_out(
+        tuple(np.linalg.qr(given)), np.linalg.qr(given, "r"), tuple(np.linalg.qr(repeated))
+    )
+    for got, wanted in zip((q, r, alone), (*np.linalg.qr(x), r), strict=True):
+        assert_same(got, wanted)
+    assert_same(Q.conj().T @ Q, np.eye(shape[1], dtype=dtype))
+    assert_same(Q @ R, repeated.compute())

@@ -96,10 +96,20 @@ def test_an_index_out_of_range_names_the_users_line(engine):
 @on("reference")
 def test_a_key_that_cannot_be_right_is_refused_at_once(engine):
     x = gf.zeros((4, 3))
-    for key in (4, -5, [0, 4], (0, 3), (0, 0, 0), 1.5, [True, False], np.zeros((2, 2), int)):
+    for key in (
+        4,
+        -5,
+        [0, 4],
+        (0, 3),
+        (0, 0, 0),
+        1.5,
+        [True, False],
+        ([0, 1], [0, 1, 2]),
+        (..., ...),
+    ):
         with pytest.raises(IndexError):
             x[key]
-    for key in (([0, 1], [0, 1]), x[:, 0], x[:, 0] > 0, slice(gf.sync_in(1), None)):
+    for key in (x[:, 0], x[:, 0] > 0, slice(gf.sync_in(1), None)):
         with pytest.raises(TypeError):
             x[key]
     with pytest.raises(IndexError, match="length 0"):

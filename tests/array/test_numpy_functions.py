@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+from scipy import special
 
 import gpuflow as gf
+from gpuflow_workers.contract.ops.special import SPECIAL
 from tests.conftest import on
 from tests.helpers import assert_same, sample
 
@@ -56,9 +58,40 @@ def test_the_rest(engine):
     ("cure", "action"),
     [
         ("two choices", np.where),
-        ("axis=0", lambda x: np.roll(x[:, None], 1)),
+        ("gf.arange", lambda x: np.roll(x, gf.sync_in(1))),
+        ("modes constant", lambda x: np.pad(x, 1, "median")),
+        ("sync out the counts", lambda x: np.repeat(x, gf.arange(4))),
+        ("count with np.count_nonzero", np.nonzero),
     ],
 )
 def test_refusals_name_the_cure(engine, cure, action):
     with pytest.raises(TypeError, match=cure):
         action(gf.zeros(4))
+
+
+def test_nothing_of_numpys_arrays_is_missing_without_advice():
+    with gf.Engine(device="reference"):
+        x = gf.zeros((2, 2))
+        for name in (name for name in dir(np.ndarray) if not name.startswith("_")):
+            if not hasattr(x, name):
+                with pytest.raises(AttributeError, match=f"'{name}': ."):
+                    getattr(x, name)
+
+
+@on("reference", "cpu", "cuda")
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_special_functions_equal_scipys(engine, dtype):
+    small = np.geomspace(1e-30, 0.5, 40)
+    x = np.r_[small, 1 - small[-9:], -small[::3], np.linspace(-30.1, 30, 91), 0, 1, 2, -3, 1e4]
+    x = np.r_[x, np.nan, np.inf].astype(dtype)
+    y, names = np.roll(x, 7), sorted(SPECIAL.keys() - {"central_erfinv"})
+    functions = [getattr(special, name) for name in names]
+    ours = gf.sync_out([f(*map(gf.sync_in, (x, y)[: f.nin])) for f in functions])
+    for name, f, got in zip(names, functions, ours, strict=True):
+        wanted, eps = f(*(x, y)[: f.nin]), np.finfo(dtype).eps
+        known = np.isfinite(x) | (name not in ("j0", "j1", "y0", "y1"))  # SciPy's are NaN there
+        near_a_root = eps * 10 * (name in ("j0", "j1", "y0", "y1", "psi", "kl_div", "gammaln"))
+        floor = max(near_a_root, np.finfo(dtype).tiny)
+        np.testing.assert_allclose(
+            got[known], wanted[known], 2000 * eps, floor, True, name, strict=True
+        )

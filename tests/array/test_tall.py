@@ -60,5 +60,5 @@ def test_vecdot(engine):
     X, Y = (sample(np.random.default_rng(seed), (5, 3), complex) for seed in (0, 1))
     for axis in (0, -1):
         assert_same(np.vecdot(gf.sync_in(X), Y, axis=axis).compute(), np.vecdot(X, Y, axis=axis))
-    with pytest.raises(gf.InputError, match="equal shapes"):
-        np.vecdot(gf.sync_in(X), Y[0])
+    with pytest.raises(gf.InputError, match="do not fit"):
+        np.vecdot(gf.sync_in(X), Y.T)

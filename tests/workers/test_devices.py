@@ -113,7 +113,7 @@ def test_the_cuda_of_scans_and_factorizations_compiles(tmp_path):
             (x[:, 0, 0] > 0).cumsum(),
         )
         runtime = client.cluster.workers[0].plugins["gpuflow"].runtimes["cpu"]
-        assert {"inverse", "qr", "cumsum"} <= {code.name for code in runtime.device._functions}
+        assert {"solve", "qr", "scan"} <= {code.name for code in runtime.device._functions}
         assert compile_as_cuda(runtime, tmp_path) > 10
 
 

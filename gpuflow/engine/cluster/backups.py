@@ -61,7 +61,7 @@ def _is_matrix(held: Held) -> bool:
 
 
 def _even(backend: ClusterBackend, layout: Layout) -> Layout:
-    return Layout(layout.axis, layout.split and Split.even(layout.split.total, backend.ranks))
+    return layout._replace(split=layout.split and Split.even(layout.split.total, backend.ranks))
 
 
 def backed_up(backend: ClusterBackend, held: Held) -> Backup | None:

@@ -9,9 +9,11 @@ from ..contract.ir import Equation, Var
 from ..contract.plan import Kernel
 from ..contract.rules import ROW
 from ..sparse.formats.base import DenseOperand, Kernels
+from ..sparse.formats.wide import WideProduct
 from .context import EmitContext
 from .costs import label
 from .ctext.source import ENDED, Buffer, Grid, Routine, Source
+from .lines import LineSweep
 from .reductions import RowReduction
 from .statements import Statements
 from .tall import Tiles, each_member, sum_along_rows
@@ -39,6 +41,9 @@ class Sweep(NamedTuple):
     slots: Any
     taken: Any = None
     is_last: bool = True
+    wide: Mapping[int, WideProduct] = {}
+    """By id, the products of a sweep by lines."""
+    grid: Grid | None = None
 
 
 def emit(kernel: Kernel, sweep: Sweep | None, context: EmitContext) -> Routine:
@@ -46,6 +51,8 @@ def emit(kernel: Kernel, sweep: Sweep | None, context: EmitContext) -> Routine:
 
 
 def _grid(kernel: Kernel, sweep: Sweep | None) -> Grid:
+    if sweep and sweep.grid:
+        return sweep.grid
     if _needs_registers(kernel):
         return Grid.ROOMY
     factors = [factor for parts in sweep.factors.values() for factor in parts] if sweep else []
@@ -114,10 +121,17 @@ class _Emitter:
         statements.split = kernel.split
         tiles = Tiles(statements, kernel.sweep) if kernel.sweep[0].is_tiled else None
         for e in (equation for equation in kernel.sweep if equation.crosses_rows):
-            cells, partials = tiles.cells if tiles else e.result.size, sweep.partials[e.result.id]
+            cells, partials = (
+                tiles.cells if tiles else 1 if e.lines else e.result.size,
+                sweep.partials[e.result.id],
+            )
             reduction = RowReduction(statements, e, cells, partials, sweep.slots, sweep.taken)
             self._reductions[e.result.id] = reduction
         reductions = list(self._reductions.values())
+        if kernel.sweep[0].lines:
+            with source.scope("EACH_BLOCK"):
+                LineSweep(statements, kernel, sweep.wide, self._reductions).write()
+            return
         with source.scope(f"EACH_BLOCK {tiles.loops}" if tiles else "EACH_BLOCK"):
             for reduction in reductions:
                 reduction.start()

@@ -1,64 +1,136 @@
-"""The kernels that invert or factorize a stack of small matrices, a thread a matrix.
+"""The kernels that factorize a stack of small matrices. As in NumPy, they work in double precision.
 
-As in NumPy, the arithmetic is in double precision. A thread works on a copy `W` in scratch, where a
-block's threads interleave: a GPU's loads then coalesce, and a CPU's one thread has it contiguous.
-In the texts, `T` is the working type and `$name` a ufunc of it.
+A matrix is copied to `W`, which is m by k, with any right-hand sides after it. A tiny one has a
+thread to itself. Any other has a block, whose warps take its columns and whose lanes their rows.
+
+In the texts, `T` is the working type and `$name` a ufunc of it. `FOR` runs in every thread, and
+`SHARED` is dealt out to them all.
 """
 
 import re
 from math import prod
-from typing import Any
 
 import numpy as np
 
-from ..contract.ir import Equation
+from ..contract.ir import Equation, Var
+from ..contract.ops.factorizations import QR, Cholesky, Determinant, Solve
 from ..contract.sizes import late
 from .context import EmitContext
 from .ctext import scalars
-from .ctext.dialects import UNEVEN_THREADS
-from .ctext.source import Grid, Routine, Source, c_type
-from .long_tasks import blocks_for, each_task, local_shape
+from .ctext.source import ENDED, Grid, Routine, Source, c_type
+from .long_tasks import blocks_for, local_shape
+from .statements import Statements
+
+_TINY = 128
+_SHARED_BYTES = 44 << 10
+_MOST_BLOCKS, _MOST_SCRATCH = 1024, 1 << 24
 
 _MACROS = """
-#define W(i, j) work[((i) + (j) * m) * lanes]
-#define CELL(array, rows, i, j) array[task + ((i) + (j) * (rows)) * count]
-#define FOR(i, start, stop) for (int i = start; i < (stop); i++)"""
+#define W(i, j) work[(i) + (j) * m]
+#define FOR(i, start, stop) for (int i = start; i < (stop); i++)
+#define DEALT(i, start, stop, own, all) for (int i = (start) + (own); i < (stop); i += all)
+#define EACH_CELL_OF(rows, columns) COLUMNS(i, 0, rows) ROWS(j, 0, columns)"""
+_ALONE = """
+#define SHARED FOR
+#define COLUMNS FOR
+#define ROWS FOR
+#define IS_FIRST 1
+#define IS_FIRST_LANE 1
+#define WAIT()
+#define WAIT_FOR_LANES()
+#define OVER_LANES(value, combine)"""
+_TOGETHER = """
+#define SHARED(i, start, stop) DEALT(i, start, stop, THREAD, THREADS)
+#define COLUMNS(i, start, stop) DEALT(i, start, stop, THREAD / LANES, THREADS / LANES)
+#define ROWS(i, start, stop) DEALT(i, start, stop, THREAD % LANES, LANES)
+#define IS_FIRST (THREAD == 0)
+#define IS_FIRST_LANE (THREAD % LANES == 0)
+#define WAIT BARRIER
+#define WAIT_FOR_LANES WARP_BARRIER
+#define OVER_LANES WARP_REDUCE"""
 
-# Gaussian elimination with partial pivoting on [A | I], and then back substitution.
-_INVERSE = """
+# Gaussian elimination with partial pivoting.
+_ELIMINATE = """
 bool8 is_regular = 1;
-FOR(j, 0, m) FOR(i, 0, m) W(i, m + j) = REAL(i == j);
+T sign = REAL(1);
 FOR(j, 0, m) {
-  int best = j;
-  FOR(i, j + 1, m) if ($absolute(W(i, j)) > $absolute(W(best, j))) best = i;
+  float64 own = -1;
+  int best = m;
+  ROWS(i, j, m) if ($absolute(W(i, j)) > own) own = $absolute(W(i, j)), best = i;
+  float64 most = own;
+  OVER_LANES(most, $largest);
+  if (own != most) best = m;
+  OVER_LANES(best, $least);
+  if (best == m) best = j;
   const T pivot = W(best, j);
-  if (!$truth(pivot)) is_regular = 0;
-  W(best, j) = W(j, j);
-  W(j, j) = pivot;
-  FOR(i, j + 1, m) W(i, j) = $divide(W(i, j), pivot);
-  FOR(c, j + 1, 2 * m) {
-    const T top = W(best, c);
-    W(best, c) = W(j, c);
-    W(j, c) = top;
-    FOR(i, j + 1, m) W(i, c) = $subtract(W(i, c), $multiply(W(i, j), top));
+  if (!$truth(pivot)) { is_regular = 0; continue; }
+  WAIT();
+  if (best != j) {
+    sign = $negative(sign);
+    SHARED(c, j, width) { const T other = W(best, c); W(best, c) = W(j, c); W(j, c) = other; }
+    WAIT();
   }
+  SHARED(i, j + 1, m) W(i, j) = $negative($divide(W(i, j), pivot));
+  WAIT();
+  COLUMNS(c, j + 1, width) {
+    const T top = W(j, c);
+    ROWS(i, j + 1, m) W(i, c) = $fma(W(i, j), top, W(i, c));
+  }
+  WAIT();
 }
-FOR(c, 0, m) for (int j = m - 1; j >= 0; j--) {
-  const T solved = $divide(W(j, m + c), W(j, j));
-  CELL(first, m, j, c) = NARROWED(solved);
-  FOR(i, 0, j) W(i, m + c) = $subtract(W(i, m + c), $multiply(W(i, j), solved));
+"""
+_SOLVE = f"""{_ELIMINATE}
+COLUMNS(c, m, width) for (int j = m - 1; j >= 0; j--) {{
+  const T solved = $divide(W(j, c), W(j, j));
+  WAIT_FOR_LANES();
+  if (IS_FIRST_LANE) W(j, c) = solved;
+  ROWS(i, 0, j) W(i, c) = $fma(W(i, j), $negative(solved), W(i, c));
+  WAIT_FOR_LANES();
+}}
+WAIT();
+EACH_CELL_OF(m, width - m) FIRST(i, j) = NARROWED(W(i, m + j));
+if (IS_FIRST) SECOND = is_regular;
+"""
+_DETERMINANT = f"""{_ELIMINATE}
+FOR(j, 0, m) sign = $multiply(sign, W(j, j));
+if (IS_FIRST) FIRST = NARROWED(is_regular ? sign : REAL(0));
+"""
+_LOGARITHM = f"""{_ELIMINATE}
+float64 sum = 0;
+FOR(j, 0, m) sign = $multiply(sign, $sign(W(j, j))), sum += log($absolute(W(j, j)));
+if (IS_FIRST) FIRST = NARROWED(sign), SECOND = sum;
+"""
+_CHOLESKY = """
+bool8 is_definite = 1;
+FOR(j, 0, m) {
+  const float64 square = REAL_PART(W(j, j));
+  if (square <= 0) is_definite = 0;
+  const T root = REAL(sqrt(square));
+  WAIT();
+  SHARED(i, j, m) W(i, j) = i == j ? root : $divide(W(i, j), root);
+  WAIT();
+  COLUMNS(c, j + 1, m) {
+    const T factor = $negative($conjugate(W(c, j)));
+    ROWS(i, c, m) W(i, c) = $fma(W(i, j), factor, W(i, c));
+  }
+  WAIT();
 }
-second[task] = is_regular;
+EACH_CELL_OF(m, m) FIRST(i, j) = NARROWED(i >= j ? W(i, j) : REAL(0));
+if (IS_FIRST) SECOND = is_definite;
 """
 
 # Reflects the columns from j + 1 up to `stop` by I - tau v v^H, where v is 1 and then column j.
-_REFLECT = """FOR(c, j + 1, stop) {
-    T along = W(j, c);
-    FOR(i, j + 1, m) along = $fma($conjugate(W(i, j)), W(i, c), along);
-    along = $negative($multiply(tau, along));
-    W(j, c) = $add(W(j, c), along);
-    FOR(i, j + 1, m) W(i, c) = $fma(W(i, j), along, W(i, c));
-  }"""
+_REFLECT = """COLUMNS(c, j + 1, stop) {
+    const T top = W(j, c);
+    T along = REAL(0);
+    ROWS(i, j + 1, m) along = $fma($conjugate(W(i, j)), W(i, c), along);
+    OVER_LANES(along, $add);
+    along = $negative($multiply(tau, $add(top, along)));
+    WAIT_FOR_LANES();
+    if (IS_FIRST_LANE) W(j, c) = $add(top, along);
+    ROWS(i, j + 1, m) W(i, c) = $fma(W(i, j), along, W(i, c));
+  }
+  WAIT();"""
 
 # LAPACK's geqr2, with the taus in column k. A column is scaled first, so that no square overflows,
 # and what rounding leaves of a dependent one still gives an exact reflection.
@@ -66,27 +138,31 @@ _R = f"""
 const int steps = LESSER(m, k);
 FOR(j, 0, steps) {{
   float64 scale = 0, squares = 0;
-  FOR(i, j + 1, m) scale = $largest(scale, $absolute(W(i, j)));
-  W(j, k) = REAL(0);
-  if (scale == 0 && $equal(W(j, j), $conjugate(W(j, j)))) continue;
+  ROWS(i, j + 1, m) scale = $largest(scale, $absolute(W(i, j)));
+  OVER_LANES(scale, $largest);
+  if (scale == 0 && $equal(W(j, j), $conjugate(W(j, j)))) {{
+    if (IS_FIRST) W(j, k) = REAL(0);
+    continue;
+  }}
   scale = $largest(scale, $absolute(W(j, j)));
-  FOR(i, j, m) {{
-    const T scaled = W(i, j) = $divide(W(i, j), REAL(scale));
+  ROWS(i, j, m) {{
+    const T scaled = $divide(W(i, j), REAL(scale));
     squares += REAL_PART($multiply($conjugate(scaled), scaled));
   }}
-  const T alpha = W(j, j), beta = REAL(-copysign(sqrt(squares), REAL_PART(alpha)));
+  OVER_LANES(squares, $sum);
+  const T alpha = $divide(W(j, j), REAL(scale));
+  const T beta = REAL(-copysign(sqrt(squares), REAL_PART(alpha)));
   const T factor = $reciprocal($subtract(alpha, beta));
-  FOR(i, j + 1, m) W(i, j) = $multiply(W(i, j), factor);
-  W(j, j) = $multiply(beta, REAL(scale));
-  W(j, k) = $divide($subtract(beta, alpha), beta);
-  const T tau = $conjugate(W(j, k));
+  const T tau = $conjugate($divide($subtract(beta, alpha), beta));
+  WAIT();
+  SHARED(i, j + 1, m) W(i, j) = $multiply($divide(W(i, j), REAL(scale)), factor);
+  if (IS_FIRST) W(j, j) = $multiply(beta, REAL(scale)), W(j, k) = $conjugate(tau);
+  WAIT();
   const int stop = k;
   {_REFLECT}
 }}
-FOR(j, 0, k) FOR(i, 0, steps) {{
-  const T value = i <= j ? W(i, j) : REAL(0);
-  CELL(first, steps, i, j) = NARROWED(value);
-}}
+EACH_CELL_OF(steps, k) FIRST(i, j) = NARROWED(i <= j ? W(i, j) : REAL(0));
+WAIT();
 """
 
 # LAPACK's org2r.
@@ -95,48 +171,90 @@ for (int j = steps - 1; j >= 0; j--) {{
   const T tau = W(j, k);
   const int stop = steps;
   {_REFLECT}
-  FOR(i, 0, j) W(i, j) = REAL(0);
-  W(j, j) = $subtract(REAL(1), tau);
-  FOR(i, j + 1, m) W(i, j) = $negative($multiply(W(i, j), tau));
+  SHARED(i, 0, m) W(i, j) =
+    i < j ? REAL(0) : i == j ? $subtract(REAL(1), tau) : $negative($multiply(W(i, j), tau));
+  WAIT();
 }}
-FOR(j, 0, steps) FOR(i, 0, m) CELL(second, m, i, j) = NARROWED(W(i, j));
+EACH_CELL_OF(m, steps) SECOND(i, j) = NARROWED(W(i, j));
 """
+_TEXTS = {
+    (Solve, 2): _SOLVE,
+    (Determinant, 1): _DETERMINANT,
+    (Determinant, 2): _LOGARITHM,
+    (Cholesky, 2): _CHOLESKY,
+    (QR, 1): _R,
+    (QR, 2): _R + _Q,
+}
+"""By the operation and its number of results."""
 
 
-def inverse_kernel(equation: Equation, context: EmitContext) -> Routine:
-    return _kernel(equation, context, _INVERSE, equation.args[0].shape[-1])
-
-
-def qr_kernel(equation: Equation, context: EmitContext) -> Routine:
-    return _kernel(equation, context, _R + _Q * (len(equation.results) > 1), 1)
-
-
-def _kernel(equation: Equation, context: EmitContext, text: str, more_columns: Any) -> Routine:
-    """The text has the m by k matrix in `W`, and writes the results `first` and `second`."""
-    (x,), source, device = equation.args, Source(), context.device
+def factorization(equation: Equation, context: EmitContext) -> Routine:
+    (x, *sides), source, device = equation.args, Source(), context.device
     *stack, m, k = local_shape(x)
-    count, wide = prod(stack), np.result_type(x.dtype, np.float64)
-    size = m * (k + late(int, more_columns))
-    blocks = blocks_for(device, count, count * size)
-    lanes = late(min, count, 1 if device.is_host else UNEVEN_THREADS)
-    work = source.pointer(wide, context.scratch(blocks * lanes * size * wide.itemsize))
-    source.helper("macros", _MACROS)
+    more = sides[0].shape[-1] if sides else int(isinstance(equation.op, QR))
+    width, count, wide = k + late(int, more), prod(stack), np.result_type(x.dtype, np.float64)
+    most = _bound(x.shape[-2]) * (_bound(x.shape[-1]) + _bound(more))
+    is_tiny = type(m * width) is int and most <= _TINY
+    source.helper("macros", _MACROS + (_ALONE if is_tiny else _TOGETHER))
     _define_casts(source, x.dtype, wide)
-    with each_task(source, count):
-        names = "given", "first", "second"
-        for name, var in zip(names, (x, *equation.results), strict=False):
-            pointer = source.pointer(var.dtype, context.buffer(var))
-            source.write(f"{c_type(var.dtype)} *{name} = {pointer};")
-        source.write(f"""
-            const int m = {source.integer(m)}, k = {source.integer(k)};
-            const int64 count = {source.integer(count)}, lanes = LESSER(THREADS, count);
-            {c_type(wide)} *work = {work} + block * lanes * {source.integer(size)} + THREAD;
-            FOR(j, 0, k) FOR(i, 0, m) W(i, j) = WIDENED(CELL(given, m, i, j));
-        """)
-        text = text.replace("$largest", scalars.function(source, "maximum", np.dtype(np.float64)))
-        text = re.sub(r"\$(\w+)", lambda used: scalars.function(source, used[1], wide), text)
-        source.write(re.sub(r"\bT\b", c_type(wide), text))
+    sizes = (str(n) if type(n) is int else source.integer(n) for n in (m, k, width))
+    source.write(f"if ({ENDED}) return;")
+    source.write("const int m = {}, k = {}, width = {};".format(*sizes))
+    if is_tiny:
+        blocks, each = blocks_for(device, count, count * most), "EACH_ROW(int64, task,"
+        room = f"{c_type(wide)} work[{max(most, 1)}];"
+    else:
+        blocks, each = late(_blocks, count, m * width), "EACH_ITEM(task,"
+        fitting = max(1, min(most, _SHARED_BYTES // wide.itemsize))
+        room = f"IN_BLOCK {c_type(wide)} room[{fitting}];\n{c_type(wide)} *work = room;"
+        if fitting < most:
+            spare = source.pointer(wide, context.scratch(blocks * m * width * wide.itemsize))
+            room += f"\nif (m * width > {fitting}) work = {spare} + (int64)block * m * width;"
+    with source.scope("EACH_BLOCK"), source.scope(f"{each} {source.integer(count)})"):
+        source.write(room)
+        _define_cells(Statements(source, context), equation)
+        text = "EACH_CELL_OF(m, k) W(i, j) = WIDENED(GIVEN(i, j));\n"
+        text += "EACH_CELL_OF(m, width - k) W(i, k + j) = WIDENED(SIDES(i, j));\n" * len(sides)
+        text += f"WAIT();\n{_TEXTS[type(equation.op), len(equation.results)]}\nWAIT();"
+        source.write(_spelled_out(source, text, wide))
     return source.finish(blocks, Grid.UNEVEN, equation.op.word(equation))
+
+
+def _bound(extent: int) -> int:
+    """No true extent with this name is larger, if it is small enough to matter."""
+    return extent if type(extent) is int else 1 << (extent - 1).bit_length()
+
+
+def _blocks(count: int, size: int) -> int:
+    return max(1, min(count, _MOST_BLOCKS, _MOST_SCRATCH // max(1, size)))
+
+
+def _define_cells(statements: Statements, equation: Equation) -> None:
+    """Macros for the task's part of each operand and result."""
+    x, source, rest, stack = equation.args[0], statements.source, "task", list[str]()
+    for axis in reversed(range(len(x.shape) - 2)):
+        stack.insert(0, statements.let(f"{rest} % {statements.length(x, axis)}" if axis else rest))
+        rest = f"{rest} / {statements.length(x, axis)}"
+
+    def define(name: str, var: Var, at: list[str]) -> None:
+        is_matrix = len(var.shape) > len(at)
+        cell = statements.in_memory(var, at + ["(i)", "(j)"] * is_matrix)
+        source.write(f"#define {name}{'(i, j)' * is_matrix} {cell}")
+
+    for name, var in zip(("GIVEN", "SIDES"), equation.args, strict=False):
+        define(name, var, stack * (len(var.shape) > 2))
+    for name, var in zip(("FIRST", "SECOND"), equation.results, strict=False):
+        define(name, var, stack)
+
+
+def _spelled_out(source: Source, text: str, wide: np.dtype) -> str:
+    others = {"largest": ("maximum", float), "sum": ("add", float), "least": ("minimum", np.int32)}
+
+    def function(used: re.Match[str]) -> str:
+        name, dtype = others.get(used[1], (used[1], wide))
+        return scalars.function(source, name, np.dtype(dtype))
+
+    return re.sub(r"\bT\b", c_type(wide), re.sub(r"\$(\w+)", function, text))
 
 
 def _define_casts(source: Source, dtype: np.dtype, wide: np.dtype) -> None:

@@ -5,6 +5,7 @@ need no halo, and once more over the rest. No value is stored or read twice for 
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from ..contract.ir import Equation, Var
@@ -12,12 +13,16 @@ from ..contract.ops.products import RowProduct
 from ..contract.plan import Kernel, Transfer
 from ..contract.sizes import Late, Sizes, late, rows_in
 from ..sparse.formats.base import DenseOperand
+from ..sparse.formats.wide import WideProduct, depth_of, uneven_blocks
 from .context import EmitContext
-from .ctext.source import Buffer, LibraryCall, Routine
+from .ctext.source import Buffer, Grid, LibraryCall, Routine, Source
 from .ctext.stand_ins import LateArray
 from .emitter import Factors, Sweep, emit
+from .lines import teams_of
 
 _MOST_PARTIALS = 1 << 22
+_MOST_IN_A_WAVE = 4
+"""Of each array. With more values, a thread needs more than the usual registers."""
 _UNREAD = Buffer(-1), 0
 _SMALLEST_INTERIOR = 1024
 """Fewer rows take less time than one more launch."""
@@ -40,6 +45,8 @@ class _Product(NamedTuple):
 def launches(kernel: Kernel, beside: Transfer | None, context: EmitContext) -> Launches:
     if not kernel.split:
         return Launches([], [emit(kernel, None, context)])
+    if kernel.sweep[0].lines:
+        return Launches([], _by_lines(kernel, context))
     stages = Launches([], [])
     products = {
         equation.result.id: _product(equation.op, equation, beside, stages, context)
@@ -71,6 +78,42 @@ def launches(kernel: Kernel, beside: Transfer | None, context: EmitContext) -> L
     return stages
 
 
+def _by_lines(kernel: Kernel, context: EmitContext) -> list[Routine | LibraryCall]:
+    """It waits for its halos."""
+    device, teams, wide = context.device, teams_of(Source(), kernel.sweep), {}
+    for equation in kernel.sweep:
+        if isinstance(op := equation.op, RowProduct):
+            rows = context.parts(op.via)["rows"]
+            depth = context.decide(late(depth_of, rows.longest))
+            operand = _as_it_lies(op, equation, context)
+            wide[equation.result.id] = WideProduct(rows, operand, depth, device, context.scratch)
+    stages = [stage for product in wide.values() for stage in product.stages]
+    crossing = [equation for equation in kernel.sweep if equation.crosses_rows]
+    blocks, grid = late(device.blocks_for, teams.work), Grid.WAVE
+    if stages and not any(equation.result.shape for equation in crossing):
+        blocks, grid = uneven_blocks(device, teams), Grid.UNEVEN
+    elif teams.most_each > _MOST_IN_A_WAVE:
+        grid = Grid.ROOMY
+    partials = {e.result.id: _partials(e, blocks, context) for e in crossing}
+    sweep = Sweep(None, None, blocks, {}, partials, blocks, wide=wide, grid=grid)
+    return [*stages, emit(kernel, sweep, context)]
+
+
+def _operand(op: RowProduct, result: Var, var: Var | None, context: EmitContext) -> DenseOperand:
+    buffer, rows = (context.buffer(var), rows_in(var.split)) if var and var.split else _UNREAD
+    return DenseOperand(buffer, result.dtype, rows, result.width, op.semiring)
+
+
+def _as_it_lies(op: RowProduct, equation: Equation, context: EmitContext) -> DenseOperand:
+    """The operand of CSR arrays, with their values and its halo."""
+    values, x, halo = op.operands(equation)
+    return replace(
+        _operand(op, equation.result, x, context),
+        values=LateArray(values.dtype, context.buffer(values)) if values else None,
+        halo=_operand(op, equation.result, halo, context) if halo else None,
+    )
+
+
 def _product(
     op: RowProduct,
     equation: Equation,
@@ -79,11 +122,8 @@ def _product(
     context: EmitContext,
 ) -> _Product:
     """It adds the formats' own kernels to `stages`."""
-    (values, x, halo), parts, result = op.operands(equation), context.parts(op.via), equation.result
-
-    def operand(var: Var | None) -> DenseOperand:
-        buffer, rows = (context.buffer(var), rows_in(var.split)) if var and var.split else _UNREAD
-        return DenseOperand(buffer, result.dtype, rows, result.width, op.semiring)
+    (values, x, halo), parts = op.operands(equation), context.parts(op.via)
+    operand = partial(_operand, op, equation.result, context=context)
 
     def factor(part: str, operand: DenseOperand, *reads: Var | None) -> Any:
         own, operand = parts[part].stages(operand, context.scratch)
@@ -95,12 +135,10 @@ def _product(
         return _Product(
             op, inner + ([factor("outer", operand(halo), halo)] if halo else []), inner, halo
         )
-    own = replace(
-        operand(x), values=LateArray(values.dtype, context.buffer(values)) if values else None
-    )
-    whole = [factor("rows", replace(own, halo=operand(halo) if halo else None), values, x, halo)]
+    own = _as_it_lies(op, equation, context)
+    whole = [factor("rows", own, values, x, halo)]
     if not parts["rows"].is_staged:
-        return _Product(op, whole, [(parts["rows"], own)], halo)
+        return _Product(op, whole, [(parts["rows"], replace(own, halo=None))], halo)
     return _Product(op, whole, None if halo else whole, halo)
 
 

@@ -43,8 +43,8 @@ class RowReduction:
         self._cells = cells
         self._each_cell = f"EACH_CELL(a, {cells}, {cells})"
 
-    def total(self, cell: str) -> str:
-        return f"{self._totals}[{cell}][member]"
+    def total(self, cell: str, member: str = "member") -> str:
+        return f"{self._totals}[{cell}][{member}]"
 
     def start(self) -> None:
         self._source.write(f"""
@@ -75,14 +75,14 @@ class RowReduction:
                   {totals}[a][0] = {self._combine}({totals}[a][0], {totals}[a][m]);
                 BLOCK_TOTALS({self._type}, {totals}, {self._combine}, {self._neutral});
                 SELDOM_REPEATED for (int a = THREAD; a < {self._cells}; a += THREADS) if ({wanted})
-                  {self._slot(element, f"{self._taken} + block")} = BLOCK_TOTAL({totals}, a);
+                  {self.slot(element, f"{self._taken} + block")} = BLOCK_TOTAL({totals}, a);
             """)
 
     def _within_limits(self, at: list[str]) -> str:
         stops = (self._statements.stop(self._equation, label) for label in range(len(at)))
         return " && ".join(f"{position} < {stop}" for position, stop in zip(at, stops, strict=True))
 
-    def _slot(self, element: str, block: str) -> str:
+    def slot(self, element: str, block: str) -> str:
         return f"{self._partials}[{element} * {self._slots} + {block}]"
 
     def pad(self, count: Any) -> None:
@@ -90,7 +90,7 @@ class RowReduction:
         stop = self._source.integer(count)
         self._source.write(f"""
             for (int b = blocks + block; THREAD == 0 && b < {stop}; b += blocks)
-              {self._each_cell} {self._slot("a", "b")} = {self._neutral};
+              {self._each_cell} {self.slot("a", "b")} = {self._neutral};
         """)
 
     def finish(self) -> None:
@@ -102,6 +102,7 @@ class RowReduction:
             self._statements.finish_scalar(result, combine, self._dtype, self._partials, count)
             return
         value, size = scalars.cast(source, "total", self._dtype, result.dtype), result.size
+        target = self._statements.in_memory(result, self._statements.unravel("e", self._shape))
         each = f"for (int e = THREAD / LANES; e < {source.extent(size)}; e += THREADS / LANES)"
         with source.scope(f"SELDOM_REPEATED {each}"):
             source.write(f"""
@@ -115,6 +116,6 @@ class RowReduction:
                     UNROLL for (int u = 0; u < 8; u++) total = {self._combine}(total, some[u]);
                   }}
                 WARP_REDUCE(total, {self._combine});
-                if (THREAD % LANES == 0) {self._statements.pointer(result)}[e] = {value};
+                if (THREAD % LANES == 0) {target} = {value};
             """)
         source.write("BARRIER();")

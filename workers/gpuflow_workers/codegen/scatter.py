@@ -94,16 +94,37 @@ class ScatterKernels:
             first = source.integer(first_row_in(result.split) if result.split else 0)
             given = source.pointer(ids.dtype, context.buffer(ids))
             values = source.pointer(self._real, context.buffer(self._values))
+            item, column, place = "at", "0", "row"
+            if result.width != 1:
+                item, column, place = self._places(source, count, rows)
             source.write(f"""
-                const int64 column = {"0" if result.width == 1 else f"at / {count}"};
-                const int64 row = CLAMP({given}[at - column * {count}], {total} - 1) - {first};
+                const int64 item = {item}, column = {column};
+                const int64 row = CLAMP({given}[item], {total} - 1) - {first};
                 if (row >= 0 && row < {rows}) for (int part = 0; part < {parts}; part++) {{
-                  int64 *cell = cells + ((column * {rows} + row) * {parts} + part) * {self._words};
+                  int64 *cell = cells + (({place}) * {parts} + part) * {self._words};
                   const {"float64" if self._real.kind == "f" else "int64"} value =
                     {values}[at * {parts} + part];
                   {statement}
                 }}
             """)
+
+    def _places(self, source: Source, items: str, rows: str) -> tuple[str, str, str]:
+        """The item and the column of the value `at`, and where that column's cell of a `row` is."""
+        width, trailing = source.extent(self._result.width), self._result.shape[1:]
+        item, column = f"at % {items}", f"at / {items}"
+        if self._values.row_major:
+            item, column = f"at / {width}", f"at % {width}"
+        if self._values.row_major != self._result.row_major:  # the other axes are then reversed
+            rest, column = column, "0"
+            for extent in map(
+                source.extent, trailing[::-1] if self._values.row_major else trailing
+            ):
+                column, rest = f"({column}) * {extent} + {rest} % {extent}", f"{rest} / {extent}"
+        return (
+            item,
+            column,
+            f"row * {width} + column" if self._result.row_major else f"column * {rows} + row",
+        )
 
     def _fold(self) -> None:
         flip = "~" * (self._combine == "minimum")

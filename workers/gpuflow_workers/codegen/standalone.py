@@ -4,11 +4,13 @@ from ..contract.analyses import Analysis
 from ..contract.ir import Equation, Var
 from ..sparse.spgemm.multiply import kernels_of
 from .context import EmitContext
-from .ctext.source import Routine
+from .ctext.source import LibraryCall, Routine
 from .ctext.stand_ins import LateArray
-from .factorizations import inverse_kernel, qr_kernel
+from .factorizations import factorization
+from .matmul import matmul
 from .scans import ScanKernels
 from .scatter import ScatterKernels
+from .slabs import fold_rows, overwrite
 from .user_kernels import emit_launch
 
 
@@ -31,14 +33,20 @@ class StandaloneLauncher:
         kernels = kernels_of(context.device)
         return kernels.value_kernels(context.device, factors, result, context.scratch)
 
-    def scan(self, equation: Equation, axis: int) -> list[Routine]:
-        return ScanKernels(equation, axis, self._context).routines
+    def matmul(self, equation: Equation) -> list[Routine | LibraryCall]:
+        return matmul(equation, self._context)
 
-    def inverse(self, equation: Equation) -> list[Routine]:
-        return [inverse_kernel(equation, self._context)]
+    def fold_rows(self, equation: Equation) -> list[Routine]:
+        return fold_rows(equation, self._context)
 
-    def qr(self, equation: Equation) -> list[Routine]:
-        return [qr_kernel(equation, self._context)]
+    def overwrite(self, equation: Equation, axis: int) -> list[Routine]:
+        return overwrite(equation, axis, self._context)
+
+    def scan(self, equation: Equation, combine: str, axis: int) -> list[Routine]:
+        return ScanKernels(equation, combine, axis, self._context).routines
+
+    def factorize(self, equation: Equation) -> list[Routine]:
+        return [factorization(equation, self._context)]
 
     def refill(self, via: Analysis, values: Var) -> list[Routine]:
         data = LateArray(values.dtype, self._context.buffer(values))

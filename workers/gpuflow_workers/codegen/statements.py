@@ -34,6 +34,8 @@ class Statements:
         """By result, what writes a sparse product's row, and returns its value in `tile + c`."""
         self.sums: dict[int, str] = {}
         """By result, the array of a reduction that has been done for a whole group of rows."""
+        self.held: dict[int, str] = {}
+        """In a sweep by lines, each result's value at the thread's own place."""
         self._context = context
 
     def pointer(self, var: Var) -> str:
@@ -59,8 +61,8 @@ class Statements:
     def cast(self, value: str, old: np.dtype, new: np.dtype) -> str:
         return scalars.cast(self.source, value, old, new)
 
-    def constant(self, number: int, dtype: np.dtype) -> str:
-        return scalars.constant(self.source, str(number), dtype)
+    def constant(self, number: complex, dtype: np.dtype) -> str:
+        return scalars.literal(self.source, number, dtype)
 
     def declare(self, var: Var) -> None:
         if var.id not in self.registers:
@@ -86,19 +88,20 @@ class Statements:
             )
 
     def element(self, var: Var, at: Sequence[str]) -> str:
+        if var.id in self.held:
+            return self.held[var.id]
         if var.id not in self.registers or (var.split and at[var.axis] != ROW):
             return self.in_memory(var, at)
         return self.registers[var.id] + f"[{_in_row(var, at)}]" * (len(var.shape) > 1)
 
     def in_memory(self, var: Var, at: Sequence[str]) -> str:
-        terms: list[str] = []
-        strides: list[str] = []
-        for axis in sorted(range(len(at)), key=lambda axis: axis != var.axis):
-            position = self.id_of(at[axis]) if var.split is None else at[axis]
-            terms.append(" * ".join([position, *strides]))
-            if len(terms) < len(at):
-                strides.append(self.length(var, axis))
-        return f"{self.pointer(var)}[{' + '.join(terms) or 0}]"
+        place = "0"
+        for count, axis in enumerate(reversed(var.memory_order)):
+            position = at[axis] if var.split and axis == var.axis else self.id_of(at[axis])
+            place = (
+                f"(int64)({place}) * {self.length(var, axis)} + {position}" if count else position
+            )
+        return f"{self.pointer(var)}[{place}]"
 
     def length(self, var: Var, axis: int) -> str:
         if var.split and axis == var.axis:
@@ -114,7 +117,9 @@ class Statements:
         return f"({self.source.integer(first_row_in(self.split), ('first', self.split))} + {ROW})"
 
     @contextmanager
-    def loops(self, extents: tuple[int, ...], index: Index) -> Iterator[None]:
+    def loops(
+        self, extents: tuple[int, ...], index: Index, most_unrolled: int = REGISTER_WIDTH
+    ) -> Iterator[None]:
         """Opens a loop for each label that `index` lacks, and adds it there.
 
         Only the innermost are unrolled, or compiling would take the product of the extents.
@@ -124,7 +129,7 @@ class Statements:
                 if label not in index:
                     turns = prod(n for own, n in enumerate(extents) if own not in index)
                     i = index[label] = self.source.name("i")
-                    unroll = "UNROLL " if max(extent, turns) <= REGISTER_WIDTH else ""
+                    unroll = "UNROLL " if max(extent, turns) <= most_unrolled else ""
                     stop = self.source.extent(extent, is_literal=bool(unroll))
                     opening = f"{unroll}for (int {i} = 0; {i} < {stop}; {i}++)"
                     stack.enter_context(self.source.scope(opening))

@@ -119,9 +119,9 @@ def _near_and_far(statements: Statements, walk: Walk, parts: tuple[Var, ...]) ->
     assert walk.via
     has_halo, arrays = walk.via.rows.partition.halo, []
     for var in parts:
-        rows = statements.length(var, 0)
-        shape = [rows if has_halo else f"{2**31}LL", *map(statements.source.extent, var.shape[1:])]
-        part = Strided(var.dtype, statements.pointer(var), shape, ["1", rows][: len(shape)])
+        rows = statements.length(var, 0) if has_halo else f"{2**31}LL"
+        shape = [rows, *map(statements.source.extent, var.shape[1:])]
+        part = Strided(var.dtype, statements.pointer(var), shape, _strides(statements, var))
         arrays += [part.value(statements.source)] * (1 if has_halo else 2)
     return arrays
 
@@ -130,10 +130,19 @@ def _whole(statements: Statements, var: Var) -> Strided:
     """A split array is used only at this thread's row, so every index leads there."""
     source, data = statements.source, statements.pointer(var)
     shape = [source.extent(extent) for extent in var.shape]
-    across = [] if len(shape) == 1 else [statements.length(var, var.axis)]
+    strides = _strides(statements, var)
     if var.split:
-        return Strided(var.dtype, f"({data} + {ROW})", shape, ["0", *across])
-    return Strided(var.dtype, data, shape, [*across, "1"] if var.axis else ["1", *across])
+        return Strided(var.dtype, f"({data} + {ROW} * {strides[0]})", shape, ["0", *strides[1:]])
+    return Strided(var.dtype, data, shape, strides)
+
+
+def _strides(statements: Statements, var: Var) -> list[str]:
+    strides, product = {}, "1"
+    for axis in var.memory_order:
+        strides[axis] = product
+        if len(strides) < len(var.shape):
+            product = f"{product} * (int64){statements.length(var, axis)}"
+    return [strides[axis] for axis in range(len(var.shape))]
 
 
 def _fits_registers(result: Var) -> bool:

@@ -5,7 +5,7 @@ first are its result's axes. Each operand says which label each of its own axes 
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from math import prod
@@ -31,16 +31,19 @@ MOST_BLOCKS = 1024
 PATTERN = np.dtype("V1")
 """The dtype of a sparse pattern: where a matrix has entries, without their values."""
 _LONG_SUM = 64
+_SHORT_LINE = 512
 
 
 class Layout(NamedTuple):
-    """`axis` is contiguous in memory, and is split over the ranks unless `split` is None.
+    """`axis` is split over the ranks, unless `split` is None.
 
-    The other axes follow it in their order.
+    A `row_major` array lies in C's order. In any other, `axis` is contiguous, and the rest follow
+    it in their order.
     """
 
     axis: int = 0
     split: Split | None = None
+    row_major: bool = False
 
 
 REPLICATED = Layout()
@@ -86,8 +89,23 @@ class Var:
         return self.layout.split if self.layout else None
 
     @property
+    def row_major(self) -> bool:
+        return bool(self.layout and self.layout.row_major)
+
+    @property
+    def memory_order(self) -> list[int]:
+        """The axes, from the contiguous one on."""
+        axes = range(len(self.shape))
+        return list(axes[::-1]) if self.row_major else sorted(axes, key=self.axis.__ne__)
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether a row is too long for one thread's registers."""
+        return self.is_array and self.width > REGISTER_WIDTH
+
+    @property
     def width(self) -> int:
-        """How many values lie at each position of the contiguous axis."""
+        """How many values a row has, which is one position of the layout's axis."""
         if len(self.shape) < 2:
             return 1
         return prod(extent for axis, extent in enumerate(self.shape) if axis != self.axis)
@@ -96,11 +114,13 @@ class Var:
         return Var(self.id, self.shape, self.dtype, layout) if self.is_array else self
 
     def resized(self, resize: Resize) -> "Var":
-        layout = self.layout and Layout(self.axis, self.split and resize.split(self.split))
+        layout = self.layout and Layout(
+            self.axis, self.split and resize.split(self.split), self.layout.row_major
+        )
         return Var(self.id, tuple(map(resize.extent, self.shape)), self.dtype, layout)
 
     def rows(self, rank: int) -> slice:
-        """The part of the contiguous axis that a rank holds."""
+        """The part of the layout's axis that a rank holds."""
         if self.split:
             return self.split.rows(rank)
         assert Extent not in map(type, self.shape), "it has not been given its sizes"
@@ -116,6 +136,25 @@ class Rows(NamedTuple):
 
     label: int
     split: Split
+
+
+class Lines(NamedTuple):
+    """The shape of a sweep whose threads share each *line*, which is the last axis."""
+
+    shape: Shape
+    labels: Axes
+    """The equation's label for each axis. A function of whole lines has none for the last."""
+
+    def along(self, var: Var, axes: Iterable[int | None]) -> tuple[int | None, ...]:
+        """For each axis of an array, the sweep's that it follows. It is -1 if there is none."""
+        found = {label: axis for axis, label in enumerate(self.labels) if label is not None}
+        pairs = zip(var.shape, axes, strict=True)
+        return tuple(None if n == 1 else -1 if a is None else found.get(a, -1) for n, a in pairs)
+
+
+def is_short_line(shape: Shape, axis: int) -> bool:
+    """Whether a team holds a whole line of such an array, which is split along `axis`."""
+    return axis < len(shape) - 1 and shape[-1] <= _SHORT_LINE
 
 
 class Kind(Enum):
@@ -150,6 +189,8 @@ class Op:
     has_effect: ClassVar[bool] = False
     """Whether it must run once, and in its turn."""
     has_loops: ClassVar[bool] = False
+    runs_after_end: ClassVar[bool] = False
+    """Whether it may still run in the iterations of a replayed run that follow its loop's end."""
 
     # Shape
 
@@ -277,6 +318,7 @@ class Equation:
     args: tuple[Var, ...]
     results: tuple[Var, ...]
     rows: Rows | None = None
+    lines: Lines | None = None
 
     def __hash__(self) -> int:
         return hash((self.op, self.results))
@@ -301,25 +343,61 @@ class Equation:
         return self.op.gathers(self)
 
     @property
+    def domain(self) -> Hashable:
+        """What its threads run over. Equations of one domain can share a kernel."""
+        assert self.rows
+        label, split = self.rows
+        return (split, self.lines.shape, self.lines.labels.index(label)) if self.lines else split
+
+    @property
+    def has_short_lines(self) -> bool:
+        assert self.rows and self.lines
+        return is_short_line(self.lines.shape, self.lines.labels.index(self.rows.label))
+
+    @property
+    def is_for_each_line(self) -> bool:
+        """Whether its result has one value for each line."""
+        last = self.lines and self.lines.labels[-1]
+        is_folded = last is None or last >= len(self.result.shape)
+        return bool(self.lines and is_folded and not self.crosses_rows)
+
+    def reads_along(self, var: Var) -> set[tuple[int | None, ...]]:
+        """See `Lines.along`, for each time that `var` is an operand."""
+        assert self.lines
+        pairs = () if self.gathers else zip(self.args, self.operand_axes(), strict=True)
+        return {self.lines.along(var, axes) for arg, axes in pairs if arg == var}
+
+    def can_follow(self, writer: "Equation") -> bool:
+        """Whether a thread that has made its part of a result has all that this reads of it."""
+        if not writer.lines:
+            return not (self.lines or self.gathers or self.is_tiled)
+        if self.domain != writer.domain or (writer.is_for_each_line and not self.has_short_lines):
+            return False
+        made = writer.result
+        return self.reads_along(made) == {writer.lines.along(made, range(len(made.shape)))}
+
+    @property
     def is_update(self) -> bool:
         return self.op.updates(self)
 
     @property
     def is_tiled(self) -> bool:
         """Whether it has too many accumulators for one pass over the rows, or a varying number."""
-        return self.crosses_rows and (self.result.size > REGISTER_WIDTH or bool(self.op.limited))
+        is_many = self.crosses_rows and (self.result.size > REGISTER_WIDTH or bool(self.op.limited))
+        return is_many and not self.lines
 
     @property
     def in_registers(self) -> bool:
         """Whether the result needs memory only if another step reads it."""
         if self.rows is None or self.crosses_rows:
             return self.result.is_scalar
-        return not self.op.is_in_place and 0 < self.result.width <= REGISTER_WIDTH
+        is_narrow = 0 < self.result.width <= REGISTER_WIDTH
+        return bool(self.lines) or (is_narrow and not self.op.is_in_place)
 
     @property
     def accumulator(self) -> np.dtype:
         """The dtype of a reduction's running total. Long sums are taken in double precision."""
-        dtype, is_sum = self.result.dtype, getattr(self.op, "combine", "") == "add"
+        dtype, is_sum = self.result.dtype, getattr(self.op, "combine", "") in ("add", "multiply")
         is_long = is_sum and (self.crosses_rows or prod(self.op.summed) > _LONG_SUM)
         return np.result_type(dtype, np.float64) if is_long and dtype.kind in "fc" else dtype
 

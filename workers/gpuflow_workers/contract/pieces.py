@@ -25,16 +25,12 @@ class FeedEnded(Error):
 
 def flatten(array: Any, var: Var) -> Any:
     """An array in the order of the variable's memory."""
-    return (array.transpose(_memory_order(var)) if var.axis else array).ravel("F")
+    return (array.transpose(var.memory_order) if len(var.shape) > 1 else array).ravel("F")
 
 
 def unflatten(flat: Any, var: Var, rank: int) -> Any:
     if len(var.shape) < 2:
         return flat if var.shape else flat.reshape(())
-    order, rows = _memory_order(var), var.rows(rank)
-    array = flat.reshape([rows.stop - rows.start, *(var.shape[a] for a in order[1:])], order="F")
-    return array.transpose([order.index(axis) for axis in range(len(order))])
-
-
-def _memory_order(var: Var) -> list[int]:
-    return [var.axis, *(axis for axis in range(len(var.shape)) if axis != var.axis)]
+    order, rows = var.memory_order, var.rows(rank)
+    shape = [rows.stop - rows.start if axis == var.axis else var.shape[axis] for axis in order]
+    return flat.reshape(shape, order="F").transpose(list(map(order.index, range(len(order)))))

@@ -59,7 +59,7 @@ class Sizes:
             return var
         shape, layout = list(map(self.extent, var.shape)), var.layout
         if layout and layout.split:
-            layout = Layout(layout.axis, split := self.split(layout.split))
+            layout = Layout(layout.axis, split := self.split(layout.split), layout.row_major)
             shape[layout.axis] = split.total
         return Var(var.id, tuple(shape), var.dtype, layout)
 

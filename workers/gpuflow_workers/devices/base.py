@@ -9,10 +9,11 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..codegen.ctext.source import Code, Routine, Source
+from ..codegen.ctext.source import Buffer, Code, LibraryCall, Routine, Source
 from ..codegen.ctext.stand_ins import LateArray
 from ..contract.metrics import Metrics
 from ..contract.sizes import late
+from .blas import Gemm
 from .kernel_cache import Compiler, binaries
 
 
@@ -175,6 +176,9 @@ class Device(ABC):
 
     @abstractmethod
     def blocks_for(self, rows: int) -> int: ...
+
+    @abstractmethod
+    def gemm(self, gemm: Gemm, scratch: Callable[[Any], Buffer]) -> Routine | LibraryCall: ...
 
     @abstractmethod
     def launch(self, routine: Routine, arguments: Sequence[int], stream: Any) -> None: ...

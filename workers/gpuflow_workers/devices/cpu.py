@@ -16,12 +16,13 @@ import numpy as np
 import psutil
 from numpy.typing import DTypeLike
 
-from ..codegen.ctext.source import Code, Grid, Routine
+from ..codegen.ctext.source import Buffer, Code, Grid, Routine
 from ..contract.ir import MOST_BLOCKS
 from ..contract.metrics import Metrics
 from ..support.host_memory import memory_limit
 from ..support.settings import MOST_THREADS
 from .base import Device
+from .blas import Gemm, on_the_host
 from .compilers import c_compiler
 from .cpu_team import RUN_LAUNCHES
 from .kernel_cache import binaries
@@ -105,6 +106,9 @@ class CPUDevice(Device):
     def blocks_for(self, rows: int) -> int:
         """Independent of the number of threads, so that reductions are too."""
         return max(1, min(-(-rows // _ROWS_PER_BLOCK), MOST_BLOCKS))
+
+    def gemm(self, gemm: Gemm, scratch: Callable[[Any], Buffer]) -> Routine:
+        return on_the_host(gemm)
 
     def launch(self, routine: Routine, arguments: Sequence[int], stream: Any) -> None:
         function = self._functions[routine.code]

@@ -12,11 +12,13 @@ from cupy.cuda import cub, nvtx, runtime
 from numpy.typing import DTypeLike
 
 from ..codegen.ctext.dialects import CUDA_THREADS, MOST_STRIDE, WARP, cuda_threads
-from ..codegen.ctext.source import Code, Grid, Routine
+from ..codegen.ctext.source import Buffer, Code, Grid, LibraryCall, Routine
 from ..contract.ir import MOST_BLOCKS
 from ..contract.metrics import Metrics
 from .base import Device, Event, Recording
+from .blas import Gemm
 from .compilers import CUDACompiler
+from .cublas import on_a_gpu
 from .cuda_kernels import CUDAKernel, bindings
 from .cuda_memory import Lender
 
@@ -130,6 +132,9 @@ class CUDADevice(Device):
 
     def blocks_for(self, rows: int) -> int:
         return max(1, min(-(-rows // CUDA_THREADS), self._most_blocks))
+
+    def gemm(self, gemm: Gemm, scratch: Callable[[Any], Buffer]) -> LibraryCall:
+        return on_a_gpu(gemm, self._device.id, scratch)
 
     def launch(self, routine: Routine, arguments: Sequence[int], stream: Any) -> None:
         kernel, blocks = self._functions[routine.code], routine.blocks

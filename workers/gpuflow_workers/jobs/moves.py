@@ -57,7 +57,7 @@ def back_up_on_client(rank: Rank[Runtime], origin: Origin) -> Any:
 def move_array(rank: Rank[Runtime], key: str, origin: Origin) -> None:
     var = origin.var
     rows = np.moveaxis(_gathered(rank, origin), 0, var.axis)
-    layout = Layout(var.axis, Split.even(var.shape[var.axis], rank.gang.size))
+    layout = Layout(var.axis, Split.even(var.shape[var.axis], rank.gang.size), var.row_major)
     rank.store.keep(key, flatten(rows, var.laid_out(layout)))
 
 
@@ -112,7 +112,11 @@ def _cut(part: Part, own: slice, target: Split) -> list[Part]:
     if ids is not None:
         return [Part(rows[at], ids[at]) for at in by_owner(ids, target)]
     runs = (rows[overlap(own, run)] for run in target.runs())
-    return [Part(run if issparse(run) else np.asfortranarray(run)) for run in runs]
+    return [Part(run if issparse(run) else _contiguous(run)) for run in runs]
+
+
+def _contiguous(array: np.ndarray) -> np.ndarray:
+    return array if array.flags.c_contiguous else np.asfortranarray(array)
 
 
 def _joined(runs: list[Part], own: slice, origin: Origin) -> Any:
@@ -122,7 +126,8 @@ def _joined(runs: list[Part], own: slice, origin: Origin) -> Any:
     if origin.is_matrix:
         nothing = np.zeros(0, var.dtype), np.zeros(0, np.int32), np.zeros(1, np.int32)
         return vstack([assembled(*nothing, var.shape[1]), *(run.rows for run in runs)], "csr")
-    whole, at = np.empty((count, *np.delete(var.shape, var.axis)), var.dtype, "F"), 0
+    shape = count, *np.delete(var.shape, var.axis)
+    whole, at = np.empty(shape, var.dtype, "C" if var.row_major else "F"), 0
     for rows, ids in runs:
         whole[slice(at, at := at + len(rows)) if ids is None else ids - own.start] = rows
     return whole

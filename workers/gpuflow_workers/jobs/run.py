@@ -11,6 +11,7 @@ from scipy.sparse import csr_array
 from ..contract.analyses import Analysis
 from ..contract.errors import OutOfMemory
 from ..contract.ir import Var
+from ..contract.ops.sorts import Sort
 from ..contract.pieces import Piece, unflatten
 from ..contract.plan import Plan
 from ..devices.base import Device
@@ -28,6 +29,9 @@ from ..runtime.ports import Ports, ring_bytes
 from ..runtime.store import Rank
 from ..runtime.worker import Runtime
 from ..transports.votes import ballots
+
+_SORTING_COPIES = 3
+"""Of each value and its index, alive at once."""
 
 
 class LoadedPlan(NamedTuple):
@@ -233,7 +237,7 @@ def _forget_the_dead(runtime: Runtime) -> None:
 
 
 def _call_bytes(plan: Plan, device: Device) -> int:
-    """For the rings of its feeds and taps, and the largest of its queues."""
+    """For the rings of its feeds and taps, and the largest of its queues and sorts."""
     if not plan.calls:
         return 0
     queues = [
@@ -242,4 +246,6 @@ def _call_bytes(plan: Plan, device: Device) -> int:
         for call in plan.calls
         if isinstance(call.op, Consume)
     ]
-    return ring_bytes(plan) + max(queues, default=0)
+    sorted_ = (call.args[0] for call in plan.calls if isinstance(call.op, Sort))
+    sorts = [_SORTING_COPIES * plan.sizes.count(x) * (x.dtype.itemsize + 8) for x in sorted_]
+    return ring_bytes(plan) + max(queues + sorts, default=0)

@@ -27,7 +27,8 @@ _SAME_NAME = (
 _MATH = {
     **{name: name for name in _SAME_NAME.split()},
     **{f"a{name}": f"arc{name}" for name in ("cos", "cosh", "sin", "sinh", "tan", "tan2", "tanh")},
-    **{name: f"math_{name}" for name in ("erf", "erfc", "gamma", "lgamma")},
+    **{name: name for name in ("erf", "erfc", "gamma")},
+    "lgamma": "gammaln",
     "pow": "power",
 }
 _NEVER_RAISE = {

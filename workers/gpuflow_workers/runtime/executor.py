@@ -140,7 +140,7 @@ class Executor:
         """Not kept, since a cycle through its callbacks would keep the frame's memory."""
         frame, ports = self._frame, self._ports
         steps = self._drain, self._scalar, bool(self._loops)
-        return HostSteps(frame, ports, self._device, self._gang, *steps)
+        return HostSteps(frame, ports, self._device, self._gang, self._transport, *steps)
 
     def _segment(
         self, segment: Segment, limit: int = 0, position: int = 0, stamps: Stamps | None = None

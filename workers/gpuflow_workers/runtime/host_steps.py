@@ -1,16 +1,21 @@
 """The steps of a plan that the host drives, on one rank."""
 
 from collections.abc import Callable
+from math import inf
 from typing import Any
 
 from ..contract.host_calls import call_on_blocks, call_on_host
 from ..contract.ir import Var
 from ..contract.ops.calls import Feed, Host, MapBlocks, Tap
+from ..contract.ops.sorts import Sort
 from ..contract.plan import HostCall
 from ..devices.base import Device, Event
 from ..language.operations import Consume
 from ..language.units import Recipe
 from ..parts.queue import OrderedQueue, Share, capacity_for
+from ..primitives.communicator import Budget, Communicator
+from ..primitives.sorting import sorted_together
+from ..transports.base import Transport
 from ..transports.gang import Gang
 from .frame import Frame
 from .ports import Ports
@@ -23,6 +28,7 @@ class HostSteps:
         ports: Ports | None,
         device: Device,
         gang: Gang,
+        transport: Transport,
         drain: Callable[[], None],
         scalar: Callable[[Var], Any],
         is_in_loop: bool,
@@ -30,7 +36,7 @@ class HostSteps:
         self._frame, self._ports, self._device, self._gang = frame, ports, device, gang
         self._drain, self._scalar = drain, scalar
         self._metrics, self._activity = device.metrics, gang.activity
-        self._is_in_loop = is_in_loop
+        self._is_in_loop, self._transport = is_in_loop, transport
 
     def perform(self, call: HostCall) -> None:
         """After a failed check it does nothing, and its results are zero."""
@@ -48,6 +54,8 @@ class HostSteps:
                 self._on_host(call)
             case MapBlocks():
                 self._map_blocks(call)
+            case Sort() as op:
+                self._sort(call, op)
             case Consume() as op:
                 self._consume(call, op)
 
@@ -82,6 +90,16 @@ class HostSteps:
             blocks = [frame.view(v).copy() if v.shape else self._scalar(v) for v in args]
             with self._activity.spending("host"):
                 call_on_blocks(frame[function], blocks, targets, self._device.xp)
+
+    def _sort(self, call: HostCall, op: Sort) -> None:
+        frame, (x,), (result,) = self._frame, call.args, call.results
+        own, split = frame.view(x), frame.typed(x).split
+        if split and x.axis == op.axis and self._gang.size > 1:
+            self._drain()
+            comm = Communicator(self._device, inf, self._gang, self._transport, Budget())
+            frame.view(result)[...] = sorted_together(comm, own, split)[op.gives_order]
+        elif own.size:
+            frame.view(result)[...] = op.of(own, self._device.xp)
 
     def _consume(self, call: HostCall, op: Consume) -> None:
         frame, (seed, ids, *args) = self._frame, call.args

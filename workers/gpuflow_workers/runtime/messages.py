@@ -1,11 +1,13 @@
 """The sends and receives that make up a transfer, as one rank sees it.
 
-A run of rows is a stretch of each column, and each stretch is a message. Many short ones would
-each pay a message's latency, so those are copied to scratch and travel as one.
+A run of rows is one stretch of memory if the split axis is the slowest, and else a stretch of each
+*column*. Each stretch is a message. Many short ones would each pay a message's latency, so those
+are copied to scratch and travel as one.
 """
 
 from collections.abc import Sequence
 from functools import cache
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,12 +55,13 @@ class _Side:
         self._scratch, self.scratch_end = scratch, scratch_start
 
     def add(self, op: TransferOp, var: Var, array: int, runs: Runs, rank: int, joins: bool) -> None:
-        own, columns, size = var.rows(rank), var.width, var.dtype.itemsize
-        pitch = own.stop - own.start
+        own, columns, size = var.rows(rank), _columns(var), var.dtype.itemsize
+        inner = var.width // max(columns, 1)
+        pitch = (own.stop - own.start) * inner
         if op.sends_whole:
-            columns, size = 1, var.nbytes(rank)
+            columns, inner, size = 1, 1, var.nbytes(rank)
         for peer, run in runs:
-            rows, offset = run.stop - run.start, run.start * size
+            rows, offset = (run.stop - run.start) * inner, run.start * inner * size
             if not rows * columns * size:
                 continue
             if joins and rows < _LONG_STRETCH:
@@ -120,7 +123,11 @@ class Router:
 
 def _is_wide(equation: Equation) -> bool:
     assert isinstance(equation.op, TransferOp)
-    return not equation.op.sends_whole and equation.result.width > _FEW_COLUMNS
+    return not equation.op.sends_whole and _columns(equation.result) > _FEW_COLUMNS
+
+
+def _columns(var: Var) -> int:
+    return prod(var.shape[: var.axis]) if var.row_major else var.width
 
 
 @cache

@@ -65,6 +65,8 @@ _C = f"""\
 #define THREADS 1
 #define LANES 1
 #define BARRIER()
+#define WARP_BARRIER()
+#define IN_BLOCK
 #define EACH_MERGED_BLOCK for (int block = first_block; block < end_block; block++)
 #define GROUP {CPU_GROUP}
 #define CHUNK(rows) ((((rows) + blocks - 1) / blocks + GROUP - 1) / GROUP * GROUP)
@@ -80,6 +82,17 @@ _C = f"""\
 #define EACH_MEMBER(first) \\
   const int members = GROUP_STOP(first) - first; \\
   _Pragma("GCC ivdep") for (int member = 0; member < members; member++)
+#define TEAM(lanes) 1
+#define IN_FLIGHT(loads) 1
+#define EACH_ITEM(item, items) \\
+  for (int64 item = (items) * block / blocks, item##_stop = (items) * (block + 1) / blocks; \\
+       item < item##_stop; item++)
+#define EACH_IN_TILE(v, most, left) \\
+  _Pragma("GCC ivdep") for (int v = 0, v##_stop = LESSER(most, left); v < v##_stop; v++)
+#define WITHIN(at, stop) (at)
+#define IS_WITHIN(at, stop) 1
+#define TEAM_REDUCE(value, combine, lanes)
+#define ACROSS_TEAMS(type, value, combine, lanes)
 #define READ_ONCE(address) (*(address))
 #define READ_OFTEN(address) (*(address))
 #define READ_FRESH(address) (*(address))
@@ -127,6 +140,8 @@ _CUDA = f"""\
 #define THREAD ((int)threadIdx.x)
 #define LANES {WARP}
 #define BARRIER() __syncthreads()
+#define WARP_BARRIER() __syncwarp()
+#define IN_BLOCK __shared__
 #define EACH_BLOCK
 #define EACH_MERGED_BLOCK
 #define EACH_ROW(type, row, rows) \\
@@ -141,6 +156,14 @@ _CUDA = f"""\
 #define MOVE_GROUP(first, from, by) const int first = from + (by);
 #define EACH_MEMBER(first) const int member = 0;
 #define EACH_CELL(a, width, wanted) UNROLL for (int a = 0; a < width; a++)
+#define TEAM(lanes) lanes
+#define IN_FLIGHT(loads) loads
+#define EACH_ITEM(item, items) \\
+  _Pragma("unroll 1") for (int64 item = block; item < (items); item += blocks)
+#define EACH_IN_TILE(v, most, left) UNROLL for (int v = 0; v < most; v++)
+// A thread past the end repeats the last value, so that no branch holds its loads back.
+#define WITHIN(at, stop) LESSER(at, (stop) - 1)
+#define IS_WITHIN(at, stop) ((at) < (stop))
 #define ONE_BLOCK (block == blocks - 1)
 #define LAST_BLOCK(ticket) last_block(ticket, blocks)
 #define COMPARE_AND_SWAP atomicCAS
@@ -207,6 +230,18 @@ template <class T> FUNCTION T choose(bool first, T a, T b) {{ return first ? a :
   BARRIER(); \\
   value = THREAD % LANES < THREADS / LANES ? of_warp[THREAD % LANES] : identity; \\
   WARP_REDUCE(value, combine); }}
+#define TEAM_REDUCE(value, combine, lanes) \\
+  UNROLL for (int d = (lanes) / 2; d; d /= 2) value = combine(value, from_lane(value, d))
+// The block's first team ends with each lane's result over all the teams.
+#define ACROSS_TEAMS(type, value, combine, lanes) {{ \\
+  UNROLL for (int d = LANES / 2; d >= (lanes); d /= 2) \\
+    value = combine(value, from_lane(value, d)); \\
+  type *of_thread = (type *)shared_totals(); \\
+  BARRIER(); \\
+  of_thread[THREAD] = value; \\
+  BARRIER(); \\
+  if (THREAD < (lanes)) for (int at = THREAD + LANES; at < THREADS; at += LANES) \\
+    value = combine(value, of_thread[at]); }}
 #define SUM_LANES(target, value, lane, lanes, add) \\
   for (int d = 1; __any_sync(~0u, d < (lanes)); d *= 2) {{ \\
     const auto other = from_lane(value, d); \\

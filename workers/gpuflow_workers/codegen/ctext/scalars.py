@@ -79,6 +79,8 @@ def neutral(source: Source, combine: str, dtype: np.dtype) -> str:
     """The value that a reduction starts from."""
     if combine in ("add", "merge_bits"):
         return constant(source, "0", dtype)
+    if combine == "multiply":
+        return constant(source, "1", dtype)
     if dtype.kind == "b":
         return constant(source, "1" if combine == "minimum" else "0", dtype)
     largest = f"{np.iinfo(dtype).max}LL" if dtype.kind == "i" else "INF"

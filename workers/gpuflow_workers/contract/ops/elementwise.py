@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 
 from ..ir import Axes, Equation, Op
 from ..rules import Index, Namer, Writer
+from .special import SPECIAL
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Iota(Op):
 
 @dataclass(frozen=True)
 class Map(Op):
-    """A NumPy ufunc by name, "where", or "copy", which also casts, transposes and broadcasts."""
+    """A ufunc by name, "where", or "copy", which also casts, transposes and broadcasts."""
 
     function: str
     axes: tuple[Axes, ...]
@@ -61,7 +63,10 @@ class Map(Op):
     def interpret(self, equation: Equation, args: list[Any]) -> Any:
         labels = len(equation.result.shape)
         operands = [align(*pair, labels) for pair in zip(args, self.axes, strict=True)]
-        return operands[0] if self.function == "copy" else getattr(np, self.function)(*operands)
+        if self.function == "copy":
+            return operands[0]
+        library = import_module("scipy.special") if self.function in SPECIAL else np
+        return getattr(library, self.function)(*operands)
 
     def updates(self, equation: Equation) -> bool:
         result = equation.result

@@ -1,6 +1,7 @@
 """Dense algebra on a stack of small matrices, which are the last two axes of an array."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,60 +12,90 @@ from ..rules import Launcher, Placer
 
 
 class _OfEachMatrix(StandaloneOp):
-    """A thread has a whole matrix, so only an axis of the stack may be split, or lie first."""
+    """Threads have whole matrices, so only an axis of the stack may be split.
+
+    A second operand is stacked as the first is, or is one matrix for all.
+    """
+
+    def _stacked(self, equation: Equation) -> list[Var]:
+        ndim = len(equation.args[0].shape)
+        return [*(var for var in equation.args if len(var.shape) == ndim), *equation.results]
 
     def faults(self, equation: Equation) -> Iterator[str]:
-        (x,) = equation.args
+        x, stacked = equation.args[0], self._stacked(equation)
         stack = x.shape[:-2]
         if len(x.shape) < 2 or x.dtype.kind not in "fc":
             yield "the operand is not a stack of inexact matrices"
-        elif any(var.shape[: len(stack)] != stack for var in equation.results):
-            yield "a result is not stacked as the operand is"
-        elif any(var.layout not in (None, x.layout) for var in equation.results):
-            yield "a result does not lie as the operand does"
-        elif equation.results[0].layout not in (None, REPLICATED) and x.axis >= len(stack):
+        elif any(var.shape[: len(stack)] != stack for var in stacked):
+            yield "an array is not stacked as the operand is"
+        elif stacked[-1].layout and len({(var.axis, var.split) for var in stacked}) > 1:
+            yield "an array does not lie as the operand does"
+        elif stacked[-1].layout and x.split and x.axis >= len(stack):
             yield "a matrix is split"
 
     def aligned(self, equation: Equation) -> Iterable[Sequence[Axis]]:
-        (x,) = equation.args
-        return [[(var, axis) for var in (x, *equation.results)] for axis in range(len(x.shape) - 2)]
+        stacked = self._stacked(equation)
+        return [[(var, axis) for var in stacked] for axis in range(len(stacked[0].shape) - 2)]
 
     def place(self, placer: Placer, equation: Equation) -> Sequence[Var]:
-        (x,) = equation.args
+        x, stacked = equation.args[0], self._stacked(equation)
         choices = x.layout, placer.inferred_layout(equation.results[0])
         layout = next(
             (c for c in choices if c and c.split and c.axis < len(x.shape) - 2), REPLICATED
         )
-        results = [var.laid_out(layout) for var in equation.results]
-        return placer.keep(self, [placer.coerce(x, layout)], results)
+        args = [
+            placer.coerce(var, layout) if var in stacked else placer.replicated(var)
+            for var in equation.args
+        ]
+        return placer.keep(self, args, [var.laid_out(layout) for var in equation.results])
+
+    def routines(self, launcher: Launcher, equation: Equation) -> list[Any]:
+        return launcher.factorize(equation)
 
     def word(self, equation: Equation) -> str:
         return type(self).__name__.lower()
 
 
 @dataclass(frozen=True)
-class Inverse(_OfEachMatrix):
-    """The inverses, and whether each matrix has one: it does unless a pivot is exactly zero."""
+class Solve(_OfEachMatrix):
+    """Of `(a, b)`: the solutions, and whether each has one, as it does unless a pivot is zero."""
+
+    @np.errstate(all="ignore")
+    def interpret(self, equation: Equation, args: list[Any]) -> Any:
+        a, b = args
+        is_regular = np.asarray(np.linalg.slogdet(a).sign != 0)
+        regular = np.where(is_regular[..., None, None], a, np.eye(a.shape[-1], dtype=a.dtype))
+        return [np.linalg.solve(regular, b), is_regular]
+
+
+@dataclass(frozen=True)
+class Determinant(_OfEachMatrix):
+    """With a second result, they are its sign and the logarithm of its magnitude."""
+
+    @np.errstate(all="ignore")
+    def interpret(self, equation: Equation, args: list[Any]) -> Any:
+        found = np.linalg.slogdet(*args) if equation.results[1:] else [np.linalg.det(*args)]
+        return list(map(np.asarray, found))
+
+
+@dataclass(frozen=True)
+class Cholesky(_OfEachMatrix):
+    """The lower factors, from the lower triangles, and whether each matrix is positive definite."""
 
     def interpret(self, equation: Equation, args: list[Any]) -> Any:
         (x,) = args
-        with np.errstate(all="ignore"):
-            is_regular = np.asarray(np.linalg.slogdet(x).sign != 0)
-            regular = np.where(is_regular[..., None, None], x, np.eye(x.shape[-1], dtype=x.dtype))
-            return [np.linalg.inv(regular), is_regular]
-
-    def routines(self, launcher: Launcher, equation: Equation) -> list[Any]:
-        return launcher.inverse(equation)
+        factors, is_definite = np.zeros(x.shape, x.dtype), np.zeros(x.shape[:-2], bool)
+        for at in np.ndindex(is_definite.shape):
+            with suppress(np.linalg.LinAlgError):
+                factors[at], is_definite[at] = np.linalg.cholesky(x[at]), True
+        return [factors, is_definite]
 
 
 @dataclass(frozen=True)
 class QR(_OfEachMatrix):
     """R of the reduced factorization, with LAPACK's signs, and Q if there is a second result."""
 
+    @np.errstate(all="ignore")
     def interpret(self, equation: Equation, args: list[Any]) -> Any:
-        with np.errstate(all="ignore"):
-            q, r = np.linalg.qr(args[0])
+        q, r = np.linalg.qr(args[0])
         return [r, q][: len(equation.results)]
-
-    def routines(self, launcher: Launcher, equation: Equation) -> list[Any]:
-        return launcher.qr(equation)

@@ -9,8 +9,8 @@ import numpy as np
 from ..analyses import Gathering, Segments
 from ..ir import REPLICATED, Axes, Axis, Equation, Layout, Op, Pin, Rows, StandaloneOp, Var
 from ..rules import Index, Launcher, Namer, Placer, Writer
-from ..sizes import even
-from .elementwise import Const, Iota, Map
+from ..sizes import even, first_row_in
+from .elementwise import Const, Iota, Map, align
 from .products import RowProduct, Semiring
 from .reductions import Reduce, over_ranks
 from .transfers import gathered, received
@@ -72,15 +72,22 @@ class Take(_AtIndex):
 
     def _one_row(self, placer: Placer, equation: Equation) -> Sequence[Var]:
         """The union of all rows' bits, with the others cleared. A sum would lose the sign of -0."""
-        x, index = equation.args
+        (x, index), result = equation.args, equation.result
         assert x.split
-        mask = _is_at(placer, index, Rows(self.axis, x.split))
-        zero = placer.emit(Const(0), [], (), x.dtype, REPLICATED)
-        choose = Map("where", ((self.axis,), tuple(range(len(x.shape))), ()))
-        masked = placer.emit(choose, [mask, x, zero], x.shape, x.dtype, x.layout)
+        if x.is_wide and placer.ranks == 1 and (layout := placer.inferred_layout(result)).split:
+            return [placer.emit(self, [x, index], result.shape, x.dtype, layout)]
+        if x.is_wide and not x.split.order:  # the mask would cost a pass over all of it
+            shape = (*x.shape[: self.axis], placer.ranks, *x.shape[self.axis + 1 :])
+            layout = Layout(self.axis, even(placer.ranks))
+            masked = placer.emit(OwnRow(self.axis), [x, index], shape, x.dtype, layout)
+        else:
+            mask = _is_at(placer, index, Rows(self.axis, x.split))
+            zero = placer.emit(Const(0), [], (), x.dtype, REPLICATED)
+            choose = Map("where", ((self.axis,), tuple(range(len(x.shape))), ()))
+            masked = placer.emit(choose, [mask, x, zero], x.shape, x.dtype, x.layout)
         last = len(x.shape) - 1
         axes = tuple(last if label is None else label for label in self.operand_axes(equation)[0])
-        union = Reduce("merge_bits", "copy", (axes,), (x.shape[self.axis],))
+        union = Reduce("merge_bits", "copy", (axes,), (masked.shape[self.axis],))
         return union.place(placer, Equation(union, (masked,), equation.results))
 
     def gathers(self, equation: Equation) -> bool:
@@ -100,9 +107,84 @@ class Take(_AtIndex):
 
 
 @dataclass(frozen=True)
-class Put(_AtIndex):
-    """Of `(x, index, value)`: `x`, with `value` at the scalar `index` of an axis."""
+class OwnRow(_AtIndex):
+    """A row for each rank: that at a scalar index if the rank has it, and else zeros."""
 
+    is_traced = False
+
+    def operand_axes(self, equation: Equation) -> tuple[Axes, ...]:
+        labels = range(len(equation.result.shape))
+        return tuple(None if label == self.axis else label for label in labels), ()
+
+    def gathers(self, equation: Equation) -> bool:
+        return True
+
+    def element(self, writer: Writer, equation: Equation, index: Index) -> str:
+        x, wanted = equation.args
+        row, is_own = own_position(writer, x, self.axis, writer.element(wanted, []))
+        value = writer.operand(x, self.operand_axes(equation)[0], index, row)
+        return f"{is_own} ? {value} : {writer.constant(0, x.dtype)}"
+
+
+def own_position(writer: Writer, x: Var, axis: int, index: str) -> tuple[str, str]:
+    """An index as counted in the rank's part, and the test of whether it lies there."""
+    first = writer.number(first_row_in(x.split)) if x.split and axis == x.axis else 0
+    position = writer.let(f"CLAMP({index}, {writer.number(x.shape[axis])} - 1) - {first}")
+    return position, f"{position} >= 0 && {position} < {writer.length(x, axis)}"
+
+
+@dataclass(frozen=True)
+class Gather(Op):
+    """Of `(x, *ids)`: each axis of `x` that follows no label is read at the next of the ids.
+
+    They are clipped. If one is for the split axis, every rank gets all of `x`.
+    """
+
+    axes: tuple[Axes, ...]
+
+    def operand_axes(self, equation: Equation) -> tuple[Axes, ...]:
+        return self.axes
+
+    def interpret(self, equation: Equation, args: list[Any]) -> Any:
+        (x, *given), shape = args, equation.result.shape
+        ids = (align(*pair, len(shape)) for pair in zip(given, self.axes[1:], strict=True))
+        labels, pairs = np.indices(shape, sparse=True), zip(self.axes[0], x.shape, strict=True)
+        return x[tuple(np.clip(next(ids), 0, n - 1) if a is None else labels[a] for a, n in pairs)]
+
+    def place(self, placer: Placer, equation: Equation) -> Sequence[Var]:
+        (x, *ids), result = equation.args, equation.result
+        layout = placer.inferred_layout(result)
+        if placer.ranks == 1 and layout.split and x.split and self.gathers(equation):
+            return [placer.emit(self, [x, *ids], result.shape, x.dtype, layout)]
+        return super().place(placer, equation)
+
+    def gathers(self, equation: Equation) -> bool:
+        x = equation.args[0]
+        return bool(x.split) and self.axes[0][x.axis] is None
+
+    def element(self, writer: Writer, equation: Equation, index: Index) -> str:
+        x, *given = equation.args
+        ids = (writer.operand(*pair, index) for pair in zip(given, self.axes[1:], strict=True))
+        at = [
+            writer.let(f"CLAMP({next(ids)}, {writer.length(x, axis)} - 1)")
+            if a is None
+            else index[a]
+            for axis, a in enumerate(self.axes[0])
+        ]
+        return writer.element(x, at)
+
+    def word(self, equation: Equation) -> str:
+        return "gather"
+
+
+@dataclass(frozen=True)
+class Put(_AtIndex):
+    """Of `(x, index, value)`: `x`, with `value` at the scalar `index` of an axis.
+
+    If the index `is_fixed`, the array is taken for a grid with a boundary, and not for a basis.
+    """
+
+    is_fixed: bool = False
     is_in_place = True
 
     def operand_axes(self, equation: Equation) -> tuple[Axes, ...]:
@@ -117,8 +199,16 @@ class Put(_AtIndex):
 
     def place(self, placer: Placer, equation: Equation) -> Sequence[Var]:
         rows = placer.rows_for(equation, barred=[self.axis] * self.steps)
+        (x, index, value), (x_axes, _, value_axes) = equation.args, equation.operand_axes()
+        result = equation.result.laid_out(rows_layout := rows and Layout(*rows))
+        is_of_a_grid = self.is_fixed or len(x.shape) > 2 or (rows and rows.label == self.axis)
+        if rows and result.is_wide and is_of_a_grid and not rows.split.order:
+            axis = rows.label - (rows.label > self.axis)
+            own = REPLICATED if rows.label == self.axis else Layout(axis, rows.split)
+            value = placer.coerce(value, own) if own.split else placer.replicated(value)
+            args = placer.coerce(x, rows_layout), index, value
+            return placer.keep(Overwrite(self.axis), args, [result])
         if rows and rows.label == self.axis:
-            (x, index, value), (x_axes, _, value_axes) = equation.args, equation.operand_axes()
             choose = Map("where", ((rows.label,), value_axes, x_axes))
             equation = Equation(choose, (_is_at(placer, index, rows), value, x), equation.results)
         return [placer.aligned(equation, rows)]
@@ -135,6 +225,29 @@ class Put(_AtIndex):
         if var == equation.result and self.axis != var.axis:
             return 1 / max(1, var.shape[self.axis])
         return var != equation.args[0]
+
+
+@dataclass(frozen=True)
+class Overwrite(StandaloneOp):
+    """A `Put` into a wide array, whose threads run over the new values alone."""
+
+    axis: int
+    is_traced = False
+    is_in_place = True
+
+    def faults(self, equation: Equation) -> Iterator[str]:
+        x, _, value = equation.args
+        if value.shape != x.shape[: self.axis] + x.shape[self.axis + 1 :] or not x.split:
+            yield "the values do not fit a split array"
+
+    def routines(self, launcher: Launcher, equation: Equation) -> list[Any]:
+        return launcher.overwrite(equation, self.axis)
+
+    def share(self, equation: Equation, var: Var) -> float:
+        return var == equation.args[2]
+
+    def word(self, equation: Equation) -> str:
+        return "put"
 
 
 @dataclass(frozen=True)
@@ -204,7 +317,7 @@ class Scatter(StandaloneOp):
 
     def faults(self, equation: Equation) -> Iterator[str]:
         values, ids = equation.args
-        if values.layout != ids.layout or values.axis or equation.result.axis:
+        if values.split != ids.split or values.axis or equation.result.axis:
             yield "its rows do not lie as its ids do"
 
     def routines(self, launcher: Launcher, equation: Equation) -> list[Any]:

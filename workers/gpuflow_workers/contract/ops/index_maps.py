@@ -28,8 +28,9 @@ class AxisMap(NamedTuple):
     """Labels with their steps. The first has the longest step."""
     start: int = 0
     divisor: int = 1
-    beyond: Literal["never", "edge", "wrap", "modulo"] = "never"
-    """Past the axis it reads the nearest row, or wraps round once, or any number of times."""
+    beyond: Literal["never", "edge", "unused", "wrap", "modulo"] = "never"
+    """Past the axis it reads the nearest row; or any, since nothing will use the value; or it
+    wraps round, once or any number of times."""
 
     @classmethod
     def plain(cls, label: int) -> "AxisMap":
@@ -54,7 +55,7 @@ class AxisMap(NamedTuple):
     def at(self, labels: Any, length: int) -> Any:
         """The positions for given values of the labels, before any wrapping."""
         raw = (self.start + sum(step * labels[label] for label, step in self.steps)) // self.divisor
-        return np.clip(raw, 0, length - 1) if self.beyond == "edge" else raw
+        return np.clip(raw, 0, length - 1) if self.beyond in ("edge", "unused") else raw
 
 
 class Window(NamedTuple):
@@ -226,13 +227,12 @@ class Reindex(Op):
         if by.beyond == "never" or (by.beyond == "wrap" and self.window and axis == x.axis):
             return raw
         length = writer.number(x.shape[axis])
-        wrapped = f"{raw} < 0 ? {raw} + {length}" if by.start < 0 else ""
         bounded = {
             "edge": f"CLAMP({raw}, {length} - 1)",
-            "wrap": f"{wrapped or f'{raw} >= {length} ? {raw} - {length}'} : {raw}",
+            "wrap": f"{raw} + ({raw} < 0 ? {length} : {raw} >= {length} ? -{length} : 0)",
             "modulo": f"{raw} % {length}",
         }
-        return writer.let(bounded[by.beyond])
+        return writer.let(bounded.get(by.beyond, bounded["edge"]))
 
     def word(self, equation: Equation) -> str:
         return "shift" * self.gathers(equation)

@@ -1,14 +1,14 @@
 """Folds over whole axes: sums, extremes and dense products."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ..generic import Resize
-from ..ir import REPLICATED, Axes, Equation, Op, Shape, Var
-from ..rules import Index, Namer, Placer, Writer
+from ..ir import REPLICATED, Axes, Equation, Op, Rows, Shape, StandaloneOp, Var
+from ..rules import Index, Launcher, Namer, Placer, Writer
 from ..splits import Split
 from .elementwise import align
 from .transfers import AllGather
@@ -84,6 +84,35 @@ class Reduce(Op):
     def text(self, namer: Namer, equation: Equation) -> str:
         labels = "".join(map(namer.label, range(len(equation.result.shape), len(equation.extents))))
         return f"{self.combine}_{labels} {self.function}({namer.indexed(equation)})"
+
+
+@dataclass(frozen=True)
+class Unfused(StandaloneOp):
+    """A `Reduce` over these rows, with kernels of its own."""
+
+    reduce: Reduce
+    rows: Rows
+    is_traced = False
+
+    def fused(self, equation: Equation) -> Equation:
+        return Equation(self.reduce, equation.args, equation.results, self.rows)
+
+    def faults(self, equation: Equation) -> Iterator[str]:
+        return self.reduce.faults(self.fused(equation))
+
+    def text(self, namer: Namer, equation: Equation) -> str:
+        return self.reduce.text(namer, self.fused(equation))
+
+
+@dataclass(frozen=True)
+class FoldRows(Unfused):
+    """It crosses the rows, and has so many results that threads can each have their own."""
+
+    def routines(self, launcher: Launcher, equation: Equation) -> list[Any]:
+        return launcher.fold_rows(self.fused(equation))
+
+    def word(self, equation: Equation) -> str:
+        return "reduce"
 
 
 def over_ranks(placer: Placer, own: Var, combine: str) -> Var:

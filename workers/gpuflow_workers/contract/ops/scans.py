@@ -1,4 +1,4 @@
-"""Running sums along an axis. Each rank scans its own rows, and then adds the earlier ranks'."""
+"""Running sums, products and extremes. A rank scans its rows, then takes in earlier ranks'."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ import numpy as np
 from ..ir import REPLICATED, Axes, Equation, Layout, Op, StandaloneOp, Var
 from ..rules import Index, Launcher, Namer, Placer, Writer
 from ..sizes import Late
+from .products import Semiring
 from .transfers import AllGather
 
 
@@ -16,10 +17,16 @@ def running_type(dtype: np.dtype) -> np.dtype:
     return np.result_type(dtype, np.float64) if dtype.kind in "fc" else dtype
 
 
-@dataclass(frozen=True)
-class CumSum(Op):
-    """`np.cumsum(x, axis, x.dtype)`, with the running sum in double precision."""
+def before_all(combine: str, dtype: np.dtype) -> Any:
+    """What a scan starts from."""
+    return Semiring(combine, "second").identity(dtype).item()
 
+
+@dataclass(frozen=True)
+class Accumulate(Op):
+    """`combine.accumulate(x, axis, x.dtype)`, with the running value in double precision."""
+
+    combine: str
     axis: int
     is_placed = False
 
@@ -27,28 +34,31 @@ class CumSum(Op):
         return (tuple(range(len(equation.result.shape))),)
 
     def interpret(self, equation: Equation, args: list[Any]) -> Any:
-        return np.cumsum(args[0], self.axis, running_type(equation.result.dtype))
+        dtype = running_type(equation.result.dtype)
+        return getattr(np, self.combine).accumulate(args[0], self.axis, dtype)
 
     def place(self, placer: Placer, equation: Equation) -> Sequence[Var]:
-        (x,), axis = equation.args, self.axis
+        (x,), axis, scan = equation.args, self.axis, Scan(self.combine, self.axis)
         if split := x.axis == axis and x.split:
             x = placer.coerce(x, Layout(axis, split.contiguous))
         if not split or placer.ranks == 1:
-            return [placer.emit(Scan(axis), [x], x.shape, x.dtype, x.layout)]
+            return [placer.emit(scan, [x], x.shape, x.dtype, x.layout)]
         lines = x.shape[:axis] + x.shape[axis + 1 :]
         results = placer.new(x.shape, x.dtype, x.layout), placer.new(lines, x.dtype, REPLICATED)
-        own, totals = placer.keep(Scan(axis), [x], results)
+        own, totals = placer.keep(scan, [x], results)
         totals = placer.emit(AllGather(), [totals], (*lines, placer.ranks), x.dtype, REPLICATED)
-        return [placer.emit(AddEarlierRanks(), [own, totals], x.shape, x.dtype, x.layout)]
+        op = AfterEarlierRanks(self.combine)
+        return [placer.emit(op, [own, totals], x.shape, x.dtype, x.layout)]
 
     def text(self, namer: Namer, equation: Equation) -> str:
-        return f"cumsum({namer.names(equation.args)}, axis={self.axis})"
+        return f"{self.combine}.accumulate({namer.names(equation.args)}, axis={self.axis})"
 
 
 @dataclass(frozen=True)
 class Scan(StandaloneOp):
-    """A `CumSum` of what one rank holds. A second result has the last sum of each line."""
+    """An `Accumulate` of what one rank holds. A second result has the last value of each line."""
 
+    combine: str
     axis: int
     is_traced = False
 
@@ -60,23 +70,24 @@ class Scan(StandaloneOp):
             yield "the terms are out of order"
 
     def routines(self, launcher: Launcher, equation: Equation) -> list[Any]:
-        return launcher.scan(equation, self.axis)
+        return launcher.scan(equation, self.combine, self.axis)
 
     def word(self, equation: Equation) -> str:
-        return "cumsum"
+        return "scan"
 
     def text(self, namer: Namer, equation: Equation) -> str:
-        return f"scan({namer.names(equation.args)}, axis={self.axis})"
+        return f"scan_{self.combine}({namer.names(equation.args)}, axis={self.axis})"
 
 
 @dataclass(frozen=True)
-class AddEarlierRanks(Op):
+class AfterEarlierRanks(Op):
     """Of `(sums, totals)`, with a total for each line and rank.
 
     What a rank starts from is, bit for bit, what the one before it ends with. So sums of terms
     that are not negative never fall.
     """
 
+    combine: str
     is_traced = False
 
     def operand_axes(self, equation: Equation) -> tuple[Axes, ...]:
@@ -86,12 +97,11 @@ class AddEarlierRanks(Op):
     def element(self, writer: Writer, equation: Equation, index: Index) -> str:
         (sums, totals), (labels, lines) = equation.args, self.operand_axes(equation)
         dtype, peer, rank = sums.dtype, writer.let("0"), writer.number(Late(lambda s: s.rank))
-        start = f"start_{peer}"
-        minus_zero = writer.call("negative", dtype, writer.constant(0, dtype))
-        added = writer.call("add", dtype, start, writer.operand(totals, lines, index, peer))
-        writer.statement(f"{dtype.name} {start} = {minus_zero};")
+        start, first = f"start_{peer}", writer.constant(before_all(self.combine, dtype), dtype)
+        added = writer.call(self.combine, dtype, start, writer.operand(totals, lines, index, peer))
+        writer.statement(f"{dtype.name} {start} = {first};")
         writer.statement(f"for (; {peer} < {rank}; {peer}++) {start} = {added};")
-        return writer.call("add", dtype, start, writer.operand(sums, labels, index))
+        return writer.call(self.combine, dtype, start, writer.operand(sums, labels, index))
 
     def text(self, namer: Namer, equation: Equation) -> str:
-        return f"add_earlier_ranks({namer.names(equation.args)})"
+        return f"after_earlier_ranks({namer.names(equation.args)})"

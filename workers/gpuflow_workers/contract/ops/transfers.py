@@ -43,6 +43,7 @@ class Resplit(Op):
 
 class TransferOp(Op):
     kind = Kind.TRANSFER
+    runs_after_end = True
     is_traced = False
     sends_whole: ClassVar[bool] = False
     """Whether a run counts copies of the whole operand, in place of rows."""

@@ -6,6 +6,8 @@ part, `Z(re, im)` a complex value, `@name` a function of math.h, and `$name` ano
 same dtype. U(nsigned) integers use the entry for "i" unless they have their own.
 """
 
+from .special import OF_TWO, SPECIAL
+
 _LIBM = {
     "arccos": "acos", "arccosh": "acosh", "arcsin": "asin", "arcsinh": "asinh", "arctan": "atan",
     "arctanh": "atanh", "cbrt": "cbrt", "cos": "cos", "cosh": "cosh", "exp": "exp", "exp2": "exp2",
@@ -149,10 +151,7 @@ _ENTRIES: dict[str, dict[str, str]] = {
     "real": {"c": "a.re"},
     "imag": {"c": "a.im"},
     "complex": {"c": "Z(a.re, b.re)"},
-    "math_erf": {"f": "@erf(a)"},
-    "math_erfc": {"f": "@erfc(a)"},
-    "math_gamma": {"f": "@tgamma(a)"},
-    "math_lgamma": {"f": "@lgamma(a)"},
+    "precedes": {"bifc": "$less(a, b) || ($isnan(b) && !$isnan(a))"},
     "merge_bits": {"bi": "a | b", "fc": _MERGE_BITS},
     "truth": {"bif": "a != 0", "c": "a.re != 0 || a.im != 0"},
     "fma": {
@@ -162,6 +161,7 @@ _ENTRIES: dict[str, dict[str, str]] = {
         " @fma(a.re, b.im, @fma(a.im, b.re, c.im)))",
     },
 }
+_ENTRIES |= {name: {"f": text} for name, text in SPECIAL.items()}
 for _name, _function in _LIBM.items():
     _ENTRIES.setdefault(_name, {})["f"] = f"@{_function}(a)"
 for _name, _sign in _ORDER.items():
@@ -177,11 +177,19 @@ UFUNCS = {
     for kind in kinds
 }
 UFUNCS = {(name, "u"): text for (name, kind), text in UFUNCS.items() if kind == "i"} | UFUNCS
-PREDICATES = {"equal", "not_equal", "isnan", "isinf", "isfinite", "signbit", "truth", *_ORDER} | {
-    name for name in _ENTRIES if name.startswith("logical_")
-}
+PREDICATES = (
+    {"equal", "not_equal", "isnan", "isinf", "isfinite", "signbit", "truth", "precedes"}
+    | {*_ORDER}
+    | {name for name in _ENTRIES if name.startswith("logical_")}
+)
 REAL_VALUED = {"absolute", "real", "imag"}
-ARITY = {"real": 1, "imag": 1, "truth": 1, "complex": 2, "merge_bits": 2, "fma": 3} | {
-    name: 1 for name in _ENTRIES if name.startswith("math_")
-}
+ARITY = {
+    "real": 1,
+    "imag": 1,
+    "truth": 1,
+    "complex": 2,
+    "merge_bits": 2,
+    "precedes": 2,
+    "fma": 3,
+} | {name: 1 + (name in OF_TWO) for name in SPECIAL}
 """Of the entries that NumPy cannot be asked about."""

@@ -43,7 +43,7 @@ def longest_row(indptr: Any, device: Device, on_host: np.ndarray | None = None) 
 
 
 class PlainRows(Kernels, HasStandIn):
-    sizes = "_lanes", "_chunks"
+    sizes = "_lanes", "_chunks", "longest"
 
     def __init__(self, indptr: Any, places: Any, longest: int | None, device: Device) -> None:
         """`places` count through the operand's own rows, and then through its halo.
@@ -55,7 +55,7 @@ class PlainRows(Kernels, HasStandIn):
         self._has_chunks = self.is_staged and (longest or 0) >= _CHUNK
         mean = len(places) // max(1, len(indptr) - 1)
         self._lanes = min(max(1 << mean.bit_length() >> 2, _FEWEST_LANES), WARP)
-        self._chunks = len(places) // _CHUNK
+        self._chunks, self.longest = len(places) // _CHUNK, longest or 0
 
     @property
     def read_arrays(self) -> list[Any]:
