@@ -108,4 +108,14 @@ def bordered(n, reach=4, dense=4):
     return sparse.vstack([above, sparse.csr_array(below)], format="csr")
 
 
-_MADE_HERE = {make.__name__: make for make in (bricks, uniform, bordered)}
+def text(n, per_row=40):
+    """n documents by n / 5 words. A word is at `u**4` of the columns, for a uniform u."""
+    random, words = np.random.default_rng(0), n // 5
+    columns = np.sort((words * random.random((n, per_row)) ** 4).astype(np.int32)).ravel()
+    indptr = np.arange(n + 1, dtype=np.int32) * per_row
+    matrix = sparse.csr_array((random.uniform(0.5, 1.5, n * per_row), columns, indptr), (n, words))
+    matrix.sum_duplicates()
+    return matrix
+
+
+_MADE_HERE = {make.__name__: make for make in (bricks, uniform, bordered, text)}

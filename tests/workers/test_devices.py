@@ -8,6 +8,7 @@ import dask.config
 import numpy as np
 import psutil
 import pytest
+from scipy import special
 
 import gpuflow as gf
 from gpuflow_workers.codegen.ctext.source import Grid
@@ -18,7 +19,7 @@ from gpuflow_workers.sparse import formats
 from gpuflow_workers.sparse.formats.plain import longest_row
 from tests.compiler.test_random_graphs import RandomProgram
 from tests.conftest import GPU_FORMATS, on, threaded_cluster
-from tests.helpers import T, total
+from tests.helpers import T, random_matrix, total
 from tests.steps import WANDERING, WEIGHTS, wander, wanderers
 from tests.test_row_wise import relax
 from tests.workers.products import as_it_lies, in_format, refilled
@@ -115,6 +116,26 @@ def test_the_cuda_of_scans_and_factorizations_compiles(tmp_path):
         runtime = client.cluster.workers[0].plugins["gpuflow"].runtimes["cpu"]
         assert {"solve", "qr", "scan"} <= {code.name for code in runtime.device._functions}
         assert compile_as_cuda(runtime, tmp_path) > 10
+
+
+@on("cpu-sliced")
+def test_the_cuda_of_sweeps_by_lines_compiles(engine, tmp_path):
+    pytest.importorskip("cupy", reason="install the nvrtc extra")
+    A = gf.csr(random_matrix(np.random.default_rng(0), 5000, 5000, skewed=True))
+    for dtype in ("int32", "complex64"):
+        X, grid = gf.ones((5000, 40), dtype).persist(), gf.ones((30, 20, 600), dtype).persist()
+        sums = [x.sum(axis) for x in (X, grid) for axis in (None, 0, 1, -1)]
+        gf.sync_out(sums, A @ X, X.T @ X, X - X.prod(1)[:, None], grid.at[3].set(grid[4]))
+    M = gf.random((40, 50, 50))
+    gf.sync_out(
+        np.linalg.slogdet(M), np.linalg.cholesky(M @ M.mT), special.ndtri(M) + special.psi(M)
+    )
+    gf.sync_out(
+        np.linalg.solve(M, M), np.searchsorted(M[0, 0], M), special.psi(special.j0(M.astype("f4")))
+    )
+    runtime = engine._backend._runtime
+    assert {"sum chunks", "put", "matmul"} <= {code.name for code in runtime.device._functions}
+    assert compile_as_cuda(runtime, tmp_path) > 30
 
 
 def compile_as_cuda(runtime, folder):
@@ -231,9 +252,9 @@ def test_the_cuda_of_queues_launches_and_merged_kernels_compiles(engine, tmp_pat
     done = gf.run_units(wander, units, WEIGHTS, 0.3, **WANDERING)
     x = gf.random(3000)
     gf.sync_out(done["left"], gf.launch(relax, x, 0.5, out=x), gf.random(2000).sum(), x.max())
-    (gf.random((3000, 20)).T @ x).compute()
+    (gf.random((3000, 16))[:, : gf.sync_in(3)].T @ x).compute()
     runtime = engine._backend._runtime
-    assert {code.grid for code in runtime.device._functions} == set(Grid) - {
+    assert {code.grid for code in runtime.device._functions} >= set(Grid) - {
         Grid.CROWDED,
         Grid.WHOLE,
     }

@@ -42,7 +42,7 @@ PLAIN = {"CSR as it lies \\(": regular, "with lanes for each row": bordered}
 CASES = [(as_it_lies, name) for name in PLAIN]
 CASES += [(way, name) for way in (in_format, refilled) for name in FORMATS]
 SEMIRINGS = [
-    (np.add, np.multiply, "f8", (19,)),
+    (np.add, np.multiply, "f8", (13,)),
     (np.minimum, np.add, "f8", ()),
     (np.maximum, np.multiply, "f4", (2,)),
     (np.bitwise_xor, np.subtract, "i8", ()),
@@ -69,7 +69,7 @@ def folded(host, x, add, multiply, dtype):
 
 @on("cpu-sliced", "cuda")
 @pytest.mark.parametrize(("way", "name"), CASES)
-def test_semirings_and_wide_operands(engine, way, name, capsys):
+def test_semirings_and_blocks(engine, way, name, capsys):
     random, pattern = np.random.default_rng(1), case_of(name, engine)
     for add, multiply, dtype, columns in SEMIRINGS[: 2 if way is refilled else None]:
         host = filled(pattern, sample(random, pattern.nnz, dtype))
@@ -78,6 +78,22 @@ def test_semirings_and_wide_operands(engine, way, name, capsys):
         plan = explained(capsys, y)
         assert re.search(name, plan) and ("refill" in plan.lower()) == (way is refilled)
         assert_same(y, host @ x if add is np.add else folded(host, x, add, multiply, dtype))
+
+
+@on("cpu-sliced", "cpu-3", "cuda", "cuda-nccl")
+@pytest.mark.parametrize(
+    ("way", "dtype", "columns"),
+    [(as_it_lies, "c8", 19), (in_format, "f4", 64), (refilled, "f8", 600)],
+)
+def test_a_wide_block_with_rows_of_every_length(engine, way, dtype, columns):
+    random = np.random.default_rng(5)
+    pattern = with_a_very_long_row(random, 1100)
+    host = filled(pattern, sample(random, pattern.nnz, dtype))
+    x = sample(random, (host.shape[1], columns), dtype)
+    assert_same(way(host, x), host @ x, digits=4 if dtype != "f8" else None)
+    if way is in_format:
+        y = way(host, x, add=np.minimum, multiply=np.add)
+        assert_same(y, folded(host, x, np.minimum, np.add, dtype))
 
 
 @on("cpu", "cpu-3", "cuda-nccl")

@@ -16,7 +16,6 @@ from ..contract.splits import Split
 from .context import EmitContext
 from .ctext import scalars
 from .ctext.source import Source, c_type
-from .ctext.tiles import each_column, each_tile
 
 
 def reduction_of(equation: Equation) -> Reduce:
@@ -31,7 +30,7 @@ class Statements:
         self.split = Split(())
         """That of the sweep."""
         self.products: dict[int, Callable[[], str]] = {}
-        """By result, what writes a sparse product's row, and returns its value in `tile + c`."""
+        """By result, what writes a sparse product's row, and returns its value in column `c`."""
         self.sums: dict[int, str] = {}
         """By result, the array of a reduction that has been done for a whole group of rows."""
         self.held: dict[int, str] = {}
@@ -169,11 +168,10 @@ class Statements:
 
     def product(self, equation: Equation) -> None:
         result = equation.result
-        with each_tile(self.source, result.width):
-            value = self.products[result.id]()
-            with self.source.scope(each_column(self.source, result.width)):
-                at = ROW, *self.unravel("(tile + c)", list(result.shape[1:]))
-                self._set(result, dict(enumerate(at)), value)
+        value = self.products[result.id]()
+        with self.source.scope(f"UNROLL for (int c = 0; c < {result.width}; c++)"):
+            at = ROW, *self.unravel("c", list(result.shape[1:]))
+            self._set(result, dict(enumerate(at)), value)
 
     @contextmanager
     def _unless_in_place(self, equation: Equation) -> Iterator[None]:

@@ -11,7 +11,7 @@ from ...contract.ops.products import QUICK
 from ...devices.base import Device
 from .bands import diagonal_offsets
 from .base import DeviceCSR, Format
-from .binned import Binned
+from .binned import Binned, has_popular_columns
 from .cusparse import Cusparse, serves
 from .diagonal import Diagonals
 from .hybrid import Hybrid
@@ -39,6 +39,7 @@ def choose(
 
     A few full diagonals are stored as such. Otherwise the matrix is sliced, unless padding, or one
     thread's long row, would dominate its time: then all its rows are binned, or only the long ones.
+    They are also binned if a few columns have most of the entries.
     Where cuSPARSE is asked for and cannot serve, the same rule applies.
     """
     if asked == "cusparse" and serves(matrix):
@@ -53,7 +54,9 @@ def choose(
     patience = _PATIENCE if asked == QUICK and survey.height == WARP else 1
     padded = _is_padded(survey.entries, isqrt(patience) * matrix.nnz, matrix.rows)
     longest = patience * (_LONG_ROW + matrix.nnz // _ENTRIES_IN_FLIGHT)
-    if survey.height == WARP and (padded or survey.longest > longest):
+    may_be_skewed = survey.height == WARP and asked != QUICK and not survey.near
+    is_skewed = may_be_skewed and has_popular_columns(matrix, device)
+    if survey.height == WARP and (padded or survey.longest > longest or is_skewed):
         nbytes = (2 * entry + _BINNING_BYTES) * (matrix.nnz + matrix.rows) + 32 * matrix.columns
         if matrix.nnz >= _FEWEST_HYBRID and _is_regular_but_for_few(matrix, device, longest):
             return nbytes, partial(Hybrid, matrix, device, longest)

@@ -8,9 +8,9 @@ from typing import Any, Self
 import numpy as np
 
 from ...codegen.ctext import scalars
-from ...codegen.ctext.source import Buffer, LibraryCall, Routine, Source, c_type
-from ...codegen.ctext.stand_ins import LateArray
-from ...codegen.ctext.tiles import tile_width
+from ...codegen.ctext.source import ENDED, Buffer, LibraryCall, Routine, Source, c_type
+from ...codegen.ctext.stand_ins import LateArray, length_of
+from ...contract.ir import REGISTER_WIDTH
 from ...contract.ops.products import ARITHMETIC, Semiring
 from ...devices.base import Device
 from ...primitives.arranging import taken
@@ -47,7 +47,10 @@ def entry_in_data(source: Source, entries: Any, entry: str, device: Device) -> s
 
 @dataclass(frozen=True)
 class DenseOperand:
-    """The dense side of a product: `width` columns of `rows` values, one after another."""
+    """The dense side of a product: `width` columns of `rows` values, one after another.
+
+    In the code, `c` counts the columns. A wide one is row-major instead; see `wide`.
+    """
 
     buffer: Buffer
     dtype: np.dtype
@@ -66,20 +69,62 @@ class DenseOperand:
 
     def scratch(self, rows: Any, allocate: Callable[[Any], Buffer]) -> "DenseOperand":
         """Room for what a stage makes of it."""
-        buffer = allocate(rows * self.width * self.dtype.itemsize)
+        buffer = allocate(rows * self.pitch * self.dtype.itemsize)
         return DenseOperand(buffer, self.dtype, rows, self.width, self.semiring, True, origin=self)
 
-    def at(self, source: Source, row: str) -> str:
-        """The address of a row of column `tile + c`."""
+    @property
+    def each_column(self) -> str:
+        return f"UNROLL for (int c = 0; c < {self.width}; c++)"
+
+    @property
+    def pitch(self) -> int:
+        """From one row to the next, `by_rows`. Rows are padded, so that a GPU loads them whole."""
+        if self.width > REGISTER_WIDTH:
+            return self.width
+        values = self._alignment // self.dtype.itemsize
+        return -(-self.width // values) * values
+
+    @property
+    def _alignment(self) -> int:
+        return min(16, 1 << (max(1, self.width) * self.dtype.itemsize - 1).bit_length())
+
+    def row_type(self, source: Source) -> str:
+        type_ = c_type(self.dtype)
+        name, cells = f"row_of_{self.pitch}_{type_}", f"{type_} of[{self.pitch}];"
+        return source.helper(
+            name, f"typedef struct ALIGNED({self._alignment}) {{ {cells} }} {name};"
+        )
+
+    def at(self, source: Source, row: str, column: str = "c") -> str:
+        """The address of a value."""
         start = self.local or source.pointer(self.dtype, self.buffer)
         if self.width > 1:
-            stride = "1" if self.by_rows else source.integer(self.rows)
-            start += f" + (tile + c) * {stride}"
-        return f"({start} + {self.offset(source, row)})"
+            start += f" + {column} * {1 if self.by_rows else source.integer(self.rows)}"
+        return f"({start} + {self.offset(row)})"
 
-    def offset(self, source: Source, rows: str) -> str:
-        spread = self.by_rows and self.width > 1
-        return f"(int64){rows} * {source.extent(self.width)}" if spread else rows
+    def offset(self, rows: str) -> str:
+        return f"(int64){rows} * {self.pitch}" if self.by_rows and self.width > 1 else rows
+
+    def copied_by_rows(
+        self, scratch: Callable[[Any], Buffer], device: Device, picked: Any = None
+    ) -> tuple[Routine, "DenseOperand"]:
+        """A stage that copies all its rows, or those `picked`; and the copy."""
+        source, copy = (
+            Source(),
+            self.scratch(self.rows if picked is None else length_of(picked), scratch),
+        )
+        row = "row" if picked is None else f"READ_ONCE({device.argument(source, picked)} + row)"
+        type_ = self.row_type(source)
+        source.write(f"""
+            if ({ENDED}) return;
+            EACH_BLOCK {{ EACH_ROW(int, row, {source.integer(copy.rows)}) {{
+              const int from = {row};
+              {type_} values = {{}};
+              {self.each_column} values.of[c] = *{self.at(source, "from")};
+              *({type_} *){copy.at(source, "row", "0")} = values;
+            }} }}
+        """)
+        return device.routine(source, copy.rows, "gather"), copy
 
     def identity(self, source: Source) -> str:
         if self.semiring == ARITHMETIC:
@@ -87,8 +132,8 @@ class DenseOperand:
         return scalars.literal(source, self.semiring.identity(self.dtype).item(), self.dtype)
 
     def start_sums(self, source: Source) -> str:
-        """Declares a running sum for each column of a tile."""
-        sums, count = source.name("sum"), tile_width(self.width)
+        """Declares a running sum for each column."""
+        sums, count = source.name("sum"), max(1, self.width)
         first = ", ".join([self.identity(source)] * count)
         source.write(f"{c_type(self.dtype)} {sums}[{count}] = {{{first}}};")
         return sums
@@ -130,7 +175,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def write_row(self, source: Source, operand: DenseOperand, row: str) -> str:
-        """Writes the code for a tile of one row of the product, and returns its array's name."""
+        """Writes the code for one row of the product, and returns its array's name."""
 
     def write_group(
         self, source: Source, operand: DenseOperand, first: str, stop: str

@@ -3,7 +3,8 @@
 Rows are cut into pieces, which stages of their own sum (`lanes`). The fused kernel then adds up
 each row's pieces. Where a few columns have most of the entries, the operand is first gathered in
 the order of falling use. Its first *panels* then serve from shared memory, several times faster
-than the cache, every row that has enough entries in one for a piece.
+than the cache, every row that has enough entries in one for a piece. So do panels of the columns as
+they are, if long rows have much of the matrix.
 """
 
 from collections.abc import Callable
@@ -15,12 +16,11 @@ from typing import Any, Self
 import numpy as np
 
 from ...codegen.ctext.dialects import WARP
-from ...codegen.ctext.source import ENDED, Buffer, Routine, Source, c_type
-from ...codegen.ctext.stand_ins import HasStandIn, length_of
-from ...codegen.ctext.tiles import each_column, each_tile
+from ...codegen.ctext.source import Buffer, Routine, Source, c_type
+from ...codegen.ctext.stand_ins import HasStandIn
 from ...contract.ops.products import ARITHMETIC, Semiring
 from ...devices.base import Device
-from ...primitives.arranging import Arranger
+from ...primitives.arranging import Arranger, taken
 from .base import DenseOperand, DeviceCSR, Format
 from .lanes import Lanes, Pieces, dealing_order
 
@@ -29,7 +29,9 @@ _LANES_WANTED = 1 << 18
 """Lanes are short until there are enough to fill a GPU."""
 _POPULAR_SHARE = 1 / 8
 """Columns are renumbered if so many of them have half of the entries."""
-_MOST_PANELS = 22
+_MOST_PANELS, _MOST_POPULAR_PANELS = 64, 22
+_LEAST_IN_PANELS = 1 / 3
+"""Of the entries, for panels of columns that are not renumbered."""
 _PANEL_USES = 8
 """A panel is worth loading if it has so many entries for each column."""
 _FEWEST_USES = 64
@@ -41,6 +43,20 @@ _MOST_PIECES = 32
 _BATCH = 4
 _MOST_SCATTERED = 16
 """Panels' worth of sums. More are written in the lanes' order, and looked up through a table."""
+_SAMPLED, _LEAST_REPEATED = 4 / 3, 1 / 3
+"""The entries of a sample, for each column of a panel; and the part of them that share a column."""
+
+
+def has_popular_columns(matrix: DeviceCSR, device: Device) -> bool:
+    """Whether panels would serve so much of it that even regular rows are better binned."""
+    width = device.shared_bytes // 8
+    is_large = matrix.columns > 2 * width and matrix.nnz >= 2 * _FEWEST_USES * width
+    if not (is_large and matrix.nnz >= 4 * _SHORTEST_PIECE * matrix.rows):
+        return False
+    places = np.unique(np.random.default_rng(0).integers(matrix.nnz, size=int(_SAMPLED * width)))
+    sample = device.to_host(taken(matrix.indices, device.to_device(places), device))
+    counts = np.unique(sample, return_counts=True)[1]
+    return bool(counts[counts > 1].sum() >= _LEAST_REPEATED * len(sample))
 
 
 class Binned(Format, HasStandIn):
@@ -62,14 +78,16 @@ class Binned(Format, HasStandIn):
         """The pieces in the panels, the rest, and the folds, in the order of their stages."""
         xp, width = work.xp, self._panel_width
         rows, columns = work.owners(work.fetched(matrix.indptr)), self._renumber(matrix, work)
-        if self._used is None:
-            places, panels = xp.arange(matrix.nnz), xp.full(matrix.nnz, _MOST_PANELS)
-        else:
-            places = xp.argsort(rows * len(self._used) + columns)
-            panels = self._panels(rows, columns[places], work)
+        places = (
+            xp.arange(matrix.nnz)
+            if self._used is None
+            else xp.argsort(rows * len(self._used) + columns)
+        )
+        panels = self._panels(rows, columns[places], matrix.columns, work)
+        if bool((panels < _MOST_PANELS).any()):
             order = work.rising(panels)
             rows, places, panels = rows[order], places[order], panels[order]
-            columns = columns[places]
+        columns = columns[places]
         keys, counts = work.runs(panels * matrix.rows + rows)
         # For a very long row, a lane of a piece and a lane of the fold are equally long.
         longest = max(WARP * self._lane_length, isqrt(int(counts.max())))
@@ -101,14 +119,19 @@ class Binned(Format, HasStandIn):
         self._used = work.sent(by_use[: int(work.xp.count_nonzero(uses))], np.int32)
         return work.inverse(by_use).astype(np.int32)[columns]
 
-    def _panels(self, rows: Any, columns: Any, work: Arranger) -> Any:
-        """Each entry's, or `_MOST_PANELS` if it is read from the whole operand."""
-        xp, width = work.xp, self._panel_width
-        panels = xp.minimum(columns // width, _MOST_PANELS).astype(np.int64)
+    def _panels(self, rows: Any, columns: Any, count: int, work: Arranger) -> Any:
+        """Each entry's, or `_MOST_PANELS` if it is read from the whole operand, of `count` rows."""
+        xp, width, is_renumbered = work.xp, self._panel_width, self._used is not None
+        if len(rows) < _FEWEST_USES * width or count <= width:
+            return xp.full(len(rows), _MOST_PANELS)
+        panels = (columns // width).astype(np.int64)
+        panels[panels >= (_MOST_POPULAR_PANELS if is_renumbered else _MOST_PANELS)] = _MOST_PANELS
         _, counts = work.runs(rows * (_MOST_PANELS + 1) + panels)
         panels[(counts < _SHORTEST_PIECE)[work.owners(work.offsets(counts))]] = _MOST_PANELS
-        repays = xp.bincount(panels) >= _PANEL_USES * width
-        return xp.where(repays[panels] & (len(rows) >= _FEWEST_USES * width), panels, _MOST_PANELS)
+        uses = xp.bincount(panels, minlength=_MOST_PANELS + 1)
+        repays = uses >= _PANEL_USES * width
+        repays &= is_renumbered or (uses * repays)[:-1].sum() >= _LEAST_IN_PANELS * len(rows)
+        return xp.where(repays[panels], panels, _MOST_PANELS)
 
     def _assign_slots(self, rows: Any, work: Arranger) -> tuple[Any, Pieces]:
         """Each piece's slot, and the folds. Rows' slots are in order, and those to fold follow."""
@@ -174,9 +197,9 @@ class Binned(Format, HasStandIn):
         self, operand: DenseOperand, scratch: Callable[[Any], Buffer]
     ) -> tuple[list[Routine], DenseOperand]:
         stages, x, sums = [], operand, operand.scratch(self._slots, scratch)
-        if self._used is not None:
-            x = operand.scratch(length_of(self._used), scratch)
-            stages.append(self._gather(operand, x))
+        if self._used is not None or operand.width > 1:
+            copy, x = operand.copied_by_rows(scratch, self._device, self._used)
+            stages.append(copy)
         if panels := self._lanes.get("panels"):
             stages.append(panels.panels_kernel(x, sums, self._panel_width))
         if rest := self._lanes.get("rest"):
@@ -186,21 +209,6 @@ class Binned(Format, HasStandIn):
             folding = sums.semiring if is_plain else Semiring(sums.semiring.add, "second")
             stages.append(folds.kernel(replace(sums, semiring=folding), sums))
         return stages, sums
-
-    def _gather(self, operand: DenseOperand, gathered: DenseOperand) -> Routine:
-        source = Source()
-        source.write(f"if ({ENDED}) return;")
-        with (
-            source.scope("EACH_BLOCK"),
-            source.scope(f"EACH_ROW(int, row, {source.integer(gathered.rows)})"),
-            each_tile(source, operand.width),
-        ):
-            source.write(f"""
-                const int used = READ_ONCE({self._device.argument(source, self._used)} + row);
-                {each_column(source, operand.width)}
-                  *{gathered.at(source, "row")} = *{operand.at(source, "used")};
-            """)
-        return self._device.routine(source, gathered.rows, "gather")
 
     def is_light(self, operand: DenseOperand) -> bool:
         return operand.width * operand.dtype.itemsize <= 8
@@ -219,7 +227,7 @@ class Binned(Format, HasStandIn):
             for (int at = {first}[{row}], stop = {first}[{row} + 1]; at < stop; at += {_BATCH}) {{
               int slots[{_BATCH}];
               {each} slots[u] = at + u < stop ? {slot} : 0;
-              {each_column(source, operand.width)} {{
+              {operand.each_column} {{
                 {c_type(dtype)} pieces[{_BATCH}];
                 {each} pieces[u] = slots[u] ? *{operand.at(source, "slots[u]")} : {zero};
                 {each} {sums}[c] = {operand.adder(source)}({sums}[c], pieces[u]);

@@ -11,7 +11,6 @@ import numpy as np
 from ...codegen.ctext import scalars
 from ...codegen.ctext.source import Buffer, LibraryCall, Routine, Source
 from ...codegen.ctext.stand_ins import LateArray
-from ...codegen.ctext.tiles import each_column
 from ...contract.errors import OutOfMemory
 from ...devices.base import Device
 from .base import DenseOperand, DeviceCSR, Format, entry_in_data
@@ -103,7 +102,7 @@ class Cusparse(Format):
     def write_row(self, source: Source, operand: DenseOperand, row: str) -> str:
         sums = operand.start_sums(source)
         source.write(f"""
-            {each_column(source, operand.width)}
+            {operand.each_column}
               {sums}[c] = READ_ONCE({operand.at(source, row)});
         """)
         return sums

@@ -15,7 +15,6 @@ from ...codegen.ctext import scalars
 from ...codegen.ctext.dialects import WARP
 from ...codegen.ctext.source import Routine, Source, c_type
 from ...codegen.ctext.stand_ins import HasStandIn, LateArray
-from ...codegen.ctext.tiles import each_column
 from ...contract.ops.products import ARITHMETIC
 from ...devices.base import Device
 from .bands import Bands, Traits
@@ -26,7 +25,7 @@ _BATCH = 9
 """The most diagonals that a GPU's thread loads at once."""
 _LIGHT_DIAGONALS = 7
 _IN_FLIGHT = 24
-"""The most values that it gathers at once, over the columns of a tile."""
+"""The most values that it gathers at once, over all the columns."""
 
 
 class Diagonals(Format, HasStandIn):
@@ -145,7 +144,7 @@ class Diagonals(Format, HasStandIn):
         for k in batch:
             value = self._value(source, k, row, f"column{k}")
             source.write(f"const {c_type(self._dtype)} value{k} = {value};")
-        with source.scope(each_column(source, operand.width)):
+        with source.scope(operand.each_column):
             for k in batch:
                 gathered = f"*{operand.at(source, f'column{k}')}"
                 source.write(f"const {c_type(dtype)} x{k} = {gathered};")

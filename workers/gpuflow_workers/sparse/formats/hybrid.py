@@ -10,7 +10,6 @@ from typing import Any, Self
 from ...codegen.ctext.dialects import WARP
 from ...codegen.ctext.source import Buffer, Routine, Source
 from ...codegen.ctext.stand_ins import HasStandIn
-from ...codegen.ctext.tiles import each_column
 from ...devices.base import Device
 from ...primitives.arranging import Arranger, taken
 from .base import DenseOperand, DeviceCSR, Format
@@ -71,5 +70,5 @@ class Hybrid(Format, HasStandIn):
         sums = self._short.write_row(source, operand.origin, row)
         with source.scope(f"if ({self._short.is_empty(source, row)})"):
             long = self._long.write_row(source, operand, row)
-            source.write(f"{each_column(source, operand.width)} {sums}[c] = {long}[c];")
+            source.write(f"{operand.each_column} {sums}[c] = {long}[c];")
         return sums

@@ -14,7 +14,6 @@ import numpy as np
 from ...codegen.ctext.dialects import WARP
 from ...codegen.ctext.source import ENDED, Grid, Routine, Source, c_type
 from ...codegen.ctext.stand_ins import HasStandIn, length_of
-from ...codegen.ctext.tiles import each_column, each_tile
 from ...primitives.arranging import Arranger
 from .base import DenseOperand, DeviceCSR
 from .sliced import Sliced, survey_rows
@@ -113,12 +112,12 @@ class Lanes(HasStandIn):
                 const int32 *share = {device.argument(source, self._shares)} + 5 * block;
                 const int start = share[0] * {width}, first = share[1], lanes = share[2];
                 const {type_} *rows = {source.pointer(operand.dtype, operand.buffer)};
-                rows += {operand.offset(source, "start")};
+                rows += {operand.offset("start")};
             """)
             fits = 0 < panel_width * operand.width * operand.dtype.itemsize <= device.shared_bytes
             if fits:
                 count = f"LESSER({width}, {source.integer(operand.rows)} - start)"
-                source.write(f"SHARE({type_}, shared, rows, {operand.offset(source, count)})")
+                source.write(f"SHARE({type_}, shared, rows, {operand.offset(count)})")
             with source.scope():
                 source.write("const int block = share[3], blocks = share[4];")
                 with source.scope("EACH_ROW(int, own, lanes)"):
@@ -134,11 +133,10 @@ class Lanes(HasStandIn):
             const int slot = READ_ONCE({argument(source, self._slots)} + row);
             const int siblings = READ_ONCE({argument(source, self._siblings)} + row);
         """)
-        with each_tile(source, sums.width):
-            totals = self.sliced.write_row(source, operand, "row")
-            with source.scope(each_column(source, sums.width)):
-                target = f"*{sums.at(source, 'slot')}"
-                source.write(f"SUM_LANES({target}, {totals}[c], row, siblings, {add});")
+        totals = self.sliced.write_row(source, operand, "row")
+        with source.scope(sums.each_column):
+            target = f"*{sums.at(source, 'slot')}"
+            source.write(f"SUM_LANES({target}, {totals}[c], row, siblings, {add});")
 
 
 def dealing_order(lengths: Any, panels: Any, work: Arranger) -> Any:

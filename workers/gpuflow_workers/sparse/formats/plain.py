@@ -14,7 +14,6 @@ from ...codegen.ctext import scalars
 from ...codegen.ctext.dialects import WARP
 from ...codegen.ctext.source import ENDED, Buffer, Routine, Source, c_type
 from ...codegen.ctext.stand_ins import HasStandIn, length_of
-from ...codegen.ctext.tiles import each_column, each_tile
 from ...devices.base import Device
 from ...primitives.each import for_each
 from .base import DenseOperand, Kernels
@@ -67,7 +66,7 @@ class PlainRows(Kernels, HasStandIn):
 
     def write_row(self, source: Source, operand: DenseOperand, row: str) -> str:
         """The halo's terms are summed apart, as a format does, so that both give the same bits."""
-        sums, each = operand.start_sums(source), each_column(source, operand.width)
+        sums, each = operand.start_sums(source), operand.each_column
         if operand.origin:
             source.write(f"{each} {sums}[c] = *{operand.at(source, row)};")
             return sums
@@ -102,7 +101,7 @@ class PlainRows(Kernels, HasStandIn):
             if reads_x:
                 places = self._device.argument(source, self.places)
                 load("columns", self.places.dtype, f"READ_OFTEN({places} + {entry})")
-            with source.scope(each_column(source, operand.width)):
+            with source.scope(operand.each_column):
                 if reads_x:
                     at = operand.at(source, "columns[u]")
                     if operand.halo:
@@ -142,10 +141,9 @@ class PlainRows(Kernels, HasStandIn):
                 }}
                 if ({starts}[low] < first + {_CHUNK}) continue;
             """)
-            with each_tile(source, operand.width):
-                sums, own = operand.start_sums(source), f"first + thread % {WARP}"
-                self._write_terms(source, operand, own, f"first + {_CHUNK}", str(WARP), sums)
-                _sum_lanes(source, chunks, "chunk", sums, str(WARP))
+            sums, own = operand.start_sums(source), f"first + thread % {WARP}"
+            self._write_terms(source, operand, own, f"first + {_CHUNK}", str(WARP), sums)
+            _sum_lanes(source, chunks, "chunk", sums, str(WARP))
         return self._device.routine(source, threads, "sum chunks")
 
     def _sum_rows(
@@ -166,20 +164,19 @@ class PlainRows(Kernels, HasStandIn):
                 const int64 head = low < high ? low * {_CHUNK} : stop;
                 const int64 tail = low < high ? high * {_CHUNK} : stop;
             """)
-            with each_tile(source, operand.width):
-                sums, add = operand.start_sums(source), operand.adder(source)
-                self._write_terms(source, operand, "first + lane", "head", "lanes", sums)
-                source.write(f"""
-                    for (int64 chunk = low + lane; chunk < high; chunk += lanes)
-                      {each_column(source, operand.width)}
-                        {sums}[c] = {add}({sums}[c], *{chunks.at(source, "chunk")});
-                """)
-                self._write_terms(source, operand, "tail + lane", "stop", "lanes", sums)
-                _sum_lanes(source, results, "row", sums, "lanes")
+            sums, add = operand.start_sums(source), operand.adder(source)
+            self._write_terms(source, operand, "first + lane", "head", "lanes", sums)
+            source.write(f"""
+                for (int64 chunk = low + lane; chunk < high; chunk += lanes)
+                  {operand.each_column}
+                    {sums}[c] = {add}({sums}[c], *{chunks.at(source, "chunk")});
+            """)
+            self._write_terms(source, operand, "tail + lane", "stop", "lanes", sums)
+            _sum_lanes(source, results, "row", sums, "lanes")
         return self._device.routine(source, threads, "sum rows")
 
 
 def _sum_lanes(source: Source, results: DenseOperand, row: str, sums: str, lanes: str) -> None:
-    with source.scope(each_column(source, results.width)):
+    with source.scope(results.each_column):
         target, add = f"*{results.at(source, row)}", results.adder(source)
         source.write(f"SUM_LANES({target}, {sums}[c], thread, {lanes}, {add});")

@@ -9,6 +9,7 @@ A GPU skips the padding, but memory comes in sectors. So ragged rows take the la
 from the longest to the shortest, which gathers the padding into sectors that are never read.
 """
 
+from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
@@ -18,9 +19,8 @@ import numpy as np
 
 from ...codegen.ctext import scalars
 from ...codegen.ctext.dialects import WARP
-from ...codegen.ctext.source import Routine, Source, c_type
+from ...codegen.ctext.source import Buffer, Routine, Source, c_type
 from ...codegen.ctext.stand_ins import HasStandIn, LateArray, length_of
-from ...codegen.ctext.tiles import each_column
 from ...contract.ops.products import ARITHMETIC
 from ...devices.base import Device
 from ...primitives.each import for_each
@@ -33,10 +33,12 @@ _RAGGED = 1.1
 """The ratio of places to entries from which lanes are sorted."""
 _BATCH, _BATCH_BYTES = 12, 160
 """The most entries of a row that a GPU's thread loads at once, and their values and operands."""
+_REPAYS_A_COPY = 3
+"""Entries for each column, from which a block is worth copying so that its rows are together."""
 _AHEAD = 256
 """Entries. Amid the gathers, a CPU does not fetch the matrix far enough ahead by itself."""
 _IN_FLIGHT = 24
-"""The most values that it gathers at once, over the columns of a tile."""
+"""The most values that it gathers at once, over all the columns."""
 _SURVEY = f"""
     int width = 0;
     for (int row = at * height, stop = LESSER(row + height, rows); row < stop; row++) {{
@@ -86,6 +88,7 @@ class Sliced(Format, HasStandIn):
         self._dtype = matrix.data.dtype
         self._height = survey.height
         self._near = survey.near
+        self._is_scattered = not survey.near and matrix.nnz >= _REPAYS_A_COPY * matrix.columns
         self._batch = min(survey.longest, _BATCH) if survey.height == WARP else 1
         is_ragged = survey.height == WARP and survey.entries > _RAGGED * matrix.nnz
         structure = _structure(survey, is_ragged, device)
@@ -199,6 +202,14 @@ class Sliced(Format, HasStandIn):
         address = self._device.locate(self._lengths)
         return source.pointer(self._lengths.dtype, address, key=(self, "lengths"))
 
+    def stages(
+        self, operand: DenseOperand, scratch: Callable[[Any], Buffer]
+    ) -> tuple[list[Routine], DenseOperand]:
+        if operand.width < 2 or not self._is_scattered:
+            return [], operand
+        stage, copy = operand.copied_by_rows(scratch, self._device)
+        return [stage], copy
+
     def write_row(self, source: Source, operand: DenseOperand, row: str) -> str:
         sums = operand.start_sums(source)
         stored = self._values.stored
@@ -232,9 +243,18 @@ class Sliced(Format, HasStandIn):
         load("columns", np.dtype(np.int32), stored(self._columns))
         if (values := self._values.stored) is not None:
             load("values", values.dtype, stored(values))
-        with source.scope(each_column(source, operand.width)):
+        if operand.by_rows and operand.width > 1:
+            type_, own = operand.row_type(source), f"({row if self._near else 0} + columns[u])"
+            add = self._add_term(source, "values[u]", "gathered[u].of[c]", f"{sums}[c]", operand)
+            source.write(f"""
+                {type_} gathered[{batch}];
+                {each} gathered[u] = *({type_} *){operand.at(source, f"({inside} ? {own} : 0)", "0")};
+                {each} if ({inside}) {operand.each_column} {add}
+            """)
+            return
+        with source.scope(operand.each_column):
             self._point_at(source, operand, row)
-            offset = operand.offset(source, "columns[u]")
+            offset = operand.offset("columns[u]")
             load("gathered", operand.dtype, f"x[{offset}]")
             add = self._add_term(source, "values[u]", "gathered[u]", f"{sums}[c]", operand)
             # In arithmetic, the terms past the row's end add a finite value times zero.
