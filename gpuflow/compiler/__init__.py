@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 from gpuflow_workers.contract.analyses import PatternType
+from gpuflow_workers.contract.ir import REGISTER_WIDTH
 from gpuflow_workers.contract.plan import Plan
 from gpuflow_workers.support.host_memory import without_collecting
 
@@ -27,20 +28,23 @@ from .verify import check_schedule, check_steps
 
 
 @without_collecting()
-def compile_program(program: Program, patterns: Mapping[int, PatternType], ranks: int) -> Plan:
+def compile_program(
+    program: Program, patterns: Mapping[int, PatternType], ranks: int, narrow: int = REGISTER_WIDTH
+) -> Plan:
     """Of a program whose sizes have names; see `generalize`. The patterns go by their positions.
 
+    An array whose rows have up to so many values is `narrow`; see `orders`.
     If the program has checks, the plan has one more output: the code of the first to fail.
     """
     passes: dict[str, Callable[[Program], Program]] = {
         "simplify": simplify,
         "checks": thread_checks,
         "index maps": push_index_maps,
-        "place": partial(place, patterns=patterns, ranks=ranks),
+        "place": partial(place, patterns=patterns, ranks=ranks, narrow=narrow),
         "hoist": hoist,
         "state": isolate_state,
-        "orders": partial(choose_orders, given=program.inputs),
-        "lines": assign_lines,
+        "orders": partial(choose_orders, given=program.inputs, narrow=narrow),
+        "lines": partial(assign_lines, narrow=narrow),
     }
     check(program, "tracing", is_placed := False)
     for name, run in passes.items():

@@ -20,18 +20,19 @@ from gpuflow_workers.contract.ir import (
 from gpuflow_workers.contract.ops.dense_products import MatMul, as_matrices
 from gpuflow_workers.contract.ops.elementwise import Map, identity
 from gpuflow_workers.contract.ops.products import RowProduct
-from gpuflow_workers.contract.ops.reductions import FoldRows, Reduce
+from gpuflow_workers.contract.ops.reductions import FEW_TERMS, FoldRows, Reduce
 
 from ..ir.program import Program
 from .builder import Builder, fresh, rewrite
 
 
-def assign_lines(program: Program) -> Program:
-    return rewrite(program, _Assigner().assign)
+def assign_lines(program: Program, narrow: int) -> Program:
+    return rewrite(program, _Assigner(narrow).assign)
 
 
 class _Assigner:
-    def __init__(self) -> None:
+    def __init__(self, narrow: int) -> None:
+        self._narrow = narrow
         self._of_lines: dict[Var, Lines] = {}
         """Values that a team has for its line, whose readers may as well join its sweep."""
 
@@ -41,8 +42,8 @@ class _Assigner:
             builder.keep(equation)
         elif isinstance(op, Reduce) and not op.limits:
             self._reduce(builder, equation, op)
-        elif isinstance(op, RowProduct) and equation.result.is_wide:
-            args = (self._row_major(builder, x) if x.is_wide else x for x in equation.args)
+        elif isinstance(op, RowProduct) and equation.result.width > self._narrow:
+            args = (self._row_major(builder, x) if x.shape[1:] else x for x in equation.args)
             builder.keep(replace(equation, args=tuple(args), lines=_each_element(equation)))
         else:
             self._keep(builder, equation, self._as_guest(equation))
@@ -71,7 +72,7 @@ class _Assigner:
         return result
 
     def _row_major(self, builder: Builder, x: Var) -> Var:
-        copy = fresh(x).laid_out(Layout(x.axis, x.split, True))
+        copy = fresh(x).laid_out(Layout(x.axis, x.split, row_major=True))
         return x if x.row_major else self._map(builder, identity(len(x.shape)), x, copy)
 
     def _reduce(self, builder: Builder, equation: Equation, op: Reduce) -> None:
@@ -86,8 +87,15 @@ class _Assigner:
         if not equation.crosses_rows:
             if lines and last is not None and last >= kept and len(op.over) > 1:
                 self._in_two_steps(builder, equation, op, last)
-            else:
+            elif last == kept or not result.row_major:
                 self._keep(builder, equation, lines if last == kept else None)
+            else:  # a small factor, as C in `X @ C`, is read along the result's lines
+                pairs = zip(equation.args, op.axes, strict=True)
+                factors = (
+                    self._row_major(builder, x) if axes[1:] == (kept - 1,) and not x.split else x
+                    for x, axes in pairs
+                )
+                self._keep(builder, replace(equation, args=tuple(factors)))
         elif lines and (not kept or _is_sum_of_columns(equation, lines)):
             self._keep(builder, equation, lines)
         elif kept and any(x.row_major and x.axis < len(x.shape) - 1 for x in equation.args):
@@ -114,7 +122,7 @@ class _Assigner:
         axes = tuple(tuple(a if a is None else renamed[a] for a in each) for each in op.axes)
         shape = tuple(extents[label] for label in left)
         partial = replace(fresh(result), shape=shape, layout=Layout(*equation.rows))
-        partial = partial.laid_out(Layout(*equation.rows, partial.is_wide))
+        partial = partial.laid_out(Layout(*equation.rows, partial.width > self._narrow))
         first = Reduce(op.combine, op.function, axes, (extents[last],))
         rest = Reduce(op.combine, "copy", (tuple(range(len(shape))),), shape[len(result.shape) :])
         self.assign(builder, Equation(first, equation.args, (partial,), equation.rows))
@@ -154,4 +162,4 @@ def _suits_blas(equation: Equation, op: Reduce) -> bool:
         return stack > 0 and min(m, n, k) > REGISTER_WIDTH
     if equation.crosses_rows:
         return m * n > 2 * REGISTER_WIDTH or any(x.row_major for x in equation.args)
-    return k > REGISTER_WIDTH
+    return k > (FEW_TERMS if equation.result.row_major else REGISTER_WIDTH)

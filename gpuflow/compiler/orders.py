@@ -12,7 +12,7 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from gpuflow_workers.contract.ir import Equation, Kind, Var
 from gpuflow_workers.contract.ops.elementwise import Map
-from gpuflow_workers.contract.ops.gathers import Put
+from gpuflow_workers.contract.ops.gathers import Put, Take
 from gpuflow_workers.contract.ops.scans import Scan
 from gpuflow_workers.contract.ops.transfers import AllGather
 from gpuflow_workers.language.operations import Launch
@@ -20,13 +20,17 @@ from gpuflow_workers.language.operations import Launch
 from ..ir.program import Loop, Program
 from .infer_splits import FEW_ELEMENTS
 
+NARROW_ON_A_CPU = 3
+"""A CPU vectorises along a row of more, and would not keep up with a stream for each column."""
 
-def choose_orders(program: Program, given: Sequence[Var]) -> Program:
+
+def choose_orders(program: Program, given: Sequence[Var], narrow: int) -> Program:
     """The inputs that were `given` with a layout keep their order."""
     equations = list(program.walk())
     inner = (var for e in equations if isinstance(e.op, Loop) for var in e.op.body.inputs)
     made = (var for e in equations for var in e.results)
-    wide = {var.id: var for var in (*program.inputs, *inner, *made) if var.is_wide}
+    arrays = (var for var in (*program.inputs, *inner, *made) if var.is_array)
+    wide = {var.id: var for var in arrays if var.width > narrow}
     if not wide:
         return program
     same, alike = DisjointSet(wide), DisjointSet(wide)
@@ -68,9 +72,10 @@ def _alike(equation: Equation) -> Iterator[tuple[Var, Var]]:
 
 
 def _by_columns(equation: Equation) -> Sequence[Var]:
-    op = equation.op
-    if isinstance(op, Put | Launch) or op.limited:
-        return *equation.args, *equation.results
+    op, args = equation.op, equation.args
+    is_of_a_column = isinstance(op, Take) and not (args[1].shape or args[0].is_wide)
+    if isinstance(op, Put | Launch) or op.limited or is_of_a_column:
+        return *args, *equation.results
     return ()
 
 

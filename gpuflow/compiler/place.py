@@ -24,13 +24,15 @@ from .builder import Builder, fresh
 from .infer_splits import SplitInference
 
 
-def place(program: Program, patterns: Mapping[int, PatternType], ranks: int) -> Program:
+def place(
+    program: Program, patterns: Mapping[int, PatternType], ranks: int, narrow: int
+) -> Program:
     splits = SplitInference(program, patterns, ranks)
     inputs = [
         var.laid_out(Layout(var.axis, var.split) if var.layout else from_host(splits.layout(var)))
         for var in program.inputs
     ]
-    placer = _Placer(splits, patterns, ranks)
+    placer = _Placer(splits, patterns, ranks, narrow)
     return placer.builder.program(inputs, placer.outputs(program, inputs))
 
 
@@ -38,9 +40,9 @@ class _Placer:
     """For one level of a program. `rules.Placer` says what its methods do."""
 
     def __init__(
-        self, splits: SplitInference, patterns: Mapping[int, PatternType], ranks: int
+        self, splits: SplitInference, patterns: Mapping[int, PatternType], ranks: int, narrow: int
     ) -> None:
-        self.builder, self.ranks = Builder(), ranks
+        self.builder, self.ranks, self.narrow = Builder(), ranks, narrow
         self.inferred_split, self.inferred_layout = splits.split, splits.layout
         self._splits, self._patterns = splits, patterns
         self._emitted: dict[object, Var] = {}
@@ -63,7 +65,7 @@ class _Placer:
         layouts = [*map(self.inferred_layout, body.inputs[:carried])]
         layouts += [arg.layout for arg in equation.args[carried:]]  # type: ignore[misc]
         inputs = list(map(Var.laid_out, body.inputs, layouts))
-        inner = _Placer(self._splits, self._patterns, self.ranks)
+        inner = _Placer(self._splits, self._patterns, self.ranks, self.narrow)
         outputs = list(map(inner.coerce, inner.outputs(body, inputs), layouts))
         return self.keep(
             replace(loop, body=inner.builder.program(inputs, outputs)),

@@ -12,9 +12,10 @@ from typing import Any
 import dask.config
 from dask.utils import parse_bytes
 
+from gpuflow_workers.codegen.ctext.dialects import WARP
 from gpuflow_workers.contract.analyses import Partition, PatternKeys, PatternType
 from gpuflow_workers.contract.errors import InputError, described
-from gpuflow_workers.contract.ir import Var
+from gpuflow_workers.contract.ir import REGISTER_WIDTH, Var
 from gpuflow_workers.contract.pieces import Piece
 from gpuflow_workers.contract.plan import KEPT_PLANS, Plan
 from gpuflow_workers.contract.splits import Split
@@ -28,6 +29,7 @@ from gpuflow_workers.support.settings import whole_number
 from ..compiler import compile_program
 from ..compiler.generalize import Form
 from ..compiler.infer_splits import partition_patterns
+from ..compiler.orders import NARROW_ON_A_CPU
 from ..compiler.report import Findings, Report
 from ..compiler.resume import resumable
 from ..compiler.simplify import simplify
@@ -68,6 +70,7 @@ class GangBackend(Backend):
         )
         self._plans: LRUCache[Any] = LRUCache(KEPT_PLANS)
         self._generic_plans: LRUCache[Plan] = LRUCache(KEPT_PLANS)
+        self._acts_as_gpu = dask.config.get("gpuflow.cpu.slice-height", None) == WARP
         self._latest = _Latest()
         self._job_numbers = count(uuid.uuid4().int)
         self._interrupted: dict[Title, str] | None = None
@@ -175,10 +178,13 @@ class GangBackend(Backend):
     ) -> Plan:
         def compiled() -> Plan:
             generic, types, ranks = form.generalized()
-            return compile_program(resumable(generic) if is_resumable else generic, types, ranks)
+            generic = resumable(generic) if is_resumable else generic
+            return compile_program(generic, types, ranks, narrow)
 
         form = Form(program, patterns, self.ranks)
-        return self._generic_plans.get((form.key, is_resumable), compiled).at(form.sizes)
+        is_gpu = self.device == "cuda" or self._acts_as_gpu
+        narrow = REGISTER_WIDTH if is_gpu else NARROW_ON_A_CPU
+        return self._generic_plans.get((form.key, is_resumable, narrow), compiled).at(form.sizes)
 
     def run(self, program: Program, inputs: Sequence[Any], fetch: set[int]) -> list[Output]:
         plan = self._plan(program, inputs)

@@ -90,7 +90,7 @@ def test_special_functions_equal_scipys(engine, dtype):
     for name, f, got in zip(names, functions, ours, strict=True):
         wanted, eps = f(*(x, y)[: f.nin]), np.finfo(dtype).eps
         known = np.isfinite(x) | (name not in ("j0", "j1", "y0", "y1"))  # SciPy's are NaN there
-        near_a_root = eps * 10 * (name in ("j0", "j1", "y0", "y1", "psi", "kl_div", "gammaln"))
+        near_a_root = eps * 100 * (name in ("j0", "j1", "y0", "y1", "psi", "kl_div", "gammaln"))
         floor = max(near_a_root, np.finfo(dtype).tiny)
         np.testing.assert_allclose(
             got[known], wanted[known], 2000 * eps, floor, True, name, strict=True

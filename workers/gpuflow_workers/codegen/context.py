@@ -12,6 +12,7 @@ from .ctext.stand_ins import LateArray
 
 class EmitContext(Protocol):
     device: Device
+    has_peers: bool
     has_kernel_loops: bool
     """Whether any user's kernel in the plan has a loop."""
 

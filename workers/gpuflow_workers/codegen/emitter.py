@@ -130,7 +130,7 @@ class _Emitter:
         reductions = list(self._reductions.values())
         if kernel.sweep[0].lines:
             with source.scope("EACH_BLOCK"):
-                LineSweep(statements, kernel, sweep.wide, self._reductions).write()
+                LineSweep(statements, kernel, self._context, sweep.wide, self._reductions).write()
             return
         with source.scope(f"EACH_BLOCK {tiles.loops}" if tiles else "EACH_BLOCK"):
             for reduction in reductions:
@@ -179,8 +179,8 @@ class _Emitter:
 
         def write_row() -> str:
             terms = [
-                f"{group}[member]" if group else f"{format_.write_row(source, x, ROW)}[c]"
-                for group, (format_, x) in zip(groups, factors, strict=True)
+                f"{group}[member]" if group else f"{f.write_row(source, x, ROW)}[c]"
+                for group, (f, x) in zip(groups, factors, strict=True)
             ]
             return f"{factors[0][1].adder(source)}({', '.join(terms)})" if terms[1:] else terms[0]
 

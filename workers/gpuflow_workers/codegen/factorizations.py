@@ -22,15 +22,17 @@ from .long_tasks import blocks_for, local_shape
 from .statements import Statements
 
 _TINY = 128
-_SHARED_BYTES = 44 << 10
-_MOST_BLOCKS, _MOST_SCRATCH = 1024, 1 << 24
+_SHARED_BYTES, _STEP = 48 << 10, 512
+_MOST_BLOCKS, _MOST_SCRATCH = 4096, 1 << 24
 
 _MACROS = """
 #define W(i, j) work[(i) + (j) * m]
 #define FOR(i, start, stop) for (int i = start; i < (stop); i++)
 #define DEALT(i, start, stop, own, all) for (int i = (start) + (own); i < (stop); i += all)
+#define IN_BATCH UNROLL for (int u = 0; u < BATCH; u++) if (!u || c + u < width)
 #define EACH_CELL_OF(rows, columns) COLUMNS(i, 0, rows) ROWS(j, 0, columns)"""
 _ALONE = """
+#define BATCH 1
 #define SHARED FOR
 #define COLUMNS FOR
 #define ROWS FOR
@@ -40,6 +42,7 @@ _ALONE = """
 #define WAIT_FOR_LANES()
 #define OVER_LANES(value, combine)"""
 _TOGETHER = """
+#define BATCH IN_FLIGHT(6)
 #define SHARED(i, start, stop) DEALT(i, start, stop, THREAD, THREADS)
 #define COLUMNS(i, start, stop) DEALT(i, start, stop, THREAD / LANES, THREADS / LANES)
 #define ROWS(i, start, stop) DEALT(i, start, stop, THREAD % LANES, LANES)
@@ -72,9 +75,15 @@ FOR(j, 0, m) {
   }
   SHARED(i, j + 1, m) W(i, j) = $negative($divide(W(i, j), pivot));
   WAIT();
-  COLUMNS(c, j + 1, width) {
-    const T top = W(j, c);
-    ROWS(i, j + 1, m) W(i, c) = $fma(W(i, j), top, W(i, c));
+  COLUMNS(batch, 0, (width - j - 2 + BATCH) / BATCH) {
+    const int c = j + 1 + batch * BATCH;
+    T tops[BATCH], cells[BATCH];
+    IN_BATCH tops[u] = W(j, c + u);
+    ROWS(i, j + 1, m) {
+      const T factor = W(i, j);
+      IN_BATCH cells[u] = W(i, c + u);
+      IN_BATCH W(i, c + u) = $fma(factor, tops[u], cells[u]);
+    }
   }
   WAIT();
 }
@@ -193,23 +202,23 @@ def factorization(equation: Equation, context: EmitContext) -> Routine:
     *stack, m, k = local_shape(x)
     more = sides[0].shape[-1] if sides else int(isinstance(equation.op, QR))
     width, count, wide = k + late(int, more), prod(stack), np.result_type(x.dtype, np.float64)
-    most = _bound(x.shape[-2]) * (_bound(x.shape[-1]) + _bound(more))
-    is_tiny = type(m * width) is int and most <= _TINY
+    is_tiny = type(m * width) is int and m * width <= _TINY
     source.helper("macros", _MACROS + (_ALONE if is_tiny else _TOGETHER))
     _define_casts(source, x.dtype, wide)
     sizes = (str(n) if type(n) is int else source.integer(n) for n in (m, k, width))
     source.write(f"if ({ENDED}) return;")
     source.write("const int m = {}, k = {}, width = {};".format(*sizes))
     if is_tiny:
-        blocks, each = blocks_for(device, count, count * most), "EACH_ROW(int64, task,"
-        room = f"{c_type(wide)} work[{max(most, 1)}];"
+        blocks, each = blocks_for(device, count, count * m * width), "EACH_ROW(int64, task,"
+        room = f"{c_type(wide)} work[{max(m * width, 1)}];"
     else:
         blocks, each = late(_blocks, count, m * width), "EACH_ITEM(task,"
-        fitting = max(1, min(most, _SHARED_BYTES // wide.itemsize))
-        room = f"IN_BLOCK {c_type(wide)} room[{fitting}];\n{c_type(wide)} *work = room;"
-        if fitting < most:
+        # The less shared memory a block asks for, the more of them hide each other's waits.
+        if size := context.decide(late(_shared_values, m * width, wide.itemsize)):
+            room = f"IN_BLOCK {c_type(wide)} work[{size}];"
+        else:
             spare = source.pointer(wide, context.scratch(blocks * m * width * wide.itemsize))
-            room += f"\nif (m * width > {fitting}) work = {spare} + (int64)block * m * width;"
+            room = f"{c_type(wide)} *work = {spare} + (int64)block * m * width;"
     with source.scope("EACH_BLOCK"), source.scope(f"{each} {source.integer(count)})"):
         source.write(room)
         _define_cells(Statements(source, context), equation)
@@ -220,9 +229,10 @@ def factorization(equation: Equation, context: EmitContext) -> Routine:
     return source.finish(blocks, Grid.UNEVEN, equation.op.word(equation))
 
 
-def _bound(extent: int) -> int:
-    """No true extent with this name is larger, if it is small enough to matter."""
-    return extent if type(extent) is int else 1 << (extent - 1).bit_length()
+def _shared_values(size: int, itemsize: int) -> int:
+    """Rounded up, so that few sizes need kernels of their own; or 0 if so many do not fit."""
+    rounded = max(1, -(-size // _STEP)) * _STEP
+    return rounded * (rounded * itemsize <= _SHARED_BYTES)
 
 
 def _blocks(count: int, size: int) -> int:

@@ -13,7 +13,7 @@ from ..contract.ops.products import RowProduct
 from ..contract.plan import Kernel, Transfer
 from ..contract.sizes import Late, Sizes, late, rows_in
 from ..sparse.formats.base import DenseOperand
-from ..sparse.formats.wide import WideProduct, depth_of, uneven_blocks
+from ..sparse.formats.wide import WideProduct, uneven_blocks
 from .context import EmitContext
 from .ctext.source import Buffer, Grid, LibraryCall, Routine, Source
 from .ctext.stand_ins import LateArray
@@ -80,13 +80,13 @@ def launches(kernel: Kernel, beside: Transfer | None, context: EmitContext) -> L
 
 def _by_lines(kernel: Kernel, context: EmitContext) -> list[Routine | LibraryCall]:
     """It waits for its halos."""
-    device, teams, wide = context.device, teams_of(Source(), kernel.sweep), {}
+    device, teams, wide = context.device, teams_of(Source(), kernel.sweep, context), {}
     for equation in kernel.sweep:
         if isinstance(op := equation.op, RowProduct):
             rows = context.parts(op.via)["rows"]
-            depth = context.decide(late(depth_of, rows.longest))
             operand = _as_it_lies(op, equation, context)
-            wide[equation.result.id] = WideProduct(rows, operand, depth, device, context.scratch)
+            product = WideProduct(rows, operand, device, context.scratch, context.decide)
+            wide[equation.result.id] = product
     stages = [stage for product in wide.values() for stage in product.stages]
     crossing = [equation for equation in kernel.sweep if equation.crosses_rows]
     blocks, grid = late(device.blocks_for, teams.work), Grid.WAVE

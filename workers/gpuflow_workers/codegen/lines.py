@@ -3,28 +3,39 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import groupby
+from math import prod
 
 from ..contract.ir import Equation, Var
-from ..contract.ops.reductions import Reduce
+from ..contract.ops.products import RowProduct
+from ..contract.ops.reductions import FEW_TERMS, Reduce
 from ..contract.plan import Kernel
 from ..contract.rules import ROW, Index
 from ..contract.sizes import rows_in
 from ..sparse.formats.wide import WideProduct
+from .context import EmitContext
 from .ctext import scalars
+from .ctext.dialects import WARP
 from .ctext.source import Source, c_type
-from .ctext.teams import Teams
+from .ctext.teams import Columns, Teams
 from .reductions import RowReduction
 from .statements import Statements, reduction_of
 
 
-def teams_of(source: Source, sweep: Sequence[Equation]) -> Teams:
+def teams_of(source: Source, sweep: Sequence[Equation], context: EmitContext) -> Teams:
     first = sweep[0]
     assert first.rows and first.lines
     shape = list(first.lines.shape)
     most = shape[-1] if first.has_short_lines else None
     shape[first.lines.labels.index(first.rows.label)] = rows_in(first.rows.split)
-    sizes = [var.dtype.itemsize for e in sweep for var in (*e.args, e.result) if var.is_wide]
-    return Teams(source, shape, most, max(sizes, default=8))
+    if context.device.slice_height == WARP and not any(map(_needs_a_team, sweep)):
+        return Columns(source, shape)
+    sizes = [var.dtype.itemsize for e in sweep for var in (*e.args, e.result) if var.row_major]
+    return Teams(source, shape, most, max(sizes, default=8), context.decide)
+
+
+def _needs_a_team(equation: Equation) -> bool:
+    is_of_columns = equation.crosses_rows and bool(equation.result.shape)
+    return is_of_columns or equation.is_for_each_line or isinstance(equation.op, RowProduct)
 
 
 class LineSweep:
@@ -34,17 +45,19 @@ class LineSweep:
         self,
         statements: Statements,
         kernel: Kernel,
+        context: EmitContext,
         products: Mapping[int, WideProduct],
         reductions: Mapping[int, RowReduction],
     ) -> None:
         self._statements, self._source, self._kernel = statements, statements.source, kernel
         self._products, self._reductions = products, reductions
-        self._teams = teams_of(self._source, kernel.sweep)
+        self._teams = teams_of(self._source, kernel.sweep, context)
         first = kernel.sweep[0]
         assert first.rows and first.lines
         self._split_axis = first.lines.labels.index(first.rows.label)
         self._position: list[str] = []
         """Along each axis of the sweep."""
+        self._row = ""
         self._totals: dict[Var, str] = {}
 
     def write(self) -> None:
@@ -53,10 +66,10 @@ class LineSweep:
         folds = [e for e in sweep if e.is_for_each_line and isinstance(e.op, Reduce)]
         self._start(crossing)
         with source.scope(), teams.each_line(walks=bool(folds)) as position:
-            self._position = [*position, "column"]
-            if position[self._split_axis :]:
-                source.write(f"const int {ROW} = {position[self._split_axis]};")
-            self._position[self._split_axis] = ROW
+            self._row, position[self._split_axis] = position[self._split_axis], ROW
+            self._position = position
+            if self._row not in teams.OF_A_VALUE:
+                source.write(f"const int {ROW} = {self._row};")
             self._start(folds)
             with source.scope(teams.walk if folds and not teams.is_whole else ""):
                 self._tile()
@@ -76,8 +89,8 @@ class LineSweep:
     @contextmanager
     def _each_value(self) -> Iterator[None]:
         with self._teams.each_value():
-            if self._position[-1] == ROW:
-                self._source.write(f"const int {ROW} = column;")
+            if self._row in self._teams.OF_A_VALUE:
+                self._source.write(f"const int {ROW} = {self._row};")
             yield
 
     def _start(self, reductions: Sequence[Equation]) -> None:
@@ -151,8 +164,8 @@ class LineSweep:
         """Returns the function that it folds with."""
         source, teams = self._source, self._teams
         combine = scalars.function(source, reduction_of(equation).combine, equation.accumulator)
-        each = f"EACH_CELL(v, {teams.each}, {teams.length})"
-        source.write(f"{each} {total} = {combine}({total}, {self._totals[equation.result]}[v]);")
+        cell = f"{self._totals[equation.result]}[v]"
+        source.write(f"{teams.each_cell} {total} = {combine}({total}, {cell});")
         return combine
 
     def _finish_line(self, equation: Equation) -> None:
@@ -199,5 +212,6 @@ class LineSweep:
 
 def _is_simple(equation: Equation) -> bool:
     """Whether it is one statement for each value."""
-    has_terms = isinstance(equation.op, Reduce) and not equation.op.limits
+    op = equation.op
+    has_terms = isinstance(op, Reduce) and not op.limits and prod(op.over) > FEW_TERMS
     return equation.crosses_rows or not (equation.is_for_each_line or has_terms)

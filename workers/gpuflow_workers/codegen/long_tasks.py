@@ -1,14 +1,11 @@
 """Kernels in which each thread has a long task to itself, and needs no other thread."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from ..contract.ir import Var
 from ..contract.sizes import late, rows_in
 from ..devices.base import Device
 from .ctext.dialects import UNEVEN_THREADS
-from .ctext.source import ENDED, Source
 
 
 def local_shape(var: Var) -> list[Any]:
@@ -26,13 +23,3 @@ def blocks_for(device: Device, tasks: Any, values: Any) -> Any:
         return max(1, min(-(-tasks // UNEVEN_THREADS), device.blocks_for(values)))
 
     return late(count, tasks, values)
-
-
-@contextmanager
-def each_task(source: Source, tasks: Any) -> Iterator[None]:
-    source.write(f"if ({ENDED}) return;")
-    with (
-        source.scope("EACH_BLOCK"),
-        source.scope(f"EACH_ROW(int64, task, {source.integer(tasks)})"),
-    ):
-        yield

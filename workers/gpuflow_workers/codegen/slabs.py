@@ -26,14 +26,14 @@ class _Sweep:
         self._device, self.source = context.device, Source()
         self.statements = Statements(self.source, context)
         is_short = isinstance(shape[-1], int) and is_short_line((0, shape[-1]), 0)
-        self.teams = Teams(self.source, shape, shape[-1] if is_short else None, dtype.itemsize)
+        most = shape[-1] if is_short else None
+        self.teams = Teams(self.source, shape, most, dtype.itemsize, context.decide)
         self.source.write(f"if ({ENDED}) return;")
 
     @contextmanager
     def each_line(self) -> Iterator[list[str]]:
-        """Gives the position along each axis, of which the last holds only for a value."""
         with self.source.scope("EACH_BLOCK"), self.teams.each_line() as position:
-            yield [*position, "column"]
+            yield position
 
     def store(self, target: str, value: str) -> None:
         with self.teams.each_value():

@@ -35,7 +35,7 @@ class Statements:
         """By result, the array of a reduction that has been done for a whole group of rows."""
         self.held: dict[int, str] = {}
         """In a sweep by lines, each result's value at the thread's own place."""
-        self._context = context
+        self.has_peers, self._context = context.has_peers, context
 
     def pointer(self, var: Var) -> str:
         return self.source.pointer(var.dtype, self._context.buffer(var))
@@ -47,8 +47,11 @@ class Statements:
     def number(self, value: Any, key: Hashable = None) -> str:
         return self.source.integer(value, key)
 
-    def let(self, value: str) -> str:
-        self.source.write(f"int64 {(name := self.source.name('at'))} = {value};")
+    def extent(self, number: int) -> str:
+        return self.source.extent(number)
+
+    def let(self, value: str, type_: str = "int64") -> str:
+        self.source.write(f"{type_} {(name := self.source.name('at'))} = {value};")
         return name
 
     def statement(self, text: str) -> None:
@@ -97,9 +100,8 @@ class Statements:
         place = "0"
         for count, axis in enumerate(reversed(var.memory_order)):
             position = at[axis] if var.split and axis == var.axis else self.id_of(at[axis])
-            place = (
-                f"(int64)({place}) * {self.length(var, axis)} + {position}" if count else position
-            )
+            slower = count and f"(int64)({place}) * (int){self.length(var, axis)}"
+            place = f"{slower} + {position}" if slower else position
         return f"{self.pointer(var)}[{place}]"
 
     def length(self, var: Var, axis: int) -> str:

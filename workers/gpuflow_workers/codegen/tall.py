@@ -73,7 +73,7 @@ def _is_long_sum(equation: Equation) -> bool:
         and not equation.crosses_rows
         and equation.in_registers
         and len(op.over) == 1
-        and (op.over[0] > REGISTER_WIDTH or bool(op.limits))
+        and (op.over[0] * equation.result.width > REGISTER_WIDTH or bool(op.limits))
         and all(label == len(equation.result.shape) for label in op.limits)
     )
 

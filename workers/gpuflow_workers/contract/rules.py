@@ -17,6 +17,8 @@ Index = dict[int, str]
 
 class Placer(Protocol):
     ranks: int
+    narrow: int
+    """The most values in a row of an array that lies column by column."""
 
     def inferred_split(self, var: Var, axis: int) -> Split | None:
         """The split that suits an axis, or None if it is better whole."""
@@ -54,6 +56,8 @@ class Placer(Protocol):
 
 
 class Writer(Protocol):
+    has_peers: bool
+
     def fill(
         self, equation: Equation, value: Callable[[Index], str], at: Index | None = None
     ) -> None:
@@ -74,7 +78,10 @@ class Writer(Protocol):
     def number(self, value: Any, key: Hashable = None) -> str:
         """An argument of the kernel, which may be late. Uses with one key share it."""
 
-    def let(self, value: str) -> str:
+    def extent(self, number: int) -> str:
+        """Uses of one extent share an argument."""
+
+    def let(self, value: str, type_: str = "int64") -> str:
         """Names an integer that a later statement may change."""
 
     def statement(self, text: str) -> None: ...

@@ -23,6 +23,7 @@ from ..contract.errors import Error, InputError
 
 # No implicit contraction, so fusing kernels never changes an elementwise result.
 _C_FLAGS = ["-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-fPIC", "-w"]
+_C_FLAGS += ["-fopenmp-simd"]
 _CUDA_FLAGS = ["--fmad=false", "--std=c++17", "-w"]
 _POLL_SECONDS = 0.1
 

@@ -82,6 +82,7 @@ class Emitted:
         self.checked: list[TypedFunction] = []
         self.stop_word: StopWord | None = None
         """Only a plan whose kernels poll has one."""
+        self.has_peers = sizes.ranks > 1
         self.has_kernel_loops = _has_kernel_loops(plan)
         self._sizes = sizes
         self._decided: list[tuple[Late, Any]] = []
@@ -200,7 +201,9 @@ class Emitted:
         self.stop_word = self.stop_word or StopWord(self.device)
         return self.stop_word.address
 
-    def decide(self, question: Late) -> Any:
+    def decide(self, question: Any) -> Any:
+        if type(question) is not Late:
+            return question
         self._decided.append((question, answer := question.value(self._sizes)))
         return answer
 

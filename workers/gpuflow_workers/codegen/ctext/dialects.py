@@ -87,11 +87,13 @@ _C = f"""\
 #define EACH_ITEM(item, items) \\
   for (int64 item = (items) * block / blocks, item##_stop = (items) * (block + 1) / blocks; \\
        item < item##_stop; item++)
+// GCC would otherwise unroll a short one first, and then fail to vectorise it.
 #define EACH_IN_TILE(v, most, left) \\
-  _Pragma("GCC ivdep") for (int v = 0, v##_stop = LESSER(most, left); v < v##_stop; v++)
+  _Pragma("omp simd") for (int v = 0; v < (int)LESSER(most, left); v++)
 #define WITHIN(at, stop) (at)
 #define IS_WITHIN(at, stop) 1
 #define TEAM_REDUCE(value, combine, lanes)
+#define BEFORE_LANE(before, value, combine)
 #define ACROSS_TEAMS(type, value, combine, lanes)
 #define READ_ONCE(address) (*(address))
 #define READ_OFTEN(address) (*(address))
@@ -232,6 +234,10 @@ template <class T> FUNCTION T choose(bool first, T a, T b) {{ return first ? a :
   WARP_REDUCE(value, combine); }}
 #define TEAM_REDUCE(value, combine, lanes) \\
   UNROLL for (int d = (lanes) / 2; d; d /= 2) value = combine(value, from_lane(value, d))
+// Folds the earlier lanes' values in turn, so that each lane starts where the one before it ends.
+#define BEFORE_LANE(before, value, combine) UNROLL for (int l = 0; l < LANES - 1; l++) {{ \\
+  const auto other = from_lane(value, l ^ THREAD % LANES); \\
+  if (l < THREAD % LANES) before = combine(before, other); }}
 // The block's first team ends with each lane's result over all the teams.
 #define ACROSS_TEAMS(type, value, combine, lanes) {{ \\
   UNROLL for (int d = LANES / 2; d >= (lanes); d /= 2) \\

@@ -7,9 +7,10 @@ team is one thread, whose loop over the tile the compiler vectorises.
 In the code, `line` is the team's line, `tile` its first column, and `v` counts a thread's values.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from math import prod
+from operator import eq
 from typing import Any
 
 from ...contract.sizes import late
@@ -22,14 +23,32 @@ _EACH = 4
 _COALESCED_BYTES = 64
 
 
+def _tile_of(typical: int) -> int:
+    """No extent with this typical size is larger."""
+    return 1 << max(0, int(typical) - 1).bit_length()
+
+
 class Teams:
+    OF_A_VALUE = "column", "down"
+    """The positions that are defined only inside `each_value`."""
+
     def __init__(
-        self, source: Source, shape: Sequence[Any], most: int | None, itemsize: int
+        self,
+        source: Source,
+        shape: Sequence[Any],
+        most: int | None,
+        itemsize: int,
+        decide: Callable[[Any], Any],
     ) -> None:
-        """The `shape` may be late. With a typical length for `most`, a tile is a whole line."""
+        """The `shape` may be late. With a typical length for `most`, a tile is a whole line.
+
+        Lines that fill it get a kernel of their own, which is simpler. `decide` says if they do.
+        """
+        if most is not None and decide(late(eq, most, _tile_of(most))):
+            shape = [*shape[:-1], _tile_of(most)]
         self._source, self._shape = source, [late(int, extent) for extent in shape]
         self.is_whole = most is not None
-        tile = _LONG_TILE if most is None else 1 << max(0, int(most) - 1).bit_length()
+        tile = _LONG_TILE if most is None else _tile_of(most)
         self._lanes = min(max(tile // _EACH, _COALESCED_BYTES // max(4, itemsize)), tile, WARP)
         self._tile, self.most_each = tile, tile // self._lanes
         self.lanes, self.each = f"TEAM({self._lanes})", f"({tile} / TEAM({self._lanes}))"
@@ -52,7 +71,7 @@ class Teams:
 
     @contextmanager
     def each_line(self, walks: bool = False) -> Iterator[list[str]]:
-        """Gives the line's position along each axis. If a team `walks`, it has all of its tiles."""
+        """Gives a value's position along each axis. If a team `walks`, it has all of its tiles."""
         source, (*stack, length) = self._source, self.extents
         lines, teams = " * ".join(["(int64)1", *stack]), f"(THREADS / {self.lanes})"
         tiles = (
@@ -77,7 +96,7 @@ class Teams:
                 rest = f"{rest} / {extent}"
             for name in names[:1]:
                 source.write(f"const int {name} = {rest};")
-            yield names
+            yield [*names, "column"]
 
     @property
     def walk(self) -> str:
@@ -96,11 +115,57 @@ class Teams:
             """)
             yield
 
+    @property
+    def each_cell(self) -> str:
+        """Opens a loop over a thread's values, in turn."""
+        return f"EACH_CELL(v, {self.each}, {self.length})"
+
     def filled(self, type_: str, value: str) -> str:
         """Declares an array with a cell for each of a thread's values."""
         name = self._source.name("cells")
         self._source.write(f"""
             {type_} {name}[{self.each}];
-            EACH_IN_TILE(v, {self.each}, {self.length}) {name}[v] = {value};
+            {self.each_cell} {name}[v] = {value};
         """)
         return name
+
+
+class Columns(Teams):
+    """A GPU's sweep in which no threads work together. Each has a few values down the first axis.
+
+    So no lane is idle, whatever the lines' length, and those values share their other positions.
+    """
+
+    def __init__(self, source: Source, shape: Sequence[Any]) -> None:
+        super().__init__(source, shape, None, 8, bool)
+        self.is_whole = True
+        self.most_each = min(_EACH, shape[0]) if type(shape[0]) is int and shape[0] else _EACH
+        self.each = self.length = str(self.most_each)
+
+    @property
+    def work(self) -> Any:
+        return prod(self._shape)
+
+    @contextmanager
+    def each_line(self, walks: bool = False) -> Iterator[list[str]]:
+        source, (rows, *others) = self._source, self.extents
+        count = " * ".join([f"(((int64){rows} + {self.each} - 1) / {self.each})", *others])
+        with source.scope(f"EACH_ROW(int64, item, {count})"):
+            names = [source.name("at") for _ in others]
+            source.write("const int is_line = 1;\nuint64 rest = item, next;")
+            for name, extent in zip(names[::-1], others[::-1], strict=True):
+                source.write(f"""
+                    next = rest / (uint32){extent};
+                    const int {name} = rest - next * {extent};
+                    rest = next;
+                """)
+            source.write(f"const int top = rest * {self.each};")
+            yield ["down", *names]
+
+    @contextmanager
+    def each_value(self, tile: str = "tile") -> Iterator[None]:
+        rows = self.extents[0]
+        with self._source.scope(f"UNROLL for (int v = 0; v < {self.each}; v++)"):
+            self._source.write(f"const int is_value = top + v < (int){rows};")
+            self._source.write(f"const int down = LESSER(top + v, (int){rows} - 1);")
+            yield

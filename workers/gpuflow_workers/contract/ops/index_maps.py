@@ -17,6 +17,7 @@ from ..sizes import Late, Sizes, even, first_row_in
 from ..splits import Split, overlap
 from .transfers import Runs, TransferOp
 
+_NEAR = 4
 _SPARSE_STEP = 16
 """With a longer step, a window would be mostly rows that nobody reads."""
 
@@ -206,7 +207,9 @@ class Reindex(Op):
         if not (x.split and self.gathers(equation)):
             return writer.element(x, at)
         position = at[x.axis]
-        at[x.axis] = own = writer.let(f"{position} - {writer.number(first_row_in(x.split))}")
+        start = writer.number(first_row_in(x.split), ("first", x.split))
+        type_ = "int" if x.row_major and not self.window else "int64"
+        at[x.axis] = own = writer.let(f"{position} - {start}", type_)
         near = writer.element(x, at)
         if not (window := self.window):
             return near
@@ -217,22 +220,25 @@ class Reindex(Op):
         return f"{is_own} ? {near} : {writer.element(shadow[0], at)}"
 
     def _position(self, writer: Writer, x: Var, axis: int, index: Index) -> str:
-        """Offsets are arguments, so a new one compiles nothing."""
+        """Offsets are arguments, so a new one compiles nothing, except for a grid's neighbours."""
         by, terms = self.maps[axis], []
+        is_near = x.row_major and by.is_shift and abs(by.start) <= _NEAR
+        # A stencil's time goes on its addresses, and an axis that one rank has whole needs 32 bits.
+        type_ = "int" if is_near and not (axis == x.axis and writer.has_peers) else "int64"
         for label, step in by.steps:
             factor = {1: "+", -1: "-"}.get(step) or f"+ {writer.number(step)} *"
-            terms.append(f"{factor} {writer.id_of(index[label])}")
-        raw = f"({writer.number(by.start)} {' '.join(terms)})"
-        raw = writer.let(raw if by.divisor == 1 else f"{raw} / {writer.number(by.divisor)}")
+            terms.append(f"{factor} ({type_}){writer.id_of(index[label])}")
+        raw = f"({by.start if is_near else writer.number(by.start)} {' '.join(terms)})"
+        raw = writer.let(raw if by.divisor == 1 else f"{raw} / {writer.number(by.divisor)}", type_)
         if by.beyond == "never" or (by.beyond == "wrap" and self.window and axis == x.axis):
             return raw
-        length = writer.number(x.shape[axis])
+        length = f"({type_}){writer.extent(x.shape[axis])}"
         bounded = {
-            "edge": f"CLAMP({raw}, {length} - 1)",
+            "edge": f"LESSER({raw} < 0 ? 0 : {raw}, {length} - 1)",
             "wrap": f"{raw} + ({raw} < 0 ? {length} : {raw} >= {length} ? -{length} : 0)",
             "modulo": f"{raw} % {length}",
         }
-        return writer.let(bounded.get(by.beyond, bounded["edge"]))
+        return writer.let(bounded.get(by.beyond, bounded["edge"]), type_)
 
     def word(self, equation: Equation) -> str:
         return "shift" * self.gathers(equation)

@@ -129,7 +129,7 @@ class Product(Op):
         format = self.format
         if format == AS_IT_LIES and self.semiring == ARITHMETIC:
             format = placer.format_in_use(pattern, values) or format
-        if result.laid_out(REPLICATED).is_wide and format not in UNFORMATTED:
+        if result.width > placer.narrow and format not in UNFORMATTED:
             format = AS_IT_LIES  # beside so many columns, the matrix's own bytes hardly count
         if format not in UNFORMATTED and (position := placer.resident(values)) is not None:
             via, args = Formatted(rows, format, values.dtype, position), []

@@ -13,6 +13,8 @@ from ..splits import Split
 from .elementwise import align
 from .transfers import AllGather
 
+FEW_TERMS = 9
+"""A sum of so many is written out, in the kernel that uses it."""
 _OF_BOOLS = {"minimum": "logical_and", "maximum": "logical_or"}
 
 

@@ -245,10 +245,11 @@ class Sliced(Format, HasStandIn):
             load("values", values.dtype, stored(values))
         if operand.by_rows and operand.width > 1:
             type_, own = operand.row_type(source), f"({row if self._near else 0} + columns[u])"
+            start = operand.at(source, f"({inside} ? {own} : 0)", "0")
             add = self._add_term(source, "values[u]", "gathered[u].of[c]", f"{sums}[c]", operand)
             source.write(f"""
                 {type_} gathered[{batch}];
-                {each} gathered[u] = *({type_} *){operand.at(source, f"({inside} ? {own} : 0)", "0")};
+                {each} gathered[u] = *({type_} *){start};
                 {each} if ({inside}) {operand.each_column} {add}
             """)
             return

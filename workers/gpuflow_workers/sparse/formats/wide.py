@@ -24,9 +24,9 @@ _MOST_ENTRIES = 8
 _WAVES = 32
 
 
-def depth_of(longest: int) -> int:
+def _depth(longest: int) -> int:
     """How many stages it takes."""
-    return 0 if longest < 2 * _CHUNK else 1 + depth_of(longest // _CHUNK)
+    return 0 if longest < 2 * _CHUNK else 1 + _depth(longest // _CHUNK)
 
 
 def uneven_blocks(device: Device, teams: Teams) -> Any:
@@ -39,15 +39,15 @@ class WideProduct:
         self,
         rows: PlainRows,
         operand: DenseOperand,
-        depth: int,
         device: Device,
         scratch: Callable[[Any], Buffer],
+        decide: Callable[[Any], Any],
     ) -> None:
-        self._rows, self._operand, self._device = rows, operand, device
+        self._rows, self._operand, self._device, self._decide = rows, operand, device, decide
         self._sums: list[DenseOperand] = []
         """For each stage."""
         self.stages: list[Routine] = []
-        for level in range(depth):
+        for level in range(decide(late(_depth, rows.longest))):
             self._sums.append(
                 operand.scratch(length_of(rows.places) // _CHUNK ** (level + 1), scratch)
             )
@@ -59,7 +59,9 @@ class WideProduct:
         # A product of extents has no bound that is known here.
         is_short = is_short_line(shape, 0) and len(getattr(sums.width, "factors", ())) < 2
         is_short = is_short and getattr(sums.width, "coefficient", 1) == 1
-        teams = Teams(source, shape, sums.width if is_short else None, sums.dtype.itemsize)
+        teams = Teams(
+            source, shape, sums.width if is_short else None, sums.dtype.itemsize, self._decide
+        )
         starts = self._device.argument(source, self._rows.indptr)
         source.write(f"if ({ENDED}) return;")
         with source.scope("EACH_BLOCK"), teams.each_line():
