@@ -163,7 +163,8 @@ def integers(
     low, high, dtype = operator.index(low), operator.index(high), np.dtype(dtype)
     if dtype not in (np.int32, np.int64):
         raise InputError(f"gf.integers makes int32 or int64, not {dtype}")
-    if not (np.iinfo(dtype).min <= low < high <= np.iinfo(dtype).max + 1 and high - low <= 2**63):
+    bound = 2 ** (8 * dtype.itemsize - 1)
+    if not (-bound <= low < high <= bound and high - low <= 2**63):
         raise InputError(f"gf.integers cannot draw {dtype} from {low} up to {high}")
     numbers = low + rng.below(*_stream(shape, seed, draw), high - low)
     return sync_in(numbers.astype(dtype), split=split)

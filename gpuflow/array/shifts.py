@@ -26,7 +26,7 @@ def shift(x: Any, k: int, fill: Any = 0, periodic: bool = False) -> Array:
         raise InputError(f"k decides what is exchanged, so it is a plain whole number, not {k!r}")
     n = len(x)
     if periodic:
-        return np.roll(x, k, axis=0)  # type: ignore[return-value]
+        return np.roll(x, k, axis=0)
     by = max(-n, min(int(k), n))
     moved = Array(build.stretched(as_value(x), 0, by, n)) if 0 < abs(by) < n else x
     row: Any = Array(build.view(build.iota(n), (0,), (n,) + (1,) * (x.ndim - 1)))

@@ -5,10 +5,8 @@ unless it is read or written a column at a time, as a Krylov basis is. Kernels r
 only what is copied as bytes must agree.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-
-from scipy.cluster.hierarchy import DisjointSet
 
 from gpuflow_workers.contract.ir import Equation, Kind, Var
 from gpuflow_workers.contract.ops.elementwise import Map
@@ -33,12 +31,9 @@ def choose_orders(program: Program, given: Sequence[Var], narrow: int) -> Progra
     wide = {var.id: var for var in arrays if var.width > narrow}
     if not wide:
         return program
-    same, alike = DisjointSet(wide), DisjointSet(wide)
-    for equation in equations:
-        for classes, pairs in (((same, alike), _same(equation)), ((alike,), _alike(equation))):
-            for first, second in (pair for pair in pairs if all(v.id in wide for v in pair)):
-                for each in classes:
-                    each.merge(first.id, second.id)
+    copies = [pair for equation in equations for pair in _same(equation)]
+    same = _classes(wide, copies)
+    alike = _classes(wide, [*copies, *(pair for e in equations for pair in _alike(e))])
     by_columns = {alike[v.id] for e in equations for v in _by_columns(e) if v.id in wide}
     is_row_major = {
         same[var.id]: alike[var.id] not in by_columns
@@ -51,6 +46,18 @@ def choose_orders(program: Program, given: Sequence[Var], narrow: int) -> Progra
         if original.layout and var.id in wide:
             is_row_major[same[var.id]] = original.row_major
     return _with_orders(program, {id_ for id_ in wide if is_row_major.get(same[id_])})
+
+
+def _classes(ids: Iterable[int], pairs: Iterable[tuple[Var, Var]]) -> dict[int, int]:
+    """For each of the ids, a number that it shares with all that the pairs join it to."""
+    members = {id_: [id_] for id_ in ids}
+    for first, second in pairs:
+        if first.id in members and second.id in members:
+            few, many = sorted((members[first.id], members[second.id]), key=len)
+            if few is not many:
+                many += few
+                members.update(dict.fromkeys(few, many))
+    return {id_: others[0] for id_, others in members.items()}
 
 
 def _same(equation: Equation) -> Iterator[tuple[Var, Var]]:

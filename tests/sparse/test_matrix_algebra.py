@@ -128,13 +128,13 @@ def test_products_with_any_number_of_columns(engine, skewed):
         assert_same(products, [host @ X] * 2)
 
 
-@on("cpu")
+@on("cpu-sliced")
 def test_a_product_with_several_columns_loads_each_entry_once(engine):
     A = gf.csr(random_matrix(np.random.default_rng(6), 50, 50))
     in_a_loop(A, np.ones((50, 8)))
     (body,) = (c.body for c in engine._backend._runtime.device._functions if "gathered" in c.body)
     before, each_column, *_ = body.split("for (int c = 0; c < 8; c++)")
-    assert before.count("READ_ONCE") == 3 and "READ_ONCE" not in each_column
+    assert "values[u] = k + u < length ? READ_ONCE" in before and "READ_ONCE" not in each_column
 
 
 @on("reference")

@@ -41,19 +41,11 @@ def long_rows_of_many_columns(random, scale):
     return sparse.random_array(shape, density=0.3, format="csr", rng=random)
 
 
-def popular_columns(random, scale):
-    """Its rows are regular, and too many for every column to be near them."""
-    rows, columns = 40_000 if scale == 1 else 300_000, 2000 * scale
-    ids = (columns * random.random((rows, 24)) ** 6).astype(np.int32).ravel()
-    return sparse.csr_array((np.ones(len(ids)), ids, 24 * np.arange(rows + 1)), (rows, columns))
-
-
 CASES = {
     power_law: "renumbered, panels",
     with_dense_rows: "long rows binned, .* folded",
     long_rows: "^binned, 16-bit columns, plain values$",
     long_rows_of_many_columns: "plain values, panels",
-    popular_columns: "renumbered, panels",
 }
 
 

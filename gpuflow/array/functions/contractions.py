@@ -147,7 +147,8 @@ def kron(a: Any, b: Any) -> Array:
 
 @implements(np.cross, np.linalg.cross)
 def cross(a: Any, b: Any, *, axis: int = -1) -> Any:
-    a, b = (np.moveaxis(as_array(x), axis, -1) for x in (a, b))
+    a, b = as_array(a), as_array(b)
+    a, b = (np.moveaxis(x, axis, -1) for x in (a, b))
     if (a.shape[-1], b.shape[-1]) != (3, 3):
         raise InputError(f"{user_line()}: np.cross is of vectors of 3, not {a.shape} and {b.shape}")
     a1, a2, b1, b2 = (np.roll(x, k, -1) for x in (a, b) for k in (-1, 1))

@@ -80,9 +80,10 @@ def reduce_(
 ) -> Array:
     if ufunc in (np.add, np.multiply):
         return _folded(ufunc.__name__, array, axis, dtype, keepdims=keepdims)
-    folds = {np.maximum: Array.max, np.minimum: Array.min}
-    if not (fold := (folds | {np.logical_or: Array.any, np.logical_and: Array.all}).get(ufunc)):
+    folds = {"maximum": "max", "minimum": "min", "logical_or": "any", "logical_and": "all"}
+    if ufunc.__name__ not in folds:
         raise unsupported(f"{ufunc.__name__}.reduce")
+    fold = getattr(Array, folds[ufunc.__name__])
     return fold(array if dtype is None else array.astype(dtype), axis, keepdims=keepdims)
 
 

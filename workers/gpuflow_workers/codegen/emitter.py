@@ -44,6 +44,7 @@ class Sweep(NamedTuple):
     wide: Mapping[int, WideProduct] = {}
     """By id, the products of a sweep by lines."""
     grid: Grid | None = None
+    resident: int = 0
 
 
 def emit(kernel: Kernel, sweep: Sweep | None, context: EmitContext) -> Routine:
@@ -89,7 +90,8 @@ class _Emitter:
         if not sweep or sweep.is_last:
             self._choose_one_block()
             self._tail()
-        return source.finish(self._blocks(sweep), _grid(kernel, sweep), label(kernel))
+        resident = sweep.resident if sweep else 0
+        return source.finish(self._blocks(sweep), _grid(kernel, sweep), label(kernel), resident)
 
     def _blocks(self, sweep: Sweep | None) -> Any:
         """A GPU with room for one more, which has no rows, runs the tail beside the sweep."""

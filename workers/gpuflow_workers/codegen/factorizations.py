@@ -186,7 +186,7 @@ for (int j = steps - 1; j >= 0; j--) {{
 }}
 EACH_CELL_OF(m, steps) SECOND(i, j) = NARROWED(W(i, j));
 """
-_TEXTS = {
+_TEXTS: dict[tuple[type, int], str] = {
     (Solve, 2): _SOLVE,
     (Determinant, 1): _DETERMINANT,
     (Determinant, 2): _LOGARITHM,

@@ -13,7 +13,7 @@ from ..contract.ops.products import RowProduct
 from ..contract.plan import Kernel, Transfer
 from ..contract.sizes import Late, Sizes, late, rows_in
 from ..sparse.formats.base import DenseOperand
-from ..sparse.formats.wide import WideProduct, uneven_blocks
+from ..sparse.formats.wide import WideProduct, resident_blocks, uneven_blocks
 from .context import EmitContext
 from .ctext.source import Buffer, Grid, LibraryCall, Routine, Source
 from .ctext.stand_ins import LateArray
@@ -89,13 +89,14 @@ def _by_lines(kernel: Kernel, context: EmitContext) -> list[Routine | LibraryCal
             wide[equation.result.id] = product
     stages = [stage for product in wide.values() for stage in product.stages]
     crossing = [equation for equation in kernel.sweep if equation.crosses_rows]
-    blocks, grid = late(device.blocks_for, teams.work), Grid.WAVE
+    blocks, grid, resident = late(device.blocks_for, teams.work), Grid.WAVE, 0
     if stages and not any(equation.result.shape for equation in crossing):
         blocks, grid = uneven_blocks(device, teams), Grid.UNEVEN
+        resident = min(resident_blocks(e.result.dtype) for e in kernel.sweep if e.result.id in wide)
     elif teams.most_each > _MOST_IN_A_WAVE:
         grid = Grid.ROOMY
     partials = {e.result.id: _partials(e, blocks, context) for e in crossing}
-    sweep = Sweep(None, None, blocks, {}, partials, blocks, wide=wide, grid=grid)
+    sweep = Sweep(None, None, blocks, {}, partials, blocks, wide=wide, grid=grid, resident=resident)
     return [*stages, emit(kernel, sweep, context)]
 
 

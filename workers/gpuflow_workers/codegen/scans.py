@@ -86,9 +86,11 @@ class ScanKernels:
         blocks = late(min, late(_runs, threads, UNEVEN_THREADS), most)
         self.routines.append(source.finish(blocks, Grid.UNEVEN, "scan"))
 
-    def _each_term(self, source: Source, term: str, before: str = "", after: str = "") -> None:
+    def _each_term(
+        self, source: Source, term: str, before: str = "", after: str = "", most: int = _BATCH
+    ) -> None:
         """Adds each to `sum`. Loads go in batches, which the statements' stores would prevent."""
-        batch = f"IN_FLIGHT({_BATCH})"
+        batch = f"IN_FLIGHT({most})"
         each = f"UNROLL for (int u = 0; u < {batch}; u++) if (i + u < count)"
         added = scalars.call(source, self._combine, self._wide, "sum", "terms[u]")
         source.write(f"""
@@ -122,7 +124,7 @@ class ScanKernels:
         """Each becomes the sum of those before it in its run."""
         with self._kernel(length, size) as source:
             cell = f"{source.pointer(self._wide, totals)}[at + u * stride]"
-            self._each_term(source, cell, before=f"{cell} = sum;")
+            self._each_term(source, cell, before=f"{cell} = sum;", most=4 * _BATCH)
             source.write(f"{source.pointer(self._wide, of_runs)}[task] = sum;")
 
     def _write(self, length: Any, starts: tuple[Buffer, Buffer, Any, Any] | None) -> None:

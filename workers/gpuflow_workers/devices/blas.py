@@ -2,14 +2,20 @@
 
 import ctypes
 from functools import cache
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..codegen.ctext import scalars
 from ..codegen.ctext.source import ENDED, Buffer, Routine, Source, c_type
+from ..contract.ir import MOST_BLOCKS
+from ..contract.sizes import late
 
 PREFIXES = {"float32": "s", "float64": "d", "complex64": "c", "complex128": "z"}
+_SMALL_CALL = 1 << 18
+"""Multiplications, up to which OpenBLAS starts no threads."""
+_THIN = 64 * 64
 
 
 class BlasMatrix(NamedTuple):
@@ -28,7 +34,7 @@ class Gemm(NamedTuple):
     """`c = a @ b`, of m by k and k by n, for each of `count` matrices."""
 
     dtype: np.dtype
-    count: Any  # type: ignore[assignment]
+    count: Any
     m: Any
     n: Any
     k: Any
@@ -37,30 +43,57 @@ class Gemm(NamedTuple):
     c: BlasMatrix
 
 
+def _piece(axis: int, *sides: int) -> int:
+    """How much of a side one call takes. Only a thin product is cut, along its longest side."""
+    *short, longest = sorted(range(3), key=sides.__getitem__)
+    across = max(1, prod(sides[own] for own in short))
+    is_cut = axis == longest and across <= _THIN
+    return max(1, _SMALL_CALL // across if is_cut else sides[axis])
+
+
+def _blocks(count: int, *sides: int) -> int:
+    is_small = prod(min(n, _piece(axis, *sides)) for axis, n in enumerate(sides)) <= _SMALL_CALL
+    return max(1, min(count * prod(sides) // _SMALL_CALL, MOST_BLOCKS)) if is_small else 1
+
+
 def on_the_host(gemm: Gemm) -> Routine:
-    """It is a kernel, so that a loop in C can replay it. BLAS has threads of its own."""
-    source, type_ = Source(), c_type(gemm.dtype)
+    """It is a kernel, so that a loop in C can replay it.
+
+    Small calls stay in the cache, and our threads share them. BLAS has threads for a large one.
+    """
+    source, type_, sides = Source(), c_type(gemm.dtype), (gemm.m, gemm.n, gemm.k)
     one, zero = (scalars.constant(source, number, gemm.dtype) for number in "10")
-    sizes = ", ".join(map(source.integer, (gemm.m, gemm.n, gemm.k)))
-    pitches = ", ".join(source.integer(x.pitch) for x in gemm[-3:])
-    a, b, c = (
-        f"{source.pointer(gemm.dtype, x.buffer)} + {source.integer(x.start)}"
-        f" + at * {source.integer(x.step)}"
-        for x in gemm[-3:]
-    )
+    pieces = [late(_piece, axis, *sides) for axis in range(3)]
+
+    def corner(x: BlasMatrix, row: str, column: str) -> str:
+        row, column = (column, row) if x.is_transposed else (row, column)
+        start, step, pitch = map(source.integer, (x.start, x.step, x.pitch))
+        offset = f"{start} + at * {step} + {row} + {column} * {pitch}"
+        return f"{source.pointer(gemm.dtype, x.buffer)} + {offset}"
+
+    m, n, k, of_m, of_n, of_k = map(source.integer, (*sides, *pieces))
     source.write(f"""
         if ({ENDED}) return;
         typedef void (*Gemm)({", ".join(["void *"] * 13)});
         char forms[] = {{{", ".join(repr("NT"[x.is_transposed]) for x in gemm[-3:-1])}}};
-        const int64 given[] = {{{sizes}, {pitches}}};
-        int n[6];
-        for (int at = 0; at < 6; at++) n[at] = given[at];
-        {type_} one = {one}, zero = {zero};
-        for (int64 at = 0; at < {source.integer(gemm.count)}; at++)
-          ((Gemm){source.integer(_address(gemm.dtype))})(
-            forms, forms + 1, n, n + 1, n + 2, &one, {a}, n + 3, {b}, n + 4, &zero, {c}, n + 5);
+        int pitches[] = {{{", ".join(f"(int){source.integer(x.pitch)}" for x in gemm[-3:])}}};
+        {type_} scales[] = {{{zero}, {one}}};
+        const int64 down = ({m} + {of_m} - 1) / {of_m}, across = ({n} + {of_n} - 1) / {of_n};
+        EACH_BLOCK {{ EACH_ITEM(item, {source.integer(gemm.count)} * down * across) {{
+          const int64 at = item / across / down;
+          const int64 i = item / across % down * {of_m}, j = item % across * {of_n};
+          for (int64 l = 0; !l || l < {k}; l += {of_k}) {{
+            int sides[] = {{
+              (int)LESSER({of_m}, {m} - i), (int)LESSER({of_n}, {n} - j),
+              (int)LESSER({of_k}, {k} - l)}};
+            ((Gemm){source.integer(_address(gemm.dtype))})(
+              forms, forms + 1, sides, sides + 1, sides + 2, scales + 1,
+              {corner(gemm.a, "i", "l")}, pitches, {corner(gemm.b, "l", "j")}, pitches + 1,
+              scales + (l > 0), {corner(gemm.c, "i", "j")}, pitches + 2);
+          }}
+        }} }}
     """)
-    return source.finish(1, name="matmul")
+    return source.finish(late(_blocks, gemm.count, *sides), name="matmul")
 
 
 @cache

@@ -40,6 +40,7 @@ def _launch(
     scales = np.array([1, 0], dtype)
     one, zero = (c_void_p(scales.ctypes.data + at * dtype.itemsize) for at in (0, 1))
     name = f"{PREFIXES[dtype.name].upper()}gemm"
+    arguments: tuple[Any, ...]
     if count == 1:
         name, arguments = f"{name}_v2", (one, *a[:2], *b[:2], zero, *c[:2])
     else:

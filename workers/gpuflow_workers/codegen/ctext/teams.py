@@ -49,9 +49,9 @@ class Teams:
         self._source, self._shape = source, [late(int, extent) for extent in shape]
         self.is_whole = most is not None
         tile = _LONG_TILE if most is None else _tile_of(most)
-        self._lanes = min(max(tile // _EACH, _COALESCED_BYTES // max(4, itemsize)), tile, WARP)
-        self._tile, self.most_each = tile, tile // self._lanes
-        self.lanes, self.each = f"TEAM({self._lanes})", f"({tile} / TEAM({self._lanes}))"
+        self.most_lanes = min(max(tile // _EACH, _COALESCED_BYTES // max(4, itemsize)), tile, WARP)
+        self._tile, self.most_each = tile, tile // self.most_lanes
+        self.lanes, self.each = f"TEAM({self.most_lanes})", f"({tile} / TEAM({self.most_lanes}))"
         self.extents = [
             str(n) if type(n) is int else source.integer(n, key) for n, key in self._keyed(shape)
         ]

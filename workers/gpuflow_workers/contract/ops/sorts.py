@@ -53,7 +53,7 @@ class SearchSorted(Op):
         return (None,), tuple(range(len(equation.result.shape)))
 
     def interpret(self, equation: Equation, args: list[Any]) -> Any:
-        return np.searchsorted(*args, "left" if self.side == "left" else "right")
+        return np.searchsorted(args[0], args[1], "left" if self.side == "left" else "right")
 
     def element(self, writer: Writer, equation: Equation, index: Index) -> str:
         (a, v), is_left = equation.args, self.side == "left"

@@ -11,7 +11,7 @@ from ...contract.ops.products import QUICK
 from ...devices.base import Device
 from .bands import diagonal_offsets
 from .base import DeviceCSR, Format
-from .binned import Binned, has_popular_columns
+from .binned import Binned
 from .cusparse import Cusparse, serves
 from .diagonal import Diagonals
 from .hybrid import Hybrid
@@ -24,6 +24,8 @@ _LONG_ROW = 24
 """One thread takes longer over a longer row than one more launch does."""
 _FEWEST_HYBRID = 1 << 18
 """Entries. With fewer, waiting is all that takes time, and a row is better summed one way."""
+_LONGEST_MEAN = 96
+"""Of a hybrid's short rows. Longer ones gain more from lanes and panels than from being fused."""
 _ENTRIES_IN_FLIGHT = 50_000
 """That a GPU multiplies in the time that one thread takes for one."""
 _PATIENCE = 4
@@ -39,7 +41,6 @@ def choose(
 
     A few full diagonals are stored as such. Otherwise the matrix is sliced, unless padding, or one
     thread's long row, would dominate its time: then all its rows are binned, or only the long ones.
-    They are also binned if a few columns have most of the entries.
     Where cuSPARSE is asked for and cannot serve, the same rule applies.
     """
     if asked == "cusparse" and serves(matrix):
@@ -54,9 +55,7 @@ def choose(
     patience = _PATIENCE if asked == QUICK and survey.height == WARP else 1
     padded = _is_padded(survey.entries, isqrt(patience) * matrix.nnz, matrix.rows)
     longest = patience * (_LONG_ROW + matrix.nnz // _ENTRIES_IN_FLIGHT)
-    may_be_skewed = survey.height == WARP and asked != QUICK and not survey.near
-    is_skewed = may_be_skewed and has_popular_columns(matrix, device)
-    if survey.height == WARP and (padded or survey.longest > longest or is_skewed):
+    if survey.height == WARP and (padded or survey.longest > longest):
         nbytes = (2 * entry + _BINNING_BYTES) * (matrix.nnz + matrix.rows) + 32 * matrix.columns
         if matrix.nnz >= _FEWEST_HYBRID and _is_regular_but_for_few(matrix, device, longest):
             return nbytes, partial(Hybrid, matrix, device, longest)
@@ -77,4 +76,5 @@ def _is_regular_but_for_few(matrix: DeviceCSR, device: Device, longest: int) -> 
     short = np.where(lengths > longest, 0, lengths)
     widths = np.maximum.reduceat(short, np.arange(0, len(short), WARP))
     is_regular = short.any() and not _is_padded(WARP * widths.sum(), short.sum(), len(short))
+    is_regular = is_regular and short.sum() <= _LONGEST_MEAN * len(short)
     return bool(is_regular and 0 < (lengths > longest).sum() <= len(lengths) // WARP)

@@ -20,7 +20,7 @@ from ...codegen.ctext.source import Buffer, Routine, Source, c_type
 from ...codegen.ctext.stand_ins import HasStandIn
 from ...contract.ops.products import ARITHMETIC, Semiring
 from ...devices.base import Device
-from ...primitives.arranging import Arranger, taken
+from ...primitives.arranging import Arranger
 from .base import DenseOperand, DeviceCSR, Format
 from .lanes import Lanes, Pieces, dealing_order
 
@@ -43,20 +43,6 @@ _MOST_PIECES = 32
 _BATCH = 4
 _MOST_SCATTERED = 16
 """Panels' worth of sums. More are written in the lanes' order, and looked up through a table."""
-_SAMPLED, _LEAST_REPEATED = 4 / 3, 1 / 3
-"""The entries of a sample, for each column of a panel; and the part of them that share a column."""
-
-
-def has_popular_columns(matrix: DeviceCSR, device: Device) -> bool:
-    """Whether panels would serve so much of it that even regular rows are better binned."""
-    width = device.shared_bytes // 8
-    is_large = matrix.columns > 2 * width and matrix.nnz >= 2 * _FEWEST_USES * width
-    if not (is_large and matrix.nnz >= 4 * _SHORTEST_PIECE * matrix.rows):
-        return False
-    places = np.unique(np.random.default_rng(0).integers(matrix.nnz, size=int(_SAMPLED * width)))
-    sample = device.to_host(taken(matrix.indices, device.to_device(places), device))
-    counts = np.unique(sample, return_counts=True)[1]
-    return bool(counts[counts > 1].sum() >= _LEAST_REPEATED * len(sample))
 
 
 class Binned(Format, HasStandIn):

@@ -7,6 +7,8 @@ first sums the aligned *chunks* of entries that lie inside one row, and others c
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from ...codegen.ctext import scalars
 from ...codegen.ctext.source import ENDED, Buffer, Grid, Routine, Source, c_type
 from ...codegen.ctext.stand_ins import length_of
@@ -20,7 +22,8 @@ from .plain import PlainRows
 _CHUNK = 64
 _IN_FLIGHT = 16
 """The most values that a GPU's thread gathers at once."""
-_MOST_ENTRIES = 8
+_BYTE = np.dtype(np.uint8)
+_RESIDENT = 10, 8
 _WAVES = 32
 
 
@@ -32,6 +35,11 @@ def _depth(longest: int) -> int:
 def uneven_blocks(device: Device, teams: Teams) -> Any:
     """For a `Grid.UNEVEN`: enough for those that have long rows to be a small part."""
     return late(device.blocks_for, teams.work // _WAVES) * _WAVES
+
+
+def resident_blocks(dtype: np.dtype) -> int:
+    """Of those. Gathers wait long, and only many threads with few registers hide that."""
+    return _RESIDENT[dtype.itemsize > 4]
 
 
 class WideProduct:
@@ -47,14 +55,35 @@ class WideProduct:
         self._sums: list[DenseOperand] = []
         """For each stage."""
         self.stages: list[Routine] = []
-        for level in range(decide(late(_depth, rows.longest))):
-            self._sums.append(
-                operand.scratch(length_of(rows.places) // _CHUNK ** (level + 1), scratch)
-            )
+        chunks = length_of(rows.places) // _CHUNK
+        if depth := decide(late(_depth, rows.longest)):
+            self._depths = scratch(chunks)
+            self.stages.append(self._find_chunks(chunks, depth))
+        for level in range(depth):
+            self._sums.append(operand.scratch(chunks // _CHUNK**level, scratch))
             self.stages.append(self._stage(level))
 
+    def _find_chunks(self, chunks: Any, depth: int) -> Routine:
+        """For each, how many stages have a chunk that starts with it and lies inside a row."""
+        source = Source()
+        starts = self._device.argument(source, self._rows.indptr)
+        source.write(f"""
+            if ({ENDED}) return;
+            EACH_BLOCK {{ EACH_ROW(int64, chunk, {source.integer(chunks)}) {{
+              int low = 0, high = {source.integer(length_of(self._rows.indptr) - 1)}, depth = 0;
+              while (low < high) {{
+                const int middle = low + (high - low) / 2;
+                if ({starts}[middle] <= chunk * {_CHUNK}) low = middle + 1; else high = middle;
+              }}
+              for (int64 span = {_CHUNK}; depth < {depth}; span *= {_CHUNK}, depth++)
+                if ({starts}[low] < chunk * {_CHUNK} + span) break;
+              {source.pointer(_BYTE, self._depths)}[chunk] = depth;
+            }} }}
+        """)
+        return self._device.routine(source, chunks, "find chunks")
+
     def _stage(self, level: int) -> Routine:
-        source, sums, span = Source(), self._sums[level], _CHUNK ** (level + 1)
+        source, sums = Source(), self._sums[level]
         shape = sums.rows, sums.width
         # A product of extents has no bound that is known here.
         is_short = is_short_line(shape, 0) and len(getattr(sums.width, "factors", ())) < 2
@@ -62,25 +91,21 @@ class WideProduct:
         teams = Teams(
             source, shape, sums.width if is_short else None, sums.dtype.itemsize, self._decide
         )
-        starts = self._device.argument(source, self._rows.indptr)
+        depth = f"{source.pointer(_BYTE, self._depths)}[line * {_CHUNK**level}]"
         source.write(f"if ({ENDED}) return;")
         with source.scope("EACH_BLOCK"), teams.each_line():
             source.write(f"""
-                int low = 0, high = {source.integer(length_of(self._rows.indptr) - 1)};
-                while (low < high) {{
-                  const int middle = low + (high - low) / 2;
-                  if ({starts}[middle] <= line * {span}LL) low = middle + 1; else high = middle;
-                }}
-                if (!is_line || {starts}[low] < (line + 1) * {span}LL) continue;
-                const int64 first = line * {_CHUNK}, stop = first + {_CHUNK}, head = stop, gap = 0;
+                const int is_inside = is_line && {depth} > {level};
+                const int64 first = line * {_CHUNK}, stop = first + {_CHUNK} * is_inside;
+                const int64 head = stop, gap = 0;
             """)
             totals = teams.filled(c_type(sums.dtype), sums.identity(source))
             self._add(source, teams, level, "column", totals)
             with teams.each_value():
-                source.write(
-                    f"if (is_value) {_cell(source, sums, 'line', 'column')} = {totals}[v];"
-                )
-        return source.finish(uneven_blocks(self._device, teams), Grid.UNEVEN, "sum chunks")
+                target = _cell(source, sums, "line", "column")
+                source.write(f"if (is_inside && is_value) {target} = {totals}[v];")
+        blocks = uneven_blocks(self._device, teams)
+        return source.finish(blocks, Grid.UNEVEN, "sum chunks", resident_blocks(sums.dtype))
 
     def write_row(self, source: Source, teams: Teams, row: str, column: str) -> str:
         """Returns the array of a thread's values. `column` is a value's place in the whole row."""
@@ -105,45 +130,55 @@ class WideProduct:
 
         Those of level 0 are entries, and the others are the sums of the stage before.
         """
-        operand, argument = self._operand, self._device.argument
-        batch = f"IN_FLIGHT({max(1, min(_IN_FLIGHT // teams.most_each, _MOST_ENTRIES))})"
-        each, is_term = f"UNROLL for (int u = 0; u < {batch}; u++)", "at + u < stop - gap"
-        term, values = "at + u + (at + u < head ? 0 : gap)", None if level else operand.values
-
-        def load(name: str, dtype: Any, read: str) -> None:
+        operand, lanes, values = self._operand, teams.lanes, None if level else self._operand.values
+        batch = f"IN_FLIGHT({min(max(1, _IN_FLIGHT // teams.most_each), teams.most_lanes, 8)})"
+        each, is_term = f"UNROLL for (int u = 0; u < {batch}; u++)", "k + u < count"
+        block = self._sums[level - 1] if level else operand
+        shared = {"row": (np.dtype(np.int64), "own")}
+        added = f"{operand.adder(source)}({totals}[v], terms[u])"
+        if not level:
+            places = self._device.argument(source, self._rows.places)
+            shared["row"] = self._rows.places.dtype, f"READ_ONCE({places} + own)"
+            of = values.dtype if values else operand.dtype
+            added = operand.with_term(source, f"{totals}[v]", "values[u]", of, "terms[u]")
+        if values:
+            start = self._device.argument(source, values)
+            shared["value"] = values.dtype, f"READ_ONCE({start} + own)"
+        # Each lane loads one entry for its team, so that the gathers wait for few other loads.
+        loop = f"for (int64 at = first; ANY_LANE(at < stop - gap); at += {lanes})"
+        with source.scope(f"SELDOM_REPEATED {loop}"):
             source.write(f"""
-                {c_type(dtype)} {name}[{batch}];
-                {each} {name}[u] = {is_term} ? {read} : {scalars.constant(source, "0", dtype)};
+                const int count = LESSER(stop - gap - at, {lanes});
+                const int64 own = at + lane + (at + lane < head ? 0 : gap);
             """)
+            for name, (dtype, read) in shared.items():
+                zero = scalars.constant(source, "0", dtype)
+                source.write(f"const {c_type(dtype)} own_{name} = lane < count ? {read} : {zero};")
+            with source.scope(
+                f"SELDOM_REPEATED for (int k = 0; ANY_LANE(k < count); k += {batch})"
+            ):
+                for name, (dtype, _) in shared.items():
+                    source.write(f"""
+                        {c_type(dtype)} {name}s[{batch}];
+                        {each} {name}s[u] = FROM_TEAM(own_{name}, k + u, {lanes});
+                    """)
+                with teams.each_value():
+                    source.write(f"""
+                        {c_type(operand.dtype)} terms[{batch}];
+                        {each} if ({is_term}) terms[u] = {_gathered(source, block, column)};
+                        {each} if ({is_term}) {totals}[v] = {added};
+                    """)
 
-        with source.scope(
-            f"SELDOM_REPEATED for (int64 at = first; at < stop - gap; at += {batch})"
-        ):
-            if level:
-                cell = _cell(source, self._sums[level - 1], f"({term})", column)
-                added = f"{operand.adder(source)}({totals}[v], terms[u])"
-            else:
-                places = self._rows.places
-                load("rows", places.dtype, f"READ_OFTEN({argument(source, places)} + {term})")
-                cell = self._gathered(source, column)
-                of = values.dtype if values else operand.dtype
-                added = operand.with_term(source, f"{totals}[v]", "values[u]", of, "terms[u]")
-            if values:
-                load("values", values.dtype, f"{argument(source, values)}[{term}]")
-            with teams.each_value():
-                load("terms", operand.dtype, cell)
-                source.write(f"{each} if ({is_term}) {totals}[v] = {added};")
 
-    def _gathered(self, source: Source, column: str) -> str:
-        operand = self._operand
-        if not operand.halo:
-            return _cell(source, operand, "rows[u]", column)
-        own = source.integer(operand.rows)
-        near = _cell(source, operand, "rows[u]", "0")
-        far = _cell(source, operand.halo, f"(rows[u] - {own})", "0")
-        return f"(rows[u] < {own} ? &{near} : &{far})[{column}]"
+def _gathered(source: Source, block: DenseOperand, column: str) -> str:
+    if not block.halo:
+        return _cell(source, block, "rows[u]", column)
+    own = source.integer(block.rows)
+    near = _cell(source, block, "rows[u]", "0")
+    far = _cell(source, block.halo, f"(rows[u] - {own})", "0")
+    return f"(rows[u] < {own} ? &{near} : &{far})[{column}]"
 
 
 def _cell(source: Source, block: DenseOperand, row: str, column: str) -> str:
     start = source.pointer(block.dtype, block.buffer)
-    return f"({start} + (int64){row} * {source.extent(block.width)})[{column}]"
+    return f"({start} + (int64){row} * (int){source.extent(block.width)})[{column}]"
