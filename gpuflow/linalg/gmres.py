@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,9 @@ _LEAST_PROGRESS = 1e-9
 _LONG = 1 << 15
 """From this many rows on, reading the basis takes most of an iteration's time."""
 _HARMLESS = 1e-3
+_SINGULAR = 0.25
+_SMALL = 64
+"""The columns of a least-squares problem that one block of threads solves sooner than a host."""
 
 
 def gmres(
@@ -164,7 +168,8 @@ class Cycles:
 
         steps = np.minimum(V.shape[1], self.most_iterations - last.iterations)
         (j, V, H, _, size, _), _, left = _minimised(system, first, steps, share, report)
-        y, compressible = on_host(_least_squares, H, j, size, left, like=(H[0], np.False_))
+        elsewhere = partial(on_host, _least_squares, like=(H[0], np.False_))
+        y, compressible = (_least_squares if len(H) <= _SMALL else elsewhere)(H, j, size, left)
         x = last.x + V[:, :j] @ y * first.size
         r = system.b - system.times(x)
         z = system.precondition(r)
@@ -205,19 +210,23 @@ def _minimised(
     )
 
 
-def _least_squares(H: np.ndarray, j: int, size: float, left: float) -> tuple[np.ndarray, bool]:
+def _least_squares(H: Any, j: Any, size: Any, left: Any) -> tuple[Any, Any]:
     """The y that minimises `|e_0 - H y|`, where H has j columns and ends with `size`.
 
     Also whether a basis rounded to single precision would have spoilt little of what y gains.
     """
-    from scipy.linalg import lstsq  # slow to import
-
-    y = np.zeros(len(H), H.dtype)
-    tall, side = np.zeros((j + 1, j), np.result_type(H, float)), np.eye(1, j + 1)[0]
-    tall[:j], tall[j, -1:] = H[:j, :j], size
-    if not np.isfinite(tall).all():
-        return y + np.nan, False
-    if j:
-        y[:j] = lstsq(tall, side, np.finfo(H.dtype).eps, lapack_driver="gelsy")[0]
-    noise = np.finfo(np.float32).eps * abs(tall).max(initial=0) * np.linalg.norm(y)
-    return y, bool(noise < _HARMLESS * left * np.sqrt(max(0, 1 - left * left)))
+    m = len(H)
+    row, column = np.arange(m + 1)[:, None], np.arange(m + 1)
+    tall = np.where((row < j) & (column < j), np.pad(H.astype(np.result_type(H, float)), (0, 1)), 0)
+    tall = np.where((row == j) & (column == j - 1), size, tall)
+    largest = abs(tall).max()
+    R = np.linalg.qr(np.where((row == 0) & (column == m), 1, tall), "r")[:m]
+    rounding = np.finfo(H.dtype).eps * largest
+    is_idle = abs(R.diagonal()) <= rounding
+    inverse = np.linalg.inv(np.where(is_idle[:, None], row[:m] == column[:m], R[:, :m]))
+    # It stops before the first column with which the triangle is singular but for rounding.
+    is_sound = ~is_idle & ~(np.linalg.norm(inverse, axis=0) * rounding >= _SINGULAR)
+    count = np.where(is_sound, m, column[:m]).min()
+    y = np.where(column[:m] < count, inverse * R[:, m], 0).sum(axis=1)
+    noise = np.finfo(np.float32).eps * largest * np.linalg.norm(y)
+    return y.astype(H.dtype), noise < _HARMLESS * left * np.sqrt(np.maximum(0, 1 - left * left))

@@ -256,3 +256,12 @@ def test_cupys_matrices_operators_and_arrays(engine):
         assert isinstance(x, cupy.ndarray) and residual(host, x.get(), b.get()) < 1e-4
     w, v = gf.linalg.eigsh(A.A, 2)
     assert_same(host @ v.get(), (v * w).get())
+
+
+@pytest.mark.parametrize("n, restart, dtype", [(5, 20, float), (30, 40, "f4"), (90, 100, float)])
+def test_gmres_ends_at_the_least_residual_of_a_system_with_no_solution(engine, n, restart, dtype):
+    A = sparse.csgraph.laplacian(sparse.eye_array(n, k=1), symmetrized=True).astype(dtype)
+    b = np.random.default_rng(0).random(n).astype(dtype)
+    x, info = gf.linalg.gmres(A, b, restart=restart, maxiter=5)
+    assert not info.converged
+    assert np.linalg.norm(b - A @ x) == pytest.approx(b.sum() / n**0.5, 1e-3)

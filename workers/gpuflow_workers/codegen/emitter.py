@@ -12,14 +12,12 @@ from ..sparse.formats.base import DenseOperand, Kernels
 from ..sparse.formats.wide import WideProduct
 from .context import EmitContext
 from .costs import label
-from .ctext.source import ENDED, Buffer, Grid, Routine, Source
+from .ctext.source import ENDED, ROOMY_ROW_BYTES, Buffer, Grid, Routine, Source
 from .lines import LineSweep
 from .reductions import RowReduction
 from .statements import Statements
 from .tall import Tiles, each_member, sum_along_rows
 
-_WIDE_BYTES = 64
-"""A few rows this wide fill the registers that a thread usually has."""
 _LIGHT_BYTES = 48
 """Of a row's results. So few leave a thread with registers to spare."""
 
@@ -63,10 +61,8 @@ def _grid(kernel: Kernel, sweep: Sweep | None) -> Grid:
 
 
 def _needs_registers(kernel: Kernel) -> bool:
-    return any(
-        e.is_tiled or (e.in_registers and e.result.width * e.result.dtype.itemsize >= _WIDE_BYTES)
-        for e in kernel.sweep
-    )
+    row_bytes = (e.result.width * e.result.dtype.itemsize for e in kernel.sweep if e.in_registers)
+    return any(e.is_tiled for e in kernel.sweep) or any(n >= ROOMY_ROW_BYTES for n in row_bytes)
 
 
 class _Emitter:

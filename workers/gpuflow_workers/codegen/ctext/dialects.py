@@ -237,7 +237,7 @@ template <class T> FUNCTION T choose(bool first, T a, T b) {{ return first ? a :
 #define TEAM_REDUCE(value, combine, lanes) \\
   UNROLL for (int d = (lanes) / 2; d; d /= 2) value = combine(value, from_lane(value, d))
 #define ANY_LANE(condition) __any_sync(~0u, condition)
-#define FROM_TEAM(value, lane, lanes) from_lane(value, ((lane) ^ THREAD) % (lanes))
+#define FROM_TEAM(value, lane, lanes) from_lane(value, ((lane) ^ THREAD) & ((lanes) - 1))
 // Folds the earlier lanes' values in turn, so that each lane starts where the one before it ends.
 #define BEFORE_LANE(before, value, combine) UNROLL for (int l = 0; l < LANES - 1; l++) {{ \\
   const auto other = from_lane(value, l ^ THREAD % LANES); \\

@@ -27,6 +27,9 @@ class Buffer:
 
 Word = int | Buffer | Late
 
+ROOMY_ROW_BYTES = 64
+"""A few rows this wide fill the registers that a thread usually has."""
+
 
 class Grid(Enum):
     """How a kernel's blocks meet the device."""

@@ -52,6 +52,8 @@ class Teams:
         self.most_lanes = min(max(tile // _EACH, _COALESCED_BYTES // max(4, itemsize)), tile, WARP)
         self._tile, self.most_each = tile, tile // self.most_lanes
         self.lanes, self.each = f"TEAM({self.most_lanes})", f"({tile} / TEAM({self.most_lanes}))"
+        # Unsigned, or a GPU's compiler works out each value's address anew.
+        self._lane = f"(int)((uint32)THREAD % {self.lanes})"
         self.extents = [
             str(n) if type(n) is int else source.integer(n, key) for n, key in self._keyed(shape)
         ]
@@ -85,7 +87,7 @@ class Teams:
             source.write(f"""
                 const int64 group = {group}, wanted = group * {teams} + THREAD / {self.lanes};
                 const int64 line = WITHIN(wanted, lines);
-                const int lane = THREAD % {self.lanes}, is_line = IS_WITHIN(wanted, lines);
+                const int lane = {self._lane}, is_line = IS_WITHIN(wanted, lines);
             """)
             if not walks or self.is_whole:
                 first = 0 if self.is_whole else f"(item - group * tiles) * {self._tile}"
@@ -109,7 +111,7 @@ class Teams:
         length = self.length
         with self._source.scope(f"EACH_IN_TILE(v, {self.each}, {length} - {tile})"):
             self._source.write(f"""
-                const int place = {tile} + v * {self.lanes} + THREAD % {self.lanes};
+                const int place = {tile} + v * {self.lanes} + {self._lane};
                 const int column = WITHIN(place, (int){length});
                 const int is_value = IS_WITHIN(place, (int){length});
             """)

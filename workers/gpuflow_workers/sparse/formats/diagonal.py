@@ -13,7 +13,7 @@ import numpy as np
 
 from ...codegen.ctext import scalars
 from ...codegen.ctext.dialects import WARP
-from ...codegen.ctext.source import Routine, Source, c_type
+from ...codegen.ctext.source import ROOMY_ROW_BYTES, Routine, Source, c_type
 from ...codegen.ctext.stand_ins import HasStandIn, LateArray
 from ...contract.ops.products import ARITHMETIC
 from ...devices.base import Device
@@ -26,6 +26,8 @@ _BATCH = 9
 _LIGHT_DIAGONALS = 7
 _IN_FLIGHT = 24
 """The most values that it gathers at once, over all the columns."""
+_ROOMY_BATCH_BYTES = 216
+"""With twice the registers, it holds a whole stencil, whose reads of a column then share lines."""
 
 
 class Diagonals(Format, HasStandIn):
@@ -162,7 +164,10 @@ class Diagonals(Format, HasStandIn):
             source.write(
                 f"const uint32 mask = READ_ONCE({self._pointer(source, bands.masks)} + {row});"
             )
-            for batch in self._batches(min(_BATCH, max(1, _IN_FLIGHT // max(1, operand.width)))):
+            most = min(_BATCH, max(1, _IN_FLIGHT // max(1, operand.width)))
+            if operand.width * operand.dtype.itemsize >= ROOMY_ROW_BYTES:
+                most = _ROOMY_BATCH_BYTES // max(8, self._dtype.itemsize)
+            for batch in self._batches(most):
                 for k in batch:
                     column = f"(uint32){row} + (uint32){self._offset(source, k)}"
                     source.write(f"const uint32 column{k} = LESSER({column}, (uint32){last});")

@@ -24,6 +24,7 @@ _IN_FLIGHT = 16
 """The most values that a GPU's thread gathers at once."""
 _BYTE = np.dtype(np.uint8)
 _RESIDENT = 10, 8
+"""Blocks on a processor, in single and in double precision."""
 _WAVES = 32
 
 
@@ -102,7 +103,7 @@ class WideProduct:
             totals = teams.filled(c_type(sums.dtype), sums.identity(source))
             self._add(source, teams, level, "column", totals)
             with teams.each_value():
-                target = _cell(source, sums, "line", "column")
+                target = f"{_start(source, sums, 'line')}[column]"
                 source.write(f"if (is_inside && is_value) {target} = {totals}[v];")
         blocks = uneven_blocks(self._device, teams)
         return source.finish(blocks, Grid.UNEVEN, "sum chunks", resident_blocks(sums.dtype))
@@ -132,15 +133,15 @@ class WideProduct:
         """
         operand, lanes, values = self._operand, teams.lanes, None if level else self._operand.values
         batch = f"IN_FLIGHT({min(max(1, _IN_FLIGHT // teams.most_each), teams.most_lanes, 8)})"
-        each, is_term = f"UNROLL for (int u = 0; u < {batch}; u++)", "k + u < count"
+        each, type_ = f"UNROLL for (int u = 0; u < {batch}; u++)", c_type(operand.dtype)
         block = self._sums[level - 1] if level else operand
-        shared = {"row": (np.dtype(np.int64), "own")}
-        added = f"{operand.adder(source)}({totals}[v], terms[u])"
+        shared = {"row": (np.dtype(np.uint32), "(uint32)own")}
+        added = f"{operand.adder(source)}({totals}[v], terms[u][v])"
         if not level:
             places = self._device.argument(source, self._rows.places)
             shared["row"] = self._rows.places.dtype, f"READ_ONCE({places} + own)"
             of = values.dtype if values else operand.dtype
-            added = operand.with_term(source, f"{totals}[v]", "values[u]", of, "terms[u]")
+            added = operand.with_term(source, f"{totals}[v]", "values[u]", of, "terms[u][v]")
         if values:
             start = self._device.argument(source, values)
             shared["value"] = values.dtype, f"READ_ONCE({start} + own)"
@@ -162,23 +163,26 @@ class WideProduct:
                         {c_type(dtype)} {name}s[{batch}];
                         {each} {name}s[u] = FROM_TEAM(own_{name}, k + u, {lanes});
                     """)
+                # A lane with no entry gathers row 0, as loads behind a branch would go one by one.
+                source.write(f"""
+                    const {type_} *starts[{batch}];
+                    {type_} terms[{batch}][{teams.each}];
+                    {each} starts[u] = {_gathered(source, block)};
+                """)
                 with teams.each_value():
-                    source.write(f"""
-                        {c_type(operand.dtype)} terms[{batch}];
-                        {each} if ({is_term}) terms[u] = {_gathered(source, block, column)};
-                        {each} if ({is_term}) {totals}[v] = {added};
-                    """)
+                    source.write(f"{each} terms[u][v] = starts[u][{column}];")
+                with teams.each_value():
+                    source.write(f"{each} {totals}[v] = k + u < count ? {added} : {totals}[v];")
 
 
-def _gathered(source: Source, block: DenseOperand, column: str) -> str:
+def _gathered(source: Source, block: DenseOperand) -> str:
+    near = _start(source, block, "rows[u]")
     if not block.halo:
-        return _cell(source, block, "rows[u]", column)
+        return near
     own = source.integer(block.rows)
-    near = _cell(source, block, "rows[u]", "0")
-    far = _cell(source, block.halo, f"(rows[u] - {own})", "0")
-    return f"(rows[u] < {own} ? &{near} : &{far})[{column}]"
+    return f"rows[u] < {own} ? {near} : {_start(source, block.halo, f'(rows[u] - {own})')}"
 
 
-def _cell(source: Source, block: DenseOperand, row: str, column: str) -> str:
-    start = source.pointer(block.dtype, block.buffer)
-    return f"({start} + (int64){row} * (int){source.extent(block.width)})[{column}]"
+def _start(source: Source, block: DenseOperand, row: str) -> str:
+    first = source.pointer(block.dtype, block.buffer)
+    return f"({first} + (uint64)(uint32){row} * (uint32){source.extent(block.width)})"
