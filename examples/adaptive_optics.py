@@ -57,22 +57,20 @@ def camera(wavefronts, interaction):
         yield random.poisson(PHOTONS / (2 * np.pi * SPOT_WIDTH**2) * spots).astype(np.float32)
 
 
+def amplitudes_in(frame, reconstructor):
+    """The same function serves NumPy's arrays and gpuflow's."""
+    flux = frame.sum(axis=1)
+    return reconstructor @ np.concatenate([frame @ PIXEL_X / flux, frame @ PIXEL_Y / flux])
+
+
 def reconstruct(frames, count, reconstructor):
     """The amplitudes in the first `count` of `frames`, which may be a live source."""
-    from_x, from_y = map(gf.sync_in, np.split(reconstructor.T, 2))
 
     def step(state, _):
         frame = gf.feed(frames, like=np.empty((LENSLETS**2, PIXELS**2), np.float32))
-        flux = frame.sum(axis=1)
-        x, y = frame @ PIXEL_X / flux, frame @ PIXEL_Y / flux
-        return state, x @ from_x + y @ from_y
+        return state, amplitudes_in(frame, reconstructor)
 
     return gf.scan(step, (), steps=count)[1].compute()
-
-
-def reconstruct_by_numpy(frame, reconstructor):
-    moments = np.concatenate([frame @ PIXEL_X, frame @ PIXEL_Y])
-    return reconstructor @ (moments / np.tile(frame.sum(axis=1), 2))
 
 
 def relative_error(found, expected):
@@ -87,7 +85,7 @@ def main(count=200):
     frames = list(camera(wavefronts, interaction))
     print(f"{count} frames, {len(interaction):,} slopes, {len(reconstructor)} modes")
     found = reconstruct(frames, count, reconstructor)
-    from_numpy = relative_error(found, [reconstruct_by_numpy(f, reconstructor) for f in frames])
+    from_numpy = relative_error(found, [amplitudes_in(f, reconstructor) for f in frames])
     from_truth = relative_error(found, wavefronts)
     verified = from_numpy <= 1e-4 and from_truth <= TOLERANCE
     print(f"off NumPy by {from_numpy:.1e}, and the true wavefront by {from_truth:.2%}: ", end="")

@@ -62,14 +62,10 @@ def sharpen(blur, seen, penalties, steps, power_steps=20):
     A, b, penalties = gf.csr(blur), gf.sync_in(seen), gf.sync_in(penalties)
     rate = 0.95 / largest_curvature(A, power_steps)
 
-    def stage(state):
-        done, x, histories = state
-        x, history = fista(A, b, x, penalties[done], rate, steps)
-        return done + 1, x, histories.at[done].set(history)
+    def stage(x, penalty):
+        return fista(A, b, x, penalty, rate, steps)
 
-    start = 0, gf.zeros(A.shape[1]), gf.zeros((len(penalties), steps))
-    _, x, histories = gf.loop(stage, start, steps=len(penalties))
-    return gf.sync_out(x, histories)
+    return gf.sync_out(*gf.scan(stage, gf.zeros(A.shape[1]), penalties))
 
 
 def sharpen_by_scipy(blur, seen, penalty):

@@ -48,12 +48,10 @@ def unit(X, axis):
 
 def spread_centres(points, k):
     """As columns. Each is the point that is least like those before it."""
-    rows = gf.arange(len(points))
 
     def add(state):
         j, centres, likeness = state
-        row = np.where(likeness == likeness.min(), rows, len(points)).min()
-        centre = np.where(rows[:, None] == row, points, 0).sum(axis=0)
+        centre = points[likeness.argmin()]
         return j + 1, centres.at[:, j].set(centre), np.maximum(likeness, points @ centre)
 
     start = 0, np.zeros((points.shape[1], k)), gf.zeros(len(points)) - 1
@@ -62,15 +60,13 @@ def spread_centres(points, k):
 
 def k_means(points, k, steps=100):
     """The cluster of each row, by Lloyd's iteration on the unit sphere."""
-    clusters = np.arange(k)
 
     def nearest(centres):
-        likeness = points @ centres
-        return np.where(likeness == likeness.max(axis=1, keepdims=True), clusters, k).min(axis=1)
+        return (points @ centres).argmax(axis=1)
 
     def step(state):
         labels, _ = state
-        members = (labels[:, None] == clusters).astype(float)
+        members = (labels[:, None] == np.arange(k)).astype(float)
         new_labels = nearest(unit(points.T @ members, axis=0))
         return new_labels, (new_labels == labels).all()
 

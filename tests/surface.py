@@ -10,17 +10,19 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import scipy.special
 from distributed.http.routing import RoutingApplication
 
 import gpuflow as gf
 import gpuflow_workers
 from gpuflow import cli
-from gpuflow.array.array import NUMPY_FUNCTIONS
+from gpuflow.array.dispatch import FUNCTIONS
 from gpuflow.dashboard.board import Board
 from gpuflow.dashboard.tab import add_tab
 from gpuflow.observe.drawing import Drawing
 from gpuflow.sparse.linear_operator import NoTrace
 from gpuflow_workers.contract.metrics import Metrics
+from gpuflow_workers.contract.ops.special import SPECIAL
 from gpuflow_workers.contract.ops.ufuncs import UFUNCS
 
 MADE_BY_GPUFLOW = gf.Array, gf.Matrix, gf.linalg.Info
@@ -126,15 +128,18 @@ def spelled(name, value):
         return name
     given = inspect.signature(value).parameters.values()
     bare = inspect.Signature([each.replace(annotation=each.empty) for each in given])
-    text = re.sub(r"<class '(\w+)'>", r"\1", str(bare))
+    text = re.sub(r"<class '([\w.]+)'>", r"\1", str(bare)).replace("numpy.", "np.")
     return name + re.sub(r"<ufunc '(\w+)'>", r"np.\1", text).replace("'", '"')
 
 
 def numpy_functions():
     ufuncs = {getattr(np, name, None) for name, _ in UFUNCS} | {np.matmul}
-    for function in (*NUMPY_FUNCTIONS, *(each for each in ufuncs if isinstance(each, np.ufunc))):
-        name = function.__name__
-        yield f"np.{name}" if hasattr(np, name) else f"np.linalg.{name}"
+    for function in (*FUNCTIONS, *(each for each in ufuncs if isinstance(each, np.ufunc))):
+        name, homes = function.__name__, {"np": np, "np.linalg": np.linalg, "np.ufunc": np.ufunc}
+        yield next(
+            f"{at}.{name}" for at, home in homes.items() if getattr(home, name, 0) is function
+        )
+    yield from (f"scipy.special.{name}" for name in SPECIAL if hasattr(scipy.special, name))
 
 
 def commands():

@@ -77,9 +77,9 @@ def scan(
 ) -> tuple[Any, Any]:
     """As `loop`, for `step(state, x) -> (state, y)`. Returns the state and the stacked `y`s.
 
-    `x` is the next row of `xs`, or None. `y` is a scalar or a vector, a tuple or dict of them, or
-    None. With `until` or a traced `steps`, the stack is trimmed to the steps run: its shape then
-    depends on values, so the scan runs at once, and cannot be inside another loop.
+    `x` is the next row of `xs`, or None. `y` is an array, a tuple or dict of them, or None. With
+    `until` or a traced `steps`, the stack is trimmed to the steps run: its shape then depends on
+    values, so the scan runs at once, and cannot be inside another loop.
 
     >>> total, before = gf.scan(lambda total, x: (total + x, total), 0, np.array([1, 2, 3]))
     >>> int(total), before.compute()

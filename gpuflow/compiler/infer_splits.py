@@ -131,6 +131,11 @@ class SplitInference(_Classes):
         for equation in self.equations if ranks > 1 else ():
             self._follow_operand(equation, ranks)
         for level in self.levels:
+            # These choose together, or one's first axis would split another's second, as a grid's
+            # coordinates can run along both.
+            kept = [var for var in level.outputs if var.is_array and len(var.shape) > 1]
+            for var, layout in [(var, self._layout_or_even(var)) for var in kept]:
+                self._adopt(var, layout)
             results = [var for equation in level.equations for var in equation.results]
             for var in sorted([*level.inputs, *results], key=lambda var: -var.size):
                 if var.shape and var.is_array:

@@ -220,7 +220,7 @@ def _least_squares(H: Any, j: Any, size: Any, left: Any) -> tuple[Any, Any]:
     tall = np.where((row < j) & (column < j), np.pad(H.astype(np.result_type(H, float)), (0, 1)), 0)
     tall = np.where((row == j) & (column == j - 1), size, tall)
     largest = abs(tall).max()
-    R = np.linalg.qr(np.where((row == 0) & (column == m), 1, tall), "r")[:m]
+    R: Any = np.linalg.qr(np.where((row == 0) & (column == m), 1, tall), "r")[:m]
     rounding = np.finfo(H.dtype).eps * largest
     is_idle = abs(R.diagonal()) <= rounding
     inverse = np.linalg.inv(np.where(is_idle[:, None], row[:m] == column[:m], R[:, :m]))

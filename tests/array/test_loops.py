@@ -237,3 +237,9 @@ def test_a_deferred_array_stays_pending_however_deep(engine):
         for _ in range(100):
             x = x + 1
     assert not seen and float(x) == 100
+
+
+def test_a_scan_stacks_grids(engine):
+    grids = np.random.default_rng(0).random((4, 40, 3, 20))
+    _, sums = gf.scan(lambda total, x: (total + x,) * 2, np.zeros(grids.shape[1:]), grids)
+    np.testing.assert_allclose(sums.compute(), grids.cumsum(axis=0))

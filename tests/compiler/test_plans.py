@@ -269,3 +269,31 @@ def test_slices_fuse_into_their_reader(engine):
     assert operations([kernel]).count(Reindex) == 3 and made.passes(made.plan.body, N - 2) == [2]
     assert not made.plan.analyses
     assert_same(second.compute(), host[2:] - 2 * host[1:-1] + host[::-1][2:])
+
+
+@on("cpu-2", "cuda-nccl")
+def test_a_stencil_by_slices_is_one_kernel_with_shadow_rows(engine):
+    def mean(u):
+        return 0.25 * (u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2])
+
+    host = np.random.default_rng(0).random((300, 40))
+    made = planned(u := gf.loop(lambda u: u.at[1:-1, 1:-1].set(mean(u)), host, steps=2))
+    assert sum(bool(kernel.split) for kernel in kernels(made.loop.body)) == 1
+    assert set(operations(transfers(made.loop.body))) == {Shadow}
+    assert sum(made.bytes_crossing(made.loop.body)) == 2 * 40 * 8
+    for _ in range(2):
+        host[1:-1, 1:-1] = mean(host)
+    assert_same(u.compute(), host)
+
+
+@on("cpu", "cuda")
+@pytest.mark.parametrize("columns", [5, 40])
+def test_a_softmax_fuses_into_the_product_before_it(engine, columns):
+    def step(A, X):
+        E = np.exp((Z := A @ X + X) - Z.max(axis=1, keepdims=True))
+        return E / E.sum(axis=1, keepdims=True)
+
+    A, host = gf.csr(T(N)), np.random.default_rng(0).random((N, columns))
+    made = planned(X := gf.loop(lambda X: step(A, X), host, steps=2))
+    assert made.passes(made.loop.body, N) == [3]  # the values, X and the result
+    assert_same(X.compute(), step(T(N), step(T(N), host)))

@@ -16,6 +16,7 @@ from .ctext.source import ENDED, ROOMY_ROW_BYTES, Buffer, Grid, Routine, Source
 from .lines import LineSweep
 from .reductions import RowReduction
 from .statements import Statements
+from .tails import write_tail
 from .tall import Tiles, each_member, sum_along_rows
 
 _LIGHT_BYTES = 48
@@ -189,13 +190,7 @@ class _Emitter:
         self._load_scalars(kernel.tail)
         for reduction in self._reductions.values() if kernel.tail_waits else ():
             reduction.finish()
-        for equation in kernel.tail:
-            if equation.in_registers:
-                self._statements.assign(equation)
-            else:
-                source.write("BARRIER();")
-                statements.assign(equation)
-                source.write("BARRIER();")
+        write_tail(statements, kernel.tail)
         with source.scope("if (THREAD == 0)"):
             for var in kernel.stored:
                 if var.is_scalar:

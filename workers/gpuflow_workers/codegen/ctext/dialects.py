@@ -100,6 +100,7 @@ _C = f"""\
 #define READ_ONCE(address) (*(address))
 #define READ_OFTEN(address) (*(address))
 #define READ_FRESH(address) (*(address))
+#define PREFETCH(address)
 #define WRITE_ONCE(address, value) (*(address) = (value))
 #define SHARE(type, name, address, count) const type *name = address;
 #define WARP_REDUCE(value, combine)
@@ -188,6 +189,7 @@ FUNCTION void ATOMIC_MAX(int64 *address, int64 value) {{
 LOADER(READ_ONCE, __ldcs)
 LOADER(READ_OFTEN, __ldg)
 LOADER(READ_FRESH, __ldcg)
+#define PREFETCH(address) asm volatile("prefetch.global.L2 [%0];" :: "l"(address))
 template <class T> FUNCTION void WRITE_ONCE(T *p, T value) {{ __stcs(p, value); }}
 FUNCTION void WRITE_ONCE(complex64 *p, complex64 z) {{ __stcs((float2 *)p, {{z.re, z.im}}); }}
 FUNCTION void WRITE_ONCE(complex128 *p, complex128 z) {{ __stcs((double2 *)p, {{z.re, z.im}}); }}
