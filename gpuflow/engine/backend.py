@@ -88,9 +88,17 @@ class Backend(ABC):
     def ranks(self) -> int:
         return len(self.holders)
 
+    budget: int | None = None
+    """Each worker's, if it has been set."""
+
     @property
     def host_memory(self) -> int:
         """Over all the hosts of the workers."""
+        return memory_limit()
+
+    @property
+    def first_host_memory(self) -> int:
+        """What a function on the first worker's host may count on."""
         return memory_limit()
 
     @property

@@ -13,14 +13,20 @@ from .minres import minres
 from .operators import Operator
 from .preconditioners.block_jacobi import block_jacobi
 from .preconditioners.chebyshev import chebyshev
+from .preconditioners.ilu import ilu
 from .preconditioners.jacobi import jacobi
 from .preconditioners.multigrid.amg import amg
+from .preconditioners.schur import schur
 
 if TYPE_CHECKING:
+    from .eigen.eigs import eigs
     from .eigen.eigsh import eigsh
     from .eigen.lobpcg import lobpcg
+    from .eigen.svds import svds
 else:
-    __getattr__ = on_first_use(__name__, eigsh=".eigen.eigsh", lobpcg=".eigen.lobpcg")
+    __getattr__ = on_first_use(
+        __name__, **{name: f".eigen.{name}" for name in ("eigs", "eigsh", "lobpcg", "svds")}
+    )
 
 __all__ = [
     "Info",
@@ -30,13 +36,17 @@ __all__ = [
     "block_jacobi",
     "cg",
     "chebyshev",
+    "eigs",
     "eigsh",
     "expm_multiply",
     "gmres",
+    "ilu",
     "jacobi",
     "lobpcg",
     "lsqr",
     "minres",
+    "schur",
+    "svds",
 ]
 
 

@@ -29,36 +29,54 @@ class Basis(NamedTuple):
     """Whether u is nothing but rounding, so that V spans an invariant subspace."""
 
 
-def started(V: Any, u: Any) -> Basis:
+Weigh = Callable[[Any], Any]
+"""The matrix of an inner product, in which the basis is orthonormal."""
+
+
+def _as_it_is(x: Any) -> Any:
+    return x
+
+
+def _length(x: Any, weighed: Any) -> Any:
+    return norm(x) if weighed is x else np.sqrt(np.maximum(dot(x, weighed).real, 0))
+
+
+def started(V: Any, u: Any, weigh: Weigh = _as_it_is) -> Basis:
     """V only gives the room, and may be of a narrower dtype."""
     H = np.zeros_like(u, shape=V.shape[1:] * 2)
-    return Basis(np.int64(0), V, H, u, norm(u), np.False_)
+    return Basis(np.int64(0), V, H, u, _length(u, weigh(u)), np.False_)
 
 
-def cleaned(basis: Basis) -> Basis:
+def cleaned(basis: Basis, weigh: Weigh = _as_it_is) -> Basis:
     """With one more round of Gram-Schmidt on u."""
     done = basis.V[:, : basis.j]
-    u = basis.u - done @ (done.conj().T @ basis.u)
-    return basis._replace(u=u, size=norm(u))
+    u = basis.u - done @ (done.conj().T @ weigh(basis.u))
+    return basis._replace(u=u, size=_length(u, weigh(u)))
 
 
-def extended(basis: Basis, apply: Callable[[Any], Any]) -> tuple[Basis, Any]:
-    """With one more column, unless u proves to be rounding, and that column of H."""
+def extended(
+    basis: Basis, apply: Callable[[Any], Any], weigh: Weigh = _as_it_is, is_linear: bool = True
+) -> tuple[Basis, Any]:
+    """With one more column, unless u proves to be rounding, and that column of H.
+
+    That is of the product with the new column if `apply` is linear, and else with `u / size`.
+    """
     j, V, H, u, size, _ = basis
     done, eps = V[:, :j], np.finfo(u.dtype).eps
-    w = apply(u) * (1 / size)
-    stray, shares = done.conj().T @ u, done.conj().T @ w
+    weighed = weigh(w := apply(u) * (1 / size))
+    stray, shares = done.conj().T @ weigh(u), done.conj().T @ weighed
 
     square = size * size - dot(stray, stray).real
     is_new = ~(square < size * size / 4)  # what a second round shrinks so much was only rounding
     length = np.where(is_new, np.sqrt(square), size)
-    own = (dot(u, w) - dot(stray, shares)) / length
+    own = (dot(u, weighed) - dot(stray, shares)) / length
     v = (u - done @ stray) * (1 / length)
-    u = (w - done @ shares - own * v) * (size / length)
-    column = shares.at[j].set(own) * (size / length) - H[:, :j] @ stray / length
+    u, column = w - done @ shares - own * v, shares.at[j].set(own)
+    if is_linear:
+        u, column = u * (size / length), column * (size / length) - H[:, :j] @ stray / length
 
-    size = np.where(is_new, norm(u), size)
+    size = np.where(is_new, _length(u, weigh(u)), size)
     column = np.where(arange(len(H)) == j + 1, size, column)
-    exhausted = ~(is_new & (size > 8 * eps * norm(w)))
+    exhausted = ~(is_new & (size > 8 * eps * _length(w, weighed)))
     V, H = V.at[:, j].set(v), H.at[:, j].set(column)
     return Basis(j + is_new, V, H, u, size, exhausted), column

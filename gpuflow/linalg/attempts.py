@@ -9,28 +9,33 @@ import numpy as np
 
 from gpuflow_workers.contract.errors import InputError
 
-from ..sparse.matrix import CacheKey, cache_key, plain
-from ..trace.tracing import current_trace, deferred
-from .arguments import concluded, delivered, with_info
+from ..array.loops import loop
+from ..sparse.matrix import CacheKey, Matrix, cache_key, plain
+from ..trace.tracing import current_trace
+from .arguments import concluded, delivered
 from .bicgstab import bicgstab
 from .cg import cg
 from .choices import Choice, choices
+from .direct import Factorization, direct
 from .fitting import fitted
-from .gmres import Cycles
+from .gmres import by_iterations
 from .info import ADVICE_WITH_M, together
+from .krylov import Given
 from .magnitudes import inverse, scaled, times
 from .minres import minres
 from .operators import Operator, matrix_of
+from .preconditioners.ilu import ilu
 from .preconditioners.jacobi import of_diagonal
-from .preconditioners.multigrid.amg import Multigrid, of_traits
+from .preconditioners.multigrid.amg import of_traits
 from .preconditioners.names import as_preconditioner
+from .preconditioners.schur import schur
+from .preconditioners.setup_checks import constant_matrix
 from .refinement import Refinement
 from .survey import Survey, Units, survey
-from .system import System
 from .watcher import Watcher
 
-METHODS = ("cg", "minres", "bicgstab", "gmres", "lsqr")
-_multigrids: WeakKeyDictionary[CacheKey, Multigrid] = WeakKeyDictionary()
+METHODS = ("cg", "minres", "bicgstab", "gmres", "direct", "lsqr")
+_set_ups: WeakKeyDictionary[CacheKey, dict[str, Any]] = WeakKeyDictionary()
 
 
 class Result(NamedTuple):
@@ -44,9 +49,19 @@ class Problem:
     """The arguments of one call, with the choices that suit them."""
 
     def __init__(
-        self, A: Operator, b: Any, method: str, M: Any, rtol: Any, atol: Any, watcher: Watcher
+        self,
+        A: Operator,
+        b: Any,
+        method: str,
+        M: Any,
+        rtol: Any,
+        atol: Any,
+        watcher: Watcher,
+        is_plain: bool,
     ) -> None:
         self._A, self._b, self.rtol, self._atol, self._watcher = A, b, rtol, atol, watcher
+        self.refusals: list[str] = []
+        """Why each choice that could not be set up was passed over."""
         is_square = A.shape[0] == A.shape[1]
         if method == "lsqr" or (method == "auto" and not is_square):
             if atol or not (M is None or (isinstance(M, str) and M == "auto")):
@@ -57,13 +72,15 @@ class Problem:
             raise InputError(f"A has shape {A.shape}, but {method} needs a square matrix; use lsqr")
         self._diagonal: Any = None if A._matrix is None else A._matrix.diagonal()
         self._survey: Survey = survey(A, self._diagonal, [] if current_trace() else [b])
-        self.plan = choices(A, self._survey, method, M)
+        self.plan = choices(A, self._survey, method, M, is_plain)
+        if self.plan[0].only_if_quick and not self.factorization().is_quick():
+            del self.plan[0]
 
     def attempt(self, choice: Choice, x0: Any, limit: int | None) -> Result:
         b = self._b
         limit = max(1000, 10 * max(self._A.shape)) if limit is None else limit
         solve = self._solver(choice, min(limit, choice.patience or limit))
-        if b.ndim == 1 or choice.method == "cg":
+        if b.ndim == 1 or choice.method in ("cg", "direct"):
             return solve(b, x0)
         if current_trace():
             raise InputError(
@@ -77,28 +94,70 @@ class Problem:
         """From a right-hand side and a guess to the result."""
         if choice.method == "lsqr":
             return lambda b, x0: _plain(*fitted(self._A, b, x0, limit, self.rtol, self._watcher))
-        method, units = _method(choice), self._survey.units
-        A = scaled(self._A, units.rows, units.columns) if units else self._A
-        # A matrix lets the solver be traced only once.
-        given = A if A._matrix is None else A._matrix
-        solve = partial(method, given, M=self._preconditioner(choice, A, units))
+        solve, units = self.method(choice), self._survey.units
         if units:
             return partial(self._refined, choice, solve, units, limit)
         watchers = {"callback": self._watcher.callback, "residuals": self._watcher.residuals}
         options = {"rtol": self.rtol, "atol": self._atol, "maxiter": limit, **watchers}
         return lambda b, x0: _plain(*solve(b, x0, **options))
 
-    def _preconditioner(self, choice: Choice, A: Operator, units: Units | None) -> Any:
-        """For A, which is the user's matrix as `units` scale it."""
+    def method(self, choice: Choice) -> Callable[..., tuple[Any, Any]]:
+        """Of the scaled system. It takes b, x0 and a solver's keywords."""
+        A = self._scaled()
+        # A matrix lets the solver be traced only once.
+        given, M = A if A._matrix is None else A._matrix, self._preconditioner(choice, A)
+        if choice.method in ("gmres", "direct"):
+            restart = choice.restart(A.shape[0])
+            solver = (
+                direct if choice.method == "direct" else partial(by_iterations, restart=restart)
+            )
+            return lambda b, x0, **options: solver(Given(given, b, x0, M, **options))
+        methods: dict[str, Any] = {"cg": cg, "minres": minres, "bicgstab": bicgstab}
+        return partial(methods[choice.method], given, M=M)
+
+    def inverse(self, choice: Choice, rtol: float, limit: int) -> Callable[[Any], Any]:
+        """As well as it can, with no test of the result. It can be traced."""
+        rows, columns, _ = self._survey.units or (None, None, None)
+        if choice.method == "direct":
+            exact = self.factorization().inverse()
+            return lambda b: times(columns, exact @ times(rows, b))
+        solve = partial(self.method(choice), rtol=rtol, atol=0, maxiter=limit, callback=None)
+        return lambda b: times(columns, loop(lambda r: solve(r, None)[0], times(rows, b), steps=1))
+
+    def _scaled(self) -> Operator:
+        units = self._survey.units
+        return scaled(self._A, units.rows, units.columns) if units else self._A
+
+    def _kept(self, name: str, A: Operator, make: Callable[[Matrix], Any]) -> Any:
+        """It lasts as long as the user's matrix, so it is made from a twin of that."""
+        known = _set_ups.setdefault(cache_key(constant_matrix(self._A, name)), {})
+        if name not in known:
+            known[name] = make(plain(matrix_of(A, name)))
+        return known[name]
+
+    def factorization(self) -> Factorization:
+        found = self._survey
+        make = partial(Factorization, is_symmetric=bool(found.is_hermitian and found.has_one_sign))
+        return self._kept("a direct solve", self._scaled(), make)
+
+    def _preconditioner(self, choice: Choice, A: Operator) -> Any:
+        """For A, which is the user's matrix as it has been scaled."""
         M, found = choice.M, self._survey
-        rows, columns, _ = units or (None, None, None)
+        rows, columns, _ = found.units or (None, None, None)
+        if choice.method == "direct":
+            return self.factorization().inverse(is_wary=choice.only_if_quick)
+        if choice.precond == "ilu" and found.is_hermitian is not None:
+            return self._kept("ILU", A, partial(ilu, fill=int(choice.is_optional)))
         if choice.precond == "jacobi" and found.has_full_diagonal:
             diagonal = self._diagonal.real if found.has_real_diagonal else self._diagonal
             diagonal = diagonal if rows is None else times(columns, rows * diagonal)
             return of_diagonal(diagonal, absolute=choice.method == "minres")
         # Multigrid takes constants for the smoothest vectors, which they are in the user's units.
         if choice.precond == "amg" and not found.is_symmetrised:
-            M = _multigrid(self._A, found)
+            traits = found.traits and found.traits._replace(is_hermitian=bool(found.is_hermitian))
+            M = self._kept("AMG", self._A, lambda twin: of_traits(twin, traits))
+        if choice.precond == "schur":
+            M = self._kept("the Schur preconditioner", self._A, schur)
         if M is None or choice.precond == "jacobi" or rows is None:
             return M
         if isinstance(M, str):
@@ -112,35 +171,13 @@ class Problem:
         def method(r: Any, rtol: Any, maxiter: Any, watcher: Watcher | None) -> Any:
             return solve(r, None, rtol=rtol, atol=0, maxiter=maxiter, callback=watcher)
 
-        refinement = Refinement(self._A, b, units, self.rtol, self._atol, choice.precond == "amg")
+        is_quick = choice.precond in ("amg", "schur") or choice.method == "direct"
+        refinement = Refinement(self._A, b, units, self.rtol, self._atol, is_quick)
         x, *facts = refinement.solved(method, x0, limit, self._watcher)
         (x,), (distance, *ending) = delivered(choice.method, [x], facts, like=b)
         info = concluded(ending, None if choice.M is None else ADVICE_WITH_M)
         return Result(x, info, None if current_trace() else np.max(distance, initial=0))
 
 
-def _multigrid(A: Operator, found: Survey) -> Multigrid:
-    """It is kept for as long as the matrix is, so it holds only a twin of that."""
-    matrix = matrix_of(A, "AMG")
-    if (key := cache_key(matrix)) not in _multigrids:
-        traits = found.traits and found.traits._replace(is_hermitian=bool(found.is_hermitian))
-        _multigrids[key] = of_traits(plain(matrix), traits)
-    return _multigrids[key]
-
-
 def _plain(x: Any, info: Any) -> Result:
     return Result(x, info, info.residual)
-
-
-def _method(choice: Choice) -> Callable[..., tuple[Any, Any]]:
-    gmres = partial(_gmres, restart=choice.restart)
-    methods: dict[str, Any] = {"cg": cg, "minres": minres, "bicgstab": bicgstab, "gmres": gmres}
-    return methods[choice.method]
-
-
-def _gmres(A: Any, b: Any, x0: Any, maxiter: Any, restart: int, **options: Any) -> Any:
-    """With `maxiter` in iterations, as the others have it."""
-    with deferred():
-        *ending, _ = Cycles(System(A, b, x0, **options), restart, maxiter, maxiter).solved()
-    advice = None if options["M"] is None else ADVICE_WITH_M
-    return with_info("gmres", *ending, like=b, advice=advice)

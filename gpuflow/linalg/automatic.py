@@ -71,17 +71,19 @@ def solve(
                 f"x0 has shape {guess.shape}, but A has {operator.shape} and b {rhs.shape}"
             )
 
-        problem = Problem(operator, rhs, method, M, rtol, atol, watcher)
+        is_plain = all(given is None for given in (x0, maxiter, callback, residuals))
+        is_plain &= not current_trace()
+        problem = Problem(operator, rhs, method, M, rtol, atol, watcher, is_plain)
         if current_trace():
             choice = problem.plan[0]
             x, info, _ = problem.attempt(choice._replace(patience=None), guess, limit)
             x = check(info.converged, x, NotConverged(f"gf.solve: {choice} has not converged"))
         else:
             persist(rhs)  # its check comes before any long work
-            x, info = _attempts(problem, guess, limit)
+            x, info = in_turn(problem, guess, limit)
     (x,), _ = delivered("solve", [x[:, None] if np.shape(b)[1:] == (1,) else x], [], like=b)
     if not current_trace() and not info.converged:
-        raise NotConverged("; ".join(map(_told, info.attempts)), x, info)
+        raise NotConverged("; ".join([*map(_told, info.attempts), *problem.refusals]), x, info)
     return (x, info) if return_info else x
 
 
@@ -93,28 +95,35 @@ def _told(info: Info) -> str:
     return f"{named(info)}: {info.summary}"
 
 
-def _attempts(problem: Problem, x0: Any, limit: int | None) -> tuple[Any, Info]:
+def in_turn(problem: Problem, x0: Any, limit: int | None) -> tuple[Any, Info]:
+    """Tries the choices until one converges. Gives the best x, with the info of all."""
     tried: list[Info] = []
     best: Any = None
-    last: Any = None
+    spent: set[tuple[str, str]] = set()
     for choice in problem.plan:
-        if last and not choice.follows(last.info.reason, last.distance, problem.rtol):
+        # Multigrid is not worth its set-up once half of the digits are there.
+        is_late = best and choice.precond == "amg" and best.distance**2 <= problem.rtol
+        if is_late or (pair := (choice.method, choice.precond)) in spent:
             continue
         left = None if limit is None else limit - sum(info.iterations for info in tried)
         if tried and left == 0:
             break
         try:
             with setting_up():
-                last = problem.attempt(choice, x0, left)
-        except OutOfMemory:
+                last = problem.attempt(choice, None if choice.method == "direct" else x0, left)
+        except (MemoryError, InputError) as error:
             if not choice.is_optional:
                 raise
-            _log.info("%s does not fit the memory", choice)
+            spent.add(pair)
+            problem.refusals.append(f"{choice} was not tried: {error}")
+            _log.info("%s", problem.refusals[-1])
             continue
         info = last.info
         info.method, info.precond = choice.method, choice.precond
         if info.reason == "maxiter" and info.iterations == choice.patience:
             info.advice = "the next choice goes on from here"
+        elif not choice.only_if_quick:
+            spent.add(pair)
         _log.info("%s", _told(info))
         tried.append(info)
         if not best or info.converged or _distance(last) <= _distance(best):
@@ -122,6 +131,8 @@ def _attempts(problem: Problem, x0: Any, limit: int | None) -> tuple[Any, Info]:
         if info.converged:
             break
         x0 = best.x if best.distance < 1 else x0
+    if not best:
+        raise OutOfMemory("; ".join(problem.refusals))
     x, info = best.x, copy(best.info)
     if not info.converged and not info.columns and best.distance > 1:  # zero is the better answer
         x, info.residual = np.zeros_like(x), 1.0

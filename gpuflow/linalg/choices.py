@@ -8,84 +8,120 @@ from .multigrid_cost import multigrid_cost
 from .operators import Operator
 from .survey import Survey
 
-RESTART = 30
+# Each step is a method, its preconditioner, and for how many iterations it runs: as many as
+# multigrid would cost, as are "fair" before a direct solve, or all that are allowed.
+TABLE = {
+    "definite": [
+        ("cg", "jacobi", "multigrid"),
+        ("cg", "amg", "fair"),
+        ("cg", "jacobi", "fair"),
+        ("minres", "jacobi", "fair"),
+        ("direct", None, "all"),
+        ("cg", "jacobi", "all"),
+        ("minres", "jacobi", "all"),
+        ("gmres", "ilu", "all"),
+    ],
+    "saddle point": [
+        ("gmres", "schur", 500),
+        ("gmres", "ilu", "fair"),
+        ("direct", None, "all"),
+        ("minres", "jacobi", "all"),
+        ("gmres", "jacobi", "all"),
+    ],
+    "indefinite": [
+        ("minres", "jacobi", "fair"),
+        ("direct", None, "all"),
+        ("minres", "jacobi", "all"),
+        ("gmres", "ilu", "all"),
+    ],
+    "general": [
+        ("bicgstab", "jacobi", "multigrid"),
+        ("bicgstab", "amg", 200),
+        ("bicgstab", "jacobi", "fair"),
+        ("gmres", "ilu", "fair"),
+        ("direct", None, "all"),
+        ("bicgstab", "jacobi", "all"),
+        ("gmres", "ilu", "all"),
+        ("gmres", None, "all"),
+    ],
+}
+_SYMMETRIC = {"cg": (None, "jacobi", "amg"), "minres": (None, "jacobi")}
+"""The preconditioners that these methods can take."""
+_SMALL_ROWS = 5000
 _UNRESTARTED_ROWS = 1024
 """GMRES with no restart cannot stall, and holds a square of this many rows."""
-_MULTIGRID_PATIENCE = 200
-"""Iterations, on a matrix that is not Hermitian, for which nothing says that it will converge."""
 
 
 class Choice(NamedTuple):
     method: str
-    M: Any
-    after: tuple[str, ...] | None = None
-    """The endings of the attempt before that it may cure, unless it may cure any."""
+    M: Any = None
     patience: int | None = None
     """The iterations after which the next choice is the better."""
-    restart: int = RESTART
     is_optional: bool = False
-    """Whether the others do without it, if it does not fit the memory."""
+    """Whether the others do without it, if it cannot be set up."""
+    only_if_quick: bool = False
 
     @property
     def precond(self) -> str:
         return self.M if isinstance(self.M, str) else "none" if self.M is None else "given"
 
-    def follows(self, reason: str, distance: float, rtol: float) -> bool:
-        """Multigrid is not worth its set-up once half of the digits are there."""
-        is_late = self.is_optional and distance**2 <= rtol
-        return (self.after is None or reason in self.after) and not is_late
+    def restart(self, rows: int) -> int:
+        """A dear preconditioner is worth a long basis."""
+        return rows if rows <= _UNRESTARTED_ROWS else 30 if self.M is None else 60
 
     def __str__(self) -> str:
         return f"{self.method} with preconditioner {self.precond}"
 
 
-def choices(A: Operator, found: Survey, method: str, M: Any) -> list[Choice]:
-    """For a square matrix. Whichever of `method` and `M` is not "auto" is kept to."""
-    first, *others = plan = _without_multigrid(A, found, method, M)
-    is_free = isinstance(M, str) and M == "auto" and first.method != "minres"
-    if not (is_free and found.has_one_sign and A._matrix is not None):
-        return plan
-    if (cost := multigrid_cost(A._matrix)) is None:
-        return plan
-    patience = None if first.method == "cg" else _MULTIGRID_PATIENCE
-    multigrid = Choice(first.method, "amg", patience=patience, is_optional=True)
-    if found.is_slow_for_jacobi:
-        return [multigrid, *plan]
-    if first.method == "cg":
-        later = (choice._replace(after=("maxiter",)) for choice in (multigrid, first))
-        return [first._replace(patience=cost), *later, *others]
-    return [first._replace(patience=cost // 2), multigrid, *plan]
+def choices(A: Operator, found: Survey, method: str, M: Any, is_plain: bool) -> list[Choice]:
+    """For a square matrix. Whichever of `method` and `M` is not "auto" is kept to.
 
-
-def _without_multigrid(A: Operator, found: Survey, method: str, M: Any) -> list[Choice]:
-    free = isinstance(M, str) and M == "auto"
-    if method != "auto" and not free:
-        return [Choice(method, M)]
+    A call `is_plain` if nothing in it shows that the user counts on iterations.
+    """
+    is_free, rows = isinstance(M, str) and M == "auto", A.shape[0]
+    if method == "direct" or (method != "auto" and not is_free):
+        return [Choice(method, None if method == "direct" else M)]
     if found.is_hermitian is None:
         raise InputError("A depends on a loop's state, so gf.solve needs both method= and M=")
-
-    hermitian, full, one_signed = found.is_hermitian, found.has_full_diagonal, found.has_one_sign
     if found.is_symmetrised and not isinstance(M, str | None):
-        hermitian = False  # the scaling that makes A Hermitian need not make the user's M so
-    M = ("jacobi" if full else None) if free else M
-    if method == "auto" and not hermitian:
-        plain = [Choice("bicgstab", None), Choice("gmres", None)] if free and full else []
-        rows = A.shape[0]
-        last = Choice("gmres", None if free else M, restart=rows)
-        plan = [Choice("bicgstab", M), Choice("gmres", M), *plain]
-        return [*plan, last] if RESTART < rows <= _UNRESTARTED_ROWS else plan
-    if method == "auto" and not one_signed:
-        return [Choice("minres", M), *_if_not_definite(M, free)]
-    if method not in ("auto", "cg"):
-        return [Choice(method, M)]
+        found = found._replace(is_hermitian=False)  # what makes A Hermitian need not make M so
 
-    plan = [Choice("cg", M)]
-    if method == "auto":
-        after = ("indefinite", "singular", "maxiter")
-        plan += [Choice("minres", M, after), *_if_not_definite(M, free)]
+    may_factorize = method == "auto" and A._matrix is not None
+    cost = (
+        multigrid_cost(A._matrix)
+        if is_free and found.has_one_sign and A._matrix is not None
+        else None
+    )
+    plan = [Choice("direct", None, None, True, True)] * (
+        may_factorize and is_plain and is_free and rows <= _SMALL_ROWS
+    )
+    for own, name, how_long in TABLE[_kind(found)]:
+        if own == "direct":
+            plan += [Choice(own, is_optional=True)] * may_factorize
+            continue
+        own = own if method == "auto" else method
+        if (
+            (name == "amg" and not cost)
+            or (how_long == "multigrid" and (not cost or found.is_slow_for_jacobi))
+            or (is_free and name in ("ilu", "schur") and A._matrix is None)
+            or (is_free and name not in _SYMMETRIC.get(own, [name]))
+            or (method == "auto" and own == "minres" and not found.is_hermitian)
+        ):
+            continue
+        patience = {
+            "multigrid": cost and cost // (1 if own == "cg" else 2),
+            "fair": 1000 + int(10 * rows**0.5) if may_factorize else None,
+            "all": None,
+        }.get(how_long, how_long if is_free else None)
+        name = None if name == "jacobi" and not found.has_full_diagonal else name
+        is_optional = is_free and name not in (None, "jacobi")
+        plan.append(Choice(own, name if is_free else M, patience, is_optional))
     return plan
 
 
-def _if_not_definite(M: Any, free: bool) -> list[Choice]:
-    """MINRES needs a definite preconditioner, which the user's may not be."""
-    return [] if free else [Choice("gmres", M, ("indefinite",))]
+def _kind(found: Survey) -> str:
+    if found.is_saddle:
+        return "saddle point"
+    if found.is_hermitian:
+        return "definite" if found.has_one_sign else "indefinite"
+    return "general"

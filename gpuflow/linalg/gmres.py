@@ -18,6 +18,7 @@ from . import arnoldi
 from .arguments import require_callable, whole
 from .info import RUNNING, STAGNATION
 from .krylov import Given, run
+from .operators import may_vary
 from .system import Attempt, System, dot, has_ended, no_worse, norm
 from .trace_cache import traced_once
 
@@ -45,6 +46,7 @@ def gmres(
     callback_type: str | None = None,
     residuals: list[Any] | None = None,
     compress: bool = True,
+    flexible: bool | None = None,
 ) -> tuple[Any, Any]:
     """Solves `A x = b` for any square A, with the arguments and the results of `cg`.
 
@@ -52,6 +54,9 @@ def gmres(
 
     As in SciPy, M is applied on the left, and `maxiter` counts cycles of `restart` iterations (20
     by default). `info.iterations` counts the iterations.
+
+    With `flexible`, M is applied on the right and may vary, as an inner solve does (Saad, 1993).
+    That holds twice the vectors. It is the default for a function or an `Operator` of your own.
 
     With `callback_type` "x", `callback` gets x after each cycle. With "pr_norm" it gets the
     preconditioned residual over `|b|` after each iteration. "legacy" is "pr_norm", and makes
@@ -68,7 +73,13 @@ def gmres(
     kind = _callback_kind(callback, callback_type)
     given = Given(A, b, x0, M, rtol, atol, maxiter, callback, residuals)
     restart = 20 if restart is None else restart
-    return run("gmres", _solved, given, kind == "legacy", kind == "x", restart, compress)
+    flexible = kind == "x" and may_vary(M) if flexible is None else bool(flexible)
+    return run("gmres", _solved, given, kind == "legacy", kind == "x", restart, compress, flexible)
+
+
+def by_iterations(given: Given, restart: int) -> tuple[Any, Any]:
+    """With `maxiter` in iterations, as the other solvers have it, and M on the right."""
+    return run("gmres", _solved, given, True, True, restart, True, True)
 
 
 @traced_once
@@ -77,6 +88,7 @@ def _solved(
     reports_x: bool,
     restart: int,
     compress: bool,
+    flexible: bool,
     maxiter: Any,
     A: Any,
     *options: Any,
@@ -88,7 +100,8 @@ def _solved(
     system = System(A, b, x0, M, rtol, atol, of_x, residuals)
     limit = system.step_limit(maxiter)
     cycles, iterations = (MOST_STEPS, limit) if is_legacy else (limit, MOST_STEPS)
-    ending = Cycles(system, restart, cycles, iterations, of_norm, compress).solved()
+    flexible &= M is not None
+    ending = Cycles(system, restart, cycles, iterations, of_norm, compress, flexible).solved()
     return ending[:-1] if is_legacy else ending
 
 
@@ -105,7 +118,7 @@ def _callback_kind(callback: Any, kind: str | None) -> str:
 class _Restart(NamedTuple):
     attempt: Attempt
     z: Any
-    """The preconditioned residual, which a cycle minimises."""
+    """The residual that a cycle minimises, preconditioned if M is on the left."""
     aim: Any
     """Falls below 1 while a small z has not meant a small residual."""
     cycles: Any
@@ -119,8 +132,12 @@ class Cycles:
     restart: int
     most_cycles: Any
     most_iterations: Any
-    watch: Callable[[Any], Any] | None = None
-    compress: bool = True
+    watch: Callable[[Any], Any] | None
+    compress: bool
+    flexible: bool
+
+    def _minimand(self, r: Any) -> Any:
+        return r if self.flexible else self.system.precondition(r)
 
     def solved(self) -> tuple[Any, ...]:
         """The system's ending, and the cycles taken."""
@@ -130,9 +147,9 @@ class Cycles:
         system.most_iterations = np.minimum(self.most_iterations, in_cycles)
         start = system.start(np.minimum(self.most_cycles, self.most_iterations))
         aim = system.eps.dtype.type(1)
-        first = _Restart(start, system.precondition(start.r), aim, np.int64(0), np.False_)
+        first = _Restart(start, self._minimand(start.r), aim, np.int64(0), np.False_)
         narrow = np.dtype(np.complex64 if wide.kind == "c" else np.float32)
-        if self.compress and narrow != wide and len(system.b) >= _LONG:
+        if self.compress and not self.flexible and narrow != wide and len(system.b) >= _LONG:
             end = loop(
                 lambda state: self._run(self._run(state, wide, False), narrow, True),
                 first,
@@ -148,31 +165,33 @@ class Cycles:
         rows = len(self.system.b)
         columns = max(1, min(whole(self.restart, "restart", least=1), rows))
 
-        def until(state: tuple[_Restart, Any]) -> Any:
+        def until(state: tuple[_Restart, Any, Any]) -> Any:
             unsuited = compressible is not None and state[0].compressible != compressible
             return has_ended(state[0].attempt) | unsuited
 
         room = np.zeros_like(start.z, dtype, shape=(rows, columns))
-        return loop(self._cycle, (start, room), steps=self.most_cycles, until=until)[0]
+        first = start, room, room if self.flexible else None
+        return loop(self._cycle, first, steps=self.most_cycles, until=until)[0]
 
-    def _cycle(self, state: tuple[_Restart, Any]) -> tuple[_Restart, Any]:
-        system, (old, V) = self.system, state
+    def _cycle(self, state: tuple[_Restart, Any, Any]) -> tuple[_Restart, Any, Any]:
+        """The last two are the room for the basis, and for what a flexible M makes of it."""
+        system, (old, V, Z) = self.system, state
         last, first = old.attempt, arnoldi.started(V, old.z)
         share = old.aim * system.tolerance / last.residual
 
         def report(left: Any, when: Any) -> None:
             system.report_residual(last.x, last.residual, left, when)
             if self.watch:
-                size = first.size * system.gain_of_M if system.M else first.size
+                size = first.size * system.gain_of_M if system.M and Z is None else first.size
                 tap(self.watch, left * size / system.size, when=when)
 
         steps = np.minimum(V.shape[1], self.most_iterations - last.iterations)
-        (j, V, H, _, size, _), _, left = _minimised(system, first, steps, share, report)
+        (j, V, H, _, size, _), Z, _, left = _minimised(system, first, Z, steps, share, report)
         elsewhere = partial(on_host, _least_squares, like=(H[0], np.False_))
         y, compressible = (_least_squares if len(H) <= _SMALL else elsewhere)(H, j, size, left)
-        x = last.x + V[:, :j] @ y * first.size
+        x = last.x + (V if Z is None else Z)[:, :j] @ y * first.size
         r = system.b - system.times(x)
-        z = system.precondition(r)
+        z = self._minimand(r)
         system.report_iterate(x)
 
         iterations, cycles = last.iterations + j, old.cycles + 1
@@ -181,32 +200,48 @@ class Cycles:
         spent = (cycles >= self.most_cycles) | (iterations >= self.most_iterations)
         attempt = system.judge(x, r, iterations, np.where(stalled, STAGNATION, RUNNING), spent)
         aim = np.where(left <= share, old.aim / 4, old.aim)
-        return _Restart(no_worse(attempt, last), z, aim, cycles, compressible & falls), V
+        return _Restart(no_worse(attempt, last), z, aim, cycles, compressible & falls), V, Z
+
+
+class _Step(NamedTuple):
+    basis: arnoldi.Basis
+    Z: Any
+    row: Any
+    """The last of the product of the rotations that make H triangular."""
+    left: Any
+    """The share of the residual."""
 
 
 def _minimised(
-    system: System, basis: arnoldi.Basis, steps: Any, share: Any, report: Callable[..., None]
-) -> tuple[arnoldi.Basis, Any, Any]:
-    """Extends the basis until only a `share` of the residual is left.
+    system: System,
+    basis: arnoldi.Basis,
+    Z: Any,
+    steps: Any,
+    share: Any,
+    report: Callable[..., None],
+) -> _Step:
+    """Extends the basis until only a `share` of the residual is left."""
 
-    Of the rotations that make H triangular, the last row of their product tells what is left.
-    """
-
-    def step(state: tuple[arnoldi.Basis, Any, Any]) -> tuple[arnoldi.Basis, Any, Any]:
-        old, row, left = state
-        basis, column = arnoldi.extended(old, lambda v: system.precondition(system.times(v)))
+    def step(state: _Step) -> _Step:
+        old, Z, row, left = state
+        if Z is None:
+            basis, column = arnoldi.extended(old, lambda v: system.precondition(system.times(v)))
+        else:
+            z = system.precondition(old.u)
+            basis, column = arnoldi.extended(old, lambda _: system.times(z), is_linear=False)
+            Z = Z.at[:, old.j].set(z * (1 / old.size))
         diagonal, grown = dot(row, column), basis.j > old.j
         length = np.hypot(abs(diagonal), basis.size)
         c, s = diagonal / length, np.where(grown & (length > 0), basis.size / length, 1)
         report(s * left, grown)
-        return basis, np.where(rows == basis.j, c.conj(), -s * row), s * left
+        return _Step(basis, Z, np.where(rows == basis.j, c.conj(), -s * row), s * left)
 
     rows = arange(len(basis.H))
     return loop(
         step,
-        (basis, (rows == 0).astype(system.dtype), system.eps.dtype.type(1)),
+        _Step(basis, Z, (rows == 0).astype(system.dtype), system.eps.dtype.type(1)),
         steps=np.where(basis.size > 0, steps, 0),
-        until=lambda state: (state[2] <= share) | state[0].exhausted,
+        until=lambda state: (state.left <= share) | state.basis.exhausted,
     )
 
 

@@ -25,7 +25,7 @@ class Given(NamedTuple):
     atol: Any
     maxiter: Any
     callback: Callable[[Any], Any] | None
-    residuals: list[Any] | None
+    residuals: list[Any] | None = None
 
 
 Solver = Callable[..., tuple[Any, ...]]

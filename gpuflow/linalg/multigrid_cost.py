@@ -9,6 +9,7 @@ from ..engine.engine import current_engine
 from ..kernels.kernel import kernel
 from ..row_wise import launch
 from ..sparse.matrix import Matrix
+from .preconditioners.multigrid.structure import lacks_dominance
 
 _LEAST_ROWS = 10_000
 _ITERATIONS = 500
@@ -20,7 +21,7 @@ _ITERATION_SECONDS = {"cuda": (6e-6, 6e-12), "cpu": (1e-5, 6e-10)}
 _A_STEP_ACROSS = 10
 """Jacobi's iterations for each step across a mesh. They are 3 for Poisson's, and 40 with jumps."""
 _A_ROOT_OF_THE_CONDITION = 13
-_MOST_ROW_SUM = 3
+_MOST_ROW_SUM = 5
 """Of magnitudes, against the diagonal, for multigrid to suit a matrix that is not Hermitian."""
 
 
@@ -38,13 +39,14 @@ def is_slow_for_jacobi(A: Matrix, is_hermitian: Any, iterations: Any) -> Any:
     """Whether it is likely to take more than so many. It is lazy.
 
     That needs a mesh that takes many steps to cross, as its bandwidth shows, and rows that nearly
-    sum to zero. A mesh that is numbered at random passes for a small one.
+    sum to zero. A mesh that is numbered at random passes for a small one. Convection with no
+    dominant diagonal is slow on any mesh.
     """
     rows, most_excess = A.shape[0], (_A_ROOT_OF_THE_CONDITION / iterations) ** 2
     out = zeros(rows, np.float32), zeros(rows, bool)
     reach, cancels = launch(_reach_and_sum, A, most_excess, is_hermitian, out=out)
     is_wide = _A_STEP_ACROSS * rows > iterations * reach.mean()
-    return is_wide & (2 * cancels.sum() > rows)
+    return (is_wide | (~is_hermitian & lacks_dominance(A))) & (2 * cancels.sum() > rows)
 
 
 @kernel(checked=False)

@@ -153,6 +153,13 @@ def _is_function(given: Any) -> bool:
     return is_applied and not (isinstance(given, Matrix) or is_lazy(given))
 
 
+def may_vary(given: Any) -> bool:
+    """Whether it is the user's traced code, which need not be linear."""
+    if isinstance(given, Operator):
+        return given._made_of is None
+    return _is_function(given) and not hasattr(given, "matvec")
+
+
 def for_one_solve(A: Any, callback: Any) -> Any:
     """A SciPy matrix as a `gf.Matrix`, for a solver that keeps nothing of it. Else A as it is.
 

@@ -16,6 +16,7 @@ from .magnitudes import EVEN, PROBES, inverse, row_sizes, scaled, spread, unless
 from .multigrid_cost import is_slow_for_jacobi, multigrid_cost
 from .operators import Operator, as_operator, inexact, is_hermitian, probe_symmetry
 from .preconditioners.multigrid.structure import Traits, block_size, has_hubs
+from .preconditioners.schur import blocks_of
 from .trace_cache import traced_for_any_size, traced_once
 
 _SWEEPS = 8
@@ -44,6 +45,7 @@ class Survey(NamedTuple):
     is_slow_for_jacobi: bool = False
     traits: Traits | None = None
     """What multigrid would ask first, if it is worth a thought."""
+    is_saddle: bool = False
 
     @property
     def is_symmetrised(self) -> bool:
@@ -83,6 +85,10 @@ def _of_matrix(A: Operator, matrix: Matrix, diagonal: Any, others: Sequence[Any]
         is_slow, is_skewed, block = facts[6:]
         traits = Traits(hermitian, bool(is_skewed), int(block)) if full else None
         found = found._replace(is_slow_for_jacobi=bool(is_slow), traits=traits)
+    if not one_signed and A.shape[0]:
+        with deferred():
+            _, sizes, is_saddle = blocks_of(plain(matrix))
+        found = found._replace(is_saddle=bool(is_saddle))
     if full and is_bounded and is_even:
         return found
     if full and is_bounded and hermitian:
@@ -90,6 +96,12 @@ def _of_matrix(A: Operator, matrix: Matrix, diagonal: Any, others: Sequence[Any]
         return found._replace(units=_kept(A, factors, factors))
     if hermitian and not full and is_even and fetch(_has_even_rows(matrix, diagonal))[0]:
         return found
+    if found.is_saddle and not full:
+        factors = np.sqrt(inverse(sizes))
+        with deferred():
+            _, largest = probe_symmetry(scaled(A, factors, factors))
+        if largest <= EVEN:
+            return found._replace(units=_kept(A, factors, factors))
 
     for rows, columns in equilibrations(matrix):
         if hermitian:

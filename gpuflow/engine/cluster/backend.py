@@ -80,6 +80,12 @@ class ClusterBackend(GangBackend):
         each = (member.abilities for member in self.group.members.values())
         return sum({(worker.host, worker.container): worker.memory for worker in each}.values())
 
+    @property
+    def first_host_memory(self) -> int:
+        first, *_ = each = [member.abilities for member in self.group.members.values()]
+        sharing = sum((own.host, own.container) == (first.host, first.container) for own in each)
+        return first.memory // sharing
+
     def release(self, key: str) -> None:
         self._released.add(key)
 

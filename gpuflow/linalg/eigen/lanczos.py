@@ -23,6 +23,7 @@ class LanczosProgress(NamedTuple):
 
 def lanczos(
     A: Callable[[Any], Any],
+    weigh: arnoldi.Weigh,
     start: Any,
     columns: int,
     rules: Rules,
@@ -38,7 +39,8 @@ def lanczos(
 
         def step(basis: arnoldi.Basis) -> arnoldi.Basis:
             # An inverse may magnify what one round leaves until it swamps the rest.
-            return arnoldi.extended(arnoldi.cleaned(basis) if rules.is_inverse else basis, apply)[0]
+            basis = arnoldi.cleaned(basis, weigh) if rules.is_inverse else basis
+            return arnoldi.extended(basis, apply, weigh)[0]
 
         j, V, H, u, size, exhausted = loop(
             step,
@@ -58,12 +60,12 @@ def lanczos(
         V = V[:, :j] @ mix
         u = np.where(search.source == FROM_RANDOM, draw(products), u)
         u = np.where(search.source == FROM_FIRST, V[:, 0], u)
-        basis = arnoldi.cleaned(arnoldi.Basis(search.kept, V, H, u, size, np.False_))
+        basis = arnoldi.cleaned(arnoldi.Basis(search.kept, V, H, u, size, np.False_), weigh)
         return LanczosProgress(basis, search, products, restarts)
 
     if rules.is_inverse:  # a value that dwarfs the others then has the first vector to itself
         start = A(start)
-    basis = arnoldi.started(np.zeros_like(start, shape=(len(start), columns)), start)
+    basis = arnoldi.started(np.zeros_like(start, shape=(len(start), columns)), start, weigh)
     return loop(
         cycle,
         LanczosProgress(basis, Search.begun(rules.k, columns), np.int64(0), np.int64(0)),

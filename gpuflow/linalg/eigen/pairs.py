@@ -1,187 +1,150 @@
 """Takes the vectors of Lanczos to eigenpairs, and judges those by their true residuals."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import scipy.linalg
 
 from gpuflow_workers.contract.errors import InputError
 
-from ...array.creation import arange, random
+from ...array.creation import arange
 from ...array.loops import loop
 from ...array.sync import check, on_host
-from ..arguments import unit_scale, whole
+from ..arguments import unit_scale
 from ..info import BREAKDOWN, CONVERGED, MAXITER, NAN, RUNNING, STAGNATION
-from ..operators import Operator, inexact, is_hermitian
-from ..system import norm
+from ..operators import is_hermitian
+from ..trace_cache import traced_once
 from .lanczos import lanczos
 from .ritz import FINISHED, Rules, best_first
+from .search import Eigenproblem, Options, Pairs
+from .transforms import Transform, Wanted
 
-_ROUNDING = 500
-"""The residual that rounding may leave, in units of `eps |A|`."""
 _DWARFED = 100
 """A row is small if the root mean square of all is so many times larger."""
 _MANY_ROWS = 0.1
 
 
-@dataclass(frozen=True)
-class Wanted:
-    k: int
-    which: str
-    sigma: float | None
-    """If it is given, `which` is about `1 / (w - sigma)`."""
-    rising: bool
-    """Or else the best comes last."""
+@traced_once
+def hermitian_pairs(transform: Transform, options: Options, *, v0: Any) -> Pairs:
+    """If the true residuals are too large, it goes on from the vectors while they fall."""
+    problem = Eigenproblem(transform, options, v0)
+    n, k, which, start = problem.n, problem.k, problem.wanted.which, problem.start
+    for F in (transform.A, transform.M):
+        if F and F._matrix is not None:
+            error = InputError(f"eigsh needs a symmetric or Hermitian matrix, and {F.name} is not")
+            start = check(is_hermitian(F, problem.dtype), start, error)
+    if problem.columns == n:  # the basis would span the whole space
+        unit = (arange(n)[:, None] == arange(n)) + 0 * start[:, None]
+        values, vectors, residuals = _rayleigh_ritz(problem, unit)
+        reason = problem.verdict(values, residuals, problem.typical * n, STAGNATION)
+        reason = _unless_swamped(problem, values, residuals, reason)
+        return Pairs(values, vectors, residuals.max(), np.int64(n), 0, reason)
 
-    def among(self, values: np.ndarray) -> np.ndarray:
-        with np.errstate(divide="ignore"):
-            judged = values if self.sigma is None else 1 / (values - self.sigma)
-        best = best_first(judged, self.which)[: self.k]
-        return best[np.argsort(values[best])] if self.rising else best[::-1]
+    is_plain = transform.A._matrix is not None and not transform.inverse
+    rules = Rules(
+        rows=n,
+        k=k,
+        which=which,
+        tol=options.tol,
+        eps=problem.eps,
+        may_filter=is_plain and which in ("LA", "SA", "LM"),
+        is_inverse=problem.is_inverse,
+        start_is_random=v0 is None,
+    )
 
+    def weigh(x: Any) -> Any:
+        if problem.wanted.mode == "buckling":
+            return ((transform.A @ x) * (1 / problem.scale)).astype(x.dtype)
+        return (transform.mass(x) * (1 / problem.mass)).astype(x.dtype) if transform.M else x
 
-class Pairs(NamedTuple):
-    values: Any
-    vectors: Any
-    residual: Any
-    """The largest."""
-    products: Any
-    restarts: Any
-    reason: Any
-
-
-class Eigenproblem:
-    """Lanczos runs on A, or on the `inverse` of `A - sigma I`. A judges what it finds."""
-
-    def __init__(
-        self, A: Operator, inverse: Operator | None, wanted: Wanted, tol: float, v0: Any, seed: int
-    ) -> None:
-        n = A.shape[0]
-        if wanted.k > n:
-            raise InputError(f"k is {wanted.k}, but a matrix of {n} rows has only {n} eigenvalues")
-        if v0 is not None and len(v0) != n:
-            raise InputError(f"v0 has {len(v0)} rows, but A has {n}")
-        self._dtype: Any = inexact(A.dtype)
-        if v0 is not None and v0.dtype.kind == "c":
-            self._dtype = np.result_type(self._dtype, np.complex64)
-        self._A, self._wanted, self._v0, self._seed = A, wanted, v0, seed
-        self._rules = Rules(
-            rows=n,
-            k=wanted.k,
-            which=wanted.which,
-            tol=tol,
-            eps=float(np.finfo(self._dtype).eps),
-            may_filter=wanted.which in ("LA", "SA", "LM") and A._matrix is not None and not inverse,
-            is_inverse=bool(inverse),
-            start_is_random=v0 is None,
+    def attempt(last: Pairs) -> Pairs:
+        left, again = problem.maxiter - last.restarts, last.vectors.sum(axis=1)
+        basis, search, products, restarts = lanczos(
+            problem.apply,
+            weigh,
+            np.where(last.products > 0, again / unit_scale(again), start),
+            problem.columns,
+            rules,
+            left,
+            lambda count: problem.draw(last.products + count),
+            lambda search: problem.report(search.values, search.estimate),
         )
-        # Both are scaled to about 1, so that squares stay in range.
-        probe, self._searched = self._draw(-1), inverse or A
-        product, length = A @ probe, norm(probe)
-        self._scale = unit_scale(product)
-        self._typical = norm(product / self._scale) / length * self._scale
-        self._row_sizes = abs(product) * (n**0.5 / length)
-        self._gain = unit_scale(inverse @ probe) if inverse else self._scale
+        X = basis.V[:, :k]
+        if rules.is_inverse and which == "LM":
+            X = _purified(problem, X)
+        values, vectors, residuals = _rayleigh_ritz(problem, X)
+        radius = np.maximum(search.top, -search.bottom) * problem.gain
+        reason = np.where(restarts < left, RUNNING, MAXITER)
+        reason = np.where(residuals.max() > last.residual / 2, STAGNATION, reason)
+        reason = problem.verdict(values, residuals, radius, reason)
+        if not rules.is_inverse:  # an inverse tells the small values apart
+            reason = _unless_swamped(problem, values, residuals, reason)
+        reason = np.where((search.source == FINISHED) | (reason == NAN), reason, MAXITER)
+        counts = last.products + products + k, last.restarts + restarts
+        return Pairs(values, vectors, residuals.max(), *counts, reason)
 
-    def solved(self, ncv: Any, maxiter: Any, report: Callable[[Any, Any], None]) -> Pairs:
-        """If the true residuals are too large, it goes on from the vectors while they fall.
-
-        `report` is given Lanczos's values and its estimate of their residual.
-        """
-        rules, start = self._rules, self._start()
-        n, k = rules.rows, rules.k
-        maxiter = whole(10 * n if maxiter is None else maxiter, "maxiter", least=1)
-        ncv = max(2 * k + 1, 20) if ncv is None else whole(ncv, "ncv", least=min(k + 1, n))
-        columns = max(ncv, k + 4)  # the search for copies needs some room
-        if columns >= n:  # the basis would span the whole space
-            unit = (arange(n)[:, None] == arange(n)) + 0 * start[:, None]
-            values, vectors, residuals = self._rayleigh_ritz(unit)
-            reason = self._verdict(values, residuals, self._typical * n, STAGNATION)
-            reason = self._unless_swamped(values, residuals, reason)
-            return Pairs(values, vectors, residuals.max(), np.int64(n), 0, reason)
-
-        def attempt(last: Pairs) -> Pairs:
-            left = maxiter - last.restarts
-            basis, search, products, restarts = lanczos(
-                lambda v: ((self._searched @ v) * (1 / self._gain)).astype(self._dtype),
-                np.where(last.products > 0, last.vectors.sum(axis=1), start),
-                columns,
-                rules,
-                left,
-                lambda count: self._draw(last.products + count),
-                lambda search: report(search.values * self._gain, search.estimate * self._gain),
-            )
-            values, vectors, residuals = self._rayleigh_ritz(basis.V[:, :k])
-            size = np.maximum(search.top, -search.bottom) * self._gain
-            if rules.is_inverse:
-                size = self._typical + abs(values).max() + abs(self._wanted.sigma or 0)
-            reason = np.where(restarts < left, RUNNING, MAXITER)
-            reason = np.where(residuals.max() > last.residual / 2, STAGNATION, reason)
-            reason = self._verdict(values, residuals, size, reason)
-            if not rules.is_inverse:  # an inverse tells the small values apart
-                reason = self._unless_swamped(values, residuals, reason)
-            reason = np.where((search.source == FINISHED) | (reason == NAN), reason, MAXITER)
-            counts = last.products + products + k, last.restarts + restarts
-            return Pairs(values, vectors, residuals.max(), *counts, reason)
-
-        real = np.finfo(self._dtype).dtype
-        nothing = np.zeros(k, real), np.zeros_like(start, shape=(n, k)), real.type(np.inf)
-        first = Pairs(*nothing, np.int64(0), np.int64(0), RUNNING)
-        return loop(attempt, first, steps=maxiter, until=lambda pairs: pairs.reason != RUNNING)
-
-    def _verdict(self, values: Any, residuals: Any, size: Any, otherwise: Any) -> Any:
-        """`size` is about |A|."""
-        rules = self._rules
-        # A tol of 0 asks for what the operator allows, which for an inexact one may be less.
-        at_best = (otherwise == STAGNATION) & (rules.tol == 0)
-        rounding = np.where(at_best, np.sqrt(rules.eps), _ROUNDING * rules.eps) * size
-        asked = rules.tol * (size if rules.is_inverse else abs(values))
-        reason = np.where((residuals <= np.maximum(asked, rounding)).all(), CONVERGED, otherwise)
-        return np.where(np.isfinite(residuals).all(), reason, NAN)
-
-    def _unless_swamped(self, values: Any, residuals: Any, reason: Any) -> Any:
-        """A residual that is mere rounding to some huge rows may be gross to the others.
-
-        A value is then worthless, unless it is itself large beside its residual.
-        """
-        precision, sizes = max(self._rules.tol, self._rules.eps ** (1 / 3)), self._row_sizes
-        gross = np.where(residuals > precision * abs(values), residuals, 0).max()
-        swamped = (sizes > 0) & (sizes * _DWARFED < self._typical) & (sizes * precision < gross)
-        is_swamped = swamped.sum() > _MANY_ROWS * (sizes > 0).sum()
-        return np.where((reason == CONVERGED) & is_swamped, BREAKDOWN, reason)
-
-    def _draw(self, count: Any) -> Any:
-        real = np.finfo(self._dtype).dtype
-        return (random(self._rules.rows, self._seed, real, draw=count) - 0.5).astype(self._dtype)
-
-    def _start(self) -> Any:
-        start = self._draw(0)
-        if self._v0 is not None:
-            start = (self._v0 / unit_scale(self._v0)).astype(self._dtype)
-            start = check((start != 0).any(), start, InputError("v0 is all zero"))
-        if self._A._matrix is not None:
-            error = InputError("eigsh needs a symmetric or Hermitian matrix, and A is not")
-            start = check(is_hermitian(self._A, self._dtype), start, error)
-        return start
-
-    def _rayleigh_ritz(self, X: Any) -> tuple[Any, Any, Any]:
-        """The best pairs that X spans, and their true residuals."""
-        AX, k = self._A @ X, self._rules.k
-        like = np.zeros(k, np.finfo(X.dtype).dtype), np.zeros((X.shape[1], k), X.dtype)
-        solve = partial(_small_pairs, self._wanted)
-        values, mix = on_host(solve, X.conj().T @ AX, X.conj().T @ X, like=like)
-        vectors = X @ mix
-        return values, vectors, norm((AX @ mix - vectors * values) / self._scale) * self._scale
+    real = np.finfo(problem.dtype).dtype
+    nothing = np.zeros(k, real), np.zeros_like(start, shape=(n, k)), real.type(np.inf)
+    first = Pairs(*nothing, np.int64(0), np.int64(0), RUNNING)
+    return loop(attempt, first, steps=problem.maxiter, until=lambda pairs: pairs.reason != RUNNING)
 
 
+def _purified(problem: Eigenproblem, X: Any) -> Any:
+    """One more solve removes what a mass matrix cannot see, and rounding under a penalty."""
+
+    def step(state: tuple[Any, Any]) -> tuple[Any, Any]:
+        j, X = state
+        x = problem.apply(X[:, j])
+        return j + 1, X.at[:, j].set(x / unit_scale(x))
+
+    return loop(step, (0, X), steps=problem.k)[1]
+
+
+def _unless_swamped(problem: Eigenproblem, values: Any, residuals: Any, reason: Any) -> Any:
+    """A residual that is mere rounding to some huge rows may be gross to the others.
+
+    A value is then worthless, unless it is itself large beside its residual.
+    """
+    precision, sizes = max(problem.options.tol, problem.eps ** (1 / 3)), problem.row_sizes
+    gross = np.where(residuals > precision * abs(values) * problem.mass, residuals, 0).max()
+    swamped = (sizes > 0) & (sizes * _DWARFED < problem.typical) & (sizes * precision < gross)
+    is_swamped = swamped.sum() > _MANY_ROWS * (sizes > 0).sum()
+    return np.where((reason == CONVERGED) & is_swamped, BREAKDOWN, reason)
+
+
+def _rayleigh_ritz(problem: Eigenproblem, X: Any) -> tuple[Any, Any, Any]:
+    """The best pairs that X spans, and their true residuals."""
+    AX, MX, k = problem.transform.A @ X, problem.transform.mass(X), problem.k
+    like = np.zeros(k, np.finfo(X.dtype).dtype), np.zeros((X.shape[1], k), X.dtype)
+    solve = partial(_small_pairs, problem.wanted)
+    values, mix = on_host(solve, X.conj().T @ AX, X.conj().T @ MX, like=like)
+    vectors = X @ mix
+    return (
+        values,
+        vectors,
+        problem.residuals(values, vectors, AX @ mix, vectors if MX is X else MX @ mix),
+    )
+
+
+@np.errstate(all="ignore")
 def _small_pairs(wanted: Wanted, T: np.ndarray, G: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    wide = np.result_type(T, float)
+    T, G = (x.astype(np.result_type(x, float)) for x in (T, G))
     try:
-        values, mix = scipy.linalg.eigh(T.astype(wide), G.astype(wide))
+        if wanted.mode == "buckling":
+            inverses, mix = scipy.linalg.eigh(G, T)
+            values = 1 / inverses
+        elif (has_mass := G.diagonal() != 0).all():
+            values, mix = scipy.linalg.eigh(T, G)
+        else:  # the unknowns with no mass follow the others
+            follow = np.eye(len(T), dtype=T.dtype)[:, has_mass]
+            follow[~has_mass] = -np.linalg.solve(T[~has_mass][:, ~has_mass], T[~has_mass] @ follow)
+            values, mix = scipy.linalg.eigh(*(follow.conj().T @ x @ follow for x in (T, G)))
+            mix = follow @ mix
     except ValueError:  # a NaN, or vectors that one has spoilt
+        values = np.empty(0)
+    if len(values) < wanted.k:
         return np.full(wanted.k, np.nan), np.full((len(T), wanted.k), np.nan)
-    chosen = wanted.among(values)
+    best = best_first(wanted.transformed(values), wanted.which)[: wanted.k]
+    chosen = best[np.argsort(values[best])] if wanted.rising else best[::-1]
     return values[chosen], mix[:, chosen]

@@ -108,7 +108,7 @@ class Restart:
         self._search = search._replace(values=values, estimate=estimate, bottom=bottom, top=top)
 
     def _deflate_copies(self) -> None:
-        """SyncOrder the vectors of a repeated value so that only the last has a residual.
+        """Turns the vectors of a repeated value so that only the last has a residual.
 
         Otherwise each new copy, which rounding keeps bringing, would mix its own into them all.
         """

@@ -11,14 +11,18 @@ from ...trace.tracing import Trace, current_trace
 from ..operators import Operator, as_square
 from .block_jacobi import block_jacobi
 from .chebyshev import chebyshev
+from .ilu import ilu
 from .jacobi import jacobi
 from .multigrid.amg import amg
+from .schur import schur
 
 BY_NAME: dict[str, Callable[[Any], Operator]] = {
     "jacobi": jacobi,
     "block-jacobi": block_jacobi,
     "chebyshev": chebyshev,
+    "ilu": ilu,
     "amg": amg,
+    "schur": schur,
 }
 _built: WeakKeyDictionary[Trace, dict[tuple[Matrix, str], Operator]] = WeakKeyDictionary()
 """A step is traced more than once, and each trace is still alive while the next is made."""

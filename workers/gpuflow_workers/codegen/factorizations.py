@@ -7,7 +7,6 @@ In the texts, `T` is the working type and `$name` a ufunc of it. `FOR` runs in e
 `SHARED` is dealt out to them all.
 """
 
-import re
 from math import prod
 
 import numpy as np
@@ -24,6 +23,7 @@ from .statements import Statements
 _TINY = 128
 _SHARED_BYTES, _STEP = 48 << 10, 512
 _MOST_BLOCKS, _MOST_SCRATCH = 4096, 1 << 24
+_OF_OTHER_TYPES = {"largest": ("maximum", float), "sum": ("add", float), "least": ("minimum", "i4")}
 
 _MACROS = """
 #define W(i, j) work[(i) + (j) * m]
@@ -225,7 +225,7 @@ def factorization(equation: Equation, context: EmitContext) -> Routine:
         text = "EACH_CELL_OF(m, k) W(i, j) = WIDENED(GIVEN(i, j));\n"
         text += "EACH_CELL_OF(m, width - k) W(i, k + j) = WIDENED(SIDES(i, j));\n" * len(sides)
         text += f"WAIT();\n{_TEXTS[type(equation.op), len(equation.results)]}\nWAIT();"
-        source.write(_spelled_out(source, text, wide))
+        source.write(scalars.spelled_out(source, text, wide, **_OF_OTHER_TYPES))
     return source.finish(blocks, Grid.UNEVEN, equation.op.word(equation))
 
 
@@ -255,16 +255,6 @@ def _define_cells(statements: Statements, equation: Equation) -> None:
         define(name, var, stack * (len(var.shape) > 2))
     for name, var in zip(("FIRST", "SECOND"), equation.results, strict=False):
         define(name, var, stack)
-
-
-def _spelled_out(source: Source, text: str, wide: np.dtype) -> str:
-    others = {"largest": ("maximum", float), "sum": ("add", float), "least": ("minimum", np.int32)}
-
-    def function(used: re.Match[str]) -> str:
-        name, dtype = others.get(used[1], (used[1], wide))
-        return scalars.function(source, name, np.dtype(dtype))
-
-    return re.sub(r"\bT\b", c_type(wide), re.sub(r"\$(\w+)", function, text))
 
 
 def _define_casts(source: Source, dtype: np.dtype, wide: np.dtype) -> None:

@@ -11,6 +11,7 @@ from .matmul import matmul
 from .scans import ScanKernels
 from .scatter import ScatterKernels
 from .slabs import fold_rows, overwrite
+from .triangles import in_turn
 from .user_kernels import emit_launch
 
 
@@ -47,6 +48,9 @@ class StandaloneLauncher:
 
     def factorize(self, equation: Equation) -> list[Routine]:
         return [factorization(equation, self._context)]
+
+    def in_turn(self, equation: Equation) -> list[Routine]:
+        return in_turn(equation, self._context)
 
     def refill(self, via: Analysis, values: Var) -> list[Routine]:
         data = LateArray(values.dtype, self._context.buffer(values))

@@ -16,14 +16,14 @@ from ....trace.tracing import deferred, outside_loops
 from ...operators import inexact, matrix_of
 from ..jacobi import nonzero_diagonal
 from ..setup_checks import require_whole
-from .cycle import Correction, Cycle, Level, Sweeps, chebyshev_sweeps
+from .cycle import Correction, Cycle, Level, Relaxation, Sweeps, chebyshev_sweeps
 from .grids import Grid
 from .hierarchy import Hierarchy, Settings, coarsened, completed, is_large
 from .imported import imported
 from .placement import Placement
 from .structure import Traits
 
-_METHODS = "auto", "classical", "aggregation"
+_CHOICES = {"method": ("auto", "classical", "aggregation"), "smoother": ("auto", "jacobi", "ilu")}
 _MAX_COARSE, _MAX_REPLICATED, _MAX_LEVELS = 500, 10_000, 30
 _MOST_INVERTED = 4096
 _LONG_ROW = 12
@@ -35,7 +35,7 @@ class Multigrid(Cycle):
 
     def __init__(self, hierarchy: Hierarchy, sweeps: int, placement: Placement) -> None:
         kind, grids, *_, self._dense = hierarchy
-        self.method = kind.method
+        self.method, self.smoother = kind.method, kind.smoother
         self.rows = tuple(grid.A.shape[0] for grid in grids)
         self.entries = tuple(grid.A.nnz for grid in grids)
         self._kind, self._sweeps, self._placement = kind, sweeps, placement
@@ -111,12 +111,14 @@ class Multigrid(Cycle):
 
     def _smoothing(self, grid: Grid, weights: Any) -> tuple[Sweeps, Sweeps]:
         """Before the correction, and after it."""
+        if grid.factors is not None:
+            return (grid.factors,) * self._sweeps, (grid.factors,) * self._sweeps
         if grid.is_coarse is None:
             # Chebyshev's polynomial is small only near the real axis.
             degree = self._sweeps if self._kind.is_hermitian else 1
             sweeps = chebyshev_sweeps(weights, degree) * (self._sweeps // degree)
             return sweeps, sweeps[::-1]
-        fine, coarse = ((2.0, np.where(grid.is_coarse == side, weights, 0)) for side in (0, 1))
+        fine, coarse = (Relaxation(2, np.where(grid.is_coarse == c, weights, 0)) for c in (0, 1))
         return (), (fine, fine, coarse) * self._sweeps
 
     def __repr__(self) -> str:
@@ -141,6 +143,7 @@ def amg(
     *,
     method: str = "auto",
     B: Any = None,
+    smoother: str = "auto",
     sweeps: int = 1,
     max_coarse: int = _MAX_COARSE,
     max_replicated: int = _MAX_REPLICATED,
@@ -153,7 +156,8 @@ def amg(
     annihilates. By default it is classical for a real matrix with one unknown at a node.
     A may also be a hierarchy that PyAMG built, whose levels are then run as they are.
 
-    Each level takes `sweeps` steps of smoothing before and after its correction. One
+    Each level takes `sweeps` steps of its `smoother`, "jacobi" or "ilu", before and after its
+    correction. By default that is ILU only for convection without a dominant diagonal. A level
     of up to `max_coarse` rows is inverted. A coarse one has a worker for each `max_replicated`.
 
     >>> A = gf.gallery.poisson2d(8)
@@ -165,8 +169,9 @@ def amg(
     require_whole(0, max_replicated=max_replicated)
     if max_coarse > _MOST_INVERTED:
         raise InputError(f"its inverse is dense, so max_coarse is at most {_MOST_INVERTED}")
-    if not isinstance(method, str) or method not in _METHODS:
-        raise InputError(f"method must be one of {', '.join(_METHODS)}, not {method!r}")
+    for (name, choices), given in zip(_CHOICES.items(), (method, smoother), strict=True):
+        if not isinstance(given, str) or given not in choices:
+            raise InputError(f"{name} must be one of {', '.join(choices)}, not {given!r}")
     for name in options:
         raise InputError(
             f"AMG has no option {name!r}. For PyAMG's options, build the hierarchy there, as in "
@@ -176,10 +181,10 @@ def amg(
         if hasattr(A, "levels"):
             if B is not None or method != "auto":
                 raise InputError("a hierarchy is coarsened already, so it takes no method or B")
-            hierarchy = imported(A.levels[: int(max_levels)], int(max_coarse))
+            hierarchy = imported(A.levels[: int(max_levels)], smoother, int(max_coarse))
         else:
             A = _constant(matrix_of(A, "AMG"), method)
-            settings = Settings(method, int(max_coarse), int(max_levels))
+            settings = Settings(method, smoother, int(max_coarse), int(max_levels))
             hierarchy = _coarsened(A, _candidates(B, A, method), settings)
         return Multigrid(hierarchy, int(sweeps), Placement(int(max_replicated)))
 
@@ -187,7 +192,7 @@ def amg(
 def of_traits(A: Matrix, traits: Traits | None) -> Multigrid:
     """`amg(A)`, which saves a sync point if the traits are known."""
     with outside_loops(), setting_up():
-        settings = Settings("auto", _MAX_COARSE, _MAX_LEVELS, traits)
+        settings = Settings("auto", "auto", _MAX_COARSE, _MAX_LEVELS, traits)
         return Multigrid(
             _coarsened(_constant(A, "auto"), None, settings), 1, Placement(_MAX_REPLICATED)
         )

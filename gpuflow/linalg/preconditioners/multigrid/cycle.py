@@ -13,8 +13,22 @@ from .grids import Kind
 _SMOOTHED_RANGE = 4
 """For each sweep, the ratio of the ends of the part of the spectrum that the smoother damps."""
 
-Sweeps = tuple[tuple[float, Any], ...]
-"""Steps of Jacobi's method, each with a factor and a weight for each row."""
+Sweeps = tuple[Any, ...]
+"""The steps of a smoother, each a linear map from a residual to a correction."""
+
+
+class Relaxation(NamedTuple):
+    """A step of Jacobi's method."""
+
+    factor: float
+    weights: Any
+
+    def __matmul__(self, residual: Any) -> Any:
+        return self.factor * scaled_rows(self.weights, residual)
+
+    @property
+    def H(self) -> "Relaxation":
+        return Relaxation(self.factor, self.weights.conj())
 
 
 class Correction(NamedTuple):
@@ -42,16 +56,12 @@ class Level(NamedTuple):
         x = None
         for step in filter(None, (*self.before, self.correction, *self.after)):
             r = b if x is None else b - self.A @ x
-            change = step @ r if isinstance(step, Correction) else step[0] * scaled_rows(step[1], r)
-            x = change if x is None else x + change
+            x = step @ r if x is None else x + step @ r
         return x
 
     @property
     def H(self) -> "Level":
-        after, before = (
-            tuple((factor, weights.conj()) for factor, weights in reversed(sweeps))
-            for sweeps in (self.before, self.after)
-        )
+        after, before = (tuple(step.H for step in own[::-1]) for own in (self.before, self.after))
         return Level(self.A.H, before, self.correction and self.correction.H, after)
 
 
@@ -67,7 +77,7 @@ class Cycle(Operator):
 
 
 def chebyshev_sweeps(weights: Any, count: int) -> Sweeps:
-    return tuple((1 / root, weights) for root in _roots(count))
+    return tuple(Relaxation(1 / root, weights) for root in _roots(count))
 
 
 @cache

@@ -13,7 +13,12 @@ from ....kernels.kernel import kernel
 from ....row_wise import launch
 from ....sparse.matrix import Matrix, as_sparse, plain, reformatted, unchecked_product
 from ...trace_cache import traced_for_any_size
+from ..ilu import Factors, factorized
 from ..spectrum import largest_eigenvalue
+from ..subdomains import subdomains
+
+_RAISED_DIAGONAL = 1.05
+"""Unless it is raised, the factors of a convective level amplify some errors."""
 
 
 class Kind(NamedTuple):
@@ -23,6 +28,7 @@ class Kind(NamedTuple):
     is_hermitian: bool
     dtype: np.dtype
     """That of the cycle."""
+    smoother: str = "jacobi"
 
     @property
     def rounding(self) -> float:
@@ -41,10 +47,19 @@ class Grid:
     R: Any = None
     is_coarse: Any = None
     """For each row, if the level is a reduction, whose fine and coarse rows are relaxed in turn."""
+    factors: Factors | None = None
+    """If they are its smoother."""
 
     @classmethod
     def of(cls, A: Matrix, kind: Kind, scale: Any) -> "Grid":
         return cls(A, scale, _weights_of(plain(A), kind, scale))
+
+    def factorize(self, kind: Kind, fill: int) -> None:
+        A = plain(self.A)
+        rows, columns = A.coords
+        values = np.where(rows == columns, _RAISED_DIAGONAL * A.data, A.data).astype(kind.dtype)
+        cut = subdomains(A, fill, 1, has_diagonal=True)
+        self.factors = factorized(A.with_values(values), cut, kind.is_hermitian)
 
     def coarser(self, kind: Kind, A: Matrix | None = None) -> "Grid":
         """By default its matrix is Galerkin's, in double precision."""

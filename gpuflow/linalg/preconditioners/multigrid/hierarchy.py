@@ -1,6 +1,6 @@
 """Coarsens a matrix, level after level, where it lies."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -13,11 +13,12 @@ from ....sparse.matrix import Matrix, as_sparse, diags, is_traced, plain
 from ....trace.tracing import deferred
 from ...operators import as_operator, inexact, is_hermitian
 from ...trace_cache import traced_for_any_size
+from ..ilu import Factors
 from ..jacobi import nonzero_diagonal
 from . import aggregation, classical
 from .coarsest import full_pattern, inverse
 from .grids import Grid, Kind
-from .structure import Traits, block_size, has_hubs, is_nearly_symmetric
+from .structure import Traits, block_size, has_hubs, is_nearly_symmetric, lacks_dominance
 
 _LEAST_SHRINKING = 0.9
 """A level with more of the rows than this does not repay its place in the cycle."""
@@ -36,6 +37,7 @@ _MANY_ENTRIES, _MANY_ON_A_GPU = 1 << 18, 1 << 21
 
 class Settings(NamedTuple):
     method: str
+    smoother: str
     max_coarse: int
     max_levels: int
     traits: Traits | None = None
@@ -68,8 +70,17 @@ def coarsened(A: Matrix, B: Any, settings: Settings) -> Hierarchy:
     """It has a few sync points for each level, so a cluster runs it as a driver."""
     with deferred(), without_collecting():
         kind, block, finest = surveyed(A, settings.method, B is not None, settings.traits)
+        kind = kind._replace(smoother=_smoother(settings.smoother, finest.A, kind))
         grids = _Coarsening(kind, block, B).grids(finest, settings.max_coarse, settings.max_levels)
         return completed(kind, grids, settings.max_coarse)
+
+
+def _smoother(asked: str, A: Matrix, kind: Kind) -> str:
+    """Jacobi's method hardly damps convection whose rows are not diagonally dominant."""
+    if asked != "auto":
+        return asked
+    is_convective = not kind.is_hermitian and fetch([lacks_dominance(A)])[0]
+    return "ilu" if is_convective and not fetch([is_nearly_symmetric(A)])[0] else "jacobi"
 
 
 def surveyed(
@@ -110,9 +121,13 @@ def completed(
     if dense is None and entries is not None:
         dense = full_pattern(last.A.shape[0])
     is_single = _fits_single(scale, sync_in(condition))
+    factorized = grids[: len(grids) - (entries is not None)] if kind.smoother == "ilu" else []
+    for grid in factorized:
+        grid.factorize(kind, fill=int(grid is grids[0]))
     if is_traced(grids[0].A):
         return Hierarchy(kind, grids, entries, False, dense)
     kept = [x for x in (entries, *(grid.weights for grid in grids)) if x is not None]
+    kept += [x for grid in factorized for x in cast(Factors, grid.factors).arrays]
     (is_single,) = fetch([is_single], kept)
     hierarchy = Hierarchy(kind, grids, entries, bool(is_single), dense)
 

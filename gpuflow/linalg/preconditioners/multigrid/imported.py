@@ -14,7 +14,7 @@ from .grids import Grid
 from .hierarchy import Hierarchy, completed, surveyed
 
 
-def imported(levels: Sequence[Any], max_coarse: int) -> Hierarchy:
+def imported(levels: Sequence[Any], smoother: str, max_coarse: int) -> Hierarchy:
     """It takes the levels' matrices and transfers, but not their smoothers."""
     if not len(levels):
         raise InputError("the hierarchy has no levels")
@@ -30,7 +30,9 @@ def imported(levels: Sequence[Any], max_coarse: int) -> Hierarchy:
             kind = kind._replace(method="air", is_hermitian=False)
             fine.is_coarse = _by_row(level.splitting, fine)
         grids.append(fine := fine.coarser(kind, A))
-    return completed(kind, grids, max_coarse)
+    return completed(
+        kind._replace(smoother="ilu") if smoother == "ilu" else kind, grids, max_coarse
+    )
 
 
 def _by_row(splitting: Any, grid: Grid) -> Any:

@@ -15,6 +15,8 @@ from ...trace_cache import traced_for_any_size
 _SKEWED = 4
 """The mean square of the rows' lengths against their mean squared, in a graph with hubs."""
 _MOST_ASYMMETRY = 0.25
+_DOMINANT = 2.1
+"""The most that a row's magnitudes sum to, against its diagonal."""
 _BLOCK_SIZES = 2, 3, 4, 5, 6
 _ALIKE = 0.9
 """The share of the coupled rows that must reach the same nodes as the one before in their node."""
@@ -38,6 +40,12 @@ class Traits(NamedTuple):
 def has_hubs(A: Matrix) -> Any:
     lengths = launch(_lengths, A, out=zeros(A.shape[0]))
     return A.shape[0] * (lengths @ lengths) > _SKEWED * lengths.sum() ** 2
+
+
+@traced_for_any_size
+def lacks_dominance(A: Matrix) -> Any:
+    """Whether most rows have much more beside the diagonal than on it."""
+    return 2 * launch(_is_weak, A, out=zeros(A.shape[0], bool)).sum() > A.shape[0]
 
 
 def is_nearly_symmetric(A: Matrix) -> Any:
@@ -85,6 +93,14 @@ def draw(i: int, bits: int) -> int:
     z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 & _WORD
     z = (z ^ z >> 27) * 0x94D049BB133111EB & _WORD
     return (z ^ z >> 31) & (1 << bits) - 1
+
+
+@kernel(checked=False)
+def _is_weak(i: int, A: Any, out: Any) -> None:
+    excess = 0.0
+    for j, a in A.row(i):
+        excess += float(abs(a)) * (1 - _DOMINANT if j == i else 1.0)
+    out[i] = excess > 0
 
 
 @kernel(checked=False)

@@ -101,6 +101,9 @@ _C = f"""\
 #define READ_OFTEN(address) (*(address))
 #define READ_FRESH(address) (*(address))
 #define PREFETCH(address)
+#define EACH_IN_TURN(item, items, ticket) for (int64 item = 0; item < (items); item++)
+#define IS_MARKED(address, mark) 1
+#define MARK(address, mark)
 #define WRITE_ONCE(address, value) (*(address) = (value))
 #define SHARE(type, name, address, count) const type *name = address;
 #define WARP_REDUCE(value, combine)
@@ -240,6 +243,22 @@ template <class T> FUNCTION T choose(bool first, T a, T b) {{ return first ? a :
   UNROLL for (int d = (lanes) / 2; d; d /= 2) value = combine(value, from_lane(value, d))
 #define ANY_LANE(condition) __any_sync(~0u, condition)
 #define FROM_TEAM(value, lane, lanes) from_lane(value, ((lane) ^ THREAD) & ((lanes) - 1))
+// A warp's lanes stay together, so some may get an item past the last.
+#define EACH_IN_TURN(item, items, ticket) \\
+  for (int64 item; (item = next_items(ticket)) - THREAD % LANES < (items);)
+FUNCTION int64 next_items(uint32 *ticket) {{
+  const uint32 turn = THREAD % LANES ? 0 : atomicAdd(ticket, 1);
+  return (int64)__shfl_sync(~0u, turn, 0) * LANES + THREAD % LANES;
+}}
+// Whoever sees a mark also sees what was written before it.
+FUNCTION bool IS_MARKED(const uint32 *address, uint32 mark) {{
+  uint32 seen;
+  asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(seen) : "l"(address) : "memory");
+  return seen == mark;
+}}
+FUNCTION void MARK(uint32 *address, uint32 mark) {{
+  asm volatile("st.release.gpu.u32 [%0], %1;" :: "l"(address), "r"(mark) : "memory");
+}}
 // Folds the earlier lanes' values in turn, so that each lane starts where the one before it ends.
 #define BEFORE_LANE(before, value, combine) UNROLL for (int l = 0; l < LANES - 1; l++) {{ \\
   const auto other = from_lane(value, l ^ THREAD % LANES); \\

@@ -1,6 +1,7 @@
 """C expressions for single values: calls of ufuncs, casts and constants."""
 
 import re
+from typing import Any
 
 import numpy as np
 
@@ -105,3 +106,13 @@ def _constructor(source: Source, dtype: np.dtype) -> str:
         f"FUNCTION {dtype.name} {name}({real} re, {real} im) "
         f"{{ const {dtype.name} z = {{re, im}}; return z; }}",
     )
+
+
+def spelled_out(source: Source, text: str, dtype: np.dtype, **others: tuple[str, Any]) -> str:
+    """In it `T` is the dtype and `$name` a ufunc of that, or one of the `others` of another."""
+
+    def named(used: re.Match[str]) -> str:
+        name, own = others.get(used[1], (used[1], dtype))
+        return function(source, name, np.dtype(own))
+
+    return re.sub(r"\bT\b", c_type(dtype), re.sub(r"\$(\w+)", named, text))

@@ -1,0 +1,113 @@
+"""A few singular values and vectors of any operator."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gpuflow_workers.contract.errors import InputError
+
+from ...array.creation import random
+from ...array.sync import on_host
+from ...trace.tracing import deferred
+from ..arguments import require_at_least_zero, unit_scale, whole
+from ..operators import Operator, as_operator, inexact
+from .calls import answer, options_of, parts_of, require_one_of, searched
+from .pairs import hermitian_pairs
+from .transforms import Wanted
+
+_RETURNS = True, False, "u", "vh"
+_WIDEST_QR = 256
+
+
+def svds(
+    A: Any,
+    k: int = 6,
+    ncv: int | None = None,
+    tol: float = 0,
+    which: str = "LM",
+    v0: Any = None,
+    maxiter: Any = None,
+    return_singular_vectors: bool | str = True,
+    solver: str = "arpack",
+    rng: Any = None,
+    options: dict[str, Any] | None = None,
+    *,
+    random_state: Any = None,
+    callback: Callable[[Any], Any] | None = None,
+    residuals: list[Any] | None = None,
+    return_info: bool = False,
+) -> Any:
+    """`(u, s, vh)` for the k largest singular values, or with "SM" the smallest, as in SciPy.
+
+    The values rise. An operator needs its `rmatvec`. It runs `eigsh` on the smaller of `A^H A` and
+    `A A^H`, whatever the `solver`; `callback` and `residuals` get the figures of that.
+
+    >>> u, s, vh = gf.linalg.svds(np.eye(40, 30) * np.arange(30), k=2)
+    >>> s.round(6), u.shape, vh.shape
+    (array([28., 29.]), (40, 2), (2, 30))
+    """
+    require_one_of(("LM", "SM"), which=which)
+    require_one_of(("arpack", "propack", "lobpcg"), solver=solver)
+    require_at_least_zero(tol=tol)
+    if return_singular_vectors not in _RETURNS:
+        raise InputError(f"return_singular_vectors must be one of {_RETURNS}")
+    operator = as_operator(A, "A")
+    if whole(k, "k", least=1) > min(operator.shape):
+        raise InputError(f"k is {k}, but a matrix of shape {operator.shape} has fewer values")
+    is_wide = operator.shape[0] < operator.shape[1]
+    tall = _adjoint(operator) if is_wide else operator
+    seed = random_state if rng is None else rng
+    settings = options_of(ncv, maxiter, float(tol) ** 2, seed, callback, residuals)
+    with deferred():
+        wanted = Wanted(k, "LA" if which == "LM" else "SM")
+        (_, V), ending = parts_of(
+            searched(hermitian_pairs, _gram(tall), (None,) * 3, wanted, settings, v0), True
+        )
+        U, s, V = _triplets(tall, V)
+        u, vh = (V, U.conj().T) if is_wide else (U, V.conj().T)
+        results = {"u": [s, u], "vh": [s, vh]}.get(str(return_singular_vectors))
+        results = results or ([s, u, vh] if return_singular_vectors else [s])
+        del U, s, V, u, vh, _
+    *found, info = answer("svds", results, ending, A, v0, True)
+    if return_singular_vectors:
+        s, *sides = found
+        found = [None if return_singular_vectors == "vh" else sides[0], s]
+        found.append(None if return_singular_vectors == "u" else sides[-1])
+    found += [info] * return_info
+    return tuple(found) if len(found) > 1 else found[0]
+
+
+def _adjoint(A: Operator) -> Operator:
+    """A matrix stays one, so that the search is traced only once."""
+    return A.H if A._matrix is None else as_operator(A._matrix.H, A.name)
+
+
+def _gram(A: Operator) -> Operator:
+    """It is scaled to about 1, so that it stays in range."""
+    dtype = inexact(A.dtype)
+    return _Gram(A, _adjoint(A), 1 / unit_scale(A @ random(A.shape[1], 0, np.finfo(dtype).dtype)))
+
+
+class _Gram(Operator):
+    def __init__(self, A: Operator, adjoint: Operator, factor: Any) -> None:
+        def apply(x: Any) -> Any:
+            return (adjoint @ ((A @ x) * factor)) * factor
+
+        super().__init__(A.shape[1:] * 2, apply, blocks=True, dtype=inexact(A.dtype), name="A")
+        self._made_of = _Gram, A, adjoint, factor
+
+
+def _triplets(A: Operator, V: Any) -> tuple[Any, Any, Any]:
+    """From `A V` itself, in which the small values have not been squared away."""
+    W, k = (A @ V).astype(V.dtype), V.shape[1]
+    Q, R = np.linalg.qr(W) if k <= _WIDEST_QR else (None, W)
+    left, s, right = on_host(_rising_svd, R, like=(R, np.zeros(k, V.real.dtype), R[:k]))
+    return left if Q is None else Q @ left, s, V @ right
+
+
+def _rising_svd(R: np.ndarray) -> tuple[np.ndarray, ...]:
+    if not np.isfinite(R).all():
+        return R, R[0].real, R[: R.shape[1]]
+    u, s, vh = np.linalg.svd(R, full_matrices=False)
+    return u[:, ::-1], s[::-1], vh[::-1].conj().T
