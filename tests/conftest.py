@@ -203,6 +203,12 @@ def device(request):
 
 
 @pytest.fixture
+def iterating(monkeypatch):
+    """`gf.solve` treats a small matrix as it does a large one, and does not factorize it first."""
+    monkeypatch.setattr("gpuflow.linalg.choices._SMALL_ROWS", 0)
+
+
+@pytest.fixture
 def xp(device):
     """The device's own arrays."""
     return importlib.import_module("cupy" if device == "cuda" else "numpy")

@@ -108,9 +108,9 @@ def bordered(n, reach=4, dense=4):
     return sparse.vstack([above, sparse.csr_array(below)], format="csr")
 
 
-def text(n, per_row=40):
-    """n documents by n / 5 words. A word is at `u**4` of the columns, for a uniform u."""
-    random, words = np.random.default_rng(0), n // 5
+def text(n, per_row=40, words=None):
+    """n documents by n / 5 `words`. A word is at `u**4` of the columns, for a uniform u."""
+    random, words = np.random.default_rng(0), words or n // 5
     columns = np.sort((words * random.random((n, per_row)) ** 4).astype(np.int32)).ravel()
     indptr = np.arange(n + 1, dtype=np.int32) * per_row
     matrix = sparse.csr_array((random.uniform(0.5, 1.5, n * per_row), columns, indptr), (n, words))

@@ -1,6 +1,6 @@
 """Times whole solves on one GPU beside CuPy's, to one tolerance, and checks every answer.
 
-OMP_NUM_THREADS=1 python examples/benchmarks/solvers.py [nonsymmetric eigen columns]
+OMP_NUM_THREADS=1 python examples/benchmarks/solvers.py [nonsymmetric eigen singular columns]
 """
 
 import statistics
@@ -11,6 +11,7 @@ import cupy
 import cupyx.scipy.sparse
 import cupyx.scipy.sparse.linalg as peer
 import numpy as np
+import problems
 from measure import print_rows, require_close, right_hand_side
 from scipy import sparse
 
@@ -103,6 +104,18 @@ def eigen():
         yield row(f"eigsh, {which}, to {tol:.0e}", name, info.iterations, times)
 
 
+def singular(k=50):
+    matrix = problems.text(1_000_000, words=30_000)
+    on_gpu, A = cupyx.scipy.sparse.csr_matrix(matrix), gf.csr(matrix)
+    times, ((_, theirs, _), (u, s, vh, info)) = race(
+        calling(peer.svds, on_gpu, k), calling(gf.linalg.svds, A, k, return_info=True)
+    )
+    u, s, vh = gf.sync_out(u[:, 0], s, vh)
+    require_close("CuPy", np.sort(theirs.get()), s)
+    require_close("gpuflow", matrix.T @ u, s[0] * vh[0])
+    yield row(f"svds, {k} values", "text, 1 M x 30,000", info.iterations, times)
+
+
 def columns(name="diffusion27:128", count=8):
     """The peer is our own CG, once for each column."""
     A = gf.gallery.by_name(name)
@@ -122,7 +135,7 @@ def columns(name="diffusion27:128", count=8):
 def main(names):
     name = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
     print(f"{name}, CuPy {cupy.__version__}, float64")
-    races = {race.__name__: race for race in (nonsymmetric, eigen, columns)}
+    races = {race.__name__: race for race in (nonsymmetric, eigen, singular, columns)}
     for name in names or races:
         with gf.Engine(device="cuda"):
             print_rows(list(races[name]()))

@@ -54,7 +54,7 @@ def known(*arrays: Array) -> list[Any] | None:
         return [host[()] for host in evaluate(values, fetch=True)]
 
 
-def fetch(wanted: Sequence[Array], kept: Sequence[Array] = ()) -> list[Any]:
+def fetch(wanted: Sequence[Any], kept: Sequence[Any] = ()) -> list[Any]:
     """`sync_out` of some arrays and `persist` of others, in one sync point."""
     hosts = evaluate(list(map(as_value, wanted)), True, list(map(as_value, kept)))
     return [host[()] for host in hosts]

@@ -3,9 +3,9 @@
 import argparse
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from .. import gallery
-from ..engine.engine import Engine
 from ..io.matrices import read_matrix
 from ..linalg.operators import as_operator, is_hermitian
 from ..sparse.constructors import csr
@@ -22,15 +22,16 @@ def add_matrix_argument(parser: argparse.ArgumentParser) -> None:
 
 
 @contextmanager
-def open_matrix(arguments: argparse.Namespace) -> Iterator[tuple[Engine, Matrix]]:
+def open_matrices(arguments: argparse.Namespace, *names: str | None) -> Iterator[tuple[Any, ...]]:
+    """The engine, and the matrix of each name that is not None."""
     # A file is read before a cluster starts, so that a bad one is refused at once.
-    name = arguments.matrix
-    stored = None if name.startswith(GALLERY) else read_matrix(name)
+    stored = {name: read_matrix(name) for name in names if name and not name.startswith(GALLERY)}
+
+    def matrix(name: str) -> Matrix:
+        return csr(stored[name]) if name in stored else gallery.by_name(name.removeprefix(GALLERY))
+
     with open_engine(arguments) as engine:
-        yield (
-            engine,
-            gallery.by_name(name.removeprefix(GALLERY)) if stored is None else csr(stored),
-        )
+        yield engine, *(name and matrix(name) for name in names)
 
 
 def is_symmetric(A: Matrix) -> bool:

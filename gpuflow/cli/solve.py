@@ -28,7 +28,7 @@ from .common import (
     report,
     watched,
 )
-from .matrix import add_matrix_argument, is_symmetric, open_matrix, size_of
+from .matrix import add_matrix_argument, is_symmetric, open_matrices, size_of
 from .out import write_out
 from .plot import History, add_plot_argument, check_plot, write_plot
 
@@ -71,7 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
         check_plot(arguments.plot)
     b = _read_rhs(arguments)
     residuals: list[float] = []
-    with open_matrix(arguments) as (engine, A):
+    with open_matrices(arguments, arguments.matrix) as (engine, A):
         rhs = _right_hand_side(A, b, arguments)
         start = time.perf_counter()
         with watched(arguments.matrix):

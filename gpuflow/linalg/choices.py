@@ -10,7 +10,7 @@ from .survey import Survey
 
 # Each step is a method, its preconditioner, and for how many iterations it runs: as many as
 # multigrid would cost, as are "fair" before a direct solve, or all that are allowed.
-TABLE = {
+TABLE: dict[str, list[tuple[str, Any, Any]]] = {
     "definite": [
         ("cg", "jacobi", "multigrid"),
         ("cg", "amg", "fair"),

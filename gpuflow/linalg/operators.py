@@ -154,7 +154,7 @@ def _is_function(given: Any) -> bool:
 
 
 def may_vary(given: Any) -> bool:
-    """Whether it is the user's traced code, which need not be linear."""
+    """Whether it is traced code that is not known to be linear."""
     if isinstance(given, Operator):
         return given._made_of is None
     return _is_function(given) and not hasattr(given, "matvec")

@@ -51,7 +51,7 @@ def test_solve_writes_the_answer(files, capsys, out):
         0,
         True,
         "converged",
-        2,
+        1,
     )
     assert record["residual"] < 1e-14 and record["seconds"] > 0
     np.testing.assert_allclose(read_vector(out), [2, 3, 3, 2])

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import scipy.io
+import scipy.linalg
 from scipy import sparse
 
 from tests.cli.test_cli import run
@@ -60,3 +61,15 @@ def test_a_small_hermitian_matrix_gives_all_its_values(capsys):
     scipy.io.mmwrite("H.mtx", np.array([[2, 1j], [-1j, 2]]))
     status, text, _ = eigs(capsys, "H.mtx --json")
     assert (status, json.loads(text)["values"]) == (0, pytest.approx([1, 3]))
+
+
+def test_a_mass_matrix_and_a_value_to_be_near(capsys):
+    M = sparse.diags_array(np.linspace(1, 2, 30))
+    scipy.io.mmwrite("M.mtx", M)
+    status, text, _ = eigs(capsys, "A.mtx --mass M.mtx --near -0.5 -k 3 --json")
+    record, every = json.loads(text), scipy.linalg.eigvalsh(A.toarray(), M.toarray())
+    assert (status, record["which"]) == (0, "near -0.5")
+    np.testing.assert_allclose(record["values"], np.sort(every[abs(every + 0.5).argsort()[:3]]))
+    status, _, errors = eigs(capsys, "A.mtx --near 0 --which largest")
+    assert status == 2 and "leave out --which" in errors
+    assert eigs(capsys, "A.mtx --mass M.mtx --out M.mtx")[0] == 2

@@ -23,7 +23,7 @@ LOPSIDED = T(20) + 0.8 * sparse.eye_array(20, k=1)
 
 
 @pytest.fixture(autouse=True)
-def matrices(tmp_path, monkeypatch):
+def matrices(tmp_path, monkeypatch, iterating):
     monkeypatch.chdir(tmp_path)
     for name, A in {"T": T(20), "indefinite": INDEFINITE, "lopsided": LOPSIDED}.items():
         scipy.io.mmwrite(f"{name}.mtx", A)
@@ -48,6 +48,8 @@ def solved(capsys, options):
         ("lopsided.mtx --method lsqr", "lsqr", "none"),
         ("T.mtx --precond chebyshev", "cg", "chebyshev"),
         ("T.mtx --precond amg", "cg", "amg"),
+        ("lopsided.mtx --precond ilu", "bicgstab", "ilu"),
+        ("lopsided.mtx --method direct", "direct", "none"),
     ],
 )
 def test_it_says_what_solved_the_system(capsys, options, method, precond):

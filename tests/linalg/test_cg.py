@@ -188,7 +188,7 @@ def test_a_second_solve_compiles_nothing(engine):
         ("x0 has shape \\(2,\\)", {"x0": [1, 2]}),
         ("rtol must be 0 or more", {"rtol": np.nan}),
         ("maxiter must be a whole", {"maxiter": 1e3}),
-        ("by name there is: jacobi", {"M": "ilu"}),
+        ("by name there is: jacobi", {"M": "lu"}),
         ("zero in row 2", {"A": np.diag([1, 1, 0, 1]), "M": "jacobi"}),
         ("A is a function", {"A": abs, "M": "jacobi"}),
     ],

@@ -167,12 +167,15 @@ def pinned(n, penalty):
 
 @on_partitions("reference", "cpu", "cuda")
 @pytest.mark.parametrize("n", [12, 100], ids=["dense", "lanczos"])
-def test_values_that_a_penalty_swamps_are_refused(engine, n):
-    for penalty in (1e12, 1e16, 1e30):
-        with pytest.raises(gf.NotConverged, match=r"breakdown.*huge entries.*lobpcg"):
-            eigsh(pinned(n, penalty), 3, which="SA")
+def test_the_small_values_beside_a_penalty(engine, n):
     inner = np.linalg.eigvalsh(T(n - 2).toarray())[:3]
-    assert eigsh(pinned(n, 1e8), 3, which="SA")[0] == pytest.approx(inner)
+    for penalty, which in ((1e8, "SA"), (1e16, "SM"), (1e30, "SA")):
+        assert eigsh(pinned(n, penalty), 3, which=which)[0] == pytest.approx(inner)
+    lowered = pinned(n, 1e30) - sparse.eye_array(n)
+    assert eigsh(lowered, 3, which="SA")[0] == pytest.approx(inner - 1)
+    A = gf.csr(pinned(n, 1e16))
+    with pytest.raises(gf.NotConverged, match=r"breakdown.*huge entries.*sigma"):
+        eigsh(gf.linalg.Operator(A.shape, lambda x: A @ x), 3, which="SA")
     assert eigsh(pinned(n, 1e30), 2, which="LA")[0] == pytest.approx([1e30, 1e30])
 
 
@@ -224,7 +227,7 @@ def test_inside_a_loop(engine):
 @on("cpu")
 def test_a_second_search_is_one_gang_and_compiles_nothing(engine):
     A = gf.csr(GRID)
-    eigsh(A, which="SA")
+    eigsh(A, which="SA", tol=1e-6)
     before = len(engine._backend._plans), total(engine, "gangs")
     eigsh(A, which="LA", tol=1e-5, rng=3)
     assert (len(engine._backend._plans), total(engine, "gangs") - 1) == before
@@ -234,9 +237,11 @@ def test_a_second_search_is_one_gang_and_compiles_nothing(engine):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"sigma": 0}, "does not support sigma without OPinv"),
-        ({"M": T(30)}, "does not support M in eigsh"),
-        ({"mode": "cayley"}, "does not support mode='cayley'"),
+        ({"sigma": 1j}, "needs a real number as sigma"),
+        ({"M": T(20)}, "it must be 30 x 30"),
+        ({"M": sparse.triu(T(30))}, "and M is not"),
+        ({"Minv": T(30)}, "Minv is only for a problem with M"),
+        ({"mode": "cayley", "sigma": 0}, "needs a sigma that is not zero"),
         ({"which": "LR"}, "which must be one of"),
         ({"k": 31}, "has only 30 eigenvalues"),
         ({"k": 0}, "k must be a whole number of 1"),

@@ -47,19 +47,13 @@ def problem(entry):
     return A, b, lambda x: np.linalg.norm(b - host @ x) / np.linalg.norm(b)
 
 
-@on("cpu", "cpu-3", "cuda")
+@on("cpu", "cpu-3", "cuda", "cuda-nccl-3", long=["cuda-nccl-3"])
 @each([entry for entry in REFERENCE["matrices"] if "solves" in entry])
-def test_we_solve_what_scipy_solves_and_otherwise_say_so(engine, entry):
-    iterations = fewest_iterations(entry)
-    skip_if_slow(engine, entry, ("ani4", "sherman5", "add32", "west0479"))
+def test_we_solve_every_square_matrix(engine, entry):
+    skip_if_slow(engine, entry, ("sherman5", "bayer10", "cryg2500", "hangGlider_2"))
     A, b, residual = problem(entry)
-    try:
-        x, info = gf.solve(A, b, maxiter=None if iterations or LONG else 300, return_info=True)
-    except gf.NotConverged as error:
-        x, info = error.x, error.info
-    assert info.residual == pytest.approx(residual(x), rel=1e-3)
-    assert info.converged == (residual(x) <= 1e-8)
-    assert info.converged or not iterations
+    x, info = gf.solve(A, b, return_info=True)
+    assert residual(x) <= 1e-8 and info.residual == pytest.approx(residual(x), 1e-3, 1e-14)
 
 
 def error_in_units(A, expected, rows, columns):
@@ -83,6 +77,7 @@ def test_units_over_twelve_decades_do_not_change_the_answer(engine):
         solutions = expected, expected[::-1], 3 - expected
         unscaled = np.max([error_in_units(A, x, ones, ones) for x in solutions])
         assert unscaled < 1e-4, entry["file"]
+        unscaled = max(unscaled, 1e-9)  # a direct solve goes far past the tolerance
         for draw in range(5 if LONG else 1):
             rows, columns = 10.0 ** random.integers(-6, 7, (2, A.shape[0]))
             errors[entry["file"], draw] = error_in_units(A, expected, rows, columns) / unscaled

@@ -1,7 +1,6 @@
 """SciPy's own tests of its solvers, from its wheel, with ours in their place."""
 
-import importlib.util
-from pathlib import Path
+import importlib
 
 import numpy as np
 import pytest
@@ -9,27 +8,15 @@ import scipy.sparse.linalg
 
 import gpuflow as gf
 from tests.conftest import long_only, on
+from tests.linalg.scipys import loaded
 
 OURS = ("bicgstab", "cg", "gmres", "lsqr", "minres")
-FOLDER = Path(scipy.sparse.linalg._isolve.__file__).parent / "tests"
 # Each small size compiles kernels of its own, so the usual run takes one matrix to the CPU.
 COMPILED_CASE = "poisson1d"
 
 
 def _loaded(name):
-    """A copy of the module of our own, whose imports find our solvers."""
-    spec = importlib.util.spec_from_file_location(name.removeprefix("test_"), FOLDER / f"{name}.py")
-    module = importlib.util.module_from_spec(spec)
-    with pytest.MonkeyPatch.context() as patch:
-        for solver in OURS:
-            for package in (scipy.sparse.linalg, scipy.sparse.linalg._isolve):
-                patch.setattr(package, solver, getattr(gf.linalg, solver))
-        # From SciPy 1.18 on, these look a function up in its table of array back ends.
-        array_api = importlib.import_module("scipy._lib._array_api")
-        patch.setattr(array_api, "make_xp_pytest_param", pytest.param, raising=False)
-        patch.setattr(array_api, "make_xp_pytest_marks", lambda *_: [], raising=False)
-        spec.loader.exec_module(module)
-    return module
+    return loaded(scipy.sparse.linalg._isolve, name, OURS)
 
 
 def _loaded_with_a_seed(name):

@@ -13,7 +13,7 @@ N = 40
 B = np.cos(np.arange(N))
 IDENTITY = sparse.eye_array(N)
 SWAP = sparse.kron(sparse.eye_array(N // 2), [[0, 1], [-1, 0]])
-pytestmark = on("reference")
+pytestmark = [on("reference"), pytest.mark.usefixtures("iterating")]
 
 
 def path(info):
@@ -31,7 +31,7 @@ def path(info):
             [("cg", "jacobi", "indefinite"), ("minres", "jacobi", "converged")],
         ),
         (T(N) + sparse.eye_array(N, k=2) / 9, [("bicgstab", "jacobi", "converged")]),
-        (SWAP, [("bicgstab", "none", "breakdown"), ("gmres", "none", "converged")]),
+        (SWAP, [("bicgstab", "none", "breakdown"), ("gmres", "ilu", "converged")]),
         (
             T(N) + sparse.eye_array(N, k=2) / 9 + sparse.diags_array(1e15 * np.eye(N)[0]),
             [("bicgstab", "jacobi", "converged")],
@@ -50,9 +50,9 @@ def test_it_chooses_falls_back_and_says_so(engine, caplog, A, attempts):
 
 
 def test_a_small_system_on_which_restarts_stall(engine):
-    A, b = np.roll(np.eye(60), 1, axis=0), np.eye(60)[0]
-    x, info = gf.solve(A, b, return_info=True)
-    assert [a.reason for a in info.attempts] == ["breakdown", "stagnation", "converged"]
+    b = np.eye(60)[0]
+    x, info = gf.solve(lambda x: np.roll(x, 1), b, return_info=True)
+    assert info.iterations == 60
     assert_same(x, np.eye(60)[59])
 
 

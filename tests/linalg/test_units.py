@@ -9,6 +9,8 @@ import gpuflow as gf
 from tests.conftest import on
 from tests.helpers import T
 
+pytestmark = pytest.mark.usefixtures("iterating")
+
 ONE_AND_THREE = on("reference", "cpu-3", "cuda", "cuda-nccl")
 D = sparse.diags_array
 
@@ -102,7 +104,7 @@ def test_a_small_cavity_of_viscous_fluid(engine):
 
     x, info = gf.solve(A, b, return_info=True)
     expected, is_velocity = spsolve(A, b), free < velocity.N
-    assert info.method == "minres"
+    assert info.precond == "schur"
     assert error(x[is_velocity], expected[is_velocity]) < 3e-7
     assert error(x[~is_velocity], expected[~is_velocity]) < 3e-6
 

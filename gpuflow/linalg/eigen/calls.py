@@ -8,7 +8,7 @@ from scipy.sparse.linalg import ArpackNoConvergence
 
 from gpuflow_workers.contract.errors import InputError, NotConverged
 
-from ...array.sync import check
+from ...array.sync import check, sync_in
 from ...trace.tracing import current_trace, deferred
 from .. import arguments
 from ..operators import Operator, as_square
@@ -42,8 +42,8 @@ def options_of(
 ) -> Options:
     arguments.require_at_least_zero(tol=tol)
     arguments.require_watchers(callback, residuals)
-    seed = 0 if rng is None else int(np.random.default_rng(rng).integers(1 << 62))
-    return Options(ncv, maxiter, float(tol), seed, callback, residuals)
+    seed = 0 if rng is None else int(np.random.default_rng(rng).integers(1 << 30))
+    return Options(ncv, maxiter, float(tol), sync_in(np.int64(seed)), callback, residuals)
 
 
 def searched(

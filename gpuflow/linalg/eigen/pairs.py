@@ -36,9 +36,13 @@ def hermitian_pairs(transform: Transform, options: Options, *, v0: Any) -> Pairs
             start = check(is_hermitian(F, problem.dtype), start, error)
     if problem.columns == n:  # the basis would span the whole space
         unit = (arange(n)[:, None] == arange(n)) + 0 * start[:, None]
+        if problem.is_inverse and which == "LM" and not transform.M:
+            like, largest = (np.zeros(k), unit[:, :k]), partial(_small_pairs, Wanted(k, which))
+            unit = _purified(problem, on_host(largest, problem.apply(unit), unit, like=like)[1])
         values, vectors, residuals = _rayleigh_ritz(problem, unit)
         reason = problem.verdict(values, residuals, problem.typical * n, STAGNATION)
-        reason = _unless_swamped(problem, values, residuals, reason)
+        if unit.shape[1] == n:
+            reason = _unless_swamped(problem, values, residuals, reason)
         return Pairs(values, vectors, residuals.max(), np.int64(n), 0, reason)
 
     is_plain = transform.A._matrix is not None and not transform.inverse

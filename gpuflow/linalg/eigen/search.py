@@ -24,7 +24,8 @@ class Options(NamedTuple):
     ncv: Any
     maxiter: Any
     tol: float
-    seed: int
+    seed: Any
+    """As an array, so that one trace serves all."""
     callback: Callable[[Any], Any] | None
     residuals: list[Any] | None
 
@@ -69,7 +70,7 @@ class Eigenproblem:
 
     def draw(self, count: Any) -> Any:
         real = np.finfo(self.dtype).dtype
-        return (random(self.n, self.options.seed, real, draw=count) - 0.5).astype(self.dtype)
+        return (random(self.n, 0, real, draw=self.options.seed + count) - 0.5).astype(self.dtype)
 
     def apply(self, x: Any) -> Any:
         return ((self.transform @ x) * (1 / self.gain)).astype(self.dtype)

@@ -62,7 +62,7 @@ def svds(
     with deferred():
         wanted = Wanted(k, "LA" if which == "LM" else "SM")
         (_, V), ending = parts_of(
-            searched(hermitian_pairs, _gram(tall), (None,) * 3, wanted, settings, v0), True
+            searched(hermitian_pairs, _gram(tall, which), (None,) * 3, wanted, settings, v0), True
         )
         U, s, V = _triplets(tall, V)
         u, vh = (V, U.conj().T) if is_wide else (U, V.conj().T)
@@ -83,10 +83,12 @@ def _adjoint(A: Operator) -> Operator:
     return A.H if A._matrix is None else as_operator(A._matrix.H, A.name)
 
 
-def _gram(A: Operator) -> Operator:
-    """It is scaled to about 1, so that it stays in range."""
-    dtype = inexact(A.dtype)
-    return _Gram(A, _adjoint(A), 1 / unit_scale(A @ random(A.shape[1], 0, np.finfo(dtype).dtype)))
+def _gram(A: Operator, which: str) -> Operator:
+    """It is scaled to about 1, so that it stays in range. For solves it is a matrix, if A is."""
+    factor = 1 / unit_scale(A @ random(A.shape[1], 0, np.finfo(inexact(A.dtype)).dtype))
+    if which == "SM" and A._matrix is not None:
+        return as_operator((A._matrix * factor).H @ (A._matrix * factor), "A")
+    return _Gram(A, _adjoint(A), factor)
 
 
 class _Gram(Operator):

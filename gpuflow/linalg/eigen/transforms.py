@@ -1,19 +1,23 @@
 """What a Krylov method iterates on, so that the wanted values of `A x = w M x` are its extremes."""
 
-from numbers import Number
+import cmath
+from numbers import Complex
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from gpuflow_workers.contract.errors import InputError
 
-from ...array.sync import known
+from ...sparse.matrix import CacheKey, Matrix, cache_key
+from ...trace.tracing import outside_loops
 from ..operators import Operator, as_square, inexact
 from .inverses import Singular, inverse_of, is_constant, shifted_inverse
 
 MODES = "normal", "buckling", "cayley"
-_PENALTY = 1e7
-"""Times the geometric mean of the diagonal."""
+_PENALTY, _MANY_ROWS = 1e7, 0.1
+"""A penalty is so many times the diagonal of such a share of the rows."""
+_floors: WeakKeyDictionary[CacheKey, float | None] = WeakKeyDictionary()
 
 
 class Wanted(NamedTuple):
@@ -70,7 +74,7 @@ def transform(
 ) -> Transform:
     """It sets up whichever inverse is needed and not given."""
     n, sigma = A.shape[0], wanted.sigma
-    if sigma is not None and not (isinstance(sigma, Number) and np.isfinite(sigma)):
+    if sigma is not None and not (isinstance(sigma, Complex) and cmath.isfinite(sigma)):
         raise InputError(f"sigma must be a number, not {sigma!r}")
     if Minv is not None and (M is None or sigma is not None):
         raise InputError("Minv is only for a problem with M and without sigma")
@@ -111,13 +115,18 @@ def _small_values(own: Transform, is_hermitian: bool) -> float | None:
     if which == "SM":
         return 0.0
     assert A is not None
-    diagonal = A.diagonal().real.astype(float)
-    sizes = np.where(diagonal == 0, np.nan, abs(diagonal))
-    (has_penalty,) = known(np.nanmax(sizes) > _PENALTY * np.exp(np.nanmean(np.log(sizes)))) or ()
-    if not has_penalty:
-        return None
-    # Gershgorin's bound, which a penalty does not lower.
-    rows, columns = A.coords
-    others = A.with_values(np.where(rows == columns, 0, abs(A.data)).astype(float))
-    (lowest,) = known((diagonal - others.sum(axis=1)).min()) or ()
-    return float(lowest)
+    if (key := cache_key(A)) not in _floors:
+        _floors[key] = _floor_under_a_penalty(A)
+    return _floors[key]
+
+
+def _floor_under_a_penalty(A: Matrix) -> float | None:
+    """Gershgorin's bound, which a penalty does not lower; or None if there is no penalty."""
+    with outside_loops():
+        diagonal = A.diagonal().real.astype(float)
+        is_dwarfed = (diagonal != 0) & (_PENALTY * abs(diagonal) < diagonal.max())
+        if not is_dwarfed.mean() > _MANY_ROWS:
+            return None
+        rows, columns = A.coords
+        others = A.with_values(np.where(rows == columns, 0, abs(A.data)).astype(float))
+        return float((diagonal - others.sum(axis=1)).min())

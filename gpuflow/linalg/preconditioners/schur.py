@@ -37,7 +37,7 @@ def blocks_of(A: Matrix) -> Blocks:
     """It is lazy."""
     diagonal, squares = A.diagonal().real, abs(A.astype(inexact(A.dtype))).astype(float).power(2)
     is_constraint = diagonal * np.where(np.sign(diagonal).sum() < 0, -1, 1) <= 0
-    sizes = abs(A.diagonal()).astype(float)
+    sizes: Any = abs(A.diagonal()).astype(float)
     coupling = squares @ np.where(is_constraint, 0, 1 / sizes)
     count, coupled = is_constraint.sum(), (is_constraint & (coupling > 0)).sum()
     sizes = np.where(is_constraint, sizes + coupling, sizes)

@@ -126,4 +126,4 @@ def _order_by_depth(B: Matrix, part: Any, parts: int) -> Any:
     depths = np.where(depths.max() < _DEEPEST, depths, depths % _FOLDED)
     if parts > 1:
         depths = np.zeros_like(part).at[places].max(np.where(is_row, depths, 0)) + _DEEPEST * part
-    return np.argsort(depths).persist()
+    return depths.argsort().persist()

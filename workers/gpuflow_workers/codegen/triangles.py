@@ -57,7 +57,11 @@ _FACTORIZE: Pass = (
     """if (start < stop && ($absolute(factors[at]) <= ROOT_OF_EPS * $absolute(values[at]) ||
         $absolute(factors[at]) <= EPS * largest)) factors[at] = LARGEST;""",
 )
-_PASSES = {Depths: [_DEPTHS], IncompleteLU: [_FACTORIZE], Substitute: [_FORWARD, _BACKWARD]}
+_PASSES: dict[type, list[Pass]] = {
+    Depths: [_DEPTHS],
+    IncompleteLU: [_FACTORIZE],
+    Substitute: [_FORWARD, _BACKWARD],
+}
 
 
 def in_turn(equation: Equation, context: EmitContext) -> list[Routine]:
