@@ -8,8 +8,6 @@ import scipy.sparse.linalg
 
 import gpuflow as gf
 
-_MARKS = "slow xslow fail_slow thread_unsafe parallel_threads_limit skip_xp_backends"
-
 
 def loaded(package, name, ours):
     """A copy of our own of the module in `package`'s tests."""
@@ -24,7 +22,5 @@ def loaded(package, name, ours):
         array_api = importlib.import_module("scipy._lib._array_api")
         patch.setattr(array_api, "make_xp_pytest_param", pytest.param, raising=False)
         patch.setattr(array_api, "make_xp_pytest_marks", lambda *_: [], raising=False)
-        for mark in _MARKS.split():
-            patch.setitem(vars(pytest.mark), mark, pytest.mark.scipys)
         spec.loader.exec_module(module)
     return module

@@ -26,7 +26,8 @@ class Filter(NamedTuple):
     radius: Any = np.float64(1)
     degree: Any = np.int64(1)
 
-    def apply(self, A: Callable[[Any], Any], v: Any) -> Any:
+    def apply(self, A: Callable[[Any], Any], degree: int | None, v: Any) -> Any:
+        """If its `degree` is known, it has no loop of its own."""
         real = np.finfo(v.dtype).dtype
         centre, twice = self.centre.astype(real), (2 / self.radius).astype(real)
 
@@ -34,7 +35,12 @@ class Filter(NamedTuple):
             even = twice * (A(pair[1]) - centre * pair[1]) - pair[0]
             return even, twice * (A(even) - centre * even) - pair[1]
 
-        return loop(two_degrees, (v, twice / 2 * (A(v) - centre * v)), steps=self.degree // 2)[1]
+        pair = v, twice / 2 * (A(v) - centre * v)
+        if degree is None:
+            return loop(two_degrees, pair, steps=self.degree // 2)[1]
+        for _ in range(degree // 2):
+            pair = two_degrees(pair)
+        return pair[1]
 
     def damps(self, filtered: np.ndarray) -> np.ndarray:
         return (abs(filtered) <= 1) & (self.degree > 1)

@@ -12,6 +12,8 @@ from ...trace import trees
 from .. import arnoldi
 from .ritz import FINISHED, FROM_FIRST, FROM_RANDOM, Restart, Rules, Search
 
+_LOW_DEGREES = 1, 3
+
 
 class LanczosProgress(NamedTuple):
     basis: arnoldi.Basis
@@ -33,21 +35,25 @@ def lanczos(
 ) -> LanczosProgress:
     """`draw` gives another random vector for each count of products."""
 
-    def cycle(old: LanczosProgress) -> LanczosProgress:
-        filter_ = old.search.filter
-        apply = partial(filter_.apply, A) if rules.may_filter else A
-
+    def filled(first: arnoldi.Basis, apply: Callable[[Any], Any], is_wanted: Any) -> arnoldi.Basis:
         def step(basis: arnoldi.Basis) -> arnoldi.Basis:
             # An inverse may magnify what one round leaves until it swamps the rest.
             basis = arnoldi.cleaned(basis, weigh) if rules.is_inverse else basis
             return arnoldi.extended(basis, apply, weigh)[0]
 
-        j, V, H, u, size, exhausted = loop(
-            step,
-            old.basis,
-            steps=columns - old.basis.j,
-            until=lambda basis: basis.exhausted,
-        )
+        steps = (columns - first.j) * is_wanted
+        return loop(step, first, steps=steps, until=lambda basis: basis.exhausted)
+
+    def cycle(old: LanczosProgress) -> LanczosProgress:
+        filter_, basis = old.search.filter, old.basis
+        if rules.may_filter:
+            # The host drives a loop that holds another, which would show beside so few products.
+            for degree in (*_LOW_DEGREES, None):
+                is_it = filter_.degree == degree if degree else filter_.degree > _LOW_DEGREES[-1]
+                basis = filled(basis, partial(filter_.apply, A, degree), is_it)
+        else:
+            basis = filled(basis, A, True)
+        j, V, H, u, size, exhausted = basis
         products = old.products + (j - old.basis.j) * filter_.degree
         restarts = old.restarts + (j >= rules.k)
 

@@ -113,6 +113,8 @@ class Restart:
         Otherwise each new copy, which rounding keeps bringing, would mix its own into them all.
         """
         values, left = self._values, np.arange(len(self._values))
+        if (np.diff(np.sort(values)) > _BLUR * np.max(self._rounding(values))).all():
+            return
         while len(left):
             near = abs(values[left] - values[left[0]]) <= _BLUR * self._rounding(values[left[0]])
             copies, left = left[near], left[~near]

@@ -100,7 +100,6 @@ _C = f"""\
 #define READ_ONCE(address) (*(address))
 #define READ_OFTEN(address) (*(address))
 #define READ_FRESH(address) (*(address))
-#define PREFETCH(address)
 #define EACH_IN_TURN(item, items, ticket) for (int64 item = 0; item < (items); item++)
 #define IS_MARKED(address, mark) 1
 #define MARK(address, mark)
@@ -192,7 +191,6 @@ FUNCTION void ATOMIC_MAX(int64 *address, int64 value) {{
 LOADER(READ_ONCE, __ldcs)
 LOADER(READ_OFTEN, __ldg)
 LOADER(READ_FRESH, __ldcg)
-#define PREFETCH(address) asm volatile("prefetch.global.L2 [%0];" :: "l"(address))
 template <class T> FUNCTION void WRITE_ONCE(T *p, T value) {{ __stcs(p, value); }}
 FUNCTION void WRITE_ONCE(complex64 *p, complex64 z) {{ __stcs((float2 *)p, {{z.re, z.im}}); }}
 FUNCTION void WRITE_ONCE(complex128 *p, complex128 z) {{ __stcs((double2 *)p, {{z.re, z.im}}); }}

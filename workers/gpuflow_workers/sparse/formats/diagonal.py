@@ -26,8 +26,8 @@ _BATCH = 9
 _LIGHT_DIAGONALS = 7
 _IN_FLIGHT = 24
 """The most values that it gathers at once, over all the columns."""
-_ROOMY_BATCH_BYTES = 216
-"""With twice the registers, it holds a whole stencil, whose reads of a column then share lines."""
+_ROOMY_BATCH_BYTES = 112
+"""With twice the registers it takes more diagonals, whose reads of a column share cache lines."""
 
 
 class Diagonals(Format, HasStandIn):
@@ -167,21 +167,12 @@ class Diagonals(Format, HasStandIn):
             most = min(_BATCH, max(1, _IN_FLIGHT // max(1, operand.width)))
             if operand.width * operand.dtype.itemsize >= ROOMY_ROW_BYTES:
                 most = _ROOMY_BATCH_BYTES // max(8, self._dtype.itemsize)
-                self._prefetch(source, operand, row, last)
             for batch in self._batches(most):
                 for k in batch:
                     column = f"(uint32){row} + (uint32){self._offset(source, k)}"
                     source.write(f"const uint32 column{k} = LESSER({column}, (uint32){last});")
                 self._write_terms(source, operand, batch, row, f"{sums}[c]")
         return sums
-
-    def _prefetch(self, source: Source, operand: DenseOperand, row: str, last: str) -> None:
-        """What is new to a GPU's next wave of rows. Too few threads run to hide a wait for it."""
-        highest = self._offset(source, len(self._bands.offsets) - 1)
-        source.write(f"""
-            const uint32 ahead = (uint32){row} + (uint32){highest} + (uint32)blocks * THREADS;
-            {operand.each_column} PREFETCH({operand.at(source, f"LESSER(ahead, (uint32){last})")});
-        """)
 
     def write_group(
         self, source: Source, operand: DenseOperand, first: str, stop: str
