@@ -18,7 +18,7 @@ from ..engine.engine import current_backend
 from ..lines import user_line
 from ..trace import build
 from ..trace.evaluate import checkpoint, evaluate
-from ..trace.tracing import is_deferred
+from ..trace.tracing import is_deferred, making_template
 from ..trace.values import Value, Watched, leaf
 from . import indexing, scikit_learn, updates
 from .dask_collection import DaskCollection
@@ -587,7 +587,8 @@ def as_operand(given: Any) -> Operand:
 
         value = from_dask(given)
         return Operand(value, value.dtype)
-    if is_worth_a_direct_copy(given) and (resident := current_backend().take_in(given)):
+    is_direct = is_worth_a_direct_copy(given) and not making_template.get()
+    if is_direct and (resident := current_backend().take_in(given)):
         return Operand(leaf(resident, given.shape, given.dtype), given.dtype)
     host = snapshot(given)
     original = given.dtype if isinstance(given, np.ndarray | np.generic) else host.dtype

@@ -51,7 +51,7 @@ def solve(
     >>> A, b = gf.gallery.poisson2d(2), np.array([-1.0, 3, 7, 11])
     >>> x, info = gf.solve(A, b, return_info=True)
     >>> x.round(6), info.method
-    (array([1., 2., 3., 4.]), 'cg')
+    (array([1., 2., 3., 4.]), 'direct')
     """
     if not isinstance(method, str) or method not in ("auto", *METHODS):
         raise InputError(f"method must be one of auto, {', '.join(METHODS)}, not {method!r}")

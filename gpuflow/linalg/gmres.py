@@ -56,7 +56,7 @@ def gmres(
     by default). `info.iterations` counts the iterations.
 
     With `flexible`, M is applied on the right and may vary, as an inner solve does (Saad, 1993).
-    That holds twice the vectors. It is the default for a function or an `Operator` of your own.
+    That holds twice the vectors. It is the default for traced code that may not be linear.
 
     With `callback_type` "x", `callback` gets x after each cycle. With "pr_norm" it gets the
     preconditioned residual over `|b|` after each iteration. "legacy" is "pr_norm", and makes

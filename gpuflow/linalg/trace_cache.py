@@ -1,7 +1,6 @@
 """Traces one of gpuflow's functions once for each kind of arguments, since that is slow."""
 
 from collections.abc import Callable, Hashable, Sequence
-from contextvars import ContextVar
 from functools import wraps
 from threading import Lock
 from typing import Any, NamedTuple, TypeVar, cast
@@ -16,7 +15,7 @@ from ..engine.engine import current_backend
 from ..ir.subprograms import Template
 from ..trace import trees
 from ..trace.evaluate import use_formats
-from ..trace.tracing import current_trace, deferred
+from ..trace.tracing import current_trace, deferred, making_template
 from ..trace.values import Value, ancestry, apply, flatten, input_var
 from .stand_ins import Opaque, Parts
 
@@ -34,7 +33,6 @@ class _Trace(NamedTuple):
 
 _traced: LRUCache[_Trace] = LRUCache(_KEPT_TRACES)
 _turn = Lock()
-_is_tracing: ContextVar[bool] = ContextVar("is tracing", default=False)
 
 
 def traced_once(function: F) -> F:
@@ -67,7 +65,7 @@ def _cached(function: F, is_for_any_size: bool) -> F:
 
 
 def _parts(args: tuple[Any, ...], vectors: dict[str, Any], is_for_any_size: bool) -> Parts | None:
-    if current_trace() or _is_tracing.get() or {str, tuple} & set(map(type, args)):
+    if current_trace() or making_template.get() or {str, tuple} & set(map(type, args)):
         return None
     if not all(map(_is_vector, vectors.values())):
         return None
@@ -98,11 +96,11 @@ def _trace(function: Callable[..., Any], parts: Parts, names: Sequence[str]) -> 
     The last arguments go by `names`.
     """
     args, given = parts.stand_ins()
-    first, token = len(args) - len(names), _is_tracing.set(True)
+    first, token = len(args) - len(names), making_template.set(True)
     try:
         results = function(*args[:first], **dict(zip(names, args[first:], strict=True)))
     finally:
-        _is_tracing.reset(token)
+        making_template.reset(token)
     arrays = list(map(as_array, trees.leaves(results)))
     used = ancestry(outputs := list(map(as_value, arrays)))
     use_formats(nodes := [value.node for value in used if value.node])

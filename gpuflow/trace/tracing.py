@@ -33,6 +33,8 @@ _innermost: ContextVar[Trace | None] = ContextVar("trace", default=None)
 _condition: ContextVar[Any] = ContextVar("condition", default=None)
 _deferred: ContextVar[bool] = ContextVar("deferred", default=False)
 _kept: ContextVar[list[Any] | None] = ContextVar("kept", default=None)
+making_template: ContextVar[bool] = ContextVar("making_template", default=False)
+"""Set while a function is traced once for all engines, so that its constants stay on the host."""
 
 
 def current_trace() -> Trace | None:

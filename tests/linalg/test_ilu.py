@@ -122,3 +122,13 @@ def test_multigrid_with_it_is_symmetric_and_takes_new_values(engine):
     assert (M.smoother, gf.linalg.amg(FLOW).smoother) == ("ilu", "jacobi")
     assert cg(2 * A, B, M=M.with_matrix(2 * A), rtol=1e-8)[1].iterations < 9
     assert float(B @ (M @ B[::-1])) == pytest.approx(float(B[::-1] @ (M @ B)))
+    with pytest.raises(gf.InputError, match="no adjoint"):
+        gf.linalg.amg(FLOW, smoother="ilu", max_coarse=50).H @ B
+
+
+@on("cpu", "cpu-3")
+@pytest.mark.parametrize("name", ["ilu", "block-jacobi", "chebyshev", "amg"])
+def test_a_loop_names_the_preconditioner_of_a_constant_matrix(engine, name):
+    A = gf.csr(GRID)
+    x = gf.loop(lambda x: gf.solve(A, x, method="gmres", M=name), gf.sync_in(B), steps=2)
+    assert_same(GRID @ (GRID @ x.compute()), B, digits=4)

@@ -115,3 +115,29 @@ def test_svds_of_a_wide_matrix_of_any_scale(engine, scale):
         u, s, vh = svds(A * scale, 2, which=which)
         assert_same(s / scale, expected)
         assert_same(A @ vh.T, u * expected, digits=9)
+
+
+@on("cpu", "cuda")
+@pytest.mark.parametrize(("dtype", "offset", "digits"), [("f8", 1e7, 8), ("f4", 1e3, 3)])
+@pytest.mark.parametrize("columns", [12, 100])
+def test_svds_finds_the_values_beside_a_huge_one(engine, dtype, offset, digits, columns):
+    X = (np.random.default_rng(0).standard_normal((1000, columns)) + offset).astype(dtype)
+    expected = np.linalg.svd(X.astype(float), compute_uv=False)[3::-1]
+    assert svds(X, 4)[1] == pytest.approx(expected, rel=10.0**-digits)
+
+
+@on("cpu")
+def test_svds_of_zeros_and_of_more_values_than_a_block_factorizes(engine):
+    assert not svds(sparse.csr_array((200, 100)), 3)[1].any()
+    A = sparse.diags_array(np.arange(1.0, 601))
+    assert_same(svds(A, 260)[1], np.arange(341.0, 601))
+
+
+@on("cpu")
+def test_eigs_at_the_stationary_value_of_a_markov_chain(engine):
+    moves = abs(random_matrix(np.random.default_rng(0), 300, 300))
+    moves += sparse.eye_array(300, k=1) + sparse.eye_array(300, k=-1)
+    P = sparse.csr_array(moves / moves.sum(axis=1)[:, None]).T
+    w, v = eigs(P, 4, sigma=1)
+    assert_same(abs(w - 1), abs(nearest(np.linalg.eigvals(P.toarray()), 1, 4) - 1), digits=8)
+    assert_same(P @ v, v * w, digits=8)

@@ -22,8 +22,11 @@ from ..watcher import Watcher
 _QUICK_ITERATIONS = 500
 """With more for each solve, a direct one is the better if it fits."""
 _MOST_ITERATIONS = 20_000
-_NUDGES = 0.6, 0.35
-"""Powers of eps. A shift that is an eigenvalue is lowered by so much of A's size."""
+_NUDGES = {True: (0.6, 0.35), False: (0.45, 0.35)}
+"""Powers of eps. A shift that is an eigenvalue is lowered by so much of A's size.
+
+Unless A is Hermitian, the error of a solve along that value's vector spreads to the others.
+"""
 
 
 class Singular(InputError):
@@ -31,18 +34,18 @@ class Singular(InputError):
 
 
 def shifted_inverse(
-    A: Operator, M: Operator | None, sigma: Any, dtype: np.dtype
+    A: Operator, M: Operator | None, sigma: Any, dtype: np.dtype, is_hermitian: bool
 ) -> tuple[Any, Any]:
     """That of `A - shift M`, and the shift, which is sigma or a little less."""
     with outside_loops():
-        for nudge in (0, *_NUDGES):
+        for nudge in (nudges := (0, *_NUDGES[is_hermitian])):
             shift = sigma
             if nudge:
                 shift -= float(np.finfo(dtype).eps) ** nudge * _size(A) / (_size(M) if M else 1)
             try:
                 return inverse_of(_shifted(A, M, shift), "A - sigma M", "OPinv", dtype), shift
             except Singular:
-                if nudge == _NUDGES[-1]:
+                if nudge == nudges[-1]:
                     raise
     raise AssertionError
 

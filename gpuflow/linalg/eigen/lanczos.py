@@ -37,8 +37,8 @@ def lanczos(
 
     def filled(first: arnoldi.Basis, apply: Callable[[Any], Any], is_wanted: Any) -> arnoldi.Basis:
         def step(basis: arnoldi.Basis) -> arnoldi.Basis:
-            # An inverse may magnify what one round leaves until it swamps the rest.
-            basis = arnoldi.cleaned(basis, weigh) if rules.is_inverse else basis
+            # The operator may magnify what one round leaves until it swamps the rest.
+            basis = arnoldi.cleaned(basis, weigh) if rules.is_graded else basis
             return arnoldi.extended(basis, apply, weigh)[0]
 
         steps = (columns - first.j) * is_wanted
@@ -69,8 +69,9 @@ def lanczos(
         basis = arnoldi.cleaned(arnoldi.Basis(search.kept, V, H, u, size, np.False_), weigh)
         return LanczosProgress(basis, search, products, restarts)
 
-    if rules.is_inverse:  # a value that dwarfs the others then has the first vector to itself
-        start = A(start)
+    if rules.is_graded:  # a value that dwarfs the others then has the first vector to itself
+        image = A(start)
+        start = np.where((image != 0).any(), image, start)
     basis = arnoldi.started(np.zeros_like(start, shape=(len(start), columns)), start, weigh)
     return loop(
         cycle,

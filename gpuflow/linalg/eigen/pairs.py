@@ -41,7 +41,7 @@ def hermitian_pairs(transform: Transform, options: Options, *, v0: Any) -> Pairs
             unit = _purified(problem, on_host(largest, problem.apply(unit), unit, like=like)[1])
         values, vectors, residuals = _rayleigh_ritz(problem, unit)
         reason = problem.verdict(values, residuals, problem.typical * n, STAGNATION)
-        if unit.shape[1] == n:
+        if unit.shape[1] == n and problem.wanted.mode != "squared":
             reason = _unless_swamped(problem, values, residuals, reason)
         return Pairs(values, vectors, residuals.max(), np.int64(n), 0, reason)
 
@@ -54,6 +54,7 @@ def hermitian_pairs(transform: Transform, options: Options, *, v0: Any) -> Pairs
         eps=problem.eps,
         may_filter=is_plain and which in ("LA", "SA", "LM"),
         is_inverse=problem.is_inverse,
+        is_squared=problem.wanted.mode == "squared",
         start_is_random=v0 is None,
     )
 
@@ -82,7 +83,7 @@ def hermitian_pairs(transform: Transform, options: Options, *, v0: Any) -> Pairs
         reason = np.where(restarts < left, RUNNING, MAXITER)
         reason = np.where(residuals.max() > last.residual / 2, STAGNATION, reason)
         reason = problem.verdict(values, residuals, radius, reason)
-        if not rules.is_inverse:  # an inverse tells the small values apart
+        if not rules.is_graded:
             reason = _unless_swamped(problem, values, residuals, reason)
         reason = np.where((search.source == FINISHED) | (reason == NAN), reason, MAXITER)
         counts = last.products + products + k, last.restarts + restarts

@@ -71,7 +71,14 @@ class Rules:
     may_filter: bool
     is_inverse: bool
     """Its values are each wanted to their own precision, and not to that of the largest."""
+    is_squared: bool
+    """So are the squares of singular values, unless they are only rounding."""
     start_is_random: bool
+
+    @property
+    def is_graded(self) -> bool:
+        """Whether values that the largest dwarfs must still be told apart."""
+        return self.is_inverse or self.is_squared
 
 
 class Restart:
@@ -180,7 +187,10 @@ class Restart:
         return np.maximum(self._rules.tol * abs(values), _BLUR * self._rounding(values))
 
     def _rounding(self, values: np.ndarray) -> Any:
-        return self._rules.eps * (abs(values) if self._rules.is_inverse else self._norm)
+        rules, norm = self._rules, self._norm
+        if rules.is_squared:
+            return rules.eps * np.maximum(abs(values), rules.eps * norm)
+        return rules.eps * (abs(values) if rules.is_inverse else norm)
 
     def _locked(self) -> Search:
         """A value is suspect if one more copy of it would change the answer.

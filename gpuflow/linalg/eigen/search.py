@@ -16,7 +16,7 @@ from ..info import CONVERGED, NAN, STAGNATION
 from ..system import norm
 from .transforms import Transform
 
-_ROUNDING = 500
+ROUNDING = 500
 """The residual that rounding may leave, in units of `eps |A|`."""
 
 
@@ -40,6 +40,11 @@ class Pairs(NamedTuple):
     reason: Any
 
 
+def basis_size(n: int, k: int, ncv: Any) -> int:
+    ncv = max(2 * k + 1, 20) if ncv is None else whole(ncv, "ncv", least=min(k + 1, n))
+    return min(max(ncv, k + 4), n)  # the search for copies needs some room
+
+
 class Eigenproblem:
     """The search runs on the transform. A and M judge what it finds."""
 
@@ -50,10 +55,8 @@ class Eigenproblem:
         if v0 is not None and v0.dtype.kind == "c":
             self.dtype = np.result_type(self.dtype, np.complex64)
         self.eps, self.is_inverse = float(np.finfo(self.dtype).eps), transform.shift is not None
-        maxiter, ncv = options.maxiter, options.ncv
+        maxiter, self.columns = options.maxiter, basis_size(n, k, options.ncv)
         self.maxiter = whole(10 * n if maxiter is None else maxiter, "maxiter", least=1)
-        ncv = max(2 * k + 1, 20) if ncv is None else whole(ncv, "ncv", least=min(k + 1, n))
-        self.columns = min(max(ncv, k + 4), n)  # the search for copies needs some room
 
         self.start = self.draw(0)
         if v0 is not None:
@@ -96,7 +99,7 @@ class Eigenproblem:
             size = self.typical + (abs(values).max() + abs(self.wanted.sigma or 0)) * self.mass
         # A tol of 0 asks for what the operator allows, which for an inexact one may be less.
         at_best = (otherwise == STAGNATION) & (tol == 0)
-        rounding = np.where(at_best, np.sqrt(self.eps), _ROUNDING * self.eps) * size
+        rounding = np.where(at_best, np.sqrt(self.eps), ROUNDING * self.eps) * size
         asked = tol * (size if self.transform.inverse else abs(values))
         reason = np.where((residuals <= np.maximum(asked, rounding)).all(), CONVERGED, otherwise)
         return np.where(np.isfinite(residuals).all(), reason, NAN)

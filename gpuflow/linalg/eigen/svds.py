@@ -1,6 +1,7 @@
 """A few singular values and vectors of any operator."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,12 @@ from ...array.creation import random
 from ...array.sync import on_host
 from ...trace.tracing import deferred
 from ..arguments import require_at_least_zero, unit_scale, whole
+from ..info import CONVERGED, STAGNATION
 from ..operators import Operator, as_operator, inexact
+from ..system import norm
 from .calls import answer, options_of, parts_of, require_one_of, searched
 from .pairs import hermitian_pairs
+from .search import ROUNDING, basis_size
 from .transforms import Wanted
 
 _RETURNS = True, False, "u", "vh"
@@ -60,11 +64,17 @@ def svds(
     seed = random_state if rng is None else rng
     settings = options_of(ncv, maxiter, float(tol) ** 2, seed, callback, residuals)
     with deferred():
-        wanted = Wanted(k, "LA" if which == "LM" else "SM")
+        # If the basis would span the whole space, the choice is made without squares.
+        n, wanted = tall.shape[1], Wanted(k, "SM")
+        if which == "LM":
+            wanted = Wanted(n if basis_size(n, k, ncv) == n else k, "LA", mode="squared")
+            settings = settings._replace(ncv=ncv if wanted.k == k else n)
         (_, V), ending = parts_of(
             searched(hermitian_pairs, _gram(tall, which), (None,) * 3, wanted, settings, v0), True
         )
-        U, s, V = _triplets(tall, V)
+        U, s, V = _triplets(tall, V, k)
+        if which == "LM":
+            ending[0] = _verdict(_adjoint(tall) @ U, s, V, float(tol), ending[0])
         u, vh = (V, U.conj().T) if is_wide else (U, V.conj().T)
         results = {"u": [s, u], "vh": [s, vh]}.get(str(return_singular_vectors))
         results = results or ([s, u, vh] if return_singular_vectors else [s])
@@ -100,16 +110,26 @@ class _Gram(Operator):
         self._made_of = _Gram, A, adjoint, factor
 
 
-def _triplets(A: Operator, V: Any) -> tuple[Any, Any, Any]:
-    """From `A V` itself, in which the small values have not been squared away."""
+def _triplets(A: Operator, V: Any, count: int) -> tuple[Any, Any, Any]:
+    """The largest, from `A V` itself, in which the small values have not been squared away."""
     W, k = (A @ V).astype(V.dtype), V.shape[1]
     Q, R = np.linalg.qr(W) if k <= _WIDEST_QR else (None, W)
-    left, s, right = on_host(_rising_svd, R, like=(R, np.zeros(k, V.real.dtype), R[:k]))
+    like = R[:, :count], np.zeros(count, V.real.dtype), R[:k, :count]
+    left, s, right = on_host(partial(_rising_svd, count), R, like=like)
     return left if Q is None else Q @ left, s, V @ right
 
 
-def _rising_svd(R: np.ndarray) -> tuple[np.ndarray, ...]:
+def _verdict(images: Any, s: Any, V: Any, tol: float, reason: Any) -> Any:
+    """The search has seen only squares, whose rounding may hide a small value's error."""
+    eps, unit = float(np.finfo(s.dtype).eps), unit_scale(s)
+    allowed = (max(tol, eps**0.5) * s + ROUNDING * eps * s[-1]) / unit
+    is_wrong = (norm((images - V * s) / unit) > allowed).any()
+    return np.where((reason == CONVERGED) & is_wrong, STAGNATION, reason)
+
+
+def _rising_svd(count: int, R: np.ndarray) -> tuple[np.ndarray, ...]:
     if not np.isfinite(R).all():
-        return R, R[0].real, R[: R.shape[1]]
+        return R[:, :count], R[0, :count].real, R[: R.shape[1], :count]
     u, s, vh = np.linalg.svd(R, full_matrices=False)
-    return u[:, ::-1], s[::-1], vh[::-1].conj().T
+    best = slice(count - 1, None, -1)
+    return u[:, best], s[best], vh[best].conj().T

@@ -26,7 +26,7 @@ class Wanted(NamedTuple):
     sigma: Any = None
     """If it is given, `which` is about the transformed values."""
     mode: str = "normal"
-    """One of ARPACK's, or the "real" or "imaginary" part of the normal one."""
+    """One of ARPACK's; the "real" or "imaginary" part of the normal one; or "squared", for svds."""
     rising: bool = True
     """Or else the best comes last."""
 
@@ -88,7 +88,7 @@ def transform(
 
     if sigma is None and (below := _small_values(own, is_hermitian)) is not None:
         try:
-            return _shifted(own, wanted._replace(which="LM", sigma=below))
+            return _shifted(own, wanted._replace(which="LM", sigma=below), is_hermitian)
         except Singular:
             pass  # products alone may yet find them
     if sigma is None and (Minv or not M):
@@ -98,11 +98,11 @@ def transform(
         raise InputError(f"the matrices depend on a loop's state, so give {argument}")
     if sigma is None:
         return own._replace(inverse=inverse_of(M, "M", "Minv", own.dtype))
-    return _shifted(own, wanted)
+    return _shifted(own, wanted, is_hermitian)
 
 
-def _shifted(own: Transform, wanted: Wanted) -> Transform:
-    inverse, shift = shifted_inverse(own.A, own.M, wanted.sigma, own.dtype)
+def _shifted(own: Transform, wanted: Wanted, is_hermitian: bool) -> Transform:
+    inverse, shift = shifted_inverse(own.A, own.M, wanted.sigma, own.dtype, is_hermitian)
     return own._replace(inverse=inverse, wanted=wanted, shift=shift)
 
 

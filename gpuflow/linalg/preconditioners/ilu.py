@@ -1,6 +1,7 @@
 """Incomplete LU factors, which span workers as overlapping Schwarz."""
 
-from typing import Any, NamedTuple
+from contextlib import nullcontext
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -51,6 +52,10 @@ class Factors(NamedTuple):
     def arrays(self) -> list[Any]:
         return [x for x in self[1:] if x is not None]
 
+    @property
+    def H(self) -> NoReturn:
+        raise InputError("a multigrid that is smoothed by ILU has no adjoint; build amg(A.H)")
+
     def __matmul__(self, b: Any) -> Any:
         if b.ndim == 2:
             return np.column_stack([self @ b[:, j] for j in range(b.shape[1])])
@@ -90,7 +95,7 @@ class _ILU(_Solving):
     def __init__(self, A: Matrix, fill: int, overlap: int) -> None:
         A = of_sparse(as_sparse(A).pruned)
         self._arguments = A, fill, overlap
-        with setting_up(), deferred():
+        with setting_up(), deferred(), nullcontext() if is_traced(A) else outside_loops():
             cut = subdomains(A, fill, overlap)
             is_symmetric = cut.parts > 1 and is_hermitian(as_operator(A, "A"))
             factors = _checked(A, factorized(A, cut, is_symmetric))
@@ -112,8 +117,7 @@ def _checked(A: Matrix, factors: Factors) -> Factors:
     if is_traced(A):
         error = InputError("ILU has met a row of zeros, or its factors overflow")
         return factors._replace(values=check(firsts[1] == n, factors.values, error))
-    with outside_loops():
-        empty, lost = fetch(firsts, factors.arrays)
+    empty, lost = fetch(firsts, factors.arrays)
     if empty < n:
         raise InputError(f"ILU has no pivot for row {empty} (from 0), which is all zero")
     if lost < n:

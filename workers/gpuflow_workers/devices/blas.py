@@ -16,6 +16,38 @@ PREFIXES = {"float32": "s", "float64": "d", "complex64": "c", "complex128": "z"}
 _SMALL_CALL = 1 << 18
 """Multiplications, up to which OpenBLAS starts no threads."""
 _THIN = 64 * 64
+_THINNEST = 32
+
+# BLAS first copies its operands into panels, while nothing is summed. This reads them as they lie,
+# for a cache line of four columns of the result at a time, and asks ahead for the next terms. The
+# last tile of each side overlaps the one before.
+_THIN_PRODUCT = f"""FUNCTION void thin_product(int m, int n, int k, const T *a, int64 a_pitch,
+    int is_transposed, const T *b, int64 b_down, int64 b_across, T *c, int64 c_pitch, int adds) {{
+  enum {{ LINE = 64 / sizeof(T), TERMS = {_THINNEST} }};
+  T turned[TERMS * TERMS];
+  for (int first = 0; !first || first < k; first += TERMS, adds = 1) {{
+    const int terms = LESSER(TERMS, k - first);
+    const int64 pitch = is_transposed ? TERMS : a_pitch;
+    const T *own = is_transposed ? turned : a + first * pitch;
+    for (int i = 0; is_transposed && i < m; i++)
+      for (int l = 0; l < terms; l++) turned[l * TERMS + i] = a[first + l + i * a_pitch];
+    for (int j = 0; j < n; j += 4) for (int i = 0; i < m; i += LINE) {{
+      const int top = LESSER(i, m - LINE), left = LESSER(j, n - 4);
+      T sums[4][LINE] = {{{{0}}}};
+      for (int l = 0; l < terms; l++) {{
+        const T *column = own + l * pitch + top, *row = b + (first + l) * b_down + left * b_across;
+        if (k > TERMS) __builtin_prefetch(j > i ? row + TERMS * b_down : column + TERMS * pitch);
+        UNROLL for (int u = 0; u < 4; u++) _Pragma("omp simd") for (int v = 0; v < LINE; v++)
+          sums[u][v] = $fma(column[v], row[u * b_across], sums[u][v]);
+      }}
+      UNROLL for (int u = 0; u < 4; u++) if (left + u >= j) {{
+        T *column = c + (left + u) * c_pitch + top;
+        _Pragma("omp simd") for (int v = 0; v < LINE; v++)
+          column[v] = !adds ? sums[u][v] : top + v < i ? column[v] : column[v] + sums[u][v];
+      }}
+    }}
+  }}
+}}"""
 
 
 class BlasMatrix(NamedTuple):
@@ -72,6 +104,16 @@ def on_the_host(gemm: Gemm) -> Routine:
         return f"{source.pointer(gemm.dtype, x.buffer)} + {offset}"
 
     m, n, k, of_m, of_n, of_k = map(source.integer, (*sides, *pieces))
+    a, b, c = corner(gemm.a, "i", "l"), corner(gemm.b, "l", "j"), corner(gemm.c, "i", "j")
+    own = ""
+    if gemm.dtype.kind == "f":
+        name = source.helper("thin_product", scalars.spelled_out(source, _THIN_PRODUCT, gemm.dtype))
+        steps = "pitches[1], 1" if gemm.b.is_transposed else "1, pitches[1]"
+        own = f"""if (sides[0] * sizeof({type_}) >= 64 && sides[1] >= 4 && {m} <= {_THINNEST} &&
+                LESSER({n}, {k}) <= {_THINNEST})
+              {name}(sides[0], sides[1], sides[2], {a}, pitches[0], {int(gemm.a.is_transposed)},
+                {b}, {steps}, {c}, pitches[2], l > 0);
+            else"""
     source.write(f"""
         if ({ENDED}) return;
         typedef void (*Gemm)({", ".join(["void *"] * 13)});
@@ -86,10 +128,9 @@ def on_the_host(gemm: Gemm) -> Routine:
             int sides[] = {{
               (int)LESSER({of_m}, {m} - i), (int)LESSER({of_n}, {n} - j),
               (int)LESSER({of_k}, {k} - l)}};
-            ((Gemm){source.integer(_address(gemm.dtype))})(
+            {own} ((Gemm){source.integer(_address(gemm.dtype))})(
               forms, forms + 1, sides, sides + 1, sides + 2, scales + 1,
-              {corner(gemm.a, "i", "l")}, pitches, {corner(gemm.b, "l", "j")}, pitches + 1,
-              scales + (l > 0), {corner(gemm.c, "i", "j")}, pitches + 2);
+              {a}, pitches, {b}, pitches + 1, scales + (l > 0), {c}, pitches + 2);
           }}
         }} }}
     """)
