@@ -11,7 +11,7 @@ from gpuflow_workers.parts.merger import KernelMerger
 from gpuflow_workers.parts.queue import OrderedQueue
 from gpuflow_workers.parts.streams import StreamPool
 
-from . import gallery, linalg, sparse, special, split
+from . import csgraph, gallery, linalg, sparse, special, split
 from .array import functions as _functions  # noqa: F401
 from .array.array import Array
 from .array.creation import arange, eye, full, integers, linspace, normal, ones, random, zeros
@@ -31,6 +31,7 @@ from .ranking import pagerank
 from .regions import region
 from .row_wise import launch, map_blocks, run_units
 from .sparse.constructors import csr, csr_from_rows
+from .sparse.frontiers import Frontier
 from .sparse.matrix import Matrix, diags
 from .sparse.semirings import product
 from .trace.tracing import deferred
@@ -40,6 +41,7 @@ __all__ = [
     "CSRCache",
     "Engine",
     "Error",
+    "Frontier",
     "InputError",
     "KernelMerger",
     "Matrix",
@@ -52,6 +54,7 @@ __all__ = [
     "__version__",
     "arange",
     "check",
+    "csgraph",
     "csr",
     "csr_from_rows",
     "deferred",

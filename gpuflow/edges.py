@@ -1,14 +1,16 @@
 """A graph from an edge list, which the workers read."""
 
-import os
-from collections.abc import Sequence
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpuflow_workers.contract.errors import Error, WorkerLost
+from gpuflow_workers.contract.errors import Error, InputError, WorkerLost
 
+from .array.array import Array, as_value
+from .array.hosts import is_lazy
+from .array.sync import persist, sync_in
+from .engine.backend import Backend
 from .engine.data import Stored
 from .engine.engine import Engine, backend_of, current_engine
 from .sparse.constructors import new_matrix
@@ -25,11 +27,11 @@ class Edges:
         self.matrix = matrix
         """`matrix[i, j]` is the edge from `nodes[i]` to `nodes[j]`."""
         self.weighted = parts.weighted
-        """Whether the entries are weights from the files. Otherwise each is 1."""
+        """Whether the entries are weights from the source. Otherwise each is 1."""
         self.unused_columns = parts.unused
         """The columns that were not read, as `weight` would name them."""
         self._engine = engine
-        self._lazy_nodes = parts.nodes
+        self._ids, self._dtype = parts.ids, parts.dtype
 
     def __repr__(self) -> str:
         return f"<gpuflow.Edges with {self.matrix.shape[0]:,} .nodes and their .matrix>"
@@ -38,17 +40,75 @@ class Edges:
     def nodes(self) -> np.ndarray:
         """The ids that occur, sorted. They come from the workers when first asked for."""
         try:
-            return backend_of(self._engine).compute(self._lazy_nodes)[0]
+            nodes = backend_of(self._engine).compute(self._ids.joined())[0]
         except (Error, MemoryError):
             raise
         except Exception as error:
             raise WorkerLost(
-                "an edge list's ids were lost with a worker, and its files have changed or gone"
+                "an edge list's ids were lost with a worker, and its source has changed or gone"
             ) from error
+        is_text = nodes.dtype == object
+        return nodes if is_text else nodes.astype(getattr(self._dtype, "numpy_dtype", self._dtype))
+
+    def rows(self, ids: Any) -> Any:
+        """The row of an id, or an array of those of many. An absent id raises `gf.InputError`.
+
+        The workers look them up. Those of a Dask series or array stay there, as a `gf.Array`.
+        """
+        import dask.array as da
+
+        from .io.node_tables import rows_of
+
+        backend = backend_of(self._engine)
+        is_one = isinstance(ids, str | bytes) or not hasattr(ids, "__iter__")
+        if is_one or not hasattr(ids, "ndim"):
+            ids = [ids] if is_one else list(ids)
+        elif ids.ndim != 1:
+            raise InputError(f"edges.rows takes an id or a vector of them, not {ids.ndim} axes")
+        blocks = list(ids.to_delayed()) if is_lazy(ids) else [ids]
+        rows = da.concatenate(rows_of(blocks, self._ids, self._dtype, _scheduler(backend)))
+        if is_lazy(ids):
+            return sync_in(rows)
+        return int(backend.compute(rows)[0][0]) if is_one else backend.compute(rows)[0]
+
+    def to_frame(self, **arrays: Any) -> Any:
+        """A Dask frame with the column `id`, and one for each vector over the nodes.
+
+        Its index is the row. The arrays are computed now, and go from worker to worker.
+        """
+        from .array.dask_arrays import to_dask
+        from .io.node_tables import frame_of
+
+        backend_of(self._engine)
+        if "id" in arrays:
+            raise InputError("the column id holds the nodes' ids; give the array another name")
+        own = {name: x if isinstance(x, Array) else _column(x) for name, x in arrays.items()}
+        for name, x in own.items():
+            if x.shape != self.matrix.shape[:1]:
+                raise InputError(
+                    f"{name} has shape {x.shape}, but a column has one value for each of the "
+                    f"{self.matrix.shape[0]:,} nodes"
+                )
+        persist(*(x for x in own.values() if isinstance(x, Array)))
+        lazy = {
+            name: to_dask(as_value(x), twice=True) if isinstance(x, Array) else x
+            for name, x in own.items()
+        }
+        return frame_of(self._ids, self._dtype, lazy)
+
+
+def _column(given: Any) -> Any:
+    from .array.dask_arrays import dask_arrays
+
+    return dask_arrays(given)[0] if is_lazy(given) else np.array(given)
+
+
+def _scheduler(backend: Backend) -> Any:
+    return backend if backend.client else backend.scheduler
 
 
 def read_edges(
-    path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+    path: Any,
     *,
     source: int | str | None = None,
     target: int | str | None = None,
@@ -57,7 +117,9 @@ def read_edges(
     separator: str | None = None,
     skip_rows: int | None = None,
 ) -> Edges:
-    """Reads an edge list in text, Parquet or a matrix's format: a file, glob, folder or list.
+    """Reads an edge list from a pandas or Dask frame, or from a file, glob, folder or list of them.
+
+    Files are text, Parquet or in a matrix's format. Ids are integers or strings.
 
     Columns go by name or by position; the default is the first two. Repeated edges count once,
     or have their weights summed. In text, the `separator` and any titles are found from the
@@ -74,26 +136,25 @@ def read_edges(
     ann
     """
     # These import pandas, Arrow and Dask's arrays.
-    from .io.edge_parts import read_edge_parts
+    from .io.edge_frames import chosen_columns
+    from .io.edge_parts import read_edge_parts, read_frame_parts, roles
     from .sparse.dask_sources import store_triples
 
     engine = current_engine()
-    backend = backend_of(engine)
-    read = partial(
-        read_edge_parts,
-        path,
-        source=source,
-        target=target,
-        weight=weight,
-        directed=directed,
-        separator=separator,
-        skip_rows=skip_rows,
-        scheduler=backend if backend.client else backend.scheduler,
-    )
+    scheduler = _scheduler(backend_of(engine))
+    if not hasattr(path, "columns"):
+        options: Any = {"source": source, "target": target, "weight": weight, "directed": directed}
+        options |= {"separator": separator, "skip_rows": skip_rows, "scheduler": scheduler}
+        read = partial(read_edge_parts, path, **options)
+    elif separator is None and skip_rows is None:
+        frame, unused = chosen_columns(path, roles(source, target, weight))
+        read = partial(read_frame_parts, frame, unused, directed, scheduler)
+    else:
+        raise InputError("separator and skip_rows are for text files, and this is a frame")
 
     def store(parts: "EdgeParts | None" = None) -> Stored:
         parts = parts or read()
-        return store_triples(parts.chunks, (parts.count, parts.count), dtype=np.float64)
+        return store_triples(parts.chunks, (parts.ids.total,) * 2, dtype=np.float64)
 
     parts = read()
     return Edges(new_matrix(store, parts=parts), engine, parts)

@@ -16,7 +16,7 @@ LAYERS = {
         cli
         __init__
         observe
-        ranking edges gallery regions special
+        csgraph ranking edges gallery regions special
         linalg
         drivers row_wise
         sparse

@@ -109,8 +109,8 @@ def _chunk(values: Any, dtype: np.dtype) -> np.ndarray:
     return values.astype(dtype, copy=False)
 
 
-def to_dask(value: Value) -> da.Array:
-    """An even split gives regular chunks, which Zarr needs."""
+def to_dask(value: Value, twice: bool = False) -> da.Array:
+    """An even split gives regular chunks, which Zarr needs. Held `twice`, they outlive a worker."""
     backend: Any = backend_of(engine_of([value]))
     if not (backend.client and value.shape and value.shape[0]):
         return da.from_array(evaluate([value], fetch=True)[0], name=False)
@@ -119,7 +119,7 @@ def to_dask(value: Value) -> da.Array:
 
     def read() -> tuple[Split, list[Any]]:
         split = Split.even(value.shape[0], backend.ranks)
-        return split, backend.chunks(backend.laid_out(value.data, split))
+        return split, backend.chunks(backend.laid_out(value.data, split), twice)
 
     split, futures = backend.retry_on_loss(read, lambda: [value.data])
     meta = np.empty((0,) * len(value.shape), value.dtype)

@@ -11,7 +11,7 @@ from gpuflow_workers import __version__
 from gpuflow_workers.contract.errors import Error, WorkerLost
 from gpuflow_workers.support.urls import redact
 
-from . import eigs, info, pagerank, solve
+from . import components, eigs, info, pagerank, paths, solve
 
 BAD_INPUT, FAILED, INTERRUPTED, CLOSED_PIPE = 2, 3, 130, 141
 
@@ -30,12 +30,13 @@ def _show_warning(message: Warning | str, *source: object, **more: object) -> No
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(
         prog="gpuflow",
-        description="Sparse solves, eigenvalues and PageRank on GPUs and Dask clusters.",
+        description="Sparse solves, eigenvalues and graph algorithms on GPUs and Dask clusters.",
         epilog="Exit status: 0 converged, 1 not converged, 2 bad input, 3 lost a worker or memory.",
     )
     parser.add_argument("--version", action="version", version=f"gpuflow {__version__}")
     commands = parser.add_subparsers(required=True, title="commands")
-    for name, module in (("solve", solve), ("eigs", eigs), ("pagerank", pagerank), ("info", info)):
+    for module in (solve, eigs, pagerank, components, paths, info):
+        name = module.__name__.rpartition(".")[-1]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

@@ -1,4 +1,4 @@
-"""What `solve`, `eigs` and `pagerank` share: options, the engine, progress and the report."""
+"""What the commands share: options, the engine, progress and the report."""
 
 import argparse
 import json
@@ -81,14 +81,17 @@ def watched(source: str) -> Iterator[None]:
 
 
 def report(
-    arguments: argparse.Namespace, engine: Engine, info: Info, seconds: float, **details: Any
+    arguments: argparse.Namespace, engine: Engine, info: Info | str, seconds: float, **details: Any
 ) -> None:
+    """What does not converge, but simply ends, has a summary in place of an `Info`."""
     if not arguments.json:
         workers = f", {engine.workers} workers" * (engine.workers > 1)
-        print(f"{info.summary}\n{seconds:.3g} s on {engine.device}{workers}, set-up included")
+        print(info if isinstance(info, str) else info.summary)
+        print(f"{seconds:.3g} s on {engine.device}{workers}, set-up included")
         return
     run = {"seconds": seconds, "device": engine.device, "workers": engine.workers}
-    print(json.dumps(ending(info) | {"advice": info.advice} | run | details))
+    ended = {} if isinstance(info, str) else ending(info) | {"advice": info.advice}
+    print(json.dumps(ended | run | details))
 
 
 def ending(info: Info) -> dict[str, Any]:

@@ -107,8 +107,9 @@ def _coalesce(program: Program, steps: Sequence[Step], carried: int) -> dict[int
                 merge(start, result)
                 assert group_of[start.id] is group_of[result.id]
     for equation in equations:
-        if equation.is_update and not equation.in_registers:
-            merge(equation.args[0], equation.result)
+        if len(equation.results) > 1 or (equation.is_update and not equation.in_registers):
+            for at in range(equation.op.updates(equation)):
+                merge(equation.args[at], equation.results[at])
     for old, new in state:
         merge(old, new)
     return group_of

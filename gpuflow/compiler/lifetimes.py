@@ -96,6 +96,6 @@ def _is_own(equation: Equation, var: Var) -> bool:
 
 
 def _reads(equation: Equation, write: int) -> Iterator[Access]:
-    """An update is done with its first operand just before it writes."""
+    """An update is done with what it updates just before it writes."""
     for position, var in enumerate(equation.args):
-        yield var, write - 1 if position == 0 and equation.is_update else write + 1
+        yield var, write - 1 if position < equation.op.updates(equation) else write + 1

@@ -59,7 +59,7 @@ def refuse_counts(held: list[HeldPart], scheduler: Scheduler) -> None:
         below = [delayed(_ids_below)(b.part, int(b is blocks[0]), integers) for b in blocks]
         # Isolated nodes hide their count, but then the count of edges is an id beyond all others.
         beyond = integers and max(compute([*map(delayed(_largest), below)], scheduler)) <= nodes
-        if (beyond and nodes < edges) or Numbering(below, scheduler).count == nodes:
+        if (beyond and nodes < edges) or Numbering(below, scheduler).ids.total == nodes:
             line = reader.dialect.first_line
             problem = (
                 f" ({' '.join(reader.choice.first).strip()!r}) may be an edge, or count the nodes "
@@ -82,14 +82,14 @@ def refuse_twins(held: list[HeldPart], numbering: Numbering, scheduler: Schedule
     if not all(isinstance(each.reader, TextReader) and each.summary.numbers for each in held):
         return
     held = [each for each in held if not each.summary.integers]
-    respelled = numbering.contains([delayed(parts.whole_numbers)(each.part) for each in held])
+    respelled = numbering.ids.find([delayed(parts.whole_numbers)(each.part) for each in held])
     checks = [attempt(_refuse_respelled, each.part, respelled[k]) for k, each in enumerate(held)]
     for each, result in zip(held, compute(checks, scheduler), strict=True):
         checked(result, each.reader.file, each.lines_above)
 
 
 def _refuse_respelled(part: Part, respelled: np.ndarray) -> None:
-    parts.refuse_ids(part, respelled, "is also spelled as a plain integer")
+    parts.refuse_ids(part, respelled >= 0, "is also spelled as a plain integer")
 
 
 def refuse_edges_as_comments(
@@ -101,7 +101,7 @@ def refuse_edges_as_comments(
     if not doubts:
         return
     places, ids = pd.factorize(pd.Index([node for *_, node in doubts], dtype=parts.TEXT))
-    occurs = compute(numbering.contains([delayed(ids)]), scheduler)[0][places]
+    occurs = compute(numbering.ids.find([delayed(ids)]), scheduler)[0][places] >= 0
     for k in np.flatnonzero(occurs)[:1]:
         file, line, node = doubts[k]
         problem = (

@@ -6,22 +6,21 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from . import columns, parts, spelling
 from .columns import Chosen, ColumnChoice
 from .contents import Span
-from .files import LineError, flags
+from .edge_arrow import part_of
+from .files import flags
 from .limits import require_fits
-from .parts import Notes, Part
+from .parts import Part
 from .storage import File
 
 BYTES_PER_ROW = 16
 """Two ids. The size in the file says little, since runs and dictionaries shrink it."""
 WORKING_BYTES_PER_ROW = 64
 """While the ids are numbered."""
-STRINGS = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary())
 
 
 @dataclass(frozen=True)
@@ -57,18 +56,12 @@ class ParquetReader:
             raise ValueError(
                 f"damaged: {declared:,} rows are declared where it holds {len(table):,}"
             )
-        source, target, *weight = (
-            _values(
-                role, table[name] if name in stored else self._made(role, name, above, declared)
-            )
-            for role, name in zip(self.choice.positions, names, strict=True)
+        return part_of(
+            [
+                table[name] if name in stored else self._made(role, name, above, declared)
+                for role, name in zip(self.choice.positions, names, strict=True)
+            ]
         )
-        ids, ends = _number(_ids("source", source), _ids("target", target))
-        weights = _weights(weight[0]) if weight else None
-        rows = pd.RangeIndex(1, len(table) + 1)
-        part = Part(ids, ends, weights, Notes(lines=len(table)), rows, unit="row")
-        parts.refuse_ids(part, np.asarray(ids == "", bool), "is missing")
-        return part
 
     def _made(self, role: str, name: str, above: int, rows: int) -> pa.ChunkedArray:
         """A column that the file does not store row by row."""
@@ -83,55 +76,6 @@ class ParquetReader:
         else:  # A folder's name is text, so it follows the rule for text.
             value = parts.integers_if_plain(np.array([text], object))[0]
         return pa.chunked_array([pa.repeat(value, rows)])
-
-
-def _values(role: str, column: pa.ChunkedArray) -> pa.ChunkedArray:
-    if column.null_count:
-        row = pc.index(column.is_null(), True).as_py() + 1
-        raise LineError(row, f": the {role} is missing", "row")
-    return column
-
-
-def _ids(role: str, column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """As int64 where they fit, and otherwise as strings, like the same ids in a text file."""
-    kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
-    if pa.types.is_integer(kind) or (pa.types.is_decimal(kind) and kind.scale == 0):
-        try:
-            return column.cast(pa.int64())
-        except pa.ArrowInvalid:
-            return column.cast(pa.large_string())
-    if kind not in STRINGS:
-        raise _wrong_type(role, column, "an integer or a string")
-    return column
-
-
-def _number(sources: pa.ChunkedArray, targets: pa.ChunkedArray) -> tuple[pd.Index, np.ndarray]:
-    if sources.type == targets.type == pa.int64():
-        return parts.number_integers(np.append(sources.to_numpy(), targets.to_numpy()))
-    chunks = [chunk.dictionary_encode() for chunk in sources.chunks + targets.chunks]
-    words = pa.concat_arrays([chunk.dictionary.cast(pa.large_string()) for chunk in chunks])
-    starts = np.cumsum([0, *(len(chunk.dictionary) for chunk in chunks)])
-    indices = [chunk.indices.to_numpy() + starts[k] for k, chunk in enumerate(chunks)]
-    encoded = words.dictionary_encode()
-    # A categorical may list values that no row has.
-    places, used = pd.factorize(encoded.indices.to_numpy()[np.concatenate(indices)])
-    return parts.number_strings(places, encoded.dictionary.take(used))
-
-
-def _weights(column: pa.ChunkedArray) -> np.ndarray:
-    tests = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean)
-    if not any(test(column.type) for test in tests):
-        raise _wrong_type("weight", column, "a number")
-    weights = column.cast(pa.float64(), safe=False).to_numpy()
-    cells = pd.Series(weights, index=pd.RangeIndex(1, len(weights) + 1), copy=False)
-    spelling.refuse(cells, ~np.isfinite(weights), "weight", "is not a finite number", "row")
-    spelling.refuse(cells, weights < 0, "weight", "is negative", "row")
-    return weights
-
-
-def _wrong_type(role: str, column: pa.ChunkedArray, wanted: str) -> LineError:
-    problem = f"has the type {column.type}, but must be {wanted}; convert the column"
-    return LineError(1, f": the {role} {str(column[0])[:40]!r} {problem}", "row")
 
 
 def survey(file: File, chosen: Chosen, block_size: int) -> ParquetReader:

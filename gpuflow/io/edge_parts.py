@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import dask.config
+import numpy as np
+import pandas as pd
 from dask import delayed
 from dask.delayed import Delayed
 from dask.utils import parse_bytes
@@ -18,6 +20,7 @@ from . import (
     declarations,
     edge_checks,
     edge_dimacs,
+    edge_frames,
     edge_matrix,
     edge_parquet,
     edge_text,
@@ -33,7 +36,7 @@ from .edge_text import TextReader
 from .files import Location, decode, naming, whole_lines
 from .formats import FileFormat
 from .layout import TableLayout, checked_layout
-from .numbering import Numbering
+from .numbering import Numbering, SortedIds
 from .parts import Reader
 from .storage import File, locate
 from .tasks import Scheduler, attempt, compute, persist
@@ -42,11 +45,11 @@ from .tasks import Scheduler, attempt, compute, persist
 @dataclass(frozen=True)
 class EdgeParts:
     chunks: list[Delayed]
-    """Each computes to `(data, row, col)`: float64 weights or True, and positions in `nodes`."""
-    count: int
-    """The number of nodes."""
-    nodes: Delayed
-    """Computes to the sorted ids, as int64 or as strings."""
+    """Each computes to `(data, row, col)`: float64 weights or True, and positions in `ids`."""
+    ids: SortedIds
+    """Integers of 64 bits, or text."""
+    dtype: Any
+    """Of the ids, as the source has them."""
     weighted: bool
     unused: list[str]
     """What could have been chosen as the weight."""
@@ -68,9 +71,7 @@ def read_edge_parts(
     A column is a header name or a position from 0. `directed=False` adds the reverse of every
     edge but a self-loop. All input has been read and checked when this returns.
     """
-    given = {"source": source, "target": target, "weight": weight}
-    chosen = {role: column for role, column in given.items() if column is not None}
-    layout = checked_layout(separator, skip_rows)
+    chosen, layout = roles(source, target, weight), checked_layout(separator, skip_rows)
     readers = _readers(_files(path, scheduler), chosen, layout, scheduler)
     held = _read(readers, scheduler)
     if not any(each.summary.ids for each in held):
@@ -84,23 +85,41 @@ def read_edge_parts(
     if not integers:
         edge_checks.refuse_twins(held, numbering, scheduler)
         edge_checks.refuse_edges_as_comments(readers, numbering, scheduler)
-    chunks = [
-        delayed(parts.triples)(each.part, positions, directed)
-        for each, positions in zip(held, numbering.positions, strict=True)
-    ]
+    chunks = _chunks([each.part for each in held], numbering, directed)
     weighted = any(each.summary.weighted for each in held)
     unused = readers[0].choice.unused() if readers[0].choice else []
     unused += ["values"] * any(each.summary.notes.unused_values for each in held)
-    return EdgeParts(chunks, numbering.count, numbering.nodes, weighted, unused)
+    dtype = np.dtype(np.int64) if integers else pd.api.types.pandas_dtype(parts.TEXT)
+    return EdgeParts(chunks, numbering.ids, dtype, weighted, unused)
+
+
+def read_frame_parts(
+    frame: Any, unused: list[str], directed: bool, scheduler: Scheduler
+) -> EdgeParts:
+    """The same for the `chosen_columns` of a frame."""
+    held, dtype = edge_frames.read(frame, _block_size(), scheduler)
+    numbering = Numbering([part.ids for part in held], scheduler)
+    chunks = _chunks(held, numbering, directed)
+    return EdgeParts(chunks, numbering.ids, dtype, len(frame.columns) > 2, unused)
+
+
+def roles(source: Column, target: Column, weight: Column) -> Chosen:
+    given = {"source": source, "target": target, "weight": weight}
+    return {role: column for role, column in given.items() if column is not None}
+
+
+def _chunks(held: list[Delayed], numbering: Numbering, directed: bool) -> list[Delayed]:
+    pairs = zip(held, numbering.positions, strict=True)
+    return [delayed(parts.triples)(part, positions, directed) for part, positions in pairs]
 
 
 def _files(path: Location | Sequence[Location], scheduler: Scheduler) -> list[File]:
-    if hasattr(path, "columns"):
-        raise InputError("an edge list is read from files: write this frame with .to_parquet()")
     paths: Sequence[Any] = path if isinstance(path, list | tuple) else [path]
     if not paths or not all(isinstance(each, str | os.PathLike) and each for each in paths):
         shown = redact(repr(path))
-        raise InputError(f"expected a path, URL, glob or folder, or a list of them: {shown:.80}")
+        raise InputError(
+            f"expected a path, URL, glob or folder, or a list of them, or a frame: {shown:.80}"
+        )
     given = [locate(each, on_cluster=not isinstance(scheduler, str)) for each in paths]
     found = compute([attempt(listing.expand, each) for each in given], scheduler)
     return [file for files in map(checked, found, given) for file in files]

@@ -6,7 +6,8 @@ Inputs are passed one by one, since Dask optimizes the whole graph anew for each
 """
 
 import math
-from itertools import pairwise
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,12 +15,36 @@ from dask import delayed
 from dask.delayed import Delayed
 from scipy import sparse
 
+from gpuflow_workers.contract.errors import WorkerLost
+
 from .tasks import Scheduler, compute, persist
 
 SAMPLES_PER_RANGE = 16
 
 Merged = tuple[pd.Index, list[np.ndarray]]
 """Sorted distinct ids, and for each input the places of its ids among them."""
+
+
+class SortedIds(NamedTuple):
+    """Distinct ids in ranges, which the workers hold."""
+
+    ranges: list[Delayed]
+    counts: list[int]
+    bounds: Delayed
+
+    @property
+    def total(self) -> int:
+        return sum(self.counts)
+
+    def joined(self) -> Delayed:
+        return delayed(_joined)(*self.ranges)
+
+    def find(self, parts: list[Delayed]) -> list[Delayed]:
+        """For each of these Indexes, the numbers of its ids, with -1 for one that has none."""
+        groups, firsts = _grouped(parts), accumulate(self.counts, initial=0)
+        pieces = _scatter(groups, self.bounds, len(self.ranges))
+        found = zip(self.ranges, firsts, pieces, strict=False)
+        return _gather(groups, [delayed(_find)(ids, first, *own) for ids, first, own in found])
 
 
 class Numbering:
@@ -33,22 +58,14 @@ class Numbering:
         ranges = [each[0] for each in merged]
         sizes = delayed(_sizes)(*map(delayed(len), ranges))
         answers = [delayed(_positions)(each, sizes, k) for k, each in enumerate(merged)]
-        sizes, self._bounds, *kept = persist(
+        sizes, bounds, *kept = persist(
             [sizes, bounds, *ranges, *_gather(groups, answers)], scheduler
         )
-        self._ranges = kept[: len(ranges)]
-        self.positions = kept[len(ranges) :]
+        ranges, self.positions = kept[: len(ranges)], kept[len(ranges) :]
         """For each part, the numbers of its ids."""
-        counts, *digests = compute([sizes, *map(delayed(_digest), self._ranges)], scheduler)
-        self.count = int(counts.sum())
-        self.nodes = delayed(_joined)(sum(digests), *self._ranges)
-
-    def contains(self, parts: list[Delayed]) -> list[Delayed]:
-        """For each of these parts, which of its ids have a number."""
-        groups = _grouped(parts)
-        pieces = _scatter(groups, self._bounds, len(self._ranges))
-        answers = [delayed(_contains)(ids, *pieces[k]) for k, ids in enumerate(self._ranges)]
-        return _gather(groups, answers)
+        counts, *digests = compute([sizes, *map(delayed(_digest), ranges)], scheduler)
+        sealed = persist(list(map(delayed(_unchanged), ranges, digests)), scheduler)
+        self.ids = SortedIds(sealed, counts.tolist(), bounds)
 
 
 def _grouped(parts: list[Delayed]) -> list[tuple[Delayed, int]]:
@@ -109,9 +126,9 @@ def _positions(merged: Merged, sizes: np.ndarray, k: int) -> list[np.ndarray]:
     return [places.astype(kind) + kind(sizes[:k].sum()) for places in merged[1]]
 
 
-def _contains(ids: pd.Index, *pieces: pd.Index) -> list[np.ndarray]:
-    known, *asked = _merge(ids, *pieces)[1]
-    return [np.isin(places, known) for places in asked]
+def _find(ids: pd.Index, first: int, *pieces: pd.Index) -> list[np.ndarray]:
+    found = map(ids.copy().get_indexer, pieces)  # the copy takes its hash table with it
+    return [np.where(places < 0, -1, first + places) for places in found]
 
 
 def _spread(group: Merged, *answers: np.ndarray) -> list[np.ndarray]:
@@ -123,8 +140,12 @@ def _digest(ids: pd.Index) -> int:
     return int(pd.util.hash_array(ids.to_numpy(), categorize=False).sum())
 
 
-def _joined(digest: int, *ranges: pd.Index) -> np.ndarray:
-    """Dask reads the files again for a range that was lost."""
-    if sum(map(_digest, ranges)) != digest:
-        raise ValueError("they now hold other ids")
+def _unchanged(ids: pd.Index, digest: int) -> pd.Index:
+    """Dask reads the source again for a range that was lost."""
+    if _digest(ids) != digest:
+        raise WorkerLost("an edge list's ids were lost with a worker, and its source has changed")
+    return ids
+
+
+def _joined(*ranges: pd.Index) -> np.ndarray:
     return np.concatenate([ids.to_numpy() for ids in ranges])

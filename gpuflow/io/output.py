@@ -62,7 +62,9 @@ def _target(path: Location) -> Path:
     return Path(path).expanduser().resolve()
 
 
-def write_vector(path: Location, values: ArrayLike, ids: ArrayLike | None = None) -> None:
+def write_vector(
+    path: Location, values: ArrayLike, ids: ArrayLike | None = None, name: str = "score"
+) -> None:
     """Write a vector, or several as columns, in the format of the ending. Only CSV holds ids."""
     check_output(path)
     with naming(path):
@@ -71,7 +73,7 @@ def write_vector(path: Location, values: ArrayLike, ids: ArrayLike | None = None
             raise ValueError(f"values of shape {values.shape} are not a vector or columns")
         if ids is not None and np.shape(ids) != values.shape:
             raise ValueError(f"got {np.size(ids)} ids for {values.size} values")
-        write_whole(path, _encode(Path(path).suffix.lower(), values, ids))
+        write_whole(path, _encode(Path(path).suffix.lower(), values, ids, name))
 
 
 def write_whole(path: Location, data: bytes) -> None:
@@ -90,12 +92,12 @@ def write_whole(path: Location, data: bytes) -> None:
         temporary.unlink(missing_ok=True)
 
 
-def _encode(ending: str, values: np.ndarray, ids: ArrayLike | None) -> bytes:
+def _encode(ending: str, values: np.ndarray, ids: ArrayLike | None, name: str) -> bytes:
     # Text is read back as doubles, so singles need the digits of the double that they equal.
     columns = values if values.ndim == 2 else values[:, None]
-    doubles = columns.astype(np.result_type(values, np.float64))
+    doubles = columns.astype(np.result_type(values, int if values.dtype.kind == "i" else float))
     if ending == ".csv":
-        return _csv(doubles, ids).encode()
+        return _csv(doubles, ids, name).encode()
     buffer = io.BytesIO()
     if ending == ".npy":
         np.save(buffer, values, allow_pickle=False)
@@ -104,14 +106,14 @@ def _encode(ending: str, values: np.ndarray, ids: ArrayLike | None) -> bytes:
     return buffer.getvalue()
 
 
-def _csv(columns: np.ndarray, ids: ArrayLike | None) -> str:
+def _csv(columns: np.ndarray, ids: ArrayLike | None, name: str) -> str:
     cells = (repr(value).strip("()") for value in columns.ravel().tolist())
     if ids is None:
         ends = cycle("," * (columns.shape[1] - 1) + "\n")
         return "".join(cell + next(ends) for cell in cells)
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["id", "score"])
+    writer.writerow(["id", name])
     writer.writerows(zip(map(_not_a_formula, np.asarray(ids).tolist()), cells, strict=True))
     return text.getvalue()
 

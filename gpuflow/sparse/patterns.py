@@ -85,6 +85,10 @@ class Pattern:
             self._transpose, transpose._transpose = lambda: transpose, weakref.ref(self)
         return transpose
 
+    def declare_symmetric(self) -> None:
+        """With its stored values, so that it needs no copy as its transpose."""
+        self._transpose = weakref.ref(self)
+
     def new_transpose(self) -> "Pattern":
         return self.relative(self.made(recipes.transposed), is_transposed=True)
 

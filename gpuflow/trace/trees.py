@@ -1,7 +1,23 @@
 """A loop's state may be nested tuples, named tuples, lists and dicts. Its leaves are arrays."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from copy import copy
+from typing import Any, Self
+
+
+class Composite:
+    """An object whose arrays are the leaves of its `_parts`. The rest of it never changes."""
+
+    _parts: Any
+
+    def _with_parts(self, parts: Any) -> Self:
+        other = copy(self)
+        other._parts = parts
+        return other
+
+    def __eq__(self, other: object) -> bool:
+        """For outlines."""
+        return type(other) is type(self) and vars(other) == vars(self)
 
 
 def leaves(tree: Any) -> list[Any]:
@@ -10,6 +26,8 @@ def leaves(tree: Any) -> list[Any]:
         return leaves([tree[key] for key in sorted(tree, key=repr)])
     if isinstance(tree, tuple | list):
         return [leaf for branch in tree for leaf in leaves(branch)]
+    if isinstance(tree, Composite):
+        return leaves(tree._parts)
     return [] if tree is None else [tree]
 
 
@@ -24,6 +42,8 @@ def _rebuild(like: Any, supply: Iterator[Any]) -> Any:
     if isinstance(like, tuple | list):
         branches = [_rebuild(branch, supply) for branch in like]
         return type(like)(*branches) if hasattr(like, "_fields") else type(like)(branches)
+    if isinstance(like, Composite):
+        return like._with_parts(_rebuild(like._parts, supply))
     return None if like is None else next(supply)
 
 

@@ -253,7 +253,7 @@ def test_a_source_that_has_changed_is_not_read_in_silence(client, tmp_path):
             assert (A.to_scipy() != T(N)).nnz == 0
         with pytest.raises(gf.WorkerLost, match="its source now gives other values"):
             x.compute()
-        with pytest.raises(gf.WorkerLost, match="its files have changed"):
+        with pytest.raises(gf.WorkerLost, match="its source has changed"):
             graph.nodes.tolist()
         del x, graph, A
         assert_nothing_left(client)

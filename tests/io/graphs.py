@@ -12,14 +12,14 @@ def read_graph(path, block_size="64 MiB", scheduler="threads", **options):
     """The adjacency and the ids."""
     with dask.config.set({"gpuflow.block-size": block_size}):
         read = read_edge_parts(path, scheduler=scheduler, **options)
-    nodes, *chunks = dask.compute(read.nodes, *read.chunks, scheduler=scheduler)
+    nodes, *chunks = dask.compute(read.ids.joined(), *read.chunks, scheduler=scheduler)
     data, row, col = map(np.concatenate, zip(*chunks, strict=True))
     assert data.dtype == (np.float64 if read.weighted else bool)
     assert read.weighted or options.get("weight") is None
     assert row.dtype == col.dtype == np.int32
-    assert nodes.dtype in (np.int64, object) and len(nodes) == read.count
+    assert nodes.dtype in (np.int64, object) and len(nodes) == read.ids.total
     assert nodes.tolist() == sorted(set(nodes.tolist()))
-    adjacency = sparse.coo_array((data, (row, col)), shape=(read.count, read.count))
+    adjacency = sparse.coo_array((data, (row, col)), shape=(len(nodes),) * 2)
     return adjacency.tocsr().astype(np.float64), nodes
 
 

@@ -142,7 +142,7 @@ def test_many_parts_take_few_tasks_and_none_holds_most_ids(save):
 
     with dask.config.set({"gpuflow.block-size": 1100}), Callback(posttask=measure):
         read = read_edge_parts(path, scheduler="threads")
-    assert len(read.chunks) > 90 and read.count == 20_000
+    assert len(read.chunks) > 90 and read.ids.total == 20_000
     assert len(held) < 15 * len(read.chunks) and max(held) < 4_000
     found = [np.column_stack(chunk[1:]) for chunk in dask.compute(*read.chunks, scheduler="sync")]
     assert np.array_equal(np.concatenate(found), ids)

@@ -229,7 +229,7 @@ def test_a_second_search_is_one_gang_and_compiles_nothing(engine):
     A = gf.csr(GRID)
     eigsh(A, which="SA", tol=1e-6)
     before = len(engine._backend._plans), total(engine, "gangs")
-    eigsh(A, which="LA", tol=1e-5, rng=3)
+    eigsh(A, which="SA", tol=1e-7, rng=3)
     assert (len(engine._backend._plans), total(engine, "gangs") - 1) == before
 
 

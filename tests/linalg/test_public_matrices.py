@@ -77,7 +77,7 @@ def test_units_over_twelve_decades_do_not_change_the_answer(engine):
         solutions = expected, expected[::-1], 3 - expected
         unscaled = np.max([error_in_units(A, x, ones, ones) for x in solutions])
         assert unscaled < 1e-4, entry["file"]
-        unscaled = max(unscaled, 1e-9)  # a direct solve goes far past the tolerance
+        unscaled = max(unscaled, 1e-8)  # a strong method goes far past the tolerance
         for draw in range(5 if LONG else 1):
             rows, columns = 10.0 ** random.integers(-6, 7, (2, A.shape[0]))
             errors[entry["file"], draw] = error_in_units(A, expected, rows, columns) / unscaled

@@ -111,7 +111,7 @@ def test_a_small_cavity_of_viscous_fluid(engine):
 
 @on("reference")
 @pytest.mark.parametrize(
-    ("A", "method"), [(P(8), "cg"), (convection(8), "bicgstab"), (saddle(8), "minres")]
+    ("A", "method"), [(P(8), "cg"), (convection(8), "bicgstab"), (saddle(8), "gmres")]
 )
 @pytest.mark.parametrize(("dtype", "accuracy"), [("f8", 1e-6), ("c8", 1e-2)])
 def test_rows_and_columns_in_any_units(engine, A, method, dtype, accuracy):
@@ -155,7 +155,7 @@ def test_the_user_watches_and_preconditions_in_their_own_units(engine):
 def test_a_well_scaled_system_goes_to_the_solver_as_it_is(engine, A, solver, M):
     b = np.cos(np.arange(A.shape[0]))
     expected, _ = getattr(gf.linalg, solver)(A, b, rtol=1e-8, M=M)
-    np.testing.assert_array_equal(gf.solve(A, b), expected)
+    np.testing.assert_array_equal(gf.solve(A, b, method=solver), expected)
 
 
 @on("reference")

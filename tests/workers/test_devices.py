@@ -139,14 +139,14 @@ def test_the_cuda_of_sweeps_by_lines_compiles(engine, tmp_path):
 
 
 def compile_as_cuda(runtime, folder):
-    """Returns how many kernels there were. Exchanges in shared memory are the CPU's alone."""
+    """Returns how many kernels there were. Shared memory and BLAS are the CPU's alone."""
 
     def build(number, code, capability):
         compiler, target = CUDACompiler(capability), folder / f"{number}-sm_{capability}"
         compiler.compile(compiler.render(code), target)
         return target.read_bytes()[:4]
 
-    codes = [c for c in runtime.device._functions if "Message" not in c.body]
+    codes = [c for c in runtime.device._functions if not re.search("Message|Gemm", c.body)]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         builds = [pool.submit(build, *each) for each in spread_over_gpus(codes)]
         assert {done.result() for done in builds} == {b"\x7fELF"}

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import CancelledError, wait
 from contextlib import ExitStack, contextmanager, suppress
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -119,24 +120,30 @@ class ClusterBackend(GangBackend):
                 calls.append(dask.delayed(function)(*own))
         return self.client.compute(calls)
 
-    def chunks(self, array: Resident) -> list[Future]:
-        """Each rank's rows of an array, as Dask's own data."""
+    def chunks(self, array: Resident, twice: bool) -> list[Any]:
+        """Each rank's rows of an array, as Dask's own data. Held `twice`, they outlive a worker."""
         var = Var(0, array.shape, array.dtype, array.layout)
-        return self._read(
-            [partial(read, key=array.key, var=var, rank=rank) for rank in range(self.ranks)]
-        )
+        readers = [partial(read, key=array.key, var=var, rank=rank) for rank in range(self.ranks)]
+        if not twice or self.ranks == 1:
+            return self._read(readers)
+        own = self._read(readers, plugin.read_rows_if_there)
+        first, *others = self._members
+        copies = self._pinned([(copy, chunk) for chunk in own], [*others, first])
+        return list(map(dask.delayed(_either), own, copies))
 
     def row_blocks(self, stored: Stored) -> list[Future]:
         """Each rank's rows of a matrix, as Dask's own data."""
         return self._read([partial(read_block, key=stored.key)] * self.ranks)
 
-    def _read(self, readers: Sequence[Callable[..., Any]]) -> list[Future]:
-        futures = [
-            self.client.submit(plugin.read_rows, self.device, address, reader, workers=[address])
-            for reader, address in zip(readers, self._members, strict=True)
-        ]
+    def _read(self, readers: Sequence[Any], task: Any = plugin.read_rows) -> list[Future]:
+        pairs = zip(self._members, readers, strict=True)
+        return self._pinned([(task, self.device, *pair) for pair in pairs], self._members)
+
+    def _pinned(self, calls: Sequence[tuple[Any, ...]], addresses: Collection[str]) -> list[Future]:
+        pairs = zip(calls, addresses, strict=True)
+        futures = [self.client.submit(*call, workers=[address]) for call, address in pairs]
         self._await_all(futures)
-        # If a chunk is lost, its task then fails on another worker, and does not wait for ever.
+        # If a result is lost, its task then ends on another worker, and does not wait for ever.
         unpinned = dict.fromkeys(future.key for future in futures)
         self.client.sync(self.client.scheduler.set_restrictions, worker=unpinned)
         return futures
@@ -377,3 +384,9 @@ def _nbytes(arg: Any) -> int:
     if isinstance(arg, tuple):
         return sum(map(_nbytes, arg))
     return nbytes(arg) if issparse(arg) else arg.nbytes if isinstance(arg, np.ndarray) else 0
+
+
+def _either(chunk: Any, backup: Any) -> Any:
+    if chunk is None and backup is None:
+        raise WorkerLost("both of the workers that had some rows of this array are gone")
+    return backup if chunk is None else chunk

@@ -7,6 +7,7 @@ from .context import EmitContext
 from .ctext.source import LibraryCall, Routine
 from .ctext.stand_ins import LateArray
 from .factorizations import factorization
+from .frontiers import FrontierKernels
 from .matmul import matmul
 from .scans import ScanKernels
 from .scatter import ScatterKernels
@@ -51,6 +52,9 @@ class StandaloneLauncher:
 
     def in_turn(self, equation: Equation) -> list[Routine]:
         return in_turn(equation, self._context)
+
+    def relax(self, equation: Equation) -> list[Routine]:
+        return FrontierKernels(equation, self._context).routines()
 
     def refill(self, via: Analysis, values: Var) -> list[Routine]:
         data = LateArray(values.dtype, self._context.buffer(values))

@@ -97,6 +97,17 @@ class WalkedRows(Analysis):
 
 
 @dataclass(frozen=True)
+class Traversed(Analysis):
+    """The edges that end at a rank's nodes, by their targets as its `rows`, and by their sources.
+
+    For a single rank, the latter are just the rows of the `outgoing` pattern.
+    """
+
+    rows: PlacedRows
+    outgoing: int
+
+
+@dataclass(frozen=True)
 class ProductPatterns(Analysis):
     """Those of two factors and their result, with the exchange of the right factor's values."""
 

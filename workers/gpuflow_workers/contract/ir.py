@@ -277,8 +277,8 @@ class Op:
         """Whether a row of the result needs other rows of the operands."""
         return False
 
-    def updates(self, equation: "Equation") -> bool:
-        """Whether the result starts as the first operand, so that one buffer can hold both."""
+    def updates(self, equation: "Equation") -> int:
+        """How many of the first results start as the first operands, and can have their buffers."""
         return self.is_in_place
 
     def element(self, writer: "Writer", equation: "Equation", index: "Index") -> str:
@@ -378,7 +378,7 @@ class Equation:
 
     @property
     def is_update(self) -> bool:
-        return self.op.updates(self)
+        return bool(self.op.updates(self))
 
     @property
     def is_tiled(self) -> bool:

@@ -20,6 +20,7 @@ from ..contract.analyses import (
     RowIds,
     Segments,
     StoredRows,
+    Traversed,
     WalkedRows,
 )
 from ..contract.ir import Var
@@ -83,6 +84,10 @@ class Analyser:
             case WalkedRows(rows):
                 keys, placed = given[rows.pattern], rows.partition.resized(plan.sizes)
                 return Request(("walked", *keys), keys, partial(self._walked, keys, placed))
+            case Traversed(rows, outgoing):
+                keys, block = given[rows.pattern], given[outgoing].block
+                build = partial(self._traversed, keys, rows.partition.resized(plan.sizes), block)
+                return Request(("traversed", *keys, block), (*keys, block), build)
             case ProductPatterns(left, right, result):
                 blocks = tuple(given[at].block for at in (left, right, result))
                 return Request(("product", *blocks), blocks, partial(self._product, *blocks))
@@ -199,6 +204,22 @@ class Analyser:
         arrays = self._sent("placing the matrix", comm, *found.values())
         tables = dict(zip(found, arrays, strict=True))
         tables |= {"indptr": indptr, "places": places.astype(np.int32, copy=False)}
+        return Analysed(None, {}, rows.tables | tables, rows.exchange, entries=rows.entries)
+
+    def _traversed(self, keys: PatternKeys, placed: Partition, outgoing: str) -> Analysed:
+        rows = self.needed(self.placed_rows(keys, placed))
+        indptr, places = rows.rows.read_arrays
+        if self._gang.size == 1:
+            by_source = self._whole(outgoing, 0).rows.read_arrays
+        else:
+            comm = self.communicator("sorting the edges", rows.entries, rows.entries)
+            received = rows.exchange.receives.total if rows.exchange else 0
+            order, starts = comm.grouped(comm.fetched(places), len(indptr) - 1 + received)
+            targets = comm.owners(comm.fetched(indptr))[order].astype(np.int32)
+            wide = (array.astype(indptr.dtype, copy=False) for array in (starts, order))
+            by_source = self._sent("sorting the edges", comm, next(wide), targets, next(wide))
+        tables = dict(zip(("starts", "targets", "entries"), by_source, strict=False))
+        tables |= {"indptr": indptr, "places": places}
         return Analysed(None, {}, rows.tables | tables, rows.exchange, entries=rows.entries)
 
     def _sent(self, what: str, comm: Communicator, *arrays: Any) -> list[Any]:

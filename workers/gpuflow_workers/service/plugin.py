@@ -214,6 +214,10 @@ def read_rows(device: str, address: str, read: Callable[[Runtime], Any]) -> Any:
     return read(worker.plugins[NAME].runtimes[device])
 
 
+def read_rows_if_there(device: str, address: str, read: Callable[[Runtime], Any]) -> Any:
+    return read_rows(device, address, read) if get_worker().address == address else None
+
+
 def worker_stats(device: str, released: list[str], dask_worker: Any) -> dict[str, float]:
     dask_worker.plugins[NAME].release(released)
     runtime = dask_worker.plugins[NAME].runtimes.get(device)

@@ -1,0 +1,92 @@
+"""A graph's matrix, and what is kept beside it so that a second search starts at once."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from gpuflow_workers.contract.errors import InputError
+
+from ..array.array import as_value
+from ..array.creation import ones
+from ..engine.titles import setting_up
+from ..sparse.constructors import csr
+from ..sparse.matrix import CacheKey, Matrix, as_sparse, cache_key, of_sparse, plain
+from ..sparse.terms import on_union
+from ..sparse.valued import Sparse
+from ..trace.tracing import forbid_traced, outside_loops
+
+T = TypeVar("T")
+MOST_NODES = np.iinfo(np.int32).max
+
+
+class Graph:
+    """A matrix that comes with its transpose, which a function that is traced once cannot make."""
+
+    def __init__(self, outgoing: Matrix, incoming: Matrix) -> None:
+        self.matrix, self.nodes = outgoing, outgoing.shape[0]
+        vars(outgoing)["T"] = incoming
+
+    @property
+    def _made_of(self) -> tuple[Any, ...]:
+        return Graph, self.matrix, self.matrix.T
+
+
+def as_matrix(csgraph: Any) -> Matrix:
+    """In a dense array a zero, a NaN or an infinity is no edge; in a masked one, what is masked."""
+    if np.ma.isMaskedArray(csgraph) and csgraph.ndim == 2:
+        at = np.nonzero(~np.ma.getmaskarray(csgraph))
+        A = csr((csgraph.data[at], at), shape=csgraph.shape)
+    elif isinstance(csgraph, np.ndarray) or (type(csgraph) is list and np.ndim(csgraph) == 2):
+        A = csr(np.nan_to_num(csgraph, posinf=0, neginf=0))
+    else:
+        A = csr(csgraph)
+    if A.shape[0] != A.shape[1] or A.shape[0] >= MOST_NODES:
+        raise InputError(f"a graph's matrix is square, with under 2**31 rows, not {A.shape}")
+    return A
+
+
+def kept(function: Callable[[Matrix], T]) -> Callable[[Matrix], T]:
+    """Its result lasts as long as the matrix."""
+    results: WeakKeyDictionary[CacheKey, T] = WeakKeyDictionary()
+
+    @wraps(function)
+    def call(A: Matrix) -> T:
+        if (key := cache_key(A)) not in results:
+            forbid_traced([as_value(as_sparse(A).values)])
+            with outside_loops(), setting_up():
+                results[key] = function(A)
+        return results[key]
+
+    return call
+
+
+def _graph(A: Matrix) -> Graph:
+    return Graph(A := plain(A), plain(A.T))
+
+
+directed_graph = kept(_graph)
+
+
+@kept
+def undirected_graph(A: Matrix) -> Graph:
+    """Each edge goes both ways. Of two opposite ones, the lighter counts."""
+    sides = [as_sparse(A), as_sparse(A).transposed()]
+    pattern, (there, back) = on_union([(side.pattern, side.values) for side in sides])
+    _, has = on_union([(side.pattern, ones(A.nnz, bool)) for side in sides])
+    lighter: Any = np.where(has[0] & (~has[1] | (there < back)), there, back)
+    return _symmetric(Sparse(pattern, lighter))
+
+
+@kept
+def undirected_pattern(A: Matrix) -> Graph:
+    """The same without weights, which is quicker to make."""
+    edges = A.with_values(ones(A.nnz, bool)).persist()
+    return _symmetric(as_sparse(edges + edges.T))
+
+
+def _symmetric(edges: Sparse) -> Graph:
+    (stored := edges.stored()).pattern.declare_symmetric()
+    return _graph(of_sparse(stored))

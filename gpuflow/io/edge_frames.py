@@ -1,0 +1,119 @@
+"""Reads an edge list from a pandas or Dask frame, a partition at a time."""
+
+import uuid
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from dask import delayed
+from dask.delayed import Delayed
+
+from gpuflow_workers.contract.errors import InputError
+
+from . import columns
+from .columns import Chosen, ColumnChoice
+from .edge_arrow import part_of
+from .edge_parquet import BYTES_PER_ROW
+from .files import naming
+from .parts import ROLES, TEXT, Part
+from .tasks import Scheduler, attempt, compute, persist
+
+_NAME = "the frame"
+
+
+class FrameParts(NamedTuple):
+    parts: list[Delayed]
+    dtype: Any
+    """Of the ids, as the frame has them."""
+
+
+def chosen_columns(frame: Any, chosen: Chosen) -> tuple[Any, list[str]]:
+    """A frame of the sources, the targets and any weights; and the names of the other columns.
+
+    A named index counts as a column. A pandas frame is copied, since a loss has it read again.
+    """
+    if not hasattr(frame, "iloc"):
+        raise InputError(f"a frame of edges is pandas's or Dask's, not {type(frame).__module__}'s")
+    levels = getattr(frame, "_meta", frame).index.names
+    if any(name is not None and name not in frame.columns for name in levels):
+        frame = frame.reset_index()
+    labels, names = list(frame.columns), list(map(str, frame.columns))
+    chosen = {role: labels.index(c) if c in labels else c for role, c in chosen.items()}
+    with naming(_NAME):
+        if len(names) < 2:
+            raise ValueError(f"has the columns {names}; an edge needs two")
+        choice = ColumnChoice(tuple(names), columns.by_name(names, chosen), header=True)
+    frame = frame.iloc[:, list(choice.positions.values())]
+    return frame.copy() if isinstance(frame, pd.DataFrame) else frame, choice.unused()
+
+
+def read(frame: Any, block_size: int, scheduler: Scheduler) -> FrameParts:
+    """Of `chosen_columns`."""
+    if is_whole := isinstance(frame, pd.DataFrame):
+        rows = max(1, block_size // BYTES_PER_ROW)
+        cuts = (frame.iloc[start : start + rows] for start in range(0, len(frame), rows))
+        blocks = [delayed(cut, name=f"edges-{uuid.uuid4().hex}", traverse=False) for cut in cuts]
+    else:
+        blocks = frame.to_backend("pandas").to_delayed()
+    held = persist([attempt(_part, block) for block in blocks], scheduler)
+    dtypes, parts = set(), []
+    for k, found in enumerate(compute([*map(delayed(_summary), held)], scheduler)):
+        with naming(_NAME if is_whole else f"partition {k} of {_NAME}"):
+            if isinstance(found, ValueError):
+                raise found.after(k * rows) if is_whole and hasattr(found, "after") else found
+        if found is not None:
+            dtypes.add(found)
+            parts.append(held[k][0])
+    with naming(_NAME):
+        if not parts:
+            raise ValueError("holds no edges")
+        return FrameParts(parts, _common(dtypes))
+
+
+def _part(block: pd.DataFrame) -> tuple[Part, Any] | None:
+    """With the dtype of its ids. They are sorted, since Dask may deal a lost block's rows anew."""
+    if not len(block):
+        return None
+    cells = [block.iloc[:, k] for k in range(block.shape[1])]
+    dtypes = {_dtype_of(column) for column in cells[:2]}
+    arrays = list(map(_in_arrow, (*ROLES, "weight"), cells))
+    part = part_of(arrays, is_unsigned=any(map(_is_uint64, dtypes)))
+    places, ids = part.ids.factorize(sort=True)
+    return replace(part, ids=ids, ends=places.astype(part.ends.dtype)[part.ends]), _common(dtypes)
+
+
+def _in_arrow(role: str, column: pd.Series) -> pa.ChunkedArray:
+    try:
+        return pa.table([pa.array(column)], [role])[0]
+    except (pa.ArrowException, OverflowError):
+        raise ValueError(f"the {role} column mixes types; convert it with astype") from None
+
+
+def _dtype_of(column: pd.Series) -> Any:
+    """All text is of the dtype that Dask gives it."""
+    values = column.cat.categories if column.dtype == "category" else column
+    if pd.api.types.is_integer_dtype(values.dtype):
+        return values.dtype
+    is_integer = values.dtype == object and pd.api.types.infer_dtype(values) == "integer"
+    return pd.api.types.pandas_dtype(np.int64 if is_integer else TEXT)
+
+
+def _is_uint64(dtype: Any) -> bool:
+    return bool(getattr(dtype, "numpy_dtype", dtype) == np.uint64)
+
+
+def _common(dtypes: set[Any]) -> Any:
+    if len(dtypes) == 1:
+        return next(iter(dtypes))
+    if all(map(pd.api.types.is_integer_dtype, dtypes)):
+        common = np.result_type(*(getattr(dtype, "numpy_dtype", dtype) for dtype in dtypes))
+        if common.kind != "f":
+            return common
+    names = " and ".join(sorted(map(str, dtypes)))
+    raise ValueError(f"the ids have the dtypes {names}; give them one with astype")
+
+
+def _summary(found: Any) -> Any:
+    return found[1] if isinstance(found, tuple) else found

@@ -1,0 +1,114 @@
+"""Edges come from a frame and results go to one, with their ids as they were."""
+
+import gc
+
+import dask
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+
+import gpuflow as gf
+from tests.conftest import on
+
+ENDS = np.random.default_rng(0).integers(1, 60, (2, 200))
+
+
+def frame_of(dtype):
+    is_integer = pd.api.types.is_integer_dtype(dtype)
+    ends = ENDS if is_integer else np.char.add("é", ENDS.astype(str))
+    ends = (
+        ends.astype("uint64") + 2**63 * (ends % 2).astype("uint64") if dtype == "uint64" else ends
+    )
+    return pd.DataFrame({"u": ends[0], "v": ends[1]}).astype(dtype).assign(w=np.arange(200.0))
+
+
+def as_pairs(edges):
+    entries = edges.matrix.to_scipy().todok().items()
+    return {(edges.nodes[i], edges.nodes[j]): value for (i, j), value in entries}
+
+
+@on("reference")
+@pytest.mark.parametrize(
+    "dtype", ["int32", "uint64", "Int16", "int64[pyarrow]", "str", object, "category"]
+)
+def test_ids_keep_their_dtype(engine, dtype):
+    frame = frame_of(dtype)
+    expected = frame.groupby(["u", "v"], observed=True)["w"].sum().to_dict()
+    for given in (frame, dd.from_pandas(frame, 7)):
+        with dask.config.set({"gpuflow.block-size": 500}):
+            edges = gf.read_edges(given, weight="w")
+        rows, table = edges.rows(frame["v"]), edges.to_frame(row=gf.arange(edges.matrix.shape[0]))
+        assert "nodes" not in vars(edges) and edges.weighted
+        assert as_pairs(edges) == expected and list(edges.nodes) == sorted(edges.nodes)
+        assert edges.nodes[rows].tolist() == frame["v"].tolist()
+        assert table.compute()["id"].tolist() == edges.nodes.tolist()
+        if pd.api.types.is_integer_dtype(dtype):
+            assert table.dtypes["id"] == table.compute().dtypes["id"] == dtype
+        joined = table.merge(frame, left_on="id", right_on="v").compute()
+        assert joined.sort_values("w")["row"].tolist() == rows.tolist()
+
+
+@on("cpu", "cpu-3", "cuda")
+def test_from_a_shuffled_frame_to_parquet(engine, tmp_path):
+    frame = frame_of("str")
+    with dask.config.set(scheduler=engine._backend.client or "sync"):
+        lazy = dd.from_pandas(frame, 5).shuffle("v")
+        edges = gf.read_edges(lazy[lazy["w"] < 150], directed=False)
+        nodes, degrees = edges.nodes, edges.matrix.count_nonzero(axis=1)
+        assert edges.unused_columns == ["w"] and edges.rows(nodes[7]) == 7
+        asked = edges.rows(dd.from_pandas(frame["u"][:150], 3))
+        assert nodes[asked.compute()].tolist() == frame["u"][:150].tolist()
+        table = edges.to_frame(degree=degrees + 0, note=nodes.astype(str))
+        del edges
+        gc.collect()
+        table.to_parquet(tmp_path)
+    result = pd.read_parquet(tmp_path)
+    assert result["id"].tolist() == result["note"].tolist() == nodes.tolist()
+    assert result["degree"].tolist() == degrees.compute().tolist()
+
+
+@on("reference")
+def test_columns_are_chosen_as_in_a_file(engine):
+    frame = pd.DataFrame({"dst": [1, 2], "src": [3, 3], 7: [5, 6]})
+    assert as_pairs(gf.read_edges(frame)) == {(3, 1): 1, (3, 2): 1}
+    assert as_pairs(gf.read_edges(frame.set_index("src"), weight=7)) == {(3, 1): 5, (3, 2): 6}
+    assert as_pairs(gf.read_edges(frame, source=0, target=2)) == {(1, 5): 1, (2, 6): 1}
+
+
+@on("reference")
+@pytest.mark.parametrize(
+    ("u", "v", "w", "cause"),
+    [
+        (["a", None], ["b", "c"], 1, "row 2: the source is missing"),
+        ([1, 2], [1.5, 2], 1, "must be an integer or a string"),
+        ([1, 2], ["1", "2"], 1, "give them one with astype"),
+        ([1, "a"], [1, 2], 1, "source column mixes types"),
+        ([1, 2], [2, 3], [1, -1], "row 2: the weight .* is negative"),
+        ([1, 2], [2, 3], [np.nan, 1], "row 1: the weight is missing"),
+        ([], [], [], "holds no edges"),
+    ],
+)
+def test_a_bad_frame_is_refused(engine, u, v, w, cause):
+    with pytest.raises(gf.InputError, match=cause):
+        gf.read_edges(pd.DataFrame({"u": u, "v": v, "w": w}), weight="w")
+
+
+@on("reference", "cpu-3")
+def test_an_absent_id_is_named(engine, tmp_path):
+    (path := tmp_path / "edges.csv").write_text("10,30\n20,30\n")
+    numbers, names = gf.read_edges(path), gf.read_edges(frame_of("str"))
+    assert numbers.rows([30, 10, 30]).tolist() == [2, 0, 2] and numbers.rows([]).shape == (0,)
+    for edges, ids, cause in (
+        (numbers, [10, 25], "25 is not a node"),
+        (numbers, "10", "'10' is not a node of the graph, whose ids are integers"),
+        (numbers, [10, 2**70], f"{2**70} is not a node"),
+        (numbers, np.array([10.5]), "10.5 is not"),
+        (names, ["é1", None], "None is not a node of the graph, whose ids are strings"),
+        (names, pd.Series(["é1", "x"]), "'x' is not a node"),
+    ):
+        with pytest.raises(gf.InputError, match=cause):
+            edges.rows(ids)
+    for arrays, cause in (({"x": [1, 2]}, "each of the 3 nodes"), ({"id": [1, 2, 3]}, "another")):
+        with pytest.raises(gf.InputError, match=cause):
+            numbers.to_frame(**arrays)
