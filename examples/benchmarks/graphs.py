@@ -47,9 +47,9 @@ def our_tasks(graph, source):
 
 
 def timed(task, repeats):
-    """The median in milliseconds, and the answer. A slow task is timed only once."""
+    """The median in milliseconds after a first call, and the answer."""
     times = []
-    while len(times) < repeats and sum(times[1:]) < 1000 and sum(times[:1]) < 3000:
+    while len(times) < repeats and sum(times[1:]) < 1000:
         start = time.perf_counter()
         result, fetch = task()
         times.append(1e3 * (time.perf_counter() - start))

@@ -8,12 +8,13 @@ from gpuflow_workers.contract.errors import InputError
 
 from ..array.creation import arange, ones, zeros
 from ..array.loops import loop
+from ..array.sync import sync_in
 from ..linalg.arguments import delivered
 from ..linalg.trace_cache import traced_once
 from ..sparse.frontiers import Frontier
 from ..sparse.matrix import Matrix
 from ..trace.tracing import current_trace, deferred
-from .graphs import MOST_NODES, Graph, as_matrix, directed_graph, undirected_pattern
+from .graphs import MOST_NODES, Graph, as_matrix, directed_graph, kept
 
 _FLOODED_LEVELS = 12
 _GOLDEN = 0x4F1BBCDD
@@ -40,33 +41,44 @@ def connected_components(
         elif directed and connection.lower() == "strong":
             count, labels = _strong(directed_graph(A).matrix)
         else:
-            count, labels = _weak(undirected_pattern(A))
+            count, labels = _weak(directed_graph(A), sync_in(_hub(A)))
     results, (count,) = delivered("components", [labels] * bool(return_labels), [count], csgraph)
     count = count if current_trace() else int(count)
     return (count, *results) if return_labels else count
 
 
-@traced_once
-def _weak(graph: Graph) -> tuple[Any, Any]:
-    """By FastSV (Zhang, Azad and Hu, 2020), which takes few rounds however deep the graph is.
+@kept
+def _hub(A: Matrix) -> int:
+    return int(A.count_nonzero(axis=1).argmax())
 
-    A flood from the node with most edges comes first, since that often settles nearly all.
+
+@traced_once
+def _weak(graph: Graph, hub: Any) -> tuple[Any, Any]:
+    """Each tree hooks on to its least neighbour, and is flattened (Shiloach and Vishkin, 1982).
+
+    That takes few rounds, however deep the graph is. First a flood from the node with most edges
+    makes a tree of nearly all of a shallow graph. Its root is -1, so its nodes read no more edges.
     """
     A, n = graph.matrix, graph.nodes
     ids = arange(n, dtype=np.int32)
-    is_hub = ids == A.sum(axis=1, dtype=np.int32).argmax()
-    flood = _spread(Frontier((~is_hub).astype(np.int32), is_hub), A, _FLOODED_LEVELS, None)
-    is_dry = flood.values != 0
-    parents = np.where(is_dry, ids, np.where(is_dry, n, ids).min())
+    flood = _spread(Frontier(-(ids == hub).astype(np.int32), ids == hub), A, _FLOODED_LEVELS, None)
 
-    def step(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        parents, grandparents, has_changed = state
-        least = Frontier(grandparents, has_changed).advance(A, multiply=None).values
-        parents = np.minimum(parents.at[parents].min(least), least)
-        return parents, (new := parents[parents]), new != grandparents
+    def jump(state: tuple[Any, Any]) -> tuple[Any, Any]:
+        parents = state[0]
+        above = np.where(parents < 0, parents, parents[np.maximum(parents, 0)])
+        return above, (above == parents).all()
 
-    start = parents, parents, is_dry | flood.mask
-    return _numbered(loop(step, start, steps=n, until=lambda state: ~state[2].any())[1])
+    def hook(state: tuple[Any, Any]) -> tuple[Any, Any]:
+        roots, changed = state[0], Frontier(*state)
+        least = np.minimum(*(changed.advance(way, multiply=None).values for way in (A, A.T)))
+        is_lower = least < roots
+        parents = roots.at[np.where(is_lower, roots, ids)].min(least)
+        new = loop(jump, (parents, ~is_lower.any()), steps=n, until=lambda state: state[1])[0]
+        return new, new != roots
+
+    start = np.where(flood.values < 0, -1, ids), ones(n, bool)
+    roots = loop(hook, start, steps=n, until=lambda state: ~state[1].any())[0]
+    return _numbered(np.where(roots < 0, np.where(roots < 0, ids, n).min(), roots))
 
 
 def _strong(A: Matrix) -> tuple[Any, Any]:

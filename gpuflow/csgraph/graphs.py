@@ -27,7 +27,8 @@ class Graph:
 
     def __init__(self, outgoing: Matrix, incoming: Matrix) -> None:
         self.matrix, self.nodes = outgoing, outgoing.shape[0]
-        vars(outgoing)["T"] = incoming
+        # A twin, since a cycle would keep the devices' memory.
+        vars(outgoing)["T"], vars(incoming)["T"] = incoming, plain(outgoing)
 
     @property
     def _made_of(self) -> tuple[Any, ...]:

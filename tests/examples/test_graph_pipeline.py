@@ -1,4 +1,3 @@
-import dask
 import pytest
 
 import gpuflow as gf
@@ -32,5 +31,5 @@ def test_it_outlives_a_worker_before_the_search_and_one_before_the_writing(monke
 
     monkeypatch.setattr(gf, "read_edges", killing(gf.read_edges))
     monkeypatch.setattr(example, "analyse", killing(example.analyse))
-    with cpu_cluster(3) as client, open_engine(client), dask.config.set(scheduler=client):
+    with cpu_cluster(3) as client, open_engine(client), client.as_current():
         assert example.main(edges=1)

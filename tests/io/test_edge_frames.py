@@ -1,6 +1,7 @@
 """Edges come from a frame and results go to one, with their ids as they were."""
 
 import gc
+from contextlib import nullcontext
 
 import dask
 import dask.dataframe as dd
@@ -52,7 +53,7 @@ def test_ids_keep_their_dtype(engine, dtype):
 @on("cpu", "cpu-3", "cuda")
 def test_from_a_shuffled_frame_to_parquet(engine, tmp_path):
     frame = frame_of("str")
-    with dask.config.set(scheduler=engine._backend.client or "sync"):
+    with client.as_current() if (client := engine._backend.client) else nullcontext():
         lazy = dd.from_pandas(frame, 5).shuffle("v")
         edges = gf.read_edges(lazy[lazy["w"] < 150], directed=False)
         nodes, degrees = edges.nodes, edges.matrix.count_nonzero(axis=1)

@@ -145,7 +145,7 @@ def test_a_level_may_be_relabelled_only_if_the_one_above_was(engine, is_shuffled
     host = grid(40)
     order = np.random.default_rng(0).permutation(1600) if is_shuffled else np.arange(1600)
     A = gf.csr(host[order][:, order])
-    finest, coarse = coarsened(A, None, Settings("auto", 10, 2)).grids
+    finest, coarse = coarsened(A, None, Settings("auto", "auto", 10, 2)).grids
     assert bool(partition_of(finest.A).rows.order) == is_shuffled
     assert as_sparse(coarse.A).pattern.data.relabel == ("auto" if is_shuffled else "none")
 
