@@ -65,7 +65,8 @@ def main(edges=1_000_000):
     ring = max(edges // len(CHORDS), 2 * CHORDS.max() + 1)
     with tempfile.TemporaryDirectory() as folder:
         given, result = Path(folder, "edges"), Path(folder, "nodes")
-        dd.from_map(edges_from, range(0, ring, NODES_A_FILE), ring=ring).to_parquet(given)
+        firsts, like = range(0, ring, NODES_A_FILE), edges_from(ring - 1, ring)
+        dd.from_map(edges_from, firsts, ring=ring, meta=like).to_parquet(given)
         analyse(dd.read_parquet(given), seed=names([0])[0]).to_parquet(result)
         verified = is_right(dd.read_parquet(result), ring)
     print("verified" if verified else "WRONG")
