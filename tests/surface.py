@@ -75,6 +75,7 @@ def objects(folder):
         "buffer": description.buffers[0],
         "drawing": Drawing("", None),
         "edges": gf.read_edges(folder / "edges.txt"),
+        "frontier": gf.Frontier(b, b > 0),
         "block": gf.split.Block(),
         "cyclic": gf.split.Cyclic(),
         "gblock": gf.split.GBlock([4]),

@@ -156,7 +156,7 @@ class Problem:
         if choice.precond == "amg" and not found.is_symmetrised:
             traits = found.traits and found.traits._replace(is_hermitian=bool(found.is_hermitian))
             M = self._kept("AMG", self._A, lambda twin: of_traits(twin, traits))
-        if choice.precond == "schur":
+        elif choice.precond == "schur" and not found.is_symmetrised:
             M = self._kept("the Schur preconditioner", self._A, schur)
         if M is None or choice.precond == "jacobi" or rows is None:
             return M

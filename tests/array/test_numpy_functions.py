@@ -87,11 +87,14 @@ def test_special_functions_equal_scipys(engine, dtype):
     y, names = np.roll(x, 7), sorted(SPECIAL.keys() - {"central_erfinv"})
     functions = [getattr(special, name) for name in names]
     ours = gf.sync_out([f(*map(gf.sync_in, (x, y)[: f.nin])) for f in functions])
+    bessel = "j0", "j1", "y0", "y1"
     for name, f, got in zip(names, functions, ours, strict=True):
         wanted, eps = f(*(x, y)[: f.nin]), np.finfo(dtype).eps
-        known = np.isfinite(x) | (name not in ("j0", "j1", "y0", "y1"))  # SciPy's are NaN there
-        near_a_root = eps * 100 * (name in ("j0", "j1", "y0", "y1", "psi", "kl_div", "gammaln"))
-        floor = max(near_a_root, np.finfo(dtype).tiny)
+        known = np.isfinite(x) | (name not in bessel)  # SciPy's are NaN there
+        near_a_root = eps * 100 * (name in (*bessel, "psi", "kl_div", "gammaln"))
+        # CUDA's manual allows its Bessel functions this error beyond 8.
+        far_out = {"f": 2.2e-6, "d": 5e-12}[wanted.dtype.char] * (name in bessel)
+        floor = max(near_a_root, np.finfo(dtype).tiny, far_out * (engine.device == "cuda"))
         np.testing.assert_allclose(
             got[known], wanted[known], 2000 * eps, floor, True, name, strict=True
         )

@@ -33,7 +33,7 @@ def start_of(n, dtype, add):
     random = np.random.default_rng(0)
     mask = random.random(n) < 2 / n + 1e-3
     values = np.where(mask, 0, 50) + random.integers(20, size=n)
-    return (values if add is np.minimum else 70 - values).astype(dtype), mask
+    return (values - 9 if add is np.minimum else 12 - values).astype(dtype), mask
 
 
 @SOME

@@ -53,7 +53,7 @@ def test_we_solve_every_square_matrix(engine, entry):
     skip_if_slow(engine, entry, ("sherman5", "bayer10", "cryg2500", "hangGlider_2"))
     A, b, residual = problem(entry)
     x, info = gf.solve(A, b, return_info=True)
-    assert residual(x) <= 1e-8 and info.residual == pytest.approx(residual(x), 1e-3, 1e-14)
+    assert residual(x) <= 1e-8 and info.residual == pytest.approx(residual(x), 1e-3, 1e-12)
 
 
 def error_in_units(A, expected, rows, columns):

@@ -36,19 +36,28 @@ enum {{ HEADER = 3, PIECE = {_PIECE}, ALONE = 32 }};
 typedef union {{ T value; W bits; }} Cell;
 FUNCTION T better(T a, T b) {{ return b BEATS a ? b : a; }}
 FUNCTION int64 plus(int64 a, int64 b) {{ return a + b; }}
-// A tally's bits are flipped by those of the worst value, which zero thus stands for.
-FUNCTION W flip() {{ Cell cell; cell.value = WORST; return cell.bits; }}
-FUNCTION T tallied(const int64 *tally) {{
-  Cell cell; cell.bits = *(const W *)tally ^ flip(); return cell.value;
+// A tally holds a key, which rises as its value gets better. Zero stands for none.
+#define SIGN ((W)1 << (8 * sizeof(W) - 1))
+FUNCTION W key_of(T value) {{
+  Cell cell;
+  cell.value = value;
+  const W rising = IS_FLOAT && cell.bits & SIGN ? ~cell.bits : cell.bits ^ SIGN;
+  return 1 BEATS 0 ? rising : ~rising;
 }}
-FUNCTION int improves(void *address, W flipped, T offer) {{
+FUNCTION T tallied(const int64 *tally) {{
+  const W rising = 1 BEATS 0 ? (W)*tally : ~(W)*tally;
+  Cell cell;
+  cell.bits = IS_FLOAT && !(rising & SIGN) ? ~rising : rising ^ SIGN;
+  return *tally ? cell.value : WORST;
+}}
+FUNCTION int improves(T *address, T offer) {{
   Cell seen, own;
   own.value = offer;
-  for (W old = READ_FRESH((W *)address), found;; old = found) {{
-    seen.bits = old ^ flipped;
-    if (!(offer BEATS seen.value)) return 0;
-    if ((found = COMPARE_AND_SWAP((W *)address, old, own.bits ^ flipped)) == old) return 1;
+  for (seen.bits = READ_FRESH((W *)address); offer BEATS seen.value;) {{
+    const W old = seen.bits;
+    if ((seen.bits = COMPARE_AND_SWAP((W *)address, old, own.bits)) == old) return 1;
   }}
+  return 0;
 }}
 FUNCTION void add_up(int64 *tally, int64 own) {{
   if (!ANY_LANE(own != 0)) return;
@@ -58,7 +67,7 @@ FUNCTION void add_up(int64 *tally, int64 own) {{
 FUNCTION void keep_best(int64 *tally, T own) {{
   if (!ANY_LANE(own BEATS WORST)) return;
   WARP_REDUCE(own, better);
-  if (THREAD % LANES == 0) improves(tally, flip(), own);
+  if (THREAD % LANES == 0) UNSIGNED_MAX((uint64 *)tally, key_of(own));
 }}
 // A CPU's thread holds a group of items before it takes room for them in a shared list.
 #define FLUSH(list, room, tally) {{ \\
@@ -126,7 +135,7 @@ _PUSH = """
       for (int64 at = first + lane % TEAM(8); at < stop; at += TEAM(8)) {
         const int64 target = targets[at];
         const T offer = PUSHED;
-        if (!improves(values + target, 0, offer)) continue;
+        if (!improves(values + target, offer)) continue;
         own_best = better(own_best, offer);
         const int64 edges = starts[target + 1] - starts[target];
         if (COMPARE_AND_SWAP(marks + target, 0, 1)) continue;
@@ -274,6 +283,7 @@ class FrontierKernels:
             "W": f"uint{8 * dtype.itemsize}",
             "BEATS": "<" if add == "minimum" else ">",
             "WORST": scalars.neutral(source, add, dtype),
+            "IS_FLOAT": str(int(dtype.kind == "f")),
             "IS_UNIFORM": str(int(is_uniform)),
             "SENT": offer("*weights", "value") if is_uniform else "value",
             "PUSHED": "sent" if is_uniform else offer(pushed, "sent"),

@@ -117,10 +117,11 @@ _C = f"""\
 #define COUNT(address) __sync_fetch_and_add(address, 1)
 #define ONES __builtin_popcount
 #define ATOMIC_ADD(address, value) __sync_fetch_and_add(address, value)
-FUNCTION void ATOMIC_MAX(int64 *address, int64 value) {{
-  for (int64 old = *(volatile int64 *)address, seen; old < value; old = seen)
-    if ((seen = COMPARE_AND_SWAP(address, old, value)) == old) break;
-}}
+#define MAXIMIZER(name, type) FUNCTION void name(type *address, type value) {{ \\
+  for (type old = *(volatile type *)address, seen; old < value; old = seen) \\
+    if ((seen = COMPARE_AND_SWAP(address, old, value)) == old) break; }}
+MAXIMIZER(ATOMIC_MAX, int64)
+MAXIMIZER(UNSIGNED_MAX, uint64)
 """
 
 # A kernel is called once for each thread's share of its blocks.
@@ -179,6 +180,9 @@ _CUDA = f"""\
 #define ATOMIC_ADD(address, value) atomicAdd((uint64 *)(address), (uint64)(value))
 // A stale read can only be too low, and most values then need no atomic operation.
 FUNCTION void ATOMIC_MAX(int64 *address, int64 value) {{
+  if (__ldcg(address) < value) atomicMax(address, value);
+}}
+FUNCTION void UNSIGNED_MAX(uint64 *address, uint64 value) {{
   if (__ldcg(address) < value) atomicMax(address, value);
 }}
 

@@ -82,7 +82,7 @@ class DenseOperand:
         if self.width > REGISTER_WIDTH:
             return self.width
         values = self._alignment // self.dtype.itemsize
-        return -(-self.width // values) * values
+        return -(-max(1, self.width) // values) * values
 
     @property
     def _alignment(self) -> int:
