@@ -62,7 +62,7 @@ class Edges:
         backend = backend_of(self._engine)
         is_one = isinstance(ids, str | bytes) or not hasattr(ids, "__iter__")
         if is_one or not hasattr(ids, "ndim"):
-            ids = [ids] if is_one else list(ids)
+            ids = [ids] if is_one else np.asarray(ids) if hasattr(ids, "__array__") else list(ids)
         elif ids.ndim != 1:
             raise InputError(f"edges.rows takes an id or a vector of them, not {ids.ndim} axes")
         blocks = list(ids.to_delayed()) if is_lazy(ids) else [ids]
@@ -82,7 +82,7 @@ class Edges:
         backend_of(self._engine)
         if "id" in arrays:
             raise InputError("the column id holds the nodes' ids; give the array another name")
-        own = {name: x if isinstance(x, Array) else _column(x) for name, x in arrays.items()}
+        own = {name: x if isinstance(x, Array) else _column(name, x) for name, x in arrays.items()}
         for name, x in own.items():
             if x.shape != self.matrix.shape[:1]:
                 raise InputError(
@@ -97,10 +97,17 @@ class Edges:
         return frame_of(self._ids, self._dtype, lazy)
 
 
-def _column(given: Any) -> Any:
+def _column(name: str, given: Any) -> Any:
+    """A Dask array, or one of pandas's, which may hold any type and missing values."""
+    import pandas as pd
+
     from .array.dask_arrays import dask_arrays
 
-    return dask_arrays(given)[0] if is_lazy(given) else np.array(given)
+    if is_lazy(given):
+        return dask_arrays(given)[0]
+    if isinstance(given, pd.Series) and not given.index.equals(pd.RangeIndex(len(given))):
+        raise InputError(f"{name} is not indexed by the rows in order; merge it with the frame")
+    return pd.Series(given, copy=True).array if np.ndim(given) == 1 else np.asarray(given)
 
 
 def _scheduler(backend: Backend) -> Any:
@@ -116,15 +123,18 @@ def read_edges(
     directed: bool = True,
     separator: str | None = None,
     skip_rows: int | None = None,
+    repeats: str = "sum",
 ) -> Edges:
     """Reads an edge list from a pandas or Dask frame, or from a file, glob, folder or list of them.
 
     Files are text, Parquet or in a matrix's format. Ids are integers or strings.
 
-    Columns go by name or by position; the default is the first two. Repeated edges count once,
-    or have their weights summed. In text, the `separator` and any titles are found from the
-    contents unless given; `skip_rows` counts the lines above the table. A header that declares
-    the graph undirected or bipartite is obeyed.
+    Columns go by name or by position; the default is the first two. Repeated edges count once, or
+    have their weights summed. For lengths, `repeats="min"` keeps the least instead.
+
+    In text, the `separator` and any titles are found from the contents unless given; `skip_rows`
+    counts the lines above the table. A header that declares the graph undirected or bipartite is
+    obeyed.
 
     >>> import pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -140,6 +150,8 @@ def read_edges(
     from .io.edge_parts import read_edge_parts, read_frame_parts, roles
     from .sparse.dask_sources import store_triples
 
+    if repeats not in ("sum", "min"):
+        raise InputError(f'repeats must be "sum" or "min", not {repeats!r}')
     engine = current_engine()
     scheduler = _scheduler(backend_of(engine))
     if not hasattr(path, "columns"):
@@ -154,7 +166,9 @@ def read_edges(
 
     def store(parts: "EdgeParts | None" = None) -> Stored:
         parts = parts or read()
-        return store_triples(parts.chunks, (parts.ids.total,) * 2, dtype=np.float64)
+        return store_triples(
+            parts.chunks, (parts.ids.total,) * 2, None, np.float64, repeats == "min"
+        )
 
     parts = read()
     return Edges(new_matrix(store, parts=parts), engine, parts)

@@ -75,11 +75,13 @@ def add_graph_arguments(parser: argparse.ArgumentParser) -> None:
     add_shared_arguments(parser)
 
 
-def read_graph(arguments: argparse.Namespace) -> Graph:
+def read_graph(arguments: argparse.Namespace, repeats: str = "sum") -> Graph:
     names = ("source", "target", "weight", "separator", "skip_rows")
     options = {name: getattr(arguments, name) for name in names}
     if not arguments.edges.startswith(GALLERY):
-        edges = read_edges(arguments.edges, directed=not arguments.undirected, **options)
+        edges = read_edges(
+            arguments.edges, directed=not arguments.undirected, repeats=repeats, **options
+        )
         return Graph(edges.matrix, edges.nodes, edges.weighted, edges.unused_columns)
     if arguments.undirected or any(value is not None for value in options.values()):
         raise InputError(f"{arguments.edges} is not a file, so it takes no option that reads one")

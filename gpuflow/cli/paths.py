@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     check_out(arguments.out, arguments.edges)
     with open_engine(arguments) as engine:
-        graph = read_graph(arguments)
+        graph = read_graph(arguments, repeats="min")
         seeds = [graph.row_of(seed, "--seed") for seed in arguments.seed]
         end = None if arguments.to is None else graph.row_of(arguments.to, "--to")
         print_notes(graph)

@@ -70,7 +70,8 @@ def _weak(graph: Graph, hub: Any) -> tuple[Any, Any]:
 
     def hook(state: tuple[Any, Any]) -> tuple[Any, Any]:
         roots, changed = state[0], Frontier(*state)
-        least = np.minimum(*(changed.advance(way, multiply=None).values for way in (A, A.T)))
+        ahead, behind = (changed.advance(way, multiply=None).values for way in (A, A.T))
+        least = np.minimum(ahead, behind)
         is_lower = least < roots
         parents = roots.at[np.where(is_lower, roots, ids)].min(least)
         new = loop(jump, (parents, ~is_lower.any()), steps=n, until=lambda state: state[1])[0]

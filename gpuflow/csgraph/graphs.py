@@ -6,10 +6,11 @@ from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from scipy.sparse import issparse
 
 from gpuflow_workers.contract.errors import InputError
 
-from ..array.array import as_value
+from ..array.array import Array, as_value
 from ..array.creation import ones
 from ..engine.titles import setting_up
 from ..sparse.constructors import csr
@@ -35,12 +36,23 @@ class Graph:
         return Graph, self.matrix, self.matrix.T
 
 
-def as_matrix(csgraph: Any) -> Matrix:
-    """In a dense array a zero, a NaN or an infinity is no edge; in a masked one, what is masked."""
-    if np.ma.isMaskedArray(csgraph) and csgraph.ndim == 2:
-        at = np.nonzero(~np.ma.getmaskarray(csgraph))
-        A = csr((csgraph.data[at], at), shape=csgraph.shape)
-    elif isinstance(csgraph, np.ndarray) or (type(csgraph) is list and np.ndim(csgraph) == 2):
+def as_matrix(csgraph: Any, is_weighted: bool = False) -> Matrix:
+    """In a dense array a zero, a NaN or an infinity is no edge; in a masked one, what is masked.
+
+    In SciPy's sparse matrix, an edge of infinite weight counts only if the weights do not.
+    """
+    if issparse(csgraph) and csgraph.dtype.kind == "f" and np.isposinf(csgraph.tocsr().data).any():
+        edges = csgraph.tocoo()
+        is_open = edges.data != np.inf
+        at = is_open if is_weighted else slice(None)
+        weights, ends = np.where(is_open, edges.data, 1)[at], (edges.row[at], edges.col[at])
+        A = csr((weights, ends), shape=edges.shape)
+    elif np.ma.isMaskedArray(csgraph) and csgraph.ndim == 2:
+        places = np.nonzero(~np.ma.getmaskarray(csgraph))
+        A = csr((csgraph.data[places], places), shape=csgraph.shape)
+    elif isinstance(csgraph, np.ndarray | Array) or (
+        type(csgraph) is list and np.ndim(csgraph) == 2
+    ):
         A = csr(np.nan_to_num(csgraph, posinf=0, neginf=0))
     else:
         A = csr(csgraph)

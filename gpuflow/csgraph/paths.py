@@ -28,8 +28,9 @@ from .graphs import (
 )
 
 NO_NODE = -9999
-_WINDOW = 8
-"""In mean weights over the mean degree. A wider one takes fewer steps, but more nodes twice."""
+_WINDOW = 11
+"""In typical weights over the mean degree. A wider one takes fewer steps, but more nodes twice."""
+_NEGLIGIBLE = 1e-4
 
 
 def dijkstra(
@@ -52,9 +53,9 @@ def dijkstra(
     >>> gf.csgraph.dijkstra(np.array([[0, 4, 1], [0, 0, 0], [0, 2, 0]]), indices=0)
     array([0., 3., 1.])
     """
-    if not (isinstance(limit, Real) and float(limit) >= 0):
-        raise InputError(f"limit must be 0 or more, not {limit!r}")
-    A = as_matrix(csgraph)
+    if not (isinstance(limit, Real | np.ndarray | Array) and float(limit) >= 0):
+        raise InputError(f"limit must be a number of 0 or more, not {limit!r}")
+    A = as_matrix(csgraph, is_weighted=not unweighted)
     n, window = A.shape[0], None if unweighted else sync_in(_window(A))
     sources = _checked_sources(indices, n)
     undirected = undirected_pattern if unweighted else undirected_graph
@@ -96,7 +97,7 @@ def _checked_sources(indices: Any, nodes: int) -> Any:
 
 @kept
 def _window(A: Matrix) -> float:
-    """It checks the weights."""
+    """It checks the weights. Their geometric mean is typical even beside some huge ones."""
     if A.dtype.kind == "c":
         raise InputError("edge weights must be real")
     if not A.nnz:
@@ -105,7 +106,8 @@ def _window(A: Matrix) -> float:
     if least < 0:
         source, target = fetch([end[A.data.argmin()] for end in A.coords])
         raise InputError(f"the edge from {source} to {target} has the negative weight {least}")
-    return float(mean) * _WINDOW * A.shape[0] / A.nnz
+    logarithms = np.log(np.maximum(A.data.astype(float), mean * _NEGLIGIBLE))
+    return float(np.exp(logarithms.mean())) * _WINDOW * A.shape[0] / A.nnz
 
 
 @traced_once

@@ -32,20 +32,27 @@ class FrameParts(NamedTuple):
 def chosen_columns(frame: Any, chosen: Chosen) -> tuple[Any, list[str]]:
     """A frame of the sources, the targets and any weights; and the names of the other columns.
 
-    A named index counts as a column. A pandas frame is copied, since a loss has it read again.
+    A named index counts as a last column. A pandas frame is copied, since a loss has it read again.
     """
     if not hasattr(frame, "iloc"):
         raise InputError(f"a frame of edges is pandas's or Dask's, not {type(frame).__module__}'s")
-    levels = getattr(frame, "_meta", frame).index.names
-    if any(name is not None and name not in frame.columns for name in levels):
-        frame = frame.reset_index()
-    labels, names = list(frame.columns), list(map(str, frame.columns))
-    chosen = {role: labels.index(c) if c in labels else c for role, c in chosen.items()}
+    labels, index = list(frame.columns), getattr(frame, "_meta", frame).index
+    levels = [name for name in index.names if name is not None and name not in labels]
+    labels = [*levels, *labels] if len(labels) < 2 else [*labels, *levels]
+    names, own = (
+        list(map(str, labels)),
+        {r: labels.index(c) for r, c in chosen.items() if c in labels},
+    )
     with naming(_NAME):
-        if len(names) < 2:
-            raise ValueError(f"has the columns {names}; an edge needs two")
-        choice = ColumnChoice(tuple(names), columns.by_name(names, chosen), header=True)
-    frame = frame.iloc[:, list(choice.positions.values())]
+        if len(set(labels)) < max(2, len(labels)):
+            raise ValueError(f"has the columns {names}; an edge needs two, and each its own name")
+        is_clear = columns.names_both_ends(names, chosen) or chosen.keys() >= set(ROLES)
+        if levels and len(labels) > 2 and not is_clear:
+            raise ValueError(f"its index {levels[0]!r} may be an end; give source= and target=")
+        choice = ColumnChoice(tuple(names), columns.by_name(names, chosen | own), header=True)
+    if levels:
+        frame = frame.reset_index(levels) if index.nlevels > 1 else frame.reset_index()
+    frame = frame[[labels[k] for k in choice.positions.values()]]
     return frame.copy() if isinstance(frame, pd.DataFrame) else frame, choice.unused()
 
 
@@ -88,12 +95,18 @@ def _in_arrow(role: str, column: pd.Series) -> pa.ChunkedArray:
     try:
         return pa.table([pa.array(column)], [role])[0]
     except (pa.ArrowException, OverflowError):
-        raise ValueError(f"the {role} column mixes types; convert it with astype") from None
+        raise ValueError(
+            f"the {role} column mixes types, or has an unusual one; convert it with astype"
+        ) from None
 
 
 def _dtype_of(column: pd.Series) -> Any:
     """All text is of the dtype that Dask gives it."""
     values = column.cat.categories if column.dtype == "category" else column
+    if isinstance(values.dtype, pd.ArrowDtype) and pa.types.is_dictionary(
+        kind := values.dtype.pyarrow_dtype
+    ):
+        values = pd.Series(dtype=pd.ArrowDtype(kind.value_type))
     if pd.api.types.is_integer_dtype(values.dtype):
         return values.dtype
     is_integer = values.dtype == object and pd.api.types.infer_dtype(values) == "integer"

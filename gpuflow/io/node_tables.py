@@ -1,7 +1,7 @@
 """From a graph's ids to its rows, and from arrays over its rows to a Dask frame."""
 
 from collections.abc import Mapping
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import dask.array as da
@@ -79,14 +79,20 @@ def frame_of(ids: SortedIds, dtype: Any, arrays: Mapping[str, Any]) -> Any:
 
     ranges, counts = zip(*(pair for pair in zip(*ids[:2], strict=True) if pair[1]), strict=True)
     firsts, names = list(accumulate(counts, initial=0)), list(arrays)
-    # Optimising would let go of the futures that hold the chunks.
-    columns = [
-        da.asarray(x).rechunk((counts,)).to_delayed(optimize_graph=False) for x in arrays.values()
-    ]
+    columns = [_pieces(x, counts) for x in arrays.values()]
     blocks = zip(firsts, ranges, *columns, strict=False)
-    meta = _block(dtype, names, 0, pd.Index([]), *(np.empty(0, x.dtype) for x in arrays.values()))
+    meta = _block(
+        dtype, names, 0, pd.Index([]), *(getattr(x, "_meta", x)[:0] for x in arrays.values())
+    )
     partitions = [delayed(_block)(dtype, names, *block) for block in blocks]
     return dd.from_delayed(partitions, meta, [*firsts[:-1], firsts[-1] - 1], verify_meta=False)
+
+
+def _pieces(column: Any, counts: tuple[int, ...]) -> Any:
+    if isinstance(column, da.Array):  # optimising would let go of the futures that hold its chunks
+        return column.rechunk((counts,)).to_delayed(optimize_graph=False)
+    cuts = pairwise(accumulate(counts, initial=0))
+    return [delayed(column[start:stop], traverse=False) for start, stop in cuts]
 
 
 def _block(dtype: Any, names: list[str], first: int, ids: pd.Index, *columns: Any) -> pd.DataFrame:

@@ -112,15 +112,20 @@ def store_triples(
     shape: Shape,
     split: Explicit | None = None,
     dtype: DTypeLike | None = None,
+    keeps_least: bool = False,
 ) -> Stored:
-    """Each chunk gives `(data, row, col)`. Duplicates are summed before the cast to `dtype`."""
+    """Each chunk gives `(data, row, col)`. Duplicates are summed before the cast to `dtype`,
+    unless it `keeps_least` of each.
+    """
     backend, stored = current_backend(), stored_split(shape, split)
     dealt = backend.persist(*(dask.delayed(_dealt)(chunk, stored.sizes, shape) for chunk in chunks))
     own = [
         (run.start, (run.stop - run.start, shape[1]), dtype, *(pieces[rank] for pieces in dealt))
         for rank, run in enumerate(stored.runs())
     ]
-    return backend.store(matrices.take, stored, each=backend.for_ranks(_summed, own))
+    return backend.store(
+        matrices.take, stored, each=backend.for_ranks(_least if keeps_least else _summed, own)
+    )
 
 
 def _dealt(triples: Triples, sizes: tuple[int, ...], shape: Shape) -> list[Triples]:
@@ -138,3 +143,11 @@ def _summed(first: int, shape: Shape, dtype: Any, *pieces: Triples) -> sparse.cs
     rows = from_triples(data, row - first, column, (shape[0], shape[1]))
     require_finite(rows, first)
     return rows.astype(dtype or rows.dtype, copy=False)
+
+
+def _least(first: int, shape: Shape, dtype: Any, *pieces: Triples) -> sparse.csr_array:
+    data, row, column = map(np.concatenate, zip(*pieces, strict=True))
+    order = np.argsort(data)
+    places = (row[order] - first).astype(np.int64) * shape[1] + column[order]
+    order = order[np.unique(places, return_index=True)[1]]
+    return _summed(first, shape, dtype, (data[order], row[order], column[order]))

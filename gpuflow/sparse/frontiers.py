@@ -112,6 +112,8 @@ class Frontier(Composite):
         cutoff = semiring.identity(dtype)
         if window is not None:  # the best node always goes
             is_least = self._add is np.minimum
+            if dtype.kind == "i":
+                window = np.fmin(as_array(window), float(np.iinfo(dtype).max // 2)).astype(dtype)
             cutoff = np.fmax(best, best + window) if is_least else np.fmin(best, best - window)
         arrays = [as_value(values, dtype), as_value(marks), as_value(notes)]
         args = [incoming.pattern.value, outgoing.pattern.value, *arrays]

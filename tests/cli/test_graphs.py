@@ -10,7 +10,7 @@ from tests.cli.test_cli import run
 @pytest.fixture(autouse=True)
 def roads(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("roads.csv").write_text("from,to,km\na,b,4\na,c,1\nc,b,2\nb,a,9\nb,d,0\n=x,y,1\n")
+    Path("roads.csv").write_text("from,to,km\na,b,4\na,c,1\nc,b,2\nb,a,9\nb,d,0\na,c,7\n=x,y,1\n")
 
 
 def reported(capsys, command):

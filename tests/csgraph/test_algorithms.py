@@ -99,6 +99,9 @@ def test_dense_and_empty_graphs_and_a_search_in_a_loop(engine):
     dense = np.array([[0, 2, np.inf], [np.nan, 0, 1e-12], [0, 0, 0]])
     assert dijkstra(dense, indices=0).tolist() == [0, 2, 2 + 1e-12]
     assert dijkstra(np.ma.masked_equal([[9, 0], [9, 9]], 9)).tolist() == [[0, 0], [np.inf, 0]]
+    closed = sparse.csr_array([[0, np.inf], [0, 0]])
+    assert dijkstra(closed, indices=0, limit=np.array(5.0)).tolist() == [0, np.inf]
+    assert dijkstra(closed, indices=0, unweighted=True).tolist() == [0, 1]
     for n in (0, 1, 3):
         assert_components(none := sparse.csr_array((n, n)))
         distances, before = dijkstra(none, False, return_predecessors=True)

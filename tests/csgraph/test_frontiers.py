@@ -121,3 +121,11 @@ def test_what_is_refused(engine):
     }.items():
         with pytest.raises(gf.InputError, match=cause):
             call()
+
+
+@on("reference")
+@pytest.mark.parametrize("window", [np.inf, 1e30, 0.5])
+def test_any_window_serves_integers(engine, window):
+    start, A = gf.Frontier([0, 9, 9], [True, False, False]), gf.csr(np.eye(3, k=1, dtype=int))
+    end = gf.loop(lambda f: f.advance(A, window=window), start, steps=2)
+    assert end.values.compute().tolist() == [0, 1, 2]

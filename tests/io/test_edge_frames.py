@@ -7,6 +7,7 @@ import dask
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 import gpuflow as gf
@@ -75,6 +76,34 @@ def test_columns_are_chosen_as_in_a_file(engine):
     assert as_pairs(gf.read_edges(frame)) == {(3, 1): 1, (3, 2): 1}
     assert as_pairs(gf.read_edges(frame.set_index("src"), weight=7)) == {(3, 1): 5, (3, 2): 6}
     assert as_pairs(gf.read_edges(frame, source=0, target=2)) == {(1, 5): 1, (2, 6): 1}
+    named = frame.set_axis(["u", "v", "w"], axis=1).rename_axis("order")
+    with pytest.raises(gf.InputError, match="its index 'order' may be an end"):
+        gf.read_edges(named)
+    for given in (named, dd.from_pandas(named, 1), named.set_index("u", append=True, drop=False)):
+        assert as_pairs(gf.read_edges(given, source=0, target=1)) == {(1, 3): 1, (2, 3): 1}
+    assert as_pairs(gf.read_edges(named.set_index("u")[["v"]])) == {(1, 3): 1, (2, 3): 1}
+    coded = pa.table({name: pa.array(frame[name]).dictionary_encode() for name in ("src", "dst")})
+    edges = gf.read_edges(coded.to_pandas(types_mapper=pd.ArrowDtype))
+    assert edges.nodes[edges.rows(pa.array([3, 1]))].tolist() == [3, 1]
+
+
+@on("reference", "cpu-3")
+def test_repeated_lengths_keep_the_least(engine):
+    roads = pd.DataFrame({"u": [1, 1, 2, 2], "v": [2, 2, 1, 3], "km": [5, 4, 6, 0]})
+    edges = gf.read_edges(roads, weight="km", directed=False, repeats="min")
+    assert as_pairs(edges) == {(1, 2): 4, (2, 1): 4, (2, 3): 0, (3, 2): 0}
+
+
+@on("reference")
+def test_a_column_from_the_host_keeps_its_type_and_its_gaps(engine):
+    edges = gf.read_edges(pd.DataFrame({"u": ["a", "b"], "v": ["b", "c"]}))
+    given = {"via": edges.nodes[::-1], "kind": pd.Categorical(["x", "y", "x"])}
+    given |= {"big": pd.array([1, None, 2**60 + 1]), "some": np.ma.masked_equal([1.0, 2, 3], 2)}
+    found = edges.to_frame(**given).compute()
+    assert found["via"].tolist() == ["c", "b", "a"] and found["kind"].dtype == "category"
+    assert found["big"][2] == 2**60 + 1 and found[["big", "some"]].isna().sum().tolist() == [1, 1]
+    with pytest.raises(gf.InputError, match="not indexed by the rows"):
+        edges.to_frame(x=pd.Series([1, 2, 3], ["c", "b", "a"]))
 
 
 @on("reference")
