@@ -18,17 +18,21 @@ FORMAT_TESTS := -q -m gpu -k "not nccl and not cusparse and not every_run" \
 	tests/workers/test_cache.py::test_the_product_its_scales_and_its_transpose \
 	tests/workers/test_cache.py::test_new_values_keep_the_analysis
 
-.PHONY: run test sanitize
+.PHONY: run test docs sanitize
 
 run: $(VENV)/.run-$(CUDA)
 	$(BIN)/gpuflow solve gallery:poisson2d:512
 
-test: $(VENV)/.test-$(CUDA)
+test: docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -m "not alone" --numprocesses 2 --dist worksteal
 	$(BIN)/pytest -m alone
+
+# A broken link is a warning, and so fails it.
+docs: $(VENV)/.test-$(CUDA)
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning docs build/site
 
 sanitize: $(VENV)/.test-$(CUDA)
 	$(if $(CUDA),,$(error make sanitize needs a GPU))

@@ -1,4 +1,4 @@
-"""All that a user can reach, found from the code and spelled as `docs/api.md` spells it."""
+"""All that a user can reach, found from the code and spelled as `public.txt` spells it."""
 
 import argparse
 import dataclasses

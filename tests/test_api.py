@@ -1,4 +1,4 @@
-"""`docs/api.md` lists exactly what is public, and all of that has a docstring whose example runs.
+"""`public.txt` lists exactly what is public, and all of that has a docstring whose example runs.
 
 What it lists is a promise to users, so think twice before changing or removing a line of it.
 """
@@ -19,7 +19,6 @@ from tests import surface
 from tests.conftest import on, on_partitions
 
 DOCS = Path(__file__).parents[1] / "docs"
-PAGE = DOCS / "api.md"
 EXPORTED = surface.exported()
 
 
@@ -29,9 +28,8 @@ def objects(tmp_path_factory):
         return surface.objects(tmp_path_factory.mktemp("api"))
 
 
-def test_the_page_lists_exactly_what_is_public(objects):
-    first_cells = re.findall(r"^\| (`.*?) \|", PAGE.read_text(), re.M)
-    listed = {span for cell in first_cells for span in re.findall("`(.*?)`", cell)}
+def test_the_public_names_are_those_listed(objects):
+    listed = set(Path(__file__).with_name("public.txt").read_text().splitlines())
     public = {
         *(surface.spelled(*each) for each in (EXPORTED | surface.members(objects)).items()),
         *surface.numpy_functions(),
@@ -43,6 +41,16 @@ def test_the_page_lists_exactly_what_is_public(objects):
     differences = [f"not listed: {each}" for each in public - listed]
     differences += [f"not in the code: {each}" for each in listed - public]
     assert not differences, "\n".join(sorted(differences))
+
+
+def test_the_reference_has_every_public_name(objects):
+    shown = set(re.findall(r"^\.\. auto\w+:: ([\w.]+)", (DOCS / "api.md").read_text(), re.M))
+    for name in EXPORTED.keys() - {"gf.__version__"}:
+        name = name.replace("gf", "gpuflow", 1)
+        assert {name, name.rpartition(".")[0]} & shown, name
+    for label in {name.rpartition(".")[0] for name in surface.members(objects)} & objects.keys():
+        kind = type(objects[label])
+        assert kind in EXPORTED.values() or f"{kind.__module__}.{kind.__name__}" in shown, label
 
 
 def test_the_members_of_every_class_are_listed(objects):

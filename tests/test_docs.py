@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-README, MANUAL = ROOT / "README.md", sorted(ROOT.glob("docs/*.md"))
+README, MANUAL = ROOT / "README.md", sorted({*ROOT.glob("docs/*.md")} - {ROOT / "docs/index.md"})
 BLOCK = re.compile(r"^```(.*)\n((?s:.*?))^```$", re.M)
 LINK = re.compile(r"\[([^\[\]]*)\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)")
 END_OF_CELL = "\f"

@@ -13,6 +13,7 @@ from gpuflow_workers.support.urls import redact
 
 from . import components, eigs, info, pagerank, paths, solve
 
+COMMANDS = solve, eigs, pagerank, components, paths, info
 BAD_INPUT, FAILED, INTERRUPTED, CLOSED_PIPE = 2, 3, 130, 141
 
 
@@ -35,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"gpuflow {__version__}")
     commands = parser.add_subparsers(required=True, title="commands")
-    for module in (solve, eigs, pagerank, components, paths, info):
+    for module in COMMANDS:
         name = module.__name__.rpartition(".")[-1]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
