@@ -152,10 +152,22 @@ def _fitted(name: str, value: np.ndarray, host: np.ndarray) -> np.ndarray:
 
 
 def region(**host_arrays: np.ndarray) -> Region:
-    """A context in which each host array has a mirror on the devices. Nothing is copied unasked.
+    """A context in which each NumPy array has a mirror on the devices, copied only when you ask.
 
-    `r.sync_in(name)` fills a mirror, `r[name]` reads or replaces it, and `r.sync_out(name)` writes
-    it into the host array. Leaving frees the mirrors, and discards what was not synced out.
+    Leaving it frees the mirrors, and discards what was not synced out. The region `r` offers:
+
+    - `r.sync_in(*names, split=None)` copies host arrays to the devices now, or all of them if none
+      is named. The split is `Block()` until another is given.
+    - `r.sync_out(*names)` computes mirrors together, and writes them into the host arrays.
+    - `r[name]` is a mirror as a `gf.Array`, once it has been synced in or assigned. In
+      `r[name] = value`, the value must have the same shape, and is cast to the mirror's dtype.
+    - `r.describe(name)` gives the mirror's `name`, `host` array and `split`, and each worker's
+      `ranges` of rows and device `buffers` (`address` and `nbytes`). Its `newer` is "host",
+      "device" or "neither", and does not see your own writes to the host array. Describing a mirror
+      computes its pending value.
+
+    A host array's memory can be in only one open region, and a region cannot be used after it is
+    left.
 
     >>> u, v = np.arange(3), np.zeros(3, int)
     >>> with gf.region(u=u, v=v) as r:

@@ -34,13 +34,26 @@ _DEALS_A_WORKER = 64
 
 
 def launch(kernel: Any, *arrays: Any, out: Any) -> Any:
-    """Returns what copies of `out` hold after `kernel(i, *arrays, *copies)` for each of their rows.
+    """Runs a `gf.kernel` for each row of `out`, as a node of the graph.
 
-    `out` is an array or a tuple of them, and the kernel uses only their row `i`. An array that it
-    reads only at row `i` stays split; any other is first gathered on every worker.
+    `out` is an array or a tuple of them. It is copied, `kernel(i, *arrays, *copies)` is called for
+    each row `i`, and the copies are returned. `i` is the row's number in the whole array, so the
+    result does not depend on the workers. In a loop, the kernel is replayed with the rest of the
+    step.
 
-    One argument may be a sparse matrix, whose row the kernel walks with `for j, a in A.row(i)`.
-    An array that it reads only at `j` and `i` stays split too, and is read through the halo.
+    - The kernel may read and write only row `i` of the copies.
+    - An array that is as long as `out`, and is read only at row `i`, stays split over the workers.
+    - One argument may be a `gf.Matrix` or a SciPy sparse matrix with as many rows as `out`, and its
+      values may be traced. The kernel can read `A.shape`, and walk its own row with
+      `for j, a in A.row(i)`, in rising order of `j` on any workers. `j` is an `int`, and `a` has
+      the matrix's dtype. Other rows and a second matrix are refused, since other workers may hold
+      them.
+    - An array whose first index is always such a `j` or `i`, as in `x[j]` or `X[j, k]`, stays split
+      too. Each worker receives only the rows that its entries name, which is the matrix's halo.
+    - Any other array is first gathered whole on every worker. That happens once before a loop, if
+      the array is constant in it.
+    - A dtype that an engine would widen, such as uint8, is refused, since the arithmetic would
+      change.
 
     >>> @gf.kernel
     ... def scale(i, x, y):
@@ -121,9 +134,16 @@ def run_units(
     max_steps: int = MAX_STEPS,
     seed: Any = None,
 ) -> dict[str, Array]:
-    """`gf.OrderedQueue(step, ...).consume(units, *args)` as a node, with a queue on each worker.
+    """Does `gf.OrderedQueue(step, ...).consume(units, *args)` as a node of the graph.
 
-    Units are dealt out in turn, so a run of slow ones is shared. Each worker gets all of `args`.
+    Each worker runs a queue of `capacity` slots, and gets all of `args`. Units are dealt to the
+    workers in turn, so that they share any stretch of slow ones.
+
+    The options are those of `gf.OrderedQueue`, and `seed` may also be a `gf.Array`. With no seed,
+    each call and each step of a loop draws new numbers.
+
+    The step sees the dtypes that you gave, narrow ones too. The results are `gf.Array`s, so they
+    come back widened, and uint64 is refused.
 
     >>> @gf.kernel
     ... def make_odd(unit):
@@ -158,10 +178,15 @@ def run_units(
 
 
 def map_blocks(fn: Callable[..., Any], *arrays: Any, like: Any) -> Any:
-    """Calls a pure function on each worker's run of rows, as NumPy or CuPy arrays on its device.
+    """Calls a pure function on each worker's rows, as a node of the graph.
 
-    `like` has the shape and dtype of the whole result, or is a tuple of such. Arrays with as many
-    rows as it come in blocks, and any others whole. A worker with no rows makes no call.
+    `like` is an array with the shape and dtype of the whole result, or a tuple of arrays for
+    several results. An array with as many rows as `like` is passed in blocks, as NumPy arrays on
+    the CPU and CuPy arrays on a GPU. Any other array is passed whole, and a scalar as a NumPy
+    scalar. A worker with no rows makes no call.
+
+    The function gets its own copies of the arrays. It runs at the sync point, but sees its outer
+    variables as they are now.
 
     >>> X = gf.sync_in([[3, 1], [2, 4]])
     >>> gf.map_blocks(lambda rows: rows.argmax(axis=1), X, like=X[:, 0]).compute()

@@ -64,10 +64,32 @@ def _augmented(ufunc: np.ufunc) -> Callable[..., "Array"]:
 
 
 class Array(DaskCollection):
-    """A lazy, immutable array of any number of dimensions. `gf.sync_in` makes one.
+    """A lazy, immutable array with NumPy's operators. `gf.sync_in` makes one.
 
     Nothing runs until a sync point: `gf.sync_out`, `compute`, `persist`, `float`, `bool` or
     `np.asarray`.
+
+    The shape is fixed, with up to 32 dimensions, of which workers split the first. The dtype is
+    bool, int32, int64, float32, float64, complex64 or complex128, and narrower ones are widened.
+    Promotion follows NumPy 2. A Python scalar does not widen an array's dtype. It is passed in when
+    the plan runs, so a new value compiles nothing.
+
+    Most of NumPy's functions take an array, with these rules:
+
+    - An index may hold integers, slices, arrays of indices and host masks, on any axes, and may be
+      a `gf.Array`. One that is out of range raises `IndexError`, at the next sync point if its
+      value is not known before.
+    - To write cells, use `at`. `x += y` makes a new array and names it `x`. If that array is
+      dropped unused, as at the end of `def update(H, E): H += E`, the next use of the old one
+      raises `gf.Error`, since NumPy would have changed it.
+    - A result whose shape depends on values, such as `np.nonzero(x)` or `x[x > 0]`, is refused.
+    - Running sums of floats add up in double precision, and never fall if no term is negative.
+    - Sorting is always stable. A loop that sorts is driven by the host, step by step.
+    - `np.pad` has the modes "constant", "edge", "wrap", "reflect" and "symmetric".
+    - `X[:, :j]` with a `gf.Array` for `j`, as in a Krylov basis that grows, can only be multiplied,
+      and keeps the full width of X. `X[:, :j].conj().T @ y` is zero from `j` on, and `X[:, :j] @ c`
+      ignores those entries of `c`.
+    - Overflow and NaN give no warning, and a complex function may give NaN for NumPy's infinity.
 
     >>> x = gf.sync_in([3.0, 4.0])
     >>> float(np.sqrt(x @ x))
@@ -489,7 +511,9 @@ class Array(DaskCollection):
     def at(self) -> "At":
         """`x.at[index]` has `set`, `add`, `min` and `max`, each of which gives a new array.
 
-        `X.at[:, j].set(v)` is done in place if X is not used again.
+        They take any index that can be read. If an index is repeated, `set` takes its last value,
+        and the others combine all its values. `X.at[:, j].set(v)` reuses the memory of X if nothing
+        else needs it.
         """
         return At(self, ())
 

@@ -54,11 +54,19 @@ def loop(step: Step, state: Any, *, steps: Any, until: Step | None = None) -> An
     """Repeats a pure `step` on the devices, and returns the last state.
 
     The result is that of `for _ in range(steps): if until(state): break; state = step(state)`.
-    The state is an array, a Python scalar, or a tuple, named tuple or dict of them. It keeps its
-    shapes, and its dtypes are promoted until the step leaves them alone. `steps` may be an array.
+    Reaching `steps` before `until` holds is not an error. `steps` may be a `gf.Array`, and loops
+    may nest.
 
-    `step` and `until` are traced, not called for each iteration, so they cannot ask for values.
-    They are traced at least twice, and refused if they do not do the same both times.
+    The state is an array, a Python scalar, or a tuple, named tuple, list or dict of them. A step
+    must keep its shapes. If a step would widen a dtype, as from integer to float, the state is
+    widened before the loop starts. A Python scalar in the state follows NumPy's arithmetic, so an
+    integer has 64 bits, and cannot be raised to a negative integer power.
+
+    `step` and `until` are traced: they are called a few times with placeholders, not once for each
+    iteration, so they cannot ask for values. They are refused if two traces differ.
+
+    A step may use arrays from outside the loop. Whatever it computes from those alone is computed
+    once, before the loop, except for calls of `gf.on_host` and `gf.map_blocks`.
 
     >>> int(gf.loop(lambda x: 2 * x, 1, steps=50, until=lambda x: x > 100))
     128
@@ -75,11 +83,14 @@ def scan(
     steps: Any = None,
     until: Step | None = None,
 ) -> tuple[Any, Any]:
-    """As `loop`, for `step(state, x) -> (state, y)`. Returns the state and the stacked `y`s.
+    """A `gf.loop` that collects a result from each step. Returns the last state and the results.
 
-    `x` is the next row of `xs`, or None. `y` is an array, a tuple or dict of them, or None. With
-    `until` or a traced `steps`, the stack is trimmed to the steps run: its shape then depends on
-    values, so the scan runs at once, and cannot be inside another loop.
+    `step(state, x)` returns `(state, y)`. `x` is the next row of `xs`, or None if there is no `xs`.
+    `y` is an array, a tuple or dict of them, or None, and the `y`s are stacked along a new first
+    axis.
+
+    With `until`, or a `gf.Array` for `steps`, the stack is trimmed to the steps that ran. Its shape
+    is then unknown beforehand, so such a scan runs at once, and cannot be inside another loop.
 
     >>> total, before = gf.scan(lambda total, x: (total + x, total), 0, np.array([1, 2, 3]))
     >>> int(total), before.compute()

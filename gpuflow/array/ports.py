@@ -22,10 +22,27 @@ from .likes import Likes
 
 
 def feed(iterable: Iterable[Any], *, like: Any) -> Any:
-    """In a loop's step, the next item of `iterable`.
+    """In a loop's step, gives the next item of `iterable`.
 
-    `like` has an item's shape and dtype, or is a tuple of such if items are tuples. A thread of
-    this process reads the iterable while the loop runs, and takes only the items that it uses.
+    Items are NumPy arrays, CuPy arrays or numbers. `like` is an array with an item's shape and
+    dtype, or a tuple of arrays if the items are tuples. A thread of this process reads the iterable
+    while the loop runs, and a generator may fill one buffer again and again.
+
+    - A list or an array is copied when `gf.loop` returns, so you may refill it. A read-only or
+      memory-mapped array is not copied.
+    - An iterator is read when the loop runs. Loops that share one take its items in the order that
+      they were built. A generator expression, `zip` or the like is refused if a variable or an
+      array that it reads has changed by then.
+    - If `steps` is a number and there is no `until`, an iterator is read up to four items ahead,
+      and no further than `steps`. A loop that fails or is cancelled has used up those items too.
+    - If the loop may end early, an item is read only when the loop asks for it, so the iterator
+      goes on where the loop stopped. Reading then does not overlap the loop's work.
+    - If the iterable ends too soon, raises, or gives an item of another shape, the sync point
+      raises when the loop reaches that item. Earlier taps have been called. The loop cannot be run
+      again on the same iterator.
+
+    A feed is refused outside a loop or in `until`, and so are two feeds of one iterator in one
+    loop. The iterable cannot contain a sync point, since the engine is waiting for it.
 
     >>> items = iter([1.0, 2.0, 4.0])
     >>> float(gf.loop(lambda total: total + gf.feed(items, like=total), 0.0, steps=3))
@@ -43,11 +60,22 @@ def feed(iterable: Iterable[Any], *, like: Any) -> Any:
 
 
 def tap(fn: Callable[..., Any], *arrays: Any, when: Any = None) -> None:
-    """In a loop's step, has this process call `fn` on the arrays as NumPy, while the loop goes on.
+    """In a loop's step, calls `fn` in this process with the arrays as NumPy, as the loop goes on.
 
-    An argument may be a tuple or a dict of arrays, as a loop's state may. Calls come in order, on a
-    thread of their own, and all before the sync point returns. If `when` is given, only steps in
-    which it is true make one. Outside a loop, `fn` is called at once.
+    An argument may also be a tuple or a dict of arrays. With `when`, only the steps in which that
+    is true make a call. Outside a loop, `fn` is called at once.
+
+    - Taps are called on a thread of their own, in the order written, and all before the sync point
+      returns. None is called after `until` holds or a check fails.
+    - If `fn` raises, the loop stops, and the sync point raises that error.
+    - A loop whose result is never synced never runs, and a tap in it warns of that.
+    - A loop that two sync points need runs once. If the first fails or is cancelled, the second
+      starts the loop again, and skips the calls that were already made.
+    - `fn` sees its outer variables with the values that they had when you handed it over. It shares
+      the objects in them, and the variables that it assigns, so that it can report.
+
+    A tap is refused in `until`. `fn` cannot contain a sync point, since the engine is waiting for
+    it.
 
     >>> def double(x):
     ...     gf.tap(print, x, when=x > 1)

@@ -29,10 +29,11 @@ if TYPE_CHECKING:
 
 
 def sync_in(host: Any, *, split: Explicit | None = None) -> Array:
-    """An array with the values that `host` has now. They travel when they are first needed.
+    """Makes a `gf.Array` of the values that a NumPy, CuPy, DLPack or Dask array has now.
 
-    A Dask array goes from worker to worker. Without `split`, the rows are split as the matrix
-    that they meet needs them. With it, a `gf.Array` is redistributed.
+    The values reach the devices by the time a sync point needs them. A Dask array goes from worker
+    to worker. Without `split`, the rows are divided among the workers to suit the matrix that they
+    meet. With `split`, `host` may also be a `gf.Array` to redistribute.
 
     >>> 2 * gf.sync_in(np.ones(3))
     <gpuflow.Array float64[3], pending>
@@ -79,10 +80,19 @@ def computed(x: Array, split: Split) -> Any:
 
 
 def sync_out(*arrays: Any, wait: bool = True) -> Any:
-    """Runs what the arrays need, together. Returns one NumPy array for one, and else a tuple.
+    """Computes the arrays together. Returns one NumPy array for one, and a tuple for several.
 
-    With `wait=False` it returns a `concurrent.futures.Future` of that at once. Cancelling that
-    stops the work, even after it has begun.
+    A loop's state, such as a dict of arrays, comes back in its own form.
+
+    With `wait=False` it returns a `concurrent.futures.Future` of the result at once:
+
+    - Futures run in the order asked. Anything that needs the devices waits for all of them, in a
+      future's callback too. That includes making a matrix, its transpose or its diagonal, and
+      slicing a long array.
+    - `cancel()` stops the work even after it has begun, and so does Ctrl-C in `result()`.
+    - The end of a script waits for the futures. So does closing the engine, unless an exception is
+      leaving its `with` block.
+    - The error of a future whose result nobody asks for goes to the `gpuflow` logger.
 
     >>> x = gf.arange(3)
     >>> gf.sync_out(x + 1, x * x)
@@ -119,7 +129,8 @@ def persist(*arrays: Array) -> None:
 def explain(*arrays: Any) -> None:
     """Prints the plan that `sync_out(*arrays)` would run. It only prepares what that needs.
 
-    A notebook shows it as HTML instead.
+    The plan shows partitions, formats, kernels, streams, and exchanges with their bytes. A notebook
+    shows it as HTML instead.
 
     >>> with gf.Engine(device="cpu"):
     ...     gf.explain(gf.arange(3).sum())
@@ -143,8 +154,24 @@ def visualize(
 ) -> "Drawing":
     """Draws what `sync_out(*arrays)` would run, with its sync points. It computes nothing.
 
-    A notebook shows the result. `filename` ends in .svg, .png, .pdf or .dot. Unless `collapse`,
-    each operation has its own node. `rankdir="LR"` draws from left to right.
+    It needs the `plot` extra, and Graphviz's program `dot` for anything but a .dot file. A notebook
+    shows the result, whose `source` is its DOT text.
+
+    - `filename` ends in .svg, .png, .pdf or .dot. The file is written whole or not at all.
+    - `collapse` merges elementwise expressions, scalar arithmetic and Python's scalars into a few
+      nodes. If it is false, each operation has its own node.
+    - `rankdir` is Graphviz's direction: "LR" draws from left to right.
+    - A drawing of more than `max_nodes` nodes raises `gf.Error` before it is laid out. So does any
+      graph of over 50,000 operations.
+
+    Orange nodes are sync points: sync in, feed, tap, `on_host` and sync out. Green ones are
+    matrices and arrays that are on the workers already. Blue is work on arrays, grey is work on
+    scalars, and purple is your own kernel or function of each worker's rows. A frame is a loop: its
+    state is white, and a dashed arrow brings an array's next value.
+
+    Only pending work is drawn, so build a long program inside `gf.deferred()` to see all of it. A
+    solver outside a loop runs when it is called, and is not drawn. Nodes are not kernels:
+    `gf.explain` shows what is fused.
 
     >>> gf.visualize(gf.arange(3).sum()).source.split()[0]
     'digraph'
@@ -160,10 +187,13 @@ def visualize(
 
 
 def check(ok: Any, value: Any, error: BaseException | type[BaseException] | str) -> Any:
-    """Returns `value`. A sync point that needs it raises `error` if `ok` was not all true.
+    """Asserts on the device that `ok` is all true, and returns `value`.
 
-    `value` may be a tuple or a dict of arrays, or None. In a loop, a failed check ends the loop.
-    If the result is dropped, the loop checks all the same; outside one, the next sync point does.
+    If it is not, a sync point that needs the result raises `error`, which is an exception or a
+    message. `value` may be an array, a tuple or a dict of arrays, or None.
+
+    In a loop's step the check is made whether or not you use its result, and a failure ends the
+    loop. Outside a loop, the next sync point makes a check whose result was dropped.
 
     >>> x = gf.arange(3)
     >>> gf.check(x > 0, 1 / x, ValueError("x has a zero")).compute()
@@ -192,8 +222,12 @@ def check(ok: Any, value: Any, error: BaseException | type[BaseException] | str)
 def on_host(fn: Callable[..., Any], *arrays: Any, like: Any) -> Any:
     """Calls a pure function of whole NumPy arrays, on the first worker, as a node of the graph.
 
-    `like` has the shape and dtype of the result, or is a tuple of such for several results.
-    The function runs at the sync point, with its outer variables as they are now.
+    `like` is an array with the result's shape and dtype, or a tuple of arrays for several results.
+    The function gets its own copies of the arrays. It runs at the sync point, but sees its outer
+    variables as they are now.
+
+    With no cluster, the function may use the engine itself, within the memory that the running plan
+    leaves free. A `gf.sync_out` there waits even with `wait=False`.
 
     >>> x = gf.sync_in([3, 1, 2])
     >>> gf.on_host(np.sort, x, like=x).compute()

@@ -107,11 +107,47 @@ def kernel(fn: Callable[..., Any], *, checked: bool = True) -> Kernel: ...
 @overload
 def kernel(*, checked: bool = True) -> Callable[[Callable[..., Any]], Kernel]: ...
 def kernel(fn: Callable[..., Any] | None = None, *, checked: bool = True) -> Any:
-    """Makes a kernel of a function of numbers and arrays; see docs/kernels.md for the language.
+    """Makes a kernel of a function of numbers and arrays; see docs/kernels.md for a guide.
 
-    Its syntax is checked now, and its types when it meets its arguments. Compiled, it gives what
-    its Python gives, or raises an error with its line. `checked=False` drops the checks that it
-    would make as it runs, after which a bad index can overwrite any memory.
+    Calling the kernel runs it as Python, where a SciPy matrix among the arguments has `row(i)`.
+    `gf.launch` and `gf.OrderedQueue` run it compiled. So does `kernel.over(size, *args)`, which
+    stands for `for i in range(size): kernel(i, *args)` in parallel: launch that with its
+    `compute()`, or add it to a `gf.KernelMerger`.
+
+    Syntax is checked now, and types when the kernel meets its arguments. A kernel can contain:
+
+    - Positional arguments without defaults: numbers, arrays, units and a sparse matrix.
+    - The dtypes bool, int8 to int64, uint8 to uint64, float32, float64, complex64 and complex128.
+    - The statements `=`, `+=` and the like, `a, b = b, a`, `if`, `while`, `for` over a `range` or a
+      matrix's row, `break`, `continue`, `pass`, and `return` of one number. A variable must have a
+      value on every path that reaches its use.
+    - The operators `+ - * / // % **` and `& | ^ ~ << >>`, chained comparisons, `and`, `or`, `not`,
+      and `x if c else y`.
+    - `a[i]`, `a[i, j]`, `a[i, j, k]`, `len(a)` and `a.shape`. Negative indices count from the end.
+    - Local arrays of a constant length and up to 16 KiB: `np.zeros(8)`, `np.zeros(8, np.int32)` or
+      `np.zeros(8, a.dtype)`.
+    - `abs`, `min`, `max`, `round(x)`, `bool`, `int`, `float`, `complex`, `.real` and `.imag`.
+    - From `math`: its constants, roots, powers, logarithms, trigonometric and hyperbolic functions,
+      `floor`, `ceil`, `trunc`, `fabs`, `fmod`, `copysign`, `nextafter`, `hypot(x, y)`, `isnan`,
+      `isinf`, `isfinite`, `erf`, `erfc`, `gamma` and `lgamma`.
+    - NumPy's casts, such as `np.uint64(x)`, and its ufuncs of scalars, such as `np.sqrt(x)`.
+    - Calls of other kernels, with any of the arguments above or tuples of them, but no recursion.
+    - Global and closure names of numbers and of tuples of them, nested too. They are constants,
+      read again at each `gf.launch`, `over` or run of a queue. An `if` that depends only on them is
+      decided at compile time.
+
+    Where the Python would raise, the compiled kernel raises the same error, with your line:
+
+    - `IndexError` for an index out of range.
+    - `ZeroDivisionError` for Python's numbers. NumPy's scalars give 0, an infinity or NaN instead.
+    - `OverflowError` for `math.exp(1000)`, or an `int` that does not fit the dtype that it is
+      stored in or combined with.
+    - `ValueError` for `math.sqrt(-1)`, `int(math.nan)`, a negative shift or a `range` with a step
+      of 0.
+    - `TypeError` for an operation on None, or one that fails for only some of the types that a
+      value may have.
+
+    `checked=False` drops these checks, after which a bad index can overwrite any memory.
 
     >>> @gf.kernel
     ... def square(i, a):

@@ -15,10 +15,15 @@ _RESERVED = ("id", "random", "_seed", "_draws", "_fields", "_row")
 
 
 class Unit:
-    """Row `id` of the arrays in `units`, as a step sees it. Assignments go to the arrays.
+    """Row `id` of the arrays in `units`, as a queue's step sees it. Assignments go to the arrays.
 
-    `while step(unit): pass` does in Python what a queue does with that row, given the same
-    `seed`. With none, each unit draws new numbers.
+    - `unit.v` is a number if `units["v"]` has one dimension. Assignment casts to the array's dtype.
+    - `unit.band[j]` is an element of the row if `units["band"]` has two dimensions, or an element
+      of the `scratch` vector of that name.
+    - `unit.id` is the row's number, and is read-only.
+
+    `while step(unit): pass` does in Python what a `gf.OrderedQueue` does with that row, given the
+    same `seed`. With no seed, each unit draws new numbers.
 
     >>> units = {"v": np.array([12, 5, 8])}
     >>> gf.Unit(units, 2).v //= 2
@@ -52,7 +57,10 @@ class Unit:
         self.__dict__.update(id=int(id), _fields=rows)
 
     def random(self) -> np.float64:
-        """The next of this unit's numbers from 0 up to 1."""
+        """The unit's next random float64, from 0 up to 1.
+
+        It depends only on the seed, the unit's id and the count of its draws.
+        """
         with np.errstate(over="ignore"):
             return random_kernel()(self)
 

@@ -37,11 +37,23 @@ _shared_transfers = cache(Transfers)
 class CSRCache:
     """A SciPy or CuPy sparse matrix, prepared once for many products. It needs no engine.
 
-    `format` is "auto", for one of gpuflow's own, or "cusparse". `device` is "cuda", "cpu" or
-    "auto". The matrix is copied, so a change to it takes effect at the next `update`.
+    The matrix is checked as by `gf.csr`, and a copy is kept on the host, so a change to the
+    original takes effect at the next `update`. The prepared format and its kernel are called the
+    plan. `device` is "cuda", "cpu" or "auto".
 
-    Any number of streams and threads may call `matvec` at once, but not during another method.
-    A copy or a pickle has the same format and device, and is cold.
+    Any number of streams and threads may call `matvec` at once, but not during another method. A
+    copy or a pickle has the same format and device, and holds no matrix until its `update`.
+
+    `format` is "auto", for one of gpuflow's own, or "cusparse". These rules hold for "cusparse",
+    here and in an engine:
+
+    - An operand of k columns takes k products. An engine uses gpuflow's own product from 17 columns
+      on.
+    - For a vector of a wider dtype, or a complex one, the values are kept in that dtype too.
+    - gpuflow's own format is used for a worker's part that has integer or boolean values, no
+      entries, one row or column, or about `2**31` entries or more. It is always used to pack a
+      halo.
+    - The "cpu" device raises `gf.InputError`, and the "reference" device ignores formats.
 
     >>> from scipy import sparse
     >>> cache = gf.CSRCache(sparse.csr_array([[1.0, 2], [0, 3]]))
@@ -55,7 +67,7 @@ class CSRCache:
         self._device = local_device(device)
         self._format = format if format == QUICK else checked_format(format, self._device.is_host)
         self.builds = 0
-        """Preparations so far, the transpose's too. New values in the old places are not one."""
+        """Counts preparations: for a new structure or dtype, the transpose, or lost compression."""
         self._sides: dict[bool, Multiplier] = {}
         """By whether it is the transpose."""
         self._rows: csr_array | None = None
@@ -83,11 +95,17 @@ class CSRCache:
         return sum(array.nbytes for array in self.buffer)
 
     def update(self, matrix: Any, *, allocate: Allocate | None = None) -> None:
-        """Takes a new matrix. With the structure and dtype of the last, only values are written.
+        """Takes a new matrix, once the products in flight have ended.
 
-        It waits for the products in flight. A matrix that is refused changes nothing.
-        A worker gives rows that are on its device, and an `allocate` that keeps to its budget. Its
-        own work follows on the same stream, so nothing waits.
+        If the structure and dtype are unchanged, only the values are written, and `builds` stays
+        the same. The exception is a matrix whose values were compressed because they repeated: all
+        equal, at most 255 distinct, constant along a diagonal, or symmetric. If the new values do
+        not repeat in that way, the cache is built once more without that compression, and does not
+        return to it. A matrix that is refused changes nothing.
+
+        To keep to a memory budget, give `allocate(purpose, nbytes, make)`, which returns `make()`
+        once there is room. Workers do that, with rows that are already on their device. Their own
+        work follows on the same stream, so nothing waits.
         """
         rows = None if isinstance(matrix, DeviceCSR) else canonical(matrix)
         Split((matrix.columns,) if rows is None else rows.shape[1:]).require_within_limit()
@@ -112,9 +130,9 @@ class CSRCache:
         )
 
     def with_values(self, values: Any) -> "CSRCache":
-        """A cache that shares this one's analysis and indices, for other values.
+        """A new cache with other values, which shares this one's structure and analysis.
 
-        They are in the order of the canonical CSR arrays: by row, and then by column.
+        The values are in the order of the canonical CSR arrays: by row, and then by column.
         """
         side, sibling = self._side(False), CSRCache(format=self._format, device=self._device)
         if (rows := self._rows) is not None:
@@ -141,7 +159,7 @@ class CSRCache:
         self._rows = None
 
     def swap(self, other: "CSRCache") -> None:
-        """Trades everything with another cache, and copies nothing."""
+        """Trades contents with another cache, and copies nothing."""
         if not isinstance(other, CSRCache):
             raise InputError(f"a CSRCache swaps with another, not this {type(other).__name__}")
         self.__dict__, other.__dict__ = other.__dict__, self.__dict__
@@ -151,11 +169,18 @@ class CSRCache:
     ) -> Any:
         """Returns `alpha * A @ x + beta * y`, in `y` or else in a new vector of `x`'s kind.
 
-        With a `beta` of 0, `y` is not read. `x` and `y` may be strided, and may overlap.
-        `transpose` multiplies by `A.T`, which is prepared at its first use.
+        With a `beta` of 0, `y` is not read. `transpose` multiplies by `A.T`, which is prepared and
+        stored at its first use.
 
-        Vectors on the GPU are multiplied on the current stream. After the first such call there,
-        it neither waits nor allocates if it is given `y`, and can be captured in a CUDA graph.
+        `x` and `y` are NumPy or CuPy arrays, which may be strided and may overlap. Those that are
+        not on the cache's device are copied there and back.
+
+        The product has NumPy's promoted dtype, with integers of 8 and 16 bits counted as int64 so
+        that their sums do not wrap. `alpha` and `beta` can change its kind, as from real to
+        complex, but not its precision. `y` may have a wider dtype, but not a narrower one.
+
+        Vectors on the GPU are multiplied on the current stream. After the first call on a stream, a
+        call with `y` neither waits nor allocates, and can be captured in a CUDA graph.
         """
         device, side = self._device, self._side(bool(transpose))
         rows, columns = side.shape

@@ -60,8 +60,10 @@ class PlanMember:
 
 
 class KernelMerger:
-    """Runs its members in one launch, in no order, and in place on their arrays.
+    """Runs several kernels in one launch, in any order, and in place on their arrays.
 
+    Each member is a `kernel.over(size, *args)`, and `len(merger)` is their number. Arguments are
+    numbers, whose values are fixed by `over`, and arrays of 1 to 3 dimensions with any strides.
     CuPy arrays run on their GPU, on the current stream, and NumPy arrays on the CPU.
 
     >>> @gf.kernel
@@ -95,8 +97,9 @@ class KernelMerger:
     def add(self, member: "Member | PlanMember | KernelMerger", *, disjoint: bool = False) -> None:
         """Adds `kernel.over(size, *args)`, or the members that another merger has now.
 
-        One that writes an array that an earlier member uses, or the reverse, is refused, unless
-        `disjoint` states that they touch different cells.
+        A member is refused if it writes memory that an earlier one uses, or uses memory that an
+        earlier one writes. Arrays are compared cell by cell, so two columns of one array are fine.
+        If the arrays overlap but the kernels touch different cells, say `disjoint=True`.
         """
         if isinstance(member, KernelMerger):
             added = list(member._members)
@@ -125,9 +128,10 @@ class KernelMerger:
         self._members, self._launch = [], None
 
     def link(self, memory: Any) -> Routine:
-        """The members as one kernel, whose table of arguments lies in a `Memory`.
+        """Returns the members as one kernel, whose table of arguments is placed in `memory`.
 
-        `setup` gives the merger's own. A worker gives its plan's, and launches the kernel itself.
+        `setup` calls it with the merger's own memory. An engine's worker calls it with its plan's,
+        and launches the kernel itself. With no members it raises `gf.InputError`.
         """
         if not self._members:
             raise InputError("the merger has no members; add() some first")
@@ -147,10 +151,15 @@ class KernelMerger:
         return self._launch
 
     def compute(self) -> None:
-        """Launches the members. It sets up first if they have changed.
+        """Runs all members in one launch, first calling `setup` if they have changed.
 
-        On a GPU it waits only if a member has a check that could not be proved to pass, or a loop
-        that could not be proved short.
+        On a GPU it returns without waiting, unless a member needs a check as it runs or has a loop
+        that may be long. Then it waits, so that it can raise the error and Ctrl-C can stop it.
+
+        Once the merger is set up, this call can be captured in a CUDA graph, which goes on running
+        the members of that time. No Python runs when the graph is launched, so its kernel cannot be
+        stopped. A failed check there still touches no memory, but ends in a CUDA device assertion:
+        it prints your line, and later CUDA calls in the process fail.
         """
         self._ready().run()
 

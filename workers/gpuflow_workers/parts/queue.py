@@ -50,7 +50,7 @@ class QueueStats(NamedTuple):
     runs: int = 0
     """Calls of the step."""
     moves: int = 0
-    """Every survivor of every round."""
+    """The unfinished units of all rounds, added up."""
     utilisation: float = 0.0
     """The runs, over those of a queue whose slots all worked as long as each round's busiest."""
 
@@ -68,12 +68,27 @@ class Share(NamedTuple):
 
 
 class OrderedQueue:
-    """Runs units to their ends on one device, in rounds, keeping them in order and packed.
+    """Runs a step on many units until each has finished, on one device and with no engine.
 
     A unit is one row of a dict of arrays. `step` is a `gf.kernel` that changes its unit, and
-    returns true to be run again. `scratch={name: (length, dtype)}` adds zeroed vectors to a unit,
-    which exist only while it has one of the `capacity` slots. `seed` is for `unit.random()`:
-    with none, each `consume` draws new numbers, which are the same at every run of the script.
+    returns true to be run again. The queue works in rounds, each of which fills its free slots with
+    the next units. Results depend on no option but `seed`.
+
+    - `scratch={name: (length, dtype)}` gives each unit working vectors, which start as zero and
+      exist only while it has a slot. Up to 256 bytes of them stay in a thread's own memory during a
+      round.
+    - `capacity` is the number of slots, and is not rounded. The default is four for each thread of
+      a GPU, or 4,096 on the CPU, within 256 MiB for each of the queue's two buffers.
+    - `steps_per_round` is the most steps that a unit takes in a round. By default it starts from an
+      estimate of the step's cost, doubles while few units end, and halves while many do.
+    - A unit that needs more than `max_steps` steps raises a `gf.Error` that names it.
+    - `seed` is for `unit.random()`. With a seed, every `consume` draws the same numbers. With none,
+      each draws new ones, which are the same at every run of the script.
+    - `device` is "cuda", "cpu" or "auto".
+
+    `stats` describes the latest `consume`. It has the number of `rounds`, the `runs` of the step,
+    and the `moves`, which are the unfinished units of all rounds added up. Its `utilisation` is the
+    share of the slots' time that was used, taking a round to last as long as its busiest slot.
 
     >>> @gf.kernel
     ... def make_odd(unit):
@@ -106,15 +121,18 @@ class OrderedQueue:
         self._graphs: LRUCache[Recording] = LRUCache(_KEPT_GRAPHS)
         self._stop_word = cache(partial(StopWord, self._device))
         self.stats = QueueStats()
-        """Of the latest `consume`."""
+        """The rounds, runs, moves and utilisation of the latest `consume`."""
 
     def consume(
         self, units: Mapping[str, Any], *args: Any, share: Share | None = None
     ) -> dict[str, Any]:
-        """Returns the finished units, in input order, each array NumPy or CuPy as it was given.
+        """Runs all the units to their end, and returns them in input order as a dict of new arrays.
 
-        `args` follow the unit in each call of the step, and are shared and read-only.
-        A worker says which `share` of a run it has, and gives its device's arrays to work in.
+        Each array is NumPy or CuPy as it was given. `args` are arrays and numbers that follow the
+        unit in each call of the step, and are shared and read-only.
+
+        `share` is for an engine's workers. It says which part of a run this queue has, and makes
+        the queue work in place on the device's arrays.
         """
         with self._rounds(units, args, share) as rounds:
             if not self._is_seeded:

@@ -46,6 +46,8 @@ class StreamPool:
     """A growable list of slots on one device, each a stream with an event.
 
     On "cuda" a stream is a non-blocking CuPy stream, and on "cpu" a thread that works in order.
+    `len(pool)` is the number of slots, and `pool[i]` is a stream. An index that is out of range
+    raises `IndexError`.
 
     >>> pool, done = gf.StreamPool(2, device="cpu"), []
     >>> pool.submit(0, done.append, "first")
@@ -84,13 +86,16 @@ class StreamPool:
         return len(self)
 
     def grow(self, size: int) -> int:
-        """Adds slots until there are at least so many."""
+        """Adds slots until there are at least `size`."""
         if size > len(self):
             self.add(size - len(self))
         return len(self)
 
     def remove(self, count: int = 1) -> int:
-        """Removes the newest slots, once their work has ended."""
+        """Removes the newest slots, once their work has ended, and raises its first error.
+
+        The other slots keep their streams and events.
+        """
         kept = max(0, len(self) - whole_number("count", count, least=0))
         removed, self._slots = self._slots[kept:], self._slots[:kept]
         _finish(removed)
@@ -101,20 +106,22 @@ class StreamPool:
         return self.remove(len(self))
 
     def submit(self, index: int, fn: Callable[..., Any], *args: Any) -> None:
-        """Queues work. On CUDA it is called now, with the stream current, to queue its own.
+        """Queues `fn(*args)` on a stream.
 
-        If it raises, the next wait for it does, and the stream's work until then is skipped.
+        On CUDA the function is called at once with the stream current, as under
+        `with pool[index]:`. If it raises, the stream skips its later work until you wait for it,
+        and that wait raises the error.
         """
         slot = self._slot(index)
         slot.submitted += 1
         self._device.submit(slot.stream, slot.perform, slot.submitted, fn, *args)
 
     def event(self, index: int) -> Event:
-        """A slot's event. It is complete until `record` gives it work to stand for."""
+        """A slot's event. One that was never recorded is complete."""
         return self._slot(index).event
 
     def record(self, index: int) -> Event:
-        """Makes a slot's event stand for the work that its stream holds now, and returns it."""
+        """Returns the slot's event, set to complete with the work queued on its stream so far."""
         slot = self._slot(index)
         slot.event.record(slot.stream)
         slot.recorded = slot.submitted
@@ -131,7 +138,7 @@ class StreamPool:
         self[index].wait_event(event)
 
     def wait_event(self, index: int) -> None:
-        """Waits for the work that a slot's event stands for, and raises any error of it."""
+        """Waits for the work that a slot's event was recorded after, and raises any error of it."""
         slot = self._slot(index)
         slot.event.synchronize()
         slot.report(slot.recorded)
@@ -145,18 +152,21 @@ class StreamPool:
         _finish(self._slots)
 
     def copy(self, target: Any, source: Any, stripes: int | None = None) -> None:
-        """Copies a NumPy or CuPy array into another, a stripe on each stream, and waits.
+        """Copies a NumPy or CuPy array into another, a piece on each stream, and waits.
 
-        It follows the pool's earlier work, and that of the caller's current stream.
+        With `stripes`, only that many streams take a piece, from the first on. The copy starts
+        after the earlier work of the pool and of the current stream. The arrays must have the same
+        shape and dtype, and be contiguous in the same order.
         """
         self.wait_all()
         for arrival in self.start_copy(target, source, stripes):
             arrival.synchronize()
 
     def start_copy(self, target: Any, source: Any, stripes: int | None = None) -> list[Event]:
-        """As `copy`, but a stripe follows only its own stream, and the caller's.
+        """As `copy`, but a piece waits only for its own stream and the current one.
 
-        It returns once `source` may change, with events for what is still under way.
+        It returns as soon as `source` may be changed, with events for the pieces that are still
+        under way.
         """
         device = self._device
         slots = self._slots[: None if stripes is None else whole_number("stripes", stripes)]
