@@ -6,6 +6,10 @@ python examples/benchmarks/algebra.py workers [PROBLEM ...]
 
 Times are of whole calls, with the kernels compiled. The contenders take turns, and the answers are
 compared. With `workers`, eight CPU workers of one thread race against one.
+
+In `R @ A @ P`, P joins runs of rows, and is smoothed by A except on the graph. Assembly is from
+three shuffled triples an entry. The submatrix is `A[keep][:, keep]`, with 90% of the rows. The
+square of the graph is left out, because it has billions of terms.
 """
 
 import statistics

@@ -1,6 +1,11 @@
 """What outliving a worker costs, how soon a fault ends a wait, and whether anything grows.
 
 python examples/benchmarks/faults.py [checkpoints backups state delays rounds steps] --workers 4
+
+`checkpoints` runs a heat loop. `backups` runs a Python loop that leaves a vector on the devices at
+each sync point. Both give medians of 3. A round of `rounds` builds a matrix of 65,536 rows, solves
+with it and drops it. Its device memory is CuPy's pool. What grows on the host is Dask's own: its
+profiler's last hour, and a few kilobytes for every gang's tasks.
 """
 
 import argparse

@@ -4,6 +4,9 @@ OMP_NUM_THREADS=1 python examples/benchmarks/flows.py [stokes convection] [--unk
 
 It needs scikit-fem. Each way runs in a process of its own, after a first call, and is ended at a
 limit. SciPy's ways run beside the others, on cores of their own.
+
+Stokes's flow is a driven cavity, by Taylor-Hood elements. Convection has streamline upwinding in a
+recirculating wind, with a diffusion of 1e-4. gpuflow's first call is of the same size.
 """
 
 import argparse

@@ -4,6 +4,15 @@ python examples/benchmarks/formats.py [PROBLEM ...]
 
 A problem is a Matrix Market file, a folder of them, an edge list, or NAME:SIZE[:DTYPE].
 "generated", which is the default, stands for those of GENERATED.
+
+A step with a rectangular matrix is a pair of products, with the matrix and with its transpose. The
+manual's figures are for these public matrices:
+
+- From the SuiteSparse Matrix Collection: 1138_bus, add32, bayer10, bcspwr10, bcsstk13, bcsstk16,
+  cryg2500, gr_30_30, hangGlider_2, mhd1280b, orsirr_1, s3rmt3m3, sherman5, tuma1, well1850,
+  well1850_b, west0479 and young1c.
+- From Ginkgo's tests: ani4.
+- From SNAP: wiki-Vote, ca-GrQc and email-Eu-core.
 """
 
 import sys

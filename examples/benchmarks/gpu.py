@@ -1,6 +1,18 @@
 """Times gpuflow on one GPU beside its peers, and checks every answer.
 
 OMP_NUM_THREADS=1 python examples/benchmarks/gpu.py [PROBLEM ...]
+
+- The tuned baseline is in tuned.py. Its product is `cusparseSpMV` (CSR, algorithm 1), after
+  `cusparseSpMV_preprocess`.
+- JAX's CG has the faster of cuSPARSE's product and a gather.
+- For the product alone, prepared cuSPARSE is the faster of its two algorithms, replayed in a graph.
+- CuPy's PageRank is the power iteration written plainly, on a stored transpose. Like ours, it tests
+  for convergence at each step.
+
+CG's bytes are counted and not measured: they are the stored matrix and ten passes over a vector.
+Part of a vector can stay in the cache (50 MB on an H100) from one kernel to the next, so the count
+overstates what memory delivers, most of all for the problems with vectors of 16 MB. It is compared
+with the best of ten copies of 2 GiB on the device.
 """
 
 import sys

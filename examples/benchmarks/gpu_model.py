@@ -1,4 +1,9 @@
-"""A model of CG on more GPUs than are at hand: measured kernels, and assumed links."""
+"""A model of CG on more GPUs than are at hand: measured kernels, and assumed links.
+
+An iteration is the kernels, an all-gather for each reduction, and the part of the halo's time that
+outlasts the product over the interior rows. The kernels are timed on a cube with one rank's number
+of rows, which has no halo.
+"""
 
 from functools import partial
 from typing import NamedTuple

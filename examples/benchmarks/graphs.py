@@ -5,6 +5,11 @@ python examples/benchmarks/graphs.py cpu   # it needs python-graphblas
 
 Each contender has the graph prepared, and leaves its result where it lies. Our first call, which
 prepares the graph but has its kernels compiled, is shown too.
+
+The weights are uniform from 0 to 1. A search starts from the hub, or from the grid's corner. The
+hand-written CUDA is in CuPy `RawKernel`s: a search that pushes or pulls, and a union-find.
+
+The CPU's peer is installed by `pip install python-graphblas 'suitesparse-graphblas<10'`.
 """
 
 import argparse

@@ -5,6 +5,10 @@ OMP_NUM_THREADS=1 python examples/benchmarks/loops.py cpu
 
 A WORD chooses the loops whose names have it. The loops are in users_loops.py. JAX runs each as one
 compiled `fori_loop`, and has the better of its two formats that call cuSPARSE.
+
+At the usual scale, the mesh has 1.5 million rows, and R-MAT has scale 20. The text matrix is a
+million by 200,000, with 40 skewed columns a row. On a CPU, the products are of `poisson2d:500`,
+`mesh2d:250000` and `rmat:17`.
 """
 
 import argparse

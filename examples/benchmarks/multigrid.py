@@ -11,6 +11,14 @@ Every solve goes to a relative residual of 1e-8 from a uniform random b, with th
 and is checked. Each of ours is with a matrix that the engine has not seen.
 `cluster` is on one dask-cuda worker, and `first` compiles on a GPU with empty caches.
 PREFIX is as in peers.py.
+
+On a GPU, each matrix lacks a few of its first unknowns, so that no level has a size that the engine
+has seen.
+
+On a CPU, convection is solved by BiCGSTAB and the others by CG, and elasticity is given its rigid
+motions. A peer fails if it has not converged after 100 iterations, or PETSc after 300. GAMG's time
+is the better with and without a threshold of 0.02. BoomerAMG has HMIS and extended+i interpolation,
+and its time is the better with and without a level of aggressive coarsening.
 """
 
 import argparse

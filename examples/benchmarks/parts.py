@@ -1,6 +1,18 @@
 """The merger, the queue and the sync points on a GPU, each beside its baselines.
 
 python examples/benchmarks/parts.py [merger] [collatz] [alignment] [sync] [feed]
+
+Times are of whole calls as Python sees them, and the contenders take turns.
+
+The queue's data starts and ends on the GPU. The alignments are those of examples/alignment.py, for
+a million simulated reads of 40 to 2,000 bases on a random genome of 4 million. The hand-written
+kernel has its best block size. It does not check its indices, while the queue does.
+
+The sync points copy from ordinary memory, and into new memory.
+
+In `feed`, each frame is smoothed in some passes and summed. The transfer is `StreamPool.copy`
+alone, with its best number of stripes. The compute time is that of the same loop on a frame that is
+already on the GPU.
 """
 
 import statistics

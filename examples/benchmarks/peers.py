@@ -4,6 +4,8 @@ python examples/benchmarks/peers.py [--petsc PREFIX]
 
 PREFIX is an environment that has mpiexec and petsc4py, such as the one made by
 `micromamba create -p PREFIX -c conda-forge petsc4py mpi4py scipy`.
+
+PETSc's time is its best of three formats, two norms, and bound or unbound ranks.
 """
 
 import argparse

@@ -4,6 +4,8 @@ python examples/benchmarks/pipeline.py [ENTRIES ...]
 
 Each size has a fresh client and four fresh workers of one thread. The answer is checked against
 SciPy, which the workers run on a few rows at a time after the peaks have been taken.
+
+The matrix is filtered by rows and by columns, and `log1p` is taken after it is normalised.
 """
 
 import sys

@@ -5,6 +5,13 @@ python examples/benchmarks/scaling.py [PROBLEM] --device cuda
 
 With --weak ROWS, each worker has about that many rows of a cube of the stencil.
 CPU workers are set beside the memory's bandwidth. GPUs are followed by a model of more of them.
+
+CG's achieved bandwidth counts the prepared matrix and ten passes over a vector. The stream is `a +=
+b * c + d` on as many processes, at the best of 8. In weak scaling, the efficiency is each worker's
+rows a second, against those of one worker alone.
+
+Leave cores for Dask's own threads. Each worker's event loop takes about 7% of one, and the client,
+the scheduler and the nannies take some more.
 """
 
 import argparse

@@ -1,6 +1,11 @@
 """Times whole solves on one GPU beside CuPy's, to one tolerance, and checks every answer.
 
 OMP_NUM_THREADS=1 python examples/benchmarks/solvers.py [nonsymmetric eigen singular columns]
+
+Times are medians of 3, after a first call each, and the contenders take turns. Linear systems go to
+a relative residual of 1e-8 from a random b. For GMRES and BiCGSTAB, the matrix gains upwind
+transport of 0.02 and a decay of 0.001, so that it is not symmetric. For `eigsh` and `svds`, the
+iterations are products. The matrix of `svds` is `problems.text`.
 """
 
 import statistics

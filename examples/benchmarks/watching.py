@@ -1,6 +1,9 @@
 """What watching costs a solve, and whether the dashboard's figures are true.
 
 python examples/benchmarks/watching.py [--device cuda] [--workers 1] [PROBLEM ...]
+
+A watched solve has a progress bar, and its page and `/metrics` are fetched twice a second. A bare
+one has the gauges, samples and reports patched out. They take turns, and the ratio is a median.
 """
 
 import argparse

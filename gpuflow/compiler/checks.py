@@ -1,6 +1,6 @@
-"""SyncOrder checks into plain data: a status, 0 or the code of the first check that failed.
+"""Turns checks into plain data: a status, which is 0 or the code of the first check that failed.
 
-The status is carried through loops, which it ends, and the host drives no step after it.
+Loops carry the status, and end when it is not 0. The host drives no step after that.
 """
 
 from dataclasses import replace

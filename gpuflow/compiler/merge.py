@@ -1,4 +1,7 @@
-"""Joins small independent kernels into one launch: the user's, the compiler's and halo packing."""
+"""Joins small independent kernels into one launch: the user's, the compiler's and halo packing.
+
+The members of a launch share no memory, so none of them updates in place.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace

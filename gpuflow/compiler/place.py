@@ -3,6 +3,12 @@
 An equation runs over at most one split label. A replicated operand serves any equation, since
 a rank can read its own rows from it. A split one must be split along that label. Each operation's
 `place` rule says what it needs, and spells out what crosses between ranks.
+
+A product gets an exchange of its halo, and a slice gets its *shadow*, the rows of other ranks that
+it reads. A reduction gets a gather and a sum in rank order. `Accumulate` becomes a `Scan` of each
+rank's rows and an `AfterEarlierRanks`, and `Advance` becomes a `Relax` of each rank's nodes. A
+`Move` joins neighbouring equations whose splits disagree. Of the transfers, only `Resplit` comes
+from tracing.
 """
 
 from collections.abc import Collection, Mapping, Sequence

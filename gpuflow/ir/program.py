@@ -1,6 +1,9 @@
 """A program is a list of equations. Its loops and checks are operations that no worker runs.
 
 Programs hold no values and compare by structure, so a program is the key of its plan.
+
+A loop's condition is the first item of its state, and is computed at the end of a step. Feeds and
+taps are effects: their loop keeps them in order, and has a gang to itself.
 """
 
 from collections.abc import Iterable, Iterator, Sequence

@@ -2,6 +2,9 @@
 
 Its template may serve any sizes. It is then traced with stand-in sizes, which are primes, so
 every number in it shows which sizes it is the product of.
+
+A call of a solver that has been traced before is one such operation. It is inlined only if the
+program around it has no plan yet.
 """
 
 from collections.abc import Iterable, Sequence

@@ -1,4 +1,8 @@
-"""Makes backups on the workers, and values from them or from the workers that have their rows."""
+"""Makes backups on the workers, and values from them or from the workers that have their rows.
+
+A backup holds a rank's own part as well as another rank's. So the value itself can be freed while
+its descendants still need the backup.
+"""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence

@@ -1,4 +1,14 @@
-"""A client's hold on its workers, under which its gangs pay no round through the scheduler."""
+"""A client's hold on its workers, under which its gangs pay no round through the scheduler.
+
+A lease is one Dask task on each worker, which runs the jobs that the client sends over Dask's
+comms. A plan's steps are sent only once in a lease. The client ends the lease when it is idle, when
+the scheduler says that another client waits, and after 1.5 seconds. A rank leaves by itself after
+twice that time, so a client that hangs holds nothing.
+
+A job that finds a rank gone runs under a new lease. So does a job whose inputs are futures, because
+only a new task can depend on them. A gang starts once its Dask inputs are ready, and launches its
+kernels once all ranks have their memory.
+"""
 
 import asyncio
 import math

@@ -1,4 +1,7 @@
-"""Decides which values are backed up. The others would be made again from their lineages."""
+"""Decides which values are backed up. The others would be made again from their lineages.
+
+A value is backed up within the attempt that made it.
+"""
 
 import time
 import weakref

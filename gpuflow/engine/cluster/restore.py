@@ -1,4 +1,9 @@
-"""Brings values to an engine's present workers, from those that have them or by their lineages."""
+"""Brings values to an engine's present workers, from those that have them or by their lineages.
+
+A value's token names the workers that hold it, by their ids. A matrix that came from outside has a
+fingerprint, which is a sum over its entries. That must come out the same when the matrix is made
+again.
+"""
 
 from collections import Counter
 from collections.abc import Iterable

@@ -1,4 +1,11 @@
-"""Writes one launch of a plan's kernel for one rank, over some or all of its rows."""
+"""Writes one launch of a plan's kernel for one rank, over some or all of its rows.
+
+A kernel with wide rows or a tiled reduction gets half as many threads, with twice the registers. A
+light one, such as a vector update or a constant stencil, gets more threads with fewer registers. On
+a GPU, a tail that needs nothing from the sweep has a block of its own, and runs beside the sweep.
+
+Kernels are compiled with floating-point contraction off, so products call `fma` explicitly.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple

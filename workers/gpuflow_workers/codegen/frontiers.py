@@ -7,6 +7,14 @@ the best offer counts, so neither the direction nor the order of the threads sho
 
 A list of the frontier lies in its notes. Their header has a stamp of the split that it is good for.
 Without a list, the step searches all the marks.
+
+A frontier is three arrays over the nodes, which a loop updates in place: values, marks and notes.
+The values and marks are its whole meaning, and a list with another split's stamp is ignored. So a
+frontier can be moved, checkpointed and recovered like any arrays.
+
+A step is three kernels. It pulls if the frontier has over a sixteenth of the edges, or over a third
+if they have weights. A rank owns the edges that end at its nodes, and gets the values and marks of
+their other ends as a halo.
 """
 
 import re

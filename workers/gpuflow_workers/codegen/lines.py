@@ -1,4 +1,8 @@
-"""Writes a kernel's sweep over the lines of row-major arrays."""
+"""Writes a kernel's sweep over the lines of row-major arrays.
+
+A line of up to 512 values stays in its team's registers. If no equation needs a team, as in a
+stencil, a GPU's thread takes four values down the first axis instead.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager

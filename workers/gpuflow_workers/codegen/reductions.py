@@ -1,6 +1,9 @@
 """Reductions across rows: in each thread, then each block, then over the blocks.
 
 The order is fixed by the number of blocks, so the result is the same on every run.
+
+Each block leaves a partial result. If another sweep follows at once, each of its blocks adds the
+partial results in its head. Otherwise the last block to finish adds them in the tail.
 """
 
 from math import prod

@@ -1,6 +1,9 @@
 """Products with tall, thin arrays, such as a Krylov basis, written to read the array once.
 
 A CPU goes down a group of rows for each column, which it can vectorise. A GPU's group is one row.
+
+A reduction with over 16 results, or with a traced number of them, such as `V.T @ w`, has a kernel
+to itself. That kernel takes the results in tiles of up to 32.
 """
 
 from collections import defaultdict

@@ -1,4 +1,9 @@
-"""Carries out a plan's analyses on one rank. All ranks must build each of them together."""
+"""Carries out a plan's analyses on one rank. All ranks must build each of them together.
+
+Values that an analysis needs are computed in an earlier run. For a scatter by constant ids, in a
+loop or between ranks, the analysis sorts the ids once, so that each row can sum its own items in
+order.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial

@@ -1,6 +1,11 @@
 """A rank's side of checkpoints: all ranks stop between the same two iterations, and copy out.
 
 Clocks differ, so the ranks count the turns of their loops, and at agreed counts they vote.
+
+A replayed run counts as one turn. The vote goes over the ranks' transport, and decides whether a
+checkpoint is due and when to vote next. The ranks back up the split arrays, and send the client the
+scalars and the counts of fed items and of taps. They keep the previous checkpoint until the client
+has heard from them all.
 """
 
 import math

@@ -1,4 +1,11 @@
-"""Runs a plan on one rank."""
+"""Runs a plan on one rank.
+
+On one rank, a plan's first execution launches its kernels one by one on one stream, since a graph
+might be used only once. A loop is captured if it goes on past its first few iterations.
+
+A graph is reused when a later execution's buffers have the same addresses. A graph with NCCL calls
+ends with its gang, because aborting a communicator waits for such graphs.
+"""
 
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence

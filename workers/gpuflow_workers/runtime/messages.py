@@ -3,6 +3,8 @@
 A run of rows is one stretch of memory if the split axis is the slowest, and else a stretch of each
 *column*. Each stretch is a message. Many short ones would each pay a message's latency, so those
 are copied to scratch and travel as one.
+
+That is done for a run with over 16 columns and under 4,096 rows.
 """
 
 from collections.abc import Sequence

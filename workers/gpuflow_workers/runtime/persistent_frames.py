@@ -2,6 +2,9 @@
 
 Inputs are copied in and results out, so no address that a kernel sees ever changes, and the frame
 shares no memory with an array that outlives a run.
+
+Such a plan's loops remember their last count of iterations, and shorten the replayed run in which
+they expect to end.
 """
 
 from collections.abc import Iterable, Sequence

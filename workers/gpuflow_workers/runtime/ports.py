@@ -2,6 +2,9 @@
 
 The client's threads fill a feed's buffers and empty a tap's, on the transfer streams, while the
 loop runs. The loop only copies on the device, and waits if its ring is empty or full.
+
+Items and taps travel between the client and the ranks as jobs do. A rank ends only when the client
+has asked for the tap after its last one, which shows that the last was dealt with.
 """
 
 import threading

@@ -1,6 +1,9 @@
 """Now and then, times one iteration of an innermost loop, with a clock read on its streams.
 
 The reads are tiny kernels. They are in a graph of their own, so other iterations pay nothing.
+
+NCCL needs all ranks to launch graphs of the same capture. So with NCCL, the ranks choose the
+iterations to time by count and not by the clock.
 """
 
 from collections.abc import Iterator

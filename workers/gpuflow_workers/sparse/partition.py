@@ -1,6 +1,8 @@
 """Chooses a pattern's splits, and brings each rank its rows with their columns as positions.
 
 Every rank of the gang must call each function. Those that find or follow an order work on the host.
+
+Rows enter and leave an order through the contiguous split of the same sizes.
 """
 
 from typing import NamedTuple

@@ -1,4 +1,9 @@
-"""New patterns from old ones and from coordinates, where those lie. All ranks must call each."""
+"""New patterns from old ones and from coordinates, where those lie. All ranks must call each.
+
+On a GPU this work is CuPy's sorts and scans. On the host it is mostly SciPy's routines, applied to
+a rank's rows. Stored values travel with the new pattern, and other values follow lazily, by an
+index map.
+"""
 
 from collections.abc import Sequence
 from itertools import pairwise

@@ -1,4 +1,8 @@
-"""One rank's view of a gang: who the others are, messages between hosts, and the abort."""
+"""One rank's view of a gang: who the others are, messages between hosts, and the abort.
+
+The ranks tell each other sizes and verdicts through Dask's comms, or through rings of their own
+where they share memory.
+"""
 
 import math
 import pickle

@@ -4,6 +4,9 @@ A table on the device starts with the place of each block's record. A member's r
 branch, its first block, its number of blocks and its arguments. A balanced if/else tree leads to
 the branch. Members with the same code share a function, and a branch too, unless they name
 different buffers: those move between launches, so they are parameters and not in the table.
+
+Each member's text is a function of its own block number, so its barriers and reductions work as
+they do in a launch of its own.
 """
 
 from collections.abc import Callable, Sequence

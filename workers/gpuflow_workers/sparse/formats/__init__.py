@@ -1,4 +1,19 @@
-"""Sparse formats. Each is lossless, chosen by rule from the matrix, and prepared on the device."""
+"""Sparse formats. Each is lossless, chosen by rule from the matrix, and prepared on the device.
+
+- Diagonals are chosen from 2,048 rows, for up to 32 diagonals that are three quarters full.
+- Sliced is the default. On a CPU, its slices have one row if padding would more than double the
+  entries.
+- Binned is chosen on a GPU if padding would do that, or if a row is longer than 24 + entries /
+  50,000, and so would set the time.
+- Hybrid replaces binned from 2**18 entries, if at most one row in 32 is long, and the others need
+  little padding and have a mean of at most 96 entries.
+
+A multigrid's level serves only a few dozen products. So a small level stays as CSR, and a large one
+gets a *quick* format, which skips the search for diagonals and accepts more padding.
+
+Formats are built on the device, except that NumPy sorts up to 2**19 entries, which it does sooner
+than CuPy compiles its kernels.
+"""
 
 from collections.abc import Callable
 from functools import partial

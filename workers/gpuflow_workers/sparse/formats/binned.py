@@ -5,6 +5,10 @@ each row's pieces. Where a few columns have most of the entries, the operand is 
 the order of falling use. Its first *panels* then serve from shared memory, several times faster
 than the cache, every row that has enough entries in one for a piece. So do panels of the columns as
 they are, if long rows have much of the matrix.
+
+Columns are renumbered by use if an eighth of them have half of the entries. There are then up to 22
+panels. A panel needs 8 entries a column, and serves the rows that have 4 or more entries in it.
+Columns that are not renumbered get up to 64 panels, if those hold a third of the entries.
 """
 
 from collections.abc import Callable

@@ -2,6 +2,9 @@
 
 A constant diagonal is one value, and one that mirrors another is read from that, mostly out of the
 cache. No load depends on another, and a CPU's loads are all contiguous.
+
+Values count as equal only if they are so bit for bit. Each row has a mask of 1 to 4 bytes, which
+says on which diagonals it has an entry.
 """
 
 from collections.abc import Sequence

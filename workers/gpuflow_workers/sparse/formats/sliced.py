@@ -7,6 +7,9 @@ row. Values are one-byte codes where few are distinct, and are not stored where 
 
 A GPU skips the padding, but memory comes in sectors. So ragged rows take the lanes of their slice
 from the longest to the shortest, which gathers the padding into sectors that are never read.
+
+The lanes are sorted in that way if padding adds over a tenth. Columns fit in 16 bits if each is
+within 32,735 of its row, or if there are at most 32,768.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,7 @@
-"""A matrix's values: plain, as one-byte codes if few are distinct, or as one if all are equal."""
+"""A matrix's values: plain, as one-byte codes if few are distinct, or as one if all are equal.
+
+Codes serve up to 255 distinct values, of at most 8 bytes each.
+"""
 
 from typing import Any
 

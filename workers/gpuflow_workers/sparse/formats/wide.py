@@ -2,6 +2,9 @@
 
 It reads the CSR arrays as they lie. On a GPU no team may have a long row to itself, so a stage
 first sums the aligned *chunks* of entries that lie inside one row, and others chunks of those.
+
+A chunk has 64 entries. No format is used, because a team gathers whole cache lines of the block,
+which dwarf the matrix's bytes.
 """
 
 from collections.abc import Callable

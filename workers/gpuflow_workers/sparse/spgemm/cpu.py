@@ -1,4 +1,8 @@
-"""A CPU's kernels. Each thread has a cell for every column, and takes runs of rows in turn."""
+"""A CPU's kernels. Each thread has a cell for every column, and takes runs of rows in turn.
+
+If most columns are unused, they are renumbered first. A row that has the same columns as the row
+before it reuses that row's result columns.
+"""
 
 from collections.abc import Callable
 from functools import cache

@@ -2,6 +2,8 @@
 
 A row's words go into a hash table in shared memory, by a few lanes or else by a warp. A row that
 overflows both goes to a whole block, with a bitmap.
+
+A row of up to 32 words takes 8 lanes, and one of up to 512 takes a warp.
 """
 
 from functools import cache

@@ -2,6 +2,8 @@
 
 A few lanes take a short row, and a warp takes a piece of a longer one. They go through A's row in
 order, and find each term's place by a binary search.
+
+A short row has up to 64 entries and takes 8 lanes. A piece has 512 entries.
 """
 
 from collections.abc import Callable
