@@ -1,9 +1,10 @@
 """Model problems, made from a seed. `gallery.by_name("poisson2d:1024")` is `poisson2d(1024)`.
 
-A *weighted* matrix is a graph Laplacian with a uniform (0.5, 1.5) weight on each edge, plus 1e-4
-on the diagonal. It is positive definite, and its values do not repeat.
+A *weighted* matrix is a graph Laplacian with a uniform (0.5, 1.5) weight on each edge, plus 1e-4 on
+the diagonal. It is positive definite, and its values do not repeat.
 
-All but the mesh are made by the workers, and are the same however many there are.
+All are float64. All but the mesh are made by the workers, and are the same however many workers
+there are.
 """
 
 from .problems import (

@@ -63,6 +63,8 @@ def anisotropic(n: int) -> Matrix:
 def reservoir(n: int, *, seed: int = 0) -> Matrix:
     """Finite volumes on an n x n x n grid, with layers whose permeabilities span six decades.
 
+    One side of the grid is held at a fixed value.
+
     >>> gf.gallery.reservoir(2)
     <gpuflow.Matrix float64[8, 8], 32 entries>
     """
@@ -70,7 +72,9 @@ def reservoir(n: int, *, seed: int = 0) -> Matrix:
 
 
 def convection(n: int) -> Matrix:
-    """Upwind transport around an n x n x n grid, with cell Peclet numbers of up to 10.
+    """Upwind transport in a circling flow on an n x n x n grid.
+
+    The cell Peclet numbers are up to 10.
 
     >>> gf.gallery.convection(2)
     <gpuflow.Matrix float64[8, 8], 32 entries>
@@ -103,6 +107,9 @@ def rigid_motions(n: int, *, seed: int = 0) -> Array:
 
 def mesh2d(n: int, *, seed: int = 0) -> Matrix:
     """The weighted Delaunay mesh of n random points, in reverse Cuthill-McKee order.
+
+    The matrix depends on the kind of processor, since SciPy's ordering breaks ties as NumPy's sort
+    does there. One seed gives the same mesh everywhere, but may give other row numbers and weights.
 
     >>> gf.gallery.mesh2d(3)
     <gpuflow.Matrix float64[3, 3], 9 entries>

@@ -1,4 +1,12 @@
-"""Solvers with SciPy's arguments, written over the public graph. They hold no kernels."""
+"""Linear solvers, preconditioners and eigensolvers, with SciPy's arguments.
+
+They are written over the public graph, and hold no kernels.
+
+Every preconditioner is an `Operator` in A's dtype, or in float64 for a matrix of integers. It takes
+a vector or an `(n, k)` array, and calls no host code, so the solver's loop is still replayed. All
+but `schur` have a conjugate transpose, `.H`. If A is negative definite, so is the preconditioner,
+which `cg` accepts and `minres` does not.
+"""
 
 from typing import TYPE_CHECKING
 

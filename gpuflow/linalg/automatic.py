@@ -35,18 +35,60 @@ def solve(
     residuals: list[Any] | None = None,
     return_info: bool = False,
 ) -> Any:
-    """The x of `A x = b`, in b's kind and shape, or that of least squares if A is not square.
+    """Solves `A x = b` by a method that suits A, or by least squares if A is not square.
 
-    What is "auto" is chosen from the matrix, and after a failure the next choice goes on from the
-    best x. Each attempt is logged to the "gpuflow" logger. With `return_info` it returns
-    `(x, info)`, and `info` has `.method`, `.precond` and all the `.attempts`.
+    x has b's shape, and is the same kind of array. With `return_info` the result is `(x, info)`,
+    and `info` has `.method`, `.precond` and all the `.attempts`. Each attempt goes on from the best
+    x so far, and is logged at INFO to the "gpuflow" logger. If none converges, `gf.NotConverged` is
+    raised, with the best `x` and its `info`.
+
+    `method` is "cg", "minres", "bicgstab", "gmres", "direct" or "lsqr", and `M` is a preconditioner
+    or its name. Whichever is "auto" is chosen from the matrix. `rtol` is 1e-8, or 1e-4 in single
+    precision. `maxiter` is for all attempts together; by default each has 10 n iterations, and at
+    least 1,000. Inside a loop only the first choice runs, and if A depends on the loop's state,
+    both `method` and `M` must be given.
+
+    The manual has the table of choices. These rules adjust it:
+
+    - A counts as Hermitian if, with its diagonal scaled to 1, `A - A^H` is under about 1e-11 of A
+      in the Frobenius norm, or 1e-5 in single precision. Two products with random vectors estimate
+      that.
+    - A choice is left out if it cannot be set up, or has failed before for any other reason than
+      its limit of iterations.
+    - The first try with Jacobi is left out if most rows sum to nearly zero, and either the
+      bandwidth shows a mesh too wide for Jacobi to cross in the time of a multigrid solve, or
+      convection has taken away the diagonal's dominance. If the diagonal has a zero, no
+      preconditioner is used in Jacobi's place.
+    - Multigrid needs 10,000 rows and a diagonal of one sign. It is left out once half of the wanted
+      digits are there.
+    - GMRES is flexible. It restarts after 60 iterations, or 30 with no preconditioner, and never
+      for a matrix of up to 1,024 rows.
+    - The direct solve goes first if A has up to 5,000 rows and a banded order would give its
+      factors at most 300,000 entries. It does not go first inside a loop, or if `method`, `M`,
+      `x0`, `maxiter`, `callback` or `residuals` is given. A matrix that proves singular to rounding
+      is then left to the iterations.
+    - The factors of a direct solve may have at most 10^9 entries. At four values of memory for each
+      entry, they must fit in the worker's share of its host, or in a CPU worker's budget.
 
     Converged means `|b - A x| <= max(rtol |b|, atol)` for the recomputed residual, or for least
-    squares what it does in `lsqr`. A badly scaled system is scaled first, and each of its rows is
-    also held to the size of its own terms, so the answer does not depend on the units.
+    squares what it means in `lsqr`. With `lsqr`, dependent columns get the solution of least norm.
+    The other methods give any one of a singular system's solutions.
 
-    `rtol` is 1e-8, or 1e-4 in single precision. `maxiter` is for all attempts together; by default
-    each has 10 n. If none converges it raises `gf.NotConverged`, with the best `x` and its `info`.
+    If the sizes of A's rows or columns differ by more than a factor of about 100, the system is
+    scaled first. The scale factors are found on the devices, once for each `gf.Matrix`, and no
+    scaled copy is kept. `x0`, `M`, `atol`, `callback`, `residuals` and `info.residual` stay in the
+    caller's units.
+
+    - A square matrix has its rows and columns scaled, by the diagonal or by Curtis and Reid's
+      method and Sinkhorn's. A Hermitian matrix stays Hermitian, and one that lost its symmetry to
+      units gets it back.
+    - A tall matrix has its columns scaled, so the rows keep their weights in the fit.
+    - A wide matrix has its rows scaled, and x is the solution of least norm.
+
+    A square system that was scaled is solved again on its residual r until two tests hold. The
+    first is `|r| <= rtol |b|`, in the caller's units or the scaled ones. The second is
+    `|r / w| <= rtol |b / w|`, where `w = |A| |x| + |b|` is the size of each row's own terms. So the
+    huge rows of a boundary that is held by a penalty cannot hide the others.
 
     >>> A, b = gf.gallery.poisson2d(2), np.array([-1.0, 3, 7, 11])
     >>> x, info = gf.solve(A, b, return_info=True)

@@ -26,7 +26,8 @@ def bicgstab(
     """Solves `A x = b` for any square A, with the arguments and the results of `cg`.
 
     Converged means `|b - A x| <= max(rtol |b|, atol)` for the recomputed residual. An iteration
-    takes two products. After a breakdown it starts again, if it has made progress.
+    takes two products, and `maxiter` is 10 n by default. After a breakdown the method starts again,
+    if it has made progress.
 
     >>> A, b = gf.gallery.poisson2d(2), np.array([-1.0, 3, 7, 11])
     >>> x, info = gf.linalg.bicgstab(A, b, rtol=1e-10)

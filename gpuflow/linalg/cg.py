@@ -32,13 +32,32 @@ def cg(
     """Solves `A x = b` for a Hermitian definite A, and returns `(x, info)` as SciPy's `cg` does.
 
     `A` and `M`, an approximate inverse of A, are matrices, functions from array to array, or
-    operators; `M` may also be a name. `maxiter` is 10 n by default. `x` comes in b's kind. After
-    each iteration `callback` gets x, and the list `residuals` gets the running relative residual.
+    operators; `M` may also be the name of a preconditioner. `maxiter` is 10 n by default. x is the
+    same kind of array as b.
 
     Converged means `|b - A x| <= max(rtol |b|, atol)` for the recomputed residual. If only the
     running residual is that small, the iteration starts again from the true one.
 
+    After each iteration, `callback` gets a NumPy copy of x on a thread of its own, and the list
+    `residuals` gets the running relative residual. An exception in the callback ends the solve and
+    reaches the caller.
+
     The columns of an `(n, k)` array b are solved together, and `info.columns` has their endings.
+
+    To save a copy, the solvers read a SciPy CSR matrix in place if its rows are sorted and have no
+    duplicates, so another thread must not change it during the call. With a `callback`, or inside
+    `gf.loop`, they copy it. Any other SciPy matrix is first converted to CSR, on one thread.
+
+    On several workers, an iteration may take Chronopoulos and Gear's form, which needs one
+    reduction instead of two. It multiplies `M r` in place of the direction p, and puts `p^H A p`
+    together from dot products that are summed with the residual's. If cancellation takes more than
+    5 bits of `p^H A p`, or it changes sign or leaves the dtype's range, all columns go on in the
+    classic form until the next restart. The form with one reduction holds up to five more vectors,
+    takes one more product at each start, and takes longer to compile.
+
+    On an ill-conditioned matrix, the number of iterations depends on the order of sums, and so on
+    the device and the split. On SuiteSparse's `mhd1280b` with no preconditioner, merely renumbering
+    the unknowns moves the count between about 7,800 and 9,900, in SciPy's CG and in this one.
 
     >>> A, b = gf.gallery.poisson2d(2), np.array([-1.0, 3, 7, 11])
     >>> x, info = gf.linalg.cg(A, b, rtol=1e-10)

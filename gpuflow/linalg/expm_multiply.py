@@ -33,13 +33,23 @@ def expm_multiply(
 ) -> Any:
     """`exp(A) B` for a vector or an `(n, k)` array B, in B's kind, as SciPy's `expm_multiply`.
 
-    With `start` and `stop`, it is `exp(t A) B` for each t of `np.linspace(start, stop, num,
-    endpoint)`, stacked along a first axis. `A` is a matrix, a function or an operator, and its
-    transpose is not needed. `traceA` only saves work. After each of the method's own steps,
-    `callback` gets the time and the state.
+    With `start` and `stop`, it is `exp(t A) B` for each t of
+    `np.linspace(start, stop, num, endpoint)`, stacked along a first axis. `A` is a matrix, a
+    function or an operator. The method is Al-Mohy and Higham's truncated Taylor series. It takes
+    about 5 products for each unit of `|t A|`, after A is shifted by its mean eigenvalue.
 
-    The work grows with the norm of `t A`. An absurd norm, an overflow or a NaN raises
-    `gf.InputError`.
+    Differences from SciPy:
+
+    - The step length comes from 9 products with a fixed random vector, so no transpose is needed. A
+      step is halved if its series does not converge, or loses its digits to cancellation.
+    - Without `traceA` the trace is estimated, for a matrix too, with no warning. That takes 1 more
+      product, or 10 if the series needs several steps.
+    - An overflow, a NaN, or a norm that needs over 10^7 steps raises `gf.InputError`.
+    - A grid of times is walked outwards from 0, so a falling grid is as accurate as a rising one.
+      Each point takes a series of its own, where SciPy shares one among close points. `num` may be
+      1, and `start` and `stop` must be plain numbers.
+    - Single precision stays single on a grid too. A sparse B is made dense for the computation.
+    - `callback(t, state)` is called after each of the method's own steps.
 
     >>> gf.linalg.expm_multiply(np.array([[0, 1], [0, 0]]), [1, 2]).round(6)
     array([3., 2.])

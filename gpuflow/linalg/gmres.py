@@ -52,18 +52,24 @@ def gmres(
 
     Converged means `|b - A x| <= max(rtol |b|, atol)`, recomputed after each cycle.
 
-    As in SciPy, M is applied on the left, and `maxiter` counts cycles of `restart` iterations (20
-    by default). `info.iterations` counts the iterations.
+    As in SciPy, M is applied on the left, and a cycle is `restart` iterations, 20 by default.
+    `maxiter`, which is 10 n by default, and the integer `info` count cycles. `info.iterations`
+    always counts iterations.
 
     With `flexible`, M is applied on the right and may vary, as an inner solve does (Saad, 1993).
-    That holds twice the vectors. It is the default for traced code that may not be linear.
+    That stores a second basis. It is the default if M is a traced function or an `Operator` that is
+    not known to be linear, unless a callback asks for the preconditioned residual.
 
     With `callback_type` "x", `callback` gets x after each cycle. With "pr_norm" it gets the
     preconditioned residual over `|b|` after each iteration. "legacy" is "pr_norm", and makes
-    `maxiter` count iterations.
+    `maxiter` and the integer count iterations.
 
-    With `compress`, a long basis is stored in single precision during cycles that gain too little
-    to be hurt by it (Aliaga and others, 2022). All arithmetic, x and the residuals stay double.
+    Each iteration reads the whole basis. So with `compress`, a double-precision solve of 32,768
+    rows or more stores the basis in single precision during cycles that gain too little to be hurt
+    by it (Aliaga and others, 2022). It judges that from the cycle before: the rounding, as
+    amplified by that cycle's least-squares problem, must be under 0.1% both of what the cycle
+    gained and of the residual that it left. The first cycle, all arithmetic, x and the residuals
+    stay in double precision. Compression takes 50% more memory, and `flexible` turns it off.
 
     >>> A, b = gf.gallery.poisson2d(2), np.array([-1.0, 3, 7, 11])
     >>> x, info = gf.linalg.gmres(A, b, rtol=1e-10)

@@ -47,12 +47,29 @@ ADVICE_WITH_M = {
 class Info(int):
     """How a solver ended, as SciPy's integer with attributes.
 
-    It is 0 if converged, the iterations if the tolerance was not reached, and negative after a
-    breakdown.
+    The integer is 0 if the solver converged, the number of steps taken if it did not reach the
+    tolerance, and negative if the method failed. `reason` is one of these:
 
-    `reason` is "converged", "maxiter", "stagnation", "indefinite", "nan", "breakdown" or
-    "singular". For a linear system, `residual` is `|b - A x| / |b|`, recomputed from the `x`
-    returned.
+    - "converged".
+    - "maxiter": the step limit came first.
+    - "stagnation": a restart lowered the true residual by under 10%, or a cycle of GMRES lowered it
+      by under 1e-9.
+    - "indefinite" (-4): in CG, `p^H A p` was zero or changed sign, `r^H M r` was zero, or the
+      residual grew until no digit was right. In MINRES, M is not positive definite.
+    - "nan" (-5): a value became NaN, or x is beyond its dtype's range.
+    - "breakdown" (-6): BiCGSTAB met a zero divisor, or diverged until no digit was right, and had
+      made no progress since it last started.
+    - "singular" (-7): CG's residual climbed by many digits before it met one of the signs of
+      "indefinite". A is singular, or nearly so, and b is not in its range.
+
+    For a linear system, `residual` is `|b - A x| / |b|`, recomputed from the x that is returned.
+    After stagnation or a negative ending, that x is the better of the last iterate and the one from
+    which the solver last started. If `cg`, `minres` or `bicgstab` did well and then went astray, it
+    repeats its iterations up to the best one, where `maxiter` leaves room, and `iterations` counts
+    them again.
+
+    Inside `gf.loop`, a solver returns the integer as a traced array, which has `converged`,
+    `iterations` and `residual`.
 
     >>> A, b = gf.gallery.poisson2d(2), np.array([-1.0, 3, 7, 11])
     >>> x, info = gf.linalg.cg(A, b, maxiter=1)

@@ -68,12 +68,29 @@ def lsqr(
     """Minimises `|b - A x|^2 + damp^2 |x - x0|^2` for any A, and returns what SciPy's `lsqr` does.
 
     `A` is a matrix, or an operator with `rmatvec`. `iter_lim` is twice its columns by default. `x`
-    and `var` come in b's kind. After each iteration `callback` gets x, and the list `residuals`
-    gets the running `r2norm / |b|`.
+    and `var` are the same kind of array as b. After each iteration `callback` gets x, and the list
+    `residuals` gets the running `r2norm / |b|`.
 
-    `istop` is 1 if `|r| <= btol |b| + atol |A| |x|`, and 2 if `|A^H r| <= atol |A| |r|`, for the
-    recomputed r. If only the running estimates are that small, the iteration starts again from r.
-    When that stops helping, `istop` is 4 or 5 if rounding is the cause, and otherwise 7.
+    The result is a named tuple that also has `info`. `info.residual` is `|b - A x| / |b|`, which
+    need not be small. With r for the recomputed residual, `istop` and `info.reason` are:
+
+    - 0, "converged": the start is an exact solution.
+    - 1, "converged": x is a solution, with `|r| <= btol |b| + atol |A| |x|`.
+    - 2, "converged": x is a least-squares fit, with `|A^H r| <= atol |A| |r|`.
+    - 3 or 6, "stagnation": the estimated condition number passed `conlim` (3), or the reciprocal of
+      the dtype's precision (6).
+    - 4 or 5, "stagnation": as 1 and 2, but rounding keeps the tolerances out of reach.
+    - 7, "maxiter", "stagnation" or "nan": `iter_lim` was reached, restarts stopped helping, or a
+      value left the dtype's range.
+
+    Differences from SciPy:
+
+    - `r1norm`, `r2norm`, `arnorm` and `xnorm` are recomputed from x. If only the running estimates
+      meet the tolerances, the iteration starts again from r. `var` comes from the first run.
+    - With `x0`, `xnorm` and the stopping test use `|x|`, where SciPy uses `|x - x0|`.
+    - Single precision stays single. SciPy works in double precision, so it reaches tolerances that
+      give 4 or 5 here.
+    - `var` is real for a complex matrix. `iter_lim=0` gives `istop` 7, not 0. `show` is refused.
 
     >>> result = gf.linalg.lsqr(np.array([[1, 0], [0, 1], [1, 1]]), [1, 2, 6])
     >>> result.x.round(6), result.info.reason

@@ -40,9 +40,14 @@ def minres(
     """Solves `(A - shift I) x = b` for a Hermitian A, with the arguments and the results of `cg`.
 
     Converged means `|b - (A - shift I) x| <= max(rtol |b|, atol)` for the recomputed residual.
+    SciPy has no `atol`, and tests the backward error, which is looser.
 
-    A may be indefinite, but M must be positive definite, so "jacobi" divides by the diagonal's
-    magnitudes. `maxiter` is 5 n by default. `check` refuses an A or M that is not Hermitian.
+    A may be indefinite or complex, but M must be positive definite, so "jacobi" divides by the
+    diagonal's magnitudes. `maxiter` is 5 n by default. `check` refuses an A or M that is not
+    Hermitian. `show` is refused.
+
+    If A is singular and the system has no solution, x is a least-squares solution and the reason is
+    "stagnation". With `M`, the squares are weighted by M.
 
     >>> A, b = gf.gallery.poisson2d(2), np.array([-1.0, 3, 7, 11])
     >>> x, info = gf.linalg.minres(A, b, rtol=1e-10)

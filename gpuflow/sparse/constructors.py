@@ -33,16 +33,21 @@ def csr(
 ) -> Matrix:
     """A matrix split by rows over the current engine's workers. `source` is not changed or kept.
 
-    It is a SciPy or CuPy sparse matrix, a dense array, a file's path or URL, or
-    `(data, (row, col))` in any order. Duplicates are summed. `data` may be a `gf.Array`, also a
-    traced one, as when finite elements are assembled in a loop. The default split balances cost.
-    A pair of splits is that of the rows and that of the vectors that it multiplies.
+    `source` is a sparse matrix of SciPy, CuPy or the `sparse` package, a dense array, a file's path
+    or URL, or `(data, (row, col))` in any order. Duplicates are summed. Bad indices, NaN and
+    infinity raise `gf.InputError`. `data` may be a `gf.Array`, also a traced one, as when finite
+    elements are assembled in a loop.
 
-    These never pass through this process: a list of row blocks as Dask futures or delayed values,
-    a two-dimensional Dask array, and `(data, (row, col))` as Dask arrays or series.
+    The default split balances cost. A pair of splits is that of the rows and that of the vectors
+    that the matrix multiplies.
 
-    `format` is "auto", for gpuflow's own formats, or "cusparse". By default a `gf.Matrix` keeps
-    its format, and any other source takes `gpuflow.format` from Dask's config.
+    These never pass through this process: a list of row blocks as Dask futures or delayed values, a
+    two-dimensional Dask array, and `(data, (row, col))` as Dask arrays or series. A CuPy matrix on
+    the engine's GPU never visits the host, though the indices of a small one may when it gets a
+    format.
+
+    `format` is "auto", for gpuflow's own formats, or "cusparse". By default a `gf.Matrix` keeps its
+    format, and any other source takes `gpuflow.format` from Dask's config.
 
     >>> gf.csr(([1.0, 2.0, 3.0], ([0, 1, 1], [0, 2, 2])), shape=(2, 3))
     <gpuflow.Matrix float64[2, 3], 2 entries>

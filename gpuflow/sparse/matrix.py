@@ -58,8 +58,25 @@ class CacheKey:
 class Matrix:
     """An immutable sparse matrix, made by `gf.csr`: a pattern on the devices, and its values.
 
-    `a * A`, `A + B`, `A - B` and products with `gf.diags(v)` store nothing: their product with
-    a vector is that of their terms. `A @ B` is formed when it is first used.
+    It multiplies arrays by `@` on either side. A real matrix stays real against a complex vector,
+    and `A @ X` reads the matrix once for each 16 columns of X.
+
+    `a * A`, `A / a`, `A + B`, `A - B` and products with `gf.diags(v)` store nothing: their product
+    with a vector is that of their terms.
+
+    `A @ B` is formed when it is first used. Each entry adds its terms by rising column of A, so its
+    bits are the same on any split. A worker fetches the rows of B that it needs, in batches if they
+    do not fit at once; inside a loop they must fit. A product raises `gf.OutOfMemory` as soon as
+    the count of its entries passes the budget. One worker holds at most 2,130,706,432 entries of a
+    product, of its factors, or of a selection.
+
+    Rows and columns are selected by slices, masks or ids, from the host or as `gf.Array`s.
+    `A[i, j]` takes pairs of ids, and `A[mask]` takes a matrix of booleans.
+
+    As in SciPy, sums, products and comparisons of matrices drop their zeros, while multiples,
+    functions and selections keep them. A matrix that depends on a loop's state drops none, since a
+    pattern cannot change in a loop. A value that is not finite raises `gf.InputError`, at once or
+    at the sync point that computes it.
 
     >>> A = gf.csr([[1, 2], [0, 3]])
     >>> ((2 * A + A.T) @ np.array([1, 1])).compute()
@@ -441,11 +458,14 @@ class Matrix:
         return of_sparse(self._sparse.with_values(values if is_safe else finite(values)))
 
     def with_values(self, values: Any) -> "Matrix":
-        """A matrix of this structure with other values, which may be traced. It shares the pattern.
+        """A matrix of this pattern with other values, which may be traced.
 
-        `values` is a sparse matrix of the same structure, or a vector in the order of `data`. If
-        this matrix came from a source in another order, such as CSC, a host vector is refused,
-        since it may be in that order; `gf.sync_in(values)` says that it is not.
+        It shares this matrix's pattern, split and halo, as the result of `astype` does.
+
+        `values` is a sparse matrix of the same pattern, or a vector in the order of `data`. If this
+        matrix's source held its values in another order, as CSC, unsorted CSR or a transpose does,
+        a host vector could be in either order, and is refused. `gf.sync_in(values)` says that it is
+        in the order of `data`.
         """
         if isinstance(values, Matrix) or is_sparse(values):
             if values.shape != self.shape:

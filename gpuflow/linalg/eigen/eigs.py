@@ -39,7 +39,11 @@ def eigs(
     """As `eigsh`, for any square A. The values are complex, with the best first.
 
     `which` is "LM", "SM", "LR", "SR", "LI" or "SI": the largest or smallest in magnitude, real part
-    or imaginary part. As in SciPy, a copy of a repeated value may be missed.
+    or imaginary part. The method is Krylov-Schur, in real arithmetic for a real matrix. As in
+    SciPy, a copy of a repeated value may be missed.
+
+    For a real matrix and a complex `sigma`, the values are ranked by the real part of the inverse,
+    as they are in SciPy. Make the matrix complex to get the nearest ones.
 
     >>> A = np.diag(np.arange(1.0, 31)) + np.eye(30, k=1)
     >>> gf.linalg.eigs(A, 2, sigma=9.9, return_eigenvectors=False).real.round(6)

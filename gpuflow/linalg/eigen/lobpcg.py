@@ -59,15 +59,40 @@ def lobpcg(
 ) -> tuple[Any, ...]:
     """The k largest or smallest eigenpairs of `A x = lambda B x`, from an `(n, k)` guess X.
 
-    Returns `(values, vectors)` in X's kind, the most extreme first, and then the histories asked
-    for, as SciPy's `lobpcg` does. A is Hermitian, B is positive definite, and M approximates A's
-    inverse and may be a name. Functions are given blocks. The vectors are orthonormal, and
-    orthogonal to Y's columns, in B's inner product. After each iteration `callback` gets both.
+    Returns `(values, vectors)` as arrays of X's kind, the most extreme first, and then the
+    histories asked for, as SciPy's `lobpcg` does. A is Hermitian, B is positive definite, and M
+    approximates A's inverse and may be a name. The vectors are orthonormal, and orthogonal to Y's
+    columns, in B's inner product. Repeated values are found if the guess has a share of each, as a
+    random one does.
+
+    An iteration is one product of a block with each of A, B and M, and one call of the host for an
+    eigenproblem of size 3k.
 
     Converged means `|A x - lambda B x| <= tol` for each pair, recomputed. By default each pair's
-    `tol` is `1e-8 |lambda B x|`, or the level of rounding, and `maxiter` is 10 n. A search that
-    ends short of that raises `gf.NotConverged`. If you gave `tol` or `maxiter` it warns, as SciPy
-    does, and returns the iterate whose residuals were smallest.
+    `tol` is `1e-8 |lambda B x|`, or the level of rounding if that is greater, and `maxiter` is 10 n
+    and at least 1,000. A search that ends short of that raises `gf.NotConverged`.
+
+    As in SciPy, a `tol` that you give is absolute, and a `maxiter` allows one iteration more than
+    it says. With either, a search that ends short gives a `UserWarning`, and returns the iterate
+    whose residuals were smallest. Inside a loop the warning comes when the loop runs.
+
+    Differences from SciPy:
+
+    - SciPy's defaults are a `tol` of `n sqrt(eps)`, which a random start can meet, and 20
+      iterations.
+    - Functions are traced, and get `gf.Array` blocks of k columns. Wrap NumPy code in a
+      `LinearOperator`.
+    - If the recomputed residuals miss `tol`, the search goes on. If rounding stops its progress, it
+      ends before `maxiter`. Converged columns stay in the search, and dependent directions are
+      dropped.
+    - With constraints, the residual leaves out its part along `B Y`, so Y need not hold exact
+      eigenvectors.
+    - A problem with n < 5k is solved densely with no warning, and may have constraints and
+      histories.
+    - `callback(values, vectors)` is called after each iteration. `verbosityLevel` is refused, and
+      so are the histories inside a loop.
+    - An integer X becomes float64. A Y of one dimension, or a B that is found not to be definite,
+      raises `gf.InputError`.
 
     >>> A, X = np.diag(np.arange(1.0, 13)), np.ones((12, 1))
     >>> values, vectors = gf.linalg.lobpcg(A, X)

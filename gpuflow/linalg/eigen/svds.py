@@ -44,8 +44,9 @@ def svds(
 ) -> Any:
     """`(u, s, vh)` for the k largest singular values, or with "SM" the smallest, as in SciPy.
 
-    The values rise. An operator needs its `rmatvec`. It runs `eigsh` on the smaller of `A^H A` and
-    `A A^H`, whatever the `solver`; `callback` and `residuals` get the figures of that.
+    It runs `eigsh` on the smaller of `A^H A` and `A A^H`, whatever `solver` and `options` say, and
+    `callback` and `residuals` get the figures of that search. The singular values are then taken
+    from `A V` itself, and are in rising order. An operator needs its `rmatvec`.
 
     >>> u, s, vh = gf.linalg.svds(np.eye(40, 30) * np.arange(30), k=2)
     >>> s.round(6), u.shape, vh.shape

@@ -16,8 +16,12 @@ _LARGEST_BLOCK = 2048
 def block_jacobi(A: Any, block_size: int = 6) -> Operator:
     """Multiplies by the inverses of A's diagonal blocks, for a solver's `M`.
 
-    A block is `block_size` consecutive rows, and the last may be short. The default keeps together
-    the unknowns of nodes that have 2, 3 or 6 each. The workers invert the blocks.
+    A block is `block_size` consecutive rows, at most 2,048, and the last may be short. The default
+    keeps together the unknowns of nodes that have 2, 3 or 6 each. The workers invert the blocks,
+    and a singular one raises `gf.InputError`.
+
+    The inverses are one sparse matrix that is split as A is, so a block whose rows lie on several
+    workers needs an exchange between them. Most blocks do if A is relabelled.
 
     >>> A, b = gf.gallery.poisson2d(2), np.array([-1.0, 3, 7, 11])
     >>> x, info = gf.linalg.cg(A, b, rtol=1e-10, M=gf.linalg.block_jacobi(A, 2))

@@ -46,9 +46,14 @@ class Chebyshev:
 def chebyshev(A: Any, degree: int = 4, *, bounds: Bounds | None = None) -> Operator:
     """`p(D^-1 A) D^-1`, for a solver's `M`, where D is A's diagonal and p(t) is near 1 / t.
 
-    It takes `degree` products and no reduction. `bounds` is the interval `(lower, upper)` on which
-    p fits, and by default is estimated now. For a definite A it is definite if the degree is even,
-    and otherwise if no eigenvalue of D^-1 A reaches `lower + upper`.
+    Applying it takes `degree` products and no reduction. `bounds` is the interval `(lower, upper)`
+    on which the polynomial p fits. By default it is estimated now, by 30 Lanczos steps: `upper` is
+    1.1 times the largest Ritz value, and `lower` is the smallest Ritz value or
+    `upper / (2 (degree + 1)^2)`, whichever is greater.
+
+    For a definite A, an even degree is definite whatever the bounds, and an odd one is definite if
+    no eigenvalue of `D^-1 A` reaches `lower + upper`. A zero on the diagonal raises
+    `gf.InputError`.
 
     >>> A, b = gf.gallery.poisson2d(2), np.array([-1.0, 3, 7, 11])
     >>> x, info = gf.linalg.cg(A, b, rtol=1e-10, M=gf.linalg.chebyshev(A, 2))

@@ -24,9 +24,24 @@ from .subdomains import Subdomains, subdomains
 def ilu(A: Any, *, fill: int = 0, overlap: int = 1) -> Operator:
     """Solves with incomplete LU factors of A, for a solver's `M`. The devices make them.
 
-    They have the pattern of `A ** (fill + 1)`, with the diagonal. Each worker factorizes its own
-    rows, and those up to `overlap` entries away. A pivot that vanishes is replaced by the largest
-    magnitude in its row. If A is Hermitian, so is the result.
+    The factors have the pattern of `A ** (fill + 1)`, with the diagonal, and the same bits on every
+    run. New values on the same pattern repeat only the arithmetic. If A is Hermitian, so is the
+    result.
+
+    Rows are not exchanged. A pivot that has cancelled to half of its digits, or is only rounding
+    beside its row, is replaced by the row's largest magnitude. A row of zeros, or factors that
+    overflow, raise `gf.InputError`.
+
+    In a triangular solve, a GPU must wait for each row that another row needs. Where such a chain
+    is 256 rows or longer, as on any large mesh in its natural order, the rows are taken in an order
+    that cuts it into runs of 64. That costs some iterations, and a tridiagonal matrix is then no
+    longer solved exactly.
+
+    Each of several workers factorizes an equal run of the rows, together with the rows that are up
+    to `overlap` entries away. A row in the overlap counts only for its owner (restricted Schwarz).
+    If A is Hermitian it counts for all alike, so that `cg` can take the result. The runs follow A's
+    numbering, so a scattered numbering makes the overlap large. After a worker is lost, each of the
+    others holds all the factors until the preconditioner is built again.
 
     >>> A, b = gf.gallery.poisson2d(2), np.array([-1.0, 3, 7, 11])
     >>> (gf.linalg.ilu(A, fill=1) @ b).compute().round(6)

@@ -16,7 +16,8 @@ from ..operators import Operator, matrix_of
 def jacobi(A: Any, *, absolute: bool = False) -> Operator:
     """Division by A's diagonal, for a solver's `M`. `M="jacobi"` builds it anew for each solve.
 
-    With `absolute` it divides by the magnitudes, and so is positive definite, as MINRES needs.
+    With `absolute` it divides by the magnitudes, and so is positive definite, as MINRES needs. A
+    zero on the diagonal raises `gf.InputError`.
 
     >>> (gf.linalg.jacobi(gf.gallery.poisson2d(2)) @ np.ones(4)).compute()
     array([0.25, 0.25, 0.25, 0.25])

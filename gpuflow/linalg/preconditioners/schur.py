@@ -50,8 +50,14 @@ def blocks_of(A: Matrix) -> Blocks:
 def schur(A: Any) -> Operator:
     """A block-triangular preconditioner for a saddle point, such as Stokes's or Darcy's flow.
 
-    The constraints are the rows whose diagonal is zero or has the rarer sign, in any order. It is
-    not symmetric, so use it with `gmres`.
+    A is `[[F, G], [B, C]]` in any order of the unknowns. The constraints, `[B, C]`, are the rows
+    whose diagonal is zero or has the rarer sign. The result is not symmetric, so use it with
+    `gmres`. `gf.solve` chooses it if the constraints are at most half of the rows, and nine in ten
+    of them are coupled to the other unknowns.
+
+    Multigrid stands for F. With D for F's diagonal, the Schur complement is approximated by the
+    diagonal of `C - B D^-1 G`, which acts as a pressure's mass matrix does. Where F has a mass
+    term, multigrid on all of `C - B D^-1 G` is added, in proportion.
 
     >>> A = gf.csr([[2.0, 0, 1], [0, 2, 1], [1, 1, 0]])
     >>> x, info = gf.linalg.gmres(A, np.array([5.0, 7, 3]), M=gf.linalg.schur(A), rtol=1e-10)

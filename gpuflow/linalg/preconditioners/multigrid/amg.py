@@ -52,8 +52,9 @@ class Multigrid(Cycle):
     def with_matrix(self, A: Any) -> "Multigrid":
         """A multigrid for another matrix, with this one's coarsening and interpolation.
 
-        A should be like the first, as in the steps of Newton's method, and Hermitian if that was.
-        Inside `gf.loop` its values may depend on the state.
+        A should be like the first matrix, as in the steps of Newton's method, and must be Hermitian
+        if that was. Inside `gf.loop` its values may depend on the state. The first call for a
+        pattern also finds the patterns of the products, which later calls reuse.
 
         >>> A = gf.gallery.poisson2d(8)
         >>> M = gf.linalg.amg(A, max_coarse=40).with_matrix(2 * A)
@@ -150,15 +151,47 @@ def amg(
     max_levels: int = _MAX_LEVELS,
     **options: Any,
 ) -> Multigrid:
-    """A symmetric V-cycle, for a solver's `M`. A is coarsened where it lies.
+    """A symmetric V-cycle of algebraic multigrid, for a solver's `M`. The workers coarsen A.
 
-    `method` is "classical" or "aggregation", for which the columns of `B` are what A nearly
-    annihilates. By default it is classical for a real matrix with one unknown at a node.
-    A may also be a hierarchy that PyAMG built, whose levels are then run as they are.
+    `method` says how the levels are made. They do not depend on the number of workers: classical
+    levels are the same to the bit, and those of aggregation up to rounding.
 
-    Each level takes `sweeps` steps of its `smoother`, "jacobi" or "ilu", before and after its
-    correction. By default that is ILU only for convection without a dominant diagonal. A level
-    of up to `max_coarse` rows is inverted. A coarse one has a worker for each `max_replicated`.
+    - "classical" is PMIS coarsening, with extended+i interpolation of up to 4 entries a row. It is
+      for real matrices only.
+    - "aggregation" forms aggregates around nodes that are three edges apart, and smooths the
+      prolongator. The columns of `B` are what A nearly annihilates, such as the rigid motions in
+      elasticity. By default they are a constant for each unknown of a node.
+    - "auto" takes aggregation if `B` is given, or if A is complex, has 2 to 6 unknowns a node that
+      are numbered together, or has hubs, which are rows far longer than the rest. Otherwise it is
+      classical.
+
+    Each level takes `sweeps` steps of its `smoother` before and after its correction.
+
+    - "jacobi" is l1-Jacobi, with Chebyshev's damping if A is Hermitian.
+    - "ilu" is `ilu`, with a `fill` of 1 on the finest level and the diagonal raised by 5%, which
+      keeps it stable.
+    - "auto" takes ILU for a matrix that is far from symmetric and not diagonally dominant, as with
+      streamline upwinding.
+
+    A level of up to `max_coarse` rows, at most 4,096, is the last and is inverted. The inverse is a
+    pseudo-inverse that acts as Jacobi on the null space, so a singular system that has a solution
+    converges. A larger level that will not coarsen is only smoothed. A coarse level lies on one
+    worker for each `max_replicated` rows, or with 0 on all workers.
+
+    A level that would have over 2.5 times the entries of the one above, or bring the total past 5
+    times A's, is made by plain aggregation, which adds no entries. So is a level with hubs, and a
+    level of aggregation that is far from symmetric.
+
+    The set-up works in double precision. Large levels are then stored in single precision, unless
+    A's condition number seems to be above 1e10 or its diagonal is outside 1e-24 to 1e24. Vectors
+    keep their precision. A zero on the diagonal raises `gf.InputError`.
+
+    A may also be a hierarchy that PyAMG built, whose matrices and transfers are then used as they
+    are. The levels of PyAMG's `air_solver` get two sweeps on their fine points and one on their
+    coarse points, after the correction.
+
+    The result has `method`, `smoother`, the `rows` and `entries` of each level,
+    `operator_complexity` and `with_matrix`.
 
     >>> A = gf.gallery.poisson2d(8)
     >>> x, info = gf.linalg.cg(A, np.ones(64), M=gf.linalg.amg(A, max_coarse=40))
