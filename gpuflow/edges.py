@@ -51,9 +51,10 @@ class Edges:
         return nodes if is_text else nodes.astype(getattr(self._dtype, "numpy_dtype", self._dtype))
 
     def rows(self, ids: Any) -> Any:
-        """The row of an id, or an array of those of many. An absent id raises `gf.InputError`.
+        """The matrix's row for one id, or an array of the rows for many ids.
 
-        The workers look them up. Those of a Dask series or array stay there, as a `gf.Array`.
+        The workers look them up, and an absent id raises `gf.InputError`. If `ids` is a Dask series
+        or array, the rows stay on the workers, as a `gf.Array`.
         """
         import dask.array as da
 
@@ -127,14 +128,43 @@ def read_edges(
 ) -> Edges:
     """Reads an edge list from a pandas or Dask frame, or from a file, glob, folder or list of them.
 
-    Files are text, Parquet or in a matrix's format. Ids are integers or strings.
+    Files are text, Parquet, DIMACS or in a matrix's format. Ids are integers or strings. Strings
+    in a text file lose their surrounding spaces, and are put in Unicode's composed form (NFC).
 
-    Columns go by name or by position; the default is the first two. Repeated edges count once, or
-    have their weights summed. For lengths, `repeats="min"` keeps the least instead.
+    - `source` and `target` are a column's name, or its position from 0. The default is the first
+      two columns. Columns with the usual names, such as `source,target`, `from,to` or `src,dst`,
+      are taken instead if one of them is among the first two, as in `id,source,target`.
+    - `weight` is a column of finite weights, none negative. The weights of repeated edges are
+      summed; for lengths, `repeats="min"` keeps the least instead. Without `weight`, each distinct
+      edge has weight 1, except in DIMACS.
+    - `directed=False` adds the reverse of every edge but a self-loop. If both directions are
+      listed, they count as repeats. A header that declares the graph undirected or bipartite is
+      obeyed.
+    - `separator` and `skip_rows`, the number of lines above the table, describe a text file. By
+      default, they are found from its contents.
 
-    In text, the `separator` and any titles are found from the contents unless given; `skip_rows`
-    counts the lines above the table. A header that declares the graph undirected or bipartite is
-    obeyed.
+    The first of these rules that applies decides what the first row of a text file is:
+
+    - It is a header if a column is chosen by name, or if it has the usual names for both ends.
+    - It is an edge if one of its two ids is a number.
+    - It is a header if it has a word above a column of numbers.
+    - It is an edge if one of its ids occurs again, or if `source` or `target` is a position.
+    - Otherwise, an error asks for names or positions.
+
+    Text that may mean two things raises `gf.InputError`:
+
+    - The default columns look wrong, as under the header `u,v,from,to`, `id,u,v` or `,u,v`. They
+      also look wrong if the first column counts up before two columns of words, or if one column of
+      ids would hold fractions and the other integers.
+    - Numeric ids mix the spellings `30` and `30.0`, or `3000` and `3,000`.
+    - A column of ids holds `NaN`, `NA`, `null` or the like, and no other word.
+    - The first row counts the nodes and edges below it, as `3 3` does above a triangle.
+    - A comment such as `#a b` has an edge's shape, and names one of the ids.
+
+    Among several files, the chosen columns' names may differ in letter case, and columns that are
+    chosen by name may be in any order. A file may hold a header and no edges, but one of zero bytes
+    is refused. A name that exists, such as `br[1]`, is never a glob. Hive's folders, even `_day=1`,
+    add columns, but not to text with no header, whose columns must be chosen by position.
 
     >>> import pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:

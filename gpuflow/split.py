@@ -1,4 +1,20 @@
-"""Explicit ways to split rows over the workers, for the `split=` of matrices and arrays."""
+"""Explicit ways to split rows over the workers, for the `split=` of matrices and arrays.
+
+Without a `split=`, these rules apply:
+
+- A matrix is cut into consecutive runs of rows of equal cost, where a row costs its entries plus 6.
+  Runs of equal length are used if they are within 3% of that balance.
+- A vector takes the split of the matrix that it is used with, and is moved if it meets two that
+  differ.
+- An array that meets no matrix is split evenly if it is large. Otherwise every worker has all of
+  it.
+- A matrix, its transpose, the terms of a sum, and a solver's `A` and `M` share one split, unless
+  that is over 10% out of balance for one of them, or they are already prepared.
+
+A matrix's columns are split as its rows if it is square, and otherwise evenly. A pair of splits
+sets both. With `gf.csr(P, split=(Like(A), Like(B)))`, the vectors in `A @ (P @ (B @ x))` are never
+redistributed.
+"""
 
 import operator
 from collections.abc import Iterable
@@ -27,7 +43,9 @@ class Block:
 
 @dataclass(frozen=True)
 class Cyclic:
-    """Runs of `width` rows, dealt in turn: by 2, the first of 4 workers has rows 0, 1, 8 and 9.
+    """Runs of `width` rows, dealt to the workers in turn.
+
+    With a width of 2, the first of 4 workers has rows 0, 1, 8 and 9.
 
     >>> gf.arange(4, split=gf.split.Cyclic(2)).compute()  # in your order
     array([0, 1, 2, 3])
@@ -59,9 +77,9 @@ class GBlock:
 
 @dataclass(frozen=True)
 class Like:
-    """The split that a `gf.Matrix` has for its rows, with any relabelling. Using it prepares that.
+    """The split that a `gf.Matrix` has for its rows, with any relabelling.
 
-    `Like(A.T)` is that of its columns.
+    Using this split prepares the matrix. `Like(A.T)` is the split of its columns.
 
     >>> A = gf.gallery.poisson2d(2)
     >>> gf.zeros(4, split=gf.split.Like(A)).compute()
@@ -77,7 +95,7 @@ class Like:
 
 Explicit = Block | Cyclic | GBlock | Like
 MatrixSplit = Explicit | tuple[Explicit, Explicit]
-"""That of the rows, or those of the rows and the columns."""
+"""The split of a matrix's rows, or a pair of splits for its rows and its columns."""
 
 
 def of_rows(split: MatrixSplit | None) -> Explicit | None:

@@ -1,1 +1,1 @@
-"""The record of jobs and workers, and its three faces: a page, Prometheus and progress bars."""
+"""The record of jobs and workers, which the dashboard, Prometheus and progress bars show."""

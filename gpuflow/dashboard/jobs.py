@@ -65,7 +65,7 @@ class JobRecord:
 
     @property
     def lead(self) -> Reading:
-        """Rank 0's. After a recovery, the earlier one stands in until the loop runs again."""
+        """Rank 0's reading. After a recovery, the earlier one stands in until the loop resumes."""
         reading = self.readings.get(self.members[0]) or Reading()
         return reading if reading.iterations else self._interrupted or reading
 

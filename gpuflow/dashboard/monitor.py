@@ -58,7 +58,7 @@ class Monitor(SchedulerPlugin):
         return time() - worker.last_seen if worker else 0
 
     def _last_metrics(self, workers: list[str]) -> dict[str, dict[str, float]]:
-        """Of those among these workers that are silent."""
+        """The last metrics of those among these workers that are silent."""
         silent = self.board.silent(workers)
         return {worker: self.board.workers.get(worker) or asdict(Metrics()) for worker in silent}
 

@@ -1,4 +1,15 @@
-"""The gpuflow tab as HTML. The browser asks for it again twice a second."""
+"""The gpuflow tab as HTML. The browser asks for it again twice a second.
+
+The page lists 64 workers, and draws the streams of 4. It turns grey if the scheduler is silent.
+
+- A job is green if it is done or converging. It is amber if it is unconverged, red if it diverged,
+  failed or was lost, and grey if it was cancelled.
+- The memory that is shown leaves out the CUDA context, NCCL's buffers, the kept memory of small
+  plans, and the free blocks of the allocator's pool.
+- The sampled iteration is that of an innermost loop of up to 128 steps. Each worker times its own,
+  by its own clock. On a GPU, reading the clock adds a few microseconds to each step. Under NCCL,
+  the wait for exchanges is estimated from these samples.
+"""
 
 import time
 from collections.abc import Callable
@@ -68,7 +79,7 @@ class Page:
 
 
 def _fractions(shares: list[Record]) -> dict[str, float]:
-    """Of these workers' time in a job, what went to each doing; lately, if they are still at it."""
+    """Each activity's share of these workers' time in a job, or of its last seconds if it runs."""
     clocks = [share["recent_seconds" if share["doing"] else "seconds"] for share in shares]
     seconds = {doing: sum(clock[doing] for clock in clocks) for doing in DOINGS}
     total = sum(seconds.values())

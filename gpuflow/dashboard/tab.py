@@ -52,7 +52,7 @@ def _navigation(scheduler: Any) -> dict[str, Any]:
 
 
 def add_to_task_stream(scheduler: Any, job: JobRecord) -> None:
-    """As a task on each worker. Dask's own tasks are the leases, each of which runs many jobs."""
+    """Shows a job as a task on each worker. Dask sees only leases, which run many jobs each."""
     if (stream := scheduler.plugins.get(TaskStreamPlugin.name)) and job.started:
         span = {"action": "compute", "start": job.started, "stop": job.ended}
         status = "error" if job.state in ("failed", "lost") else "OK"

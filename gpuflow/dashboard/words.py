@@ -33,7 +33,7 @@ def title(job: Record) -> str:
 
 
 def foremost(jobs: list[Record]) -> Record | None:
-    """The first that has something to show. A moment's sync takes no turn."""
+    """The first job that has something to show. A brief sync point is passed over."""
     notable = (
         job
         for job in jobs

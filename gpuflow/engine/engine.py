@@ -30,18 +30,49 @@ class Stats(dict[str, dict[str, float]]):
     ) -> None:
         super().__init__(workers)
         self.jobs: list[dict[str, Any]] = list(jobs)
-        """The running ones, the waiting ones, and then the recent ones from the latest."""
+        """A dict for each job: those that run, those that wait, then recent ones, latest first."""
         self.recoveries: list[dict[str, Any]] = list(recoveries)
+        """A dict for each recovery from the loss of a worker."""
 
 
 class Engine:
     """Where arrays live and work runs. The innermost open engine is the current one.
 
-    `client` is a Dask client or a scheduler's address. `workers=N` starts a cluster of N workers
-    on this machine, and closes it with the engine. With neither, the engine uses the current Dask
-    client if there is one, and otherwise this process.
+    `client` is a Dask client or a scheduler's address. `workers=N` starts a `LocalCUDACluster` or
+    a `LocalCluster` of N workers on this machine, and closes it with the engine. With neither, the
+    engine uses the current Dask client if there is one, and otherwise this process. While an
+    engine that started a cluster or was given its address is open, Dask's own `.compute()` runs
+    there too.
 
-    `device` is "cuda", "cpu", "reference" (NumPy and SciPy) or "auto".
+    `device` is "cuda", "cpu", "reference" (NumPy and SciPy) or "auto". That takes the setting
+    `gpuflow.device`, or else the first of the three that works, and warns if it is "reference".
+
+    Using an array or a matrix in another engine, or after its own has closed, raises `gf.Error`.
+    In a future's host functions and callbacks, the future's own engine is current.
+
+    The workers of `workers=N` import your script before they are given their GPUs. If it calls
+    CUDA outside its `if __name__ == "__main__":`, and so puts them all on one GPU, the engine
+    raises `gf.Error`. More workers than GPUs share the GPUs, which serves only to try things out.
+
+    The "cpu" device shares its cores with other programs. When one takes a thread's core, the other
+    threads run the work that it has not started. An idle thread yields its core after 20
+    microseconds, and sleeps after a millisecond. A worker that waits for a peer yields too, and
+    sleeps if its core is crowded.
+
+    Each worker has a memory budget, `gpuflow.memory-limit`:
+
+    - GPU memory comes from a dask-cuda worker's RMM pool, or else from CuPy's current allocator.
+    - On a cluster, an array is freed within about 0.1 s after you drop it. One that a traceback
+      held may wait for Python's collector, which runs when room is short.
+    - An engine with one worker keeps the working memory of up to 64 small plans, 64 MiB in all, so
+      that running one again allocates only its results. That memory is the first to be given up.
+    - On a CPU, backups count against the budget too, and are the last to be given up.
+
+    On a cluster, a backup of a value protects it against the loss of a worker. It is made at the
+    end of a sync point, if that takes under 2% of the time that it protects. It is made at any cost
+    if the value cannot be computed again, or if that would mean keeping dropped inputs of over 16
+    times its size. No backup is made that would fill three quarters of a worker's share of its
+    host. With a single worker, the client keeps the backups, in at most a quarter of its memory.
 
     >>> with gf.Engine(device="reference") as engine:
     ...     engine.workers, int(gf.arange(4).sum())
@@ -66,7 +97,7 @@ class Engine:
 
     @classmethod
     def _around(cls, backend: Backend) -> Self:
-        """For a driver. The worker's other threads must not take it for theirs."""
+        """An engine for a driver on a worker. It never becomes current in the other threads."""
         (engine := cls.__new__(cls))._is_private = True
         engine._open(backend)
         return engine
@@ -78,32 +109,65 @@ class Engine:
 
     @property
     def device(self) -> str:
+        """The kind of device that runs the work: "cuda", "cpu" or "reference"."""
         return self._backend.device
 
     @property
     def workers(self) -> int:
-        """The number of ranks that rows are split over. On a cluster it can change."""
+        """The number of workers that rows are split over. On a cluster it can change."""
         return self._backend.ranks
 
     @property
     def closed(self) -> bool:
+        """Whether the engine has been closed, and its values are gone."""
         return self not in _open
 
     @property
     def dashboard_link(self) -> str | None:
-        """The address of gpuflow's tab in Dask's dashboard, on a cluster."""
+        """The address of gpuflow's tab in Dask's dashboard, or None without a cluster."""
         return backend_of(self).dashboard_link
 
     def stats(self) -> Stats:
         """Each worker's counters, by its address, or by "local" for this process.
 
-        The result also has `.jobs` and `.recoveries`. Any thread may call it while a job runs.
+        Any thread may call this while a job runs. A silent worker has the counters that it sent
+        last, and the reference engine keeps no record. The manual's page on the dashboard lists
+        the counters and the keys of a job.
+
+        The result's `.recoveries` has the last 16 recoveries, each with its `time`, the `lost`
+        addresses, the `workers` that went on, and the `message`. Its `.jobs` has the last 32 jobs,
+        with 256 points of each residual curve. Jobs of under a second from one line count as one,
+        so that a plain Python loop does not push out the rest. On a cluster, both lists include
+        the work of other engines.
+
+        A loop of yours is `unconverged` if it ends with its residual above its target, or uses all
+        its `steps` without its `until` ending it. A loop without a residual is never `diverged`.
+        Of the solves inside a loop, the last is judged. If watched loops nest, the outermost gives
+        the curve. For `eigsh`, the curve's iterations are restarts. After a recovery, the curve
+        goes on from the checkpoint.
+
+        Progress and the time left refer to the outermost running loop. It is expected to end at
+        its last step, or sooner if the residual reaches its target at the slope of the last third
+        of the curve. That slope also gives the job's `trend`:
+
+        - "converging": the residual falls, and will reach any target before the limit.
+        - "too slow": it falls, but the limit will come first.
+        - "stalled": it has changed by under 5%, or is too slow and would not fall tenfold in all
+          the iterations allowed.
+        - "rising" or "not finite": it rises, or is NaN or infinite.
+        - "repeating": it is that of short solves, which a loop of yours runs again and again.
+
+        A job has no trend and no time left while one of its workers has been silent for 3 s.
+
+        `bytes_moved` and the bandwidth count once each array and matrix that a kernel reads or
+        writes. `V[:, :j]` counts as half of `V`, and a queue's units do not count. A small problem
+        runs from the processor's cache, and so can exceed the memory's bandwidth.
         """
         backend = backend_of(self)
         return Stats(backend.stats(), **backend.history())
 
     def close(self) -> None:
-        """Waits for its futures, frees its values, and stops the cluster if it started it."""
+        """Waits for the engine's futures, frees its values, and stops a cluster that it started."""
         if not self.closed:
             self._backend.sync_order.forbid_in_port_thread()
             try:
@@ -147,9 +211,9 @@ def backend_of(engine: Engine) -> Backend:
 
 
 def current_engine() -> Engine:
-    """The latest that this thread opened, else the one whose future it runs, else the latest.
+    """The engine that this thread opened last, or else the one whose future it is running.
 
-    If none is open, it is a new one.
+    Failing both, it is the latest engine of any thread. If none is open, a new one is opened.
     """
     thread = threading.current_thread()
     for engine in reversed(_open):
@@ -183,7 +247,7 @@ def _open_backend(client: Any, workers: int | None, device: str) -> Backend:
 
 
 def _default_client() -> Any:
-    """Not one that another engine made for itself."""
+    """The current Dask client, unless another engine made it for itself."""
     try:
         client = sys.modules["distributed"].Client.current()
     except (KeyError, ValueError):

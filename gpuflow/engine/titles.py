@@ -42,7 +42,7 @@ class EndedJob(NamedTuple):
 @dataclass
 class _SetUp:
     gang: str = ""
-    """Its latest, whose place on the board the next one takes."""
+    """The set-up's latest gang. The next gang takes its place on the board."""
     is_over: bool = False
 
 
@@ -57,7 +57,15 @@ def job(name: str) -> AbstractContextManager[None]:
     """Names the work whose sync points are inside, for the dashboard and progress bars.
 
     Only the first 200 characters are kept, and no URL's secrets. If the block raises, its last job
-    is shown as failed.
+    is shown as failed, with the innermost line of your code in the traceback. The command line
+    names its jobs after their input.
+
+    A job also has a kind: a solver's name, `loop`, `sync` for a sync point with no loop, or work
+    on a matrix, such as `load` and `prepare`. Multigrid's whole set-up is one job of the kind
+    `set-up`, which in `gf.solve` goes on as the solver's job.
+
+    Dask's task stream shows only the kinds, as `gpuflow-cg` and so on, because Dask never forgets
+    a task's name. There, `gpuflow-lease` is the time for which a client held the worker.
 
     >>> with gf.job("plate"):
     ...     int(gf.arange(4).sum())
@@ -100,12 +108,12 @@ def note_end(job: EndedJob) -> None:
 
 
 def algorithm(name: str) -> AbstractContextManager[None]:
-    """The loops that run inside are one of gpuflow's own."""
+    """Marks the loops that run inside as those of gpuflow's algorithm of this name."""
     return _setting(_algorithm, name)
 
 
 def setting_up() -> AbstractContextManager[None]:
-    """The gangs inside are one job, up to and with the first of an algorithm's loops."""
+    """Shows the gangs inside as one job, up to and including an algorithm's first loop."""
     return _setting(_set_up, _open_set_up() or _SetUp())
 
 
@@ -132,7 +140,7 @@ def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
 
 
 def as_titled_here(work: Callable[[], Any]) -> Callable[[], Any]:
-    """For another thread."""
+    """Wraps `work` so that its jobs get this thread's name and line in another thread."""
     context = copy_context()
     context.run(_line.set, user_line())
     return partial(context.run, work)
@@ -153,7 +161,7 @@ def _title(name: str, kind: str, line: str) -> Title:
 
 
 def only_fetches_results(title: Title) -> bool:
-    """Whether it only fetches what an algorithm's loops have found."""
+    """Whether the job only fetches what an algorithm's loops have found."""
     return title.kind == "sync" and bool(_algorithm.get())
 
 

@@ -57,7 +57,7 @@ def chosen_columns(frame: Any, chosen: Chosen) -> tuple[Any, list[str]]:
 
 
 def read(frame: Any, block_size: int, scheduler: Scheduler) -> FrameParts:
-    """Of `chosen_columns`."""
+    """Reads a frame that `chosen_columns` gave."""
     if is_whole := isinstance(frame, pd.DataFrame):
         rows = max(1, block_size // BYTES_PER_ROW)
         cuts = (frame.iloc[start : start + rows] for start in range(0, len(frame), rows))

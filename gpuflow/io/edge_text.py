@@ -78,7 +78,7 @@ class TextReader:
                 above += each.lines
 
     def _from_numbers(self, table: Table, notes: Notes) -> Part | None:
-        """The fast way, for flawless blocks of numbers. Others are left to `_from_cells`."""
+        """Reads a flawless block of numbers, which is faster. `_from_cells` reads any other."""
         if not self.numeric or any(re.search(odd, table.data) for odd in ODD_INTEGERS):
             return None
         source, target, *weight = self.choice.positions.values()

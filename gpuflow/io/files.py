@@ -1,4 +1,4 @@
-"""SyncOrder a file's bytes into text, and words whatever goes wrong with them."""
+"""Turns a file's bytes into text, and writes the messages for whatever is wrong with them."""
 
 import io
 import os
@@ -13,7 +13,7 @@ Location = str | os.PathLike[str]
 
 
 class LineError(ValueError):
-    """Keeps the number apart, as a block does not know how many lines come before it."""
+    """An error whose line number can be corrected, since a block cannot know the lines above it."""
 
     def __init__(self, line: int, rest: str, unit: str = "line") -> None:
         super().__init__(line, rest, unit)

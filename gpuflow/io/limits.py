@@ -1,4 +1,9 @@
-"""Refuses what a file claims before the memory for it is taken."""
+"""Refuses a file that would not fit, before the memory for it is taken.
+
+A size that a header, an archive's index or Parquet's metadata declares is checked before the data
+is read. Compressed text declares none, so it is counted as it unpacks, until it ends or passes the
+limit. Meanwhile at most 16 MiB plus 20 times the compressed size is kept in memory.
+"""
 
 from gpuflow_workers.contract.splits import MOST_ROWS
 
@@ -9,7 +14,7 @@ _ALWAYS_FITS = 2**26
 
 
 def machine_memory() -> int:
-    """Or the container's, if that is less."""
+    """The bytes of this machine's memory, or of its container's if that is less."""
     from distributed.system import MEMORY_LIMIT
 
     return MEMORY_LIMIT

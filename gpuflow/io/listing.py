@@ -1,4 +1,8 @@
-"""SyncOrder a path, URL, glob or folder into the files that a worker finds there."""
+"""Turns a path, URL, glob or folder into the files that a worker finds there.
+
+Linked folders are followed, and each folder is read once. Names that start with `_` or `.` are
+left out, except partitions such as `_day=1`, and so are an object store's folder markers.
+"""
 
 import glob
 import os
@@ -123,7 +127,7 @@ def _globbed(system: AbstractFileSystem, pattern: str) -> tuple[str, list[str]]:
 
 
 def _folders_above(path: str) -> Iterator[str]:
-    """The nearest comes first."""
+    """The folders above a path, with the nearest first."""
     while path := path.rpartition("/")[0]:
         yield path
 

@@ -2,6 +2,10 @@
 
 SciPy's parser trusts its input: it allocates what the header claims, reads `1,5` as 1, and
 crashes the process on some damaged files.
+
+Any letter case, blank lines and `%` comments are allowed. These are refused: more or fewer entries
+than declared, indices out of range, NaN, infinity, lines that do not fit the field, a
+skew-symmetric matrix with a diagonal or with no signs, and a Hermitian one with a complex diagonal.
 """
 
 import io

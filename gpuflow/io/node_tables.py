@@ -41,7 +41,7 @@ def _length(result: Any) -> Any:
 
 
 def _as_ids(dtype: Any, given: Any) -> pd.Index:
-    """Of the type that the workers keep."""
+    """The ids, converted to the type in which the workers keep them."""
     ids = (
         pd.Index(given, dtype=object, tupleize_cols=False)
         if type(given) is list

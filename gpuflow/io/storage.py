@@ -52,7 +52,7 @@ class File:
 
     @property
     def own_name(self) -> str:
-        """That which has the file's ending, unlike a chain of URLs or a query."""
+        """The file's name with its ending, and without any chain of URLs or query."""
         return self.member.name if self.member else Redacted(self._located()[1])
 
     def is_packed(self) -> bool:
