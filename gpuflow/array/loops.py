@@ -86,7 +86,7 @@ def scan(
     """A `gf.loop` that collects a result from each step. Returns the last state and the results.
 
     `step(state, x)` returns `(state, y)`. `x` is the next row of `xs`, or None if there is no `xs`.
-    `y` is an array, a tuple or dict of them, or None, and the `y`s are stacked along a new first
+    `y` is an array, a tuple or dict of them, or None, and these are stacked along a new first
     axis.
 
     With `until`, or a `gf.Array` for `steps`, the stack is trimmed to the steps that ran. Its shape

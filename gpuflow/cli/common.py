@@ -53,7 +53,10 @@ def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", choices=DEVICES, default="auto")
     where = parser.add_mutually_exclusive_group()
     where.add_argument(
-        "--workers", type=positive, metavar="N", help="start N workers (default: one for each GPU)"
+        "--workers",
+        type=positive,
+        metavar="N",
+        help="start N workers (default: one for each GPU, if there are several)",
     )
     where.add_argument("--scheduler", metavar="ADDRESS", help="use a running Dask cluster")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")

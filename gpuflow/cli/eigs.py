@@ -36,7 +36,9 @@ _CODES = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_matrix_argument(parser)
-    parser.add_argument("-k", type=positive, metavar="K", help=f"how many (default: {_K})")
+    parser.add_argument(
+        "-k", type=positive, metavar="K", help=f"how many (default: {_K}, or the rows if fewer)"
+    )
     parser.add_argument(
         "--which",
         choices=_CODES,

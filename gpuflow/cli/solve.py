@@ -58,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--maxiter",
         type=positive,
         metavar="N",
-        help="iterations of all attempts together (default: 10 times the rows for each)",
+        help="iterations of all attempts together (default: for each, 10 n, and 1000 at least)",
     )
     add_plot_argument(parser)
     add_shared_arguments(parser)

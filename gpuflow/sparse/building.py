@@ -32,7 +32,7 @@ Triples = tuple[Any, Any, Any]
 def eye_array(
     m: int, n: int | None = None, *, k: int = 0, dtype: DTypeLike = float, format: Any = None
 ) -> Matrix:
-    """Ones on the `k`th diagonal.
+    """Ones on diagonal `k`.
 
     >>> gf.sparse.eye_array(2, 3, k=1).toarray().compute()
     array([[0., 1., 0.],
@@ -178,7 +178,7 @@ def kron(A: Any, B: Any, format: Any = None) -> Matrix:
 
 
 def tril(A: Any, k: int = 0, format: Any = None) -> Matrix:
-    """The entries on and below the `k`th diagonal.
+    """The entries on and below diagonal `k`.
 
     >>> gf.sparse.tril([[1, 2], [3, 4]]).data.compute()
     array([1, 3, 4])
@@ -187,7 +187,7 @@ def tril(A: Any, k: int = 0, format: Any = None) -> Matrix:
 
 
 def triu(A: Any, k: int = 0, format: Any = None) -> Matrix:
-    """The entries on and above the `k`th diagonal.
+    """The entries on and above diagonal `k`.
 
     >>> gf.sparse.triu([[1, 2], [3, 4]], k=1).data.compute()
     array([2])

@@ -411,7 +411,7 @@ class Matrix:
             return self.T.conj()
 
     def diagonal(self, k: int = 0) -> Array:
-        """The `k`th diagonal, as a vector."""
+        """Diagonal `k`, as a vector."""
         if k:
             return (self[:, k:] if k > 0 else self[-k:]).diagonal()
         return _total(term.diagonal(min(self.shape), self.dtype) for term in self._terms)
