@@ -142,8 +142,8 @@ def run_units(
     The options are those of `gf.OrderedQueue`, and `seed` may also be a `gf.Array`. With no seed,
     each call and each step of a loop draws new numbers.
 
-    The step sees the dtypes that you gave, narrow ones too. The results are gpuflow's arrays, so they
-    come back widened, and uint64 is refused.
+    The step sees the dtypes that you gave, narrow ones too. The results are gpuflow's arrays, so
+    they come back widened, and uint64 is refused.
 
     >>> @gf.kernel
     ... def make_odd(unit):

@@ -103,7 +103,7 @@ def test_not_converging_exits_with_1_and_says_why(files, capsys):
         ("eigs missing.mtx --plot none/p.png", "does not exist"),
         ("pagerank gallery:rmat:4 --undirected", "not a file"),
         ("pagerank edges.csv --weight cost", "cost"),
-        ("", "solve,eigs,pagerank,info"),
+        ("", "solve,eigs,pagerank,components,paths,info"),
     ],
 )
 def test_bad_input_exits_with_2_and_one_line(files, capsys, command, cause):

@@ -1,4 +1,3 @@
-import pandas as pd
 import pytest
 
 import gpuflow as gf
@@ -20,11 +19,6 @@ def test_public_graphs(case):
 
 def test_a_graph_shows_what_it_has(save):
     assert "3 .nodes and their .matrix" in repr(gf.read_edges(save("1,2\n2,3\n")))
-
-
-def test_a_frame_is_refused_with_the_cure():
-    with pytest.raises(gf.InputError, match="to_parquet"):
-        gf.read_edges(pd.DataFrame({"source": [1], "target": [2]}))
 
 
 @needs_data

@@ -135,7 +135,7 @@ def test_existing_target_keeps_its_mode_and_its_link(save, tmp_path):
     path = save("1\n", "x.csv")
     path.chmod(0o600)
     (tmp_path / "link.csv").symlink_to(path)
-    write_vector(tmp_path / "link.csv", [2])
+    write_vector(tmp_path / "link.csv", [2.0])
     assert (path.read_text(), path.stat().st_mode & 0o777) == ("2.0\n", 0o600)
 
 

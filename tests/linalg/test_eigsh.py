@@ -228,9 +228,10 @@ def test_inside_a_loop(engine):
 def test_a_second_search_is_one_gang_and_compiles_nothing(engine):
     A = gf.csr(GRID)
     eigsh(A, which="SA", tol=1e-6)
-    before = len(engine._backend._plans), total(engine, "gangs")
-    eigsh(A, which="SA", tol=1e-7, rng=3)
-    assert (len(engine._backend._plans), total(engine, "gangs") - 1) == before
+    counters = "kernels_compiled", "kernels_from_disk", "gangs"
+    before = [total(engine, name) for name in counters]
+    eigsh(A, which="LA", tol=1e-5, rng=3)
+    assert [total(engine, name) for name in counters] == [*before[:2], before[2] + 1]
 
 
 @on("reference")
