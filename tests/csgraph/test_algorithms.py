@@ -68,7 +68,7 @@ def test_many_small_graphs(engine):
         assert_paths(S.astype(float), gf.csr(S), [seed % n], directed=bool(seed % 4))
 
 
-@on("cpu", "cpu-3", "cuda")
+@on("cpu", "cpu-3", "cuda", long=["cpu-3"])
 def test_a_path_of_100_000(engine):
     n = 100_000
     A = gf.csr(S := path(n, seed=None if engine.workers > 1 else 0))
@@ -148,7 +148,7 @@ def test_ldbcs_results(engine, name, source):
 
 
 @needs_data
-@on("cpu", "cpu-3", "cuda")
+@on("cpu", "cpu-3", "cuda", long=["cpu-3"])
 def test_the_public_graphs(engine):
     for file in sorted((DATA / "graphs").glob("*.*")):
         A = gf.read_edges(file, weight="count" if "flights" in file.name else None).matrix

@@ -2,7 +2,7 @@ from examples import single_cell_pca as example
 from tests.conftest import on
 
 
-@on("cpu", "cpu-3", "cuda")
+@on("cpu", "cpu-3", "cuda", long=["cpu-3"])
 def test_it_is_right(engine, capsys, monkeypatch):
     monkeypatch.setattr(example, "CELLS_A_CHUNK", 700)
     assert example.main(cells=2000)

@@ -217,7 +217,7 @@ def test_levels_are_in_single_precision_where_that_is_harmless(
     assert iterations(A, M, rtol=1e-13) <= 22
 
 
-@on("reference", "cpu-2", "cuda")
+@on("reference", "cpu-2", "cuda", long=["cpu-2"])
 @pytest.mark.parametrize("method", ["classical", "aggregation"])
 def test_new_values_keep_the_coarsening_also_in_a_loop(engine, method):
     A, b = gf.csr(grid(12)), np.cos(np.arange(144))
@@ -248,7 +248,7 @@ def test_what_with_matrix_refuses(engine):
             M.with_matrix(A)
 
 
-@on("cpu", "cpu-2")
+@on("cpu", "cpu-2", long=["cpu-2"])
 def test_hierarchies_from_pyamg(engine):
     A, B = pyamg.gallery.linear_elasticity((20, 20))
     upwind = T(40) + 50 * (sparse.eye_array(40) - sparse.eye_array(40, k=-1))

@@ -230,7 +230,7 @@ def test_a_second_search_is_one_gang_and_compiles_nothing(engine):
     eigsh(A, which="SA", tol=1e-6)
     counters = "kernels_compiled", "kernels_from_disk", "gangs"
     before = [total(engine, name) for name in counters]
-    eigsh(A, which="LA", tol=1e-5, rng=3)
+    eigsh(A, which="LA", tol=1e-7, rng=3)
     assert [total(engine, name) for name in counters] == [*before[:2], before[2] + 1]
 
 

@@ -52,7 +52,7 @@ def test_a_long_chain_wraps_round_and_repeats_bit_for_bit(engine, as_on_a_gpu):
     assert info.converged and info.iterations < 20 and x.tobytes() == again.tobytes()
 
 
-@on("cpu", "cpu-2", "cpu-3", "cuda", "cuda-nccl")
+@on("cpu", "cpu-2", "cpu-3", "cuda", "cuda-nccl", long=["cpu-2"])
 def test_it_saves_iterations_on_any_workers(engine):
     assert cg(GRID, B, M="ilu")[1].iterations <= cg(GRID, B, M="jacobi")[1].iterations / 2
     x, info = gmres(FLOW, B, M="ilu", rtol=1e-9)
@@ -106,7 +106,7 @@ def test_its_cuda_compiles(engine, as_on_a_gpu, tmp_path):
         compile_as_cuda(code, tmp_path)
 
 
-@on("cpu", "cpu-3", "cuda")
+@on("cpu", "cpu-3", "cuda", long=["cpu-3"])
 def test_streamline_upwind_convection_takes_it_as_a_smoother(engine):
     elements = pytest.importorskip("examples.benchmarks.elements")
     A, b = elements.convection(16_000)
@@ -126,7 +126,7 @@ def test_multigrid_with_it_is_symmetric_and_takes_new_values(engine):
         gf.linalg.amg(FLOW, smoother="ilu", max_coarse=50).H @ B
 
 
-@on("cpu", "cpu-3")
+@on("cpu", "cpu-3", long=["cpu-3"])
 @pytest.mark.parametrize("name", ["ilu", "block-jacobi", "chebyshev", "amg"])
 def test_a_loop_names_the_preconditioner_of_a_constant_matrix(engine, name):
     A = gf.csr(GRID)

@@ -27,7 +27,7 @@ def assert_solved(A, most):
     assert_same(x, expected, digits=4)
 
 
-@on("cpu", "cpu-3", "cuda")
+@on("cpu", "cpu-3", "cuda", long=["cpu-3"])
 def test_taylor_hood_stokes(engine):
     elements = pytest.importorskip("examples.benchmarks.elements")
     A, b = elements.stokes(16_000)

@@ -26,7 +26,7 @@ def assert_pairs(A, M, w, v, expected, digits=9):
     assert_same(A @ v, (v if M is None else M @ v) * w, digits=digits - 2)
 
 
-@on("cpu", "cpu-3", "cuda")
+@on("cpu", "cpu-3", "cuda", long=["cpu-3"])
 @pytest.mark.parametrize("by_factors", [True, False])
 def test_the_lowest_modes_of_an_elastic_body_are_scipys(engine, monkeypatch, by_factors):
     elements = pytest.importorskip("examples.benchmarks.elements")
