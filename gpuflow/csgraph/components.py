@@ -77,6 +77,7 @@ def _weak(graph: Graph, hub: Any) -> tuple[Any, Any]:
         new = loop(jump, (parents, ~is_lower.any()), steps=n, until=lambda state: state[1])[0]
         return new, new != roots
 
+    # All are true. Unlike `ones`, this is split, so that one block need not reduce it alone.
     start = np.where(flood.values < 0, -1, ids), ids >= 0
     roots = loop(hook, start, steps=n, until=lambda state: ~state[1].any())[0]
     return _numbered(np.where(roots < 0, np.where(roots < 0, ids, n).min(), roots))
@@ -99,7 +100,7 @@ def _strong(A: Matrix) -> tuple[Any, Any]:
         is_cut = is_cut | (ahead[sources] != ahead[targets]) | (behind[sources] != behind[targets])
         return ahead, ahead != behind, is_cut
 
-    start = keys, keys >= 0, zeros(A.nnz, bool)
+    start = keys, keys >= 0, zeros(A.nnz, bool)  # all are open, as in `_weak`
     found = loop(step, start, steps=n, until=lambda state: ~state[1].any())[0]
     ids, roots = arange(n, dtype=np.int32), found * np.int64(pow(_GOLDEN, -1, 2**31)) & MOST_NODES
     return _numbered(ids.at[roots].min(ids)[roots])

@@ -39,10 +39,8 @@ def chosen_columns(frame: Any, chosen: Chosen) -> tuple[Any, list[str]]:
     labels, index = list(frame.columns), getattr(frame, "_meta", frame).index
     levels = [name for name in index.names if name is not None and name not in labels]
     labels = [*levels, *labels] if len(labels) < 2 else [*labels, *levels]
-    names, own = (
-        list(map(str, labels)),
-        {r: labels.index(c) for r, c in chosen.items() if c in labels},
-    )
+    names = list(map(str, labels))
+    own = {role: labels.index(column) for role, column in chosen.items() if column in labels}
     with naming(_NAME):
         if len(set(labels)) < max(2, len(labels)):
             raise ValueError(f"has the columns {names}; an edge needs two, and each its own name")
@@ -86,7 +84,7 @@ def _part(block: pd.DataFrame) -> tuple[Part, Any] | None:
     cells = [block.iloc[:, k] for k in range(block.shape[1])]
     dtypes = {_dtype_of(column) for column in cells[:2]}
     arrays = list(map(_in_arrow, (*ROLES, "weight"), cells))
-    part = part_of(arrays, is_unsigned=any(map(_is_uint64, dtypes)))
+    part = part_of(arrays, is_unsigned=any(map(is_uint64, dtypes)))
     places, ids = part.ids.factorize(sort=True)
     return replace(part, ids=ids, ends=places.astype(part.ends.dtype)[part.ends]), _common(dtypes)
 
@@ -113,7 +111,7 @@ def _dtype_of(column: pd.Series) -> Any:
     return pd.api.types.pandas_dtype(np.int64 if is_integer else TEXT)
 
 
-def _is_uint64(dtype: Any) -> bool:
+def is_uint64(dtype: Any) -> bool:
     return bool(getattr(dtype, "numpy_dtype", dtype) == np.uint64)
 
 

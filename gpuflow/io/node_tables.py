@@ -12,6 +12,7 @@ from dask.delayed import Delayed
 
 from gpuflow_workers.contract.errors import InputError
 
+from .edge_frames import is_uint64
 from .numbering import SortedIds
 from .parts import TEXT
 from .tasks import Scheduler, attempt, compute, persist
@@ -55,7 +56,7 @@ def _as_ids(dtype: Any, given: Any) -> pd.Index:
             raise _absent(other, f", whose ids are {words}")
     if not are_integers:
         return ids.astype(TEXT)
-    widest = np.iinfo(np.uint64 if getattr(dtype, "numpy_dtype", dtype) == np.uint64 else np.int64)
+    widest = np.iinfo(np.uint64 if is_uint64(dtype) else np.int64)
     for end in (ids.min(), ids.max()) if len(ids) else ():
         if not widest.min <= int(end) <= widest.max:
             raise _absent(end)
