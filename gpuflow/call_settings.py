@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-import dask.config
+from gpuflow_workers.support.settings import setting
 
 _KEYS = "gpuflow.cg-reductions", "gpuflow.format", "gpuflow.relabel"
 _of_the_client: ContextVar[dict[str, Any] | None] = ContextVar("settings", default=None)
@@ -13,7 +13,7 @@ _of_the_client: ContextVar[dict[str, Any] | None] = ContextVar("settings", defau
 
 def configured_choice(key: str) -> Any:
     given = _of_the_client.get()
-    return given[key] if given else dask.config.get(key, "auto")
+    return given[key] if given else setting(key)
 
 
 def current_settings() -> dict[str, Any]:

@@ -13,6 +13,8 @@ from pathlib import Path
 
 import pytest
 
+from gpuflow_workers.support.settings import SETTINGS
+
 ROOT = Path(__file__).parents[1]
 README, MANUAL = ROOT / "README.md", sorted({*ROOT.glob("docs/*.md")} - {ROOT / "docs/index.md"})
 BLOCK = re.compile(r"^```(.*)\n((?s:.*?))^```$", re.M)
@@ -101,8 +103,5 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_table_of_settings_is_those_that_are_read():
-    modules = [*ROOT.glob("gpuflow/**/*.py"), *ROOT.glob("workers/gpuflow_workers/**/*.py")]
-    source = "".join(module.read_text() for module in modules)
-    read = re.findall(r'(?:config\.get|configured_\w+)\(\s*"(gpuflow\.[\w.-]+)"', source)
     listed = re.findall(r"^\| `(gpuflow\.[\w.-]+)`", prose(ROOT / "docs/configuration.md"), re.M)
-    assert sorted(listed) == sorted(set(read))
+    assert sorted(listed) == sorted(SETTINGS)

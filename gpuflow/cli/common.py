@@ -10,9 +10,10 @@ from pathlib import PurePath
 from typing import Any
 
 from gpuflow_workers.devices.probe import gpu_count
+from gpuflow_workers.support.settings import DEVICES
 from gpuflow_workers.support.urls import Redacted
 
-from ..engine.engine import DEVICES, Engine, configured_device
+from ..engine.engine import Engine, configured_device
 from ..engine.titles import job
 from ..io.output import check_not_input, check_output
 from ..linalg import Info

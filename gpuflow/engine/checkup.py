@@ -6,13 +6,13 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-import dask.config
 from distributed import Client
 
 from gpuflow_workers import __version__
 from gpuflow_workers.contract.errors import Error
 from gpuflow_workers.devices.facts import worker_facts
 from gpuflow_workers.jobs.network import time_links
+from gpuflow_workers.support.settings import setting
 
 from .cluster.connect import reach
 from .cluster.inquiry import Unfit, WorkerFacts, called, inquire, require_on_scheduler, worker_names
@@ -46,7 +46,7 @@ def check_up(address: str, device: str, patience: float) -> Checkup:
         try:
             if members:
                 report.device = choose_device(device, members)
-                asked = dask.config.get("gpuflow.transport", "auto")
+                asked = setting("gpuflow.transport")
                 choice = choose_transport(asked, report.device, members)
                 report.transport, report.transport_reason = choice
             if report.device and not report.faults:

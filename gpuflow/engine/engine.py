@@ -7,16 +7,13 @@ from collections.abc import Iterable
 from numbers import Integral
 from typing import Any, Self
 
-import dask.config
-
 from gpuflow_workers.contract.errors import Error, InputError
 from gpuflow_workers.devices.probe import why_no_compiler, why_no_cuda
+from gpuflow_workers.support.settings import DEVICES, setting
 
 from .backend import OWN_CLIENT, Backend, acting
 from .local import LocalBackend
 from .reference import ReferenceBackend
-
-DEVICES = ("auto", "cuda", "cpu", "reference")
 
 _open: list["Engine"] = []
 _opening_default = threading.Lock()
@@ -201,7 +198,7 @@ class Engine:
 
 
 def configured_device(asked: str) -> str:
-    return dask.config.get("gpuflow.device", "auto") if asked == "auto" else asked
+    return setting("gpuflow.device") if asked == "auto" else asked
 
 
 def backend_of(engine: Engine) -> Backend:

@@ -9,12 +9,9 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-import dask.config
-from dask.utils import parse_bytes
-
 from gpuflow_workers.codegen.ctext.dialects import WARP
 from gpuflow_workers.contract.analyses import Partition, PatternKeys, PatternType
-from gpuflow_workers.contract.errors import InputError, described
+from gpuflow_workers.contract.errors import described
 from gpuflow_workers.contract.ir import REGISTER_WIDTH, Var
 from gpuflow_workers.contract.pieces import Piece
 from gpuflow_workers.contract.plan import KEPT_PLANS, Plan
@@ -24,7 +21,7 @@ from gpuflow_workers.jobs.run import describe, run
 from gpuflow_workers.runtime.checkpoints import Schedule
 from gpuflow_workers.runtime.store import Job
 from gpuflow_workers.support.lru import LRUCache
-from gpuflow_workers.support.settings import whole_number
+from gpuflow_workers.support.settings import setting
 
 from ..compiler import compile_program
 from ..compiler.generalize import Form
@@ -63,14 +60,11 @@ class GangBackend(Backend):
 
     def __init__(self, owner: str) -> None:
         super().__init__(owner)
-        self.budget = configured_bytes("gpuflow.memory-limit")
-        stripes = dask.config.get("gpuflow.transfer-streams", None)
-        self.stripes = (
-            None if stripes is None else whole_number("gpuflow.transfer-streams", stripes, most=64)
-        )
+        self.budget = setting("gpuflow.memory-limit")
+        self.stripes = setting("gpuflow.transfer-streams")
         self._plans: LRUCache[Any] = LRUCache(KEPT_PLANS)
         self._generic_plans: LRUCache[Plan] = LRUCache(KEPT_PLANS)
-        self._acts_as_gpu = dask.config.get("gpuflow.cpu.slice-height", None) == WARP
+        self._acts_as_gpu = setting("gpuflow.cpu.slice-height") == WARP
         self._latest = _Latest()
         self._job_numbers = count(uuid.uuid4().int)
         self._interrupted: dict[Title, str] | None = None
@@ -271,13 +265,3 @@ class GangBackend(Backend):
                 sent, received, made, formats = zip(*by_rank, strict=True)
                 findings[via] = Findings(Split(sent), Split(received), made[0], formats)
         return list(Report(plan, findings, self.transport != "comms").entries(hosts))
-
-
-def configured_bytes(key: str) -> int | None:
-    limit = dask.config.get(key, None)
-    try:
-        if limit is None or parse_bytes(limit) > 1:
-            return limit and parse_bytes(limit)
-    except (ValueError, TypeError, AttributeError):
-        pass
-    raise InputError(f'{key} must be a size such as "40 GiB", not {limit!r}')

@@ -11,7 +11,7 @@ from gpuflow_workers.contract.ir import Var
 from gpuflow_workers.contract.pieces import unflatten
 from gpuflow_workers.runtime.store import Job, Rank
 from gpuflow_workers.runtime.worker import Runtime
-from gpuflow_workers.support.settings import cpu_threads
+from gpuflow_workers.support.settings import setting
 from gpuflow_workers.transports.gang import Gang
 from gpuflow_workers.transports.solo import SoloTransport
 
@@ -26,7 +26,7 @@ class LocalBackend(GangBackend):
     def __init__(self, device: str) -> None:
         super().__init__("local")
         self.device = device
-        self._runtime = Runtime(device, cpu_threads())
+        self._runtime = Runtime(device, setting("gpuflow.cpu.threads"))
         self._runtime.set_budget(self.budget)
         self._runtime.transfers.stripes = self.stripes
         self._transport = SoloTransport(self._runtime.device)

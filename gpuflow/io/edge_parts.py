@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import dask.config
 import numpy as np
 import pandas as pd
 from dask import delayed
 from dask.delayed import Delayed
-from dask.utils import parse_bytes
 
 from gpuflow_workers.contract.errors import InputError
+from gpuflow_workers.support.settings import setting
 from gpuflow_workers.support.urls import redact
 
 from . import (
@@ -97,7 +96,7 @@ def read_frame_parts(
     frame: Any, unused: list[str], directed: bool, scheduler: Scheduler
 ) -> EdgeParts:
     """The same for the `chosen_columns` of a frame."""
-    held, dtype = edge_frames.read(frame, _block_size(), scheduler)
+    held, dtype = edge_frames.read(frame, setting("gpuflow.block-size"), scheduler)
     numbering = Numbering([part.ids for part in held], scheduler)
     chunks = _chunks(held, numbering, directed)
     return EdgeParts(chunks, numbering.ids, dtype, len(frame.columns) > 2, unused)
@@ -125,14 +124,6 @@ def _files(path: Location | Sequence[Location], scheduler: Scheduler) -> list[Fi
     return [file for files in map(checked, found, given) for file in files]
 
 
-def _block_size() -> int:
-    setting = dask.config.get("gpuflow.block-size", "64 MiB")
-    with naming("gpuflow.block-size"):
-        if (size := parse_bytes(setting)) < 1:
-            raise ValueError(f"must be a positive size such as '64 MiB', not {setting!r}")
-    return size
-
-
 def _survey(file: File, chosen: Chosen, layout: TableLayout, block_size: int) -> Reader:
     file = file.examined(archives.main_matrix)
     if not (start := file.head(formats.START)):
@@ -157,7 +148,7 @@ def _survey(file: File, chosen: Chosen, layout: TableLayout, block_size: int) ->
 def _readers(
     files: list[File], chosen: Chosen, layout: TableLayout, scheduler: Scheduler
 ) -> list[Reader]:
-    size = _block_size()
+    size = setting("gpuflow.block-size")
     surveys = compute([attempt(_survey, file, chosen, layout, size) for file in files], scheduler)
     readers = list(map(checked, surveys, files))
     for each in readers:

@@ -5,8 +5,6 @@ The rule never looks at a clock, so that a result repeats bit for bit.
 
 from typing import Any
 
-from gpuflow_workers.contract.errors import InputError
-
 from ..call_settings import configured_choice
 from ..engine.engine import current_backend
 
@@ -23,8 +21,6 @@ _MOST_BYTES = 64e6
 def takes_one_reduction(b: Any) -> bool:
     """Whether CG does, in each iteration, on the current engine."""
     asked = configured_choice("gpuflow.cg-reductions")
-    if asked not in ("auto", 1, 2):
-        raise InputError(f"gpuflow.cg-reductions must be auto, 1 or 2, not {asked!r}")
     if asked != "auto":
         return asked == 1
     backend = current_backend()

@@ -10,9 +10,8 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from gpuflow_workers.contract.csr import assembled
-from gpuflow_workers.contract.errors import InputError
 from gpuflow_workers.contract.ir import PATTERN
-from gpuflow_workers.contract.splits import RELABELLINGS, Relabelled, Split
+from gpuflow_workers.contract.splits import Relabelled, Split
 from gpuflow_workers.jobs import algebra
 
 from ..array.array import Array
@@ -31,10 +30,7 @@ class Pattern:
     """Where a matrix has entries. It also keeps the values that it came with."""
 
     def __init__(self, stored: Stored, split: MatrixSplit | None = None) -> None:
-        relabel = configured_choice("gpuflow.relabel") or "none"
-        if relabel not in RELABELLINGS:
-            choices = ", ".join(RELABELLINGS)
-            raise InputError(f"gpuflow.relabel must be one of {choices}, not {relabel!r}")
+        relabel = configured_choice("gpuflow.relabel")
         self.stored, self.shape, self.nnz = stored, stored.shape, stored.entries.total
         self.data = PatternData(stored, relabel, None if split is None else _splits(stored, split))
         self.value = leaf(self.data, stored.shape, PATTERN)

@@ -16,7 +16,6 @@ from gpuflow_workers.contract.ops.products import (
     Product,
     RowReduce,
     Semiring,
-    checked_format,
 )
 from gpuflow_workers.jobs import matrices
 
@@ -50,7 +49,7 @@ class Sparse:
     ) -> None:
         self.pattern = pattern
         self.values = pattern.stored_values if values is None else values
-        self.format = format or checked_format(configured_choice("gpuflow.format") or "auto")
+        self.format = format or configured_choice("gpuflow.format")
         self.keeps_order = keeps_order
         """Whether its source held the values as it does: by row, and then by column."""
         self.drops_zeros = False

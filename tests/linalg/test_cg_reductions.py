@@ -91,7 +91,7 @@ def test_a_kept_trace_serves_only_its_own_form(engine):
 
 @on("reference")
 def test_a_wrong_setting_is_refused(engine):
-    with taking(3), pytest.raises(gf.InputError, match="cg-reductions must be auto, 1 or 2, not 3"):
+    with taking(3), pytest.raises(gf.InputError, match="must be one of auto, 1, 2, not 3"):
         cg(T(4), np.ones(4))
 
 

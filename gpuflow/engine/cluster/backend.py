@@ -23,6 +23,7 @@ from gpuflow_workers.jobs.run import read, read_block
 from gpuflow_workers.runtime.store import Job
 from gpuflow_workers.service import plugin
 from gpuflow_workers.service.protocol import Order, Ticket
+from gpuflow_workers.support.settings import setting
 
 from ...dashboard.jobs import SILENT_SECONDS, Title
 from ...dashboard.monitor import Monitor
@@ -32,7 +33,6 @@ from ..gangs import GangBackend
 from ..port_threads import PortThreads
 from ..titles import BACKUP
 from .admission import Admission
-from .durations import configured_seconds
 from .lease import GangCancelled, Lapsed, Lease
 from .news import News
 from .releases import Releases
@@ -52,8 +52,8 @@ class ClusterBackend(GangBackend):
         self.client = client
         self.owned = ExitStack()
         """Closes whatever was started for this engine."""
-        self._timeout = configured_seconds("gpuflow.timeout", "1 hour")
-        self._interval = configured_seconds("gpuflow.checkpoint-interval", "30 s")
+        self._timeout = setting("gpuflow.timeout")
+        self._interval = setting("gpuflow.checkpoint-interval")
         self._news, self._routes = News(client), Routes(client)
         self._lease: Lease | None = None
         self._is_shown = True

@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import dask.config
 import numpy as np
 from distributed import Client
 from distributed.comm import CommClosedError
@@ -22,7 +21,7 @@ from gpuflow_workers.runtime.checkpoints import Schedule
 from gpuflow_workers.runtime.store import Job
 from gpuflow_workers.support.host_memory import memory_limit
 from gpuflow_workers.support.lru import LRUCache
-from gpuflow_workers.support.settings import whole_number
+from gpuflow_workers.support.settings import setting
 
 from ...compiler.resume import retyped
 from ...ir.outline import Entry
@@ -31,7 +30,6 @@ from ...lines import user_line, warn
 from ...split import GBlock, resolved
 from ..backend import H, Output, T, acting
 from ..data import Backup, Entries, Held, Resident, Results
-from ..gangs import configured_bytes
 from ..lineage import Recipe, descend, lineage_of, recipes_of
 from ..port_threads import PortThreads
 from . import driving
@@ -44,7 +42,6 @@ from .protection import Protection
 from .restore import Restorer
 from .worker_group import named
 
-_MOST_REPLAYED = 1 << 26
 _BYTES_OF_AN_ITEM = 256
 """What Python takes to keep one, besides its values."""
 _CHECKPOINT_COPIES = 4
@@ -61,12 +58,12 @@ _SYMPTOMS = (
 
 class RecoveringBackend(ClusterBackend):
     def __init__(self, client: Client, device: str) -> None:
-        self._retries = whole_number("gpuflow.retries", dask.config.get("gpuflow.retries", 3), 0)
+        self._retries = setting("gpuflow.retries")
         super().__init__(client, device)
         self._former_sizes: set[int] = set()
         self._recipes: LRUCache[list[Recipe | None]] = LRUCache(KEPT_PLANS)
         self._protection = Protection(self)
-        self._most_replayed = configured_bytes("gpuflow.replay-limit") or _MOST_REPLAYED
+        self._most_replayed = setting("gpuflow.replay-limit")
         self._current: LRUCache[Program] = LRUCache(KEPT_PLANS)
         """Programs as they are for the present workers."""
         self._restorer: Restorer | None = None

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from gpuflow_workers.contract.errors import Error, InputError
+from gpuflow_workers.contract.errors import Error
 
 from .inquiry import WorkerFacts
 
@@ -53,8 +53,6 @@ def _likewise(workers: Sequence[object]) -> str:
 def choose_transport(asked: str, device: str, workers: Collection[WorkerFacts]) -> WorkerChoice:
     if len(workers) == 1:
         return WorkerChoice("solo", "there is one worker")
-    if asked not in ("auto", "nccl", "shared", "comms"):
-        raise InputError(f"gpuflow.transport must be auto, nccl, shared or comms, not {asked!r}")
     if asked == "comms":
         return WorkerChoice("comms", "gpuflow.transport asks for it")
     if asked == "auto" and device == "cuda" and _would_bypass_tls(workers):

@@ -9,15 +9,14 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-import dask.config
 from distributed import Client, Future
 from distributed.comm import CommClosedError
 
 from gpuflow_workers.contract.errors import Error, InputError, Unreachable, WorkerLost
+from gpuflow_workers.support.settings import setting
 
 from ...lines import user_line, warn
 from ..futures import result_of
-from .durations import configured_seconds
 from .inquiry import Unfit, WorkerFacts, inquire, worker_names
 from .membership import worker_ttl
 from .survey import choose_device, choose_transport, memory_sharers, require_compatible
@@ -45,7 +44,7 @@ class WorkerGroup:
         self.members: dict[str, WorkerFacts] = {}
         """In the order of the ranks. It is replaced, and never changed."""
         self._refused: set[str] = set()
-        self._asked_transport = dask.config.get("gpuflow.transport", "auto")
+        self._asked_transport = setting("gpuflow.transport")
         self.last_lost: list[WorkerFacts] = []
         self._watchers: set[object] = set()
         self._watching: Any = None
@@ -274,7 +273,7 @@ async def _watch(living: Callable[[], WorkerGroup | None]) -> None:
 def _frozen_after(client: Client) -> float:
     """Dask has a limit of its own on a worker's silence, and ours must come first."""
     ttl = client.run_on_scheduler(worker_ttl)
-    seconds = configured_seconds("gpuflow.frozen-after", f"{min(_FROZEN_SECONDS, ttl / 2):g} s")
+    seconds = setting("gpuflow.frozen-after") or min(_FROZEN_SECONDS, ttl / 2)
     if seconds > ttl:
         raise InputError(
             f"gpuflow.frozen-after is {seconds:g} s for the engine of {user_line()}, but this "

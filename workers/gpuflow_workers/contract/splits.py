@@ -17,9 +17,6 @@ MOST_ROWS = 2**31 - 2**24
 """On one rank. Local indices have 32 bits, and a thread steps past the last row before it stops."""
 
 
-RELABELLINGS = "auto", "none", "rcm", "metis", "degree"
-
-
 @dataclass(frozen=True)
 class Dealt:
     """Runs of `width` rows are dealt to the ranks in turn."""

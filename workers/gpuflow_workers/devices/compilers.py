@@ -14,12 +14,10 @@ from functools import cache
 from pathlib import Path
 from threading import Event
 
-import dask.config
-from dask.utils import parse_timedelta
-
 from ..codegen.ctext.dialects import render_c, render_cuda
 from ..codegen.ctext.source import Code
-from ..contract.errors import Error, InputError
+from ..contract.errors import Error
+from ..support.settings import setting
 
 # No implicit contraction, so fusing kernels never changes an elementwise result.
 _C_FLAGS = ["-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-fPIC", "-w"]
@@ -79,7 +77,7 @@ class CCompiler:
 
     def _wait(self, process: subprocess.Popen[str], cancelled: Event | None) -> tuple[str, str]:
         """Counts polls, so that the time for which this process is suspended does not count."""
-        seconds = _deadline_seconds()
+        seconds = setting("gpuflow.compile-timeout")
         for _ in range(math.ceil(seconds / _POLL_SECONDS)):
             with suppress(subprocess.TimeoutExpired):
                 return process.communicate(timeout=_POLL_SECONDS)
@@ -95,14 +93,6 @@ class CCompiler:
         result = self._run([*self.flags, "-shared", "-o", str(target), "-lm"], text, cancelled)
         if result.returncode:
             raise Error(f"{self.command[0]} could not compile a kernel:\n{result.stderr}")
-
-
-def _deadline_seconds() -> float:
-    setting = dask.config.get("gpuflow.compile-timeout", "5 minutes")
-    with suppress(ValueError, TypeError, LookupError):
-        if 0 < (seconds := parse_timedelta(setting)) < math.inf:
-            return seconds
-    raise InputError(f'gpuflow.compile-timeout must be a time such as "5 minutes", not {setting!r}')
 
 
 _probed = cache(CCompiler)

@@ -11,7 +11,6 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-import dask.config
 import numpy as np
 import psutil
 from numpy.typing import DTypeLike
@@ -20,7 +19,7 @@ from ..codegen.ctext.source import Buffer, Code, Grid, Routine
 from ..contract.ir import MOST_BLOCKS
 from ..contract.metrics import Metrics
 from ..support.host_memory import memory_limit
-from ..support.settings import MOST_THREADS
+from ..support.settings import MOST_THREADS, setting
 from .base import Device
 from .blas import Gemm, on_the_host
 from .compilers import c_compiler
@@ -28,7 +27,6 @@ from .cpu_team import RUN_LAUNCHES
 from .kernel_cache import binaries
 from .lanes import Inline, Lane, LaneEvent
 
-_SLICE_HEIGHT = 8
 _ROWS_PER_BLOCK = 4096
 _MFD_CLOEXEC = 1
 
@@ -57,7 +55,7 @@ class CPUDevice(Device):
 
     def __init__(self, metrics: Metrics, threads: int) -> None:
         super().__init__(metrics, c_compiler())
-        self.slice_height = dask.config.get("gpuflow.cpu.slice-height", _SLICE_HEIGHT)
+        self.slice_height = setting("gpuflow.cpu.slice-height")
         self.stream = Inline()
         self.capacity = memory_limit()
         self.threads = min(threads, MOST_THREADS)

@@ -7,9 +7,9 @@ from importlib import metadata
 from typing import Any
 
 from .. import __version__
+from ..support.settings import setting
 from . import WORKERS_GPU, probe
 from .compilers import c_compiler
-from .kernel_cache import cache_directory
 
 _PACKAGES = ("numpy", "scipy", "dask", "distributed", "dask-cuda")
 
@@ -21,7 +21,7 @@ def facts(threads: int, gpus: Iterable[int]) -> dict[str, str]:
         **{name: _version(name) for name in _PACKAGES},
         "cpu": _cpu(threads),
         **_cuda(gpus),
-        "kernel cache": str(cache_directory()),
+        "kernel cache": str(setting("gpuflow.cache-directory")),
     }
 
 

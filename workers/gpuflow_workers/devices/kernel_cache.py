@@ -17,13 +17,11 @@ from pathlib import Path
 from threading import Event
 from typing import BinaryIO, NamedTuple, Protocol
 
-import dask.config
-import platformdirs
 from dask.system import CPU_COUNT
-from dask.utils import parse_bytes
 
 from ..codegen.ctext.source import Code
-from ..contract.errors import Error, InputError
+from ..contract.errors import Error
+from ..support.settings import setting
 from ..support.waiting import Latch
 
 _ENTRY_NAME = re.compile("[0-9a-f]{64}")
@@ -49,11 +47,6 @@ class Binary(NamedTuple):
     from_disk: bool
 
 
-def cache_directory() -> Path:
-    configured = dask.config.get("gpuflow.cache-directory", None)
-    return Path(configured).expanduser() if configured else platformdirs.user_cache_path("gpuflow")
-
-
 def binaries(compiler: Compiler, codes: Sequence[Code]) -> list[Binary]:
     """Compiles side by side those that are not on disk."""
     folder, texts = _Folder(), [compiler.render(code) for code in codes]
@@ -77,8 +70,8 @@ class _Folder:
     """This user's folder in the cache directory, whose other contents are never touched."""
 
     def __init__(self) -> None:
-        self._path = cache_directory() / f"kernels-{os.geteuid()}"
-        self._most_blocks = _size_limit() // _BLOCK_BYTES
+        self._path = setting("gpuflow.cache-directory") / f"kernels-{os.geteuid()}"
+        self._most_blocks = setting("gpuflow.cache-size") // _BLOCK_BYTES
 
     def read(self, name: str) -> Binary | None:
         with suppress(OSError), self._opened() as folder, _file(folder, name, os.O_RDONLY) as entry:
@@ -190,11 +183,3 @@ def _digest(name: str, contents: bytes) -> bytes:
 
 def _blocks(nbytes: int) -> int:
     return nbytes // _BLOCK_BYTES + 1
-
-
-def _size_limit() -> int:
-    setting = dask.config.get("gpuflow.cache-size", "1 GiB")
-    with suppress(ValueError, TypeError, AttributeError, OverflowError):
-        if (limit := parse_bytes(setting)) >= 0:
-            return limit
-    raise InputError(f'gpuflow.cache-size must be a size such as "1 GiB", not {setting!r}')

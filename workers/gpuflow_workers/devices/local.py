@@ -3,11 +3,9 @@
 from functools import cache
 from typing import Any
 
-import dask.config
-
 from ..contract.errors import Error, InputError
 from ..contract.metrics import Metrics
-from ..support.settings import cpu_threads
+from ..support.settings import setting
 from . import open_device
 from .base import Device
 from .probe import why_no_cuda
@@ -18,14 +16,14 @@ def local_device(device: str | Device) -> Device:
     if isinstance(device, Device):
         return device
     if device == "auto":
-        configured = dask.config.get("gpuflow.device", "auto")
+        configured = setting("gpuflow.device")
         device = (
             "cuda"
             if configured == "cuda" or (configured == "auto" and not why_no_cuda())
             else "cpu"
         )
     if device == "cpu":
-        return _opened(device, cpu_threads(), dask.config.get("gpuflow.cpu.slice-height", None))
+        return _opened(device, setting("gpuflow.cpu.threads"), setting("gpuflow.cpu.slice-height"))
     if device != "cuda":
         raise InputError(f"device must be one of auto, cuda, cpu, not {device!r}")
     if reason := why_no_cuda():

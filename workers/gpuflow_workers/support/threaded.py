@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ..contract.splits import Split
-from .settings import cpu_threads
+from .settings import setting
 
 T = TypeVar("T")
 RUN_BYTES = 1 << 23
@@ -21,7 +21,7 @@ def in_runs(work: Callable[[slice], T], length: int, nbytes: int) -> list[T]:
     """Calls `work` on runs that cover `range(length)`, over which it reads `nbytes` in all."""
     if (count := min(length, nbytes // RUN_BYTES)) <= 1:
         return [work(slice(0, length))]
-    threads = cpu_threads()
+    threads = setting("gpuflow.cpu.threads")
     runs = Split.even(length, min(count, _RUNS_A_THREAD * threads)).runs()
     with ThreadPoolExecutor(threads, "gpuflow-pass") as pool:
         return list(pool.map(work, runs))

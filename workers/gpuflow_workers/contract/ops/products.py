@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.sparse import csr_array
 
+from ...support.settings import FORMATS
 from ..analyses import (
     COLUMNS,
     ENTRIES,
@@ -24,7 +25,6 @@ from ..ir import REPLICATED, Axis, Equation, Layout, Op, StandaloneOp, Var
 from ..rules import ROW, Index, Launcher, Namer, Placer, Writer
 from .transfers import received
 
-FORMATS = "auto", "cusparse"
 AS_IT_LIES = "csr"
 """In place of a format, which must repay its preparation."""
 BY_LANES = "lanes"
