@@ -1,47 +1,43 @@
-"""A bounded cache whose values are built by the caller."""
+"""`functools.lru_cache` for values that the caller builds.
 
-from collections import OrderedDict
+It suits a sync point, whose keys are slow to hash and compare: a hit does each once. It is written
+in C, so neither another thread nor Ctrl-C can leave it half updated.
+"""
+
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Generic, TypeVar
+from weakref import WeakSet
 
 T = TypeVar("T")
 
 
-@dataclass(slots=True, eq=False)
-class _Entry(Generic[T]):
-    value: T
+@dataclass(eq=False)
+class _Slot:
+    key: Hashable
+    value: Any = None
 
 
 class LRUCache(Generic[T]):
-    """A hit looks its key up only once, since comparing two keys may take long."""
-
     def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self._entries: dict[Hashable, _Entry[T]] = {}
-        self._keys: OrderedDict[_Entry[T], Hashable] = OrderedDict()
-        """From the one that was used longest ago."""
+        self._slot_of = lru_cache(capacity)(_Slot)
+        self._slots: WeakSet[_Slot] = WeakSet()
 
     def get(self, key: Hashable, build: Callable[[], T]) -> T:
-        if entry := self._entries.get(key):
-            try:
-                self._keys.move_to_end(entry)
-            except KeyError:  # another thread has just evicted it
-                self._entries.pop(key, None)
-            return entry.value
-        entry = self._entries[key] = _Entry(build())
-        self._keys[entry] = key
-        if len(self._keys) > self._capacity:
-            self._entries.pop(self._keys.popitem(last=False)[1], None)
-        return entry.value
+        slot = self._slot_of(key)
+        if (value := slot.value) is None:
+            self._slots.add(slot)
+            value = slot.value = build()
+        return value
 
     def discard(self, is_stale: Callable[[Any], bool]) -> None:
-        for key in filter(is_stale, self._entries.copy()):
-            if entry := self._entries.pop(key, None):
-                self._keys.pop(entry, None)
+        for slot in self._slots:
+            if is_stale(slot.key):
+                slot.value = None
 
     def values(self) -> list[T]:
-        return [entry.value for entry in self._entries.copy().values()]
+        return [slot.value for slot in self._slots if slot.value is not None]
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self.values())
