@@ -35,7 +35,8 @@ def drive(function: Callable[..., T], *args: Any) -> T:
     """
     backend = ready_backend([])
     if not backend.client:
-        return backend.drive_here(partial(function, *args))
+        with using_settings(current_settings()):
+            return backend.drive_here(partial(function, *args))
     with backend.sync_order.take():
         call, given = _packed((function, args))
         return _unpacked(*backend.drive(partial(_call, call, current_settings()), given))

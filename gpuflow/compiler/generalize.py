@@ -51,12 +51,12 @@ class Form:
 def _typical(numbers: tuple[int, ...], entries: set[int], ranks: int) -> tuple[int, ...]:
     """They differ, and rise as the numbers do.
 
-    Counts of `entries` come last in their range, in any order. Or a multigrid would need a new plan
-    whenever one level's entries passed another's rows.
+    Counts of `entries` come last in their range, in any order, and long ones share one range. Or a
+    multigrid would need a new plan whenever a level's entries passed a limit or another's rows.
     """
     stops, middles = (*_SHORT_RANGES, SMALL_ROWS * ranks), (*_MIDDLES, _LARGE_ROWS * ranks)
     typical, last = {}, 0
-    ranges = {number: bisect_left(stops, number) for number in numbers}
+    ranges = {n: bisect_left(stops, inf if n > LONG_AXIS and n in entries else n) for n in numbers}
     for number in sorted(numbers, key=lambda n: (ranges[n], inf if n in entries else n)):
         typical[number] = last = max(last + 1, middles[ranges[number]])
     return tuple(map(typical.__getitem__, numbers))
@@ -73,17 +73,16 @@ class _Numbering:
 
     def extent(self, number: int) -> int:
         """Kernels are unrolled for short extents, so those stand for themselves."""
-        if abs(number) <= REGISTER_WIDTH:
-            return number
-        code = REGISTER_WIDTH + 1 + self.numbers.setdefault(abs(number), len(self.numbers))
-        return code if number > 0 else -code
+        if number > REGISTER_WIDTH:
+            return REGISTER_WIDTH + 1 + self.numbers.setdefault(number, len(self.numbers))
+        return -self.extent(-number) if number < 0 else number
 
     def is_even(self, split: Split) -> bool:
         return self._ranks == 1 or split == Split.even(split.total, self._ranks)
 
     def split(self, split: Split) -> Any:
-        total = self.extent(split.total)
-        if self.is_even(split):
+        total = self.extent(sum(split.sizes))
+        if self._ranks == 1 or self.is_even(split):
             return total
         unordered = self.split(split.contiguous) if split.order else None
         return total, self.splits.setdefault(split, len(self.splits)), unordered
@@ -102,8 +101,8 @@ class _Numbering:
         for var in program.inputs:
             define(var)
             if var.layout:
-                split = var.split and ("split", self.split(var.split))
-                key.append(("layout", var.axis, split, var.row_major))
+                axis, split, row_major = var.layout
+                key.append(("layout", axis, split and ("split", self.split(split)), row_major))
         for equation in program.equations:
             if isinstance(op := equation.op, Loop):
                 key.append((self.program(op.body), op.gauges, op.path))

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from gpuflow_workers.contract.analyses import Formatted
+from gpuflow_workers.contract.generic import collected
 from gpuflow_workers.contract.ops.products import RowProduct
 from gpuflow_workers.contract.ops.transfers import TransferOp
 from gpuflow_workers.contract.plan import (
@@ -93,7 +94,7 @@ def _repeat(loop: FusedLoop, buffers: Buffers) -> Repeat:
     state, captured = inputs[: op.carried], inputs[op.carried + op.hoisted :]
     gauges = dict(zip(op.gauges, state[1:], strict=False))
     waits = (_TRANSFER_SECONDS if isinstance(s, Transfer) else _KERNEL_SECONDS for s in steps)
-    traffic = tuple(nbytes for step in steps for nbytes in _traffic(step))
+    traffic = collected(nbytes for step in steps for nbytes in _traffic(step))
     latency = max(sum(waits), _KERNEL_SECONDS)
     return Repeat(body, state[0], swaps, op.path, state, captured, gauges, latency, traffic)
 

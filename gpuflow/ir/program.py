@@ -32,18 +32,19 @@ class Program:
     @cached_property
     def patterns(self) -> tuple[int, ...]:
         """The positions of those among the inputs."""
-        return tuple(at for at, var in enumerate(self.inputs) if var.is_pattern)
+        return tuple([at for at, var in enumerate(self.inputs) if var.shape and var.is_pattern])
 
     @cached_property
     def multiplied_patterns(self) -> tuple[int, ...]:
         """Those of them that need a partition and a halo."""
-        used: set[Var] = set()
+        used: list[Var] = []
         for equation in self.equations if self.patterns else ():
             if isinstance(equation.op, Loop):
-                used.update(equation.args[at] for at in equation.op.body.multiplied_patterns)
+                used += [equation.args[at] for at in equation.op.body.multiplied_patterns]
             else:
-                used.update(equation.op.multiplied(equation))
-        return tuple(at for at in self.patterns if self.inputs[at] in used)
+                used += equation.op.multiplied(equation)
+        ids = {var.id for var in used}
+        return tuple([at for at in self.patterns if self.inputs[at].id in ids])
 
     @cached_property
     def has_loops(self) -> bool:

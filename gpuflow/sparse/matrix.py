@@ -147,8 +147,10 @@ class Matrix:
     @cached_property
     def _merged(self) -> Sparse:
         """It may have zeros that are no entries, which do no harm in a product."""
+        if stored := self._stored:
+            return stored
         with self._where_made():
-            return self._stored or merged(self._terms, self.shape, self.dtype)
+            return merged(self._terms, self.shape, self.dtype)
 
     @property
     def _sparse(self) -> Sparse:

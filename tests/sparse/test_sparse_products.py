@@ -150,7 +150,7 @@ def factors_for_every_tier():
     random, width = np.random.default_rng(0), 3 * 32 * gpu.columns._BITMAP_WORDS + 5
     words = 1 + random.choice(width // 32 - 1, 2998, replace=False)  # a column in each
     columns, teams = np.r_[0, width - 1, 32 * words + words % 32], gpu.columns._TEAMS
-    limits = gpu.values._SHORT_ROW, gpu.values._PIECE, *(team.words for team in teams)
+    limits = gpu.values.SHORT_ROW, gpu.values._PIECE, *(team.words for team in teams)
     lengths = [0, 1, *(limit + more for limit in limits for more in (0, 1)), len(columns)]
     right, left = [], []
     for n in lengths:  # from one row of B, and from three that overlap
@@ -161,7 +161,7 @@ def factors_for_every_tier():
             columns[n // 4 : n // 2],
             columns[n // 2 : n],
         ]
-    limits = gpu.values._SHORT_TERMS, *(team.terms for team in teams)
+    limits = gpu.values.SHORT_TERMS, *(team.terms for team in teams)
     terms = [limit + more for limit in limits for more in (0, 1)]
     for n in terms:  # runs of columns, which fill their words
         left.append(len(right) + np.arange(2))

@@ -2,11 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from operator import mul
 
+from ..contract.analyses import Analysis
 from ..contract.ir import Var
 from ..contract.ops.products import RowProduct
 from ..contract.plan import DeviceStep, HostCall, Kernel, Merged, Plan, Transfer, segments_of
-from ..contract.sizes import Late, Sizes
+from ..contract.sizes import SIZES, Late, Sizes, count_of, rows_in
 
 
 def label(step: DeviceStep | HostCall) -> str:
@@ -28,14 +30,22 @@ def label(step: DeviceStep | HostCall) -> str:
 def traffic(steps: Iterable[DeviceStep]) -> Late:
     """The least that steps read and write of split arrays and matrices: each of them once."""
     shares: Counter[Var] = Counter()
-    matrices = []
+    matrices: Counter[Analysis] = Counter()
     for step in steps:
         for member in step.members if isinstance(step, Merged) else [step]:
             if not isinstance(member, Transfer):
                 shares.update(_shares(member))
-                matrices += [e.op.via for e in member.equations if isinstance(e.op, RowProduct)]
-    arrays = _nbytes(shares)
-    return Late(lambda s: arrays.value(s) + sum(s.analysed[via].read_bytes for via in matrices))
+                matrices.update(e.op.via for e in member.equations if isinstance(e.op, RowProduct))
+    reads = (Late(_read_bytes, SIZES, via) for via in matrices)
+    return Late(_weighted_sum, (1, *matrices.values()), _nbytes(shares), *reads)
+
+
+def _read_bytes(sizes: Sizes, via: Analysis) -> int:
+    return sizes.analysed[via].read_bytes
+
+
+def _weighted_sum(weights: tuple[float, ...], *numbers: int) -> int:
+    return int(sum(map(mul, weights, numbers)))
 
 
 def _shares(step: DeviceStep) -> dict[Var, float]:
@@ -54,7 +64,7 @@ def _nbytes(shares: "dict[Var, float] | Counter[Var]") -> Late:
     for var, share in shares.items():
         if var.split:
             totals[types.setdefault((var.shape, var.layout), var)] += share * var.dtype.itemsize
-    return Late(lambda sizes: int(sum(sizes.count(var) * n for var, n in totals.items())))
+    return Late(_weighted_sum, tuple(totals.values()), *map(count_of, totals))
 
 
 def most_rows(plan: Plan) -> Late:
@@ -62,7 +72,7 @@ def most_rows(plan: Plan) -> Late:
     steps = (placed.step for segment in segments_of(plan.body) for placed in segment.steps)
     products = [e.result for step in steps for e in step.equations if e.op.word(e) == "product"]
     splits = {var.split for var in products or plan.buffers if var.split}
-    return Late(lambda sizes: max(map(sizes.rows, splits), default=0))
+    return Late(max, 0, 0, *map(rows_in, splits))
 
 
 def halo_bytes(plan: Plan) -> Late:
@@ -72,8 +82,4 @@ def halo_bytes(plan: Plan) -> Late:
         equations = (e for placed in segment.steps for e in placed.step.equations)
         if halos := {e.result: 1.0 for e in equations if e.op.word(e) == "halo"}:
             each.append(_nbytes(halos))
-
-    def most(sizes: Sizes) -> int:
-        return max(map(sizes, each), default=0)
-
-    return Late(most)
+    return Late(max, 0, 0, *each)

@@ -4,7 +4,7 @@ Inputs are named by their positions. A result may have a sparse matrix to multip
 *exchange plan*: which rows each rank packs for which other, and where those that arrive belong.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -44,8 +44,10 @@ class PatternType(NamedTuple):
     """For products, if it has any. Rows may have moved or changed their order for those."""
 
     def resized(self, resize: Resize) -> "PatternType":
-        placed = self.placed and self.placed.resized(resize)
-        return PatternType(self.input, self.stored.resized(resize), placed)
+        stored = self.stored.resized(resize)
+        if self.placed is self.stored:
+            return PatternType(self.input, stored, stored)
+        return PatternType(self.input, stored, self.placed and self.placed.resized(resize))
 
 
 class PatternKeys(NamedTuple):
@@ -72,7 +74,7 @@ class PlacedRows(Analysis):
     """A pattern's rows for products, with columns that count through own rows and then the halo."""
 
     pattern: int
-    partition: Partition
+    partition: Partition = field(hash=False)
     by_lanes: bool = False
 
 

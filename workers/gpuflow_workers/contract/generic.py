@@ -4,7 +4,7 @@ Each name also has a typical size, by which the compiler makes its choices. `Siz
 one, and nothing else may be computed from the typical one.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NoReturn, Protocol
@@ -36,6 +36,16 @@ class Extent(int):
 
     def __neg__(self) -> "Extent":
         return self * -1
+
+
+def collected(terms: Iterable[int]) -> tuple[int, ...]:
+    """The same sum in fewer terms: extents that are multiples of one product become one."""
+    sums: dict[tuple[int, ...], tuple[int, int]] = {}
+    for term in terms:
+        own = term if type(term) is Extent else Extent(term, (), term)
+        typical, coefficient = sums.get(own.factors, (0, 0))
+        sums[own.factors] = typical + own, coefficient + own.coefficient
+    return tuple(Extent(typical, factors, times) for factors, (typical, times) in sums.items())
 
 
 @dataclass(frozen=True)

@@ -153,13 +153,11 @@ class Segment:
         return {index for placed in self.steps for index in (*placed.after, placed.beside)}
 
     @cached_property
-    def in_turn(self) -> "Segment":
-        """With all its steps on stream 0, unless they overlap with transfers."""
-        is_local = self.is_capturable(with_transfers=False)
-        return Segment(tuple(Placed(p.step, 0, ()) for p in self.steps)) if is_local else self
+    def has_transfers(self) -> bool:
+        return any(isinstance(placed.step, Transfer) for placed in self.steps)
 
     def is_capturable(self, with_transfers: bool) -> bool:
-        return with_transfers or not any(isinstance(p.step, Transfer) for p in self.steps)
+        return with_transfers or not self.has_transfers
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,8 @@ class Sizes:
 
     def rows(self, split: Split) -> int:
         """How many this rank has."""
+        if self.ranks == 1 and type(split) is SplitName and split.rule is _even:
+            return self.extent(split.args[0])
         return self.split(split).sizes[self.rank]
 
     def first_row(self, split: Split) -> int:
@@ -50,7 +52,7 @@ class Sizes:
 
     def count(self, var: Var) -> int:
         """How many of an array's values this rank has."""
-        if split := var.split:
+        if var.layout and (split := var.layout.split):
             return self.rows(split) * self.extent(var.width)
         return self.var(var).nbytes(0) // var.dtype.itemsize
 
@@ -60,7 +62,7 @@ class Sizes:
         shape, layout = list(map(self.extent, var.shape)), var.layout
         if layout and layout.split:
             layout = Layout(layout.axis, split := self.split(layout.split), layout.row_major)
-            shape[layout.axis] = split.total
+            shape[layout.axis] = sum(split.sizes)
         return Var(var.id, tuple(shape), var.dtype, layout)
 
     def __call__(self, number: Any) -> Any:
@@ -120,11 +122,12 @@ class Late:
     __radd__, __rmul__ = __add__, __mul__
 
 
+_LATE_KINDS = frozenset([Late, Extent])
+
+
 def late(function: Callable[..., Any], *args: Any) -> Any:
     """`function(*args)`: at once if they are all known, and otherwise as a `Late`."""
-    if not any(type(arg) in (Late, Extent) for arg in args):
-        return function(*args)
-    return Late(function, *args)
+    return function(*args) if _LATE_KINDS.isdisjoint(map(type, args)) else Late(function, *args)
 
 
 SIZES = Late(lambda sizes: sizes)
@@ -141,4 +144,6 @@ def first_row_in(split: Split) -> Any:
 
 def count_of(var: Var) -> Any:
     """How many of an array's values the rank has."""
-    return rows_in(var.split) * var.width if var.split else Late(Sizes.count, SIZES, var)
+    if not var.split:
+        return Late(Sizes.count, SIZES, var)
+    return rows_in(var.split) * var.width if len(var.shape) > 1 else rows_in(var.split)

@@ -99,8 +99,9 @@ class Device(ABC):
         return source.finish(late(self.blocks_for, rows), name=name)
 
     def start(self, *routines: Routine) -> None:
-        self.load(routine.code for routine in routines)
         for routine in routines:
+            if routine.code not in self._functions:
+                self.load(each.code for each in routines)
             self.launch(routine, [0, 0, *routine.arguments], self.stream)
 
     def locate(self, array: Any) -> Any:

@@ -11,8 +11,8 @@ import numpy as np
 from cupy.cuda import cub, nvtx, runtime
 from numpy.typing import DTypeLike
 
-from ..codegen.ctext.dialects import CUDA_THREADS, MOST_STRIDE, WARP, cuda_threads
-from ..codegen.ctext.source import Buffer, Code, Grid, LibraryCall, Routine
+from ..codegen.ctext.dialects import CUDA_THREADS, WARP
+from ..codegen.ctext.source import Buffer, Code, LibraryCall, Routine
 from ..contract.ir import MOST_BLOCKS
 from ..contract.metrics import Metrics
 from .base import Device, Event, Recording
@@ -96,6 +96,9 @@ class CUDADevice(Device):
     def address(self, array: Any) -> int:
         return array.data.ptr
 
+    def empty(self, size: int, dtype: DTypeLike) -> Any:
+        return cupy.ndarray((size,), dtype)
+
     def to_device(self, host: np.ndarray) -> Any:
         host = np.ascontiguousarray(host)
         array = cupy.empty(host.shape, host.dtype)
@@ -137,12 +140,9 @@ class CUDADevice(Device):
         return on_a_gpu(gemm, self._device.id, scratch)
 
     def launch(self, routine: Routine, arguments: Sequence[int], stream: Any) -> None:
-        kernel, blocks = self._functions[routine.code], routine.blocks
-        if routine.code.grid in (Grid.WAVE, Grid.ROOMY, Grid.CROWDED):
-            blocks = min(blocks, kernel.resident_blocks * self.processors)
-        elif routine.code.grid is Grid.UNEVEN:
-            blocks = min(blocks, MOST_STRIDE // cuda_threads(Grid.UNEVEN))
-        if self._starts_early and self._recorder == threading.get_ident():
+        kernel = self._functions[routine.code]
+        blocks = min(routine.blocks, kernel.most_blocks)
+        if self._recorder and self._starts_early and self._recorder == threading.get_ident():
             kernel.launch_early(blocks, arguments, stream)
         else:
             kernel.launch(blocks, arguments, stream)
@@ -166,4 +166,4 @@ class CUDADevice(Device):
         return self.stream.end_capture()
 
     def _load(self, code: Code, binary: bytes) -> CUDAKernel:
-        return CUDAKernel(code, binary, self.shared_bytes)
+        return CUDAKernel(code, binary, self.shared_bytes, self.processors)

@@ -1,5 +1,6 @@
 """A compiled CUDA kernel, and the two ways to launch it."""
 
+import sys
 import threading
 from array import array
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from typing import Any
 import cupy
 from cupy.cuda import driver, runtime
 
-from ..codegen.ctext.dialects import cuda_name, cuda_threads
+from ..codegen.ctext.dialects import MOST_STRIDE, cuda_name, cuda_threads
 from ..codegen.ctext.source import Code, Grid
 
 try:
@@ -29,7 +30,7 @@ _thread = _Thread()
 
 
 class CUDAKernel:
-    def __init__(self, code: Code, binary: bytes, shared_bytes: int) -> None:
+    def __init__(self, code: Code, binary: bytes, shared_bytes: int, processors: int) -> None:
         module = cupy.cuda.function.Module()
         module.load(binary)
         self._function = function = module.get_function(cuda_name(code))
@@ -39,10 +40,14 @@ class CUDAKernel:
         if self._shared:
             most = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             driver.funcSetAttribute(function.ptr, most, self._shared)
-        self.resident_blocks = driver.occupancyMaxActiveBlocksPerMultiprocessor(
-            function.ptr, self._threads, self._shared
-        )
-        """On one multiprocessor."""
+        self.most_blocks = sys.maxsize
+        """A kernel whose blocks stride over its rows needs no more."""
+        if code.grid in (Grid.WAVE, Grid.ROOMY, Grid.CROWDED):
+            self.most_blocks = processors * driver.occupancyMaxActiveBlocksPerMultiprocessor(
+                function.ptr, self._threads, self._shared
+            )
+        elif code.grid is Grid.UNEVEN:
+            self.most_blocks = MOST_STRIDE // self._threads
 
     def launch(self, blocks: int, arguments: Sequence[int], stream: Any) -> None:
         """As CuPy's own call, but without an object for each argument."""
@@ -53,8 +58,19 @@ class CUDAKernel:
         words = array("q", [_BUFFER, 0, _BUFFER_BYTES, 0, 0, 8 * len(arguments), *arguments])
         options = words.buffer_info()[0]
         words[1], words[3] = options + 48, options + 40
-        shape = blocks, 1, 1, self._threads, 1, 1
-        driver.launchKernel(self._function.ptr, *shape, self._shared, stream.ptr, 0, options)
+        driver.launchKernel(
+            self._function.ptr,
+            blocks,
+            1,
+            1,
+            self._threads,
+            1,
+            1,
+            self._shared,
+            stream.ptr,
+            0,
+            options,
+        )
 
     def launch_early(self, blocks: int, arguments: Sequence[int], stream: Any) -> None:
         """A programmatic dependent launch, which CuPy lacks. It hides the gap between kernels."""

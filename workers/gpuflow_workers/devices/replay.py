@@ -27,9 +27,8 @@ def first_runs(length: int, launches: int) -> list[Run]:
 
     If its iterations are short, the host is the slower, and so launches no run in vain.
     """
-    if length < _SHORT_RUN:
-        return [Run(2, is_direct=True)]
-    return [Run(_DIRECT_RUN, True, True)] * -(-_DIRECT_LAUNCHES // (_DIRECT_RUN * launches))
+    run = Run(2, is_direct=True) if length < _SHORT_RUN else Run(_DIRECT_RUN, True, True)
+    return [run] * -(-_DIRECT_LAUNCHES // (run.length * launches))
 
 
 def runs(length: int, expected: int | None) -> Iterator[Run]:

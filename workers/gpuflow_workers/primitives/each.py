@@ -19,11 +19,13 @@ def for_each(device: Device, count: int, statement: str, **given: Any) -> None:
 
     If there are `values`, `T` is their type, for which there are `ADD`, `IS_TRUE` and `IS_FINITE`.
     """
-    given = {name: x if getattr(x, "ndim", 0) else int(x) for name, x in given.items()}
-    given["count"] = int(count)
-    kinds = tuple([(name, getattr(x, "dtype", None)) for name, x in given.items()])
-    words = [x if type(x) is int else device.address(x) for x in given.values()]
-    device.start(Routine(_code(statement, kinds), tuple(words), device.blocks_for(count)))
+    dtypes, words = [], []
+    for x in given.values():
+        is_array = getattr(x, "ndim", 0)
+        dtypes.append(x.dtype if is_array else None)
+        words.append(device.address(x) if is_array else int(x))
+    code = _code(statement, (*given, "count"), (*dtypes, None))
+    device.start(Routine(code, (*words, int(count)), device.blocks_for(count)))
 
 
 def cast(device: Device, vector: Any, dtype: DTypeLike) -> Any:
@@ -51,9 +53,9 @@ def are_finite(device: Device, vector: Any) -> bool:
 
 
 @cache
-def _code(statement: str, kinds: tuple[tuple[str, np.dtype | None], ...]) -> Code:
+def _code(statement: str, names: tuple[str, ...], dtypes: tuple[np.dtype | None, ...]) -> Code:
     source = Source()
-    for name, dtype in kinds:
+    for name, dtype in zip(names, dtypes, strict=True):
         if dtype is None:
             source.write(f"const int64 {name} = {source.integer(0)};")
             continue

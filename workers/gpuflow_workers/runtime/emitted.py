@@ -97,7 +97,8 @@ class Emitted:
         self.enter, self.advance = _limit_kernels()
         self.stamps = self.scratch(STAMP_BYTES) if plan.has_loops else None
         self.rows_and_halo_bytes = self._getter([most_rows(plan), halo_bytes(plan)])
-        self.labels = {id(step): label(step) for step in steps_of(plan.body)}
+        self.ranges = {id(step): device.named(label(step)) for step in steps_of(plan.body)}
+        """By the id of a step, what names its launches for a profiler."""
         self.traffic = {
             id(each): self.late.place(traffic(steps_of((each,)))) for each in segments_of(plan.body)
         }

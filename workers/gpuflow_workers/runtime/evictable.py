@@ -5,6 +5,7 @@ When room is short, those that were used longest ago go first.
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import count
 from typing import Any, NamedTuple
 from weakref import WeakSet
@@ -61,21 +62,20 @@ class Analysed:
 
     def finish(self, device: Device, rank: int, ranks: int) -> None:
         """Works out its `signature` and its `facts`."""
-
-        def only_here(rows: int) -> Split:
-            return Split(tuple(rows * (peer == rank) for peer in range(ranks)))
-
         words: list[int] = []
-        parts = self.parts.values()
+        parts = (named := self.parts).values()
         is_generic = all(isinstance(part, HasStandIn) for part in parts)
-        self.signature = signature_of([self.parts, self.tables], device.address, words)
+        self.signature = signature_of([named, self.tables], device.address, words)
         self.signature = self.signature if is_generic else self.serial
-        sent = only_here(len(self.tables.get("pack", ())))
-        received = only_here(self.exchange.receives.total if self.exchange else 0)
-        read = sum(
-            array.nbytes for part in parts for array in part.read_arrays if array is not None
-        )
+        sent = _only_on(rank, ranks, len(self.tables.get("pack", ())))
+        received = _only_on(rank, ranks, self.exchange.receives.total if self.exchange else 0)
+        read = sum([a.nbytes for part in parts for a in part.read_arrays if a is not None])
         self.facts = Facts(self.exchange, sent, received, self.made, self.interior, read, words)
+
+
+@lru_cache
+def _only_on(rank: int, ranks: int, rows: int) -> Split:
+    return Split(tuple(rows * (peer == rank) for peer in range(ranks)))
 
 
 class _Pinning(NamedTuple):
@@ -142,7 +142,7 @@ class Evictable:
 
     def track(self, spillable: Spillable) -> None:
         self._spillable.add(spillable)
-        self.changed(_gross_bytes([spillable]))
+        self.changed(spillable.device.nbytes)
 
     def changed(self, most_growth: float = 0) -> None:
         self._nbytes = None
@@ -217,4 +217,4 @@ def _arrays_of(item: Analysed | Spillable) -> list[Any]:
 
 
 def _gross_bytes(items: list[Any]) -> int:
-    return sum(array.nbytes for item in items for array in _arrays_of(item) if array is not None)
+    return sum([a.nbytes for item in items for a in _arrays_of(item) if a is not None])

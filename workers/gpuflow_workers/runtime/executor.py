@@ -152,9 +152,22 @@ class Executor:
     def _segment(
         self, segment: Segment, limit: int = 0, position: int = 0, stamps: Stamps | None = None
     ) -> None:
+        # Outside a graph, the events between streams would only slow the host.
+        is_in_turn = not segment.side_streams or (self._is_new and not self._capturing)
+        if is_in_turn and not (stamps or segment.has_transfers):
+            emitted, stream = self._executable.emitted, self._device.stream
+            words = self._frame.addresses + self._executable.words
+            for placed in segment.steps:
+                step = id(placed.step)
+                with emitted.ranges[step]:
+                    self._launch(emitted.launches[step][1], words, stream, limit, position)
+        else:
+            self._on_streams(segment, limit, position, stamps)
+
+    def _on_streams(
+        self, segment: Segment, limit: int, position: int, stamps: Stamps | None
+    ) -> None:
         """Queues the steps on their streams, which fork from stream 0 and join it again."""
-        if self._is_new and not (self._capturing or stamps):  # the events would only slow the host
-            segment = segment.in_turn
         pool, steps, emitted = self._streams, segment.steps, self._executable.emitted
         side_streams, awaited = segment.side_streams, segment.awaited
         pool.grow(max(side_streams, default=0) + 1)
@@ -186,7 +199,7 @@ class Executor:
                 stream.wait_event(events[earlier])
             if stamps:
                 stamp(placed, START)
-            with self._device.named(emitted.labels[id(step)]):
+            with emitted.ranges[id(step)]:
                 if isinstance(step, Transfer):
                     self._start_transfer(step, stream)
                     travelling.append(index)
@@ -225,12 +238,13 @@ class Executor:
         self, launches: list[Launched], words: list[Any], stream: Any, limit: int, position: int
     ) -> None:
         for what, pick in launches:
-            blocks, is_light, *arguments = pick(words)
+            arguments = list(pick(words))
             if isinstance(what, Code):
-                routine = Routine(what, (), blocks, is_light)
-                self._device.launch(routine, [limit, position, *arguments], stream)
+                routine = Routine(what, (), arguments[0], arguments[1])
+                arguments[:2] = limit, position
+                self._device.launch(routine, arguments, stream)
             else:
-                what(arguments, stream)
+                what(arguments[2:], stream)
         self._metrics.launches += 0 if self._capturing else len(launches)
 
     def _key(self, segment: Segment, iterations: int, stamps: Stamps | None) -> Hashable:

@@ -1,6 +1,6 @@
 """The memory of one run of a plan."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import compress
 from struct import unpack_from
@@ -32,7 +32,7 @@ class Frame:
         transfers: Transfers,
         orders: Orders,
         cells: Any,
-        inputs: Mapping[int, Any],
+        inputs: dict[int, Any],
     ) -> None:
         """`cells` and the arrays among the `inputs` are on the device, and flat."""
         self.executable = executable
@@ -43,15 +43,14 @@ class Frame:
         self._transfers = transfers
         self._rank = executable.sizes.rank
         self._buffer_of = executable.plan.buffer_of
-        self.objects: list[Any] = list(map(inputs.get, range(executable.count)))
-        self._allocate()
-
         self._cells = cells
         self.first_cell = device.address(cells)
         self.cell_words = cells.nbytes // 8
+        self.objects: list[Any] = [None] * executable.count
         self.addresses = list(range(self.first_cell, self.first_cell + cells.nbytes, CELL))
-        for index, held in enumerate(self.objects):
-            if held is not None and isinstance(held, device.xp.ndarray):
+        for index, held in (inputs | self._allocated()).items():
+            self.objects[index] = held
+            if isinstance(held, device.xp.ndarray):
                 self.addresses[index] = device.address(held)
 
     @cached_property
@@ -78,17 +77,18 @@ class Frame:
             placed[at] = transfers.to_device(flat) if isinstance(flat, np.ndarray) else flat
         return cls(executable, device, transfers, orders, device.to_device(cells), placed)
 
-    def _allocate(self) -> None:
+    def _allocated(self) -> dict[int, Any]:
+        """New arrays for the buffers that are neither inputs nor scalars, by their indices."""
         executable, device, buffers = self.executable, self._device, self.executable.plan.buffers
-        for index, size in executable.lengths.items():
-            self.objects[index] = device.empty(size, buffers[index].dtype)
+        arrays = {at: device.empty(n, buffers[at].dtype) for at, n in executable.lengths.items()}
         if tables := executable.constants:  # they come in one copy
             joined, start = device.to_device(np.concatenate(list(tables.values()))), 0
             for buffer, words in tables.items():
-                self.objects[buffer.index] = joined[start : (start := start + len(words))]
-        for index, nbytes in enumerate(executable.scratch, len(buffers)):
-            if nbytes > CELL and self.objects[index] is None:
-                self.objects[index] = device.empty(nbytes, np.uint8)
+                arrays[buffer.index] = joined[start : (start := start + len(words))]
+        for at, nbytes in enumerate(executable.scratch, len(buffers)):
+            if nbytes > CELL and at not in arrays:
+                arrays[at] = device.empty(nbytes, np.uint8)
+        return arrays
 
     def __getitem__(self, var: Var) -> Any:
         """The array or function that a variable names."""
@@ -97,6 +97,10 @@ class Frame:
     def view(self, var: Var) -> Any:
         """This rank's part of an array, in its shape, on the device."""
         return unflatten(self[var], self.typed(var), self._rank)
+
+    def copy_of(self, var: Var) -> Any:
+        """As `view`, but in new memory."""
+        return unflatten(self._device.copied(self[var]), self.typed(var), self._rank)
 
     def piece(self, var: Var, values: np.ndarray) -> Piece:
         if not (var.split and var.split.order):

@@ -87,7 +87,7 @@ class HostSteps:
         targets = list(map(frame.view, call.results))
         if len(targets[0]):
             self._drain()
-            blocks = [frame.view(v).copy() if v.shape else self._scalar(v) for v in args]
+            blocks = [frame.copy_of(v) if v.shape else self._scalar(v) for v in args]
             with self._activity.spending("host"):
                 call_on_blocks(frame[function], blocks, targets, self._device.xp)
 

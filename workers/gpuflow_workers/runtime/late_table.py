@@ -1,6 +1,7 @@
 """All the late numbers of a plan as one list, in which those that are alike are worked out once."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -29,7 +30,7 @@ class LateTable:
             return 0
         if type(number) is Extent:
             key = number.factors, number.coefficient
-            return self._step(key, lambda sizes: sizes.extent(number), (0,))
+            return self._step(key, partial(Sizes.extent, number=number), (0,))
         if type(number) is Late:
             args = tuple(map(self.place, number.args)) or (0,)
             return self._step((number.function, args), number.function, args)
@@ -42,7 +43,8 @@ class LateTable:
     def _step(self, key: Hashable, function: Callable[..., Any], args: Sequence[int]) -> int:
         if key not in self._places:
             self._places[key] = len(self._known)
-            self._steps.append((len(self._known), function, getter(args)))
+            pick = itemgetter(*args) if args[1:] else itemgetter(slice(args[0], args[0] + 1))
+            self._steps.append((len(self._known), function, pick))
             self._known.append(None)
         return self._places[key]
 

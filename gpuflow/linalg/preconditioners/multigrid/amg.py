@@ -11,11 +11,12 @@ from ....array.sync import known, sync_in
 from ....drivers import drive
 from ....engine.engine import current_engine
 from ....engine.titles import setting_up
-from ....sparse.matrix import Matrix, as_sparse, is_traced, of_sparse, reformatted
+from ....sparse.matrix import Matrix, is_traced, reformatted
 from ....trace.tracing import deferred, outside_loops
 from ...operators import inexact, matrix_of
 from ..jacobi import nonzero_diagonal
 from ..setup_checks import require_whole
+from .coarsest import Dense
 from .cycle import Correction, Cycle, Level, Relaxation, Sweeps, chebyshev_sweeps
 from .grids import Grid
 from .hierarchy import Hierarchy, Settings, coarsened, completed, is_large
@@ -24,7 +25,9 @@ from .placement import Placement
 from .structure import Traits
 
 _CHOICES = {"method": ("auto", "classical", "aggregation"), "smoother": ("auto", "jacobi", "ilu")}
-_MAX_COARSE, _MAX_REPLICATED, _MAX_LEVELS = 500, 10_000, 30
+_MAX_REPLICATED, _MAX_LEVELS = 10_000, 30
+_MAX_COARSE, _MAX_COARSE_ON_A_GPU = 500, 1024
+"""Inverting so many rows takes about as long as making one more level."""
 _MOST_INVERTED = 4096
 _LONG_ROW = 12
 """With such rows, a copy of A in single precision repays its making."""
@@ -34,7 +37,8 @@ class Multigrid(Cycle):
     """One V-cycle from a guess of zero. Its repr is a table of the levels."""
 
     def __init__(self, hierarchy: Hierarchy, sweeps: int, placement: Placement) -> None:
-        kind, grids, *_, self._dense = hierarchy
+        kind, grids, inverse, _ = hierarchy
+        self._is_inverted = inverse is not None
         self.method, self.smoother = kind.method, kind.smoother
         self.rows = tuple(grid.A.shape[0] for grid in grids)
         self.entries = tuple(grid.A.nnz for grid in grids)
@@ -72,12 +76,11 @@ class Multigrid(Cycle):
             for transfers in self._transfers:
                 grids[-1].P, grids[-1].R, grids[-1].is_coarse = transfers
                 grids.append(grids[-1].coarser(kind))
-            most = 0 if self._dense is None else self.rows[-1]
-            hierarchy = completed(kind, grids, most, self._dense)
+            hierarchy = completed(kind, grids, self.rows[-1] if self._is_inverted else 0)
             return Multigrid(hierarchy, self._sweeps, self._placement)
 
     def _cycle(self, hierarchy: Hierarchy) -> Any:
-        (_, grids, inverse, *_), place, as_read = hierarchy, self._placement, hierarchy.as_read
+        (_, grids, inverse, _), place, as_read = hierarchy, self._placement, hierarchy.as_read
 
         # Classical levels have no hubs, so their kernels need not depend on their longest rows.
         # Their prolongators have rows so short that a GPU would gain nothing from a format.
@@ -93,9 +96,8 @@ class Multigrid(Cycle):
         levels = [finest, *map(place.level, others)]
         cycle: Any = None
         for at, (grid, A) in reversed(list(enumerate(zip(grids, levels, strict=True)))):
-            if cycle is None and self._dense is not None:
-                dense = of_sparse(as_sparse(self._dense).with_values(inverse))
-                cycle = _formatted(place.transfer(dense, A, A), BY_LANES, BY_LANES)
+            if cycle is None and inverse is not None:
+                cycle = Dense(place.vector(inverse, A))
                 continue
             correction = None
             if cycle is not None:
@@ -124,7 +126,7 @@ class Multigrid(Cycle):
 
     def __repr__(self) -> str:
         notes = [[], *([f"on {n} worker(s)"] * (n < self._every) for n in self._workers)]
-        notes[-1].append("only smoothed" if self._dense is None else "inverted")
+        notes[-1].append("inverted" if self._is_inverted else "only smoothed")
         levels = enumerate(zip(self.rows, self.entries, map(", ".join, notes), strict=True))
         return "\n".join(
             [
@@ -146,7 +148,7 @@ def amg(
     B: Any = None,
     smoother: str = "auto",
     sweeps: int = 1,
-    max_coarse: int = _MAX_COARSE,
+    max_coarse: int | None = None,
     max_replicated: int = _MAX_REPLICATED,
     max_levels: int = _MAX_LEVELS,
     **options: Any,
@@ -173,10 +175,11 @@ def amg(
     - "auto" takes ILU for a matrix that is far from symmetric and not diagonally dominant, as with
       streamline upwinding.
 
-    A level of up to `max_coarse` rows, at most 4,096, is the last and is inverted. The inverse is a
-    pseudo-inverse that acts as Jacobi on the null space, so a singular system that has a solution
-    converges. A larger level that will not coarsen is only smoothed. A coarse level lies on one
-    worker for each `max_replicated` rows, or with 0 on all workers.
+    A level of up to `max_coarse` rows is the last and is inverted. By default that is 1,024 on a
+    GPU and 500 elsewhere, and it is at most 4,096. The inverse is a pseudo-inverse that acts as
+    Jacobi on the null space, so a singular system that has a solution converges. A larger level
+    that will not coarsen is only smoothed. A coarse level lies on one worker for each
+    `max_replicated` rows, or with 0 on all workers.
 
     A level that would have over 2.5 times the entries of the one above, or bring the total past 5
     times A's, is made by plain aggregation, which adds no entries. So is a level with hubs, and a
@@ -198,6 +201,7 @@ def amg(
     >>> info.converged and info.iterations < 10
     True
     """
+    max_coarse = _max_coarse() if max_coarse is None else max_coarse
     require_whole(1, sweeps=sweeps, max_coarse=max_coarse, max_levels=max_levels)
     require_whole(0, max_replicated=max_replicated)
     if max_coarse > _MOST_INVERTED:
@@ -225,10 +229,13 @@ def amg(
 def of_traits(A: Matrix, traits: Traits | None) -> Multigrid:
     """`amg(A)`, which saves a sync point if the traits are known."""
     with outside_loops(), setting_up():
-        settings = Settings("auto", "auto", _MAX_COARSE, _MAX_LEVELS, traits)
-        return Multigrid(
-            _coarsened(_constant(A, "auto"), None, settings), 1, Placement(_MAX_REPLICATED)
-        )
+        settings = Settings("auto", "auto", _max_coarse(), _MAX_LEVELS, traits)
+        hierarchy = _coarsened(_constant(A, "auto"), None, settings)
+        return Multigrid(hierarchy, 1, Placement(_MAX_REPLICATED))
+
+
+def _max_coarse() -> int:
+    return _MAX_COARSE_ON_A_GPU if current_engine().device == "cuda" else _MAX_COARSE
 
 
 def _coarsened(A: Matrix, B: Any, settings: Settings) -> Hierarchy:

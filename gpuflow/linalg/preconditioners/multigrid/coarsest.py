@@ -1,85 +1,100 @@
-"""The last level's dense inverse, which the first worker computes."""
+"""The last level's dense inverse. Each worker computes all of it, and keeps its own rows."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuflow_workers.contract.csr import assembled
 from gpuflow_workers.contract.errors import InputError
+from gpuflow_workers.support.arrays import is_cupy
 
-from ....array.sync import on_host
-from ....engine.engine import current_engine
-from ....sparse.constructors import adopt
+from ....array.creation import arange, zeros
+from ....array.sync import check
+from ....kernels.kernel import kernel
+from ....row_wise import launch, map_blocks
 from ....sparse.matrix import Matrix
-from .grids import Grid, Kind
+from ...trace_cache import traced_for_any_size
+from .grids import Kind
 
-_FEW_ROWS = 64
+
+class Dense(NamedTuple):
+    """A dense matrix as a linear map of the cycle."""
+
+    entries: Any
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.entries.shape
+
+    def __matmul__(self, residual: Any) -> Any:
+        return self.entries @ residual
+
+    @property
+    def H(self) -> "Dense":
+        return Dense(self.entries.conj().T)
 
 
-def inverse(grid: Grid, kind: Kind) -> tuple[Any, Any]:
-    """Its entries, row after row; and about the condition number of the finest level."""
-    A, rows = grid.A, grid.A.shape[0]
-    like = np.empty(rows * rows, kind.dtype), np.float64(0)
-    return on_host(
-        partial(_inverse, kind, current_engine().device), A.data, *A.coords, grid.scale, like=like
+@traced_for_any_size
+def inverse(A: Matrix, kind: Kind, scale: Any, weights: Any) -> tuple[Any, Any]:
+    """Returns a pseudo-inverse, and an estimate of the finest level's condition number.
+
+    It acts as Jacobi's method on the null space, so that it is definite.
+    """
+    ids, units = arange(len(scale)), np.where(scale > 0, 1 / np.sqrt(scale), 0)
+    sign = np.where(np.sign(weights.real).sum() < 0, -1.0, 1.0)
+    out = zeros(A.shape, np.result_type(A.dtype, np.float64))
+    scaled = launch(_scaled_row, A, units, sign, out=out).reshape(-1)
+    overflow = InputError("AMG's coarse levels overflow; scale the matrix down")
+    scaled = check(np.isfinite(scaled), scaled, overflow)
+    identity = (ids[:, None] == ids).astype(out.dtype).reshape(-1)
+    inverted, norms = map_blocks(
+        partial(_rows_of_inverse, kind), ids, scaled, identity, sign, like=(out, units)
     )
+    if kind.is_hermitian:
+        inverted = (inverted + inverted.conj().T) / 2
+    condition = norms.max() if len(norms) else norms.sum()
+    return (inverted * (units[:, None] * units)).astype(kind.dtype), condition
 
 
-def full_pattern(rows: int) -> Matrix:
-    ids = np.arange(rows + 1, dtype=np.int32)
-    columns, starts = np.tile(ids[:-1], rows), rows * ids
-    return adopt(assembled(np.ones(rows * rows, bool), columns, starts, rows))
+@kernel(checked=False)
+def _scaled_row(i: int, A: Any, units: Any, sign: Any, out: Any) -> None:
+    for j, a in A.row(i):
+        out[i, j] = units[i] * a * units[j]
+    if units[i] == 0:
+        out[i, i] = sign
 
 
-def _inverse(
-    kind: Kind,
-    device: str,
-    data: np.ndarray,
-    rows: np.ndarray,
-    columns: np.ndarray,
-    scale: np.ndarray,
-) -> tuple[np.ndarray, float]:
-    """A pseudo-inverse, but for acting as Jacobi on the null space, so that it is definite."""
-    if not np.isfinite(data).all():
-        raise InputError("AMG's coarse levels overflow; scale the matrix down")
-    units = 1 / np.sqrt(np.where(scale > 0, scale, np.inf))
-    scaled = np.zeros((len(scale),) * 2, np.result_type(data, np.float64))
-    scaled[rows, columns] = units[rows] * data * units[columns]
-    sign = -1 if scaled.trace().real < 0 else 1
-    scaled[scale == 0, scale == 0] = sign
-    (inverted, norm), of_columns = _if_regular(scaled, device), units
+def _rows_of_inverse(kind: Kind, ids: Any, entries: Any, identity: Any, sign: float) -> Any:
+    """Returns the rows with these `ids`, and for each the norm of the whole inverse."""
+    shape, first = (round(len(entries) ** 0.5),) * 2, int(ids[0])
+    matrix = entries.reshape(shape)
+    inverted, norm = _inverse_and_norm(matrix, identity.reshape(shape))
     if not norm * kind.rounding < 1:
         if kind.is_hermitian:
-            values, right = np.linalg.eigh(scaled)
+            values, right = np.linalg.eigh(matrix)
             left = right
         else:
-            left, values, adjoint = np.linalg.svd(scaled)
-            right = adjoint.conj().T
-        values[abs(values) <= kind.rounding] = sign if kind.is_hermitian else 1
-        inverted = (right / values) @ left.conj().T
-    elif kind.is_hermitian:
-        inverted, of_columns = inverted + inverted.conj().T, units / 2
-    inverted *= units[:, None]
-    inverted *= of_columns
-    return inverted.astype(kind.dtype, copy=False).ravel(), norm
+            left, values, adjoint = np.linalg.svd(matrix)
+            right, sign = adjoint.conj().T, 1
+        inverted = (right / np.where(abs(values) > kind.rounding, values, sign)) @ left.conj().T
+        norm = np.inf
+    return inverted[first : first + len(ids)], np.full(len(ids), norm)
 
 
-def _if_regular(matrix: np.ndarray, device: str) -> tuple[Any, float]:
-    """The inverse and its norm, which is infinite if there is none."""
-    is_worth_a_gpu = device == "cuda" and len(matrix) > _FEW_ROWS
-    try:
-        inverted = _on_the_gpu(matrix) if is_worth_a_gpu else np.linalg.inv(matrix)
-    except np.linalg.LinAlgError:
-        return None, np.inf
-    return inverted, abs(inverted).sum(axis=1).max(initial=0)
+def _inverse_and_norm(matrix: Any, identity: Any) -> tuple[Any, float]:
+    """The norm is not finite if there is no inverse."""
+    if not is_cupy(matrix):
+        try:
+            inverted = np.linalg.solve(matrix, identity)
+        except np.linalg.LinAlgError:
+            return None, np.inf
+        with np.errstate(over="ignore"):
+            return inverted, float(np.linalg.norm(inverted))
+    # Unlike their namesakes in `cupy.linalg`, these compile no kernels.
+    from cupy.cublas import nrm2
+    from cupyx.lapack import gesv
 
-
-def _on_the_gpu(matrix: np.ndarray) -> np.ndarray:
-    """The host would take longer than the GPU does to coarsen a level."""
-    import cupy
-    from cupyx.lapack import gesv  # unlike `inv`, it has no kernels to compile
-
-    inverted = cupy.asarray(np.eye(len(matrix), dtype=matrix.dtype))
-    gesv(cupy.asarray(matrix).T, inverted.T)
-    return inverted.get()
+    factors = np.empty_like(matrix)
+    np.copyto(factors, matrix)
+    gesv(factors.T, identity.T)
+    return identity, float(nrm2(identity.reshape(-1)))

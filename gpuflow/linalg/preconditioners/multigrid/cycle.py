@@ -8,6 +8,7 @@ import numpy as np
 from ....sparse.matrix import Matrix
 from ...operators import Operator
 from ..jacobi import scaled_rows
+from .coarsest import Dense
 from .grids import Kind
 
 _SMOOTHED_RANGE = 4
@@ -66,7 +67,7 @@ class Level(NamedTuple):
 
 
 class Cycle(Operator):
-    def __init__(self, finest: Level | Matrix, kind: Kind) -> None:
+    def __init__(self, finest: Level | Dense, kind: Kind) -> None:
         def forward(r: Any, level: Any = finest) -> Any:
             return level @ r.astype(np.result_type(r.dtype, kind.dtype))
 

@@ -7,16 +7,16 @@ import numpy as np
 from gpuflow_workers.support.host_memory import without_collecting
 
 from ....array.creation import arange
-from ....array.sync import fetch, persist, sync_in
+from ....array.sync import fetch, sync_in
 from ....engine.engine import current_engine
-from ....sparse.matrix import Matrix, as_sparse, diags, is_traced, plain
+from ....sparse.matrix import Matrix, as_sparse, diags, is_traced, of_sparse, plain
 from ....trace.tracing import deferred
 from ...operators import as_operator, inexact, is_hermitian
 from ...trace_cache import traced_for_any_size
 from ..ilu import Factors
 from ..jacobi import nonzero_diagonal
 from . import aggregation, classical
-from .coarsest import full_pattern, inverse
+from .coarsest import inverse
 from .grids import Grid, Kind
 from .structure import Traits, block_size, has_hubs, is_nearly_symmetric, lacks_dominance
 
@@ -48,11 +48,9 @@ class Hierarchy(NamedTuple):
     kind: Kind
     grids: list[Grid]
     inverse: Any
-    """The entries of the last level's, unless that is too large."""
+    """The last level's, as a dense array, unless that is too large."""
     is_single: bool
     """Whether single precision can hold the levels."""
-    dense: Matrix | None
-    """The pattern of the inverse."""
 
     def rounded(self, x: Any) -> Any:
         """A matrix or an array of a level, in the precision that the cycle reads it in."""
@@ -112,37 +110,39 @@ def _probed(A: Matrix) -> tuple[Any, Any]:
     return sizes.all(), is_hermitian(as_operator(units @ A @ units, "A"))
 
 
-def completed(
-    kind: Kind, grids: list[Grid], max_coarse: int, dense: Matrix | None = None
-) -> Hierarchy:
+def completed(kind: Kind, grids: list[Grid], max_coarse: int) -> Hierarchy:
     """Computes what is left to compute, unless it depends on a loop's state."""
-    last, scale = grids[-1], grids[0].scale
-    entries, condition = inverse(last, kind) if last.A.shape[0] <= max_coarse else (None, 1.0)
-    if dense is None and entries is not None:
-        dense = full_pattern(last.A.shape[0])
-    is_single = _fits_single(scale, sync_in(condition))
-    factorized = grids[: len(grids) - (entries is not None)] if kind.smoother == "ilu" else []
+    last, inverted, condition = grids[-1], None, sync_in(1.0)
+    if last.A.shape[0] <= max_coarse:
+        inverted, condition = inverse(plain(last.A), kind, last.scale, last.weights)
+    factorized = grids[: len(grids) - (inverted is not None)] if kind.smoother == "ilu" else []
     for grid in factorized:
         grid.factorize(kind, fill=int(grid is grids[0]))
-    if is_traced(grids[0].A):
-        return Hierarchy(kind, grids, entries, False, dense)
-    kept = [x for x in (entries, *(grid.weights for grid in grids)) if x is not None]
-    kept += [x for grid in factorized for x in cast(Factors, grid.factors).arrays]
-    (is_single,) = fetch([is_single], kept)
-    hierarchy = Hierarchy(kind, grids, entries, bool(is_single), dense)
+    hierarchy = Hierarchy(kind, grids, inverted, not is_traced(grids[0].A))
+    if not hierarchy.is_single:
+        return hierarchy
 
+    # Rounding before it is known to be safe saves a sync point.
     large = {
-        (at, name): hierarchy.rounded(A)
+        (at, name): hierarchy.rounded(as_sparse(A).values)
         for at, grid in enumerate(grids)
         for name in ("P", "R", "A")[: 3 if at else 2]
         if (A := getattr(grid, name)) is not None and is_large(A)
     }
+    weights = [hierarchy.as_read(grid.weights, grid.A) for grid in grids]
+    kept = [*large.values(), *weights, *(grid.weights for grid in grids)]
+    kept += [] if inverted is None else [inverted]
+    kept += [x for grid in factorized for x in cast(Factors, grid.factors).arrays]
+    (is_single,) = fetch([_fits_single(grids[0].scale, condition)], kept)
     for grid in grids:
-        grid.scale, grid.weights = None, hierarchy.as_read(grid.weights, grid.A)
-    persist(*(as_sparse(A).values for A in large.values()), *(grid.weights for grid in grids))
-    for (at, name), A in large.items():  # which frees their values in double precision
-        setattr(grids[at], name, A.persist())
-    return hierarchy
+        grid.scale = None
+    if is_single or np.finfo(kind.dtype).bits <= 32:
+        for grid, rounded in zip(grids, weights, strict=True):
+            grid.weights = rounded
+        for (at, name), values in large.items():  # which frees their values in double precision
+            A = of_sparse(as_sparse(getattr(grids[at], name)).with_values(values))
+            setattr(grids[at], name, A.persist())
+    return hierarchy._replace(is_single=bool(is_single))
 
 
 @traced_for_any_size

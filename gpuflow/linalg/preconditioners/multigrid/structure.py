@@ -68,20 +68,20 @@ def block_size(A: Matrix) -> Any:
     rows = A.shape[0]
     if A.nnz < _SHORTEST_OF_A_SYSTEM * rows:
         return sync_in(1)
-    return _best_of(A, *(size for size in _BLOCK_SIZES if not rows % size))
+    return _best_block_size(A, sync_in(rows))
 
 
 @traced_for_any_size
-def _best_of(A: Matrix, *sizes: int) -> Any:
+def _best_block_size(A: Matrix, traced_rows: Any) -> Any:
+    """The sizes that divide the rows are found on the device, so one plan serves all matrices."""
     rows = A.shape[0]
     found: Any = sync_in(1)
     out = zeros((rows, len(_BLOCK_SIZES)), np.int32), zeros(rows, bool)
     hashes, is_coupled = launch(_nodes_reached, A, out=out)
-    for size in sizes:
-        at = _BLOCK_SIZES.index(size)
+    for at, size in enumerate(_BLOCK_SIZES):
         is_compared = is_coupled & (arange(rows) % size > 0)
         is_alike = is_compared & (hashes[:, at] == shift(hashes[:, at], 1))
-        is_found = is_alike.sum() > _ALIKE * is_compared.sum()
+        is_found = (traced_rows % size == 0) & (is_alike.sum() > _ALIKE * is_compared.sum())
         found = np.where(is_found, size, found)
     return found
 

@@ -10,6 +10,8 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+_PLAIN = frozenset([bool, int, str, type(None)])
+
 
 class LateArray(NamedTuple):
     """An array whose contents the host does not know."""
@@ -36,18 +38,19 @@ def signature_of(thing: Any, address: Callable[[Any], int], words: list[int]) ->
     """It adds the addresses and the sizes to `words`, in the order in which `stand_in` has them."""
 
     def walk(thing: Any, is_size: bool = False) -> Hashable:
-        if _is_array(thing):
-            words.extend((address(thing), len(thing)))
-            return thing.dtype
-        if type(thing) is list:
+        if (kind := type(thing)) is list:
             return tuple([walk(item, is_size) for item in thing])
-        if type(thing) is dict:
+        if kind is dict:
             return *thing, *map(walk, thing.values())
-        if isinstance(thing, HasStandIn):
-            return type(thing), *[walk(x, name in thing.sizes) for name, x in vars(thing).items()]
         if is_size:
             words.append(thing)
-        return None if is_size else thing
+            return None
+        if isinstance(thing, HasStandIn):
+            return kind, *[walk(x, name in thing.sizes) for name, x in vars(thing).items()]
+        if kind not in _PLAIN and _is_array(thing):
+            words.extend((address(thing), len(thing)))
+            return thing.dtype
+        return thing
 
     return walk(thing)
 

@@ -1,5 +1,6 @@
 """The arguments of a product's kernels. They go by name, so that a text is written only once."""
 
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from ..patterns import LocalRows
 from .factors import Factors
 
 _PARTS = "a", "b", "halo", "c"
+_NAMES = [[f"{part}_{field}" for field in LocalRows._fields] for part in _PARTS]
 
 
 def array(source: Source, name: Any, dtype: DTypeLike, is_fixed: bool = False) -> None:
@@ -61,17 +63,23 @@ def declared(dtype: np.dtype | None, has_halo: bool = True) -> Source:
     return source
 
 
+def addresses_of(device: Device, **arrays: Any) -> dict[str, Any]:
+    return {name: device.locate(held) for name, held in arrays.items() if held is not None}
+
+
 def words_of(
     device: Device, factors: Factors, result: LocalRows | None, **more: Any
 ) -> dict[str, Any]:
     """By name, the sizes, and the addresses of the arrays, with those of some `more`."""
-    for name, part in zip(_PARTS, (*factors[:3], result or ()), strict=True):
-        more.update(zip((f"{name}_{field}" for field in LocalRows._fields), part, strict=False))
-    words = {name: device.locate(held) for name, held in more.items() if held is not None}
+    words = addresses_of(device, **more)
+    for names, part in zip(_NAMES, (*factors[:3], result or ()), strict=True):
+        for name, held in zip(names, part, strict=False):
+            if held is not None:
+                words[name] = device.locate(held)
     rows, own = length_of(factors.left.indptr) - 1, length_of(factors.right.indices)
     return words | {"rows": rows, "width": factors.width, "of_rank": own}
 
 
 def bound(routine: Routine, words: dict[str, Any], blocks: Any) -> Routine:
     """An array that is not given is a null pointer."""
-    return Routine(routine.code, tuple([words.get(name, 0) for name in routine.arguments]), blocks)
+    return Routine(routine.code, tuple(map(words.get, routine.arguments, repeat(0))), blocks)

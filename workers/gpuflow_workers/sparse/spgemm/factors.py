@@ -109,10 +109,12 @@ def narrowed(
         columns, new = comm.distinct(comm.xp.concatenate([part.indices for part in parts]), width)
         runs, width = Split(tuple(lengths)).runs(), len(columns)
         parts = [part._replace(indices=new[run]) for part, run in zip(parts, runs, strict=True)]
-    left, right, halo, *rest = (
-        LocalRows._make(
-            [*(a if a is None else a.astype(np.int32, copy=False) for a in part[:2]), part.data]
-        )
-        for part in (left, *parts)
-    )
+    left, right, halo, *rest = map(_in_32_bits, (left, *parts))
     return Factors(left, right, halo, width, has_halo), rest[0] if rest else None, columns
+
+
+def _in_32_bits(rows: LocalRows) -> LocalRows:
+    indptr, indices, data = rows
+    if indptr is not None and indptr.itemsize != 4:
+        indptr = indptr.astype(np.int32)
+    return LocalRows(indptr, indices if indices.itemsize == 4 else indices.astype(np.int32), data)

@@ -54,6 +54,8 @@ def multiply(
         )
         held += sum(array.nbytes for array in part.rows if array is not None)
         parts.append(part)
+    if len(parts) == 1:
+        return parts[0]
     if (entries := sum(len(part.rows.indices) for part in parts)) > MOST_ROWS:
         raise too_many_entries(entries)
     rows, have_zeros, are_finite, _ = zip(*parts, strict=True)

@@ -4,9 +4,10 @@ from typing import Any
 
 from ....devices.base import Device
 from ...patterns import LocalRows
+from ..arguments import addresses_of
 from ..factors import Factors
-from .columns import State, column_kernels, count_columns, fill_columns, working_bytes
-from .values import sum_kernels, value_kernels
+from .columns import State, bound_columns, column_kernels, count_columns, working_bytes
+from .values import bound_sums, sum_kernels, value_kernels
 
 __all__ = ["count", "fill", "value_kernels", "working_bytes"]
 
@@ -21,6 +22,11 @@ def count(device: Device, factors: Factors, most: int) -> tuple[Any, int, State]
 
 def fill(device: Device, factors: Factors, result: LocalRows, state: State, verdict: Any) -> None:
     """The result's columns and, if the factors have values, then its values."""
-    fill_columns(device, factors, result, state)
-    if result.data is not None:
-        device.start(*value_kernels(device, factors, result, int, verdict))
+    indptr, indices, data = result
+    words = state.words | addresses_of(
+        device, c_indptr=indptr, c_indices=indices, c_data=data, verdict=verdict
+    )
+    routines = bound_columns(device, factors.has_halo, words, state.tiers, fills=True)
+    if data is not None:
+        routines += bound_sums(result, factors.has_halo, words, state.has_pieces)
+    device.start(*routines)

@@ -14,10 +14,10 @@ import numpy as np
 from ....codegen.ctext.dialects import CUDA_THREADS, WARP
 from ....codegen.ctext.source import Grid, Routine, Source
 from ....devices.base import Device
-from ...patterns import LocalRows
 from ..arguments import array, bound, number, words_of
 from ..factors import Factors
 from .teams import FEW, begin, blocks_for, each_row_of_few, each_taken
+from .values import SHORT_ROW, SHORT_TERMS
 
 
 class _Team(NamedTuple):
@@ -32,17 +32,22 @@ _TEAMS = _Team(FEW, 32, 256), _Team(WARP, 512, 2048)
 _TERMS_OF_FEW = 2048
 """A row that is likely to add more would overflow a few lanes, so they do not try it."""
 _BITMAP_WORDS = 8192
-_LONG, _LONG_ENTRIES, _TICKETS = range(3)
+_TALLIES = 6
+_MIDDLING, _PIECES, _LONG, _LONG_ENTRIES, _TICKETS = range(_TALLIES - 1)
+"""The places of the tallies: whether any row overflows a few lanes, or is summed in pieces; the
+number of long rows, and their entries so far; and the next of those that each pass is to take."""
 
 
 class State(NamedTuple):
     """What counting leaves for filling."""
 
-    tiers: Any
-    """For each row, the number of its team, or one more if it is long."""
-    long_rows: Any
-    tallies: Any
-    """How many those are, their entries so far, and the next that each pass is to take."""
+    words: dict[str, Any]
+    """The kernels' arguments, but for the result."""
+    arrays: dict[str, Any]
+    """What the words point to. A row's tier is its team's number, or one more if it is long."""
+    tiers: int
+    """How many tiers have rows, or may have."""
+    has_pieces: bool
 
 
 def _write_hashing(source: Source, team: _Team, terms: Any, keeps: bool) -> None:
@@ -159,6 +164,9 @@ def _by_teams(tier: int, fills: bool, has_halo: bool) -> Routine:
                 if (is_own && lane == {team.lanes - 1}) {{
                   counts[row] = is_full ? 0 : n, tiers[row] = {tier} + is_full;
                   if ({tier} && is_full) long_rows[ATOMIC_ADD(tallies + {_LONG}, 1)] = row;
+                  if (is_full && !tallies[{_MIDDLING}]) tallies[{_MIDDLING}] = 1;
+                  const bool is_short = !is_full && n <= {SHORT_ROW} && high - low <= {SHORT_TERMS};
+                  if (!is_short && !tallies[{_PIECES}]) tallies[{_PIECES}] = 1;
                 }}
             """)
     name = f"{'fill' if fills else 'count'} {'middling' if tier else 'short'} products"
@@ -262,15 +270,19 @@ def _by_blocks(fills: bool, has_halo: bool) -> Routine:
     return source.finish(0, Grid.WAVE, f"{'fill' if fills else 'count'} long products")
 
 
-def _start(device: Device, factors: Factors, fills: bool, words: dict[str, Any]) -> None:
-    rows, has_halo = words["rows"], factors.has_halo
-    by_teams = [
+def bound_columns(
+    device: Device, has_halo: bool, words: dict[str, Any], tiers: int, fills: bool
+) -> list[Routine]:
+    """The kernels that count or fill the rows of so many tiers."""
+    rows = words["rows"]
+    routines = [
         bound(_by_teams(tier, fills, has_halo), words, blocks_for(rows, team.lanes))
-        for tier, team in enumerate(_TEAMS)
+        for tier, team in enumerate(_TEAMS[:tiers])
     ]
-    device.start(
-        *by_teams, bound(_by_blocks(fills, has_halo), words, min(rows + 1, 4 * device.processors))
-    )
+    if tiers > len(_TEAMS):
+        blocks = min(rows + 1, 4 * device.processors)
+        routines.append(bound(_by_blocks(fills, has_halo), words, blocks))
+    return routines
 
 
 def column_kernels(has_halo: bool) -> list[Routine]:
@@ -286,15 +298,15 @@ def working_bytes(device: Device, factors: Factors) -> int:
 def count_columns(device: Device, factors: Factors, most: int) -> tuple[Any, int, State]:
     """The result's `indptr` and its entries. Past the `most`, it stops, and those are too few."""
     rows = len(factors.left.indptr) - 1
-    cells = device.xp.zeros(rows + 5, np.int64)
-    state = State(device.empty(rows, np.int8), device.empty(rows, np.int32), cells[rows + 1 :])
-    words = words_of(device, factors, None, counts=cells[1:], **state._asdict())
+    cells = device.xp.zeros(rows + 1 + _TALLIES, np.int64)
+    arrays = {"tiers": device.empty(rows, np.int8), "long_rows": device.empty(rows, np.int32)}
+    words, first = words_of(device, factors, None, **arrays), device.address(cells)
     of_b = max(1, len(factors.right.indices) // len(factors.right.indptr))
     worth_trying = min(_TEAMS[0].terms, _TERMS_OF_FEW // of_b)
-    _start(device, factors, False, words | {"most": most, "worth_trying": worth_trying})
+    words.update(counts=first + 8, tallies=first + 8 * (rows + 1))
+    words.update(most=most, worth_trying=worth_trying)
+    device.start(*bound_columns(device, factors.has_halo, words, len(_TEAMS) + 1, fills=False))
     indptr = device.accumulated(cells[: rows + 1])
-    return indptr, int(device.to_host(indptr[rows:])[0]), state
-
-
-def fill_columns(device: Device, factors: Factors, result: LocalRows, state: State) -> None:
-    _start(device, factors, True, words_of(device, factors, result, **state._asdict()))
+    entries, *tallies = device.to_host(cells[rows:]).tolist()
+    tiers = 1 + tallies[_MIDDLING] + bool(tallies[_LONG])
+    return indptr, entries, State(words, arrays | {"cells": cells}, tiers, bool(tallies[_PIECES]))

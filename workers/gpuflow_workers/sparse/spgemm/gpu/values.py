@@ -21,14 +21,14 @@ from ..arguments import bound, number, words_of
 from ..factors import Factors
 from .teams import FEW, begin, blocks_for, each_row_of_few, each_taken
 
-_SHORT_ROW, _SHORT_TERMS = 64, 128
+SHORT_ROW, SHORT_TERMS = 64, 128
 """The most entries of a short row, in the result and in A."""
 _PIECE = 512
 _AHEAD = 3
 """The entries of A that each lane of a warp loads at once, which hides their latency."""
 
 _HELPERS = f"""
-#define IS_SHORT(entries, terms) ((entries) <= {_SHORT_ROW} && (terms) <= {_SHORT_TERMS})
+#define IS_SHORT(entries, terms) ((entries) <= {SHORT_ROW} && (terms) <= {SHORT_TERMS})
 template <class V> FUNCTION V of_lane(V value, int lane, int lanes) {{
   return __shfl_sync(ALL, value, lane, lanes);
 }}
@@ -167,7 +167,7 @@ def _short_rows(dtype: np.dtype, has_halo: bool) -> Routine:
             const int n = IS_SHORT(entries, stop - low) ? entries : 0, high = n ? stop : low;
             const bool is_piece = false;
         """)
-        _write_sums(source, FEW, _SHORT_ROW, 1)
+        _write_sums(source, FEW, SHORT_ROW, 1)
     return source.finish(0, Grid.UNEVEN, "sum short products", resident=12)
 
 
@@ -215,9 +215,18 @@ def value_kernels(
     verdict: Any = None,
 ) -> list[Routine]:
     """Terms outside the result's pattern are left out."""
-    words, dtype = words_of(device, factors, result, verdict=verdict), result.data.dtype
-    words["units"] = words["rows"] + length_of(result.indices) // _PIECE + 1
-    return [
-        bound(_short_rows(dtype, factors.has_halo), words, blocks_for(words["rows"], FEW)),
-        bound(_pieces(dtype, factors.has_halo), words, blocks_for(words["units"], WARP)),
-    ]
+    words = words_of(device, factors, result, verdict=verdict)
+    return bound_sums(result, factors.has_halo, words, has_pieces=True)
+
+
+def bound_sums(
+    result: LocalRows, has_halo: bool, words: dict[str, Any], has_pieces: bool
+) -> list[Routine]:
+    """The kernels that sum the result's values. It `has_pieces` unless all its rows are short."""
+    dtype, rows = result.data.dtype, words["rows"]
+    routines = [bound(_short_rows(dtype, has_halo), words, blocks_for(rows, FEW))]
+    if has_pieces:
+        units = rows + length_of(result.indices) // _PIECE + 1
+        pieces = _pieces(dtype, has_halo)
+        routines.append(bound(pieces, words | {"units": units}, blocks_for(units, WARP)))
+    return routines
