@@ -71,6 +71,15 @@ def _unview(value: Value, axes: Axes, widened: bool = False) -> tuple[Value, Axe
     return _look_through("copy", value, axes, widened) or (value, axes)
 
 
+def _read_directly(
+    operands: list[tuple[Value, Axes]], widened: bool = False
+) -> list[tuple[Value, Axes]]:
+    """A reduction's operands without their views, unless that would leave it no rows to split."""
+    direct = [_unview(value, axes, widened) for value, axes in operands]
+    longest = [max([n for x, _ in each for n in x.shape], default=0) for each in (direct, operands)]
+    return direct if longest[0] >= longest[1] else operands
+
+
 def _map(
     function: str, operands: list[tuple[Value, Axes]], shape: Shape, dtype: DTypeLike
 ) -> Value:
@@ -140,7 +149,7 @@ def cast(value: Value, dtype: DTypeLike) -> Value:
 def reduce(combine: str, value: Value, axes: Sequence[int], keepdims: bool) -> Value:
     kept = [axis for axis in range(len(value.shape)) if axis not in axes]
     order = [*kept, *axes]
-    operand, labels = _unview(value, tuple(map(order.index, range(len(order)))))
+    ((operand, labels),) = _read_directly([(value, tuple(map(order.index, range(len(order)))))])
     op = Reduce(combine, "copy", (labels,), tuple(value.shape[axis] for axis in axes))
     result = node(op, [operand], tuple(value.shape[axis] for axis in kept), value.dtype)
     if keepdims:
@@ -157,7 +166,7 @@ def contract(
 ) -> Value:
     """A sum of products of two operands. Each is widened, and conjugated, as it is read."""
     dtype, limits = np.result_type(*(value.dtype for value, _ in operands)), limits or {}
-    first, second = (_unview(cast(value, dtype), axes, True) for value, axes in operands)
+    first, second = _read_directly([(cast(value, dtype), axes) for value, axes in operands], True)
     function = "multiply"
     if plain := _look_through("conjugate", *first):
         function, first = "vdot", plain

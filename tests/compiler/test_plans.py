@@ -298,3 +298,11 @@ def test_a_softmax_fuses_into_the_product_before_it(engine, columns):
     has_format = engine.device == "cuda" and columns == 5  # which holds the values
     assert made.passes(made.loop.body, N) == [3 - has_format]  # the values, X and the result
     assert_same(X.compute(), step(T(N), step(T(N), host)))
+
+
+@on("cpu", "cuda")
+def test_all_threads_share_a_reduction_of_a_broadcast(engine):
+    for total, expected in [(gf.ones(N).any(), True), (gf.ones(N) @ gf.ones(N), N)]:
+        made = planned(total)
+        assert made.passes(made.outside, N) == [0]
+        assert total.compute() == expected

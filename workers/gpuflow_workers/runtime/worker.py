@@ -3,6 +3,7 @@
 import gc
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -85,7 +86,7 @@ class Runtime(Store):
         """For a driver, inside its own job."""
         gang, working = rank.gang, self.metrics.working_bytes
         gang.inbox.raise_if_aborted()
-        vars(step := object.__new__(Gang)).update(vars(gang), activity=Activity())
+        step = replace(gang, activity=Activity())  # so that its loops do not show as the job's
         try:
             with self.evictable.pinning():
                 return job.perform(Rank(self, step, rank.transport))

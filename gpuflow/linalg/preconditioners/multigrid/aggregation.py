@@ -8,10 +8,10 @@ import numpy as np
 from gpuflow_workers.contract.csr import index_dtype
 
 from ....array.creation import arange, zeros
-from ....array.sync import fetch
+from ....array.sync import fetch, persist
 from ....kernels.kernel import kernel
 from ....row_wise import launch
-from ....sparse.matrix import Matrix, plain, unchecked_product
+from ....sparse.matrix import Matrix, as_sparse, plain, unchecked_product
 from ....sparse.slots import Slots
 from ...trace_cache import traced_for_any_size
 from .aggregates import aggregates
@@ -68,9 +68,11 @@ def smoothed(A: Matrix, T: Matrix, weights: Any, is_hermitian: bool) -> tuple[Ma
 
 def _node_graph(A: Matrix, block: int) -> Matrix:
     """The sum of each block's magnitudes, in units that give A a diagonal of ones."""
-    rows = A.shape[0]
-    Q = Slots(rows, *_nodes_and_units(A, block)).matrix(rows // block)
-    return unchecked_product(Q.T, unchecked_product(abs(A).persist(), Q))
+    rows, magnitudes = A.shape[0], abs(A)
+    nodes = Slots(rows, *_nodes_and_units(A, block))
+    persist(*nodes.vectors, as_sparse(magnitudes).values)
+    Q = nodes.matrix(rows // block)
+    return unchecked_product(Q.T, unchecked_product(magnitudes.persist(), Q))
 
 
 @traced_for_any_size
