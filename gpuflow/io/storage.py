@@ -28,6 +28,8 @@ _CODECS = {
     "zstd": rb"\(\xb5/\xfd",
     "lz4": rb'\x04"M\x18',
 }
+_ARROW_CODECS = ("zstd", "lz4")
+"""fsspec's zstd may take a truncated file for a whole one. Arrow's cannot seek, but does notice."""
 
 
 @dataclass(frozen=True)
@@ -70,8 +72,6 @@ class File:
             file = replace(self, stored_size=size, seekable=systems.serves_ranges(system, path))
         start = file.head(16)
         codec = next((name for name, magic in _CODECS.items() if re.match(magic, start)), None)
-        if codec not in compr:
-            raise ValueError(f"is compressed with {codec}; install fsspec's package for that")
         file, name = replace(file, codec=codec), self.own_name
         if not archives.is_archive(name):
             return file
@@ -82,14 +82,18 @@ class File:
 
     @contextmanager
     def open(self, seeking: bool = False) -> Iterator[IO[bytes]]:
-        """Its contents, decompressed. For `seeking`, a file may have to be downloaded first."""
+        """Its contents, decompressed. For `seeking`, it may first be copied to a local file."""
         system, path = self._located()
         with ExitStack() as stack:
             with self.reaching():
                 stream = stack.enter_context(_opened(system, path, self.seekable))
-            if (seeking or self.member) and not self.seekable:
+            if self.codec in _ARROW_CODECS:
+                import pyarrow as pa
+
+                stream = stack.enter_context(pa.CompressedInputStream(stream, self.codec))
+            if (seeking or self.member) and (not self.seekable or self.codec in _ARROW_CODECS):
                 stream = _copied(stream, stack.enter_context(tempfile.TemporaryFile()))
-            if self.codec:
+            if self.codec and self.codec not in _ARROW_CODECS:
                 stream = stack.enter_context(compr[self.codec](stream, mode="rb"))
             if self.member:
                 member = archives.open_member(stream, Redacted(path), self.member.name)
@@ -143,7 +147,7 @@ def _opened(system: fsspec.AbstractFileSystem, path: str, seekable: bool) -> Any
 def _copied(stream: IO[bytes], copy: IO[bytes]) -> IO[bytes]:
     while chunk := stream.read(CHUNK):
         copy.write(chunk)
-        require_fits(copy.tell(), "its server sends it only whole")
+        require_fits(copy.tell(), "it can only be read whole")
     copy.seek(0)
     return copy
 

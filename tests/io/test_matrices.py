@@ -6,12 +6,14 @@ import sys
 
 import fsspec
 import numpy as np
+import pyarrow as pa
 import pytest
 import scipy.io
 from scipy import sparse
 
 from gpuflow.io import limits
 from gpuflow.io.matrices import read_matrix
+from gpuflow.io.storage import locate
 from gpuflow_workers.contract.errors import InputError
 from tests.data import DATA, REFERENCE, needs_data
 
@@ -82,6 +84,15 @@ def test_compressed(save, refusal, ending, codec):
     data = codec.compress(DIAGONAL.encode())
     assert read_matrix(save(data, f"a[1].mtx.{ending}")).diagonal().tolist() == [1.5, -2]
     assert "ended before" in refusal(read_matrix, save(data[:-12], f"cut.mtx.{ending}"))
+
+
+@pytest.mark.parametrize("codec", ["zstd", "lz4"])
+def test_compressed_by_arrows_codecs(save, refusal, codec):
+    data = b"".join(pa.compress(part.encode(), codec) for part in (DIAGONAL[:60], DIAGONAL[60:]))
+    assert read_matrix(save(data)).diagonal().tolist() == [1.5, -2]
+    assert "Truncated" in refusal(read_matrix, save(data[:-2]))
+    with locate(save(data)).examined(None).open(seeking=True) as stream:
+        assert stream.seek(0, 2) == len(DIAGONAL)
 
 
 def test_url():
