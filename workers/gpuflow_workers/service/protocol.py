@@ -64,25 +64,29 @@ class Reply(NamedTuple):
     """Whether the rank had left when the order came."""
 
 
-@dataclass(frozen=True)
-class _Parcel:
-    contents: Any
+class _Frames(NamedTuple):
+    """Dask pickles this class, and sends each of its buffers as a frame, with no copy."""
+
+    buffers: list[Any]
 
 
 def parcel(contents: Any) -> Any:
-    """Has Dask pickle something whole, with its arrays' memory as frames of the message.
+    """Pickles something for a message of Dask's, with its arrays' memory apart from the pickle.
 
     Something small goes as plain bytes, which spares each end Dask's serializers.
     """
     buffers: list[pickle.PickleBuffer] = []
     pickled = dumps(contents, buffer_callback=buffers.append)
-    if len(pickled) + sum(buffer.raw().nbytes for buffer in buffers) > _SMALL_BYTES:
-        return to_serialize(_Parcel(contents))
-    return [pickled, *(bytes(buffer.raw()) for buffer in buffers)]
+    if len(pickled) + sum(buffer.raw().nbytes for buffer in buffers) <= _SMALL_BYTES:
+        return [pickled, *(bytes(buffer.raw()) for buffer in buffers)]
+    # Dask receives the first frame that is not `bytes` right behind its header, and so unaligned.
+    # That must be the pickle, and not an array.
+    return to_serialize(_Frames([pickle.PickleBuffer(bytearray(pickled)), *buffers]))
 
 
 def opened(parcel: Any) -> Any:
-    """Within one process, Dask hands a large parcel over still marked for pickling."""
-    if isinstance(parcel, list | tuple):
-        return pickle.loads(parcel[0], buffers=map(bytearray, parcel[1:]))
-    return (parcel.data if isinstance(parcel, Serialize) else parcel).contents
+    """The contents of a parcel."""
+    if isinstance(parcel, Serialize):  # within one process, Dask may hand it over as it was given
+        parcel = parcel.data
+    pickled, *buffers = parcel.buffers if isinstance(parcel, _Frames) else map(bytearray, parcel)
+    return pickle.loads(pickled, buffers=buffers)
