@@ -253,6 +253,7 @@ FUNCTION int64 next_items(uint32 *ticket) {{
   return (int64)__shfl_sync(~0u, turn, 0) * LANES + THREAD % LANES;
 }}
 // Whoever sees a mark also sees what was written before it.
+#if __CUDA_ARCH__ >= 700
 FUNCTION bool IS_MARKED(const uint32 *address, uint32 mark) {{
   uint32 seen;
   asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(seen) : "l"(address) : "memory");
@@ -261,6 +262,22 @@ FUNCTION bool IS_MARKED(const uint32 *address, uint32 mark) {{
 FUNCTION void MARK(uint32 *address, uint32 mark) {{
   asm volatile("st.release.gpu.u32 [%0], %1;" :: "l"(address), "r"(mark) : "memory");
 }}
+#else  // Before Volta, a GPU has fences in place of acquire and release, and no warp match.
+FUNCTION bool IS_MARKED(const volatile uint32 *address, uint32 mark) {{
+  const uint32 seen = *address;
+  __threadfence();
+  return seen == mark;
+}}
+FUNCTION void MARK(volatile uint32 *address, uint32 mark) {{
+  __threadfence();
+  *address = mark;
+}}
+FUNCTION uint32 __match_any_sync(uint32 lanes, int value) {{
+  uint32 equal = 0;
+  for (int l = 0; l < LANES; l++) equal |= (uint32)(__shfl_sync(lanes, value, l) == value) << l;
+  return equal & lanes;
+}}
+#endif
 // Folds the earlier lanes' values in turn, so that each lane starts where the one before it ends.
 #define BEFORE_LANE(before, value, combine) UNROLL for (int l = 0; l < LANES - 1; l++) {{ \\
   const auto other = from_lane(value, l ^ THREAD % LANES); \\
