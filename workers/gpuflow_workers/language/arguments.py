@@ -79,7 +79,8 @@ def as_argument(name: str, value: Any) -> Argument:
     address = value.data.ptr if is_cupy(value) else value.ctypes.data
     if value.ndim > _MOST_DIMENSIONS:
         raise InputError(f"{name} has {value.ndim} dimensions; a kernel takes {_MOST_DIMENSIONS}")
-    if address % dtype.alignment or any(stride % dtype.itemsize for stride in value.strides):
+    alignment = dtype.itemsize if is_cupy(value) else dtype.alignment  # they differ for complex
+    if address % alignment or any(stride % dtype.itemsize for stride in value.strides):
         raise InputError(f"{name} is not aligned to its elements; pass a copy")
     if isinstance(value, np.ndarray) and np.ma.is_masked(value):
         raise InputError(f"{name} has masked entries; fill them first")
