@@ -12,7 +12,7 @@ from .jobs import SILENT_SECONDS, JobRecord, Title
 KEPT_JOBS = 32
 KEPT_RECOVERIES = 16
 _BRIEF_SECONDS = 1
-"""A plain Python loop makes thousands of such jobs, which would push out all the others."""
+"""Shorter jobs of one title share a row. A Python loop makes thousands, which would fill it up."""
 
 
 class Board:
@@ -25,14 +25,14 @@ class Board:
         self._heartbeat_age = heartbeat_age
         """The seconds since Dask last heard from a worker."""
         self.workers: dict[str, dict[str, float]] = {}
-        """The latest metrics of each."""
+        """Each worker's latest metrics."""
         self.endings: Counter[str] = Counter()
         self.solves: Counter[bool] = Counter()
-        """By whether they converged."""
+        """The number of solves, by whether they converged."""
         self.recovered = 0
         self._live: dict[str, JobRecord] = {}
         self._recent: dict[str, JobRecord] = {}
-        """In order of ending."""
+        """The ended jobs, in the order in which they ended."""
         self._recoveries: deque[dict[str, Any]] = deque(maxlen=KEPT_RECOVERIES)
 
     @property

@@ -8,7 +8,7 @@ from gpuflow_workers.contract.activity import Reading
 
 _FEWEST_POINTS = 3
 _NOTICEABLE = 0.02
-"""In powers of ten, over the last third of a curve."""
+"""A residual has stalled if the last third of its curve moves by fewer powers of ten than this."""
 
 
 class Forecast(NamedTuple):
@@ -58,7 +58,7 @@ def _slope(reading: Reading, is_algorithm: bool) -> tuple[str, float | None]:
 
 
 def forecast(reading: Reading, is_algorithm: bool) -> Forecast:
-    """By whichever end comes first. A residual counts only if it can end the outermost loop."""
+    """By whichever limit comes first. A residual counts only if it can end the outermost loop."""
     ends = [_by_count(reading.step, reading.steps, reading.step_seconds, reading.may_end_early)]
     can_end = is_algorithm or (reading.may_end_early and not reading.is_nested)
     if reading.curve and can_end and not reading.is_past:

@@ -17,7 +17,7 @@ SILENT_SECONDS = 3
 """A rank reports four times a second, and Dask's heartbeat comes twice."""
 _LATELY_SECONDS = 5
 _KEPT_TIMELINES = 8
-"""Of an ended job's workers."""
+"""An ended job keeps the timelines of only this many workers."""
 
 
 class Title(NamedTuple):
@@ -37,7 +37,7 @@ class JobRecord:
     id: str
     """The name of its first gang."""
     gang: str
-    """That of its latest."""
+    """The name of its latest gang."""
     title: Title
     owner: str
     members: tuple[str, ...]
@@ -49,9 +49,9 @@ class JobRecord:
     raised_at: str | None = None
     recoveries: int = 0
     runs: int = 1
-    """How many like it this one stands for."""
+    """How many brief jobs of this title the record stands for."""
     absorbed: "JobRecord | None" = None
-    """The others, in case this one turns out to have gone badly."""
+    """The record of the earlier runs, kept in case this one goes badly and needs its own row."""
     submitted: float = field(default_factory=time.time)
     started: float | None = None
     ended: float | None = None
@@ -59,7 +59,7 @@ class JobRecord:
     _heard: dict[str, float] = field(default_factory=dict)
     """When each of the readings came."""
     _interrupted: Reading | None = None
-    """The last of the gang that this one resumes."""
+    """The last reading of the gang that this one resumes."""
     _earlier: dict[str, deque[tuple[float, dict[str, float]]]] = field(default_factory=dict)
     """Each worker's clocks at the start of each of the last few seconds."""
 

@@ -21,7 +21,7 @@ class Collector(registry.Collector):
         self._board = board
         self._endings: Counter[str] = Counter()
         self._solves: Counter[bool] = Counter()
-        """The most that each has been. A late verdict takes one back, but no counter may fall."""
+        """The highest counts so far. A late verdict lowers the board's, but no counter may fall."""
 
     def register(self) -> None:
         """A process has one registry, which shows its latest scheduler, as Dask's metrics do."""

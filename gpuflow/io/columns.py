@@ -16,7 +16,7 @@ Chosen = dict[str, str | int]
 
 HEADER_SAMPLE = 100
 _ENOUGH_ROWS = 2
-"""To doubt a row above them that is unlike them."""
+"""It takes this many rows of one kind to cast doubt on a row above them that is unlike them."""
 _CHOOSE = f"choose the columns with {flags(source=..., target=...)}"
 
 ROLE_NAMES = {
@@ -30,7 +30,7 @@ class ColumnChoice(NamedTuple):
     first: tuple[str, ...]
     """The cells of the first row."""
     positions: dict[str, int]
-    """Those of the source, the target and any weight."""
+    """The positions of the source, the target and any weight."""
     header: bool | None
     """None if the first row is an edge only provided that one of its ids `recurs`."""
 
@@ -114,7 +114,7 @@ def displaced(keys: list[str], names: list[str] | None) -> ValueError:
 
 
 def is_header(chosen: Chosen, cells: list[str]) -> bool:
-    """Whether the names alone show it."""
+    """Whether the cells' names alone show that they are the header."""
     if _names(chosen):
         return holds_names(chosen, cells) and len(list(filter(None, cells))) > 1
     return _has_usual_names(cells)
@@ -126,7 +126,7 @@ def holds_names(chosen: Mapping[str, str | int], cells: list[str]) -> bool:
 
 
 def _names(chosen: Mapping[str, str | int]) -> list[str]:
-    """Less those of digits, which any row of data may hold."""
+    """The chosen names, less those made of digits, which any row of data may hold."""
     return [each for each in chosen.values() if isinstance(each, str) and not each.isdecimal()]
 
 

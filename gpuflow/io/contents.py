@@ -21,7 +21,7 @@ Span = tuple[int, int | None]
 
 
 def blocks_of(file: File, top: int, block_size: int) -> list[Span]:
-    """In bytes. The first block also holds the `top` of the file, which is never cut."""
+    """The blocks' spans in bytes. The first also holds the file's `top`, which is never cut."""
     size = file.seekable_size()
     cuts = range(top + block_size, size, block_size)
     return list(zip([0, *cuts], [*cuts, size], strict=True)) if cuts else [(0, None)]
@@ -48,7 +48,7 @@ def read_whole(file: File, judge: Judge = lambda start: math.inf) -> bytes:
 
 
 def _read(file: File, judge: Judge, keep: float) -> bytes | None:
-    """None if there are more than `keep` bytes."""
+    """The file's contents, or None if they are more than `keep` bytes."""
     kept: list[bytes] = []
     size = lines = 0
     with file.open() as stream:

@@ -28,7 +28,7 @@ class Dimacs(NamedTuple):
     nodes: int
     edges: int
     line: int
-    """That of the problem, which ends the header."""
+    """The number of the problem's line, which ends the header."""
 
 
 def declared(top: str, skip_rows: int) -> Declared:

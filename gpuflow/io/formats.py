@@ -17,7 +17,7 @@ class FileFormat(StrEnum):
 
 
 START = 2**16
-"""The bytes that are judged."""
+"""A file's format is judged from this many of its first bytes."""
 BINARY = (FileFormat.PARQUET, FileFormat.MATLAB, FileFormat.NPY, FileFormat.NPZ)
 
 _SIGNATURES = {

@@ -8,9 +8,9 @@ limit. Meanwhile at most 16 MiB plus 20 times the compressed size is kept in mem
 from gpuflow_workers.contract.splits import MOST_ROWS
 
 BYTES_PER_ROW = 96
-"""Or per column: the pointers of a matrix and its transpose, and the vectors of a solve."""
+"""A row or a column takes this, in the pointers of a matrix and its transpose, and in vectors."""
 _ALWAYS_FITS = 2**26
-"""Spares small files the import of distributed."""
+"""Smaller sizes are not checked, which spares them the slow import of `distributed`."""
 
 
 def machine_memory() -> int:

@@ -44,7 +44,7 @@ COMMENTED_SIZE_LINE = re.compile(
 BYTES_PER_ENTRY = 24
 """Two indices and a value, parsed and then as CSR."""
 LONGEST_LINE = 1024
-"""By the format's definition."""
+"""The limit in the format's definition."""
 ROOM_FOR_COMMENTS = 2**24
 
 

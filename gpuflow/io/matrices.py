@@ -21,7 +21,7 @@ from .storage import File, locate
 class Loaded(NamedTuple):
     matrix: np.ndarray | sparse.sparray
     has_values: bool = True
-    """Unlike a pattern."""
+    """False if the file holds only a pattern."""
     mirrored: bool = False
     """Whether the file declares that one triangle stands for both."""
 

@@ -19,7 +19,7 @@ from .tasks import Scheduler, attempt, compute, persist
 
 
 def rows_of(blocks: list[Any], ids: SortedIds, dtype: Any, scheduler: Scheduler) -> list[da.Array]:
-    """For blocks of ids, which may be delayed. It raises for the first id that is absent."""
+    """The rows of blocks of ids, which may be delayed. Raises for the first id that is absent."""
     asked = persist(
         [attempt(_as_ids, dtype, delayed(b, traverse=False)) for b in blocks], scheduler
     )

@@ -35,11 +35,11 @@ _ARROW_CODECS = ("zstd", "lz4")
 @dataclass(frozen=True)
 class File:
     name: str
-    """For messages."""
+    """What messages call the file."""
     address: Address
     on_cluster: bool
     path: Redacted | None = None
-    """Within the file system, if the address is a glob or a folder."""
+    """The path within the file system, if the address is a glob or a folder."""
     partition: tuple[tuple[str, str | None], ...] = ()
     """The columns and values that folders such as year=2024 give to all its rows."""
 
@@ -50,7 +50,7 @@ class File:
     seekable: bool = True
     """Whether its server can start in the middle."""
     member: ArchiveMember | None = None
-    """Within the file, if that is an archive."""
+    """The member to read, if the file is an archive."""
 
     @property
     def own_name(self) -> str:

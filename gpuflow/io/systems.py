@@ -64,7 +64,7 @@ def _protocol(link: str) -> str:
 
 
 def _settings(protocol: str) -> dict[str, Any]:
-    """Those of its aliases count too, as s3's do for s3a. Only the workers need its package."""
+    """A protocol's settings with its aliases', as s3's for s3a. Its package is not imported."""
     kind = known_implementations.get(protocol, {}).get("class")
     aliases = [name for name, known in known_implementations.items() if known["class"] == kind]
     found = (fsspec.config.conf.get(name, {}) for name in [*aliases, protocol])

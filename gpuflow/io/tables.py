@@ -17,7 +17,7 @@ COMMENT_OR_BLANK = re.compile(r"\n(?=[ \t#%])[ \t]*(?:[#%]+(?:[-=* \t].*)?)?(?=\
 MARKED_LINE = re.compile(rf"\n(?={MARK})")
 SEPARATOR_SAMPLE = 20_000
 _MOSTLY_COMMENTS = 50
-"""How much more text is looked at, to fill the sample."""
+"""To fill the sample, up to this many times as much text is read, since most may be comments."""
 
 
 class OnlyComments(ValueError):

@@ -91,7 +91,7 @@ class Admission(SchedulerPlugin):
         return lease.outcome if lease.ended.is_set() else {"wanted": True}
 
     def dismiss(self, name: str, is_idle: bool = False) -> None:
-        """Unless it is idle, a gang may be running, and is aborted."""
+        """Ends a lease. Unless it `is_idle`, a gang may be running under it, and is aborted."""
         if lease := self._leases.pop(name, None):
             self._end(lease, **({} if is_idle else {"cancelled": True}))
             for key in lease.keys:
@@ -100,7 +100,7 @@ class Admission(SchedulerPlugin):
             self._withdrawn.add(name)
 
     def call_roll(self, patience: float) -> dict[str, Any]:
-        """It also ends the leases that wait for a rank which a paused worker will not start."""
+        """Lists the serving workers, and ends each lease whose rank a paused worker won't start."""
         workers, tasks = self._scheduler.workers, self._scheduler.tasks
         for lease in list(self._leases.values()):
             if lease.number and not lease.ended.is_set() and monotonic() - lease.since > patience:
@@ -121,7 +121,7 @@ class Admission(SchedulerPlugin):
         (self._holding.add if is_holding else self._holding.discard)(worker)
 
     def _admit_waiting(self) -> None:
-        """In order of arrival, so that a large gang is not starved by small ones."""
+        """Admits leases in order of arrival, so that a large gang is not starved by small ones."""
         live = [lease for lease in self._leases.values() if not lease.ended.is_set()]
         taken = {address for lease in live if lease.number for address in lease.members}
         for lease in live:

@@ -40,9 +40,9 @@ from .routes import Routes
 from .worker_group import GLANCE_SECONDS, RESTARTED, WorkerGroup
 
 _SLOW_TO_SEND = 1 << 26
-"""Bytes of a gang's jobs. A lease might run out while more were on their way."""
+"""Jobs with more bytes get a new lease, since the present one might run out while they travel."""
 _LONG_SECONDS = 0.2
-"""The scheduler knows of a longer job's end before its sync point returns."""
+"""A longer job's end is sent to the board before its sync point returns."""
 _TELLING_SECONDS = 5
 
 
@@ -58,7 +58,7 @@ class ClusterBackend(GangBackend):
         self._lease: Lease | None = None
         self._is_shown = True
         self.busy_seconds = 0.0
-        """Of all its gangs, less their compiling."""
+        """The time that all its gangs have run, less that spent compiling."""
         client.register_plugin(Monitor())
         client.register_plugin(Admission())
         self.group = WorkerGroup(client, device, self.sync_order.raise_if_cancelled)
@@ -73,7 +73,7 @@ class ClusterBackend(GangBackend):
 
     @property
     def has_a_lease(self) -> bool:
-        """While it has, it would soon hear of a lost worker."""
+        """Whether a lease is open. If so, the scheduler would soon report a lost worker."""
         return bool(self._lease and self._lease.is_open)
 
     @property
@@ -113,7 +113,7 @@ class ClusterBackend(GangBackend):
         return self.retry_on_loss(attempt)
 
     def for_ranks(self, function: Callable[..., Any], args: Sequence[Sequence[Any]]) -> list[Any]:
-        """Loosely pinned, since a strictly pinned task would wait for ever for a lost worker."""
+        """A task for each rank, loosely pinned, or it would wait for ever for a lost worker."""
         calls = []
         for own, address in zip(args, self._members, strict=False):
             with dask.annotate(workers=[address], allow_other_workers=True):
@@ -256,7 +256,7 @@ class ClusterBackend(GangBackend):
     def _serve(
         self, port_threads: PortThreads, lease: Lease, gang: tuple[int, int], ending: ExitStack
     ) -> None:
-        """Its feeds, its taps and its checkpoints. The scheduler sees none of them."""
+        """Serves a gang's feeds, taps and checkpoints. The scheduler sees none of them."""
 
         def ask(requests: list[tuple[Any, ...]]) -> list[Any]:
             return self.group.wait(partial(lease.ask, "gpuflow_port", gang, requests))
@@ -269,7 +269,7 @@ class ClusterBackend(GangBackend):
     async def _collect(
         self, lease: Lease, gang: tuple[int, int], port_threads: PortThreads
     ) -> None:
-        """Ranks save only while this waits, and a checkpoint counts only with all its parts."""
+        """Collects checkpoints. Ranks save only while this waits, and every part must arrive."""
         everyone = [None] * len(lease.members)
         if not port_threads.has_ports:  # a feed may force one at any time
             await asyncio.sleep(self._interval / 2)
@@ -338,7 +338,7 @@ class ClusterBackend(GangBackend):
     def _run_on_present(
         self, *call: Any, but: Collection[str] = (), **options: Any
     ) -> dict[str, Any]:
-        """It needs no turn, so another thread can call it while a gang runs."""
+        """Calls a function on the living workers. Another thread may do so while a gang runs."""
         group = self.group
         with group.watched():
             while True:

@@ -38,7 +38,7 @@ def called(address: str, name: str) -> str:
 
 
 async def worker_names(client: Client) -> dict[str, str]:
-    """By address."""
+    """Each worker's name, by its address."""
     workers = (await client.scheduler.identity(n_workers=-1))["workers"]
     return {address: str(worker["name"]) for address, worker in workers.items()}
 

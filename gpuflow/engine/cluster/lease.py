@@ -35,9 +35,9 @@ NEWS_SECONDS = 1.5
 """How long after its peers the scheduler may notice that a worker has died."""
 _IDLE_SECONDS = 0.25
 _WANTED_TERM_SECONDS, _WANTED_IDLE_SECONDS = 0.05, 0.005
-"""The limits while another client waits."""
+"""A lease's limits on its whole time and on its idle time, while another client waits."""
 _RANK_PRIORITY = 1 << 20
-"""The other ranks idle while one waits behind ordinary tasks."""
+"""Ranks go ahead of ordinary tasks, since all the others idle while one of them waits."""
 _pickled: LRUCache[bytes] = LRUCache(KEPT_PLANS)
 
 
@@ -57,7 +57,7 @@ class Lease:
         """The id of the worker at each address, in the order of the ranks."""
         self.futures: list[Future] = []
         self.readings: dict[str, Any] = {}
-        """The last of each rank in the latest gang."""
+        """Each rank's last reading in the latest gang."""
         self._client, self._routes = client, routes
         self._name = f"gpuflow-lease-{uuid.uuid4().hex}"
         self._number = self._gangs = 0
@@ -65,7 +65,7 @@ class Lease:
         self._term, self._idle = TERM_SECONDS, _IDLE_SECONDS
         self._began = self._idle_since = math.inf
         self._claims = [None]
-        """Whoever pops the one item may use the lease or end it. Ctrl-C could keep a lock."""
+        """Whoever pops the item may use or end the lease. Ctrl-C could leave a true lock held."""
         self._outcome: asyncio.Task[dict[str, Any]] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._ending: asyncio.Task[None] | None = None
@@ -85,7 +85,7 @@ class Lease:
         return self._number, self._gangs
 
     def once(self, plan: Any) -> SentOnce:
-        """Plans that differ only in their sizes share their steps, which are most of them."""
+        """A plan as it travels. Its steps, which are most of it, are sent once for all sizes."""
         steps = ends = None
         if plan.key not in self._plans:
             steps = _pickled.get(plan.key, partial(dumps, plan))
@@ -187,7 +187,7 @@ class Lease:
             raise Lapsed("the workers waited too long for their work; raise gpuflow.timeout")
 
     def _end_if_idle(self) -> None:
-        """While a gang runs, this waits to be called by its end."""
+        """Ends the lease if its time is up, or sets a timer. A running gang calls it at its end."""
         if self._timer:
             self._timer.cancel()
         self._timer = None
@@ -198,7 +198,7 @@ class Lease:
             self._ending = asyncio.create_task(self._dismiss(is_idle=True))
 
     async def end(self, is_idle: bool) -> None:
-        """Unless it is idle, its gang is aborted."""
+        """Ends the lease. Unless it `is_idle`, its gang is aborted."""
         self._ending = self._ending or asyncio.create_task(self._dismiss(is_idle))
         await asyncio.shield(self._ending)
 

@@ -21,7 +21,7 @@ _PROBE_SECONDS = 1
 _BUSY_SECONDS = 0.02
 """The processor time, in one probe, of a process that is at work."""
 _LEAVING = Status.closing, Status.closed
-"""Not one that is retiring, since Dask may call that off."""
+"""A retiring worker does not count as leaving, since Dask may call its retirement off."""
 
 
 class Membership:

@@ -20,7 +20,7 @@ class News:
         self._in_order = asyncio.Lock()
 
     def add(self, method: str, **details: Any) -> None:
-        """Of the board. Any thread may call it."""
+        """Queues a call of one of the board's methods. Any thread may call it."""
         self._items.append((method, details))
         if not self._is_due:
             self._is_due = True

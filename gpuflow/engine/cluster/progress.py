@@ -29,9 +29,9 @@ class _Start(NamedTuple):
     program: Program
     inputs: list[Any]
     passed: dict[End, int]
-    """The items and the taps before it."""
+    """How many items each feed and tap had passed by this point."""
     reading: dict[str, Any] | None = None
-    """The counts and the curve before it."""
+    """The loop's counts and its curve of residuals up to this point."""
     saved_at: float | None = None
 
 
@@ -41,7 +41,7 @@ class Progress:
         self._first = self.start = _Start(program, list(inputs), {})
         self._latest: Callable[[], _Start] | None = None
         self.port_threads: PortThreads | None = None
-        """Those of the latest attempt."""
+        """The threads that serve the latest attempt's feeds and taps."""
         self.saved_at: float | None = None
         self.was_refused = False
         """Whether there has been no room for a checkpoint."""
@@ -76,7 +76,7 @@ class Progress:
         return keep
 
     def advance(self, is_lost: Callable[[Backup], Any]) -> list[Any]:
-        """To the latest checkpoint, or back to the beginning. Returns the inputs from there on."""
+        """Moves to the latest checkpoint, or the beginning if that is lost. Returns its inputs."""
         if self.port_threads:
             self.port_threads.settle()
         latest, self._latest = self._latest, None

@@ -43,9 +43,9 @@ from .restore import Restorer
 from .worker_group import named
 
 _BYTES_OF_AN_ITEM = 256
-"""What Python takes to keep one, besides its values."""
+"""What Python takes to keep one of a feed's items, besides its values."""
 _CHECKPOINT_COPIES = 4
-"""Two while one replaces the other, and what a recovery sends."""
+"""The client holds two checkpoints while one replaces the other, and more while it sends one."""
 _SYMPTOMS = (
     Unreachable,
     GangCancelled,
@@ -67,7 +67,7 @@ class RecoveringBackend(ClusterBackend):
         self._current: LRUCache[Program] = LRUCache(KEPT_PLANS)
         """Programs as they are for the present workers."""
         self._restorer: Restorer | None = None
-        """That of the running attempt."""
+        """The restorer of the running attempt, if there is one."""
         self._progress: Progress | None = None
         self._renewed_for = self.holders
         self._unreported: list[str] = []
@@ -136,7 +136,7 @@ class RecoveringBackend(ClusterBackend):
         return result
 
     def _free_garbage(self) -> bool:
-        """Whether that freed any value. The traceback of a failed run holds its own in a cycle."""
+        """Whether collecting freed any value. A failed run's traceback holds values in a cycle."""
         held = len(self._tokens)
         gc.collect()
         return len(self._tokens) < held

@@ -22,7 +22,7 @@ class Releases:
         self._sending = False
         self._closed = False
         self._on_their_way: set[str] = set()
-        """By the scheduler, so a direct call may overtake them."""
+        """Keys that were sent through the scheduler, so that a direct call may overtake them."""
 
     def add(self, key: str) -> None:
         """Called by the garbage collector, in any thread."""

@@ -55,7 +55,7 @@ class Restorer:
         ]
 
     def renew(self, backups: Iterable[Backup]) -> None:
-        """Some parts of these may have one copy left, which the next loss must not take."""
+        """Makes backups anew if a loss has left some of their parts with only one copy."""
         for backup in backups:
             if self._group.departed.isdisjoint(backup.token.holders) or self.missing(backup):
                 continue
@@ -86,7 +86,7 @@ class Restorer:
                 raise WorkerLost(f"{blame}, and {first} cannot be made again: {error}") from error
 
     def _steps_to(self, lost: list[Held]) -> tuple[list[Step], dict[Step, Held]]:
-        """Those that must be taken, each after its ancestors; and the values that others have."""
+        """The steps to take, each after its ancestors; and the surviving values of other steps."""
         order: dict[Step, None] = {}
         at_hand: dict[Step, Held] = {}
         pending = [(held.lineage, False) for held in lost if held.lineage]
@@ -102,7 +102,7 @@ class Restorer:
         return list(order), at_hand
 
     def _make_again(self, lost: list[Held]) -> None:
-        """An ancestor is kept only until its last use."""
+        """Makes lost values from their lineages, keeping an ancestor only until its last use."""
         steps, values = self._steps_to(lost)
         uses = Counter(each for step in steps for each in step.ancestors)
         self.restore(values.values())
@@ -120,7 +120,7 @@ class Restorer:
             held.become(values[held.lineage])
 
     def _handed_over(self, made: Held, step: Step) -> Held:
-        """A value that the user still holds is whole again too."""
+        """Gives a remade value to the user's own handle on that step, if there still is one."""
         if held := step.living():
             held.become(made)
         return held or made

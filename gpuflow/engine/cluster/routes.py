@@ -14,13 +14,13 @@ _PROBE_SECONDS = 2
 
 
 class Routes:
-    """For the client's event loop."""
+    """Only the client's event loop may call its methods."""
 
     def __init__(self, client: Client) -> None:
         self._client = client
         self._direct: set[str] = set()
         self._probes: dict[str, asyncio.Task[None]] = {}
-        """The latest of each worker, by its id."""
+        """The latest probe of each worker, by the worker's id."""
 
     async def find(self, members: Mapping[str, str]) -> None:
         """`members` has the id at each address. Only a worker's first probe is waited for."""

@@ -39,10 +39,10 @@ class WorkerGroup:
         self._raise_if_cancelled = raise_if_cancelled
         self._patience = _frozen_after(client)
         self.addresses: dict[str, str] = {}
-        """Of every worker that was ever seen."""
+        """The address of every worker that was ever seen, by its id."""
         self.departed: set[str] = set()
         self.members: dict[str, WorkerFacts] = {}
-        """In the order of the ranks. It is replaced, and never changed."""
+        """The workers by id, in the order of the ranks. The dict is replaced, and never changed."""
         self._refused: set[str] = set()
         self._asked_transport = setting("gpuflow.transport")
         self.last_lost: list[WorkerFacts] = []
@@ -115,7 +115,7 @@ class WorkerGroup:
             yield time.monotonic() - start
 
     def _with_newcomers(self) -> dict[str, WorkerFacts]:
-        """One that cannot run what the others do is left to ordinary Dask work."""
+        """The living members and the new workers, less any that cannot run what the others do."""
         newcomers, refusals = self._survey()
         members = {who: self.members[who] for who in self.present}
         for who, member in newcomers.items():
@@ -152,7 +152,7 @@ class WorkerGroup:
     async def _inquire(
         self, workers: dict[str, tuple[str, str | None]]
     ) -> tuple[dict[str, WorkerFacts], dict[str, str]]:
-        """One that is dying is in neither, since the scheduler may not know it yet."""
+        """The fit workers, and the faults of the unfit. One that is dying is in neither."""
         names, found, unfit = await worker_names(self._client), {}, {}
 
         async def ask(who: str, address: str, nanny: str | None) -> None:
@@ -196,7 +196,7 @@ class WorkerGroup:
         return bool(self.lost)
 
     def has_a_dying_member(self, within: float) -> bool:
-        """Its links to its peers may break long before Dask's, while its GPU's driver lets go."""
+        """Waits for a loss. A dying worker's links to its peers may break long before Dask's."""
         with suppress(Unreachable, OSError):
             self.run_on(self.present, int)  # it ends with every answer, or with a loss
         return self.has_lost(within)
@@ -223,7 +223,7 @@ class WorkerGroup:
             self._watching.cancel()
 
     def start(self, begin: Callable[[], Awaitable[Any]]) -> Any:
-        """On the client's event loop."""
+        """Starts a coroutine on the client's event loop, and returns its future."""
 
         async def run() -> Any:
             return await begin()
@@ -250,7 +250,7 @@ class WorkerGroup:
             running.cancel()
 
     def run_on(self, workers: dict[str, str], *call: Any, **options: Any) -> dict[str, Any]:
-        """Outside any gang. `workers` has the address of each id."""
+        """Calls a function on workers, outside any gang. `workers` has the address of each id."""
         run = partial(self._client.run, *call, workers=list(workers.values()), **options)
         return self.wait(run, needed=workers) if workers else {}
 
@@ -263,7 +263,7 @@ class WorkerGroup:
 
 
 async def _watch(living: Callable[[], WorkerGroup | None]) -> None:
-    """It outlasts a sync point, so that quick ones need not each start it."""
+    """Calls the roll while the group lives, so that quick sync points need not each start that."""
     while group := living():
         await group.call_roll_if_watched()
         del group

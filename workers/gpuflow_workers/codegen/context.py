@@ -24,13 +24,13 @@ class EmitContext(Protocol):
     def table(self, via: Analysis, name: str) -> LateArray: ...
 
     def scratch(self, nbytes: Any) -> Buffer:
-        """Adds a buffer. One of a scalar's size starts as zero."""
+        """Adds a buffer. If it is no larger than a scalar, it starts as zero."""
 
     def faults(self, kernel: TypedFunction) -> Buffer:
         """Where a user's kernel says that it has failed."""
 
     def stop_address(self) -> int:
-        """Of the word that tells a user's kernel to stop."""
+        """The address of the word that tells a user's kernel to stop."""
 
     def decide(self, late: Any) -> Any:
-        """Its value in this run. The text is then used only for runs in which it is the same."""
+        """A late value in this run. The text is then used only for runs with that same value."""

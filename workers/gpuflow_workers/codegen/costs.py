@@ -68,7 +68,7 @@ def _nbytes(shares: "dict[Var, float] | Counter[Var]") -> Late:
 
 
 def most_rows(plan: Plan) -> Late:
-    """Those of its matrices if it multiplies by any, since their values are arrays too."""
+    """The most rows on a rank. If there are products only they count, or entries would too."""
     steps = (placed.step for segment in segments_of(plan.body) for placed in segment.steps)
     products = [e.result for step in steps for e in step.equations if e.op.word(e) == "product"]
     splits = {var.split for var in products or plan.buffers if var.split}

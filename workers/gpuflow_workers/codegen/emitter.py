@@ -27,23 +27,23 @@ from .tails import write_tail
 from .tall import Tiles, each_member, sum_along_rows
 
 _LIGHT_BYTES = 48
-"""Of a row's results. So few leave a thread with registers to spare."""
+"""A kernel is light if a row's results take at most this, which leaves registers to spare."""
 
 
 Factors = list[tuple[Kernels, DenseOperand]]
 
 
 class Sweep(NamedTuple):
-    """So many `rows` from the rank's first, not counting those `skipped`. The numbers are late."""
+    """The rank's first `rows` rows, not counting those `skipped`. The numbers are late."""
 
     rows: Any
     skipped: tuple[Any, Any] | None
-    """Where they start, and how many they are."""
+    """The first of the skipped rows, and their number."""
     blocks: Any
     factors: Mapping[int, Factors]
     """By the id of each product, the parts that these rows need."""
     partials: Mapping[int, Buffer]
-    """By the id of each reduction; and see `RowReduction`."""
+    """The partial results, by the id of each reduction. `RowReduction` explains the next two."""
     slots: Any
     taken: Any = None
     is_last: bool = True

@@ -30,13 +30,13 @@ from .ctext import scalars
 from .ctext.source import ENDED, Grid, Routine, Source, c_type
 
 _PULLS_FROM = {True: 1 / 16, False: 1 / 3}
-"""A share of all the edges, by whether they weigh the same."""
+"""The frontier's share of the edges from which a step pulls, by whether all weigh the same."""
 _PIECE = 64
 _BLOCKS_PER_THREAD = 8
 """On a CPU, enough to share uneven work, and so few that a small step does not wait for them."""
 _WORD = np.dtype(np.int64)
 _TALLIES = "piece_count", "work", "bound", "size", "work_ahead", "best"
-"""The threads add to them, and the last kernel sets them to zero again."""
+"""Counters that the threads add to. The last kernel of a step sets them to zero again."""
 
 _HELPERS = f"""
 enum {{ HEADER = 3, PIECE = {_PIECE}, ALONE = 32 }};
@@ -246,7 +246,7 @@ class FrontierKernels:
         ]
 
     def _copies(self) -> list[Routine]:
-        """Of the arrays that are still needed as they were."""
+        """Copies the frontier's arrays that cannot be updated in place, if there are any."""
         source, context, pairs = Source(), self._context, []
         for old, new in zip(self._equation.args[:3], self._equation.results, strict=False):
             if context.buffer(old) != context.buffer(new):
@@ -279,7 +279,7 @@ class FrontierKernels:
         dtype, (add, multiply), is_uniform = self._dtype, self._semiring, self._is_uniform
 
         def offer(weight: str, value: str) -> str:
-            """Adding zero makes one value of 0.0 and -0.0, since either might come first."""
+            """Adding zero turns -0.0 into 0.0, or the result would depend on which came first."""
             if multiply != "second":
                 weight = scalars.cast(source, weight, self._weights[0].dtype, dtype)
                 value = scalars.call(source, multiply, dtype, weight, value)

@@ -22,7 +22,7 @@ from .lines import teams_of
 
 _MOST_PARTIALS = 1 << 22
 _MOST_IN_A_WAVE = 4
-"""Of each array. With more values, a thread needs more than the usual registers."""
+"""A thread that holds more values of each array than this needs more than the usual registers."""
 _UNREAD = Buffer(-1), 0
 _SMALLEST_INTERIOR = 1024
 """Fewer rows take less time than one more launch."""
@@ -30,7 +30,7 @@ _SMALLEST_INTERIOR = 1024
 
 class Launches(NamedTuple):
     early: list[Routine | LibraryCall]
-    """These need nothing from the transfer that the kernel runs beside."""
+    """The launches that need nothing from the transfer that the kernel runs beside."""
     late: list[Routine | LibraryCall]
 
 
@@ -38,7 +38,7 @@ class _Product(NamedTuple):
     op: RowProduct
     factors: Factors
     inner: Factors | None
-    """Those that rows with no halo need, unless all rows must wait for it."""
+    """The factors for the interior rows, or None if all rows must wait for the halo."""
     halo: Var | None
 
 
@@ -79,7 +79,7 @@ def launches(kernel: Kernel, beside: Transfer | None, context: EmitContext) -> L
 
 
 def _by_lines(kernel: Kernel, context: EmitContext) -> list[Routine | LibraryCall]:
-    """It waits for its halos."""
+    """The launches of a sweep over wide arrays, which all wait for the halos."""
     device, teams, wide = context.device, teams_of(Source(), kernel.sweep, context), {}
     for equation in kernel.sweep:
         if isinstance(op := equation.op, RowProduct):
@@ -122,7 +122,7 @@ def _product(
     stages: Launches,
     context: EmitContext,
 ) -> _Product:
-    """It adds the formats' own kernels to `stages`."""
+    """Finds a product's factors, and adds the formats' own kernels to `stages`."""
     (values, x, halo), parts = op.operands(equation), context.parts(op.via)
     operand = partial(_operand, op, equation.result, context=context)
 
@@ -146,7 +146,7 @@ def _product(
 def _interior(
     kernel: Kernel, products: list[_Product], beside: Transfer, context: EmitContext
 ) -> tuple[Any, Any] | None:
-    """Its start and length. There is none if the kernel needs more of the transfer than halos."""
+    """The interior's start and length, or None if the kernel needs more of `beside` than halos."""
     vias = [product.op.via for product in products if product.halo]
     arriving = set(kernel.reads) & set(beside.writes)
     if not arriving <= {p.halo for p in products} or not all(p.inner for p in products):

@@ -60,7 +60,7 @@ class LineSweep:
         assert first.rows and first.lines
         self._split_axis = first.lines.labels.index(first.rows.label)
         self._position: list[str] = []
-        """Along each axis of the sweep."""
+        """A value's position along each axis of the sweep."""
         self._row = ""
         self._totals: dict[Var, str] = {}
 
@@ -165,7 +165,7 @@ class LineSweep:
             self._source.write(f"{statements.held[result.id]} = {value};")
 
     def _fold_values(self, equation: Equation, total: str) -> str:
-        """Returns the function that it folds with."""
+        """Folds a thread's values into `total`, and returns the C function that combines two."""
         source, teams = self._source, self._teams
         combine = scalars.function(source, reduction_of(equation).combine, equation.accumulator)
         cell = f"{self._totals[equation.result]}[v]"
@@ -215,7 +215,7 @@ class LineSweep:
 
 
 def _is_simple(equation: Equation) -> bool:
-    """Whether it is one statement for each value."""
+    """Whether the equation takes one statement for each value, with no loop of its own."""
     op = equation.op
     has_terms = isinstance(op, Reduce) and not op.limits and prod(op.over) > FEW_TERMS
     return equation.crosses_rows or not (equation.is_for_each_line or has_terms)

@@ -17,7 +17,7 @@ def local_shape(var: Var) -> list[Any]:
 
 
 def blocks_for(device: Device, tasks: Any, values: Any) -> Any:
-    """For a `Grid.UNEVEN`, whose small blocks spread a few threads over many processors."""
+    """The blocks of a `Grid.UNEVEN`, which are small, so that few tasks use many processors."""
 
     def count(tasks: int, values: int) -> int:
         return max(1, min(-(-tasks // UNEVEN_THREADS), device.blocks_for(values)))

@@ -26,7 +26,7 @@ _CHUNK, _WARPS_CHUNK, _BATCH = 32, 256, 8
 
 
 def _runs(length: int, size: int) -> int:
-    """An empty line has one too, which writes its total."""
+    """The runs of `size` terms in a line. An empty line has one too, which writes its total."""
     return max(1, -(-length // size))
 
 
@@ -89,7 +89,7 @@ class ScanKernels:
     def _each_term(
         self, source: Source, term: str, before: str = "", after: str = "", most: int = _BATCH
     ) -> None:
-        """Adds each to `sum`. Loads go in batches, which the statements' stores would prevent."""
+        """Adds each term to `sum`. Loads are batched here, as C cannot move them past stores."""
         batch = f"IN_FLIGHT({most})"
         each = f"UNROLL for (int u = 0; u < {batch}; u++) if (i + u < count)"
         added = scalars.call(source, self._combine, self._wide, "sum", "terms[u]")
@@ -121,7 +121,7 @@ class ScanKernels:
             source.write(f"if (ends_run) {target} = {self._add(source)}(before, sum);")
 
     def _scan_totals(self, totals: Buffer, length: Any, size: Any, of_runs: Buffer) -> None:
-        """Each becomes the sum of those before it in its run."""
+        """Replaces each of the `totals` by the sum of those before it in its run."""
         with self._kernel(length, size) as source:
             cell = f"{source.pointer(self._wide, totals)}[at + u * stride]"
             self._each_term(source, cell, before=f"{cell} = sum;", most=4 * _BATCH)

@@ -71,7 +71,7 @@ class ScatterKernels:
 
     @contextmanager
     def _kernel(self, count: Any) -> Iterator[Source]:
-        """Each thread has `at`, and `cells`."""
+        """Opens a kernel over `count` items, whose text may use the item `at` and the `cells`."""
         source = Source()
         source.helper("scatter", _HELPERS)
         source.write(f"if ({ENDED}) return;\nint64 *cells = {source.pointer(_WORD, self._cells)};")
@@ -86,7 +86,7 @@ class ScatterKernels:
             source.write(f"cells[at] = {start if self._is_fixed or self._combine != 'add' else 0};")
 
     def _each_term(self, statement: str) -> None:
-        """The statement has a `value`, and the `cell` that it goes to."""
+        """Runs a statement for each term. It may use the term's `value`, and its target `cell`."""
         context, ids, result, parts = self._context, self._ids, self._result, self._parts
         items = rows_in(ids.split) if ids.split else ids.shape[0]
         with self._kernel(items * result.width) as source:

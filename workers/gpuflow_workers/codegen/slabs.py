@@ -82,7 +82,7 @@ def fold_partials(
     order: Sequence[int],
     context: EmitContext,
 ) -> Routine:
-    """Each has the result's axes in this `order`, from the slowest."""
+    """Folds `count` partial results, each with the result's axes in `order`, slowest first."""
     result, wide, combine = equation.result, equation.accumulator, reduction_of(equation).combine
     source = Source()
     statements, size = Statements(source, context), source.extent(result.size)

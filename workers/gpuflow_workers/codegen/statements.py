@@ -28,7 +28,7 @@ class Statements:
         self.source = source
         self.registers: dict[int, str] = {}
         self.split = Split(())
-        """That of the sweep."""
+        """The split of the sweep's rows."""
         self.products: dict[int, Callable[[], str]] = {}
         """By result, what writes a sparse product's row, and returns its value in column `c`."""
         self.sums: dict[int, str] = {}

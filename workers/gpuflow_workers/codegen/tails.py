@@ -36,7 +36,7 @@ def write_tail(statements: Statements, tail: Sequence[Equation]) -> None:
 
 
 def _is_elementwise(equation: Equation) -> bool:
-    """Of vectors. Only arrays of one type share a buffer, so no thread touches another's bytes."""
+    """Whether it maps vectors. Those that share a buffer have one type, so threads stay apart."""
     op, shape = equation.op, equation.result.shape
     if len(shape) != 1 or not isinstance(op, Map):
         return False

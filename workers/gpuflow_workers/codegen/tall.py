@@ -20,7 +20,7 @@ from .reductions import RowReduction
 from .statements import Statements, reduction_of
 
 _TILE_BYTES = 256
-"""Of accumulators: half of a thread's registers, in a `Grid.ROOMY` kernel."""
+"""A tile's accumulators take half of a thread's registers in a `Grid.ROOMY` kernel."""
 
 
 @contextmanager

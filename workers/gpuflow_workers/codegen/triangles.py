@@ -81,7 +81,7 @@ def in_turn(equation: Equation, context: EmitContext) -> list[Routine]:
 def _pass(
     equation: Equation, texts: Pass, turn: int, marks: Buffer, context: EmitContext
 ) -> Routine:
-    """The second `turn` goes backwards."""
+    """The kernel of one pass. `turn` 0 takes the rows forwards, and 1 backwards."""
     op, result, source = equation.op, equation.result, Source()
     assert isinstance(op, InTurn)
     parts, dtype = 1 if result.split else op.parts, result.dtype

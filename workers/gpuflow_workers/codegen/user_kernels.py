@@ -157,7 +157,7 @@ def _held(statements: Statements, result: Var) -> Strided:
 
 
 def _start_row(statements: Statements, start: Var, result: Var) -> Strided:
-    """In registers, a start that the kernel overwrites is never loaded."""
+    """Copies a result's start to its row. In registers, C drops that if the row is overwritten."""
     target = _whole(statements, result)
     if _fits_registers(result):
         name = statements.registers[result.id] = statements.source.name("cells")
@@ -173,7 +173,7 @@ def _start_row(statements: Statements, start: Var, result: Var) -> Strided:
 
 
 def _copy_row(statements: Statements, like: Var, target: Strided, origin: Strided | str) -> None:
-    """From an array, or from a scalar."""
+    """Fills this thread's row of `target` from an array, or from a scalar."""
     index = {0: "id"}
     with statements.loops(like.shape, index):
         at = list(index.values())

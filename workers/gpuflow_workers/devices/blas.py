@@ -14,7 +14,7 @@ from ..contract.sizes import late
 
 PREFIXES = {"float32": "s", "float64": "d", "complex64": "c", "complex128": "z"}
 _SMALL_CALL = 1 << 18
-"""Multiplications, up to which OpenBLAS starts no threads."""
+"""OpenBLAS starts no threads for a call with up to this many multiplications."""
 _THIN = 64 * 64
 _THINNEST = 32
 
@@ -56,9 +56,9 @@ class BlasMatrix(NamedTuple):
     buffer: Buffer
     start: Any
     pitch: Any
-    """From a column to the next."""
+    """The distance from one column to the next."""
     step: Any
-    """From a matrix to the next."""
+    """The distance from one matrix to the next."""
     is_transposed: bool
 
 
@@ -89,7 +89,7 @@ def _blocks(count: int, *sides: int) -> int:
 
 
 def on_the_host(gemm: Gemm) -> Routine:
-    """It is a kernel, so that a loop in C can replay it.
+    """The product as a kernel that calls BLAS, so that a loop in C can replay it.
 
     Small calls stay in the cache, and our threads share them. BLAS has threads for a large one.
     """

@@ -14,7 +14,7 @@ from ..contract.errors import Error
 from .blas import PREFIXES, Gemm
 
 _WORKSPACE_BYTES = 4 << 20
-"""Each call has its own, so that calls on different streams repeat bit for bit."""
+"""Each call has its own workspace, so that calls on different streams repeat bit for bit."""
 
 _turn = threading.Lock()
 """A handle has one stream, which must not change between setting it and launching."""
@@ -67,7 +67,7 @@ def _library() -> ctypes.CDLL:
 
 @cache
 def _handle(gpu: int) -> c_void_p:
-    """For the current GPU. It is never destroyed, since that would wait for the whole device."""
+    """The current GPU's handle. It is never destroyed, since that would wait for the device."""
     handle = c_void_p()
     _call("Create_v2", byref(handle))
     return handle

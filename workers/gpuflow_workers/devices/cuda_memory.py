@@ -26,7 +26,7 @@ class Lender:
         self._returned: list[Any] = []
 
     def allocator(self) -> Allocator:
-        """For the current GPU. CuPy's own pool needs no care: it frees without CUDA."""
+        """The current GPU's allocator. CuPy's pool is used as it is: it frees without CUDA."""
         allocate = _rmm_pool() or cupy.cuda.get_allocator()
         if isinstance(getattr(allocate, "__self__", None), cupy.cuda.MemoryPool):
             return allocate
@@ -51,7 +51,7 @@ class Lender:
         self._free()
 
     def _free(self) -> None:
-        """It never waits, since the garbage collector may call it in the thread that captures."""
+        """Frees what was returned. It never waits, since a capturing thread may be the caller."""
         while self._returned and self._turn.acquire(blocking=False):
             try:
                 self._returned.clear()
@@ -60,7 +60,7 @@ class Lender:
 
 
 class _Loan:
-    """Its pointer is in a list, so that the lender can take the only reference."""
+    """Owns an allocation. The pointer is in a list, so the lender can take its only reference."""
 
     def __init__(self, held: list[Any], give_back: Callable[[list[Any]], None]) -> None:
         self._give_back = partial(give_back, held)

@@ -40,7 +40,7 @@ class Abilities:
     nccl_version: int = 0
     nccl_on_loopback: bool = False
     container: str = ""
-    """Its name, if `memory` is a limit. The containers of one host each have their own."""
+    """The container's name, if `memory` is its limit. Each container has its own limit."""
 
 
 @cache
@@ -64,7 +64,7 @@ def gpu_count() -> int:
 
 
 def visible_gpus() -> list[str]:
-    """By their names in CUDA_VISIBLE_DEVICES, each of which can serve a worker.
+    """The GPUs that can each serve a worker, by their names in CUDA_VISIBLE_DEVICES.
 
     CUDA ignores all after an invalid name, and does not show one process every MIG instance.
     """
@@ -101,7 +101,7 @@ def why_no_nccl() -> str:
 
 
 def nccl_version() -> int:
-    """It is 0 where NCCL is missing."""
+    """NCCL's version, or 0 where it is missing."""
     if why_no_nccl():
         return 0
     from cupy.cuda import nccl
@@ -110,7 +110,7 @@ def nccl_version() -> int:
 
 
 def abilities() -> Abilities:
-    """Those of a worker."""
+    """What this process can run as a worker."""
     gpu, uuid = None, ""
     if not why_no_cuda():
         import cupy
@@ -137,7 +137,7 @@ def abilities() -> Abilities:
 
 
 def _uuid(gpu: int) -> str:
-    """Only the second version of the driver's call knows of MIG."""
+    """The GPU's UUID. Only the second version of the driver's call tells MIG instances apart."""
     driver, handle, uuid = ctypes.CDLL(DRIVER), ctypes.c_int(), ctypes.create_string_buffer(16)
     driver.cuDeviceGet(ctypes.byref(handle), gpu)
     driver.cuDeviceGetUuid_v2(uuid, handle)
@@ -145,6 +145,6 @@ def _uuid(gpu: int) -> str:
 
 
 def _host() -> str:
-    """Containers have names of their own, and cloned machines may share one."""
+    """An id for this machine. Host names differ between containers, and clones may share one."""
     boot = Path("/proc/sys/kernel/random/boot_id")
     return boot.read_text() if boot.exists() else socket.gethostname()

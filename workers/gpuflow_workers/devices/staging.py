@@ -14,7 +14,7 @@ import numpy as np
 from .base import Device, Event
 
 CHUNK_BYTES = 1 << 22
-"""With smaller ones, the threads spend their time waiting for the GIL."""
+"""With smaller chunks, the threads spend their time waiting for the GIL."""
 
 
 class _Buffer(NamedTuple):
@@ -23,7 +23,7 @@ class _Buffer(NamedTuple):
 
 
 class Stager:
-    """Its methods return when they are done with the ordinary memory. `thread` can call them."""
+    """A copy returns once it is done with the ordinary memory. `thread` can run one meanwhile."""
 
     def __init__(self, device: Device, stream: Any) -> None:
         self._device = device
@@ -37,7 +37,7 @@ class Stager:
         return [_Buffer(device.pinned(CHUNK_BYTES, np.uint8), device.new_event()) for _ in range(2)]
 
     def _chunks(self, nbytes: int) -> list[tuple[int, int, int, Event]]:
-        """For each, its offset and length, and its buffer's address and event."""
+        """For each chunk, its offset and length, and its buffer's address and event."""
         pinned = [(buffer.memory.ctypes.data, buffer.copied) for buffer in self._buffers]
         return [
             (at, min(CHUNK_BYTES, nbytes - at), *pinned[number % 2])

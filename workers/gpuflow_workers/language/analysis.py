@@ -33,7 +33,7 @@ _MOST_UNROLLED_STEPS = 2048
 class Summary:
     reads: frozenset[Path]
     writes: Mapping[Path, str]
-    """With a line that writes it."""
+    """What the kernel writes, each with a line that does so."""
     elsewhere: Mapping[int, str]
     """The array arguments that may be indexed first by other than the first parameter, with a line
     that does so."""

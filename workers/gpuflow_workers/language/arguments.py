@@ -52,7 +52,7 @@ class Strided(NamedTuple):
 
 
 def argument_names(function: Function, count: int) -> list[str]:
-    """For the arguments that follow the index or the unit."""
+    """What messages call the arguments that follow the index or the unit."""
     expected = function.parameters[1:]
     if not function.parameters or count != len(expected):
         raise InputError(

@@ -34,7 +34,7 @@ def limits(dtype: np.dtype) -> Bounds:
 
 
 def wrapped(bounds: Bounds | None, dtype: np.dtype) -> Bounds:
-    """After a cast to `dtype`."""
+    """The bounds after a cast to `dtype`."""
     whole = limits(dtype)
     return bounds if bounds and dtype.kind in "biu" and bounds.within(whole) else whole
 
@@ -52,7 +52,7 @@ def widened(old: Bounds, new: Bounds, dtype: np.dtype) -> Bounds:
 
 
 def of_result(ufunc: str, a: Bounds, b: Bounds = UNKNOWN) -> Bounds | None:
-    """Before any wrapping."""
+    """The bounds of a ufunc's result before any wrapping, if they are known."""
     match ufunc:
         case "add":
             return Bounds(a.low + b.low, a.high + b.high)

@@ -71,7 +71,7 @@ class TypedBuilder:
         return self.negation(self.convert(value, BOOL))
 
     def is_below(self, value: Value, limit: int) -> Value:
-        """For an integer."""
+        """Whether an integer is below the limit."""
         if not value.bounds.low < limit <= value.bounds.high:
             return constant(value.bounds.high < limit)
         return self.apply("less", BOOL, value, constant(limit, value.type))

@@ -55,7 +55,7 @@ _FUNCTIONS = {
 
 
 def function(source: Source, name: str) -> str | None:
-    """Defines it, if it is one of these."""
+    """Defines the C function of this name and returns the name, or None if there is none here."""
     if name not in _FUNCTIONS:
         return None
     returns, parameters, body = _FUNCTIONS[name]

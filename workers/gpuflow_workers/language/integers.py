@@ -23,9 +23,9 @@ COMPARISONS: dict[str, Callable[..., Any]] = {
 }  # fmt: skip
 BITWISE = {"bitwise_and", "bitwise_or", "bitwise_xor"}
 _MODULAR = {"add", "subtract", "multiply", "negative", "positive", "invert", *BITWISE}
-"""Those whose low 64 bits depend only on the operands' low 64 bits."""
+"""The operations whose low 64 bits depend only on the operands' low 64 bits."""
 _SHRINKING = {"floor_divide", "remainder", "right_shift", "absolute", "positive", *BITWISE}
-"""Those that work as well on unsigned words."""
+"""The operations that work as well on unsigned words."""
 _GROWING = {
     "add", "subtract", "multiply", "negative", "absolute", "floor_divide", "left_shift", "power",
 }  # fmt: skip
@@ -124,7 +124,7 @@ def _magnitude(builder: Paths, value: Value) -> Value:
 
 
 def compare(builder: Paths, name: str, result: Scalar, a: Value, b: Value) -> Value:
-    """Of integers. It is exact whatever their dtypes, as in NumPy."""
+    """Compares integers exactly, whatever their dtypes, as NumPy does."""
     holds = COMPARISONS[name]
     if not a.bounds.overlap(b.bounds) or (a.constant is not None and b.constant is not None):
         return constant(holds(a.bounds.low, b.bounds.low), result)

@@ -68,7 +68,7 @@ def range_of(unknown: Unknown, ranges: Ranges) -> Bounds:
 
 
 def span(offset: int, terms: Iterable[tuple[int, Bounds]]) -> Bounds:
-    """Of a sum, from each term's coefficient and range."""
+    """The bounds of a sum, from each term's coefficient and range."""
     low = high = offset
     for c, known in terms:
         low += c * (known.low if c > 0 else known.high)
@@ -86,7 +86,7 @@ def either(several: Iterable[Ranges | None]) -> Ranges | None:
 
 
 def both(first: Ranges, second: Ranges | None) -> Ranges | None:
-    """None if they contradict each other."""
+    """What holds if both sets of ranges do, or None if they contradict each other."""
     if second is None:
         return None
     ranges = dict(first)

@@ -117,7 +117,7 @@ def _require_divisor(builder: Paths, value: Value) -> None:
 
 
 def _of_floats(builder: Paths, name: str, given: list[Value]) -> Value:
-    """Of Python numbers, at least one of which is a float or a complex."""
+    """An operation on Python numbers, at least one of which is a float or a complex."""
     type_ = COMPLEX if any(value.kind == "c" for value in given) else FLOAT
     if type_ == COMPLEX and name in _ORDERINGS:
         raise _undefined(name, given)

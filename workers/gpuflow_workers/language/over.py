@@ -28,7 +28,7 @@ from .types import ROW
 
 
 class Use(NamedTuple):
-    """Of an array that a kernel reads or writes."""
+    """An array that a kernel reads or writes, and the memory that it covers."""
 
     name: str
     memory: np.ndarray
@@ -69,7 +69,7 @@ class Over:
         self.typed, summary = with_types(function, types), analyse(function, types)
         self.gpus = {arg.device.id if is_cupy(arg) else None for arg in args if is_array(arg)}
         self.uses: dict[int, Use] = {}
-        """By the positions of arguments."""
+        """The arrays that the kernel uses, by their positions among its arguments."""
         for position, (name, arg) in enumerate(zip(names, args, strict=True), 1):
             writes = (position,) in summary.writes
             if writes and isinstance(arg, np.ndarray) and not arg.flags.writeable:
@@ -121,7 +121,7 @@ class Over:
         return bool(self._checks or self._races.claimed)
 
     def sites(self) -> Iterator[int]:
-        """Where it may fail."""
+        """The sites at which the kernel may fail."""
         yield from sorted(self._checks)
         for site, step in enumerate(self.typed.sites):
             if (

@@ -24,7 +24,7 @@ def tag_of(value: Value) -> int:
 
 
 def variants(item: Number) -> dict[int, Value]:
-    """By their tags."""
+    """The value that a number has for each type that it may have, by the types' tags."""
     if isinstance(item, Unchecked):
         item = replace(item.low_bits, bounds=item.bounds)
     return {
@@ -69,7 +69,7 @@ class Paths(TypedBuilder):
         return self.variable(type_, known)
 
     def assign(self, target: Value | Mixed, item: Number) -> None:
-        """The target is from `common`."""
+        """Moves an item into variables that `common` has made."""
         item, places = self.settled(item), variants(target)
         if isinstance(target, Mixed):
             self.block.append(Move(target.tag, _tag(item)))

@@ -11,11 +11,11 @@ from . import typed as t
 from .analysis import unrolls
 
 CREDIT = 1 << 20
-"""It lasts a CPU about a millisecond. A GPU's threads are many, and read the word over the bus."""
+"""A CPU spends this in about a millisecond. With less, a GPU's many threads would crowd the bus."""
 STRIP = 1 << 14
 """Roughly the operations of a `for` that are paid for at once."""
 _MOST_FREE_TURNS = 8192
-"""A poll is a way out of all loops, in which a GPU's threads that part then never meet again."""
+"""Shorter loops do not poll, since a poll's exit keeps a GPU's threads from reconverging."""
 _ROW_TRIPS = 64
 """Memory bounds a matrix's row, so a walk polls only if it has long loops inside it."""
 

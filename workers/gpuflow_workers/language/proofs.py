@@ -45,7 +45,7 @@ class Access(NamedTuple):
 
 
 class Division(NamedTuple):
-    """Of an unknown, which is `divisor * quotient + remainder`."""
+    """The parts of an unknown that equals `divisor * quotient + remainder`."""
 
     divisor: int
     quotient: Unknown
@@ -55,11 +55,11 @@ class Division(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Proof:
     checks: frozenset[int]
-    """The sites of those that may fail."""
+    """The sites of the checks that may fail."""
     polls: frozenset[int]
     """The sites of the loops that may run for long."""
     accesses: list[Access]
-    """Those that can be reached."""
+    """The loads and stores that can be reached."""
     row: Unknown
     divisions: Mapping[Unknown, Division]
 

@@ -18,7 +18,7 @@ from .proofs import Access, Proof
 
 
 class ByteLayout(NamedTuple):
-    """Of an array, in bytes."""
+    """An array's layout, in bytes."""
 
     itemsize: int
     shape: tuple[int, ...]
@@ -35,7 +35,7 @@ class ByteLayout(NamedTuple):
 
 
 class Races(NamedTuple):
-    """By the positions of arguments."""
+    """The arrays that calls may race on, by their positions among the arguments."""
 
     summed: frozenset[int] = frozenset()
     """The calls only add integers to these, which they must do atomically."""
@@ -85,7 +85,7 @@ def _only_add(typed: t.TypedFunction, steps: Sequence[t.Load | t.Store]) -> bool
 
 
 def _store_one_value(typed: t.TypedFunction, steps: Sequence[t.Load | t.Store]) -> bool:
-    """A constant, or an argument other than the row."""
+    """Whether all the steps store one constant, or one argument other than the row."""
     if not all(isinstance(step, t.Store) for step in steps):
         return False
     values = [step.value for step in steps if isinstance(step, t.Store)]

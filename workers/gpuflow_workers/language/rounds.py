@@ -40,7 +40,7 @@ class Tally(IntEnum):
     SURVIVORS = 0
     NEXT = 1
     STEPS = 2
-    """Those of the coming round."""
+    """The most steps that a resident takes in the coming round."""
     RANKED = 3
     """The residents of the round that has just run."""
     ROUNDS = 4
@@ -57,7 +57,7 @@ class Tally(IntEnum):
 
 
 class RoundArrays(NamedTuple):
-    """Arrays."""
+    """The C names of the arrays that a round's kernels share."""
 
     tally: str
     outcomes: str
@@ -86,7 +86,7 @@ class Signature:
     shared: tuple[ArgumentForm, ...]
     typed: TypedFunction
     checks: frozenset[int]
-    """The sites of those that the step must make."""
+    """The sites of the checks that the step must make."""
     polls: frozenset[int]
     interleaved: bool
     """Whether neighbouring slots' scratch is interleaved, as a GPU's loads want it."""

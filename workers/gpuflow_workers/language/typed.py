@@ -26,9 +26,9 @@ class Refused(Exception):
 class Value:
     type: Scalar
     number: int | None = None
-    """Of its variable in C, if it has one."""
+    """The number of its variable in C, if it has one."""
     bounds: Bounds = UNKNOWN
-    """Of an integer or a bool. Those of a Python constant may lie beyond 64 bits."""
+    """The range of an integer or a bool. That of a Python constant may lie beyond 64 bits."""
     inexact: complex | None = None
     """The value of a real or complex constant."""
 
@@ -72,7 +72,7 @@ class Reference:
     type: Type
     path: Path
     local_length: int | None = None
-    """Of a vector that the kernel has made. Its path is a negative number, and so no argument's."""
+    """The length of a vector that the kernel has made. Its path is negative, unlike any other."""
 
 
 Number = Value | Mixed | Unchecked
@@ -269,7 +269,7 @@ class TypedFunction:
     body: Block
     returns: frozenset[Scalar]
     truth: Value
-    """Of what it returns, which is all that a queue or a launch asks."""
+    """The truth of what the kernel returns, which is all that a queue or a launch asks."""
 
     @cached_property
     def sites(self) -> list[Step]:

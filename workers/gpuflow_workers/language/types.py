@@ -68,7 +68,7 @@ ROW = Row(INT.dtype, weak=True)
 UNSIGNED = Scalar(np.dtype(np.uint64), weak=True)
 """An int that is not negative, and may need all 64 bits."""
 NONE = Scalar(np.dtype(object))
-"""Of what a kernel gives when it returns nothing."""
+"""The type of what a kernel gives when it returns nothing."""
 
 
 def scalar_type(value: object) -> Scalar | None:

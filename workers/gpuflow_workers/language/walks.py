@@ -18,7 +18,7 @@ class MatrixRow(NamedTuple):
     length0: str
     length1: str
     first_id: str
-    """That of place 0, if there is no table of `ids`."""
+    """The id of place 0, if there is no table of `ids`."""
     ids: str
     """Null if the ids follow one another."""
     order: str

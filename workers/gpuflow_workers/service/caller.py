@@ -26,7 +26,7 @@ class Caller:
         inbox: Inbox,
         context: Callable[[], AbstractContextManager[Any]],
     ) -> Callable[..., Any]:
-        """The function, for the thread that runs a gang. Any other calls it directly."""
+        """Wraps a function so that the gang's thread hands it to ours. Others call it directly."""
         aborted: Future[None] = Future()
         inbox.on_abort(lambda: aborted.set_result(None))
         # Dask's `get_worker` needs the task's context.

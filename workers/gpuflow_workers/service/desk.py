@@ -46,7 +46,7 @@ class Desk:
         return await replied
 
     def serve(self, perform: Callable[[int, Order], Reply], patience: float) -> None:
-        """Until it is closed or a job fails. A client that hangs must not keep the worker."""
+        """Runs orders until the desk is closed, a job fails, or the client is silent too long."""
         try:
             for seconds in _waits(patience):
                 if not self._serve_one(perform, seconds):

@@ -30,13 +30,13 @@ from .pulse import Pulse
 
 NAME = "gpuflow"
 _MOST_PORTS = 1024
-"""Each waits in a thread of its own, which starts when it is first needed."""
+"""A request for a feed, a tap or a checkpoint waits in a thread, which is started on demand."""
 _OF_DASKS_LIMIT = 0.6
-"""Dask pauses a worker at 0.8 of its memory limit, and stored rows take some of that."""
+"""A CPU worker's budget, as a share of its limit. Dask pauses at 0.8, and stored rows need room."""
 
 _FOR_BACKUPS = 0.75
 _unpickled: LRUCache[Any] = LRUCache(KEPT_PLANS)
-"""Plans by key. They outlast a lease, since a solver's takes milliseconds to unpickle."""
+"""Plans by key. They outlast a lease, since a solver's plan takes milliseconds to unpickle."""
 
 
 class RankPlugin(WorkerPlugin):
@@ -44,7 +44,7 @@ class RankPlugin(WorkerPlugin):
     idempotent = True
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Dask gives it to every worker that joins, and one without gpuflow must still start."""
+        """Dask sends this plugin to each new worker, which must start even if it lacks gpuflow."""
 
         def load() -> Any:  # a nested function is pickled by value
             from importlib.util import find_spec
@@ -94,7 +94,7 @@ class RankPlugin(WorkerPlugin):
         self.report_holding()
 
     def report_holding(self) -> None:
-        """The scheduler shields a worker that holds values. Only the event loop may call it."""
+        """Keeps the scheduler from retiring a worker with values. Call it on the event loop."""
         is_holding = any(runtime.held() for runtime in list(self.runtimes.values()))
         if is_holding != self._is_holding:
             self._is_holding = is_holding
@@ -150,7 +150,7 @@ class RankPlugin(WorkerPlugin):
             return runtime.perform(job, *joined)
 
     def _reported(self, error: Exception, ticket: Ticket) -> bytes:
-        """It is returned and not raised, so that Dask does not log one error on every rank."""
+        """Tells the scheduler, and pickles the error. If it were raised, each rank would log it."""
         failed = {"op": "gpuflow-failed", "lease": ticket.lease, "rank": ticket.rank}
         self._worker.loop.add_callback(
             self._worker.batched_send, failed | {"error": described(error)}

@@ -20,12 +20,12 @@ class Post:
         self._epoch = 0
         self._queues: dict[str, asyncio.Queue[dict[str, Any]]] = {}
         self._gangs: dict[str, tuple[int, int]] = {}
-        """The latest that has written to each address."""
+        """The gang that last sent a message to each address."""
         self._senders: set[asyncio.Task[None]] = set()
         worker.handlers["gpuflow_listen"] = self._listen
 
     def send(self, epoch: int, gang: tuple[int, int], rank: int, address: str, data: Any) -> None:
-        """Any thread may call it."""
+        """Queues a message for the worker at `address`. Any thread may call it."""
         data = bytes(data) if len(data) < _INLINE_BYTES else to_serialize(data)
         message = {"gang": gang, "rank": rank, "data": data}
         self._worker.loop.add_callback(self._enqueue, epoch, address, message)

@@ -19,9 +19,9 @@ class Ticket:
     """One rank's place in a lease."""
 
     lease: int
-    """The scheduler's number for it."""
+    """The scheduler's number for the lease."""
     epoch: int
-    """The links and connections of an earlier one are dropped."""
+    """A worker drops the links and connections that it made in an earlier epoch."""
     rank: int
     members: tuple[str, ...]
     device: str
@@ -32,7 +32,7 @@ class Ticket:
     sharers: int
     """How many of the ranks share this one's device."""
     neighbours: int
-    """And how many its host."""
+    """How many of the ranks share this one's host."""
 
 
 class Order(NamedTuple):
@@ -52,7 +52,7 @@ class SentOnce(NamedTuple):
     number: int
     key: str
     steps: bytes | None
-    """Some plan with this key, pickled. Those differ only in their `ends`."""
+    """A pickled plan with this key. Such plans differ only in their inputs, outputs and sizes."""
     ends: bytes | None
 
 

@@ -13,7 +13,7 @@ _MILLISECONDS = 250
 
 
 class Pulse:
-    """All but `following` are for the worker's event loop."""
+    """Only the worker's event loop may call its methods, except for `following`."""
 
     def __init__(self, worker: Any) -> None:
         self._worker = worker

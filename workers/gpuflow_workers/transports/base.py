@@ -25,10 +25,10 @@ class Transport(ABC):
 
     @abstractmethod
     def start(self, sends: Sequence[Message], receives: Sequence[Message], stream: Any) -> None:
-        """Between two ranks, or a rank and itself, the n-th send meets the n-th receive."""
+        """Begins an exchange. The n-th send to a rank meets its n-th receive from this one."""
 
     def finish(self, stream: Any) -> None:  # noqa: B027
-        """Comes before the next `start`, and before other work on the stream or the memory."""
+        """Ends an exchange. Call it before the next, or any other use of its stream or memory."""
 
     def wait(self, event: Event) -> None:
         """Waits for queued work, which may include exchanges."""

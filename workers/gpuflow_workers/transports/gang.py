@@ -24,10 +24,10 @@ class Outbox:
     def __init__(self) -> None:
         self._items: SimpleQueue[Any] = SimpleQueue()
         self.collected_at = math.inf
-        """Since when the client has been waiting."""
+        """When the client began to wait for a checkpoint, or infinity if it is not waiting."""
 
     def put(self, item: Any) -> None:
-        """None says that there will be no more."""
+        """An item of None says that there will be no more checkpoints."""
         self.collected_at = math.inf
         self._items.put(item)
 
@@ -48,7 +48,7 @@ class Inbox:
         self._error: BaseException | None = None
         self._ports: Any = None
         self._settled: SimpleQueue[None] = SimpleQueue()
-        """Not an event, whose lock Ctrl-C can leave held."""
+        """Serves as an event, since Ctrl-C can leave the lock of a `threading.Event` held."""
         self.outbox = Outbox()
         self._on_abort += [partial(self._settled.put, None), partial(self.outbox.put, None)]
 
@@ -97,7 +97,7 @@ class Inbox:
 
 @dataclass(frozen=True)
 class Gang:
-    """The default is a gang of one."""
+    """A rank's handle on its gang. The defaults describe a gang of one."""
 
     rank: int = 0
     members: tuple[str, ...] = ("local",)
@@ -106,16 +106,16 @@ class Gang:
     post: Callable[[str, Any], None] | None = None
     """Queues bytes for the member at an address. They arrive in order."""
     name: str = ""
-    """No other gang has it."""
+    """Unique among all gangs."""
     title: str = "gpuflow"
-    """For a profiler."""
+    """What a profiler calls this gang's work."""
     is_counted: bool = True
-    """A backup is not, since the clock decides on it."""
+    """Whether the metrics count this gang. They leave out backups, which depend on timing."""
     activity: Activity = field(default_factory=Activity)
     lasting: set[str] = field(default_factory=set)
-    """The keys that it has made, and that outlast its failure."""
+    """The keys of the values that this gang has stored, and that are kept even if it fails."""
     shortcut: Any = None
-    """A quicker way to `exchange` its collectives' messages, if there is one."""
+    """A `Shortcut` for the collectives' messages, if the ranks share memory."""
 
     @property
     def size(self) -> int:

@@ -51,7 +51,7 @@ class NCCLCommunicator:
         """Two ranks connect on their first message, which must come before any capture."""
         stream = self._device.new_stream()
         with stream:
-            self._scratch = self._device.empty(2 * gang.size, "int64")  # it outlasts an abort
+            self._scratch = self._device.empty(2 * gang.size, "int64")  # an abort must not free it
         at = self._device.address(self._scratch)
         sends = [Message(peer, at + 16 * peer, 8) for peer in range(gang.size)]
         receives = [Message(peer, at + 16 * peer + 8, 8) for peer in range(gang.size)]
@@ -60,7 +60,7 @@ class NCCLCommunicator:
         del self._scratch
 
     def exchange(self, sends: Sequence[Message], receives: Sequence[Message], stream: Any) -> None:
-        """Returns once the kernel is on the stream. All are connected, so that awaits no peer."""
+        """Returns once the kernel is queued. That waits for no peer, since all are connected."""
         with self._lock:
             if not self._aborting:
                 self._handle.exchange(sends, receives, stream.ptr)
@@ -68,7 +68,7 @@ class NCCLCommunicator:
                     os.sched_yield()
 
     def fault(self) -> str:
-        """When a link breaks, NCCL's kernels go on waiting, and it tells only those who ask."""
+        """The error of a broken link, or "". NCCL must be asked, since its kernels just wait."""
         with self._lock:
             try:
                 if not self._aborting:

@@ -1,6 +1,6 @@
 """NCCL's nonblocking communicators, which CuPy does not offer.
 
-Only such a one can be aborted while it connects. A blocking one waits for a lost peer for ever.
+Only these can be aborted while they connect. A blocking one waits for a lost peer for ever.
 """
 
 import ctypes
@@ -54,7 +54,7 @@ def unique_id() -> bytes:
 
 
 class Handle:
-    """`join` and `exchange` only begin their work, and the next must wait until `is_ready`."""
+    """A communicator. After `join` or `exchange`, make no other call until it `is_ready`."""
 
     def __init__(self) -> None:
         self._comm = c_void_p()
@@ -75,7 +75,7 @@ class Handle:
             _check(library.ncclGroupEnd())
 
     def is_ready(self) -> bool:
-        """It raises the error of the latest call, or of a link that has broken since."""
+        """Whether the latest call has ended. Raises if it failed, or a link has broken since."""
         state = c_int()
         _check(_library().ncclCommGetAsyncError(self._comm, byref(state)))
         _check(state.value)

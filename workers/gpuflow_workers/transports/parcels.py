@@ -11,7 +11,7 @@ from .base import Message, Transport
 from .gang import Gang
 
 _AT_ONCE = 1 << 23
-"""Bytes to or from a peer. They pass through the device, outside its budget."""
+"""A turn's most bytes to or from a peer. They pass through the device, outside its budget."""
 
 
 def exchange_objects(
@@ -38,7 +38,7 @@ def exchange_objects(
 
 
 def _in_turns(buffers: dict[int, list[np.ndarray]]) -> dict[int, dict[int, np.ndarray]]:
-    """By turn and by peer. Both ends of a link cut its bytes alike."""
+    """The pieces of the buffers, by turn and by peer. Sender and receiver cut them alike."""
     turns: dict[int, dict[int, np.ndarray]] = {}
     for peer, own in buffers.items():
         runs = (whole[at : at + _AT_ONCE] for whole in own for at in range(0, len(whole), _AT_ONCE))

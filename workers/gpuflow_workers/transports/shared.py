@@ -21,10 +21,10 @@ from .base import Message, Transport
 from .gang import Gang
 
 _ALL_RINGS = 1 << 25
-"""Half of what Docker gives a container."""
+"""The bytes of all of a gang's rings: half of the shared memory that Docker gives a container."""
 _RING_BYTES = (1 << 12, 1 << 19)
 _HEADER = 128
-"""The two counts, in cache lines of their own. The word after each says that its rank sleeps."""
+"""A ring's two counts have a cache line each. The word after a count is set if its rank sleeps."""
 _ABORTED = -1
 """The first word of a rank's state is 0, this, or 1 more than the peer that it gave up on."""
 _LONGEST_WAIT_SECONDS = 1 << 31
@@ -62,7 +62,7 @@ FUNCTION double now(void) {{
   return time.tv_sec + 1e-9 * time.tv_nsec;
 }}
 
-// Until the peer moves its count. It is only a nap, since other rings and an abort wake nobody.
+// Sleeps until the peer moves its count, but briefly, since other rings and an abort wake nobody.
 FUNCTION void sleep_on(const Message *message, int64 capacity) {{
   int64 *written = (int64 *)message->ring, *read = written + {_HEADER // 16};
   int64 *own = message->sends ? written : read, *other = message->sends ? read : written;
@@ -72,8 +72,8 @@ FUNCTION void sleep_on(const Message *message, int64 capacity) {{
   __atomic_store_n(own + 1, 0, __ATOMIC_RELAXED);
 }}
 
-// A yield lets a peer on this core run, and is quickest. But a busy stranger keeps the core for a
-// whole time slice, which a sleeper would take back on waking.
+// A yield lets a peer on this core run, and is quickest. But another program may keep the core for
+// a whole time slice. Once that happens we sleep instead, since a waking thread gets the core back.
 FUNCTION void give_way(const Message *late, int64 capacity, double waited, double *crowded_until) {{
   const double start = now();
   if (waited > 0.05 || start < *crowded_until) {{

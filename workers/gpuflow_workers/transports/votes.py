@@ -1,4 +1,4 @@
-"""Tells all ranks a few integers of each. A transport takes microseconds, and Dask's comms more."""
+"""All-gathers a few integers over the transport, which is far quicker than Dask's comms."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from .gang import Gang
 
 
 def ballots(device: Device, gang: Gang, transport: Transport, own: Sequence[float]) -> np.ndarray:
-    """A row for each rank. It waits for the work on the device's stream."""
+    """A table with each rank's `own` as a row. It waits for the work on the device's stream."""
     words = np.array(own, np.int64)
     if gang.size == 1 or not transport.capturable:
         return np.array(gang.all_gather(words.tolist()))

@@ -109,7 +109,7 @@ def _constructor(source: Source, dtype: np.dtype) -> str:
 
 
 def spelled_out(source: Source, text: str, dtype: np.dtype, **others: tuple[str, Any]) -> str:
-    """In it `T` is the dtype and `$name` a ufunc of that, or one of the `others` of another."""
+    """Expands `T` to the dtype and `$name` to its ufunc, or to the ufunc and dtype in `others`."""
 
     def named(used: re.Match[str]) -> str:
         name, own = others.get(used[1], (used[1], dtype))

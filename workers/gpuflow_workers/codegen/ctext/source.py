@@ -28,26 +28,26 @@ class Buffer:
 Word = int | Buffer | Late
 
 ROOMY_ROW_BYTES = 64
-"""A few rows this wide fill the registers that a thread usually has."""
+"""Rows this wide need a `Grid.ROOMY`, since a few fill the registers that a thread usually has."""
 
 
 class Grid(Enum):
     """How a kernel's blocks meet the device."""
 
     WAVE = auto()
-    """No more run than a GPU holds at once, and they stride over the rows."""
+    """No more blocks are launched than a GPU holds at once, and they stride over the rows."""
     ROOMY = auto()
-    """A wave of half as many, each with twice the registers."""
+    """A wave of half as many blocks, each with twice the registers."""
     CROWDED = auto()
-    """A wave of at least one and a half times as many, with fewer registers each."""
+    """A wave of at least one and a half times as many blocks, with fewer registers each."""
     EXACT = auto()
-    """All of them run, so that two kernels can agree on what each block has."""
+    """Every block is launched, so that two kernels can agree on what each block has."""
     MERGED = auto()
-    """All of them run, each as a block of some member, apart from that member's others."""
+    """Every block is launched, and each runs by itself as a block of some member."""
     UNEVEN = auto()
     """Rows differ in work, so blocks are small, and go to whichever processor is free."""
     WHOLE = auto()
-    """All of them run, each with a whole multiprocessor and all of its shared memory."""
+    """Every block is launched, with a whole multiprocessor and all of its shared memory."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Code:
     """If it is given, a GPU leaves registers for so many blocks on a processor."""
 
     def __hash__(self) -> int:
-        """Every launch asks for it, and a merged kernel has hundreds of helpers."""
+        """Only the body is hashed, since every launch hashes, and helpers can be hundreds."""
         return hash(self.body)
 
 
@@ -88,7 +88,7 @@ class LibraryCall:
     """Takes a kernel's place. It runs even when its loop has ended, so it writes only scratch."""
 
     function: Callable[[Sequence[int], Any], None]
-    """Of the arguments' values and the stream."""
+    """It is called with the arguments' values and the stream."""
     arguments: tuple[Any, ...]
 
     def resolved(self, words: Sequence[int]) -> list[int]:

@@ -24,7 +24,7 @@ _COALESCED_BYTES = 64
 
 
 def _tile_of(typical: int) -> int:
-    """No extent with this typical size is larger."""
+    """The power of two that holds every extent with this typical size."""
     return 1 << max(0, int(typical) - 1).bit_length()
 
 
@@ -67,7 +67,7 @@ class Teams:
 
     @property
     def work(self) -> Any:
-        """For `Device.blocks_for`."""
+        """The number of values, padded to whole tiles, for `Device.blocks_for`."""
         *stack, length = self._shape
         return prod(stack) * ((length + (self._tile - 1)) // self._tile) * self._tile
 
