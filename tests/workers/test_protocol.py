@@ -11,18 +11,20 @@ from gpuflow_workers.service.protocol import opened, parcel
 
 
 @pytest.mark.parametrize("rows", [0, 3, 50_000])
-@pytest.mark.parametrize("is_sent", [False, True], ids=["in one process", "over a comm"])
-def test_its_arrays_keep_their_values_and_can_be_written(rows, is_sent):
+@pytest.mark.parametrize(
+    "protocol", [0, 4, 5], ids=["in one process", "by the scheduler", "direct"]
+)
+def test_its_arrays_keep_their_values_and_can_be_written(rows, protocol):
     x = np.arange(4.0 * rows).reshape(rows, 4)
     arrays = [x, x.T, x[::2], np.array(1j)]
     message = {"request": parcel((arrays, lambda: rows))}
-    if is_sent:
-        message = loads([bytes(frame) for frame in dumps(message)])
+    if protocol:
+        message = loads(list(map(bytes, dumps(message, context={"pickle-protocol": protocol}))))
     came, function = opened(message["request"])
     assert function() == rows
     for got, wanted in zip(came, arrays, strict=True):
         np.testing.assert_array_equal(got, wanted, strict=True)
-        assert got.flags.writeable
+        assert got.flags.writeable and got.flags.aligned
 
 
 class Counted:

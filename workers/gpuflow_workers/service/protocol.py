@@ -4,6 +4,7 @@ import pickle
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 from distributed.protocol import Serialize, to_serialize
 from distributed.protocol.pickle import dumps
 
@@ -65,7 +66,10 @@ class Reply(NamedTuple):
 
 
 class _Frames(NamedTuple):
-    """Dask pickles this class, and sends each of its buffers as a frame, with no copy."""
+    """Dask pickles this class, and sends each of its arrays as a frame, with no copy.
+
+    They are not `PickleBuffer`s, since the scheduler's comms use protocol 4, which has none.
+    """
 
     buffers: list[Any]
 
@@ -81,7 +85,8 @@ def parcel(contents: Any) -> Any:
         return [pickled, *(bytes(buffer.raw()) for buffer in buffers)]
     # Dask receives the first frame that is not `bytes` right behind its header, and so unaligned.
     # That must be the pickle, and not an array.
-    return to_serialize(_Frames([pickle.PickleBuffer(bytearray(pickled)), *buffers]))
+    frames = [memoryview(bytearray(pickled)), *(buffer.raw() for buffer in buffers)]
+    return to_serialize(_Frames([np.frombuffer(frame, np.uint8) for frame in frames]))
 
 
 def opened(parcel: Any) -> Any:
