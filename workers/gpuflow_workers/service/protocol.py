@@ -4,6 +4,7 @@ import pickle
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 from distributed.protocol import Serialize, to_serialize
 from distributed.protocol.pickle import dumps
 
@@ -19,9 +20,9 @@ class Ticket:
     """One rank's place in a lease."""
 
     lease: int
-    """The scheduler's number for it."""
+    """The scheduler's number for the lease."""
     epoch: int
-    """The links and connections of an earlier one are dropped."""
+    """A worker drops the links and connections that it made in an earlier epoch."""
     rank: int
     members: tuple[str, ...]
     device: str
@@ -32,7 +33,7 @@ class Ticket:
     sharers: int
     """How many of the ranks share this one's device."""
     neighbours: int
-    """And how many its host."""
+    """How many of the ranks share this one's host."""
 
 
 class Order(NamedTuple):
@@ -52,7 +53,7 @@ class SentOnce(NamedTuple):
     number: int
     key: str
     steps: bytes | None
-    """Some plan with this key, pickled. Those differ only in their `ends`."""
+    """A pickled plan with this key. Such plans differ only in their inputs, outputs and sizes."""
     ends: bytes | None
 
 
@@ -64,25 +65,33 @@ class Reply(NamedTuple):
     """Whether the rank had left when the order came."""
 
 
-@dataclass(frozen=True)
-class _Parcel:
-    contents: Any
+class _Frames(NamedTuple):
+    """Dask pickles this class, and sends each of its arrays as a frame, with no copy.
+
+    They are not `PickleBuffer`s, since the scheduler's comms use protocol 4, which has none.
+    """
+
+    buffers: list[Any]
 
 
 def parcel(contents: Any) -> Any:
-    """Has Dask pickle something whole, with its arrays' memory as frames of the message.
+    """Pickles something for a message of Dask's, with its arrays' memory apart from the pickle.
 
     Something small goes as plain bytes, which spares each end Dask's serializers.
     """
     buffers: list[pickle.PickleBuffer] = []
     pickled = dumps(contents, buffer_callback=buffers.append)
-    if len(pickled) + sum(buffer.raw().nbytes for buffer in buffers) > _SMALL_BYTES:
-        return to_serialize(_Parcel(contents))
-    return [pickled, *(bytes(buffer.raw()) for buffer in buffers)]
+    if len(pickled) + sum(buffer.raw().nbytes for buffer in buffers) <= _SMALL_BYTES:
+        return [pickled, *(bytes(buffer.raw()) for buffer in buffers)]
+    # Dask receives the first frame that is not `bytes` right behind its header, and so unaligned.
+    # That must be the pickle, and not an array.
+    frames = [memoryview(bytearray(pickled)), *(buffer.raw() for buffer in buffers)]
+    return to_serialize(_Frames([np.frombuffer(frame, np.uint8) for frame in frames]))
 
 
 def opened(parcel: Any) -> Any:
-    """Within one process, Dask hands a large parcel over still marked for pickling."""
-    if isinstance(parcel, list | tuple):
-        return pickle.loads(parcel[0], buffers=map(bytearray, parcel[1:]))
-    return (parcel.data if isinstance(parcel, Serialize) else parcel).contents
+    """The contents of a parcel."""
+    if isinstance(parcel, Serialize):  # within one process, Dask may hand it over as it was given
+        parcel = parcel.data
+    pickled, *buffers = parcel.buffers if isinstance(parcel, _Frames) else map(bytearray, parcel)
+    return pickle.loads(pickled, buffers=buffers)
