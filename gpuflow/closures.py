@@ -103,7 +103,7 @@ def _reached(thing: Any, name: str) -> Iterator[tuple[str, Any]]:
         if thing.gi_frame and (code := thing.gi_code).co_name == "<genexpr>":
             local, module = thing.gi_frame.f_locals, thing.gi_frame.f_globals
             yield from ((n, module[n]) for n in _names(code, "LOAD_GLOBAL") & module.keys())
-            yield from ((n, local[n]) for n in local.keys() & set(code.co_freevars))
+            yield from ((n, local[n]) for n in code.co_freevars if n in local)
             yield from _reached(local.get(".0"), name)
     elif isinstance(thing, _WRAPPERS):
         for inner in gc.get_referents(thing):

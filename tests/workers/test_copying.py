@@ -5,7 +5,7 @@ import pytest
 from scipy import sparse
 
 from gpuflow_workers.primitives import arranging
-from gpuflow_workers.primitives.arranging import run_sums
+from gpuflow_workers.primitives.arranging import counted, run_sums
 from gpuflow_workers.primitives.each import for_each
 from gpuflow_workers.sparse import copying
 from tests.conftest import on
@@ -43,6 +43,7 @@ def test_they_agree_with_scipy_and_compile_as_cuda(engine, tmp_path):
     assert copying.survey(device, np.array([1, 3, 4]), 5) == [0, 0, 0, 1, 4]
     assert copying.survey(device, np.array([1, -6, 4]), 5) == [-6, 1, 1, 1, 4]
     assert run_sums(np.arange(5.0), np.array([0, 1, 4]), device).tolist() == [0, 6, 4]
+    assert counted(np.array([3, 0, 3], np.int32), 5, device).tolist() == [1, 0, 0, 2, 0]
     for code in set(device._functions) - before:
         compile_as_cuda(code, tmp_path)
 
@@ -58,3 +59,10 @@ def test_slots_and_triples_become_rows(engine, dtype, density):
     rows = np.empty(S.nnz, np.int32)
     for_each(device, S.nnz, arranging._OWNER, owners=rows, offsets=S.indptr, runs=50, first=0)
     assert_arrays(copying.copy_by_row(device, S.indices, 7, rows, S.data), S.T.tocsr())
+
+
+@on("cpu")
+def test_an_unaligned_array_is_copied_for_the_kernels(engine):
+    given = np.frombuffer(b"-" + np.arange(3.0).tobytes(), offset=1)
+    placed = engine._backend._runtime.device.to_device(given)
+    assert placed.flags.aligned and not given.flags.aligned and placed.tolist() == [0, 1, 2]

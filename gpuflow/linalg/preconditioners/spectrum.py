@@ -62,5 +62,5 @@ def _lanczos(A: Any, left: Any, right: Any, start: Any) -> tuple[Any, Any]:
 
 
 def _ritz_values(alphas: np.ndarray, betas: np.ndarray) -> np.ndarray:
-    count = 1 + int(np.argmax(np.append(betas[:-1], 0) <= _EXHAUSTED))
+    count = 1 + int(np.argmax(np.append(betas[:-1] <= _EXHAUSTED, True)))
     return np.linalg.eigvalsh(np.diag(alphas[:count]) + np.diag(betas[: count - 1], -1))

@@ -78,7 +78,8 @@ class CPUDevice(Device):
         return array.ctypes.data
 
     def to_device(self, host: np.ndarray) -> np.ndarray:
-        return np.ascontiguousarray(host)
+        # C assumes that values are aligned, and an array that Dask has received may not be.
+        return np.require(np.atleast_1d(host), requirements=["C", "A", "E"])
 
     def to_host(self, array: np.ndarray) -> np.ndarray:
         return array.copy()

@@ -74,6 +74,12 @@ class Arranger:
         starts = xp.pad(xp.flatnonzero(keys[1:] != keys[:-1]) + 1, (1, 0))
         return keys[starts], xp.diff(starts, append=len(keys))
 
+    def counts(self, ids: Any, stop: int) -> Any:
+        """How often each id below `stop` occurs."""
+        if self.xp is np:
+            return np.bincount(ids, minlength=stop)
+        return counted(ids, stop, self.device)
+
     def rising(self, keys: Any) -> Any:
         return self.xp.argsort(keys, kind="stable")
 
@@ -114,6 +120,16 @@ class Arranger:
         places = self.xp.empty_like(order)
         places[order] = self.xp.arange(len(order), dtype=order.dtype)
         return places
+
+
+def counted(ids: Any, stop: int, device: Device) -> Any:
+    """`np.bincount`, on the device. CuPy's takes a copy of all the bins for each block of threads.
+
+    For millions of bins that is gigabytes, and it may write out of bounds (CCCL's issue 9559).
+    """
+    counts, ids = device.xp.zeros(stop, np.int64), device.xp.ascontiguousarray(ids)
+    for_each(device, len(ids), "ATOMIC_ADD(counts + ids[at], 1);", counts=counts, ids=ids)
+    return counts
 
 
 def taken(values: Any, places: Any, device: Device) -> Any:

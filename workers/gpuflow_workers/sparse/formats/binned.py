@@ -102,7 +102,7 @@ class Binned(Format, HasStandIn):
         self._used, columns = None, work.fetched(matrix.indices)
         if matrix.columns <= self._panel_width:
             return columns
-        uses = work.xp.bincount(columns, minlength=matrix.columns)
+        uses = work.counts(columns, matrix.columns)
         by_use = work.rising(-uses)
         if 2 * int(uses[by_use[: int(_POPULAR_SHARE * matrix.columns)]].sum()) < matrix.nnz:
             return columns
@@ -126,7 +126,7 @@ class Binned(Format, HasStandIn):
     def _assign_slots(self, rows: Any, work: Arranger) -> tuple[Any, Pieces]:
         """Each piece's slot, and the folds. Rows' slots are in order, and those to fold follow."""
         xp = work.xp
-        counts = xp.bincount(rows, minlength=self._rows)
+        counts = work.counts(rows, self._rows)
         is_folded = counts > _MOST_PIECES
         first = 1 + work.offsets(xp.where(is_folded, 1, counts))
         spilled = first[-1] + work.offsets(counts * is_folded)
