@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from distributed import Client
 from distributed.utils import get_mp_context
 
 import gpuflow as gf
@@ -36,6 +37,14 @@ def test_sync_points_share_a_lease_and_are_still_shown_one_by_one(engine):
     assert tasks == ["gpuflow-sync"] * 60 * engine.workers
     assert sum(job["runs"] for job in engine.stats().jobs if job["name"] == "steps") == 60
     await_no_lease(client)
+
+
+def test_a_gang_may_outnumber_its_clients_connections(client2):
+    with (
+        Client(client2.scheduler.address, set_as_default=False, connection_limit=2) as client,
+        gf.Engine(client, device="cpu"),
+    ):
+        assert float(gf.sync_in(RAMP).max()) == 1999
 
 
 @on("cpu-2")

@@ -11,6 +11,8 @@ from gpuflow_workers.contract.errors import Unreachable
 from gpuflow_workers.service.protocol import opened, parcel
 
 _PROBE_SECONDS = 2
+_CONNECTIONS_A_WORKER, _SPARE_CONNECTIONS = 8, 16
+"""A gang holds one for its job, one for checkpoints, and one for each feed or tap that waits."""
 
 
 class Routes:
@@ -24,6 +26,7 @@ class Routes:
 
     async def find(self, members: Mapping[str, str]) -> None:
         """`members` has the id at each address. Only a worker's first probe is waited for."""
+        self._widen_pool(_CONNECTIONS_A_WORKER * len(members) + _SPARE_CONNECTIONS)
         first = []
         for address, identity in members.items():
             earlier = self._probes.get(identity)
@@ -33,6 +36,13 @@ class Routes:
                 first += [] if earlier else [self._probes[identity]]
         if first:
             await asyncio.wait(first)
+
+    def _widen_pool(self, connections: int) -> None:
+        """Ranks wait for each other, so one whose job waited for a connection would hang all."""
+        pool = self._client.rpc
+        for _ in range(connections - pool.limit):
+            pool.limit += 1
+            pool.semaphore.release()
 
     async def _probe(self, address: str, identity: str) -> None:
         """Seen from another network, the address may be that of some other process."""
