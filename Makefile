@@ -18,7 +18,7 @@ FORMAT_TESTS := -q -m gpu -k "not nccl and not cusparse and not every_run" \
 	tests/workers/test_cache.py::test_the_product_its_scales_and_its_transpose \
 	tests/workers/test_cache.py::test_new_values_keep_the_analysis
 
-.PHONY: run test docs sanitize
+.PHONY: run test docs sanitize benchmarks
 
 run: $(VENV)/.run-$(CUDA)
 	$(BIN)/gpuflow solve gallery:poisson2d:512
@@ -38,6 +38,10 @@ sanitize: $(VENV)/.test-$(CUDA)
 	$(if $(CUDA),,$(error make sanitize needs a GPU))
 	$(SANITIZE) --tool memcheck $(UNPOOLED_PYTEST) $(FORMAT_TESTS)
 	$(SANITIZE) --tool racecheck $(UNPOOLED_PYTEST) $(FORMAT_TESTS)
+
+# Such as: make benchmarks OPTIONS="--quick --device cuda"
+benchmarks: $(VENV)/.test-$(CUDA)
+	$(BIN)/python examples/benchmarks/all.py $(OPTIONS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

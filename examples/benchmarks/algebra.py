@@ -2,25 +2,22 @@
 
 python examples/benchmarks/algebra.py cuda [PROBLEM ...]
 OMP_NUM_THREADS=1 python examples/benchmarks/algebra.py cpu [PROBLEM ...]
-python examples/benchmarks/algebra.py workers [PROBLEM ...]
+python examples/benchmarks/algebra.py workers [PROBLEM ...] [--workers 8]
 
 Times are of whole calls, with the kernels compiled. The contenders take turns, and the answers are
-compared. With `workers`, eight CPU workers of one thread race against one.
+compared. With `workers`, CPU workers of one thread race against one.
 
 In `R @ A @ P`, P joins runs of rows, and is smoothed by A except on the graph. Assembly is from
 three shuffled triples an entry. The submatrix is `A[keep][:, keep]`, with 90% of the rows. The
 square of the graph is left out, because it has billions of terms.
 """
 
-import statistics
-import sys
-import time
 from types import SimpleNamespace
 
 import dask
 import numpy as np
 import problems
-from measure import interleaved, print_rows, require_close, stopwatch
+from measure import on_host, option_parser, per_iteration, print_rows, race, require_close
 from on_workers import cpu_workers
 from scipy import sparse
 
@@ -54,7 +51,7 @@ def terms(A):
     return np.diff(A.indptr)[A.indices].sum(dtype=np.int64)
 
 
-def on_host(A):
+def operands(A):
     """P is aggregation's, smoothed by A unless A is a graph with hubs, which would fill it in."""
     n, random = A.shape[0], np.random.default_rng(0)
     A = sparse.csr_array((random.uniform(0.5, 1.5, A.nnz), A.indices, A.indptr), A.shape)
@@ -82,7 +79,7 @@ def on_engine(host):
 def digest(matrix, to_vector=np.asarray):
     """Its number of entries, and its product with a vector."""
     product = matrix @ to_vector(np.random.default_rng(1).random(matrix.shape[1]))
-    return matrix.nnz, product.get() if hasattr(product, "get") else np.asarray(product)
+    return matrix.nnz, on_host(product)
 
 
 def require_same(name, ours, theirs):
@@ -91,16 +88,8 @@ def require_same(name, ours, theirs):
     require_close(f"gpuflow, in {name},", ours[1], theirs[1], 1e-12)
 
 
-def race(*calls, repeats, wait=tuple):
-    """Median milliseconds."""
-    times = [[] for _ in calls]
-    for _ in range(repeats):
-        for call, own in zip(calls, times, strict=True):
-            start = time.perf_counter()
-            call()
-            wait()
-            own.append(1e3 * (time.perf_counter() - start))
-    return map(statistics.median, times)
+def medians(*calls, repeats, wait=tuple):
+    return race(dict(enumerate(calls)), repeats, wait)[0].values()
 
 
 def row(problem, work, peer, theirs, ours):
@@ -113,24 +102,24 @@ def work_for(host):
 
 
 def beside_scipy(problem):
-    ours = on_engine(host := on_host(problems.load(problem)))
+    ours = on_engine(host := operands(problems.load(problem)))
     for name, work in work_for(host):
         require_same(name, digest(work(ours)), digest(work(host)))
         calls = (lambda work=work, x=x: work(x).nnz for x in (host, ours))
-        yield row(problem, name, "SciPy", *race(*calls, repeats=5))
+        yield row(problem, name, "SciPy", *medians(*calls, repeats=5))
 
 
 def beside_cupy(problem):
     import cupy
     from cupyx.scipy.sparse import coo_matrix, csr_matrix
 
-    host, wait = on_host(problems.load(problem)), cupy.cuda.Device().synchronize
+    host, wait = operands(problems.load(problem)), cupy.cuda.Device().synchronize
     theirs = converted(host, csr_matrix, cupy.asarray, lambda *a, **k: coo_matrix(*a, **k).tocsr())
     ours, wholes = on_engine(host), {}
     for name, work in work_for(host):
         require_same(name, digest(work(ours)), digest(work(theirs), cupy.asarray))
         calls = (lambda work=work, x=x: work(x).nnz for x in (theirs, ours))
-        wholes[name], own = race(*calls, repeats=7, wait=wait)
+        wholes[name], own = medians(*calls, repeats=7, wait=wait)
         yield row(problem, name, "CuPy", wholes[name], own)
 
     def scaled(work, scale):
@@ -143,34 +132,39 @@ def beside_cupy(problem):
             return float(gf.loop(lambda s: 1 + 1 / scaled(work, s).data.sum(), 1.0, steps=steps))
 
         require_close(name, repeated(1) - 1, 1 / float(work(theirs).data.sum()), 1e-4)
-        step = interleaved({"": stopwatch(repeated)}, 2, 10, 3)[""] / 1e3
+        step = per_iteration(repeated, 2, 10, 3) / 1e3
         yield row(problem, f"{name}, new values, in a loop", "CuPy", wholes[name], step)
-        call, *_ = race(lambda work=work: scaled(work, 2.0).nnz, repeats=7)
+        call, *_ = medians(lambda work=work: scaled(work, 2.0).nnz, repeats=7)
         yield row(problem, f"{name}, new values, a call", "CuPy", wholes[name], call)
 
     x = cupy.ones(host.A.shape[0])
     calls = lambda: theirs.A.T.tocsr() @ x, lambda: (gf.csr(theirs.A).T @ x).persist()
     require_close("the transpose", calls[1]().compute(), calls[0]().get(), 1e-12)
-    yield row(problem, "Take, transpose, multiply", "CuPy", *race(*calls, repeats=7, wait=wait))
+    yield row(problem, "Take, transpose, multiply", "CuPy", *medians(*calls, repeats=7, wait=wait))
 
 
-def on_workers(problem):
-    host, times, digests = on_host(problems.load(problem)), {}, {}
-    for count in (1, 8):
+def on_workers(problem, workers):
+    host, times, digests = operands(problems.load(problem)), {}, {}
+    for count in (1, workers):
         with cpu_workers(count) as client, gf.Engine(client, device="cpu"):
             ours = on_engine(host)
             for name, work in work_for(host):
                 require_same(name, found := digest(work(ours)), digests.setdefault(name, found))
-                (times[name, count],) = race(lambda w=work, x=ours: w(x).nnz, repeats=3)
+                (times[name, count],) = medians(lambda w=work, x=ours: w(x).nnz, repeats=3)
     for name, _ in work_for(host):
-        yield row(problem, name, "One worker", times[name, 1], times[name, 8])
+        yield row(problem, name, "One worker", times[name, 1], times[name, workers])
 
 
 if __name__ == "__main__":
-    mode, *names = sys.argv[1:] or ["cpu"]
-    if mode == "workers":
-        print_rows(each for name in names or PROBLEMS[mode] for each in on_workers(name))
+    parser = option_parser(__doc__)
+    parser.add_argument("mode", choices=PROBLEMS)
+    parser.add_argument("problems", nargs="*")
+    parser.add_argument("--workers", type=int, default=8)
+    options = parser.parse_args()
+    names = options.problems or PROBLEMS[options.mode]
+    if options.mode == "workers":
+        print_rows(each for name in names for each in on_workers(name, options.workers))
     else:
-        with dask.config.set({"gpuflow.cpu.threads": 1}), gf.Engine(device=mode):
-            beside = beside_cupy if mode == "cuda" else beside_scipy
-            print_rows(each for name in names or PROBLEMS[mode] for each in beside(name))
+        with dask.config.set({"gpuflow.cpu.threads": 1}), gf.Engine(device=options.mode):
+            beside = beside_cupy if options.mode == "cuda" else beside_scipy
+            print_rows(each for name in names for each in beside(name))

@@ -5,14 +5,20 @@ OMP_NUM_THREADS=1 python examples/benchmarks/cpu.py [PROBLEM ...]
 The variable holds SciPy's BLAS to one thread. gpuflow's threads are set here.
 """
 
-import sys
-
 import dask.config
 import numpy as np
-import scipy
+import problems
 from contenders import gpuflow_cg, scipy_cg
 from dask.system import CPU_COUNT
-from measure import SOLVED, per_iteration, print_table, require_close, right_hand_side
+from measure import (
+    SOLVED,
+    named_problems,
+    per_iteration,
+    print_rows,
+    require_close,
+    right_hand_side,
+    with_ratios,
+)
 
 import gpuflow as gf
 
@@ -29,15 +35,8 @@ def time_cg(matrix):
     return times
 
 
-def main(names):
-    print(f"SciPy {scipy.__version__}, float64, microseconds")
-    rows = {}
-    for name in names:
-        with gf.Engine(device="reference"):
-            matrix = gf.gallery.by_name(name).to_scipy()
-        rows[name] = time_cg(matrix)
-    print_table("CG iteration", rows, {"SciPy / one thread": ("SciPy", "gpuflow, 1 thread")})
-
-
 if __name__ == "__main__":
-    main(sys.argv[1:] or SOLVED)
+    times = {name: time_cg(problems.load(name)) for name in named_problems(__doc__, SOLVED)}
+    ratios = {"SciPy / one thread": ("SciPy", "gpuflow, 1 thread")}
+    print("Times are in microseconds.")
+    print_rows(with_ratios("CG iteration", times, ratios))

@@ -13,7 +13,7 @@ import time
 from contextlib import contextmanager
 
 import dask.config
-from measure import microseconds, print_rows, span_lasting, stopwatch
+from measure import microseconds, named_problems, print_rows, span_lasting, stopwatch
 from on_workers import System, cpu_workers
 
 import gpuflow as gf
@@ -60,4 +60,4 @@ def rows(names):
 
 if __name__ == "__main__":
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
-    print_rows(rows(sys.argv[1:] or ["poisson2d:256", "poisson2d:1024"]))
+    print_rows(rows(named_problems(__doc__, ["poisson2d:256", "poisson2d:1024"])))

@@ -1,6 +1,6 @@
 """What outliving a worker costs, how soon a fault ends a wait, and whether anything grows.
 
-python examples/benchmarks/faults.py [checkpoints backups state delays rounds steps] --workers 4
+python examples/benchmarks/faults.py [PART ...] [--workers 2] [--quick]
 
 `checkpoints` runs a heat loop. `backups` runs a Python loop that leaves a vector on the devices at
 each sync point. Both give medians of 3. A round of `rounds` builds a matrix of 65,536 rows, solves
@@ -8,7 +8,6 @@ with it and drops it. Its device memory is CuPy's pool. What grows on the host i
 profiler's last hour, and a few kilobytes for every gang's tasks.
 """
 
-import argparse
 import multiprocessing
 import os
 import signal
@@ -17,28 +16,29 @@ import threading
 import time
 import warnings
 from contextlib import suppress
+from functools import partial
 
 import dask.config
 import numpy as np
 import psutil
 from distributed import Client
-from measure import peak_rss, print_rows, require_close, right_hand_side
+from measure import (
+    option_parser,
+    peak_rss,
+    print_rows,
+    require_close,
+    require_solved,
+    right_hand_side,
+    span_lasting,
+    timed,
+)
+from on_workers import total
 
 import gpuflow as gf
 
 
-def total(engine, counter):
-    return sum(worker[counter] for worker in engine.stats().values())
-
-
 def heat(A, steps):
     return gf.loop(lambda u: u - 0.1 * (A @ u), gf.random(A.shape[0], 0), steps=steps)
-
-
-def timed(A, steps):
-    start = time.perf_counter()
-    x = heat(A, steps).persist()
-    return time.perf_counter() - start, x
 
 
 def checkpoints(client, options):
@@ -49,13 +49,17 @@ def checkpoints(client, options):
         "as often as allowed": {"gpuflow.checkpoint-interval": "10 ms"},
     }
     times, counts, steps, expected = {name: [] for name in settings}, {}, 0, None
-    for name in [*settings] * 3:
+    for name in [*settings] * (1 if options.quick else 3):
         with dask.config.set(settings[name]), gf.Engine(client, device=options.device) as engine:
             A = gf.gallery.poisson2d(options.size)
-            timed(A, 10)
-            steps = steps or int(options.seconds / (timed(A, 2010)[0] - timed(A, 10)[0]) * 2000)
+
+            def run(steps, A=A):
+                return heat(A, steps).persist()
+
+            run(10)
+            steps = steps or span_lasting(run, options.seconds, 10**9)[1]
             before = total(engine, "checkpoints")
-            seconds, x = timed(A, steps)
+            seconds, x = timed(partial(run, steps))
             times[name].append(seconds)
             counts[name] = (total(engine, "checkpoints") - before) // engine.workers
             expected = x.compute() if expected is None else expected
@@ -77,16 +81,16 @@ def checkpoints(client, options):
 def backups(client, options):
     """A Python loop that leaves each result on the devices. The settings take turns."""
     rows = []
-    for steps in (2, 50, 2000):
+    for steps in (50,) if options.quick else (2, 50, 2000):
         times, saved, ends = {0: [], 3: []}, 0, {}
-        for retries in [*times] * 3:
+        for retries in [*times] * (1 if options.quick else 3):
             with (
                 dask.config.set({"gpuflow.retries": retries}),
                 gf.Engine(client, device=options.device) as engine,
             ):
                 u = heat(A := gf.gallery.poisson2d(1024), 1).persist()
                 before, start = total(engine, "bytes_saved"), time.perf_counter()
-                for _ in range(16_000 // (steps + 14)):
+                for _ in range((1600 if options.quick else 16_000) // (steps + 14)):
                     u = gf.loop(lambda u, A=A: u - 0.1 * (A @ u), u, steps=steps).persist()
                 times[retries].append(time.perf_counter() - start)
                 saved = (total(engine, "bytes_saved") - before) // (8 * len(u))
@@ -110,7 +114,7 @@ def state(client, options):
 
     length, steps = int(options.bytes) // 8, 400
     with (
-        dask.config.set({"gpuflow.checkpoint-interval": "5 s"}),
+        dask.config.set({"gpuflow.checkpoint-interval": "0.5 s" if options.quick else "5 s"}),
         gf.Engine(client, device=options.device) as engine,
         warnings.catch_warnings(record=True, action="always") as caught,
     ):
@@ -191,7 +195,7 @@ def delays(client, options):
         "A killed worker, until the loop runs again": recovery,
     }.items():
         taken = []
-        for _ in range(5):
+        for _ in range(1 if options.quick else 5):
             client.wait_for_workers(options.workers)
             with gf.Engine(client, device=options.device) as engine:
                 address, pid = max(client.run(os.getpid).items())
@@ -215,15 +219,15 @@ def used_bytes(device):
 
 def rounds(client, options):
     """Each builds a matrix of 65,536 rows from the host, solves with it, and drops it."""
-    rows = []
+    rows, last = [], 20 if options.quick else 200
     with gf.Engine(client, device=options.device):
         host = gf.gallery.poisson2d(256).to_scipy()
         b = right_hand_side(host)
-        for number in range(1, 201):
+        for number in range(1, last + 1):
             scaled = host * number
             x, _ = gf.linalg.cg(gf.csr(scaled), b, rtol=1e-8, M="jacobi")
-            require_close("gpuflow", scaled @ x, b, 2e-8)
-            if number in (20, 100, 200):
+            require_solved("gpuflow", scaled, x, b)
+            if number in (last // 10, last // 2, last):
                 hosts, devices = zip(*client.run(used_bytes, options.device).values(), strict=True)
                 used = {
                     "Client": used_bytes("cpu")[0],
@@ -250,16 +254,15 @@ def steps(client, options):
     with gf.Engine(client, device=options.device):
         A = gf.gallery.poisson2d(64)
         short = [per_step(A, 100) for _ in range(3)][1:]
-        long = per_step(A, 10_000)
+        long = per_step(A, many := 1000 if options.quick else 10_000)
         short = statistics.median([*short, *(per_step(A, 100) for _ in range(3))])
-    cells = {"100 steps": short, "10,000 steps": long, "Ratio": long / short}
+    cells = {"100 steps": short, f"{many:,} steps": long, "Ratio": long / short}
     print_rows([{"ms a step": "plain loop"} | {k: f"{x:.2f}" for k, x in cells.items()}])
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (checkpoints, backups, state, delays, rounds, steps)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser = option_parser(__doc__, checkpoints, backups, state, delays, rounds, steps)
+    parser.add_argument("--quick", action="store_true", help="a tenth of the steps, and no repeats")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--workers", type=int, default=2, help="0 is this process, for steps")
     parser.add_argument("--size", type=int, default=2048, help="of the grid, for checkpoints")
@@ -268,5 +271,5 @@ if __name__ == "__main__":
     options = parser.parse_args()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     with gf.Engine(workers=options.workers or None, device=options.device):
-        for name in options.parts:
-            parts[name](Client.current() if options.workers else None, options)
+        for part in options.parts:
+            part(Client.current() if options.workers else None, options)

@@ -1,24 +1,22 @@
 """Times the way to an answer, with everything that a solve needs before and after its iterations.
 
-OMP_NUM_THREADS=1 python examples/benchmarks/first_answer.py [PROBLEM ...]
+OMP_NUM_THREADS=1 python examples/benchmarks/first_answer.py [PROBLEM ...] [--device cpu]
 
 The first table is `cg(scipy_matrix, b)` from host to host, with kernels cached, beside CuPy.
 The second is the first solve of a new process, with empty caches and then with full ones.
-Without a GPU there is only the second.
+On the CPU there is only the second.
 """
 
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
+from functools import partial
 from pathlib import Path
 
-import numpy as np
 import scipy.sparse
-from measure import print_rows, right_hand_side
+from measure import option_parser, print_rows, race, require_solved, right_hand_side
 
 import gpuflow as gf
 
@@ -40,7 +38,7 @@ import numpy as np, scipy.sparse
 matrix = scipy.sparse.load_npz(sys.argv[1])
 b = np.ones(matrix.shape[0])
 loaded = time.perf_counter()
-with gf.Engine() as engine:
+with gf.Engine(device=sys.argv[2]) as engine:
     opened = time.perf_counter()
     x, info = gf.linalg.cg(matrix, b, rtol={RTOL})
     solved = time.perf_counter()
@@ -62,35 +60,22 @@ def cupy_cg(matrix, b):
     return cupyx.scipy.sparse.linalg.cg(on_gpu, cupy.asarray(b), rtol=RTOL)[0].get()
 
 
-def timed(solve, *args):
-    """Milliseconds, and the result."""
-    start = time.perf_counter()
-    result = solve(*args)
-    return (time.perf_counter() - start) * 1e3, result
-
-
-def require_solved(who, matrix, b, x):
-    """CuPy stops by its running residual, which the true one may exceed a little."""
-    if not (residual := np.linalg.norm(b - matrix @ x) / np.linalg.norm(b)) <= 2 * RTOL:
-        raise SystemExit(f"{who} has the wrong answer: relative residual {residual:.1e}")
-
-
 def on_the_device(matrix, b):
     """The iterations of a solve whose matrix and vectors stay there, and its milliseconds."""
     A, resident = gf.csr(matrix), gf.sync_in(b).persist()
-    runs = [timed(lambda: gf.linalg.cg(A, resident, rtol=RTOL)[1]) for _ in range(2)]
-    return runs[-1][1].iterations, runs[-1][0]
+    times, infos = race({"cg": lambda: gf.linalg.cg(A, resident, rtol=RTOL)[1]}, 1)
+    return infos["cg"].iterations, times["cg"]
 
 
 def host_to_host(name):
     """The two take turns. Each has solved once before, so its kernels and memory pools are warm."""
     matrix = gf.gallery.by_name(name).to_scipy()
     b = right_hand_side(matrix)
-    solvers = {"CuPy": cupy_cg, "gpuflow": gpuflow_cg}
-    for who, solve in solvers.items():
-        require_solved(who, matrix, b, solve(matrix, b))
-    turns = [[timed(solve, matrix, b)[0] for solve in solvers.values()] for _ in range(REPEATS)]
-    theirs, ours = map(statistics.median, zip(*turns, strict=True))
+    solvers = {"CuPy": partial(cupy_cg, matrix, b), "gpuflow": partial(gpuflow_cg, matrix, b)}
+    times, answers = race(solvers, REPEATS)
+    for who, x in answers.items():
+        require_solved(who, matrix, x, b, RTOL)
+    theirs, ours = times.values()
     iterations, iterating = on_the_device(matrix, b)
     return {
         "Host to host, ms": f"`{name}`",
@@ -102,24 +87,24 @@ def host_to_host(name):
     }
 
 
-def new_process(folder):
+def new_process(folder, device):
     """Every cache of kernels is in `folder`, or is off."""
     caches = {
         "DASK_GPUFLOW__CACHE_DIRECTORY": str(folder / "gpuflow"),
         "CUPY_CACHE_DIR": str(folder / "cupy"),
         "CUDA_CACHE_DISABLE": "1",
     }
-    command = [sys.executable, "-c", NEW_PROCESS, str(folder / "matrix.npz")]
+    command = [sys.executable, "-c", NEW_PROCESS, str(folder / "matrix.npz"), device]
     return json.loads(subprocess.check_output(command, env=os.environ | caches))
 
 
-def first_solve(name):
+def first_solve(name, device):
     """Compilation is what the cold solve takes longer than the warm one."""
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         scipy.sparse.save_npz(folder / "matrix.npz", gf.gallery.by_name(name).to_scipy())
-        *_, cold, kernels = new_process(folder)
-        importing, opening, warm, compiled_again = new_process(folder)
+        *_, cold, kernels = new_process(folder, device)
+        importing, opening, warm, compiled_again = new_process(folder, device)
     assert not compiled_again
     return {
         "New process, s": f"`{name}`",
@@ -132,12 +117,12 @@ def first_solve(name):
     }
 
 
-def main(problems):
-    with gf.Engine() as engine:
-        if engine.device == "cuda":
-            print_rows([host_to_host(name) for name in problems])
-        print_rows([first_solve(name) for name in FIRST_PROBLEMS])
-
-
 if __name__ == "__main__":
-    main(sys.argv[1:] or PROBLEMS)
+    parser = option_parser(__doc__)
+    parser.add_argument("problems", nargs="*", default=PROBLEMS)
+    parser.add_argument("--device", default="auto")
+    options = parser.parse_args()
+    with gf.Engine(device=options.device) as engine:
+        if engine.device == "cuda":
+            print_rows(map(host_to_host, options.problems))
+        print_rows(first_solve(name, engine.device) for name in FIRST_PROBLEMS)

@@ -9,14 +9,13 @@ Stokes's flow is a driven cavity, by Taylor-Hood elements. Convection has stream
 recirculating wind, with a diffusion of 1e-4. gpuflow's first call is of the same size.
 """
 
-import argparse
 import importlib
 import multiprocessing
 import time
 
 import elements
 import numpy as np
-from measure import print_rows, require_close
+from measure import option_parser, print_rows, require_solved
 
 import gpuflow as gf
 
@@ -82,7 +81,7 @@ def _run(library, way, first, system, pipe):
         start = time.perf_counter()
         x, note = way(xp, linalg, A, b)
         seconds = float(x[0] * 0) + time.perf_counter() - start  # it waits for the GPU
-    require_close(library, problem[0] @ (x if xp is np else x.get()), problem[1], 2 * RTOL)
+    require_solved(library, problem[0], x, problem[1], RTOL)
     pipe.send((seconds, note))
 
 
@@ -99,7 +98,9 @@ class Contender:
         self._pipe, theirs = multiprocessing.Pipe()
         noted = way if way is ours else lambda *args: (way(*args), name)
         arguments = library, noted, first, system, theirs
-        self._process = multiprocessing.get_context("fork").Process(target=_run, args=arguments)
+        self._process = multiprocessing.get_context("fork").Process(
+            target=_run, args=arguments, daemon=True
+        )
         self._process.start()
         theirs.close()
         self._name, self._limit = name, limit
@@ -131,6 +132,8 @@ def race(name, options):
     on_the_host = list(contenders("SciPy", options.host_limit))
     # Only a system of the same size has all the same kernels.
     seconds, note = Contender("CuPy", "gpuflow", ours, [*system], system, 60).result()
+    if not np.isfinite(seconds):
+        raise SystemExit(f"gpuflow has no answer to {name}: {note}")
     row = {"Seconds": f"{name}, {len(system[1]):,}", "gpuflow": f"{seconds:.2f} ({note})"}
     for library, ways in (("CuPy", contenders("CuPy", options.limit)), ("SciPy", on_the_host)):
         theirs, way = min(each.result() for each in ways)
@@ -140,7 +143,7 @@ def race(name, options):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = option_parser(__doc__)
     parser.add_argument("names", nargs="*", default=list(WAYS))
     parser.add_argument("--unknowns", type=float, default=1e6)
     parser.add_argument("--limit", type=float, default=20, help="seconds, for each of CuPy's ways")

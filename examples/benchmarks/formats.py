@@ -15,12 +15,11 @@ manual's figures are for these public matrices:
 - From SNAP: wiki-Vote, ca-GrQc and email-Eu-core.
 """
 
-import sys
 from pathlib import Path
 
 import cupy
 import problems
-from measure import microseconds, print_rows
+from measure import microseconds, named_problems, print_rows
 from products import Products
 
 import gpuflow as gf
@@ -38,7 +37,6 @@ GENERATED = (
 
 
 def row(name):
-    print(f"timing {name}", file=sys.stderr)
     matrix = problems.load(name)
     with gf.Engine(device="cuda"):
         products = Products(matrix)
@@ -46,7 +44,7 @@ def row(name):
     ratio = times["prepared cuSPARSE"] / times["gpuflow"]
     notes = [", complex"] * (matrix.dtype.kind == "c") + [", a pair"] * (len(set(matrix.shape)) > 1)
     return {
-        "Product": f"`{Path(name).name.split('.')[0]}`{''.join(notes)}",
+        "Product, µs": f"`{Path(name).name.split('.')[0]}`{''.join(notes)}",
         "Rows": f"{matrix.shape[0]:,}",
         "Entries": f"{matrix.nnz:,}",
         "Format": formats,
@@ -56,8 +54,6 @@ def row(name):
 
 
 def main(arguments):
-    gpu = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
-    print(f"{gpu}, CuPy {cupy.__version__}, microseconds")
     names = [
         name for given in arguments for name in (GENERATED if given == "generated" else [given])
     ]
@@ -66,4 +62,4 @@ def main(arguments):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or GENERATED)
+    main(named_problems(__doc__, ["generated"]))

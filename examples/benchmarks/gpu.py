@@ -17,7 +17,6 @@ with the best of ten copies of 2 GiB on the device.
 
 import sys
 import time
-from importlib.metadata import version
 from itertools import pairwise
 
 import cupy
@@ -35,14 +34,16 @@ from measure import (
     GRAPH,
     SOLVED,
     microseconds,
+    named_problems,
+    on_host,
     per_iteration,
     print_rows,
-    print_table,
     require_close,
     right_hand_side,
     spans,
+    with_ratios,
 )
-from products import Products, finished, on_host
+from products import Products, finished
 
 import gpuflow as gf
 
@@ -131,7 +132,7 @@ def bandwidth_rows(solves, moved):
             yield {
                 "Bandwidth of CG": f"`{name}`",
                 "MB an iteration": f"{moved[name] / 1e6:,.0f}",
-                "Time": microseconds(times["gpuflow"]),
+                "µs": microseconds(times["gpuflow"]),
                 "GB/s": f"{achieved / 1e9:,.0f}",
                 "Copy, GB/s": f"{copy / 1e9:,.0f}",
                 "Share": f"{achieved / copy:.0%}",
@@ -179,8 +180,6 @@ def report(work, name, times):
 
 
 def main(names):
-    name = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
-    print(f"{name}, CuPy {cupy.__version__}, JAX {version('jax')}, float64, microseconds")
     solves, moved, products, ranks = {}, {}, {}, {}
     with (
         LocalCUDACluster(n_workers=1, host="127.0.0.1", dashboard_address="127.0.0.1:0") as cluster,
@@ -197,17 +196,19 @@ def main(names):
             else:
                 solves[name], moved[name] = time_cg(matrix, client)
                 report("CG", name, solves[name])
+    print("Times are in microseconds.")
     if solves:
         ratios = {
             "baseline / gpuflow": ("tuned baseline", "gpuflow"),
             "dask-cuda / in-process": ("on dask-cuda", "gpuflow"),
         }
-        print_table("CG iteration", solves, ratios)
+        print_rows(with_ratios("CG iteration", solves, ratios))
         print_rows(bandwidth_rows(solves, moved))
-    print_table("Product", products, {"cuSPARSE / gpuflow": ("prepared cuSPARSE", "gpuflow")})
-    if ranks:
-        print_table("PageRank iteration", ranks, {"CuPy / gpuflow": ("CuPy", "gpuflow")})
+    ratios = {"cuSPARSE / gpuflow": ("prepared cuSPARSE", "gpuflow")}
+    print_rows(with_ratios("Product", products, ratios))
+    ratios = {"CuPy / gpuflow": ("CuPy", "gpuflow")}
+    print_rows(with_ratios("PageRank iteration", ranks, ratios))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or [*SOLVED, GRAPH])
+    main(named_problems(__doc__, [*SOLVED, GRAPH]))

@@ -31,9 +31,9 @@ ALL_GATHERS = (2, 1)
 HALO_PLANES = 2
 
 
-def time_kernels(problem, device, repeats):
+def time_kernels(problem, repeats):
     """Microseconds in this process: for a CG iteration by its all-gathers, and for a product."""
-    with gf.Engine(device=device):
+    with gf.Engine(device="cuda"):
         system = System(problem)
         solves = {count: partial(system.solve, reductions=count) for count in ALL_GATHERS}
         classic, single = (system.check(*solve(10)) for solve in solves.values())
@@ -48,10 +48,10 @@ def time_kernels(problem, device, repeats):
         return kernels, system.microseconds(products, repeats)
 
 
-def predict(side, gpus, device, repeats):
+def predict(side, gpus, repeats):
     """A row for each form of CG."""
     share = f"diffusion3d:{round(side / gpus ** (1 / 3))}"
-    forms, product = time_kernels(share, device, repeats)
+    forms, product = time_kernels(share, repeats)
     link = NVLINK if gpus <= GPUS_A_HOST else INFINIBAND
     halo_bytes = HALO_PLANES * side**2 * 8
     halo = link.exchange_microseconds + halo_bytes / link.gigabytes_a_second / 1e3
@@ -77,11 +77,9 @@ def predict(side, gpus, device, repeats):
         }
 
 
-def print_model(side, device, repeats):
-    rows = [row for gpus in MODELLED_GPUS for row in predict(side, gpus, device, repeats)]
+def print_model(side, repeats):
+    rows = [row for gpus in MODELLED_GPUS for row in predict(side, gpus, repeats)]
     print(f"\nMODEL, not a measurement: a CG iteration on `diffusion3d:{side}`, microseconds")
-    if device != "cuda":
-        print("The kernels were timed on the CPU, so these figures say nothing of GPUs.")
     print_rows(rows)
     print(f"""
 An iteration is the kernels, an all-gather for each reduction, and the part of one halo exchange \

@@ -12,13 +12,12 @@ hand-written CUDA is in CuPy `RawKernel`s: a search that pushes or pulls, and a 
 The CPU's peer is installed by `pip install python-graphblas 'suitesparse-graphblas<10'`.
 """
 
-import argparse
 import statistics
 import time
 
 import graph_peers
 import numpy as np
-from measure import print_rows
+from measure import option_parser, print_rows
 from scipy import sparse
 
 import gpuflow as gf
@@ -81,7 +80,7 @@ def rows(name, graph, source, device):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = option_parser(__doc__)
     parser.add_argument("device", choices=list(GRAPHS))
     parser.add_argument("graphs", nargs="*")
     options = parser.parse_args()

@@ -14,7 +14,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from measure import peak_rss, print_rows, require_close
+from measure import option_parser, peak_rss, print_rows, require_close
 from on_workers import System, cpu_workers, total
 
 import gpuflow as gf
@@ -123,7 +123,7 @@ def stencil_and_side(text):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = option_parser(__doc__)
     defaults = [("diffusion3d", 142), ("diffusion3d", 306)]
     parser.add_argument("sizes", nargs="*", type=stencil_and_side, default=defaults)
     parser.add_argument("--workers", type=int, default=4)

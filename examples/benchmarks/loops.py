@@ -11,7 +11,6 @@ million by 200,000, with 40 skewed columns a row. On a CPU, the products are of 
 `mesh2d:250000` and `rmat:17`.
 """
 
-import argparse
 import os
 import statistics
 import warnings
@@ -20,7 +19,15 @@ from functools import partial
 import dask.config
 import numpy as np
 import users_loops
-from measure import interleaved, microseconds, print_rows, require_close, stopwatch
+from measure import (
+    interleaved,
+    microseconds,
+    option_parser,
+    per_iteration,
+    print_rows,
+    require_close,
+    stopwatch,
+)
 from scipy.sparse import linalg as scipy_linalg
 
 import gpuflow as gf
@@ -83,6 +90,7 @@ class JAX(NumPy):
         import jax
         from jax.experimental import sparse
 
+        jax.devices("gpu")  # raises if JAX would run on the CPU
         jax.config.update("jax_enable_x64", True)
         jax.config.update("jax_bcoo_cusparse_lowering", True)
         self._jax, self._format, self.has_matrices = jax, getattr(sparse, format), False
@@ -136,7 +144,7 @@ def step_time(run):
     seconds = stopwatch(run)
     guess = max(min(seconds(6) for _ in range(2)) - seconds(2), 1e-4) / 4
     many = 4 + 2 * int(np.clip(SECONDS / guess / 2, 2, 500))
-    return interleaved({"": seconds}, 4, many, REPEATS)[""]
+    return per_iteration(run, 4, many, REPEATS)
 
 
 def timed(name, loop, scale, libraries):
@@ -169,6 +177,8 @@ def row(name, times, ratios):
 
 
 def cuda(options):
+    if options.scale != 1:
+        print(f"The problems are {options.scale:g} times the size that their names give.")
     for loops in (users_loops.NINE, users_loops.THREE_MORE):
         names = [n for n in loops if any(word in n for word in options.words or [""])]
         ratios = []
@@ -225,7 +235,7 @@ def cpu(options):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = option_parser(__doc__)
     parser.add_argument("device", choices=("cuda", "cpu"))
     parser.add_argument("words", nargs="*")
     parser.add_argument("--scale", type=float, default=1)

@@ -1,5 +1,6 @@
-"""How every figure is taken, checked and printed."""
+"""How the benchmarks take their options, and how every figure is taken, checked and printed."""
 
+import argparse
 import re
 import resource
 import statistics
@@ -19,6 +20,51 @@ SOLVED = (
 GRAPH = "rmat:22"
 
 
+def option_parser(docstring, *parts):
+    """If the script has `parts`, `options.parts` is those of the functions that the user names."""
+    parser = argparse.ArgumentParser(
+        description=docstring, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    by_name = {part.__name__: part for part in parts}
+
+    def part(name):
+        if name not in by_name:
+            raise argparse.ArgumentTypeError(f"{name} is not one of {', '.join(by_name)}")
+        return by_name[name]
+
+    if parts:
+        parser.add_argument("parts", nargs="*", type=part, default=parts, help=", ".join(by_name))
+    return parser
+
+
+def named_problems(docstring, usual):
+    """For a script that has no other options."""
+    parser = option_parser(docstring)
+    parser.add_argument("problems", nargs="*", default=usual, help=f"default: {' '.join(usual)}")
+    return parser.parse_args().problems
+
+
+def timed(work, wait=tuple):
+    """Its seconds and its result. `wait` waits for the device."""
+    wait()
+    start = time.perf_counter()
+    result = work()
+    wait()
+    return time.perf_counter() - start, result
+
+
+def race(calls, repeats, wait=tuple):
+    """Each contender's median milliseconds, and its answer from a first call that is not timed.
+
+    They take turns, so noise falls on all alike.
+    """
+    answers, times = {who: call() for who, call in calls.items()}, {who: [] for who in calls}
+    for _ in range(repeats):
+        for who, call in calls.items():
+            times[who].append(1e3 * timed(call, wait)[0])
+    return {who: statistics.median(each) for who, each in times.items()}, answers
+
+
 def per_iteration(run, few, many, repeats=5):
     """Microseconds an iteration. `run(n)` does n iterations and waits for the device.
 
@@ -28,16 +74,14 @@ def per_iteration(run, few, many, repeats=5):
 
 
 def stopwatch(run):
-    def seconds(iterations):
-        start = time.perf_counter()
-        run(iterations)
-        return time.perf_counter() - start
-
-    return seconds
+    return lambda iterations: timed(lambda: run(iterations))[0]
 
 
 def interleaved(stopwatches, few, many, repeats):
-    """Each contender's microseconds an iteration. They take turns, so noise falls on all alike."""
+    """Each contender's microseconds an iteration. They take turns, so noise falls on all alike.
+
+    It is NaN if the noise is so great that the long run seems no longer than the short one.
+    """
     pairs = {who: [] for who in stopwatches}
     for seconds in stopwatches.values():
         seconds(few)
@@ -45,9 +89,9 @@ def interleaved(stopwatches, few, many, repeats):
         for who, seconds in stopwatches.items():
             pairs[who].append((seconds(few), seconds(many)))
     times = {}
-    for who, timed in pairs.items():
-        short, long = map(statistics.median, zip(*timed, strict=True))
-        times[who] = (long - short) / (many - few) * 1e6
+    for who, taken in pairs.items():
+        short, long = map(statistics.median, zip(*taken, strict=True))
+        times[who] = (long - short) / (many - few) * 1e6 if long > short else np.nan
     return times
 
 
@@ -81,6 +125,15 @@ def require_close(who, actual, expected, tolerance=1e-8):
         raise SystemExit(f"{who} has the wrong answer: relative error {error:.1e}")
 
 
+def on_host(x):
+    return x.get() if hasattr(x, "get") else np.asarray(x)
+
+
+def require_solved(who, matrix, x, b, rtol=1e-8):
+    """Solvers stop by their running residual, which the true one may exceed a little."""
+    require_close(who, matrix @ on_host(x), b, 2 * rtol)
+
+
 def right_hand_side(matrix):
     return np.random.default_rng(0).standard_normal(matrix.shape[0])
 
@@ -96,22 +149,18 @@ def print_rows(rows):
             print(f"\n| {' | '.join(row)} |")
             print("| --- " + "| ---: " * (len(row) - 1) + "|")
         print(f"| {' | '.join(map(str, row.values()))} |", flush=True)
+    print()  # or Markdown would take a line of text after it for another row
 
 
-def print_table(title, rows, ratios):
-    """`rows` maps a problem to each contender's time, and `ratios` a heading to (peer, ours)."""
-    columns = list(next(iter(rows.values())))
-    print(f"\n| {title} | {' | '.join([*columns, *ratios])} |")
-    print("| --- " + "| ---: " * (len(columns) + len(ratios)) + "|")
-    for name, times in rows.items():
-        cells = [microseconds(times[c]) for c in columns]
-        cells += [f"{times[peer] / times[ours]:.2f}" for peer, ours in ratios.values()]
-        print(f"| `{name}` | {' | '.join(cells)} |")
-    if len(rows) > 1:
-        means = [
-            statistics.geometric_mean(times[peer] / times[ours] for times in rows.values())
-            for peer, ours in ratios.values()
-        ]
-        print(
-            "| geometric mean " + "| " * len(columns) + "".join(f"| {m:.2f} " for m in means) + "|"
-        )
+def with_ratios(title, times, ratios):
+    """Rows, from each problem's times by contender. `ratios` maps a heading to (peer, ours)."""
+    found = {
+        heading: {name: own[peer] / own[ours] for name, own in times.items()}
+        for heading, (peer, ours) in ratios.items()
+    }
+    for name, own in times.items():
+        cells = {who: microseconds(taken) for who, taken in own.items()}
+        yield {title: f"`{name}`"} | cells | {k: f"{each[name]:.2f}" for k, each in found.items()}
+    if len(times) > 1:
+        means = {k: f"{statistics.geometric_mean(each.values()):.2f}" for k, each in found.items()}
+        yield {title: "geometric mean"} | dict.fromkeys(cells, "") | means

@@ -1,6 +1,6 @@
 """What a repeated small solve costs besides its iterations, from host to host, beside SciPy.
 
-OMP_NUM_THREADS=1 python examples/benchmarks/overhead.py
+OMP_NUM_THREADS=1 python examples/benchmarks/overhead.py [--device cpu]
 
 The matrix is prepared and the kernels are compiled. Times are medians, in microseconds.
 *Overhead* is the whole solve less its iterations at the long-run rate, which is the difference
@@ -13,7 +13,7 @@ import time
 
 import numpy as np
 import scipy.sparse.linalg
-from measure import print_rows, require_close
+from measure import option_parser, print_rows, require_close, require_solved
 
 import gpuflow as gf
 
@@ -35,7 +35,7 @@ def timed(call, arguments):
 def solved(who, solve, matrix, sides):
     times, results = timed(solve, sides)
     for b, (x, _) in zip(sides, results, strict=True):
-        require_close(who, matrix @ x, b, 2e-8)
+        require_solved(who, matrix, x, b)
     return times, [info for _, info in results]
 
 
@@ -94,6 +94,8 @@ def row(n, calls):
 
 
 if __name__ == "__main__":
-    with gf.Engine() as engine:
+    parser = option_parser(__doc__)
+    parser.add_argument("--device", default="auto")
+    with gf.Engine(device=parser.parse_args().device) as engine:
         print(f"On {engine.device}, in microseconds")
         print_rows([row(16, 201), row(32, 101), row(64, 51)])

@@ -1,6 +1,6 @@
 """The merger, the queue and the sync points on a GPU, each beside its baselines.
 
-python examples/benchmarks/parts.py [merger] [collatz] [alignment] [sync] [feed]
+python examples/benchmarks/parts.py [merger collatz alignment sync feed] [--scale 1]
 
 Times are of whole calls as Python sees them, and the contenders take turns.
 
@@ -15,16 +15,14 @@ alone, with its best number of stripes. The compute time is that of the same loo
 already on the GPU.
 """
 
-import statistics
 import sys
-import time
 from functools import partial
 from pathlib import Path
 
 import cupy
 import cupyx
 import numpy as np
-from measure import print_rows
+from measure import option_parser, print_rows, race
 
 import gpuflow as gf
 
@@ -34,26 +32,16 @@ import alignment as example
 REPEATS = 7
 
 
-def timed(contenders, repeats=REPEATS):
-    """Each one's median seconds. They take turns, after a call that is not timed."""
-    times = {who: [] for who in contenders}
-    for turn in range(repeats + 1):
-        for who, run in contenders.items():
-            cupy.cuda.Device().synchronize()
-            start = time.perf_counter()
-            result = run()
-            cupy.cuda.Device().synchronize()
-            times[who] += [time.perf_counter() - start] * bool(turn)
-            del result
-    return {who: statistics.median(seconds) for who, seconds in times.items()}
+def timed(contenders):
+    """Each one's median milliseconds."""
+    return race(contenders, REPEATS, cupy.cuda.Device().synchronize)[0]
 
 
-def report(title, unit, scale, times, ours):
-    rows = [
-        {title: who, unit: f"{scale * t:,.2f}", f"over {ours}": f"{t / times[ours]:.2f}"}
+def report(title, times, ours, unit="ms", per_ms=1):
+    print_rows(
+        {title: who, unit: f"{per_ms * t:,.2f}", f"over {ours}": f"{t / times[ours]:.2f}"}
         for who, t in times.items()
-    ]
-    print_rows(rows)
+    )
 
 
 def require_equal(who, actual, expected):
@@ -76,7 +64,8 @@ def polynomial(k):
     return member
 
 
-def merger(count=256, size=1000, launches=200):
+def merger(scale, size=1000, launches=200):
+    count = round(256 * scale)
     x, y = cupy.random.default_rng(0).random((count, size)), cupy.empty((count, size))
     expected = cupy.stack([(x[k] + k) * x[k] - 1 / (k + 1) for k in range(count)])
     members = [polynomial(k).over(size, y[k], x[k]) for k in range(count)]
@@ -113,7 +102,7 @@ def merger(count=256, size=1000, launches=200):
             launch()
             require_equal(who, y, expected)
         many = {w: lambda f=f: [f() for _ in range(launches)] for w, f in contenders.items()}
-        report(f"{count} kernels of {size:,}", "us", 1e6 / launches, timed(many), "merged")
+        report(f"{count} kernels of {size:,}", timed(many), "merged", "µs", 1e3 / launches)
 
 
 @gf.kernel
@@ -142,7 +131,8 @@ def mask_and_compact(v):
     return counts
 
 
-def collatz(size=2**22):
+def collatz(scale):
+    size = round(2**22 * scale)
     v = cupy.arange(1, size + 1)
     units, queue = {"v": v, "count": cupy.zeros(size, np.int32)}, gf.OrderedQueue(collatz_step)
     contenders = {
@@ -152,7 +142,7 @@ def collatz(size=2**22):
     }
     for who, run in contenders.items():
         require_equal(who, run(), _TO_THE_END(v))
-    report(f"Collatz counts of {size:,}", "ms", 1e3, timed(contenders), "the queue")
+    report(f"Collatz counts of {size:,}", timed(contenders), "the queue")
     print(queue.stats)
 
 
@@ -193,7 +183,7 @@ extern "C" __global__ void align(int count, const long long *starts, const int *
 """
 
 
-def alignment_problem(size=4_000_000, count=1_000_000):
+def alignment_problem(size, count):
     genome, reads, lengths = example.both_strands(*example.simulate(size, count))
     units, _ = example.find_candidates(genome, reads, lengths)
     units = {name: cupy.asarray(array) for name, array in units.items()}
@@ -214,8 +204,9 @@ def thread_a_unit(units, reads, genome, threads):
     return run
 
 
-def alignment():
-    units, reads, genome = problem = alignment_problem()
+def alignment(scale):
+    problem = alignment_problem(round(4e6 * scale), round(1e6 * scale))
+    units, reads, genome = problem
     by_block = timed({n: thread_a_unit(*problem, n) for n in (32, 64, 128, 256)})
     queue = gf.OrderedQueue(example.extend, scratch=example.SCRATCH)
     whole = gf.OrderedQueue(
@@ -229,12 +220,12 @@ def alignment():
     expected = contenders["CUDA, a thread a unit"]().copy()
     for who, run in contenders.items():
         require_equal(who, run(), expected)
-    report(f"{len(expected):,} alignments", "ms", 1e3, timed(contenders), "the queue")
+    report(f"{len(expected):,} alignments", timed(contenders), "the queue")
     print(queue.stats)
 
 
-def sync(nbytes=1 << 30):
-    host = np.random.default_rng(0).random(nbytes // 8)
+def sync(scale):
+    host = np.random.default_rng(0).random(round(2**27 * scale))
     with gf.Engine(device="cuda"):
         ours, theirs = gf.sync_in(host).persist(), cupy.asarray(host)
         require_equal("gpuflow", gf.sync_out(ours), host)
@@ -244,8 +235,8 @@ def sync(nbytes=1 << 30):
             "gf.sync_in": lambda: gf.sync_in(host).persist(),
         }
         outward = {".get()": theirs.get, "gf.sync_out": lambda: gf.sync_out(ours)}
-        report("1 GiB in", "ms", 1e3, timed(inward), "gf.sync_in")
-        report("1 GiB out", "ms", 1e3, timed(outward), "gf.sync_out")
+        report(f"{host.nbytes >> 20:,} MiB in", timed(inward), "gf.sync_in")
+        report(f"{host.nbytes >> 20:,} MiB out", timed(outward), "gf.sync_out")
 
 
 def feed_case(frames, smoothings, count):
@@ -278,10 +269,10 @@ def feed_case(frames, smoothings, count):
         raise SystemExit("the fed loop has the wrong answer")
     runs = {"transfer": copied, "compute": computed, "fed": fed}
     times = timed({(w, n): lambda f=f, n=n: f(n) for w, f in runs.items() for n in (10, count)})
-    return {who: 1e3 * (times[who, count] - times[who, 10]) / (count - 10) for who in runs}
+    return {who: (times[who, count] - times[who, 10]) / (count - 10) for who in runs}
 
 
-def feed():
+def feed(scale):
     rows, random = [], np.random.default_rng(0)
     for size, pinned, counts, frames_fed in [
         (1 << 24, False, (2, 50, 150), 50),
@@ -289,6 +280,7 @@ def feed():
         (1 << 21, False, (2, 200), 110),
         (102_400, False, (2,), 310),
     ]:
+        size = round(size * scale)
         frames = [(cupyx.empty_pinned if pinned else np.empty)(size, "f4") for _ in range(4)]
         for frame in frames:
             frame[:] = random.random(size, "f4")
@@ -303,7 +295,8 @@ def feed():
 
 
 if __name__ == "__main__":
-    benchmarks = {f.__name__: f for f in (merger, collatz, alignment, sync, feed)}
-    print(cupy.cuda.runtime.getDeviceProperties(0)["name"].decode(), "CuPy", cupy.__version__)
-    for name in sys.argv[1:] or benchmarks:
-        benchmarks[name]()
+    parser = option_parser(__doc__, merger, collatz, alignment, sync, feed)
+    parser.add_argument("--scale", type=float, default=1, help="of each part's usual size")
+    options = parser.parse_args()
+    for part in options.parts:
+        part(options.scale)

@@ -1,6 +1,6 @@
 """Times CG on CPU workers beside PETSc on MPI ranks and beside plain Dask, and checks every answer.
 
-python examples/benchmarks/peers.py [--petsc PREFIX]
+python examples/benchmarks/peers.py [--petsc PREFIX] [--no-dask]
 
 PREFIX is an environment that has mpiexec and petsc4py, such as the one made by
 `micromamba create -p PREFIX -c conda-forge petsc4py mpi4py scipy`.
@@ -8,17 +8,24 @@ PREFIX is an environment that has mpiexec and petsc4py, such as the one made by
 PETSc's time is its best of three formats, two norms, and bound or unbound ranks.
 """
 
-import argparse
 from contextlib import ExitStack
 from functools import partial
 from itertools import product
 from pathlib import Path
 
-import dask
+import dask.config
 import numpy as np
+import problems
 from contenders import gpuflow_cg, scipy_cg
 from dask_peer import array_cg, delayed_cg
-from measure import interleaved, print_rows, require_close, right_hand_side, stopwatch
+from measure import (
+    interleaved,
+    option_parser,
+    print_rows,
+    require_close,
+    right_hand_side,
+    stopwatch,
+)
 from on_workers import cpu_workers
 from petsc_peer import BINDINGS, FORMATS, NORMS, petsc_ranks
 
@@ -39,8 +46,7 @@ class Race:
     """Contenders on one problem. Each is checked against SciPy as it enters."""
 
     def __init__(self, problem):
-        with gf.Engine(device="reference"):
-            self.matrix = gf.gallery.by_name(problem).to_scipy()
+        self.matrix = problems.load(problem)
         self.problem, self.b = problem, right_hand_side(self.matrix)
         self._expected = scipy_cg(self.matrix, self.b)(CHECKED_ITERATIONS)
         self._stopwatches = {}
@@ -89,8 +95,9 @@ def against_dask(client, options):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = option_parser(__doc__)
     parser.add_argument("--petsc", type=Path, metavar="PREFIX")
+    parser.add_argument("--no-dask", dest="dask", action="store_false")
     parser.add_argument("--petsc-problem", default="diffusion3d:128")
     parser.add_argument("--dask-problem", default="poisson2d:512")
     parser.add_argument("--workers", type=int, default=2, help="and MPI ranks")
@@ -99,15 +106,14 @@ def main():
     options = parser.parse_args()
     if options.petsc and not (options.petsc / "bin/mpiexec").exists():
         parser.error(f"{options.petsc} has no bin/mpiexec")
-    print(f"{options.workers} one-thread workers or ranks, Dask {dask.__version__}, float64")
+    print(f"{options.workers} one-thread workers or ranks")
     with dask.config.set(FOR_THE_PEERS), cpu_workers(options.workers) as client:
         if options.petsc:
             with gf.Engine(client, device="cpu"):
                 against_petsc(options)
-        else:
-            print("\nPETSc is skipped: give its environment with --petsc PREFIX.")
-        with gf.Engine(client, device="cpu"):
-            against_dask(client, options)
+        if options.dask:
+            with gf.Engine(client, device="cpu"):
+                against_dask(client, options)
 
 
 if __name__ == "__main__":

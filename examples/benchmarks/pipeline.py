@@ -8,13 +8,12 @@ SciPy, which the workers run on a few rows at a time after the peaks have been t
 The matrix is filtered by rows and by columns, and `log1p` is taken after it is normalised.
 """
 
-import sys
 import time
 from functools import partial
 
 import numpy as np
 from large import in_fresh_process
-from measure import peak_rss, print_rows, require_close
+from measure import option_parser, peak_rss, print_rows, require_close
 from on_workers import cpu_workers
 from scipy import sparse
 
@@ -83,8 +82,9 @@ def measured(entries):
 
 
 if __name__ == "__main__":
-    sizes = [int(float(text)) for text in sys.argv[1:]] or [20_000_000, 200_000_000]
-    results = [in_fresh_process(measured, entries) for entries in sizes]
+    parser = option_parser(__doc__)
+    parser.add_argument("entries", nargs="*", type=float, default=[2e7, 2e8])
+    results = (in_fresh_process(measured, int(size)) for size in parser.parse_args().entries)
     print_rows(
         {
             "Entries": f"{entries:,}",

@@ -1,6 +1,6 @@
 """What planning costs: a known program at a new size, and programs of growing length.
 
-OMP_NUM_THREADS=1 python examples/benchmarks/planning.py
+OMP_NUM_THREADS=1 python examples/benchmarks/planning.py [--device cpu]
 
 The sizes are small, so that Python's time is nearly all of it. Kernels are compiled beforehand.
 """
@@ -11,8 +11,9 @@ import statistics
 import time
 from contextlib import redirect_stdout
 
+import dask.config
 import numpy as np
-from measure import print_rows, require_close
+from measure import option_parser, print_rows, require_close
 from scipy import sparse
 
 import gpuflow as gf
@@ -107,6 +108,9 @@ def at_three_times(name, build, length):
 
 
 if __name__ == "__main__":
+    parser = option_parser(__doc__)
+    parser.add_argument("--device", default="auto")
+    dask.config.set({"gpuflow.device": parser.parse_args().device})
     with gf.Engine() as engine:
         print(f"On {engine.device}")
         print_rows(map(at_new_sizes, (vectors, product, slices, loop)))

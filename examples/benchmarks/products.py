@@ -11,7 +11,15 @@ import cupy
 import cupyx.scipy.sparse
 import numpy as np
 import tuned
-from measure import interleaved, per_iteration, require_close, right_hand_side, spans, stopwatch
+from measure import (
+    interleaved,
+    on_host,
+    per_iteration,
+    require_close,
+    right_hand_side,
+    spans,
+    stopwatch,
+)
 from scipy import sparse
 
 import gpuflow as gf
@@ -108,7 +116,3 @@ def _magnitudes(A):
 def finished(array):
     cupy.cuda.get_current_stream().synchronize()
     return array
-
-
-def on_host(x):
-    return x.get() if isinstance(x, cupy.ndarray) else np.asarray(x)

@@ -5,12 +5,19 @@ python examples/benchmarks/reductions.py [PROBLEM ...] [--workers 2] [--transpor
 The two forms take turns on the same CPU workers, so noise falls on both alike.
 """
 
-import argparse
 import statistics
 from functools import partial
 
 import dask.config
-from measure import interleaved, microseconds, print_rows, require_close, span_lasting, stopwatch
+from measure import (
+    interleaved,
+    microseconds,
+    option_parser,
+    print_rows,
+    require_close,
+    span_lasting,
+    stopwatch,
+)
 from on_workers import RUN_SECONDS, System, cpu_workers
 
 import gpuflow as gf
@@ -44,7 +51,7 @@ def compare(problem, workers, rounds):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = option_parser(__doc__)
     parser.add_argument("problems", nargs="*", default=PROBLEMS)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--transport", choices=("comms", "shared"), default="comms")

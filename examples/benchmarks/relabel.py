@@ -3,7 +3,6 @@
 python examples/benchmarks/relabel.py [PROBLEM] [--workers 2]
 """
 
-import argparse
 import io
 import re
 import time
@@ -12,8 +11,9 @@ from importlib.util import find_spec
 
 import dask.config
 import numpy as np
+import problems
 from contenders import gpuflow_cg, scipy_cg
-from measure import per_iteration, print_rows, require_close, right_hand_side
+from measure import option_parser, per_iteration, print_rows, require_close, right_hand_side
 from on_workers import cpu_workers
 
 import gpuflow as gf
@@ -41,12 +41,11 @@ def measure(name, matrix, method):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = option_parser(__doc__)
     parser.add_argument("problem", nargs="?", default="mesh2d:2000000")
     parser.add_argument("--workers", type=int, choices=range(2, 1025), default=2, metavar="N")
     options = parser.parse_args()
-    with gf.Engine(device="reference"):
-        ordered = gf.gallery.by_name(options.problem).to_scipy()
+    ordered = problems.load(options.problem)
     order = np.random.default_rng(0).permutation(ordered.shape[0])
     shuffled = ordered[order][:, order]
     methods = ["none", "rcm", *["metis"] * bool(find_spec("pymetis"))]

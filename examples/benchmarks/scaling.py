@@ -14,18 +14,17 @@ Leave cores for Dask's own threads. Each worker's event loop takes about 7% of o
 the scheduler and the nannies take some more.
 """
 
-import argparse
-import sys
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import bandwidth
 from dask.system import CPU_COUNT
 from gpu_model import print_model
-from measure import print_rows, require_close
+from measure import option_parser, print_rows, require_close
 from on_workers import System, cpu_workers, total
 
 import gpuflow as gf
+from gpuflow_workers.devices.probe import gpu_count
 
 VECTOR_PASSES = 10
 CHECKED_ITERATIONS = 10
@@ -59,23 +58,16 @@ def time_cg(problem, device, workers, repeats):
 
 def worker_counts(device, asked):
     """Those asked for, or else the powers of two up to the cores or GPUs present, and all."""
-    if device == "cuda":
-        import cupy
-
-        present = cupy.cuda.runtime.getDeviceCount()
-        print(f"{present} x {cupy.cuda.runtime.getDeviceProperties(0)['name'].decode()}")
-    else:
-        present = CPU_COUNT
-        print(f"{present} cores, one thread a worker")
+    present = gpu_count() if device == "cuda" else CPU_COUNT
+    print(f"{present} GPU(s)" if device == "cuda" else f"{present} cores, one thread a worker")
     if asked and max(asked) > present:
         print(f"More than {present} workers take turns, so their times show nothing of scaling.")
     return sorted(set(asked or [present, *(2**k for k in range(present.bit_length()))]))
 
 
-def print_scaling(options):
-    counts, results, rows = worker_counts(options.device, options.workers), [], []
+def rows(counts, options):
+    results = []
     for workers in counts:
-        print(f"timing {workers} worker(s)", file=sys.stderr)
         problem = options.problem
         if options.weak:
             problem = f"{problem.partition(':')[0]}:{round((options.weak * workers) ** (1 / 3))}"
@@ -97,28 +89,32 @@ def print_scaling(options):
         if options.device == "cpu":
             stream = bandwidth.stream_bandwidth(workers, options.stream_mib)
             row |= {"Stream GB/s": f"{stream / 1e9:,.1f}", "Share": f"{achieved / stream:.0%}"}
-        rows.append(row)
+        yield row
+
+
+def print_scaling(options):
+    counts = worker_counts(options.device, options.workers)
     print("\nMeasured: a CG iteration, float64. The speed-up is in rows a second.")
-    print_rows(rows)
-    print(f"\nAchieved counts the prepared matrix and {VECTOR_PASSES} passes over a vector.")
+    print_rows(rows(counts, options))
+    print(f"Achieved counts the prepared matrix and {VECTOR_PASSES} passes over a vector.")
     if options.device == "cpu":
         print(f"Stream is {bandwidth.KERNEL}, on {options.stream_mib} MiB over as many processes.")
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = option_parser(__doc__)
     parser.add_argument("problem", nargs="?", default="diffusion3d:200")
     parser.add_argument("--device", choices=("cpu", "cuda"), required=True)
     parser.add_argument("--workers", type=int, nargs="+", help="default: 1 2 4 ... all present")
     parser.add_argument("--weak", type=float, metavar="ROWS", help="for a 3-D stencil")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--stream-mib", type=int, default=2048, help="far more than the caches")
-    parser.add_argument("--model", action="store_true", help="print the model on the CPU too")
+    parser.add_argument("--no-model", dest="model", action="store_false", help="only measure")
     parser.add_argument("--model-side", type=int, default=400, help="of the modelled diffusion3d")
     options = parser.parse_args()
     print_scaling(options)
-    if options.model or options.device == "cuda":
-        print_model(options.model_side, options.device, options.repeats)
+    if options.model and options.device == "cuda":
+        print_model(options.model_side, options.repeats)
 
 
 if __name__ == "__main__":

@@ -5,12 +5,11 @@ python examples/benchmarks/sync_points.py [--device cuda] [--workers 2 8]
 The sync point is `float((A @ x).sum())` on 10,000 rows. The contenders take turns of 50 calls.
 """
 
-import argparse
 import statistics
 import time
 
 from distributed import Client
-from measure import print_rows, require_close
+from measure import option_parser, print_rows, require_close
 
 import gpuflow as gf
 
@@ -45,7 +44,7 @@ def measured(workers, device):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = option_parser(__doc__)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--workers", type=int, nargs="+", default=[1, 2, 8])
     options = parser.parse_args()

@@ -1,20 +1,24 @@
 """Work on a matrix and on vectors that are already on the GPU, beside CuPy.
 
-python examples/benchmarks/values.py [PROBLEM]
+python examples/benchmarks/values.py [PROBLEM ...]
 
 A step in a loop is the difference between a long run and a short one. A first product is a whole
 call, from a CuPy matrix to the product's end. The kernels are compiled beforehand.
 """
 
-import statistics
-import sys
-import time
-
 import cupy
 import cupyx.scipy.sparse
 import numpy as np
 import problems
-from measure import interleaved, microseconds, print_rows, require_close, stopwatch
+from measure import (
+    interleaved,
+    microseconds,
+    named_problems,
+    print_rows,
+    race,
+    require_close,
+    stopwatch,
+)
 
 import gpuflow as gf
 
@@ -101,14 +105,7 @@ def first_products(matrix):
     ]:
         calls = {"CuPy": theirs, "gpuflow": lambda make=ours: (make() @ resident).persist()}
         require_close(f"gpuflow, in {name!r},", calls["gpuflow"]().compute(), theirs().get(), 1e-12)
-        times = {who: [] for who in calls}
-        for _ in range(2 * REPEATS + 1):
-            for who, call in calls.items():
-                start = time.perf_counter()
-                call()
-                cupy.cuda.Device().synchronize()
-                times[who].append(1e3 * (time.perf_counter() - start))
-        peer, own = map(statistics.median, times.values())
+        peer, own = race(calls, 2 * REPEATS + 1, cupy.cuda.Device().synchronize)[0].values()
         yield {
             "A whole call, ms": name,
             "CuPy": f"{peer:.2f}",
@@ -118,7 +115,7 @@ def first_products(matrix):
 
 
 if __name__ == "__main__":
-    for problem in sys.argv[1:] or ["mesh2d:1700000"]:
+    for problem in named_problems(__doc__, ["mesh2d:1700000"]):
         matrix = problems.load(problem)
         print(f"\n`{problem}`, {matrix.nnz:,} entries")
         with gf.Engine(device="cuda"):

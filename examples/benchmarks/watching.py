@@ -6,7 +6,6 @@ A watched solve has a progress bar, and its page and `/metrics` are fetched twic
 one has the gauges, samples and reports patched out. They take turns, and the ratio is a median.
 """
 
-import argparse
 import io
 import multiprocessing.pool
 import re
@@ -20,7 +19,14 @@ import psutil
 from contenders import gpuflow_cg
 from dask.utils import parse_bytes
 from distributed import Client
-from measure import per_iteration, print_rows, require_close, right_hand_side, stopwatch
+from measure import (
+    option_parser,
+    per_iteration,
+    print_rows,
+    require_close,
+    right_hand_side,
+    stopwatch,
+)
 
 import gpuflow as gf
 from gpuflow_workers.support.lru import LRUCache
@@ -70,10 +76,11 @@ def watched(client, is_open):
     is_open.clear()
 
 
-def cost(solve, iterations, client, is_open, seconds):
+def cost(solve, iterations, client, is_open, options):
     ways = {"Bare, ms": lambda: bare(client), "Watched, ms": lambda: watched(client, is_open)}
     times, answers = {name: [] for name in ways}, []
-    repeats = max(5, int(seconds / 2 / min(stopwatch(solve)(iterations) for _ in range(2))))
+    once = min(stopwatch(solve)(iterations) for _ in range(2))
+    repeats = max(options.repeats, int(options.seconds / 2 / once))
     for turn in range(repeats + 1):
         for name in sorted(ways, reverse=turn % 2):
             with ways[name]():
@@ -128,7 +135,7 @@ def main(options):
             iterations, matrix = int(iterations or 1000), gf.gallery.by_name(name)
             solve = gpuflow_cg(matrix, right_hand_side(matrix))
             row = {"Problem": f"`{name}`", "Iterations": f"{iterations:,}"}
-            row |= cost(solve, iterations, client, is_open, options.seconds)
+            row |= cost(solve, iterations, client, is_open, options)
             print_rows([row])
             if float(row["Bare, ms"].replace(",", "")) > 700:  # long enough to be looked at
                 print_rows(
@@ -138,10 +145,11 @@ def main(options):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = option_parser(__doc__)
     default = ["poisson2d:128@300", "poisson2d:2048@8000"]
     parser.add_argument("problems", nargs="*", default=default, help="each with @ITERATIONS")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=5, help="of solving, for each problem")
+    parser.add_argument("--repeats", type=int, default=5, help="at least")
     main(parser.parse_args())
