@@ -173,7 +173,7 @@ BENCHMARKS = [
     Benchmark(
         "multigrid-workers",
         "multigrid.py workers",
-        quick="diffusion3d:40 --workers 1 2",
+        quick="diffusion3d:48",
         cores=8,
         gigabytes=8,
     ),
@@ -181,7 +181,7 @@ BENCHMARKS = [
         "algebra-workers",
         "algebra.py workers",
         full="diffusion3d:100",
-        quick="diffusion3d:32 --workers 2",
+        quick="diffusion3d:40",
         cores=8,
         gigabytes=8,
     ),
