@@ -124,15 +124,21 @@ def test_the_least_recently_used_go_first_and_other_files_stay(folder):
     assert all(path.exists() for path in users_files) and not left_by_a_killed_writer.exists()
 
 
-def test_the_folder_is_scanned_only_if_it_is_full_or_its_tally_is_lost(folder, monkeypatch):
-    from_disk("a")
-    with monkeypatch.context() as patch:
-        patch.delattr(kernel_cache._Folder, "_evict")
-        binaries(Echo(), range(20))
-    (folder / "tally").unlink()
-    with dask.config.set({"gpuflow.cache-size": "40 kiB"}):
-        from_disk("b")
-    assert len(entries(folder)) == 9
+def test_a_large_cache_is_seldom_scanned_and_stays_in_its_limit(folder, monkeypatch):
+    limit, trim, found = 400 * SIZE, kernel_cache._Folder._trim, []
+
+    def measure_and_trim(self):
+        found.append(sum(entry.stat().st_size for entry in entries(folder)))
+        trim(self)
+
+    monkeypatch.setattr(kernel_cache._Folder, "_trim", measure_and_trim)
+    folder.mkdir(parents=True)
+    with (folder / ("1" * 64)).open("wb") as old:
+        old.truncate(limit * 8 // 10)
+    with dask.config.set({"gpuflow.cache-size": limit}):
+        for number in range(60):
+            from_disk(number)
+    assert 0 < len(found) < 30 and 0.9 * limit < max(found) <= limit
 
 
 def test_a_cache_of_no_size_keeps_nothing(folder):

@@ -26,9 +26,8 @@ from ..support.waiting import Latch
 
 _ENTRY_NAME = re.compile("[0-9a-f]{64}")
 _DIGEST_BYTES = 32
-_BLOCK_BYTES = 4096
-_TALLY = "tally"
-"""Has a byte for each block of entries. Appending needs no lock, and spares writers a scan."""
+_TRIMS_PER_FILL = 100
+"""How often the folder is trimmed, on average, while as much is written as it may hold."""
 _PATIENCE_SECONDS = 10.0
 _POLL_SECONDS = 0.005
 _CREATION_ATTEMPTS = 100
@@ -71,7 +70,7 @@ class _Folder:
 
     def __init__(self) -> None:
         self._path = setting("gpuflow.cache-directory") / f"kernels-{os.geteuid()}"
-        self._most_blocks = setting("gpuflow.cache-size") // _BLOCK_BYTES
+        self._limit = setting("gpuflow.cache-size")
 
     def read(self, name: str) -> Binary | None:
         with suppress(OSError), self._opened() as folder, _file(folder, name, os.O_RDONLY) as entry:
@@ -82,46 +81,39 @@ class _Folder:
                 return Binary(contents, from_disk=True)
         return None
 
-    def create(self, name: str, flags: int = 0) -> BinaryIO:
+    def create(self, name: str) -> BinaryIO:
         for _ in range(_CREATION_ATTEMPTS):
             try:
                 self._path.parent.mkdir(stat.S_IRWXU, parents=True, exist_ok=True)
                 self._path.mkdir(stat.S_IRWXU, exist_ok=True)
                 with self._opened() as folder:
-                    return _file(folder, name, os.O_RDWR | os.O_CREAT | flags)
+                    return _file(folder, name, os.O_RDWR | os.O_CREAT)
             except OSError as error:  # a folder may have been deleted between two of these steps
                 failure = error
         remedy = "set gpuflow.cache-directory in Dask's config"
         raise Error(f"cannot keep kernels in {self._path}: {failure.strerror}; {remedy}")
 
     def write(self, entry: BinaryIO, name: str, contents: bytes) -> None:
+        """Trims by lot, with the digest as the draw, so that processes need share no count."""
+        digest = _digest(name, contents)
         with suppress(OSError):  # a full disk or a deleted folder only costs another compile
-            entry.write(_digest(name, contents) + contents)
-            size = entry.truncate()
-            with self.create(_TALLY, os.O_APPEND) as tally:
-                added = tally.write(bytes(_blocks(size)))
-                counted = tally.tell()
-                if counted == added or counted > self._most_blocks:  # new, or full
-                    kept = self._evict()
-                    added_meanwhile = max(0, os.fstat(tally.fileno()).st_size - counted)
-                    tally.truncate(kept + added_meanwhile)
+            entry.write(digest + contents)
+            size, draw = entry.truncate(), int.from_bytes(digest) / 256**_DIGEST_BYTES
+            if draw * self._limit < size * _TRIMS_PER_FILL:
+                self._trim()
 
-    def _evict(self) -> int:
-        """Leaves a tenth of the room free, so that scans are rare. Returns the blocks in use."""
-        entries, kept = [], 0
+    def _trim(self) -> None:
+        """Leaves a tenth of the room free, for what is written before the next trim."""
+        entries, room = [], 0.9 * self._limit
         with self._opened() as folder:
             for name in filter(_ENTRY_NAME.fullmatch, os.listdir(folder)):
                 with suppress(FileNotFoundError):
                     status = os.lstat(name, dir_fd=folder)
-                    entries.append((status.st_mtime_ns, name, _blocks(status.st_size)))
-            kept = sum(blocks for *_, blocks in entries)
-            for _, name, blocks in sorted(entries):
-                if kept <= 0.9 * self._most_blocks:
-                    break
-                with suppress(FileNotFoundError):
-                    os.unlink(name, dir_fd=folder)
-                kept -= blocks
-        return kept
+                    entries.append((status.st_mtime_ns, status.st_size, name))
+            for _, size, name in sorted(entries, reverse=True):
+                if (room := room - size) < 0:
+                    with suppress(FileNotFoundError):
+                        os.unlink(name, dir_fd=folder)
 
     @contextmanager
     def _opened(self) -> Iterator[int]:
@@ -179,7 +171,3 @@ def _name(compiler: Compiler, text: str) -> str:
 def _digest(name: str, contents: bytes) -> bytes:
     """With the name, so that a sound entry cannot pass for another kernel's."""
     return hashlib.sha256(name.encode() + contents).digest()
-
-
-def _blocks(nbytes: int) -> int:
-    return nbytes // _BLOCK_BYTES + 1
