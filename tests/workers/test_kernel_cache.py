@@ -9,6 +9,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import chain
 
 import dask.config
 import psutil
@@ -31,6 +32,9 @@ class Echo:
 
     def __init__(self, meanwhile=lambda: None):
         self.meanwhile = meanwhile
+
+    def batches(self, texts):
+        return {text: [text] for text in texts}
 
     def compile(self, text, target, cancelled):
         self.meanwhile()
@@ -158,6 +162,21 @@ def test_concurrent_writers_compile_a_kernel_once():
     slow = Echo(lambda: time.sleep(0.05))
     with ThreadPoolExecutor(4) as pool:
         assert sorted(pool.map(from_disk, "aaaa", [slow] * 4)) == [False, True, True, True]
+
+
+def test_writers_of_overlapping_batches_each_get_all_their_kernels():
+    joining = Echo(lambda: time.sleep(0.02))
+    joining.batches = lambda texts: {"".join(texts): texts}
+    wanted = ["abc", "cba", "cd", "da"]
+    with ThreadPoolExecutor(4) as pool:
+        served = zip(
+            "".join(wanted), chain(*pool.map(binaries, [joining] * 4, wanted)), strict=True
+        )
+    compiled = []
+    for text, binary in served:
+        assert text in binary.contents.decode()
+        compiled += text * (not binary.from_disk)
+    assert sorted(compiled) == list("abcd")
 
 
 def test_the_folder_may_be_deleted_at_any_time(folder):

@@ -14,10 +14,13 @@ from functools import cache
 from pathlib import Path
 from threading import Event
 
+from dask.system import CPU_COUNT
+
 from ..codegen.ctext.dialects import render_c, render_cuda
 from ..codegen.ctext.source import Code
 from ..contract.errors import Error
 from ..support.settings import setting
+from .batches import batches, symbol
 
 # No implicit contraction, so fusing kernels never changes an elementwise result.
 _C_FLAGS = ["-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-fPIC", "-w"]
@@ -39,7 +42,8 @@ class CCompiler:
                 macros = with_flag
         self.version = "".join(re.findall(r'#define __VERSION__ "(.*)"', macros))
         # The predefined macros name the compiler's version and this processor's instructions.
-        self.identity = " ".join([*self.flags, *sorted(macros.splitlines())])
+        # A binary is also of no use if its functions are named in another way.
+        self.identity = " ".join([symbol(""), *self.flags, *sorted(macros.splitlines())])
 
     def _macros(self, flags: list[str]) -> str | None:
         try:
@@ -89,6 +93,9 @@ class CCompiler:
     def render(self, code: Code) -> str:
         return render_c(code)
 
+    def batches(self, texts: Sequence[str]) -> dict[str, Sequence[str]]:
+        return batches(texts, CPU_COUNT)
+
     def compile(self, text: str, target: Path, cancelled: Event | None = None) -> None:
         result = self._run([*self.flags, "-shared", "-o", str(target), "-lm"], text, cancelled)
         if result.returncode:
@@ -113,6 +120,9 @@ class CUDACompiler:
 
     def render(self, code: Code) -> str:
         return render_cuda(code)
+
+    def batches(self, texts: Sequence[str]) -> dict[str, Sequence[str]]:
+        return {text: [text] for text in texts}
 
     def compile(self, text: str, target: Path, cancelled: Event | None = None) -> None:
         nvrtc = self._nvrtc

@@ -15,12 +15,14 @@ import numpy as np
 import psutil
 from numpy.typing import DTypeLike
 
+from ..codegen.ctext.dialects import render_c
 from ..codegen.ctext.source import Buffer, Code, Grid, Routine
 from ..contract.ir import MOST_BLOCKS
 from ..contract.metrics import Metrics
 from ..support.host_memory import memory_limit
 from ..support.settings import MOST_THREADS, setting
 from .base import Device
+from .batches import symbol
 from .blas import Gemm, on_the_host
 from .compilers import c_compiler
 from .cpu_team import RUN_LAUNCHES
@@ -135,14 +137,17 @@ class CPUDevice(Device):
     @cached_property
     def _run_launches(self) -> Any:
         """All devices of a process get the same library, and so the same team."""
-        return _linked(binaries(self._compiler, [RUN_LAUNCHES])[0].contents)
+        return self._load(RUN_LAUNCHES, binaries(self._compiler, [RUN_LAUNCHES])[0].contents)
 
     def _load(self, code: Code, binary: bytes) -> Any:
-        return _linked(binary)
+        function: Any = _linked(binary)[symbol(render_c(code))]
+        function.restype = None
+        function.address = ctypes.cast(function, ctypes.c_void_p).value
+        return function
 
 
 @cache  # libraries are never unloaded
-def _linked(binary: bytes) -> Any:
+def _linked(binary: bytes) -> ctypes.CDLL:
     """From memory, since a process dies when a file that it has mapped is cut short."""
     # Conda's Python is built for a C library too old to have it, and so lacks `os.memfd_create`.
     descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"kernel", _MFD_CLOEXEC)
@@ -154,10 +159,7 @@ def _linked(binary: bytes) -> Any:
         # The loader takes a name that it has seen for the same library, and descriptors recur.
         name = Path(folder, hashlib.sha256(binary).hexdigest())
         name.symlink_to(f"/proc/self/fd/{memory.fileno()}")
-        function: Any = ctypes.CDLL(str(name)).kernel
-    function.restype = None
-    function.address = ctypes.cast(function, ctypes.c_void_p).value
-    return function
+        return ctypes.CDLL(str(name))
 
 
 def _words(values: list[int]) -> ctypes.Array[ctypes.c_int64]:

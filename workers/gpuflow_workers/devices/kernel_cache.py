@@ -12,7 +12,7 @@ import stat
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from threading import Event
 from typing import BinaryIO, NamedTuple, Protocol
@@ -38,6 +38,9 @@ class Compiler(Protocol):
     """Differs whenever the same source would compile to something else."""
 
     def render(self, code: Code) -> str: ...
+    def batches(self, texts: Sequence[str]) -> dict[str, Sequence[str]]:
+        """The sources to compile, each with the kernels that its binary will have."""
+
     def compile(self, text: str, target: Path, cancelled: Event | None = None) -> None: ...
 
 
@@ -53,12 +56,15 @@ def binaries(compiler: Compiler, codes: Sequence[Code]) -> list[Binary]:
     missing = [text for text, binary in found.items() if not binary]
     pool, cancelled = ThreadPoolExecutor(CPU_COUNT), Event()
     try:
-        builds = {text: pool.submit(_build, folder, compiler, text, cancelled) for text in missing}
-        for text, build in builds.items():
+        builds = [
+            pool.submit(_build, folder, compiler, source, batch, cancelled)
+            for source, batch in compiler.batches(missing).items()
+        ]
+        for build in builds:
             built = Latch()
             build.add_done_callback(built.open)
             built.wait()
-            found[text] = build.result()
+            found |= build.result()
         return [binary for text in texts if (binary := found[text])]
     finally:
         cancelled.set()
@@ -130,18 +136,28 @@ class _Folder:
             os.close(folder)
 
 
-def _build(folder: _Folder, compiler: Compiler, text: str, cancelled: Event) -> Binary:
-    name = _name(compiler, text)
-    with folder.create(name) as entry:
-        _await_turn(entry, cancelled)
-        if binary := folder.read(name):
-            return binary
-        with tempfile.TemporaryDirectory(prefix="gpuflow-") as scratch:
-            target = Path(scratch, "kernel")
-            compiler.compile(text, target, cancelled)
-            contents = target.read_bytes()
-        folder.write(entry, name, contents)
-    return Binary(contents, from_disk=False)
+def _build(
+    folder: _Folder, compiler: Compiler, source: str, batch: Sequence[str], cancelled: Event
+) -> dict[str, Binary]:
+    found, lacking = {}, []
+    with ExitStack() as held:
+        # All take their turns in one order, so no two wait for each other.
+        for name, text in sorted((_name(compiler, text), text) for text in batch):
+            entry = held.enter_context(folder.create(name))
+            _await_turn(entry, cancelled)
+            if binary := folder.read(name):
+                found[text] = binary
+            else:
+                lacking.append((entry, name, text))
+        if lacking:
+            with tempfile.TemporaryDirectory(prefix="gpuflow-") as scratch:
+                target = Path(scratch, "kernel")
+                compiler.compile(source, target, cancelled)
+                contents = target.read_bytes()
+            for entry, name, text in lacking:
+                folder.write(entry, name, contents)
+                found[text] = Binary(contents, from_disk=False)
+    return found
 
 
 def _await_turn(entry: BinaryIO, cancelled: Event) -> None:
