@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from ..codegen.ctext.dialects import render_c
 from ..codegen.ctext.source import Code
 
-_MOST_KERNELS = 8
-"""The cache keeps a batch's whole library for each of its kernels."""
+_MOST_ON_AVERAGE = 8
+"""Kernels in a batch. The cache keeps the whole library for each of them."""
 _ENTRY = "void kernel("
 _PRELUDE = render_c(Code((), (), "")).partition(_ENTRY)[0].rstrip()
 _HELPER = r"FUNCTION \w+ (\w+)\(|typedef struct [^{}]*\{[^{}]*\} (\w+);$"
@@ -30,10 +30,18 @@ def batches(texts: Sequence[str], cores: int) -> dict[str, Sequence[str]]:
             joinable.append(text)
         else:
             sources[_named(text)] = [text]
-    count = min(len(joinable), cores * -(-len(joinable) // (cores * _MOST_KERNELS)))
-    for batch in (joinable[first::count] for first in range(count)):
+    count = min(len(joinable), cores * -(-len(joinable) // (cores * _MOST_ON_AVERAGE)))
+    shares: list[list[str]] = [[] for _ in range(count)]
+    for text in joinable:
+        min(shares, key=_work).append(text)
+    for batch in shares:
         sources["".join([_PRELUDE, *map(_set_apart, batch, range(len(batch)))])] = batch
     return sources
+
+
+def _work(batch: Sequence[str]) -> int:
+    """A guess of the time to compile it."""
+    return sum(len(text) - len(_PRELUDE) for text in batch)
 
 
 def _named(text: str) -> str:
