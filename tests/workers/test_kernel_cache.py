@@ -9,6 +9,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import chain
 
 import dask.config
 import psutil
@@ -31,6 +32,9 @@ class Echo:
 
     def __init__(self, meanwhile=lambda: None):
         self.meanwhile = meanwhile
+
+    def batches(self, texts):
+        return {text: [text] for text in texts}
 
     def compile(self, text, target, cancelled):
         self.meanwhile()
@@ -124,15 +128,21 @@ def test_the_least_recently_used_go_first_and_other_files_stay(folder):
     assert all(path.exists() for path in users_files) and not left_by_a_killed_writer.exists()
 
 
-def test_the_folder_is_scanned_only_if_it_is_full_or_its_tally_is_lost(folder, monkeypatch):
-    from_disk("a")
-    with monkeypatch.context() as patch:
-        patch.delattr(kernel_cache._Folder, "_evict")
-        binaries(Echo(), range(20))
-    (folder / "tally").unlink()
-    with dask.config.set({"gpuflow.cache-size": "40 kiB"}):
-        from_disk("b")
-    assert len(entries(folder)) == 9
+def test_a_large_cache_is_seldom_scanned_and_stays_in_its_limit(folder, monkeypatch):
+    limit, trim, found = 400 * SIZE, kernel_cache._Folder._trim, []
+
+    def measure_and_trim(self):
+        found.append(sum(entry.stat().st_size for entry in entries(folder)))
+        trim(self)
+
+    monkeypatch.setattr(kernel_cache._Folder, "_trim", measure_and_trim)
+    folder.mkdir(parents=True)
+    with (folder / ("1" * 64)).open("wb") as old:
+        old.truncate(limit * 8 // 10)
+    with dask.config.set({"gpuflow.cache-size": limit}):
+        for number in range(60):
+            from_disk(number)
+    assert 0 < len(found) < 30 and 0.9 * limit < max(found) <= limit
 
 
 def test_a_cache_of_no_size_keeps_nothing(folder):
@@ -152,6 +162,21 @@ def test_concurrent_writers_compile_a_kernel_once():
     slow = Echo(lambda: time.sleep(0.05))
     with ThreadPoolExecutor(4) as pool:
         assert sorted(pool.map(from_disk, "aaaa", [slow] * 4)) == [False, True, True, True]
+
+
+def test_writers_of_overlapping_batches_each_get_all_their_kernels():
+    joining = Echo(lambda: time.sleep(0.02))
+    joining.batches = lambda texts: {"".join(texts): texts}
+    wanted = ["abc", "cba", "cd", "da"]
+    with ThreadPoolExecutor(4) as pool:
+        served = zip(
+            "".join(wanted), chain(*pool.map(binaries, [joining] * 4, wanted)), strict=True
+        )
+    compiled = []
+    for text, binary in served:
+        assert text in binary.contents.decode()
+        compiled += text * (not binary.from_disk)
+    assert sorted(compiled) == list("abcd")
 
 
 def test_the_folder_may_be_deleted_at_any_time(folder):
