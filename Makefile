@@ -48,6 +48,7 @@ $(BIN)/python:
 
 $(VENV)/.run-$(CUDA): pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) ".$(if $(CUDA),[$(CUDA)])"
+	$(BIN)/python -m compileall -q -j 0 gpuflow workers  # which pip skips in an editable install
 	touch $@
 
 $(VENV)/.test-$(CUDA): pyproject.toml constraints.txt | $(BIN)/python

@@ -7,8 +7,9 @@ import numpy as np
 
 from gpuflow_workers.contract.errors import InputError, NotConverged
 
+from .. import linalg
 from ..array.array import Array
-from ..linalg import Info, eigsh
+from ..linalg import Info
 from ..linalg.arguments import require_at_least_zero
 from ..sparse.matrix import Matrix
 from .common import (
@@ -111,7 +112,7 @@ def _best_pairs(
     A: Matrix, M: Matrix | None, arguments: argparse.Namespace, residuals: list[float]
 ) -> tuple[Array, Array, Info]:
     try:
-        return eigsh(
+        return linalg.eigsh(
             A,
             arguments.k or min(_K, A.shape[0]),
             M,

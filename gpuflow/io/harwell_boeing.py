@@ -8,7 +8,7 @@ import io
 import re
 
 import numpy as np
-import scipy.io
+import scipy
 from scipy import sparse
 
 from gpuflow_workers.contract.canonical import check_indices

@@ -15,7 +15,7 @@ from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
-import scipy.io
+import scipy
 from scipy import sparse
 
 from .files import decode, line_at, whole_lines

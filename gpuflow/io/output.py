@@ -12,7 +12,7 @@ from itertools import cycle
 from pathlib import Path
 
 import numpy as np
-import scipy.io
+import scipy
 from numpy.typing import ArrayLike
 
 from . import listing

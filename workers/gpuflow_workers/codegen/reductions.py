@@ -74,8 +74,9 @@ class RowReduction:
                 element = f"({element} + {at[axis]} * {stride})"
         if self._cells:
             self._source.write(f"""
-                for (int a = 0; GROUP > 1 && a < {self._cells}; a++) for (int m = 1; m < GROUP; m++)
-                  {totals}[a][0] = {self._combine}({totals}[a][0], {totals}[a][m]);
+                for (int a = 0; GROUP > 1 && a < {self._cells}; a++)
+                  SCALAR for (int m = 1; m < GROUP; m++)
+                    {totals}[a][0] = {self._combine}({totals}[a][0], {totals}[a][m]);
                 BLOCK_TOTALS({self._type}, {totals}, {self._combine}, {self._neutral});
                 SELDOM_REPEATED for (int a = THREAD; a < {self._cells}; a += THREADS) if ({wanted})
                   {self.slot(element, f"{self._taken} + block")} = BLOCK_TOTAL({totals}, a);

@@ -224,7 +224,7 @@ class Statements:
         with source.scope():
             source.write(f"""
                 {c_type(dtype)} total = {neutral};
-                _Pragma("unroll 2") for (int b = THREAD; b < {count}; b += THREADS)
+                FOLDING for (int b = THREAD; b < {count}; b += THREADS)
                   total = {function}(total, READ_FRESH({partials} + b));
                 BLOCK_REDUCE({c_type(dtype)}, total, {function}, {neutral});
                 {self.element(result, [])} = {self.cast("total", dtype, result.dtype)};

@@ -60,6 +60,9 @@ _C = f"""\
 #define FUNCTION static inline
 #define UNROLL _Pragma("GCC unroll 16")
 #define SELDOM_REPEATED
+// For loops that do little of the work, and that would take long to vectorise.
+#define SCALAR _Pragma("omp simd safelen(1) simdlen(1)")
+#define FOLDING SCALAR
 #define INF __builtin_inff()
 #define THREAD 0
 #define THREADS 1
@@ -144,6 +147,8 @@ _CUDA = f"""\
 #define FUNCTION static __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 #define SELDOM_REPEATED _Pragma("unroll 1")
+#define SCALAR
+#define FOLDING _Pragma("unroll 2")
 #define INF __longlong_as_double(0x7ff0000000000000LL)
 #define THREAD ((int)threadIdx.x)
 #define LANES {WARP}

@@ -201,7 +201,7 @@ class Diagonals(Format, HasStandIn):
                     for k in batch:
                         source.write(f"const int64 column{k} = own + {self._offset(source, k)};")
                     self._write_terms(source, operand, batch, "own", total)
-        with source.scope(f'else _Pragma("GCC unroll 1") {each}'):
+        with source.scope(f"else SCALAR {each}"):
             source.write(f"{total} = {self.write_row(source, operand, 'own')}[0];")
         return sums
 
