@@ -21,11 +21,9 @@ is the better with and without a threshold of 0.02. BoomerAMG has HMIS and exten
 and its time is the better with and without a level of aggressive coarsening.
 """
 
-import argparse
 import os
 import statistics
 import tempfile
-import time
 import warnings
 from functools import partial
 from pathlib import Path
@@ -33,7 +31,7 @@ from pathlib import Path
 import dask.config
 import numpy as np
 import problems
-from measure import peak_rss, print_rows
+from measure import option_parser, peak_rss, print_rows, timed
 from on_workers import cpu_workers, total
 from petsc_peer import petsc_ranks
 
@@ -102,14 +100,6 @@ class Problem:
         ratio = min(peers.values()) / ours
         facts = {"gpuflow": f"{ours:.2f}", "Iterations": self.info.iterations}
         return {"Seconds": f"`{self.name}`"} | cells | facts | {"Best peer / ours": f"{ratio:.2f}"}
-
-
-def timed(work, wait=tuple):
-    wait()
-    start = time.perf_counter()
-    result = work()
-    wait()
-    return time.perf_counter() - start, result
 
 
 def cpu(name, options):
@@ -204,7 +194,8 @@ def cuda(name, options):
         A, B = gf.csr(given), None if problem.B is None else gf.sync_in(problem.B).persist()
         M = gf.linalg.amg(A, B=B)
         set_up = min(timed(lambda: gf.linalg.amg(A, B=B), wait)[0] for _ in range(2))
-        further = seconds(lambda: problem.solve(A, b, M))
+        if (further := seconds(lambda: problem.solve(A, b, M))) == np.inf:
+            raise SystemExit(f"a further solve has the wrong answer to {name}")
         scaled = (A.with_values(k * A.data) for k in (2, 3, 4))
         renewal = min(timed(partial(M.with_matrix, each), wait)[0] for each in scaled)
     mark, best = HYPRE_MS.get(name, (np.nan, np.nan))
@@ -251,7 +242,7 @@ def first(name, options):
     kind, _, size = name.partition(":")
     row, loaded = {"Problem": f"`{name}`"}, 0
     with tempfile.TemporaryDirectory() as folder:
-        os.environ["CUPY_CACHE_DIR"] = folder
+        os.environ.update(CUPY_CACHE_DIR=folder, CUDA_CACHE_PATH=folder)  # NVRTC has the second
         with (
             dask.config.set({"gpuflow.cache-directory": folder}),
             gf.Engine(device="cuda") as engine,
@@ -289,7 +280,7 @@ def workers(name, options):
 
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (cuda, cluster, first, cpu, petsc, workers)}
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = option_parser(__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("problems", nargs="*")
     parser.add_argument("--petsc", type=Path, metavar="PREFIX")

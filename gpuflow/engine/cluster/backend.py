@@ -18,7 +18,6 @@ from gpuflow_workers.contract.csr import nbytes
 from gpuflow_workers.contract.errors import Aborted, Error, Unreachable, WorkerLost
 from gpuflow_workers.contract.host_calls import PickledFunction
 from gpuflow_workers.contract.ir import Var
-from gpuflow_workers.contract.plan import Plan
 from gpuflow_workers.jobs.run import read, read_block
 from gpuflow_workers.runtime.store import Job
 from gpuflow_workers.service import plugin
@@ -205,9 +204,8 @@ class ClusterBackend(GangBackend):
                 if port_threads:
                     self._serve(port_threads, lease, gang, ending)
                 released = self._released.unconfirmed()
-                plans = {id(x): lease.once(x) for x in jobs[0].args if type(x) is Plan}
                 facts = name, title.shown, self._is_shown
-                orders = [Order(*facts, _with(plans, job), released) for job in jobs]
+                orders = [Order(*facts, job, released) for job in lease.plans.packed(jobs)]
                 ending.callback(self._note_readings, name, lease)
                 start = time.perf_counter()
                 results = self.group.wait(partial(lease.run, gang, orders), lease.futures)
@@ -366,10 +364,6 @@ def _sendable(arg: Any) -> Any:
 def frozen(arg: Any) -> Any:
     """A user's function with its outer variables as they are now, or anything else as it is."""
     return PickledFunction(arg) if callable(arg) and type(arg) is not PickledFunction else arg
-
-
-def _with(stand_ins: dict[int, Any], job: Job) -> Job:
-    return Job(job.function, tuple(stand_ins.get(id(arg), arg) for arg in job.args))
 
 
 def _ending(error: BaseException) -> tuple[str, str]:

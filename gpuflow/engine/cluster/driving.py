@@ -8,6 +8,7 @@ from gpuflow_workers.contract.errors import Error
 from gpuflow_workers.contract.plan import KEPT_PLANS, Plan
 from gpuflow_workers.runtime.store import Job, Rank
 from gpuflow_workers.runtime.worker import Runtime
+from gpuflow_workers.service.plans import PlanReceiver, PlanSender
 from gpuflow_workers.support.lru import LRUCache
 
 from ..backend import Backend
@@ -76,8 +77,11 @@ def _lead(
 
 
 def _follow(rank: Rank[Runtime]) -> None:
+    plans = PlanReceiver()
     while order := rank.gang.scatter([]):
-        rank.gang.gather(_perform(rank, *order))
+        job, released = order
+        job = Job(job.function, tuple(map(plans.unpacked, job.args)))
+        rank.gang.gather(_perform(rank, job, released))
 
 
 def _perform(rank: Rank[Runtime], job: Job, released: list[str]) -> Any:
@@ -96,6 +100,7 @@ class _GangAsEngine(GangBackend):
         )
         self.transport = transport
         self._released: list[str] = []
+        self._sent_plans = PlanSender()
 
     def launch(self, jobs: Sequence[Job], port_threads: PortThreads | None = None) -> list[Any]:
         if port_threads and port_threads.has_ports:
@@ -103,7 +108,8 @@ class _GangAsEngine(GangBackend):
         gang = self._rank.gang
         released = [self._released.pop() for _ in range(len(self._released))]
         if gang.size > 1:
-            jobs = [Job(job.function, tuple(map(frozen, job.args))) for job in jobs]
+            others = [Job(job.function, tuple(map(frozen, job.args))) for job in jobs[1:]]
+            jobs = [jobs[0], *self._sent_plans.packed(others)]
         try:
             order = gang.scatter([(job, released) for job in jobs])
             return gang.gather(_perform(self._rank, *order))

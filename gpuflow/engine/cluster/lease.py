@@ -16,7 +16,6 @@ import pickle
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -24,10 +23,9 @@ from distributed import Client, Future
 from distributed.protocol.pickle import dumps
 
 from gpuflow_workers.contract.errors import Error, OutOfMemory, Unreachable
-from gpuflow_workers.contract.plan import KEPT_PLANS
+from gpuflow_workers.service.plans import PlanSender
 from gpuflow_workers.service.plugin import run_rank
-from gpuflow_workers.service.protocol import TERM_SECONDS, Order, Reply, SentOnce, Ticket
-from gpuflow_workers.support.lru import LRUCache
+from gpuflow_workers.service.protocol import TERM_SECONDS, Order, Reply, Ticket
 
 from .routes import Routes
 
@@ -38,7 +36,6 @@ _WANTED_TERM_SECONDS, _WANTED_IDLE_SECONDS = 0.05, 0.005
 """A lease's limits on its whole time and on its idle time, while another client waits."""
 _RANK_PRIORITY = 1 << 20
 """Ranks go ahead of ordinary tasks, since all the others idle while one of them waits."""
-_pickled: LRUCache[bytes] = LRUCache(KEPT_PLANS)
 
 
 class GangCancelled(Error):
@@ -61,7 +58,7 @@ class Lease:
         self._client, self._routes = client, routes
         self._name = f"gpuflow-lease-{uuid.uuid4().hex}"
         self._number = self._gangs = 0
-        self._plans: dict[int | str, Any] = {}
+        self.plans = PlanSender()
         self._term, self._idle = TERM_SECONDS, _IDLE_SECONDS
         self._began = self._idle_since = math.inf
         self._claims = [None]
@@ -83,16 +80,6 @@ class Lease:
             return None
         self._gangs += 1
         return self._number, self._gangs
-
-    def once(self, plan: Any) -> SentOnce:
-        """A plan as it travels. Its steps, which are most of it, are sent once for all sizes."""
-        steps = ends = None
-        if plan.key not in self._plans:
-            steps = _pickled.get(plan.key, partial(dumps, plan))
-        if id(plan) not in self._plans:
-            ends = dumps((plan.inputs, plan.outputs, plan.sizes))
-        self._plans[id(plan)] = self._plans[plan.key] = plan
-        return SentOnce(id(plan), plan.key, steps, ends)
 
     async def begin(
         self, owner: str, ticket: Callable[..., Ticket], awaited: Sequence[dict[int, Future]]
@@ -205,7 +192,7 @@ class Lease:
     async def _dismiss(self, is_idle: bool) -> None:
         with suppress(OSError, RuntimeError):
             await self._client.scheduler.gpuflow_dismiss(name=self._name, is_idle=is_idle)
-        self._plans = {}
+        self.plans = PlanSender()
         while self.futures:  # the traceback of a failed gang may hold them
             self.futures.pop().release()
 

@@ -1,7 +1,6 @@
 """The Dask worker's side: a plugin that holds the device's state, and the task of one rank."""
 
 import asyncio
-import pickle
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,18 +13,17 @@ from distributed.core import error_message
 
 from ..contract.errors import Aborted, Unreachable, WorkerLost, described
 from ..contract.metrics import Metrics
-from ..contract.plan import KEPT_PLANS
 from ..devices import workers_device
 from ..runtime.store import Job
 from ..runtime.worker import Runtime
 from ..support.host_memory import keeping_freed_memory, memory_limit
-from ..support.lru import LRUCache
 from ..transports.gang import Gang, Inbox
 from ..transports.links import Links
 from .caller import Caller
 from .desk import Desk
+from .plans import PlanReceiver
 from .post import Post
-from .protocol import Order, Reply, SentOnce, Ticket, opened, parcel
+from .protocol import Order, Reply, Ticket, opened, parcel
 from .pulse import Pulse
 
 NAME = "gpuflow"
@@ -35,8 +33,6 @@ _OF_DASKS_LIMIT = 0.6
 """A CPU worker's budget, as a share of its limit. Dask pauses at 0.8, and stored rows need room."""
 
 _FOR_BACKUPS = 0.75
-_unpickled: LRUCache[Any] = LRUCache(KEPT_PLANS)
-"""Plans by key. They outlast a lease, since a solver's plan takes milliseconds to unpickle."""
 
 
 class RankPlugin(WorkerPlugin):
@@ -102,26 +98,17 @@ class RankPlugin(WorkerPlugin):
 
     def serve(self, ticket: Ticket, awaited: dict[int, Any]) -> None:
         """Runs the jobs of a lease."""
-        desk, plans = self._desk(ticket.lease), dict[int | str, Any]()
+        desk, plans = self._desk(ticket.lease), PlanReceiver()
         self._latest = max(self._latest, ticket.lease)
         for stale in [lease for lease in list(self._desks) if lease < self._latest]:
             self._desks.pop(stale, Desk()).close(Aborted("a later lease has begun"))
-
-        def unpacked(at: int, arg: Any) -> Any:
-            if not isinstance(arg, SentOnce):
-                return awaited.pop(at, arg)
-            if arg.steps:
-                plans[arg.key] = _unpickled.get(arg.key, partial(pickle.loads, arg.steps))
-            if arg.ends:
-                plans[arg.number] = plans[arg.key].with_ends(*pickle.loads(arg.ends))
-            return plans[arg.number]
 
         def perform(number: int, order: Order) -> Reply:
             post = partial(self._post.send, ticket.epoch, (ticket.lease, number), ticket.rank)
             place = ticket.rank, ticket.members, ticket.timeout
             gang = Gang(*place, desk.inbox(number), post, *order[:3])
             try:
-                args = [unpacked(at, arg) for at, arg in enumerate(order.job.args)]
+                args = [plans.unpacked(awaited.pop(at, x)) for at, x in enumerate(order.job.args)]
                 with self._lock:
                     result = self._perform(ticket, gang, order, args)
                 return Reply(result, gang.activity.snapshot())

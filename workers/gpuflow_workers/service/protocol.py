@@ -47,16 +47,6 @@ class Order(NamedTuple):
     """Keys that the client has dropped, and that may not be freed yet."""
 
 
-class SentOnce(NamedTuple):
-    """Stands for a plan, whose parts travel only with the first job of a lease that needs them."""
-
-    number: int
-    key: str
-    steps: bytes | None
-    """A pickled plan with this key. Such plans differ only in their inputs, outputs and sizes."""
-    ends: bytes | None
-
-
 class Reply(NamedTuple):
     result: Any = None
     reading: dict[str, Any] | None = None
