@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+COMMA := ,
 
 # cu12 or cu13, by the newest CUDA that the driver supports; empty if there is no GPU.
 CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA[A-Za-z ]* Version: *(12|13).*/cu\1/p' | head -n 1)
@@ -40,7 +41,7 @@ sanitize: $(VENV)/.test-$(CUDA)
 	$(SANITIZE) --tool racecheck $(UNPOOLED_PYTEST) $(FORMAT_TESTS)
 
 # Such as: make benchmarks OPTIONS="--quick --device cuda"
-benchmarks: $(VENV)/.test-$(CUDA)
+benchmarks: $(VENV)/.benchmarks-$(CUDA)
 	$(BIN)/python examples/benchmarks/all.py $(OPTIONS)
 
 $(BIN)/python:
@@ -53,4 +54,8 @@ $(VENV)/.run-$(CUDA): pyproject.toml constraints.txt | $(BIN)/python
 
 $(VENV)/.test-$(CUDA): pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) ".[test,$(or $(CUDA),nvrtc)]"
+	touch $@
+
+$(VENV)/.benchmarks-$(CUDA): pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) ".[benchmarks$(if $(CUDA),$(COMMA)$(CUDA))]" $(CUDA:cu%="jax[cuda%]")
 	touch $@
