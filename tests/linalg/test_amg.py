@@ -8,6 +8,7 @@ import numpy as np
 import pyamg
 import pytest
 from scipy import sparse
+from scipy.linalg import block_diag
 from scipy.sparse.csgraph import laplacian
 
 import gpuflow as gf
@@ -95,6 +96,24 @@ def test_the_adjoint_of_a_nonsymmetric_cycle(engine, sweeps):
     A = grid(8) + (0.5 + 0.2j) * (sparse.eye_array(64) - sparse.eye_array(64, k=-1))
     M = amg(A, max_coarse=4, sweeps=sweeps)
     assert_same(M.H @ np.eye(64), gf.sync_out(M @ np.eye(64)).conj().T)
+
+
+@on("reference", "cuda")
+@pytest.mark.parametrize("is_singular", [False, True])
+@pytest.mark.parametrize("kind", ["definite", "negative", "complex", "indefinite", "nonsymmetric"])
+def test_a_small_matrix_is_inverted(engine, kind, is_singular):
+    A = grid(9).toarray()
+    A -= np.diag(A.sum(axis=1)) * is_singular
+    phases = np.exp(1j * np.arange(81))
+    A = {
+        "negative": -A,
+        "complex": phases[:, None] * A * phases.conj(),
+        "indefinite": block_diag(A, -A),
+        "nonsymmetric": np.linspace(1, 2, 81)[:, None] * A,
+    }.get(kind, A)
+    M = amg(sparse.csr_array(A))
+    assert M.rows == A.shape[:1]
+    np.testing.assert_allclose(A @ gf.sync_out(M @ A), A, atol=1e-10)
 
 
 @on("reference")

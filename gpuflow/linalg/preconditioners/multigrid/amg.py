@@ -1,5 +1,6 @@
 """Algebraic multigrid, which the workers set up and run."""
 
+from math import isqrt
 from typing import Any
 
 import numpy as np
@@ -26,8 +27,10 @@ from .structure import Traits
 
 _CHOICES = {"method": ("auto", "classical", "aggregation"), "smoother": ("auto", "jacobi", "ilu")}
 _MAX_REPLICATED, _MAX_LEVELS = 10_000, 30
-_MAX_COARSE, _MAX_COARSE_ON_A_GPU = 500, 1024
+_MAX_COARSE, _MAX_COARSE_ON_A_GPU = 500, 2048
 """Inverting so many rows takes about as long as making one more level."""
+_ENTRIES_FOR_A_DENSE_ONE = 3
+"""A has so many for each of a larger inverse's, which then needs about as much memory as A."""
 _MOST_INVERTED = 4096
 _LONG_ROW = 12
 """With such rows, a copy of A in single precision repays its making."""
@@ -175,8 +178,8 @@ def amg(
     - "auto" takes ILU for a matrix that is far from symmetric and not diagonally dominant, as with
       streamline upwinding.
 
-    A level of up to `max_coarse` rows is the last and is inverted. By default that is 1,024 on a
-    GPU and 500 elsewhere, and it is at most 4,096. The inverse is a pseudo-inverse that acts as
+    A level of up to `max_coarse` rows, at most 4,096, is the last and is inverted. The default is
+    500, which on a GPU rises to 2,048 for a large A. The inverse is a pseudo-inverse that acts as
     Jacobi on the null space, so a singular system that has a solution converges. A larger level
     that will not coarsen is only smoothed. A coarse level lies on one worker for each
     `max_replicated` rows, or with 0 on all workers.
@@ -201,10 +204,10 @@ def amg(
     >>> info.converged and info.iterations < 10
     True
     """
-    max_coarse = _max_coarse() if max_coarse is None else max_coarse
-    require_whole(1, sweeps=sweeps, max_coarse=max_coarse, max_levels=max_levels)
+    most = _MAX_COARSE if max_coarse is None else max_coarse
+    require_whole(1, sweeps=sweeps, max_coarse=most, max_levels=max_levels)
     require_whole(0, max_replicated=max_replicated)
-    if max_coarse > _MOST_INVERTED:
+    if most > _MOST_INVERTED:
         raise InputError(f"its inverse is dense, so max_coarse is at most {_MOST_INVERTED}")
     for (name, choices), given in zip(_CHOICES.items(), (method, smoother), strict=True):
         if not isinstance(given, str) or given not in choices:
@@ -218,10 +221,12 @@ def amg(
         if hasattr(A, "levels"):
             if B is not None or method != "auto":
                 raise InputError("a hierarchy is coarsened already, so it takes no method or B")
-            hierarchy = imported(A.levels[: int(max_levels)], smoother, int(max_coarse))
+            hierarchy = imported(A.levels[: int(max_levels)], smoother, int(most))
         else:
             A = _constant(matrix_of(A, "AMG"), method)
-            settings = Settings(method, smoother, int(max_coarse), int(max_levels))
+            settings = Settings(
+                method, smoother, int(max_coarse or _max_coarse(A.nnz)), int(max_levels)
+            )
             hierarchy = _coarsened(A, _candidates(B, A, method), settings)
         return Multigrid(hierarchy, int(sweeps), Placement(int(max_replicated)))
 
@@ -229,13 +234,15 @@ def amg(
 def of_traits(A: Matrix, traits: Traits | None) -> Multigrid:
     """`amg(A)`, which saves a sync point if the traits are known."""
     with outside_loops(), setting_up():
-        settings = Settings("auto", "auto", _max_coarse(), _MAX_LEVELS, traits)
+        settings = Settings("auto", "auto", _max_coarse(A.nnz), _MAX_LEVELS, traits)
         hierarchy = _coarsened(_constant(A, "auto"), None, settings)
         return Multigrid(hierarchy, 1, Placement(_MAX_REPLICATED))
 
 
-def _max_coarse() -> int:
-    return _MAX_COARSE_ON_A_GPU if current_engine().device == "cuda" else _MAX_COARSE
+def _max_coarse(entries: int) -> int:
+    if current_engine().device != "cuda":
+        return _MAX_COARSE
+    return min(max(isqrt(entries // _ENTRIES_FOR_A_DENSE_ONE), _MAX_COARSE), _MAX_COARSE_ON_A_GPU)
 
 
 def _coarsened(A: Matrix, B: Any, settings: Settings) -> Hierarchy:

@@ -48,41 +48,41 @@ def inverse(A: Matrix, kind: Kind, scale: Any, weights: Any) -> tuple[Any, Any]:
     scaled = check(np.isfinite(scaled), scaled, overflow)
     identity = (ids[:, None] == ids).astype(out.dtype).reshape(-1)
     inverted, norms = map_blocks(
-        partial(_rows_of_inverse, kind), ids, scaled, identity, sign, like=(out, units)
+        partial(_rows_of_inverse, kind), ids, scaled, identity, like=(out, units)
     )
     if kind.is_hermitian:
         inverted = (inverted + inverted.conj().T) / 2
     condition = norms.max() if len(norms) else norms.sum()
-    return (inverted * (units[:, None] * units)).astype(kind.dtype), condition
+    return (inverted * (sign * units[:, None] * units)).astype(kind.dtype), condition
 
 
 @kernel(checked=False)
 def _scaled_row(i: int, A: Any, units: Any, sign: Any, out: Any) -> None:
     for j, a in A.row(i):
-        out[i, j] = units[i] * a * units[j]
+        out[i, j] = sign * units[i] * a * units[j]
     if units[i] == 0:
-        out[i, i] = sign
+        out[i, i] = 1
 
 
-def _rows_of_inverse(kind: Kind, ids: Any, entries: Any, identity: Any, sign: float) -> Any:
+def _rows_of_inverse(kind: Kind, ids: Any, entries: Any, identity: Any) -> Any:
     """Returns the rows with these `ids`, and for each the norm of the whole inverse."""
     shape, first = (round(len(entries) ** 0.5),) * 2, int(ids[0])
     matrix = entries.reshape(shape)
-    inverted, norm = _inverse_and_norm(matrix, identity.reshape(shape))
+    inverted, norm = _inverse_and_norm(matrix, identity.reshape(shape), kind.is_hermitian)
     if not norm * kind.rounding < 1:
         if kind.is_hermitian:
             values, right = np.linalg.eigh(matrix)
             left = right
         else:
             left, values, adjoint = np.linalg.svd(matrix)
-            right, sign = adjoint.conj().T, 1
-        inverted = (right / np.where(abs(values) > kind.rounding, values, sign)) @ left.conj().T
+            right = adjoint.conj().T
+        inverted = (right / np.where(abs(values) > kind.rounding, values, 1)) @ left.conj().T
         norm = np.inf
     return inverted[first : first + len(ids)], np.full(len(ids), norm)
 
 
-def _inverse_and_norm(matrix: Any, identity: Any) -> tuple[Any, float]:
-    """The norm is not finite if there is no inverse."""
+def _inverse_and_norm(matrix: Any, identity: Any, is_hermitian: bool) -> tuple[Any, float]:
+    """The norm is not finite if the factorization fails."""
     if not is_cupy(matrix):
         try:
             inverted = np.linalg.solve(matrix, identity)
@@ -96,5 +96,28 @@ def _inverse_and_norm(matrix: Any, identity: Any) -> tuple[Any, float]:
 
     factors = np.empty_like(matrix)
     np.copyto(factors, matrix)
-    gesv(factors.T, identity.T)
+    if not is_hermitian:
+        gesv(factors.T, identity.T)
+    elif not _solve_by_cholesky(factors, identity):
+        return None, np.inf
     return identity, float(nrm2(identity.reshape(-1)))
+
+
+def _solve_by_cholesky(matrix: Any, sides: Any) -> bool:
+    """Overwrites CuPy's square `sides` with the solutions, and returns whether that succeeded.
+
+    It takes under half of LU's time. `cupyx.lapack.posv` would compile a kernel for its copies.
+    """
+    import cupy
+    from cupy.cuda import cublas, cusolver
+
+    n, prefix = len(matrix), "z" if matrix.dtype.kind == "c" else "d"
+    buffer_size, factorize, solve = (
+        getattr(cusolver, prefix + name) for name in ("potrf_bufferSize", "potrf", "potrs")
+    )
+    head = cupy.cuda.device.get_cusolver_handle(), cublas.CUBLAS_FILL_MODE_LOWER, n
+    work = cupy.empty(buffer_size(*head, matrix.data.ptr, n), matrix.dtype)
+    verdicts = cupy.empty(2, np.int32)
+    factorize(*head, matrix.data.ptr, n, work.data.ptr, len(work), verdicts.data.ptr)
+    solve(*head, n, matrix.data.ptr, n, sides.data.ptr, n, verdicts[1:].data.ptr)
+    return not verdicts.get().any()
