@@ -428,3 +428,9 @@ def test_a_named_preconditioner_is_set_up_once_for_a_loop(engine, monkeypatch):
     u = gf.loop(lambda u: gf.linalg.cg(A, u, rtol=1e-10, M="amg")[0], np.ones(64, int), steps=2)
     np.testing.assert_allclose((A @ (A @ u)).compute(), 1)
     assert len(built) == 1
+
+
+@on("reference", "cuda")
+def test_coarse_levels_that_overflow_are_refused(engine):
+    with pytest.raises(gf.InputError, match="overflow"):
+        amg(4e307 * grid(8), max_coarse=40)

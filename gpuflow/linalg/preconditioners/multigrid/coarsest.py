@@ -9,9 +9,8 @@ from gpuflow_workers.contract.errors import InputError
 from gpuflow_workers.support.arrays import is_cupy
 
 from ....array.creation import arange, zeros
-from ....array.sync import check
 from ....kernels.kernel import kernel
-from ....row_wise import launch, map_blocks
+from ....row_wise import launch, map_chosen_blocks
 from ....sparse.matrix import Matrix
 from ...trace_cache import traced_for_any_size
 from .grids import Kind
@@ -40,36 +39,35 @@ def inverse(A: Matrix, kind: Kind, scale: Any, weights: Any) -> tuple[Any, Any]:
 
     It acts as Jacobi's method on the null space, so that it is definite.
     """
-    ids, units = arange(len(scale)), np.where(scale > 0, 1 / np.sqrt(scale), 0)
+    # A scale that has overflowed gives NaN, and so an error.
+    ids, units = arange(len(scale)), np.where(scale > 0, np.sqrt(scale) / scale, 0)
     sign = np.where(np.sign(weights.real).sum() < 0, -1.0, 1.0)
     out = zeros(A.shape, np.result_type(A.dtype, np.float64))
-    scaled = launch(_scaled_row, A, units, sign, out=out).reshape(-1)
-    overflow = InputError("AMG's coarse levels overflow; scale the matrix down")
-    scaled = check(np.isfinite(scaled), scaled, overflow)
-    identity = (ids[:, None] == ids).astype(out.dtype).reshape(-1)
-    inverted, norms = map_blocks(
-        partial(_rows_of_inverse, kind), ids, scaled, identity, like=(out, units)
+    scaled, identity = launch(_scaled_row, A, units, sign, out=(out, out))
+    inverted, norms = map_chosen_blocks(
+        partial(_rows_of_inverse, kind), (ids, scaled, identity), (True, False, False), (out, units)
     )
     if kind.is_hermitian:
         inverted = (inverted + inverted.conj().T) / 2
     condition = norms.max() if len(norms) else norms.sum()
-    return (inverted * (sign * units[:, None] * units)).astype(kind.dtype), condition
+    return (sign * (inverted * (units[:, None] * units))).astype(kind.dtype), condition
 
 
 @kernel(checked=False)
-def _scaled_row(i: int, A: Any, units: Any, sign: Any, out: Any) -> None:
+def _scaled_row(i: int, A: Any, units: Any, sign: Any, out: Any, identity: Any) -> None:
     for j, a in A.row(i):
         out[i, j] = sign * units[i] * a * units[j]
     if units[i] == 0:
-        out[i, i] = 1
+        out[i, i] += 1
+    identity[i, i] = 1
 
 
-def _rows_of_inverse(kind: Kind, ids: Any, entries: Any, identity: Any) -> Any:
+def _rows_of_inverse(kind: Kind, ids: Any, matrix: Any, identity: Any) -> Any:
     """Returns the rows with these `ids`, and for each the norm of the whole inverse."""
-    shape, first = (round(len(entries) ** 0.5),) * 2, int(ids[0])
-    matrix = entries.reshape(shape)
-    inverted, norm = _inverse_and_norm(matrix, identity.reshape(shape), kind.is_hermitian)
+    inverted, norm = _inverse_and_norm(matrix, identity, kind.is_hermitian)
     if not norm * kind.rounding < 1:
+        if not np.isfinite(matrix).all():
+            raise InputError("AMG's coarse levels overflow; scale the matrix down")
         if kind.is_hermitian:
             values, right = np.linalg.eigh(matrix)
             left = right
@@ -78,6 +76,7 @@ def _rows_of_inverse(kind: Kind, ids: Any, entries: Any, identity: Any) -> Any:
             right = adjoint.conj().T
         inverted = (right / np.where(abs(values) > kind.rounding, values, 1)) @ left.conj().T
         norm = np.inf
+    first = int(ids[0])
     return inverted[first : first + len(ids)], np.full(len(ids), norm)
 
 
@@ -91,20 +90,24 @@ def _inverse_and_norm(matrix: Any, identity: Any, is_hermitian: bool) -> tuple[A
         with np.errstate(over="ignore"):
             return inverted, float(np.linalg.norm(inverted))
     # Unlike their namesakes in `cupy.linalg`, these compile no kernels.
+    import cupy
     from cupy.cublas import nrm2
     from cupyx.lapack import gesv
 
-    factors = np.empty_like(matrix)
-    np.copyto(factors, matrix)
+    # cuSOLVER works by columns, and the result should lie by rows, so it inverts the transpose.
+    factors, sides = cupy.empty(matrix.shape, matrix.dtype, "F"), cupy.asfortranarray(identity)
+    cupy.copyto(factors, matrix)
     if not is_hermitian:
-        gesv(factors.T, identity.T)
-    elif not _solve_by_cholesky(factors, identity):
+        gesv(factors.T, sides)
+    elif _solve_by_cholesky(factors, sides):
+        sides = sides.conj()
+    else:
         return None, np.inf
-    return identity, float(nrm2(identity.reshape(-1)))
+    return sides.T, float(nrm2(sides.T.ravel()))
 
 
 def _solve_by_cholesky(matrix: Any, sides: Any) -> bool:
-    """Overwrites CuPy's square `sides` with the solutions, and returns whether that succeeded.
+    """Overwrites `sides` with the solutions, and returns whether it could. Both lie by columns.
 
     It takes under half of LU's time. `cupyx.lapack.posv` would compile a kernel for its copies.
     """
