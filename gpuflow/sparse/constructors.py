@@ -62,6 +62,9 @@ def _from_source(source: Any, shape: Shape | None, split: MatrixSplit | None) ->
             raise InputError(f"the matrix's shape is {source.shape}, not {shape}")
         return source if split is None else of_sparse(_resplit(as_sparse(source), split))
     match source:
+        case tuple((data, coords)) if _are_stacked_coords(data, coords):
+            source = data, (coords[0], coords[1])
+    match source:
         case tuple((data, (row, column))):
             triples = data, row, column
             if intake.stays_on_devices(*triples) or intake.are_worth_sending(*triples):
@@ -74,6 +77,11 @@ def _from_source(source: Any, shape: Shape | None, split: MatrixSplit | None) ->
     matrix = new_matrix(store_lazy, kept, shape, split=split)
     as_sparse(matrix).keeps_order = not (isinstance(source, tuple) and type(source[-1]) is tuple)
     return matrix
+
+
+def _are_stacked_coords(data: Any, coords: Any) -> bool:
+    """SciPy also takes the rows and the columns as one array of two rows."""
+    return getattr(coords, "ndim", None) == 2 and coords.shape[0] == 2 and np.ndim(data) == 1
 
 
 def _resplit(own: Sparse, split: MatrixSplit) -> Sparse:

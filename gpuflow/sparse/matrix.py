@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from functools import reduce
 from numbers import Number
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, csr_matrix
 
 from gpuflow_workers.contract.dtypes import supported
 from gpuflow_workers.contract.errors import InputError
@@ -29,6 +29,14 @@ from .intake import taken_in
 from .sources import is_sparse
 from .terms import Term, merged
 from .valued import Sparse, finite
+
+_IN_PLACE_OF = {
+    "eliminate_zeros": "write A = A.without_zeros()",
+    "setdiag": "write A = A + gf.diags(v - A.diagonal())",
+    "sum_duplicates": "its duplicates are summed already",
+    "sort_indices": "its indices are sorted already",
+    "todense": "write A.toarray()",
+}
 
 
 def _entrywise(function: np.ufunc) -> Callable[["Matrix"], "Matrix"]:
@@ -211,6 +219,19 @@ class Matrix:
         raise TypeError("a gf.Matrix is immutable; use with_values, or add another matrix to it")
 
     __iter__ = None
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name in vars(Matrix):  # its own error says more
+                return object.__getattribute__(self, name)
+            is_scipys = hasattr(csr_matrix, name) or name in ("indptr", "indices", "row", "col")
+            advice = _IN_PLACE_OF.get(name, "A.to_scipy() gives SciPy's matrix")
+            raise AttributeError(
+                f"a gf.Matrix has no attribute {name!r}" + f": {advice}" * is_scipys,
+                name=name,
+                obj=self,
+            )
 
     def __matmul__(self, x: Any) -> Any:
         if type(x) is not Array:

@@ -53,6 +53,10 @@ def _as_scipy(source: Any, shape: Shape | None) -> Any:
                 "gf.csr takes (data, (row, col)); give it (data, indices, indptr) "
                 "as scipy.sparse.csr_array((data, indices, indptr), shape)"
             )
+        case tuple((_, _, _)) if all(getattr(part, "ndim", None) == 1 for part in source):
+            raise InputError(
+                "gf.csr takes triples as (data, (row, col)); give three dense rows as a list"
+            )
     return sparse.coo_array(snapshot(source))
 
 

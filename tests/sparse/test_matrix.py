@@ -153,3 +153,26 @@ def test_scipys_three_arrays_are_not_taken_for_three_rows(engine, dense):
     A = sparse.csr_array(dense)
     with pytest.raises(gf.InputError, match="csr_array"):
         gf.csr((A.data, A.indices, A.indptr))
+
+
+@on("reference")
+def test_coordinates_may_be_one_array_but_triples_are_not_three_rows(engine):
+    data, coords = np.array([1.0, 2, 3]), np.array([[0, 1, 1], [1, 0, 0]])
+    for given in (coords, gf.sync_in(coords)):
+        assert gf.csr((data, given)).to_scipy().toarray().tolist() == [[0, 1], [5, 0]]
+    with pytest.raises(gf.InputError, match=r"triples as \(data, \(row, col\)\)"):
+        gf.csr((*coords, data))
+
+
+@on("reference")
+def test_an_absent_method_of_scipys_names_its_replacement(engine):
+    A = gf.csr(np.eye(2))
+    for name, advice in (
+        ("tocsr", "to_scipy"),
+        ("indptr", "to_scipy"),
+        ("setdiag", "gf.diags"),
+        ("trace", "diagonal"),
+        ("other", "'other'$"),
+    ):
+        with pytest.raises(AttributeError, match=advice):
+            getattr(A, name)
