@@ -14,7 +14,7 @@ from .engine.backend import Backend
 from .engine.data import Stored
 from .engine.engine import Engine, backend_of, current_engine
 from .sparse.constructors import new_matrix
-from .sparse.matrix import Matrix
+from .sparse.matrix import Matrix, as_sparse
 
 if TYPE_CHECKING:
     from .io.edge_parts import EdgeParts
@@ -35,6 +35,9 @@ class Edges:
 
     def __repr__(self) -> str:
         return f"<gpuflow.Edges with {self.matrix.shape[0]:,} .nodes and their .matrix>"
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        raise InputError("this is a graph with its ids; give its .matrix, or its .nodes")
 
     @cached_property
     def nodes(self) -> np.ndarray:
@@ -75,21 +78,26 @@ class Edges:
     def to_frame(self, **arrays: Any) -> Any:
         """A Dask frame with the column `id`, and one for each vector over the nodes.
 
-        Its index is the row. The arrays are computed now, and go from worker to worker.
+        Its index is the row. An `(n, k)` array `u` gives the columns `u_0`, `u_1` and so on. The
+        arrays are computed now, and go from worker to worker.
         """
         from .array.dask_arrays import to_dask
         from .io.node_tables import frame_of
 
         backend_of(self._engine)
-        if "id" in arrays:
-            raise InputError("the column id holds the nodes' ids; give the array another name")
-        own = {name: x if isinstance(x, Array) else _column(name, x) for name, x in arrays.items()}
-        for name, x in own.items():
-            if x.shape != self.matrix.shape[:1]:
+        nodes, own = self.matrix.shape[0], dict[str, Any]()
+        for name, given in arrays.items():
+            x = given if isinstance(given, Array) else _column(name, given)
+            if x.shape[:1] != (nodes,) or x.ndim > 2:
+                cure = f"; give {name}.T" * (x.shape[1:] == (nodes,))
                 raise InputError(
                     f"{name} has shape {x.shape}, but a column has one value for each of the "
-                    f"{self.matrix.shape[0]:,} nodes"
+                    f"{nodes:,} nodes{cure}"
                 )
+            new = {name: x} if x.ndim == 1 else {f"{name}_{k}": x[:, k] for k in range(x.shape[1])}
+            for taken in new.keys() & {"id", *own}:
+                raise InputError(f"there is a column {taken} already; give {name} another name")
+            own |= new
         persist(*(x for x in own.values() if isinstance(x, Array)))
         lazy = {
             name: to_dask(as_value(x), twice=True) if isinstance(x, Array) else x
@@ -106,7 +114,8 @@ def _column(name: str, given: Any) -> Any:
 
     if is_lazy(given):
         return dask_arrays(given)[0]
-    if isinstance(given, pd.Series) and not given.index.equals(pd.RangeIndex(len(given))):
+    is_labelled = isinstance(given, pd.Series | pd.DataFrame)
+    if is_labelled and not given.index.equals(pd.RangeIndex(len(given))):
         raise InputError(f"{name} is not indexed by the rows in order; merge it with the frame")
     return pd.Series(given, copy=True).array if np.ndim(given) == 1 else np.asarray(given)
 
@@ -176,7 +185,7 @@ def read_edges(
     ann
     """
     # These import pandas, Arrow and Dask's arrays.
-    from .io.edge_frames import chosen_columns
+    from .io.edge_frames import chosen_columns, is_frame
     from .io.edge_parts import read_edge_parts, read_frame_parts, roles
     from .sparse.dask_sources import store_triples
 
@@ -184,7 +193,7 @@ def read_edges(
         raise InputError(f'repeats must be "sum" or "min", not {repeats!r}')
     engine = current_engine()
     scheduler = _scheduler(backend_of(engine))
-    if not hasattr(path, "columns"):
+    if not is_frame(path):
         options: Any = {"source": source, "target": target, "weight": weight, "directed": directed}
         options |= {"separator": separator, "skip_rows": skip_rows, "scheduler": scheduler}
         read = partial(read_edge_parts, path, **options)
@@ -201,4 +210,7 @@ def read_edges(
         )
 
     parts = read()
-    return Edges(new_matrix(store, parts=parts), engine, parts)
+    matrix = new_matrix(store, parts=parts)
+    if (pattern := as_sparse(matrix).pattern.data).relabel == "auto":
+        pattern.relabel = "none"  # a graph has too few products to repay the search for an order
+    return Edges(matrix, engine, parts)

@@ -11,6 +11,7 @@ import numpy as np
 from gpuflow_workers.contract.errors import InputError, NotConverged
 
 from .array.array import Array, as_value
+from .array.hosts import is_lazy
 from .array.loops import loop
 from .array.sync import check, on_host, sync_in
 from .engine.titles import blaming_last_job
@@ -143,7 +144,10 @@ def _walk(
 def _inverse_out_weights(A: Matrix) -> Array:
     """In double precision whatever A's, since single cannot reach the default tolerance."""
     if A.shape[0] != A.shape[1] or not A.shape[0]:
-        raise InputError(f"a graph's matrix is square and has a node, but this has shape {A.shape}")
+        raise InputError(
+            f"a graph's matrix is square and has a node, but this has shape {A.shape}; "
+            "gf.read_edges makes one from a table of edges"
+        )
     if A.dtype.kind == "c":
         raise InputError("edge weights must be real")
     with blaming_last_job():
@@ -159,6 +163,11 @@ def _inverse_out_weights(A: Matrix) -> Array:
 def _distribution(given: Any, nodes: int) -> Array:
     if isinstance(given, Mapping):
         given = _by_row(given, nodes)
+    elif hasattr(given, "iloc") and not is_lazy(given) and not given.index.is_monotonic_increasing:
+        raise InputError(
+            "personalization is read by position, but its index is not sorted as the nodes are; "
+            "give its .reindex(edges.nodes, fill_value=0), or its .to_numpy() if it is in order"
+        )
     weights = given if hasattr(given, "toarray") else sync_in(given)
     is_by_node = weights.shape[:1] == (nodes,) and weights.ndim <= 2
     if not is_by_node or 0 in weights.shape or weights.dtype.kind == "c":
@@ -186,7 +195,10 @@ def _by_row(given: Mapping[Any, Any], nodes: int) -> np.ndarray:
     weights = np.zeros(nodes)
     for node, weight in given.items():
         if not (isinstance(node, Integral) and 0 <= int(node) < nodes):
-            raise InputError(f"personalization has {node!r}, but the rows are 0 to {nodes - 1}")
+            raise InputError(
+                f"personalization has {node!r}, but the rows are 0 to {nodes - 1}; "
+                "edges.rows(id) finds the row of an id"
+            )
         if not (isinstance(weight, Real) and 0 <= float(weight) < np.inf):
             raise InputError(f"personalization gives node {node} the weight {weight!r}")
         weights[int(node)] = weight

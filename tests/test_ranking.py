@@ -217,3 +217,11 @@ def test_the_default_limit_follows_from_alpha_and_tol(engine):
     trap = edges(4, (0, 1), (1, 2), (2, 3), (3, 2))
     expected = solved_directly(trap, np.ones(4), alpha=0.99)
     np.testing.assert_allclose(gf.pagerank(trap, alpha=0.99), expected, atol=1e-8)
+
+
+@on("reference")
+def test_a_series_in_another_order_than_the_nodes_is_refused(engine):
+    graph, seeds = edges(3, (0, 1), (1, 2)), pd.Series({"c": 1.0, "a": 0, "b": 0})
+    with pytest.raises(gf.InputError, match="reindex"):
+        gf.pagerank(graph, personalization=seeds)
+    assert gf.pagerank(graph, personalization=seeds.sort_index()).tolist() == [0, 0, 1]

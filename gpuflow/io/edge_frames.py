@@ -29,11 +29,17 @@ class FrameParts(NamedTuple):
     """Of the ids, as the frame has them."""
 
 
+def is_frame(given: Any) -> bool:
+    return hasattr(given, "columns") or isinstance(given, pd.Series)
+
+
 def chosen_columns(frame: Any, chosen: Chosen) -> tuple[Any, list[str]]:
     """A frame of the sources, the targets and any weights; and the names of the other columns.
 
     A named index counts as a last column. A pandas frame is copied, since a loss has it read again.
     """
+    if getattr(frame, "ndim", None) == 1:  # as a groupby gives, with the ends in its index
+        frame = frame.to_frame()
     if not hasattr(frame, "iloc"):
         raise InputError(f"a frame of edges is pandas's or Dask's, not {type(frame).__module__}'s")
     labels, index = list(frame.columns), getattr(frame, "_meta", frame).index
@@ -48,8 +54,10 @@ def chosen_columns(frame: Any, chosen: Chosen) -> tuple[Any, list[str]]:
         if levels and len(labels) > 2 and not is_clear:
             raise ValueError(f"its index {levels[0]!r} may be an end; give source= and target=")
         choice = ColumnChoice(tuple(names), columns.by_name(names, chosen | own), header=True)
-    if levels:
-        frame = frame.reset_index(levels) if index.nlevels > 1 else frame.reset_index()
+    if levels and isinstance(frame, pd.DataFrame):
+        frame = frame.reset_index(levels)
+    elif levels:  # Dask's own `reset_index` takes no levels
+        frame = frame.map_partitions(pd.DataFrame.reset_index, levels, clear_divisions=True)
     frame = frame[[labels[k] for k in choice.positions.values()]]
     return frame.copy() if isinstance(frame, pd.DataFrame) else frame, choice.unused()
 

@@ -109,7 +109,7 @@ def _columns(schema: pa.Schema) -> tuple[list[str], dict[str, range]]:
     levels = (schema.pandas_metadata or {}).get("index_columns", [])
     for level in levels:
         if isinstance(level, str):
-            if level in schema.names and (len(levels) > 1 or not _is_unnamed(level)):
+            if level in schema.names and (len(levels) > 1 or not is_unnamed(level)):
                 index.append(level)
         elif level["name"] is not None and (name := str(level["name"])) not in schema.names:
             index.append(name)
@@ -117,13 +117,13 @@ def _columns(schema: pa.Schema) -> tuple[list[str], dict[str, range]]:
     return index + [name for name in schema.names if name not in index], ranges
 
 
-def _is_unnamed(column: str) -> bool:
+def is_unnamed(column: str) -> bool:
     return column.startswith(("__index_level_", "__null_dask_index__"))
 
 
 def _check_index(choice: ColumnChoice, chosen: Chosen, ranges: dict[str, range], rows: int) -> None:
     for role, name in zip(choice.positions, choice.names(), strict=True):
-        if role not in chosen and _is_unnamed(name):
+        if role not in chosen and is_unnamed(name):
             raise ValueError(
                 f"the {role} would be an index with no name; choose the columns with "
                 f"{flags(source=..., target=...)}, from {list(choice.first)}"

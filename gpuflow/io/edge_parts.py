@@ -87,6 +87,7 @@ def read_edge_parts(
     chunks = _chunks([each.part for each in held], numbering, directed)
     weighted = any(each.summary.weighted for each in held)
     unused = readers[0].choice.unused() if readers[0].choice else []
+    unused = [name for name in unused if not edge_parquet.is_unnamed(name)]
     unused += ["values"] * any(each.summary.notes.unused_values for each in held)
     dtype = np.dtype(np.int64) if integers else pd.api.types.pandas_dtype(parts.TEXT)
     return EdgeParts(chunks, numbering.ids, dtype, weighted, unused)

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pytest
 
 import gpuflow as gf
+from gpuflow.sparse.matrix import as_sparse
 from tests.conftest import on
 
 ENDS = np.random.default_rng(0).integers(1, 60, (2, 200))
@@ -139,6 +140,52 @@ def test_an_absent_id_is_named(engine, tmp_path):
     ):
         with pytest.raises(gf.InputError, match=cause):
             edges.rows(ids)
-    for arrays, cause in (({"x": [1, 2]}, "each of the 3 nodes"), ({"id": [1, 2, 3]}, "another")):
+    for arrays, cause in (
+        ({"x": [1, 2]}, "each of the 3 nodes"),
+        ({"x": np.ones((2, 3))}, "give x.T"),
+        ({"id": [1, 2, 3]}, "another"),
+        ({"x_1": [1, 2, 3], "x": np.ones((3, 2))}, "a column x_1 already"),
+    ):
         with pytest.raises(gf.InputError, match=cause):
             numbers.to_frame(**arrays)
+
+
+@on("reference")
+def test_the_result_of_a_groupby_is_an_edge_list(engine):
+    frame = frame_of("str")
+    expected = frame.groupby(["u", "v"])["w"].sum().to_dict()
+    for given in (frame, dd.from_pandas(frame, 2)):
+        for chosen in ("w", ["w"]):
+            sums = given.groupby(["u", "v"])[chosen].sum()
+            assert as_pairs(gf.read_edges(sums, source="u", target="v", weight="w")) == expected
+
+
+@on("reference")
+def test_an_embedding_gives_a_column_for_each_of_its_own(engine):
+    edges, u = gf.read_edges(pd.DataFrame({"u": [1, 2], "v": [2, 3]})), np.arange(6.0).reshape(3, 2)
+    found = edges.to_frame(a=gf.sync_in(u), b=u).compute()
+    assert list(found) == ["id", "a_0", "a_1", "b_0", "b_1"]
+    assert np.array_equal(found.iloc[:, 1:], np.hstack([u, u]))
+
+
+@on("reference")
+def test_what_is_mistaken_for_a_matrix_is_told_the_next_step(engine):
+    frame = pd.DataFrame({"u": [1, 2, 3], "v": [2, 3, 1]})
+    for given, step in ((frame, "gf.read_edges"), (gf.read_edges(frame), r"its \.matrix")):
+        with pytest.raises(gf.InputError, match=step):
+            gf.pagerank(given)
+
+
+@on("reference")
+def test_an_index_with_no_name_is_not_offered_as_the_weight(engine, tmp_path):
+    dd.from_pandas(frame_of("str"), 1).to_parquet(tmp_path)
+    assert gf.read_edges(tmp_path).unused_columns == ["w"]
+
+
+@on("cpu-2")
+def test_an_edge_list_is_relabelled_only_on_request(engine):
+    ring = np.random.default_rng(0).permutation(1100)
+    frame = pd.DataFrame({"u": ring, "v": np.roll(ring, 1)})
+    assert as_sparse(gf.read_edges(frame).matrix).pattern.row_split().order is None
+    with dask.config.set({"gpuflow.relabel": "rcm"}):
+        assert as_sparse(gf.read_edges(frame).matrix).pattern.row_split().order.method == "rcm"
