@@ -47,7 +47,7 @@ def check_plot(path: str) -> None:
     try:
         import_module("matplotlib.figure")
     except ImportError as error:
-        raise InputError("--plot needs matplotlib: pip install 'gpuflow[plot]'") from error
+        raise InputError("--plot needs matplotlib: pip install matplotlib") from error
 
 
 def write_plot(path: str, matrix: str, history: History) -> None:

@@ -3,13 +3,16 @@
 import sys
 import threading
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from difflib import get_close_matches
 from numbers import Integral
 from typing import Any, Self
 
+import dask.config
+
 from gpuflow_workers.contract.errors import Error, InputError
 from gpuflow_workers.devices.probe import why_no_compiler, why_no_cuda
-from gpuflow_workers.support.settings import DEVICES, setting
+from gpuflow_workers.support.settings import DEVICES, SETTINGS, setting
 
 from .backend import OWN_CLIENT, Backend, acting
 from .local import LocalBackend
@@ -77,6 +80,7 @@ class Engine:
     """
 
     _is_private = False
+    _is_implicit = False
 
     def __init__(
         self, client: Any = None, *, workers: int | None = None, device: str = "auto"
@@ -86,10 +90,12 @@ class Engine:
             raise InputError(f"device must be one of {', '.join(DEVICES)}, not {device!r}")
         if workers is not None and not (isinstance(workers, Integral) and workers >= 1):
             raise InputError(f"workers must be a whole number of 1 or more, not {workers!r}")
-        if isinstance(client, Integral):
-            raise InputError(f"the first argument is a client or an address; give workers={client}")
+        if isinstance(client, Integral) or client in DEVICES:
+            meant = f"device={client!r}" if client in DEVICES else f"workers={client}"
+            raise InputError(f"the first argument is a client or an address; give {meant}")
         if client is not None and workers is not None:
             raise InputError("give a client or a number of workers, not both")
+        _warn_of_unknown_settings()
         self._open(_open_backend(client, workers, device))
 
     @classmethod
@@ -201,6 +207,24 @@ def configured_device(asked: str) -> str:
     return setting("gpuflow.device") if asked == "auto" else asked
 
 
+def _warn_of_unknown_settings() -> None:
+    """Dask's config takes any key, so a misspelt limit would be ignored in silence."""
+    ours = {k: v for k, v in dask.config.config.items() if str(k).startswith("gpuflow")}
+    for key in sorted({key.replace("_", "-") for key in _keys(ours)} - SETTINGS.keys()):
+        names = [known.removeprefix("gpuflow") for known in SETTINGS]
+        close = get_close_matches(key.removeprefix("gpuflow"), names, n=1)
+        guess = f"; did you mean gpuflow{close[0]}?" if close else ""
+        warnings.warn(f"{key} is not a setting, and has no effect{guess}", stacklevel=3)
+
+
+def _keys(config: Mapping[Any, Any]) -> Iterator[str]:
+    for name, value in config.items():
+        if isinstance(value, Mapping):
+            yield from (f"{name}.{key}" for key in _keys(value))
+        elif value is not None:
+            yield str(name)
+
+
 def backend_of(engine: Engine) -> Backend:
     if engine not in _open:
         raise Error("this engine is closed, and its values are gone; sync out before closing it")
@@ -215,12 +239,23 @@ def current_engine() -> Engine:
     thread = threading.current_thread()
     for engine in reversed(_open):
         if engine._thread is thread:
+            if engine._is_implicit and _has_new_client(engine._backend):
+                engine.close()
+                return current_engine()
             return engine
     for engine in reversed(_open):
         if engine._backend.sync_order.serves_a_future():
             return engine
     with _opening_default:
-        return next((engine for engine in _open[::-1] if not engine._is_private), None) or Engine()
+        if not (latest := next((each for each in _open[::-1] if not each._is_private), None)):
+            (latest := Engine())._is_implicit = True
+        return latest
+
+
+def _has_new_client(backend: Backend) -> bool:
+    """Whether its Dask client has closed and another is current, as when a cell is run again."""
+    client = backend.client
+    return bool(client and client.status == "closed" and _default_client() not in (None, client))
 
 
 def current_backend() -> Backend:

@@ -76,4 +76,6 @@ def test_odd_histories_are_drawn_without_a_warning(figures, residuals, tolerance
 def test_a_missing_extra_is_refused_before_the_matrix_is_read(capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     status, text, errors = run(capsys, "solve missing.mtx --plot p.png")
-    assert (status, text) == (2, "") and "gpuflow[plot]" in errors and errors.count("\n") == 1
+    assert (
+        (status, text) == (2, "") and "pip install matplotlib" in errors and errors.count("\n") == 1
+    )

@@ -1,13 +1,19 @@
 import gc
 import io
 import logging
+import multiprocessing
+import socket
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
+import dask.config
 import numpy as np
 import pytest
+from distributed import Client
 from distributed.deploy import Cluster
 
 import gpuflow as gf
+from gpuflow.engine.engine import current_engine
 from tests.conftest import on, threaded_cluster
 from tests.helpers import T, assert_same, on_the_task_stream, total
 
@@ -136,3 +142,56 @@ def test_workers_that_are_threads_of_this_process():
         gf.Engine(client, device="cpu"),
     ):
         assert_same(gf.linalg.cg(T(40), np.ones(40), rtol=1e-12)[0], T40)
+
+
+@pytest.mark.parametrize(
+    ("key", "ending"),
+    [
+        ("gpuflow.memory-limt", r"mean gpuflow.memory-limit\?"),
+        ("gpuflow_memory_limit", r"mean gpuflow.memory-limit\?"),
+        ("gpuflow.cpu_threads", r"mean gpuflow.cpu.threads\?"),
+        ("gpuflow.cpu.colour", ""),
+    ],
+)
+def test_a_misspelt_setting_is_named(key, ending):
+    with (
+        dask.config.set({key: 2, "gpuflow.block_size": 100}),
+        pytest.warns(UserWarning, match=f"is not a setting.*{ending}") as caught,
+    ):
+        gf.Engine(device="reference").close()
+    assert len(caught) == 1
+
+
+def test_a_device_is_not_taken_for_an_address():
+    with pytest.raises(gf.InputError, match="give device='cuda'"):
+        gf.Engine("cuda")
+
+
+def test_a_port_that_is_not_dasks_does_not_hang():
+    with (
+        socket.create_server(("127.0.0.1", 0)) as silent,
+        dask.config.set({"distributed.comm.timeouts.connect": "0.2 s"}),
+        pytest.raises(gf.Error, match=r"gives no reply.*not its dashboard's"),
+    ):
+        gf.Engine(f"tcp://127.0.0.1:{silent.getsockname()[1]}")
+
+
+def test_the_implicit_engine_moves_on_to_a_new_client(client2, monkeypatch):
+    monkeypatch.setattr("gpuflow.engine.engine._open", [])
+    with dask.config.set({"gpuflow.device": "cpu"}):
+        with Client(client2.scheduler.address, set_as_default=False) as old, old.as_current():
+            first = current_engine()
+        assert current_engine() is first  # rather than compute in this process unasked
+        with client2.as_current(), current_engine() as second:
+            assert first.closed and second.workers == 2
+
+
+def test_workers_that_do_not_start_name_the_usual_cause(monkeypatch):
+    failure = Mock(side_effect=RuntimeError("Nanny failed to start."))
+    monkeypatch.setattr("gpuflow.engine.cluster.private.LocalCluster", failure)
+    with pytest.raises(gf.Error, match="under `if __name__"):
+        gf.Engine(workers=2, device="cpu")
+    monkeypatch.setattr(multiprocessing.current_process(), "_inheriting", True, raising=False)
+    with pytest.raises(SystemExit, match="a worker cannot start workers"):
+        gf.Engine(workers=2, device="cpu")
+    assert failure.call_count == 1

@@ -1,5 +1,6 @@
 """Finds or starts the cluster that an engine runs on."""
 
+import asyncio
 import logging
 import threading
 from collections.abc import Collection, Iterator
@@ -21,6 +22,12 @@ from .recovery import RecoveringBackend
 _TLS_SETTINGS = (
     "TLS needs ca-file, client.cert and client.key under distributed.comm.tls in Dask's config"
 )
+_WHICH_ADDRESS = (
+    "give the address that `dask scheduler` prints, such as tcp://HOST:8786, "
+    "and not its dashboard's or a worker's"
+)
+_GRACE = 1.5
+"""So that Dask's own time limit, whose error says more, comes first."""
 _connecting = threading.Lock()
 
 
@@ -32,6 +39,14 @@ class _OwnClient(Client):
         except Exception:
             self.close()
             raise
+
+    async def _ensure_connected(self, timeout: float | None = None) -> None:
+        """Dask would wait for ever for the handshake of a port that is not its own."""
+        try:
+            async with asyncio.timeout(timeout and timeout * _GRACE):
+                await super()._ensure_connected(timeout)
+        except TimeoutError:
+            raise OSError("the port is open, but gives no reply") from None
 
 
 def connect(
@@ -69,8 +84,8 @@ def reach(cluster: Any) -> Client:
     except (OSError, RuntimeError, TypeError, ValueError) as error:
         # Dask raises the last three for a bad address, and for TLS that is not set up.
         is_tls = isinstance(cluster, str) and cluster.startswith("tls://")
-        cure = f"; {_TLS_SETTINGS}" if is_tls else ""
-        raise Error(f"no Dask scheduler answers at {cluster}: {error}{cure}") from error
+        cure = _TLS_SETTINGS if is_tls else _WHICH_ADDRESS
+        raise Error(f"no Dask scheduler answers at {cluster}: {error}; {cure}") from error
 
 
 @contextmanager

@@ -5,6 +5,7 @@ require the engine's TLS key, and the dashboard answers only under a secret path
 """
 
 import logging
+import multiprocessing
 import secrets
 import shutil
 import tempfile
@@ -22,12 +23,24 @@ from tornado import routing, web
 from gpuflow_workers.contract.errors import Error
 from gpuflow_workers.devices.probe import visible_gpus
 
+from ...lines import user_line
+
+_GUARD = 'each imports your script, so keep its program under `if __name__ == "__main__":`'
 _WORKER_TTL = "3650 days"
 """Dask has no value for never. `gpuflow.frozen-after` decides when a silent worker is lost."""
 
 
 def start_cluster(workers: int, device: str) -> SpecCluster:
-    cluster = _new_cluster(workers, device)
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        # This is a worker that is importing the script. A cluster that failed here could hang it.
+        raise SystemExit(f"{user_line()}: a worker cannot start workers; {_GUARD}")
+    try:
+        cluster = _new_cluster(workers, device)
+    except RuntimeError as error:
+        if "failed to start" not in str(error):
+            raise
+        problem = "the workers did not start, for the reason that they logged above"
+        raise Error(f"{user_line()}: {problem}; {_GUARD}") from error
     # `SpecCluster` would close a nanny whose worker takes over 15 s to come back. Its only setting
     # for that is global, and this method of its base class is the same but for the timer.
     cluster._update_worker_status = partial(Cluster._update_worker_status, cluster)
