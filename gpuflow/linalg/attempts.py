@@ -23,7 +23,7 @@ from .info import ADVICE_WITH_M, together
 from .krylov import Given
 from .magnitudes import inverse, scaled, times
 from .minres import minres
-from .operators import Operator, matrix_of
+from .operators import Operator, as_operator, matrix_of
 from .preconditioners.ilu import ilu
 from .preconditioners.jacobi import of_diagonal
 from .preconditioners.multigrid.amg import of_traits
@@ -113,7 +113,11 @@ class Problem:
             )
             return lambda b, x0, **options: solver(Given(given, b, x0, M, **options))
         methods: dict[str, Any] = {"cg": cg, "minres": minres, "bicgstab": bicgstab}
-        return partial(methods[choice.method], given, M=M)
+        solve = partial(methods[choice.method], given, M=M)
+        if not (dirichlet := self._survey.dirichlet):
+            return solve
+        diagonal = self._scaled_diagonal()
+        return lambda b, x0, **options: solve(b, dirichlet.guess(diagonal, b, x0), **options)
 
     def inverse(self, choice: Choice, rtol: float, limit: int) -> Callable[[Any], Any]:
         """As well as it can, with no test of the result. It can be traced."""
@@ -128,6 +132,12 @@ class Problem:
         units = self._survey.units
         return scaled(self._A, units.rows, units.columns) if units else self._A
 
+    def _scaled_diagonal(self) -> Any:
+        found = self._survey
+        diagonal = self._diagonal.real if found.has_real_diagonal else self._diagonal
+        rows, columns, _ = found.units or (None, None, None)
+        return diagonal if rows is None else times(columns, rows * diagonal)
+
     def _kept(self, name: str, A: Operator, make: Callable[[Matrix], Any]) -> Any:
         """It lasts as long as the user's matrix, so it is made from a twin of that."""
         known = _set_ups.setdefault(cache_key(constant_matrix(self._A, name)), {})
@@ -137,7 +147,8 @@ class Problem:
 
     def factorization(self) -> Factorization:
         found = self._survey
-        make = partial(Factorization, is_symmetric=bool(found.is_hermitian and found.has_one_sign))
+        is_symmetric = bool(found.is_hermitian and found.has_one_sign and not found.dirichlet)
+        make = partial(Factorization, is_symmetric=is_symmetric)
         return self._kept("a direct solve", self._scaled(), make)
 
     def _preconditioner(self, choice: Choice, A: Operator) -> Any:
@@ -149,13 +160,12 @@ class Problem:
         if choice.precond == "ilu" and found.is_hermitian is not None:
             return self._kept("ILU", A, partial(ilu, fill=int(choice.is_optional)))
         if choice.precond == "jacobi" and found.has_full_diagonal:
-            diagonal = self._diagonal.real if found.has_real_diagonal else self._diagonal
-            diagonal = diagonal if rows is None else times(columns, rows * diagonal)
-            return of_diagonal(diagonal, absolute=choice.method == "minres")
+            return of_diagonal(self._scaled_diagonal(), absolute=choice.method == "minres")
         # Multigrid takes constants for the smoothest vectors, which they are in the user's units.
         if choice.precond == "amg" and not found.is_symmetrised:
             traits = found.traits and found.traits._replace(is_hermitian=bool(found.is_hermitian))
-            M = self._kept("AMG", self._A, lambda twin: of_traits(twin, traits))
+            of = as_operator(found.dirichlet.decoupled, "A") if found.dirichlet else self._A
+            M = self._kept("AMG", of, lambda twin: of_traits(twin, traits))
         elif choice.precond == "schur" and not found.is_symmetrised:
             M = self._kept("the Schur preconditioner", self._A, schur)
         if M is None or choice.precond == "jacobi" or rows is None:

@@ -52,7 +52,8 @@ def solve(
 
     - A counts as Hermitian if, with its diagonal scaled to 1, `A - A^H` is under about 1e-11 of A
       in the Frobenius norm, or 1e-5 in single precision. Two products with random vectors estimate
-      that.
+      that. From 10,000 rows, so does a matrix that would be Hermitian but for a boundary's rows,
+      which have been replaced by rows of the identity.
     - A choice is left out if it cannot be set up, or has failed before for any other reason than
       its limit of iterations.
     - The first try with Jacobi is left out if most rows sum to nearly zero, and either the
@@ -178,6 +179,8 @@ def in_turn(problem: Problem, x0: Any, limit: int | None) -> tuple[Any, Info]:
     x, info = best.x, copy(best.info)
     if not info.converged and not info.columns and best.distance > 1:  # zero is the better answer
         x, info.residual = np.zeros_like(x), 1.0
+    for singular in [each for each in tried if each.reason == "singular" and not info.converged]:
+        info.advice = singular.advice
     info.attempts = tuple(tried)
     return x, info
 

@@ -47,6 +47,8 @@ TABLE: dict[str, list[tuple[str, Any, Any]]] = {
 }
 _SYMMETRIC = {"cg": (None, "jacobi", "amg"), "minres": (None, "jacobi")}
 """The preconditioners that these methods can take."""
+_DECOUPLED = "auto", "jacobi", "amg"
+"""Those that leave a boundary's values alone; see `dirichlet`."""
 _SMALL_ROWS = 5000
 _UNRESTARTED_ROWS = 1024
 """GMRES with no restart cannot stall, and holds a square of this many rows."""
@@ -85,6 +87,9 @@ def choices(A: Operator, found: Survey, method: str, M: Any, is_plain: bool) -> 
         raise InputError("A depends on a loop's state, so gf.solve needs both method= and M=")
     if found.is_symmetrised and not isinstance(M, str | None):
         found = found._replace(is_hermitian=False)  # what makes A Hermitian need not make M so
+
+    if found.dirichlet and not (M is None or (isinstance(M, str) and M in _DECOUPLED)):
+        found = found._replace(is_hermitian=False)
 
     may_factorize = method == "auto" and A._matrix is not None
     cost = (

@@ -11,11 +11,12 @@ from ..array.creation import zeros
 from ..array.sync import fetch, known, persist, sync_in
 from ..sparse.matrix import CacheKey, Matrix, cache_key, diags, is_traced, plain
 from ..trace.tracing import deferred, outside_loops
+from .dirichlet import Dirichlet
 from .equilibration import equilibrations
 from .magnitudes import EVEN, PROBES, inverse, row_sizes, scaled, spread, unless_even
 from .multigrid_cost import is_slow_for_jacobi, multigrid_cost
 from .operators import Operator, as_operator, inexact, is_hermitian, probe_symmetry
-from .preconditioners.multigrid.structure import Traits, block_size, has_hubs
+from .preconditioners.multigrid.structure import Traits, block_size, has_hubs, row_lengths
 from .preconditioners.schur import blocks_of
 from .trace_cache import traced_for_any_size, traced_once
 
@@ -46,6 +47,8 @@ class Survey(NamedTuple):
     traits: Traits | None = None
     """What multigrid would ask first, if it is worth a thought."""
     is_saddle: bool = False
+    dirichlet: Dirichlet | None = None
+    """If it is given, all the rest is about its decoupled matrix, which is Hermitian."""
 
     @property
     def is_symmetrised(self) -> bool:
@@ -82,7 +85,10 @@ def _of_matrix(A: Operator, matrix: Matrix, diagonal: Any, others: Sequence[Any]
     hermitian, full, one_signed, is_real, is_even, is_bounded = map(bool, facts[:6])
     found = Survey(hermitian, full, one_signed, None, is_real)
     if cost is not None:
-        is_slow, is_skewed, block = facts[6:]
+        is_slow, has_held_rows, is_skewed, block = facts[6:]
+        is_candidate = has_held_rows and one_signed and not hermitian
+        if is_candidate and (decoupled := _if_decoupled(whole, diagonal)):
+            return decoupled
         traits = Traits(hermitian, bool(is_skewed), int(block)) if full else None
         found = found._replace(is_slow_for_jacobi=bool(is_slow), traits=traits)
     if not one_signed and A.shape[0]:
@@ -113,6 +119,17 @@ def _of_matrix(A: Operator, matrix: Matrix, diagonal: Any, others: Sequence[Any]
     return found._replace(is_hermitian=False, units=units)
 
 
+def _if_decoupled(matrix: Matrix, diagonal: Any) -> Survey | None:
+    """Its survey, if the matrix is Hermitian but for rows that hold a boundary's values."""
+    with deferred():
+        dirichlet = Dirichlet.of(matrix)
+    A = dirichlet.decoupled
+    hermitian, *_, is_bounded = fetch(_facts(A, diagonal), [dirichlet.is_held])
+    if not (hermitian and is_bounded):
+        return None
+    return _of_matrix(as_operator(A, "A"), A, diagonal, [])._replace(dirichlet=dirichlet)
+
+
 @traced_for_any_size
 def _facts(A: Matrix, diagonal: Any, whole: Any = None, cost: Any = None) -> tuple[Any, ...]:
     diagonal = diagonal.astype(inexact(A.dtype))
@@ -124,7 +141,9 @@ def _facts(A: Matrix, diagonal: Any, whole: Any = None, cost: Any = None) -> tup
     is_in_range = ((sizes == 0) | (np.isfinite(sizes * sizes) & (sizes * sizes > 0))).all()
     is_even = is_in_range & (spread(sizes) <= EVEN)
     facts = hermitian, diagonal.all(), one_signed, ~diagonal.imag.any(), is_even, largest <= EVEN
-    return facts if cost is None else (*facts, is_slow_for_jacobi(whole, hermitian, cost))
+    if cost is None:
+        return facts
+    return *facts, is_slow_for_jacobi(whole, hermitian, cost), (row_lengths(whole) == 1).any()
 
 
 @traced_once

@@ -3,6 +3,7 @@
 import dask.config
 import numpy as np
 import pytest
+from scipy.sparse import diags_array
 
 import gpuflow as gf
 from gpuflow.linalg import attempts, multigrid_cost
@@ -57,6 +58,17 @@ def test_it_is_held_in_reserve_where_the_mesh_is_unknown(engine):
     order = np.random.default_rng(0).permutation(len(B))
     A = gf.gallery.poisson2d(SIDE)[order][:, order]
     assert path(A) == [("cg", "jacobi", "maxiter"), ("cg", "amg", "converged")]
+
+
+@on("cpu", "cuda")
+@pytest.mark.parametrize("stiffness", [1, 1e10])
+def test_rows_replaced_for_a_boundary_keep_cg(engine, stiffness):
+    K, is_held = gf.gallery.poisson2d(SIDE).to_scipy(), np.arange(len(B)) % SIDE == 0
+    A = diags_array(stiffness * ~is_held, dtype=float) @ K + diags_array(1.0 * is_held)
+    expected = np.sin(np.arange(len(B)) / 1000)
+    x, info = gf.solve(A, A @ expected, x0=B, return_info=True)
+    assert [(attempt.method, attempt.precond) for attempt in info.attempts] == [("cg", "amg")]
+    np.testing.assert_allclose(x, expected, atol=1e-6)
 
 
 @on("cpu")

@@ -36,9 +36,14 @@ class Traits(NamedTuple):
     """The unknowns at a node."""
 
 
+def row_lengths(A: Matrix) -> Any:
+    """Each row's number of entries that are not zero."""
+    return launch(_lengths, A, out=zeros(A.shape[0]))
+
+
 @traced_for_any_size
 def has_hubs(A: Matrix) -> Any:
-    lengths = launch(_lengths, A, out=zeros(A.shape[0]))
+    lengths = row_lengths(A)
     return A.shape[0] * (lengths @ lengths) > _SKEWED * lengths.sum() ** 2
 
 
