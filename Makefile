@@ -15,9 +15,10 @@ SANITIZE = $(SANITIZER) --error-exitcode 1 --target-processes application-only \
 # CuPy's pool rounds sizes up and keeps freed memory, which would hide overruns.
 UNPOOLED_PYTEST := $(BIN)/python -c 'import cupy, pytest; cupy.cuda.set_allocator(None); exit(pytest.main())'
 FORMAT_TESTS := -q -m gpu -k "not nccl and not cusparse and not every_run" \
-	tests/workers/test_formats.py tests/workers/test_diagonal.py tests/workers/test_binned.py \
-	tests/workers/test_cache.py::test_the_product_its_scales_and_its_transpose \
-	tests/workers/test_cache.py::test_new_values_keep_the_analysis
+	tests/workers/sparse/test_formats.py tests/workers/sparse/test_diagonal.py \
+	tests/workers/sparse/test_binned.py \
+	tests/workers/parts/test_cache.py::test_the_product_its_scales_and_its_transpose \
+	tests/workers/parts/test_cache.py::test_new_values_keep_the_analysis
 
 .PHONY: run test docs sanitize benchmarks
 

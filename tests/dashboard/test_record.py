@@ -17,7 +17,7 @@ from gpuflow_workers.transports.shared import SharedTransport
 from tests.conftest import on, threaded_cluster
 from tests.engine.harm import eventually
 from tests.helpers import T, assert_same, total
-from tests.workers.products import formats_of
+from tests.workers.sparse.products import formats_of
 
 WATCHED = ("cpu", "cpu-2", "cuda", "cuda-nccl")
 ENDLESS = 10**15

@@ -19,7 +19,7 @@ from gpuflow_workers.service import plugin
 from gpuflow_workers.sparse import block
 from tests.conftest import LOOPBACK, on
 from tests.helpers import T, assert_same, random_matrix, total
-from tests.workers.products import in_format
+from tests.workers.sparse.products import in_format
 
 BUDGETED = ("cpu", "cpu-2", "cuda", "cuda-nccl", "cuda-nccl-3")
 

@@ -11,7 +11,7 @@ from tests.conftest import on
 from tests.engine.harm import eventually
 from tests.engine.test_memory import budget
 from tests.helpers import T, assert_same, total
-from tests.workers.products import formats_of, in_format
+from tests.workers.sparse.products import formats_of, in_format
 
 N = 40
 pytestmark = on("cpu", "cuda")

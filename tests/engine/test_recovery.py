@@ -36,7 +36,7 @@ from tests.engine.harm import (
     settle,
 )
 from tests.helpers import T, assert_same, total
-from tests.workers.products import in_format
+from tests.workers.sparse.products import in_format
 
 N = 3000
 SOLUTION = np.arange(1, N + 1) * np.arange(N, 0, -1) / 2

@@ -14,7 +14,7 @@ from gpuflow_workers.language.analysis import analyse, with_types
 from gpuflow_workers.language.emit import define
 from gpuflow_workers.language.proofs import ArgumentFacts, prove
 from gpuflow_workers.language.types import FLOAT, INT, ArrayOf, Record, Scalar
-from tests.kernels.running import kernel_of, run_cell
+from tests.workers.language.running import kernel_of, run_cell
 
 VECTOR = ArrayOf(np.dtype("f4"), 1)
 UNIT = Record((("v", Scalar(np.dtype("u1"))), ("band", VECTOR), ("id", INT)))

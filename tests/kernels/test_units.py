@@ -11,7 +11,7 @@ from gpuflow_workers.language.emit import array_value, define, record_type
 from gpuflow_workers.language.faults import FAULT_WORDS
 from gpuflow_workers.language.proofs import ArgumentFacts, prove
 from gpuflow_workers.language.types import INT, ArrayOf, Record, Scalar
-from tests.kernels.running import Batch, on_devices
+from tests.workers.language.running import Batch, on_devices
 
 BAND = 31
 SEED = -12345

@@ -21,7 +21,7 @@ from gpuflow.split import Like
 from tests.conftest import on, threaded_cluster
 from tests.data import DATA, needs_data
 from tests.helpers import T, assert_same, explained, partition_of, total
-from tests.kernels.running import compile_as_cuda
+from tests.workers.language.running import compile_as_cuda
 
 
 def grid(n):

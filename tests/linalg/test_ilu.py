@@ -10,7 +10,7 @@ from gpuflow.linalg.preconditioners import subdomains
 from tests.compiler.plans import planned, transfers
 from tests.conftest import on
 from tests.helpers import T, assert_same, random_matrix, sample, total
-from tests.kernels.running import compile_as_cuda
+from tests.workers.language.running import compile_as_cuda
 
 GRID = sparse.kronsum(T(24), T(25), "csr")
 FLOW = GRID + sparse.diags_array([-0.9, 0.9], offsets=[-1, 0], shape=GRID.shape)

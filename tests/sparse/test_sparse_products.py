@@ -15,8 +15,8 @@ from gpuflow_workers.sparse.spgemm.factors import alone
 from tests.conftest import on
 from tests.engine.harm import eventually
 from tests.helpers import T, assert_same, random_matrix, total
-from tests.kernels.running import compile_as_cuda
 from tests.sparse.chains import DTYPES, assert_same_matrix
+from tests.workers.language.running import compile_as_cuda
 
 
 def splits(engine, rows):

@@ -16,8 +16,8 @@ from gpuflow_workers.devices.cpu import CPUDevice
 from gpuflow_workers.sparse import formats
 from tests.conftest import on
 from tests.helpers import T, assert_same, random_matrix, sample, total
-from tests.workers.caches import addresses, every, example, host, on_gpu, settings, usual
-from tests.workers.products import formats_of, in_format
+from tests.workers.parts.caches import addresses, every, example, host, on_gpu, settings, usual
+from tests.workers.sparse.products import formats_of, in_format
 
 X = [1.0, 2, 3, 4, 5]
 

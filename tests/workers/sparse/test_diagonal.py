@@ -10,7 +10,7 @@ import gpuflow as gf
 from gpuflow_workers.sparse import formats
 from tests.conftest import on
 from tests.helpers import assert_same, explained, on_host, sample
-from tests.workers.products import as_it_lies, in_format
+from tests.workers.sparse.products import as_it_lies, in_format
 
 N = 2501
 OFFSETS = [-300, -7, -1, 0, 1, 7, 300]

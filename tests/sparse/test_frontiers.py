@@ -8,7 +8,7 @@ from gpuflow_workers.codegen import frontiers
 from tests.compiler.plans import planned
 from tests.conftest import on
 from tests.csgraph.graphs import path, random_graph
-from tests.kernels.running import compile_as_cuda
+from tests.workers.language.running import compile_as_cuda
 
 SOME = on("reference", "cpu", "cpu-3", "cuda", "cuda-nccl")
 KINDS = {

@@ -8,7 +8,7 @@ import pytest
 
 import gpuflow as gf
 from tests.helpers import T, assert_same, random_matrix, sample
-from tests.workers.caches import every, host, on_gpu
+from tests.workers.parts.caches import every, host, on_gpu
 
 _HOLD = """
 extern "C" __global__ void hold(long long cycles) {

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gpuflow as gf
-from tests.kernels.running import (
+from tests.workers.language.running import (
     assert_as_python,
     assert_compile_as_cuda,
     edges,

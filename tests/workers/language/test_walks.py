@@ -15,7 +15,7 @@ from gpuflow_workers.language.types import ROW, ArrayOf, MatrixOf
 from tests.compiler.plans import planned
 from tests.conftest import DISTRIBUTED, PARTITIONS, on, threaded_cluster
 from tests.helpers import T, partition_of, random_matrix
-from tests.kernels.running import compile_as_cuda, kernel_of
+from tests.workers.language.running import compile_as_cuda, kernel_of
 
 
 @gf.kernel

@@ -15,7 +15,13 @@ from gpuflow_workers.language.proofs import prove
 from gpuflow_workers.language.types import ROW
 from tests.conftest import on
 from tests.helpers import on_host
-from tests.kernels.running import assert_as_python, compile_as_cuda, given, kernel_of, type_of
+from tests.workers.language.running import (
+    assert_as_python,
+    compile_as_cuda,
+    given,
+    kernel_of,
+    type_of,
+)
 
 # A signal cannot end a test that is stuck in a kernel.
 pytestmark = pytest.mark.timeout(120, method="thread")

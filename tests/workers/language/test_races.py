@@ -5,7 +5,7 @@ import pytest
 
 import gpuflow as gf
 from tests.helpers import on_host
-from tests.kernels.running import compile_as_cuda, kernel_of
+from tests.workers.language.running import compile_as_cuda, kernel_of
 
 N = 20_000
 RACE = r"uses a cell of [ab] that another call uses too.*write to another array.*\n  <ipython.*:3: "

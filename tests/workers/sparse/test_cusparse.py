@@ -11,7 +11,7 @@ import gpuflow as gf
 from gpuflow.sparse.matrix import as_sparse
 from tests.conftest import on
 from tests.helpers import INEXACT, T, assert_same, explained, random_matrix, sample, total
-from tests.workers.products import formats_of, refilled
+from tests.workers.sparse.products import formats_of, refilled
 
 GPUS = ("cuda", "cuda-nccl")
 

@@ -8,7 +8,7 @@ from gpuflow_workers.runtime.messages import _copy_columns
 from gpuflow_workers.transports.shared import SharedTransport
 from tests.conftest import DISTRIBUTED, on, threaded_cluster
 from tests.helpers import assert_same, sample
-from tests.kernels.running import compile_as_cuda
+from tests.workers.language.running import compile_as_cuda
 
 DTYPES = "bool", "int32", "float32", "complex128"
 

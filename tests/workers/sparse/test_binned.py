@@ -10,8 +10,8 @@ from scipy import sparse
 import gpuflow as gf
 from tests.conftest import on
 from tests.helpers import assert_same, sample
-from tests.workers.caches import settings
-from tests.workers.products import in_format
+from tests.workers.parts.caches import settings
+from tests.workers.sparse.products import in_format
 
 
 def power_law(random, scale):

@@ -8,7 +8,7 @@ import pytest
 
 import gpuflow as gf
 from gpuflow_workers.language.over import Over
-from tests.kernels.running import kernel_of
+from tests.workers.language.running import kernel_of
 
 SEEDS = 50 * int(os.environ.get("GPUFLOW_TEST_SEEDS", 4))
 

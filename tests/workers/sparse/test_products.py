@@ -11,9 +11,9 @@ from gpuflow_workers.runtime.emitted import Emitted
 from gpuflow_workers.sparse import formats
 from tests.conftest import on
 from tests.helpers import assert_same, explained, random_matrix, sample
-from tests.workers.products import as_it_lies, in_format, refilled
-from tests.workers.test_binned import filled, power_law
-from tests.workers.test_diagonal import banded, symmetric
+from tests.workers.sparse.products import as_it_lies, in_format, refilled
+from tests.workers.sparse.test_binned import filled, power_law
+from tests.workers.sparse.test_diagonal import banded, symmetric
 
 
 def regular(random, n):

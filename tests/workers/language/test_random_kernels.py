@@ -11,7 +11,7 @@ import numpy as np
 import gpuflow as gf
 from gpuflow_workers.language.analysis import analyse
 from gpuflow_workers.language.types import scalar_type
-from tests.kernels.running import (
+from tests.workers.language.running import (
     assert_as_python,
     assert_compile_as_cuda,
     edges,

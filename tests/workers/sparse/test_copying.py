@@ -10,7 +10,7 @@ from gpuflow_workers.primitives.each import for_each
 from gpuflow_workers.sparse import copying
 from tests.conftest import on
 from tests.helpers import random_matrix
-from tests.kernels.running import compile_as_cuda
+from tests.workers.language.running import compile_as_cuda
 
 
 def arrays_of(matrix):

@@ -20,7 +20,7 @@ from gpuflow_workers.runtime.executor import Executor
 from gpuflow_workers.transports.shared import SharedTransport
 from tests.conftest import DISTRIBUTED, on, threaded_cluster
 from tests.helpers import T, assert_same, explained, partition_of, random_matrix, sample
-from tests.workers.products import in_format
+from tests.workers.sparse.products import in_format
 
 
 def from_gallery(name):

@@ -7,7 +7,7 @@ from scipy import sparse
 import gpuflow as gf
 from tests.conftest import long_only, on
 from tests.helpers import INEXACT, T, assert_same, random_matrix, sample
-from tests.workers.products import in_format
+from tests.workers.sparse.products import in_format
 
 
 def multiply(host, x, capsys):

@@ -9,7 +9,7 @@ import gpuflow as gf
 from gpuflow_workers.devices.local import local_device
 from gpuflow_workers.language.faults import assertion
 from tests.helpers import on_host
-from tests.kernels.running import compile_as_cuda, kernel_of
+from tests.workers.language.running import compile_as_cuda, kernel_of
 
 
 @gf.kernel

@@ -11,7 +11,7 @@ import gpuflow as gf
 from gpuflow_workers.language.analysis import with_types
 from gpuflow_workers.language.library import FUNCTIONS
 from gpuflow_workers.language.types import DTYPES, scalar_type
-from tests.kernels.running import (
+from tests.workers.language.running import (
     assert_as_python,
     assert_compile_as_cuda,
     edges,

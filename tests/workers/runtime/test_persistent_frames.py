@@ -16,7 +16,7 @@ from gpuflow_workers.runtime import persistent_frames
 from tests.conftest import on
 from tests.engine.test_memory import budget
 from tests.helpers import T, assert_same, total
-from tests.workers.products import formats_of
+from tests.workers.sparse.products import formats_of
 
 N = 40
 

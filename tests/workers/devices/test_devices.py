@@ -22,8 +22,8 @@ from tests.conftest import GPU_FORMATS, on, threaded_cluster
 from tests.helpers import T, random_matrix, total
 from tests.steps import WANDERING, WEIGHTS, wander, wanderers
 from tests.test_row_wise import relax
-from tests.workers.products import as_it_lies, in_format, refilled
-from tests.workers.test_products import FORMATS, bordered, case_of
+from tests.workers.sparse.products import as_it_lies, in_format, refilled
+from tests.workers.sparse.test_products import FORMATS, bordered, case_of
 
 MET_BY_CAPABILITY = {"75": set(), "80": set(), "90": set(), "100": set()}
 
