@@ -16,6 +16,7 @@ import pytest
 import gpuflow as gf
 from gpuflow_workers.runtime.ports import RING
 from tests.conftest import EVERY, on
+from tests.engine.harm import await_the_main_thread_in
 from tests.helpers import explained, total
 
 OVERLAPPED = ("cpu", "cpu-2", "cuda", "cuda-nccl")
@@ -345,7 +346,7 @@ def test_closing_waits_for_callbacks_and_what_they_ask_for(engine, callback_clos
     gate, chained = threading.Event(), []
 
     def callback(_):
-        time.sleep(0.1)  # until the main thread is closing
+        await_the_main_thread_in(gf.Engine.close)
         chained.append(gf.sync_out(summing((time.sleep(0.1) or 3 for _ in "x"), 1), wait=False))
         if callback_closes:
             engine.close()

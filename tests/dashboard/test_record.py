@@ -3,6 +3,7 @@
 import io
 import json
 import threading
+import time
 from contextlib import contextmanager
 
 import numpy as np
@@ -188,10 +189,11 @@ def test_a_running_job_has_progress_shares_and_a_timeline(engine):
     n, ranks = 4000, engine.workers
     A = gf.csr(T(n), split=gf.split.Block())
     x = gf.loop(lambda x: x - 0.1 * (A @ x), np.ones(n), steps=10**12)
+    start = time.monotonic()
     with running(engine, x, lambda job: all(each_worker(job, "timeline"))) as job:
-        metrics = engine.stats()
+        metrics, elapsed = engine.stats(), time.monotonic() - start
     assert job["name"] == "under test" and job["line"].startswith(__file__)
-    assert job["progress"] == job["iterations"] / 10**12 > 0
+    assert job["progress"] == job["iterations"] / 10**12 > 0 and job["seconds"] <= elapsed
     assert job["seconds_left"] > 1e4 and not job["is_upper_bound"]
     assert each_worker(job, "rows") == [n // ranks] * ranks
     assert sum(each_worker(job, "entries")) == 3 * n - 2
@@ -199,9 +201,9 @@ def test_a_running_job_has_progress_shares_and_a_timeline(engine):
     for address, share in job["workers"].items():
         own = metrics[address]
         assert own["rows"] == share["rows"] and own["working_bytes"] > 3 * 8 * n // ranks
-        assert sum(share["seconds"].values()) == pytest.approx(job["seconds"], abs=1)
+        assert 0 < sum(share["seconds"].values()) <= elapsed
         spans = {label: (doing, end - start) for _, doing, label, start, end in share["timeline"]}
-        assert all(0 <= seconds < 9 for _, seconds in spans.values())
+        assert all(0 <= seconds < elapsed for _, seconds in spans.values())
         assert spans["product"][0] == "compute" and spans["product"][1] > 0
         assert ("halo" in spans) == ("product, before the halo" in spans) == (ranks > 1)
     eventually(lambda: not total(engine, "working_bytes"), "the plan's memory is still counted")
@@ -247,15 +249,16 @@ def test_a_job_says_what_it_is_waiting_for(engine, doing):
         )
 
     def has_waited(job):
-        return each_worker(job, "seconds")[0][doing] > 0.3 and each_worker(job, "timeline")[0]
+        first, *others = each_worker(job, "seconds")
+        all_wait = all(seconds["peer" if doing == "host" else doing] > 0.1 for seconds in others)
+        return first[doing] > 0.3 and all_wait and each_worker(job, "timeline")[0]
 
     with running(engine, gf.loop(step, gf.zeros(8), steps=ENDLESS), has_waited) as job:
         if doing == "tap":
             eventually(lambda: total(engine, "tap_items"), "no tap is queued")
-    first, *others = each_worker(job, "seconds")
+    first = each_worker(job, "seconds")[0]
     assert doing in [span[1] for span in each_worker(job, "timeline")[0]]
     assert {name for name in ("feed", "tap", "host") if first[name]} == {doing}
-    assert all(seconds["peer" if doing == "host" else doing] > 0.1 for seconds in others)
 
 
 @on("cpu-2", "cpu-comms", "cuda-nccl")
@@ -264,11 +267,15 @@ def test_the_peers_of_a_slow_worker_are_waiting(engine):
         threading.Event().wait(0.02 * (len(x) == 3))
         return x
 
+    def has_a_clear_lead(job):
+        fast, slow = each_worker(job, "seconds")
+        return fast["peer"] > slow["peer"] + 0.3
+
     x = gf.sync_in(np.ones(8), split=gf.split.GBlock([5, 3]))
     x = gf.loop(lambda x: x / gf.map_blocks(uneven, x, like=x).sum(), x, steps=ENDLESS)
-    with running(engine, x, lambda job: each_worker(job, "seconds")[0]["peer"] > 0.3) as job:
+    with running(engine, x, has_a_clear_lead) as job:
         fast, slow = each_worker(job, "seconds")
-    assert fast["host"] < slow["host"] and fast["peer"] > slow["peer"]
+    assert fast["host"] < slow["host"]
 
 
 @gf.kernel

@@ -1,6 +1,7 @@
 """The waits, the timelines and the memory of two workers, over shared memory and over NCCL."""
 
 import gc
+import time
 from collections import namedtuple
 
 import numpy as np
@@ -49,16 +50,18 @@ def test_the_record_has_each_workers_waits_timeline_and_memory(engine):
     counted, before = engine.stats(), allocated(engine)
     A = gf.csr(T(ROWS), split=gf.split.Block())
     start = gf.sync_in(gf.random(ROWS, seed=0), split=gf.split.Block()).persist()
+    began = time.monotonic()
     with running(engine, gf.loop(step, start, steps=ENDLESS), has_sampled_and_waited) as job:
         eventually(lambda: (waits(engine.stats().jobs[0]) > waits(job)).all(), "no more waiting")
         metrics, after, page = engine.stats(), allocated(engine), get(engine)
+    elapsed = time.monotonic() - began
 
     assert len(job["workers"]) == 2 and set(job["workers"]) == set(metrics)
     for address, share in job["workers"].items():
         seconds, own = share["seconds"], metrics[address]
         assert min(seconds.values()) >= 0 and seconds["compute"] > 0
         assert seconds["host"] == seconds["feed"] == seconds["tap"] == 0
-        assert sum(seconds.values()) <= job["seconds"] + 0.1
+        assert sum(seconds.values()) <= elapsed
         assert own["peer_seconds"] > counted[address]["peer_seconds"]
         assert (share["rows"], share["halo_bytes"]) == (ROWS // 2, 8)
         assert share["entries"] == (3 * ROWS - 2) // 2

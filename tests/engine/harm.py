@@ -35,6 +35,14 @@ def eventually(holds, what):
         time.sleep(0.02)
 
 
+def await_the_main_thread_in(function):
+    def is_inside():
+        stack = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident])
+        return any(frame.f_code is function.__code__ for frame, _ in stack)
+
+    eventually(is_inside, f"the main thread has not called {function.__qualname__}")
+
+
 def settle(client, workers):
     """Until so many are running. By name, since a mere count takes in one that is to retire."""
 

@@ -15,6 +15,7 @@ from distributed import Security
 
 import gpuflow as gf
 from gpuflow.cli import main
+from gpuflow.engine import checkup
 from gpuflow.engine.cluster import inquiry
 from gpuflow_workers.devices import probe
 from gpuflow_workers.jobs.network import ring_pairs
@@ -105,12 +106,14 @@ def occupy(rank):
     return _may_end.wait(60)
 
 
-def test_a_busy_cluster_is_described_and_its_job_is_left_alone(capsys):
+def test_a_busy_cluster_is_described_and_its_job_is_left_alone(capsys, monkeypatch):
+    links = checkup._links  # only the wait for the job's workers is cut short
+    monkeypatch.setattr(checkup, "_links", lambda client, device, _: links(client, device, 0.1))
     with threaded_cluster(2) as client, gf.Engine(client, device="cpu") as engine:
         backend = engine._backend
         job = backend.sync_order.submit(lambda: backend.ask(occupy))
         eventually(_begun.is_set, "the job has not begun")
-        status, text = info(capsys, client, "--device", "cpu", "--timeout", "1")
+        status, text = info(capsys, client, "--device", "cpu", "--timeout", "60")
         _may_end.set()
         assert job.result() == [True, True]
     assert status == 2 and "another job has the workers" in text

@@ -14,8 +14,15 @@ from distributed import Client, get_worker
 from distributed.utils import get_mp_context
 
 import gpuflow as gf
+from gpuflow_workers.support.waiting import Latch
 from tests.conftest import on
-from tests.engine.harm import assert_nothing_left, eventually, once_iterating, open_engine
+from tests.engine.harm import (
+    assert_nothing_left,
+    await_the_main_thread_in,
+    eventually,
+    once_iterating,
+    open_engine,
+)
 from tests.helpers import T, total
 
 
@@ -77,11 +84,15 @@ def test_an_interrupt_stops_the_gang(engine):
 
 @pytest.mark.parametrize("waiting_for", ["result", "close"])
 def test_an_interrupt_that_does_not_wake_the_main_thread_cancels_a_future(waiting_for):
+    def interrupt():
+        await_the_main_thread_in(Latch.wait)
+        signal.raise_signal(signal.SIGINT)
+
     with gf.Engine(device="cpu") as engine:
         with once_iterating(engine, lambda: None):
             future = gf.sync_out(endless(), wait=False)
         with pytest.raises(KeyboardInterrupt):
-            threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
+            threading.Thread(target=interrupt).start()
             future.result() if waiting_for == "result" else engine.close()
         assert future.cancelled() and wait([future], timeout=60).done
 

@@ -1,13 +1,21 @@
 """A loop with feeds and taps outlives a worker, and each item and each tap counts once."""
 
-import time
-
 import numpy as np
 import pytest
 
 import gpuflow as gf
+from gpuflow.engine.port_threads import PortThreads
 from gpuflow.engine.ports import Feeding
-from tests.engine.harm import assert_nothing_left, doom, kill, last_worker, one_warning, open_engine
+from tests.engine.harm import (
+    assert_nothing_left,
+    await_the_main_thread_in,
+    doom,
+    eventually,
+    kill,
+    last_worker,
+    one_warning,
+    open_engine,
+)
 from tests.helpers import T, assert_same, total
 
 N = 3000
@@ -78,13 +86,15 @@ def test_a_solve_with_a_callback_and_residuals_goes_on(client):
     assert len(residuals) == len(calls) == info.iterations
 
 
-def test_a_feed_that_is_waiting_during_a_loss_loses_no_item(client):
+def test_a_feed_that_is_waiting_during_a_loss_loses_no_item(client, monkeypatch):
     def items():
         yield 1.0
         kill(client, *doomed)
-        time.sleep(0.5)  # this thread still waits when the next attempt's begins
+        eventually(lambda: asked.count(1) > 1, "the next attempt has not asked for this item")
         yield from (10.0, 100.0)
 
+    asked, item = [], Feeding.item
+    monkeypatch.setattr(Feeding, "item", lambda f, n: asked.append(n) or item(f, n))
     doomed, source = last_worker(client), items()
     with open_engine(client), one_warning("goes on"):
         end = gf.loop(lambda u: u + gf.feed(source, like=0.0), RAMP, steps=3).compute()
@@ -94,7 +104,7 @@ def test_a_feed_that_is_waiting_during_a_loss_loses_no_item(client):
 def test_an_error_of_a_tap_that_was_firing_during_a_loss_is_raised(client):
     def fails_late(u):
         kill(client, *doomed)
-        time.sleep(0.5)
+        await_the_main_thread_in(PortThreads.settle)
         raise ZeroDivisionError
 
     def step(u):

@@ -212,10 +212,12 @@ def wait_for_the_end_of(pid):
             time.sleep(0.01)
 
 
-def test_a_compiler_that_hangs_is_stopped_with_its_children(hanging):
+def test_a_compiler_that_hangs_is_stopped_with_its_children(hanging, monkeypatch):
     compiler, child = hanging
-    deadline = dask.config.set({"gpuflow.compile-timeout": "500 ms"})
-    with deadline, pytest.raises(gf.Error, match=r"stopped after 0\.5 seconds.*compile-timeout"):
+    wait = compiler._wait  # the deadline counts from when the child runs
+    monkeypatch.setattr(compiler, "_wait", lambda *args: child() and wait(*args))
+    deadline = dask.config.set({"gpuflow.compile-timeout": "100 ms"})
+    with deadline, pytest.raises(gf.Error, match=r"stopped after 0\.1 seconds.*compile-timeout"):
         binaries(compiler, ["a"])
     wait_for_the_end_of(child())
 

@@ -1,6 +1,7 @@
 """A kernel's loop that never ends can be stopped, and what ran it goes on working."""
 
 import os
+import select
 import signal
 import socket
 import threading
@@ -13,7 +14,9 @@ import gpuflow as gf
 from gpuflow_workers.language.analysis import with_types
 from gpuflow_workers.language.proofs import prove
 from gpuflow_workers.language.types import ROW
+from gpuflow_workers.support import interrupts
 from tests.conftest import on
+from tests.engine.harm import eventually
 from tests.helpers import on_host
 from tests.workers.language.running import (
     assert_as_python,
@@ -66,16 +69,14 @@ def queued(starts):
 
 
 @contextmanager
-def soon(*actions):
-    """The kernels are compiled already, so by then one is running."""
-    timers = [threading.Timer(0.2 * k, action) for k, action in enumerate(actions, 1)]
-    for timer in timers:
-        timer.start()
+def soon(action):
+    """The kernels are compiled already, so by then one is usually running."""
+    timer = threading.Timer(0.2, action)
+    timer.start()
     try:
         yield
     finally:
-        for timer in timers:
-            timer.cancel()
+        timer.cancel()
 
 
 def ctrl_c():
@@ -181,11 +182,19 @@ def test_a_programs_own_handler_and_wakeup_socket_still_hear_of_ctrl_c():
     merger.setup()
     reader, writer = socket.socketpair()
     writer.setblocking(False)
+    listener = interrupts.listener()
+
+    def ctrl_c_twice():
+        eventually(lambda: listener.callbacks, "the kernel has not begun")
+        ctrl_c()
+        select.select([reader], [], [])  # two signals that are pending at once count as one
+        ctrl_c()
+
     handler = signal.signal(signal.SIGINT, lambda *_: handled.append(True))
     wakeup = signal.set_wakeup_fd(writer.fileno())
     with reader, writer:
         try:
-            with pytest.raises(gf.Error, match=r"stopped in a loop\n.*:\d+"), soon(ctrl_c, ctrl_c):
+            with pytest.raises(gf.Error, match=r"stopped in a loop\n.*:\d+"), soon(ctrl_c_twice):
                 merger.compute()
         finally:
             signal.signal(signal.SIGINT, handler)
