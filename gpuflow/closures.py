@@ -46,7 +46,7 @@ _WRAPPERS: tuple[type, ...] = zip, map, enumerate, islice, *(type(iter(x)) for x
 _MISSING = object()
 
 _array_copies: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-"""By the original's id, so that many nodes over one unchanged array share one copy."""
+"""Copies by the original's id, so that many nodes over one unchanged array share one copy."""
 
 
 class Closure:
@@ -59,16 +59,16 @@ class Closure:
     def __init__(self, function: Callable[..., Any], copy_objects: bool) -> None:
         copier = _Copier(copy_objects)
         self.function = self._original = function
-        """The one to call, once a sync point has begun."""
+        """The version to call, which `begin` chooses."""
         self._copy = copier.of_callable(function)
         self._tests, self._undefined = copier.tests, copier.undefined
         self.numbers = copier.numbers
         """The outer variables' numbers, by which two traces of a step can be compared."""
 
     def begin(self, is_future: bool) -> None:
-        """Takes the original if nothing has changed, so that it can count its calls, say.
+        """Chooses the original if nothing has changed, so that its side effects are kept.
 
-        While a future runs, the program goes on, and may change anything.
+        A future always gets the copy, since the program goes on and may change anything.
         """
         is_intact = not is_future and all(test() for test in self._tests)
         self.function = self._original if is_intact else self._copy
@@ -78,12 +78,12 @@ class Closure:
 
 
 def copied(items: Any) -> Any:
-    """An array, or a list of arrays or of tuples of them, as it is now."""
+    """Copies an array, or a list of arrays or of tuples of them."""
     return _Copier(copy_objects=True).of(items)
 
 
 def inputs_of(iterator: Any) -> dict[str, Any]:
-    """What `zip(X, y)` or a generator expression will read: numbers, and checksums of arrays.
+    """Fingerprints what `zip(X, y)` or a generator expression will read, to detect a change.
 
     An iterator cannot be copied. A generator function is left alone, since it may wait for input.
     """
@@ -123,20 +123,27 @@ def _is_same(now: Any, then: Any) -> bool:
 
 
 class _Copier:
-    """Like `copy.deepcopy`, which leaves functions alone and fails at whatever holds a lock."""
+    """A deep copier.
+
+    `copy.deepcopy` would not copy functions, and fails on whatever holds a lock.
+    """
 
     def __init__(self, copy_objects: bool) -> None:
         self._copies_objects = copy_objects
         self._done: dict[int, tuple[Any, Any]] = {}
-        """By id, an original and its copy. Holding the original keeps the id from being reused."""
+        """Each original and its copy, by id. Holding the original keeps its id from reuse."""
         self.tests: list[Callable[[], bool]] = []
-        """Each says whether one original is still as its copy."""
+        """Each test says whether one original still equals its copy."""
         self.numbers: list[Any] = []
         self.undefined: list[tuple[str, dict[str, Any], dict[str, Any]]] = []
-        """A name that a module has yet to define, with its globals and those of the copy."""
+        """Each global that is not yet defined, with the module's globals and the copy's."""
 
     def of_callable(self, thing: Any) -> Any:
-        """Python looks for `__call__` on the class, and so would miss the copy's own."""
+        """Copies a callable.
+
+        An object's `__call__` is taken explicitly, since Python would look it up on the class and
+        miss the copy's.
+        """
         is_object = _is_the_users(getattr(type(thing), "__call__", None))  # noqa: B004
         return self.of(thing.__call__ if is_object else thing)
 
@@ -148,7 +155,7 @@ class _Copier:
         return self._done[id(thing)][1]
 
     def _note(self, thing: Any, new: Any) -> Any:
-        """A container is noted before it is filled, since it may hold itself."""
+        """Records a copy. A container is recorded before it is filled, since it may hold itself."""
         self._done[id(thing)] = thing, new
         return new
 
@@ -176,7 +183,7 @@ class _Copier:
         is_users = _is_the_users(old)
         if not (is_users or old.__closure__):
             return old
-        # What the function assigns is its way of reporting, so it stays shared.
+        # Variables that the function assigns stay shared, since that is how it reports.
         assigned = _names(code, "STORE_DEREF")
         pairs = list(zip(code.co_freevars, old.__closure__ or (), strict=True))
         cells = [
@@ -236,7 +243,7 @@ class _Copier:
             return old
         try:
             attributes, new = vars(old), self._note(old, copy(old))
-        except TypeError:  # it is written in C, and keeps its state to itself
+        except TypeError:  # an object written in C has no attributes to copy
             return old
         if new is old or vars(new) is attributes:
             return old
@@ -263,7 +270,10 @@ class _Copier:
 
 
 def _needs_no_copy(array: Any) -> bool:
-    """A mapped file is too large to copy. A read-only view can still change through its base."""
+    """Whether an array is a mapped file, which is too large to copy, or cannot change.
+
+    A read-only view can still change through its base.
+    """
     base = array.base if isinstance(array.base, np.ndarray) else array
     return isinstance(array, np.memmap) or not getattr(base.flags, "writeable", True)
 
@@ -280,7 +290,7 @@ def _have_equal_bits(a: Any, b: Any) -> bool:
 
 
 def _sharing(function: FunctionType, module: dict[str, Any], names: frozenset[str]) -> Any:
-    """Passes the names that a copy declares `global` from and to the module itself."""
+    """Wraps a copied function so that its `global` names stay shared with its module."""
     own = function.__globals__
 
     def call(*args: Any, **keywords: Any) -> Any:
@@ -317,7 +327,7 @@ def _is_the_users(thing: Any) -> bool:
 
 @lru_cache(1024)
 def _names(code: CodeType, *operations: str) -> frozenset[str]:
-    """Those that the code, or a function inside it, uses with these instructions."""
+    """The names that the code, or a function inside it, uses in these bytecode instructions."""
     return frozenset(each.argval for each in _instructions(code) if each.opname in operations)
 
 

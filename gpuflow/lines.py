@@ -28,7 +28,7 @@ def raising_line(error: BaseException) -> str | None:
 
 
 def _place(file: str) -> str:
-    """A notebook's cell goes by its prompt, such as In[5], since its file's name is a hash."""
+    """A file's name, or a notebook cell's prompt such as In[5], since its file's name is a hash."""
     shell = "IPython" in sys.modules and sys.modules["IPython"].get_ipython()
     cell = shell and shell.compile.format_code_name(file)
     return cell[1] if cell else file
@@ -48,7 +48,7 @@ def _is_the_users(module: str) -> bool:
 
 
 def _users_frame() -> tuple[FrameType | None, int]:
-    """And its level, if that of this function's caller is 1."""
+    """The innermost frame of the user's code, and its `stacklevel` from this function's caller."""
     frame: FrameType | None = sys._getframe()
     level = 0
     while frame and not _is_the_users(frame.f_globals.get("__name__", "")):

@@ -40,9 +40,9 @@ class Description(NamedTuple):
     ranges: tuple[tuple[range, ...], ...]
     """For each worker, the runs of rows that it holds."""
     buffers: tuple[DeviceBuffer, ...] | None
-    """For each worker; or None until there is a value on the devices."""
+    """Each worker's buffer, or None until there is a value on the devices."""
     newer: Side
-    """By the region's own record. It does not see writes to the host array."""
+    """Which side has the newer value. Writes to the host array are not seen."""
 
 
 @dataclass
@@ -88,14 +88,14 @@ class Region:
         return self._mirrors[name]
 
     def sync_in(self, *names: str, split: Explicit | None = None) -> None:
-        """Copies host arrays to the devices: those named, or all. A split that is given stays."""
+        """Copies the named host arrays, or all, to the devices. A given split is remembered."""
         forbid_in_trace()
         for mirror in list(map(self._mirror, names or self._mirrors)):
             value = sync_in(mirror.host, split=split or mirror.split).persist()
             mirror.value, mirror.split, mirror.newer = value, split or mirror.split, "neither"
 
     def sync_out(self, *names: str) -> None:
-        """Computes mirrors together, into their host arrays: those named, or all."""
+        """Computes the named mirrors together, or all of them, into their host arrays."""
         mirrors = {name: self._mirror(name) for name in names or self._mirrors}
         for name, mirror in mirrors.items():
             if not mirror.host.flags.writeable:
@@ -144,7 +144,7 @@ class Region:
 
 
 def _fitted(name: str, value: np.ndarray, host: np.ndarray) -> np.ndarray:
-    """A mirror is wider than a narrow host array."""
+    """Casts a mirror back to its host array's dtype, which may be narrower."""
     cast = value.astype(host.dtype, copy=False)
     if host.dtype.kind in "iu" and cast is not value and not np.array_equal(cast, value):
         raise InputError(f"a value of {name} is too much for {host.dtype}")

@@ -1,4 +1,4 @@
-"""Those of `scipy.special`'s common functions that are not ufuncs. Its ufuncs take a `gf.Array`."""
+"""Common functions of `scipy.special` that are not ufuncs. Its ufuncs take a `gf.Array` as is."""
 
 from typing import Any
 
@@ -42,7 +42,7 @@ def log_softmax(x: Any, axis: Any = None) -> Array:
 
 
 def _shifted(given: Any, axis: Any) -> tuple[Any, Any]:
-    """Less its largest value, unless that is infinite; and what was taken off."""
+    """Subtracts the largest value, unless that is infinite. Also returns what was subtracted."""
     x = inexact(as_array(given))
     largest = x.real.max(axis, keepdims=True)
     shift = np.where(np.isfinite(largest), largest, 0)

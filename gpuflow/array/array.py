@@ -1,4 +1,4 @@
-"""`gf.Array`: a value in the user's hands, with NumPy's operators and promotion rules."""
+"""`gf.Array`: the user's handle on a value, with NumPy's operators and promotion rules."""
 
 import os
 import sys
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from ..observe.drawing import Drawing
 
 MOST_PENDING = 32
-"""An array that lies more operations than this from its leaves is computed at once."""
+"""An array is computed at once when its chain of pending operations is longer than this."""
 _Axis = int | tuple[int, ...] | None
 
 
@@ -102,7 +102,8 @@ class Array(DaskCollection):
         """A `weak` array stands for a Python scalar, and promotes as one."""
         if type(value) is not Value:
             raise TypeError("make an array with gf.sync_in, not by calling gf.Array")
-        if value.is_held:  # one holder a value, so that the value can tell when it is let go
+        # A value has one holder, so that it can tell when the user has dropped it.
+        if value.is_held:
             value = build.view(value, tuple(range(len(value.shape))), value.shape)
         self._own = value
         self._weak = weak
@@ -111,7 +112,7 @@ class Array(DaskCollection):
         self._base: weakref.ref[Array] | None = None
         """The array of which NumPy would have made this a view."""
         self._original: Array | None = None
-        """Of a copy: the array that holds their value."""
+        """If this is a copy, the array that holds the shared value."""
         value.holder = weakref.ref(self)
         if not siblings:
             self._limit_depth()
@@ -198,7 +199,7 @@ class Array(DaskCollection):
         return self
 
     def checkpoint(self) -> Self:
-        """As `persist`. On a cluster, this process also keeps a copy that outlives the workers."""
+        """Persists the array. On a cluster, this process keeps a copy that outlives the workers."""
         checkpoint(self._value)
         return self
 
@@ -356,7 +357,7 @@ class Array(DaskCollection):
         return self.swapaxes(-2, -1)
 
     def transpose(self, *axes: Any) -> "Array":
-        """As NumPy's. With no axes, it reverses their order."""
+        """Permutes the axes as NumPy does. With no axes given, it reverses their order."""
         given = axes[0] if len(axes) == 1 else axes or None
         order = self._axes(None)[::-1] if given is None else self._axes(given)
         if len(order) != self.ndim:
@@ -369,7 +370,7 @@ class Array(DaskCollection):
         return self._view(build.swap_axes(self._value, first, second))
 
     def reshape(self, *shape: Any) -> "Array":
-        """As NumPy's, in C's order. One length may be -1."""
+        """Reshapes as NumPy does, in C order. One length may be -1."""
         try:
             lengths = np.broadcast_to(False, self.shape).reshape(*shape).shape
         except ValueError as error:
@@ -468,7 +469,7 @@ class Array(DaskCollection):
         return FUNCTIONS[np.mean](self, axis, keepdims=keepdims)
 
     def var(self, axis: _Axis = None, *, ddof: float = 0, keepdims: bool = False) -> "Array":
-        """The variance, over the count less `ddof`."""
+        """The variance, whose divisor is the count minus `ddof`."""
         return FUNCTIONS[np.var](self, axis, ddof=ddof, keepdims=keepdims)
 
     def std(self, axis: _Axis = None, *, ddof: float = 0, keepdims: bool = False) -> "Array":
@@ -529,7 +530,7 @@ class At:
         return At(self._array, _unwrapped(key))
 
     def set(self, value: Any) -> Array:
-        """A new array with `value` in those cells. Of equal indices, the last counts."""
+        """A new array with `value` in those cells. If an index repeats, its last value wins."""
         target = self._array.dtype
         if as_value(value := as_array(value)).dtype.kind == "c" and target.kind != "c":
             raise InputError(f"setting a complex value would lose its imaginary part in {target}")
@@ -558,7 +559,8 @@ class At:
         if target.kind == "c" and combine != "add":
             raise TypeError(f"{user_line()}: complex numbers have no {combine}")
         is_wider = own.kind == target.kind == "i" and own.itemsize > target.itemsize
-        if is_wider and combine != "add" and not value._weak:  # narrowed first, it would wrap round
+        # Narrowing the value first would wrap it around.
+        if is_wider and combine != "add" and not value._weak:
             return At(self._array.astype(own), self._key)._updated(value, combine).astype(target)
         return self._updated(value, combine)
 
@@ -593,7 +595,10 @@ class FirstColumns:
 
 
 def hold(values: list[Value], weak: list[bool] | None = None) -> list[Array]:
-    """Arrays for the results of one node. All are held before any is computed, so it runs once."""
+    """Wraps one node's results in arrays.
+
+    All are held before any is computed, so that the node runs only once.
+    """
     pairs = zip(values, weak or [False] * len(values), strict=True)
     arrays = [Array(*pair, siblings=True) for pair in pairs]
     arrays[0]._limit_depth()
@@ -601,7 +606,10 @@ def hold(values: list[Value], weak: list[bool] | None = None) -> list[Array]:
 
 
 def as_operand(given: Any) -> Operand:
-    """Something on the host becomes a new leaf, and promotes by the dtype that it came in."""
+    """Wraps anything as an operand.
+
+    Host data becomes a new leaf, and promotes by its original dtype.
+    """
     if isinstance(given, Array):
         return Operand(given._value, PYTHON_TYPES[given.dtype.kind] if given._weak else given.dtype)
     if type(given) in PYTHON_TYPES.values():

@@ -177,7 +177,7 @@ def _real(dtype: DTypeLike, name: str) -> np.dtype:
 
 
 def _stream(shape: Any, seed: int | None, draw: Any) -> tuple[Any, Any]:
-    """Each element's counter, and where the seed's stream starts."""
+    """Returns each element's counter, and the start of the seed's stream."""
     shape = _checked(shape)
     index: Any = Array(build.iota(shape[0]) if shape else build.scalar(0, np.int64))
     for length in shape[1:]:
@@ -191,7 +191,7 @@ def _stream(shape: Any, seed: int | None, draw: Any) -> tuple[Any, Any]:
 
 
 def fresh_seed() -> Array:
-    """One that differs from call to call, and from step to step of every loop around the call."""
+    """Returns a seed that differs at each call, and at each step of every enclosing loop."""
     seed, trace = sync_in(np.int64(current_streams().next_seed())), current_trace()
     while trace:
         if trace.count:

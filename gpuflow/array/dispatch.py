@@ -67,7 +67,8 @@ def dispatched(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     try:
         return ours(*args, **kwargs)
     except TypeError as error:
-        if error.__traceback__ and not error.__traceback__.tb_next:  # the arguments do not fit
+        # The call itself failed, so the arguments do not fit.
+        if error.__traceback__ and not error.__traceback__.tb_next:
             parameters = ", ".join(inspect.signature(ours).parameters)
             cause = f"np.{name} of a gf.Array takes only ({parameters})"
             raise TypeError(f"{user_line()}: {cause}; for others, {_ON_THE_HOST}") from error

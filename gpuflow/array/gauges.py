@@ -39,7 +39,7 @@ def watch(residual: Any, target: Any = None) -> None:
 
 
 def gauge(residual: Any, target: Any = None, most_iterations: Any = None) -> None:
-    """As `watch`, for a loop that ends as soon as this residual has reached this target."""
+    """Like `watch`, but the loop is known to end once this residual reaches this target."""
     trace = current_trace()
     assert trace
     trace.gauges = {"residual": _largest(residual, "residual")}
@@ -59,7 +59,10 @@ def _largest(given: Any, name: str) -> Value:
 
 
 def implied_gauges(until: Value) -> dict[str, Value]:
-    """Those of a condition with one comparison such as `norm < tol`, perhaps among `|` and `&`."""
+    """The residual and target of a condition that has one comparison such as `norm < tol`.
+
+    The comparison may be combined with others by `|` and `&`.
+    """
     found = list(_comparisons(until))
     return dict(zip(("residual", "target"), found[0], strict=True)) if len(found) == 1 else {}
 
@@ -79,7 +82,7 @@ def _comparisons(condition: Value) -> Iterator[tuple[Value, Value]]:
 
 
 def _is_computed_in_step(value: Value) -> bool:
-    """Not a constant, even one that the state carries."""
+    """Whether the step computes the value. A constant that the state carries does not count."""
     while value.node and value.node.op == identity(0):
         (value,) = value.node.args
     return bool(value.node) and value.trace is current_trace()

@@ -1,4 +1,4 @@
-"""Takes in what users hold on the host, or in CuPy, as NumPy arrays of the dtypes that we run."""
+"""Converts the user's host or CuPy data to NumPy arrays of the supported dtypes."""
 
 import re
 import sys
@@ -28,7 +28,7 @@ def is_lazy(value: Any) -> bool:
 
 
 def is_shuffle(name: Any) -> bool:
-    """Whether a Dask task or expression deals out a frame's rows, in an order that may vary."""
+    """Whether a Dask task or expression shuffles a frame's rows, so that their order may vary."""
     return bool(_SHUFFLE.search(str(name)))
 
 
@@ -44,7 +44,7 @@ def is_worth_a_direct_copy(value: Any) -> bool:
 
 
 def snapshot(value: Any) -> np.ndarray:
-    """A copy, so that the user may go on changing the original."""
+    """Copies data to a NumPy array, so that the user may go on changing the original."""
     if is_cupy(value):
         value = value.get()
     elif hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):

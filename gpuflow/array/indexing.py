@@ -1,4 +1,4 @@
-"""`x[...]`, on values. In a key, traced indices are values too."""
+"""`x[...]` for the graph's values. A traced index in a key is a `Value` too."""
 
 from collections.abc import Iterable, Sequence
 from math import prod
@@ -26,11 +26,14 @@ class Positions(NamedTuple):
 
     ids: Value
     are_inside: Value | None
-    """Unless the host has checked them."""
+    """Whether all ids are in range, or None if the host has already checked them."""
     length: int
 
     def guarding(self, result: Value) -> Value:
-        """The check is on the result, so that constant ids stay outside their loop."""
+        """Attaches the range check to a result.
+
+        On the ids, it would pull constant ids into a loop.
+        """
         if self.are_inside is None:
             return result
         where = f"the index at {user_line()} is out of range for an axis of length {self.length}"
@@ -40,7 +43,7 @@ class Positions(NamedTuple):
 def get(x: Value, key: tuple[Any, ...]) -> Value:
     key, is_apart = spelled_out(key, x.shape)
     items = [item for item in key if item is not None]
-    for axis in reversed(range(len(items))):  # the last first, since those cost no exchange
+    for axis in reversed(range(len(items))):  # last axis first, since those cost no exchange
         if is_scalar(items[axis]):
             at = positions(items.pop(axis), x.shape[axis])
             x = at.guarding(take(x, at.ids, axis))
@@ -64,7 +67,7 @@ def is_scalar(item: Any) -> bool:
 
 
 def first_array(key: tuple[Any, ...]) -> int:
-    """How many axes of the result come from items before any array of indices."""
+    """The number of the result's axes that come before the first array of indices."""
     kept = [item for item in key if not is_scalar(item)]
     return next((at for at, item in enumerate(kept) if np.shape(item)), 0)
 
@@ -78,7 +81,10 @@ def broadcast_indices(arrays: Iterable[Any]) -> Shape:
 
 
 def _gathered(x: Value, arrays: dict[int, Any], first: int) -> Value:
-    """The arrays index those axes. Their common shape starts at the `first` axis of the result."""
+    """Indexes x by an array for each of some axes.
+
+    Their common shape starts at the `first` axis of the result.
+    """
     block = broadcast_indices(arrays.values())
     others = [axis for axis in range(len(x.shape)) if axis not in arrays]
     shape = [x.shape[axis] for axis in others]
@@ -116,7 +122,7 @@ def _counts_up(item: Any, length: int) -> bool:
 
 
 def gather(x: Value, axes: Axes, ids: Sequence[tuple[Value, Axes]], shape: Shape) -> Value:
-    """For indices that are known to be inside; see `Gather`."""
+    """Adds a `Gather` node. The indices must be in range."""
     if not prod(x.shape):
         return build.full(shape, 0, x.dtype)
     op = Gather((axes, *(own for _, own in ids)))
@@ -131,7 +137,10 @@ def range_of(item: slice, length: int) -> range:
 
 
 def sliced(x: Value, ranges: Sequence[range]) -> Value:
-    """A long step backwards is taken forwards and then reversed, so that only its rows move."""
+    """Slices x by a range for each axis.
+
+    A step below -1 is taken forwards and then reversed, so that only the chosen rows move.
+    """
     if all(own == range(length) for own, length in zip(ranges, x.shape, strict=True)):
         return x
     if any(own.step < -1 for own in ranges):
@@ -147,7 +156,7 @@ def moves_rows(length: int) -> bool:
 
 
 def take(x: Value, index: Value, axis: int, steps: bool = False) -> Value:
-    """For indices that are known to be inside."""
+    """Adds a `Take` node. The indices must be in range."""
     if index.shape and not index.trace and moves_rows(x.shape[axis]):
         index.goes_first = True
     shape = x.shape[:axis] + index.shape + x.shape[axis + 1 :]
@@ -182,9 +191,10 @@ def is_all(item: Any) -> bool:
 
 
 def spelled_out(key: tuple[Any, ...], shape: Shape) -> tuple[tuple[Any, ...], bool]:
-    """With an item for each axis, and the host's masks as indices.
+    """Expands a key to one item for each axis, with host masks turned into indices.
 
-    Also whether something lies between its indices. NumPy then puts their axes first.
+    Also returns whether its arrays of indices are separated, in which case NumPy puts their axes
+    first.
     """
     key = tuple(map(_as_array, key))
     taken = [0 if x is None or x is ... else np.ndim(x) if _is_host_mask(x) else 1 for x in key]
@@ -221,7 +231,10 @@ def _is_host_mask(item: Any) -> bool:
 
 
 def positions(item: Any, length: int, is_analysed: bool = False) -> Positions:
-    """If they are to be analysed, an array's are made once, however often it is used."""
+    """Makes indices non-negative and checks their range.
+
+    With `is_analysed` the result is kept on the index array, so that every use shares one analysis.
+    """
     if not isinstance(item, Value):
         host = _host_positions(item, length)
         host = host.astype(index_dtype(length)) if host.shape else host

@@ -22,7 +22,7 @@ class Likes:
 
     @property
     def rows(self) -> int:
-        """For results that are made row by row."""
+        """The number of rows that all the results share. Raises if they differ."""
         (first, *others) = {shape[:1] for shape, _ in self.types}
         if others or not first:
             shapes = [shape for shape, _ in self.types]

@@ -47,7 +47,7 @@ from .purity import difference
 Step = Callable[[Any], Any]
 MOST_STEPS = 1 << 62
 _latest_readers: weakref.WeakValueDictionary[int, Node] = weakref.WeakValueDictionary()
-"""By an iterator's id, the latest pending loop that it feeds."""
+"""The latest pending loop that reads each iterator, by the iterator's id."""
 
 
 def loop(step: Step, state: Any, *, steps: Any, until: Step | None = None) -> Any:
@@ -108,7 +108,7 @@ def scan(
         pairs = zip(trees.leaves(both[1]), trees.leaves(y), strict=True)
         return state, trees.rebuild(y, (_stacked(ys, count, item) for ys, item in pairs))
 
-    # A y that is let go would make the updates that led to it seem dropped.
+    # Keep each y alive, or the in-place updates that made it would be reported as dropped.
     ys_seen: list[Any] = []
 
     def trial(old: Any) -> Any:
@@ -130,14 +130,14 @@ def scan(
 
 
 def call_node(op: Op, args: Sequence[Value], types: Sequence[Type]) -> list[Array]:
-    """A node of users' code, which can fail, and so stays in the step that it is written in.
+    """Adds a node that runs user code. It can fail, so it is never hoisted out of its loop.
 
     Under `only_if` it runs only when it is wanted, and otherwise gives zeros.
     """
     if not current_condition():
         return hold(apply(op, args, types, current_trace()))
     zeros = [Array(build.full(shape, 0, dtype)) for shape, dtype in types]
-    # A loop heeds the condition, and its step need not.
+    # A one-step loop runs only if the condition holds, so the node need not test it.
     return loop(lambda _: call_node(op, args, types), zeros, steps=1)
 
 
@@ -155,14 +155,21 @@ class _Body:
 
 
 def _is_ours(function: Any) -> bool:
-    """gpuflow's own steps are pure, and tracing them twice would slow every solve."""
+    """Whether a step is gpuflow's own.
+
+    Those are pure, and tracing them twice would slow every solve.
+    """
     return function is None or str(getattr(function, "__module__", "")).startswith("gpuflow.")
 
 
 def _counted_loop(
     step: Callable[[Array, Any], Any], state: Any, steps: Any, until: Step | None, is_trusted: bool
 ) -> tuple[Array, Any]:
-    """The condition is computed at the end of a step, where it fuses with the step's work."""
+    """Builds a loop whose step also gets the count.
+
+    Returns the last count and state. The condition is computed at the end of a step, where it fuses
+    with the step's work.
+    """
     plain_steps = max(0, int(steps)) if isinstance(steps, Integral) else None
     steps = as_array(min(steps, MOST_STEPS) if type(steps) is int else steps)
     if steps.shape or steps.dtype.kind != "i":
@@ -261,7 +268,7 @@ def _condition(answer: Any) -> Array:
 def _loop_node(
     start: list[Array], body: _Body, steps: int | None, may_end_early: bool
 ) -> list[Array]:
-    """What the body uses from outside becomes further arguments.
+    """Adds the `Loop` node. Values that the body uses from outside become further arguments.
 
     The gauges join the state after its condition and its count.
     """
@@ -298,12 +305,12 @@ def _loop_node(
 
 
 def _after_earlier_reader(go: Value, source: FeedSource) -> Value:
-    """Makes a loop depend on the pending one that reads its iterator, which must read first."""
+    """Makes a loop's condition depend on any pending loop that must read its iterator first."""
     node = _latest_readers.get(id(source.iterable))
     if not (node and (results := pending_results(node))) or results[0].engine is not go.engine:
         return go
     if any(isinstance(arg.data, FeedSource) and arg.data.is_spent for arg in node.args):
-        return go  # it has failed
+        return go  # the earlier loop has failed
     if (still_going := node.results[0]()) is None:
         still_going = Value((), go.dtype, go.engine, node, depth=results[0].depth)
         node.results[0] = weakref.ref(still_going)
@@ -311,7 +318,7 @@ def _after_earlier_reader(go: Value, source: FeedSource) -> Value:
 
 
 def _carried(gauge: Value, trace: Trace) -> tuple[Value, Value, Value]:
-    """Its first value, its parameter and its next value."""
+    """Returns a gauge's initial value, its parameter in the body, and its next value."""
     parameter = Value((), gauge.dtype, gauge.engine, trace=trace)
     if gauge.trace is trace:
         return build.scalar(0, gauge.dtype), parameter, gauge
@@ -319,7 +326,7 @@ def _carried(gauge: Value, trace: Trace) -> tuple[Value, Value, Value]:
 
 
 def _scan_length(rows: list[Value], steps: Any) -> tuple[Any, int]:
-    """The steps to run, and the most that they can be."""
+    """Returns the number of steps to run, and an upper bound on it."""
     lengths = {x.shape[0] if x.shape else None for x in rows}
     if len(lengths) > 1 or None in lengths:
         raise InputError(f"xs must have equally many rows, not shapes {[x.shape for x in rows]}")

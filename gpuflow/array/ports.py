@@ -102,7 +102,7 @@ def tap(fn: Callable[..., Any], *arrays: Any, when: Any = None) -> None:
 def _effect(
     op: Op, port: FeedSource | TapSink, args: list[Value], types: list[Type]
 ) -> list[Value]:
-    """Its loop keeps it, whether or not anything uses its results."""
+    """Adds a feed or a tap to the current loop, which keeps it even if its results are unused."""
     trace = current_trace()
     if current_condition() or not trace:
         raise Error(f"{port.origin}: until= only tests the state; feed and tap in the step")

@@ -40,7 +40,7 @@ def result_type(*operands: Operand) -> np.dtype:
 
 
 def convert(operand: Operand, dtype: np.dtype) -> Value:
-    """As in NumPy, a Python integer that does not fit raises `OverflowError`."""
+    """Casts an operand. As in NumPy, a Python integer that does not fit raises `OverflowError`."""
     if operand.is_literal:
         return build.scalar(operand.source, dtype)
     value = build.cast(operand.source, dtype)
@@ -51,7 +51,7 @@ def convert(operand: Operand, dtype: np.dtype) -> Value:
 
 
 def as_python_would(ufunc: np.ufunc, operands: Sequence[Operand]) -> list[Operand]:
-    """Among Python's scalars alone, True + True is 2, and 2 ** -1 is a float."""
+    """Retypes operands that are all Python scalars, so that True + True is 2 and 2 ** -1 is 0.5."""
     if ufunc is np.power and operands[1].is_literal and operands[1].source.real < 0:
         return [x._replace(type=float) if x.type in (bool, int) else x for x in operands]
     return [
@@ -85,7 +85,11 @@ def _resolve(ufunc: np.ufunc, operands: Sequence[Operand]) -> tuple[np.dtype, np
 
 @cache
 def _loop_of(ufunc: np.ufunc, *kinds: tuple[Any, bool]) -> tuple[np.dtype, np.dtype]:
-    """Each type comes with whether it is weak, since a dtype can equal a Python type."""
+    """The dtypes of NumPy's inner loop.
+
+    Each type is paired with whether it is weak, since the cache would confuse a dtype with the
+    Python type that it equals.
+    """
     types = [np.dtype(bool) if type_ is bool else type_ for type_, _ in kinds]
     if all(is_weak for _, is_weak in kinds):
         types[0] = result_type(*(Operand(None, type_) for type_, _ in kinds))

@@ -23,7 +23,7 @@ _ARRAYS = np.ndarray, Resident, Entries, Chunked
 def difference(
     first: Sequence[Value], second: Sequence[Value], parameters: Iterable[tuple[Value, Value]]
 ) -> str | None:
-    """In words, how the graphs of two traces' results differ. None if they mean the same."""
+    """Describes how two traces' graphs differ, or returns None if they mean the same."""
     if len(first) != len(second):
         return "other taps, feeds or checks"
     seen, pending = set(parameters), list(zip(first, second, strict=True))
@@ -91,7 +91,7 @@ def _of_leaves(a: Any, b: Any) -> str | None:
 
 
 def _are_equal(pairs: Sequence[tuple[Value, Value]]) -> list[Any]:
-    """For arrays that are not both on the host. A NaN equals a NaN."""
+    """Compares pairs of arrays on the devices. A NaN equals a NaN."""
     if not pairs:
         return []
     with outside_loops():

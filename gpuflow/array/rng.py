@@ -37,19 +37,22 @@ def bits(counter: Any, start: Any) -> Any:
 
 
 def uniform(counter: Any, start: Any, dtype: Any = np.float64) -> Any:
-    """From 0 up to 1."""
+    """Uniform numbers in [0, 1)."""
     digits = np.finfo(dtype).nmant + 1
     return _shifted(bits(counter, start), 64 - digits).astype(dtype) * 2.0**-digits
 
 
 def normal(counter: Any, start: Any, dtype: Any) -> Any:
-    """By the method of Box and Muller, from two counters."""
+    """Standard normal numbers by the Box-Muller method, which takes two counters for each."""
     first, second = (uniform(2 * counter + k, start, dtype) for k in (0, 1))
     return np.sqrt(-2 * np.log1p(-first)) * np.cos(2 * np.pi * second)
 
 
 def below(counter: Any, start: Any, stop: int) -> Any:
-    """Whole numbers from 0. With a `stop` past 2**32, a draw that would favour some is repeated."""
+    """Integers in [0, stop).
+
+    If `stop` exceeds 2**32, draws that would bias the result are repeated.
+    """
     first = _shifted(bits(counter, start), 1)
     if stop & (stop - 1) == 0:
         return first & (stop - 1)

@@ -1,7 +1,7 @@
 """Gives scikit-learn NumPy's answers when it calls a NumPy function on an array of ours.
 
-It converts most input with `np.asarray`, but not all. Its caller has asked for work on the host,
-so these sync points, which are refused elsewhere, are no surprise.
+scikit-learn converts most input with `np.asarray`, but not all. Its caller has asked for work on
+the host, so these sync points are no surprise, though they are refused elsewhere.
 """
 
 from collections.abc import Callable

@@ -47,7 +47,10 @@ def sync_in(host: Any, *, split: Explicit | None = None) -> Array:
 
 
 def known(*arrays: Array) -> list[Any] | None:
-    """The arrays on the host, inside a loop too, unless they depend on a loop's state."""
+    """Fetches arrays, even while a loop is traced.
+
+    Returns None if any depends on a loop's state.
+    """
     values = list(map(as_value, arrays))
     if any(value.trace for value in values):
         return None
@@ -56,19 +59,19 @@ def known(*arrays: Array) -> list[Any] | None:
 
 
 def fetch(wanted: Sequence[Any], kept: Sequence[Any] = ()) -> list[Any]:
-    """`sync_out` of some arrays and `persist` of others, in one sync point."""
+    """Fetches the `wanted` arrays and persists the `kept` ones, in one sync point."""
     hosts = evaluate(list(map(as_value, wanted)), True, list(map(as_value, kept)))
     return [host[()] for host in hosts]
 
 
 def known_ends(x: Array) -> list[Any] | None:
-    """As `known`, of its least and its greatest value. An array on the host needs no run."""
+    """Fetches an array's minimum and maximum, as `known` does. A host array needs no job."""
     host = as_value(x).data
     return [host.min(), host.max()] if isinstance(host, np.ndarray) else known(x.min(), x.max())
 
 
 def computed(x: Array, split: Split) -> Any:
-    """A vector as a recipe's parent: on the host, or on the devices in this split."""
+    """Returns a vector's data for a recipe to use: on the host, or on the devices in this split."""
     value = as_value(x)
     forbid_traced([value])
     is_own = isinstance(value.data, Resident)  # and not a part of a stored matrix
@@ -114,7 +117,7 @@ def sync_out(*arrays: Any, wait: bool = True) -> Any:
 
 
 def _part_by_part(given: Any) -> Any:
-    """A loop's state keeps its form, while a list of plain numbers is one array."""
+    """Makes an array of each part of a loop's state, but one array of a list of plain numbers."""
     parts = trees.leaves(given)
     if any(isinstance(part, Array) for part in parts):
         return trees.rebuild(given, map(as_array, parts))

@@ -1,4 +1,4 @@
-"""`x.at[...].set(v)`, `.add`, `.min` and `.max`, on values.
+"""`x.at[...].set(v)`, `.add`, `.min` and `.max`, for the graph's values.
 
 The new values are spread over the whole array, by the inverse of each slice or by a segment
 reduce, and a mask then chooses between them and the old ones.
@@ -30,11 +30,11 @@ from .indexing import (
 )
 
 _SHORT = 2
-"""With so many items for each row on each rank, it is cheaper to exchange the ranks' results."""
+"""From this many items per result row and rank, ranks exchange their results and not the items."""
 
 
 def segment_reduce(values: Value, ids: Value, length: int, combine: str) -> Value:
-    """For ids that are known to be below `length`."""
+    """Combines the values that share an id. The ids must be below `length`."""
     is_short = _SHORT * length * current_backend().ranks <= ids.shape[0]
     is_analysed = _is_analysed(ids, values) and bool(values.trace or not is_short)
     ids.goes_first |= is_analysed
@@ -45,12 +45,16 @@ def segment_reduce(values: Value, ids: Value, length: int, combine: str) -> Valu
 
 
 def _is_analysed(ids: Any, values: Value) -> bool:
-    """Sorting constant ids pays in a loop, and between workers."""
+    """Whether to sort the ids first, which pays for constant ids in a loop or on several ranks."""
     return not getattr(ids, "trace", None) and bool(values.trace or current_backend().ranks > 1)
 
 
 def update(x: Value, key: tuple[Any, ...], value: Value, combine: str | None = None) -> Value:
-    """With no ufunc to `combine` the old and the new, it sets, and the last of equal ids wins."""
+    """Returns x with the cells at `key` updated.
+
+    `combine` names the ufunc that merges old and new. Without it they are set, and the last of
+    equal ids wins.
+    """
     if len(key) == 1 and _is_whole_mask(key[0], x, value):
         return _under_mask(x, key[0], value, combine)
     key, is_apart = spelled_out(key, x.shape)
@@ -69,7 +73,7 @@ def update(x: Value, key: tuple[Any, ...], value: Value, combine: str | None = N
         raise InputError(f"shape {value.shape} cannot be broadcast to {tuple(wanted)}")
     if 0 in wanted:
         return x
-    # It gets an axis for each of x's that is not indexed by a scalar, of length 1 if it lacks that.
+    # Give the value an axis for each axis of x that no scalar indexes, of length 1 if it has none.
     is_real = [
         item is not None
         for item in key
@@ -87,7 +91,7 @@ def update(x: Value, key: tuple[Any, ...], value: Value, combine: str | None = N
 
 
 def _is_whole_mask(item: Any, x: Value, value: Value) -> bool:
-    """Whether it is a mask of several axes, with values that are alike along those."""
+    """Whether `item` masks several leading axes of x, and `value` does not vary along them."""
     is_mask = isinstance(item, Value | np.ndarray) and item.dtype == bool and len(item.shape) > 1
     is_alike = is_mask and len(value.shape) <= len(x.shape) - len(item.shape)
     return is_alike and item.shape == x.shape[: len(item.shape)]
@@ -106,7 +110,7 @@ def _under_mask(x: Value, mask: Any, value: Value, combine: str | None) -> Value
 def _at_flat_ids(
     x: Value, key: tuple[Any, ...], is_apart: bool, value: Value, combine: str | None
 ) -> Value:
-    """The axes that have indices become one, which comes first."""
+    """Updates through several index arrays, by flattening their axes into one leading axis."""
     items = [item for item in key if item is not None]
     picked = [axis for axis, item in enumerate(items) if not isinstance(item, slice)]
     order = picked + [axis for axis in range(len(items)) if axis not in picked]
@@ -148,7 +152,10 @@ def _place(item: Any, length: int, value: Value) -> Place:
 
 
 def _extent(place: Place) -> int | None:
-    """A traced mask's count is unknown, so it takes only values that are alike along its axis."""
+    """The length that the new values have along a place's axis, or None for a scalar index.
+
+    A traced mask's count is unknown, so it gives 1, and the values must broadcast.
+    """
     if isinstance(place, Positions):
         return place.ids.shape[0] if place.ids.shape else None
     return len(place) if isinstance(place, range) else 1
@@ -163,12 +170,12 @@ def _updated(x: Value, places: list[Place], value: Value, combine: str | None) -
     rest, shape = places[:axis] + places[axis + 1 :], x.shape[:axis] + x.shape[axis + 1 :]
     is_fixed, is_set = at.are_inside is None, not combine and rest == list(map(range, shape))
     is_grid = prod(x.shape[1:]) > REGISTER_WIDTH and (is_fixed or len(x.shape) > 2)
-    # A mask fuses with what has made a grid, unless the values are read from that.
+    # On a grid, a mask fuses with the work that made the grid, unless the values are read from it.
     if is_set and not (is_grid and (prod(value.shape) == 1 or (x.trace and not value.trace))):
         part = build.broadcast(value, shape)
     elif axis and not is_grid:
         part = _updated(take(x, at.ids, axis), rest, value, combine)
-    else:  # taking a row from between workers would cost an exchange
+    else:  # taking one row of a split axis would cost an exchange
         mask = build.elementwise("equal", [build.iota(x.shape[axis]), at.ids], bool)
         own = axis + 1 - len(scalars)
         value = build.reshape(value, (*value.shape[:own], 1, *value.shape[own:]))
@@ -205,7 +212,7 @@ def _compared(function: str, value: Value, number: int) -> Value:
 
 
 def _spread(value: Value, axis: int, own: range, length: int) -> tuple[Value, Value | None]:
-    """Its items where a slice would read them, and the mask of those places."""
+    """Spreads values to the positions of a slice. Also returns the mask of those positions."""
     if own.step < 0:
         ranges = [
             range(n)[:: -1 if at == axis and n > 1 else 1] for at, n in enumerate(value.shape)
@@ -227,7 +234,10 @@ def _spread(value: Value, axis: int, own: range, length: int) -> tuple[Value, Va
 def _scattered(
     value: Value, axis: int, at: Positions, combine: str | None
 ) -> tuple[Value, Value | None]:
-    """A row that no id names gets the identity of `combine`, and so needs no mask."""
+    """Scatters values to their ids, and returns them with the mask of the rows that were hit.
+
+    With `combine`, the other rows get its identity, so the mask is None.
+    """
     (count,) = at.ids.shape
     if not combine:
         last = build.cast(build.iota(count), index_dtype(count))

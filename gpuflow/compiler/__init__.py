@@ -1,4 +1,4 @@
-"""From a program to a plan, by named passes. No pass knows a solver."""
+"""Turns a program into a plan by named passes, none of which knows about solvers."""
 
 import uuid
 from collections.abc import Callable, Mapping
@@ -31,10 +31,10 @@ from .verify import check_schedule, check_steps
 def compile_program(
     program: Program, patterns: Mapping[int, PatternType], ranks: int, narrow: int = REGISTER_WIDTH
 ) -> Plan:
-    """Of a program whose sizes have names; see `generalize`. The patterns go by their positions.
+    """Compiles a program that `generalize` has made. `patterns` is keyed by input position.
 
-    An array whose rows have up to so many values is `narrow`; see `orders`.
-    If the program has checks, the plan has one more output: the code of the first to fail.
+    `narrow` is the most values in a row of a narrow array; see `orders`. If the program has checks,
+    the plan has one more output: the code of the first to fail.
     """
     passes: dict[str, Callable[[Program], Program]] = {
         "simplify": simplify,

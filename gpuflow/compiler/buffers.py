@@ -22,7 +22,7 @@ class Buffers:
     types: list[Var] = field(default_factory=list)
     of: dict[int, int] = field(default_factory=dict)
     swaps: dict[int, tuple[int, int]] = field(default_factory=dict)
-    """By the id of the body's input, the two buffers of state that is not updated in place."""
+    """The two buffers of each part of state that is not updated in place, by its input's id."""
 
     def add(self, like: Var) -> int:
         self.types.append(like)
@@ -63,7 +63,7 @@ def assign_buffers(program: Program, steps: Sequence[Step]) -> Buffers:
 
 
 def _assign(buffers: Buffers, program: Program, steps: Sequence[Step], carried: int) -> None:
-    """The inputs have their buffers already."""
+    """Assigns buffers to a program's variables. Its inputs must have theirs already."""
     group_of = _coalesce(program, steps, carried)
     placed: dict[_Group, int] = {}
     for old, new in zip(program.inputs[:carried], program.outputs, strict=False):
@@ -90,7 +90,7 @@ def _coalesce(program: Program, steps: Sequence[Step], carried: int) -> dict[int
     state = list(zip(program.inputs[:carried], program.outputs, strict=False))
     for position, (old, new) in enumerate(state):
         group_of[old.id].state = group_of[new.id].state = position
-    # These stay out of the state's buffers; see `isolate_state`.
+    # These results must not share the state's buffers; see `isolate_state`.
     equations = [e for step in steps if isinstance(step, DeviceStep) for e in step.equations]
     apart = {e.result.id for e in equations if e.op.runs_after_end}
 
@@ -116,7 +116,7 @@ def _coalesce(program: Program, steps: Sequence[Step], carried: int) -> dict[int
 
 
 def _pooled(buffers: Buffers, groups: list[_Group]) -> dict[_Group, int]:
-    """Each takes the buffer that was freed last, which is the likeliest to be in the cache."""
+    """Gives each group the buffer freed last, which is the likeliest to be in the cache."""
     placed: dict[_Group, int] = {}
     busy: list[tuple[Moment, int, _Group]] = []
     free: dict[object, list[int]] = defaultdict(list)

@@ -44,7 +44,7 @@ class Builder:
         return self.emit(identity(len(var.shape)), [var], var.shape, var.dtype, layout)
 
     def scalar(self, function: str, args: Sequence[Var], dtype: DTypeLike) -> Var:
-        """For passes that come before placement."""
+        """Emits a scalar operation with no layout, for the passes that come before placement."""
         return self.emit(Map(function, ((),) * len(args)), args, (), dtype, None)
 
     def program(self, inputs: Sequence[Var], outputs: Sequence[Var]) -> Program:

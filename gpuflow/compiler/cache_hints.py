@@ -37,7 +37,8 @@ def _marked(loop: FusedLoop, buffers: Buffers) -> FusedLoop:
         if isinstance(step, Kernel):
             rewritten = set(map(first_of_pair, step.writes))
             gathered = {var for e in step.equations if e.gathers for var in e.args}
-            # No other step touches it, or it is a temporary that this one is the last to read.
+            # A vector is uncached if no other step touches it, or if it is a temporary that this
+            # step is the last to read.
             uncached = frozenset(
                 var
                 for var in step.reads + step.writes

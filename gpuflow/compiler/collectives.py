@@ -10,7 +10,7 @@ from .timing import Phase, Time
 
 
 def delayed_gathers(program: Program, times: Sequence[Time]) -> dict[int, int]:
-    """By an equation's position, the stage that its gather waits for. It adds no stage."""
+    """The later stage that each all-gather can wait for, by its position. No stage is added."""
     by_stage = defaultdict(list)
     for index, equation in enumerate(program.equations):
         if isinstance(equation.op, AllGather):
@@ -30,7 +30,7 @@ def delayed_gathers(program: Program, times: Sequence[Time]) -> dict[int, int]:
 
 
 def _needed_by(program: Program, times: Sequence[Time]) -> dict[int, Time]:
-    """By variable, the last time at which it may be made.
+    """The latest time at which each variable may be computed, by its id.
 
     Replicated work can move to any stage, and elementwise work to that of a kernel that reads it.
     """

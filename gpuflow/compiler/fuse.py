@@ -68,8 +68,9 @@ def fuse(program: Program, halt: Var | None = None) -> list[Step]:
 def _hand_over(stage: Stage, following: Stage) -> None:
     """Moves a stage's scalar work to the head of the next, if a sweep follows at once.
 
-    Each block of that sweep then finishes the reductions for itself, which takes less time than
-    finding the last block of this one. A sweep with a halo is two launches, and finishes its own.
+    Each block of the next sweep then finishes the reductions for itself, which is faster than
+    electing this sweep's last block to do it. A sweep with a halo takes two launches, and so
+    finishes its own reductions.
     """
     sweep, tail = stage[Phase.SWEEP], stage[Phase.TAIL]
     crossing = [equation for equation in sweep if equation.crosses_rows]
@@ -100,7 +101,10 @@ def _args(equations: Iterable[Equation]) -> set[int]:
 
 
 def _kernels(stage: Stage, needed: set[int]) -> list[Kernel]:
-    """A kernel for each domain. The last has the tail, and keeps the scalars needed later."""
+    """Makes a kernel for each domain.
+
+    The last gets the tail, and the scalars that are needed later.
+    """
     sweeps: dict[object, list[Equation]] = defaultdict(list)
     partners = paired(stage[Phase.SWEEP])
     for equation in stage[Phase.SWEEP]:

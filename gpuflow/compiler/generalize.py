@@ -26,7 +26,7 @@ _LARGE_ROWS = 1 << 20
 
 
 class Form:
-    """`key` is the same for all programs that can share a plan, and `sizes` are this one's."""
+    """A program's form. Programs with one `key` share a plan, and `sizes` are this program's."""
 
     def __init__(self, program: Program, patterns: Mapping[int, PatternType], ranks: int) -> None:
         self._program, self._patterns = program, patterns
@@ -42,17 +42,18 @@ class Form:
         self.key: Hashable = self._typical, skeleton
 
     def generalized(self) -> tuple[Program, dict[int, PatternType], int]:
-        """The arguments of `compile_program`."""
+        """Returns the arguments of `compile_program`."""
         naming = _Naming(self._numbering, self._typical)
         patterns = {at: pattern.resized(naming) for at, pattern in self._patterns.items()}
         return inlined(self._program).resized(naming), patterns, naming.extent(self.sizes.ranks)
 
 
 def _typical(numbers: tuple[int, ...], entries: set[int], ranks: int) -> tuple[int, ...]:
-    """They differ, and rise as the numbers do.
+    """Chooses a typical size for each number. They are distinct, and in the numbers' order.
 
-    Counts of `entries` come last in their range, in any order, and long ones share one range. Or a
-    multigrid would need a new plan whenever a level's entries passed a limit or another's rows.
+    Counts of `entries` come last in their range, in any order, and long ones share one range.
+    Otherwise a multigrid would need a new plan whenever a level's entries passed a limit or
+    another level's rows.
     """
     stops, middles = (*_SHORT_RANGES, SMALL_ROWS * ranks), (*_MIDDLES, _LARGE_ROWS * ranks)
     typical, last = {}, 0
@@ -63,7 +64,7 @@ def _typical(numbers: tuple[int, ...], entries: set[int], ranks: int) -> tuple[i
 
 
 class _Numbering:
-    """Numbers the sizes and the splits as it meets them, in a key that is quick to make."""
+    """Numbers sizes and splits in order of appearance, to make a program's key quickly."""
 
     def __init__(self, ranks: int) -> None:
         self.numbers: dict[int, int] = {}
@@ -72,7 +73,7 @@ class _Numbering:
         self._shapes: dict[tuple[int, ...], tuple[int, ...]] = {(): ()}
 
     def extent(self, number: int) -> int:
-        """Kernels are unrolled for short extents, so those stand for themselves."""
+        """A size's code in the key. Short extents keep their values, since kernels unroll them."""
         if number > REGISTER_WIDTH:
             return REGISTER_WIDTH + 1 + self.numbers.setdefault(number, len(self.numbers))
         return -self.extent(-number) if number < 0 else number

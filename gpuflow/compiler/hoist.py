@@ -1,4 +1,4 @@
-"""Moves out of each loop what placement has derived from its constants, so that those move once.
+"""Hoists what placement derived from a loop's constants, so that they are exchanged only once.
 
 Tracing has already kept the user's own constant work outside.
 """
@@ -43,7 +43,10 @@ def _hoist(builder: Builder, equation: Equation) -> None:
 
 
 def _is_worth_hoisting(equation: Equation) -> bool:
-    """A mask or a broadcast is cheaper to make again than to read. Users' code stays put."""
+    """Whether to hoist an equation of constants.
+
+    A mask or a broadcast is cheaper to recompute than to read, and users' code never moves.
+    """
     op = equation.op
     if op.kind is Kind.FUSED:
         return any(arg.shape for arg in equation.args) and bool(equation.result.shape)

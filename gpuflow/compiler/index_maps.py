@@ -18,11 +18,11 @@ from .builder import Builder, fresh
 
 _CHEAP = {"copy", "add", "subtract", "multiply", "negative", "square", "where"}
 _MOST_REPEATS = 2
-"""Of cheap work. So many make the difference of a flux one kernel."""
+"""How many views may each recompute a cheap operation. Two fuse a flux with its difference."""
 
 
 class _View(NamedTuple):
-    """An array of this shape, which reads each axis of another by a map of the same axis."""
+    """A view of another array, with an index map for each axis. It does not permute the axes."""
 
     maps: tuple[AxisMap, ...]
     shape: Shape
@@ -44,7 +44,7 @@ def push_index_maps(program: Program) -> Program:
 
 
 class _Pusher:
-    """It sees a program's equations backwards, and so knows all that is wanted of each result."""
+    """Visits a program's equations backwards, so that it knows every view of a result in time."""
 
     def __init__(self, outputs: Iterable[Var]) -> None:
         self.builder = Builder()
@@ -71,7 +71,10 @@ class _Pusher:
         return True
 
     def _is_only_viewed(self, var: Var, op: Map) -> bool:
-        """A view that repeats an edge may be far larger than the array."""
+        """Whether to compute a variable's views in place of the variable.
+
+        A view that repeats an edge rules that out, since it may be far larger than the array.
+        """
         views = self._views[var]
         return (
             var not in self._stored
@@ -100,7 +103,10 @@ class _Pusher:
         return self._views[var].setdefault(view, replace(fresh(var), shape=view.shape, layout=None))
 
     def made(self, variables: Sequence[Var]) -> tuple[Var, ...]:
-        """Each view is written just before its first use, where it is likeliest to fuse."""
+        """Emits the views that these variables need, and returns their replacements.
+
+        Each view is emitted just before its first use, where it is likeliest to fuse.
+        """
         waiting = list(map(self._resolved, reversed(variables)))
         while waiting:
             if recipe := self._unwritten.get(var := waiting[-1]):
@@ -151,7 +157,7 @@ def _composed(outer: _View, inner: _View, source: Shape) -> _View | None:
 
 
 def _one_after_another(first: AxisMap, then: AxisMap) -> AxisMap | None:
-    """Sizes have names here, and nothing may be computed from those."""
+    """Composes two shifts into one map, or returns None. Named sizes cannot be added here."""
     if (first.step, first.divisor, then.step, then.divisor) != (1, 1, 1, 1):
         return None
     start = first.start + then.start if first.start and then.start else first.start or then.start

@@ -25,23 +25,26 @@ from ..ir.program import Loop, Program, origins
 
 LONG_AXIS = 1024
 FEW_ELEMENTS = 4096
-"""One block can work through so many. Several ranks replicate four times as many."""
+"""The most elements of an array that stays replicated, for one block to work through.
+
+With several ranks the limit is four times this.
+"""
 _FAR_LONGER = 16
 
 _Key = tuple[int, int]
 Prepare = Callable[[int, Split | None, Split | None], Partition]
-"""Has the workers partition a pattern, with these splits of its rows and columns if they suit."""
+"""Has the workers partition a pattern, with the given row and column splits if they suit."""
 
 
 class _Classes:
-    """Of a simplified program's axes."""
+    """A union-find over a simplified program's axes. The axes of a class share a split."""
 
     def __init__(self, program: Program) -> None:
         self.program, self.origins = program, origins(program)
         loops = [equation.op for equation in program.walk() if isinstance(equation.op, Loop)]
         self.levels = [*(loop.body for loop in loops), program]
         self.equations = [equation for level in self.levels for equation in level.equations]
-        """From the innermost loops outward."""
+        """All the equations, from the innermost loops outward."""
         self._parent: dict[_Key, _Key] = {}
         self._pins: dict[_Key, Pin] = {}
 
@@ -78,7 +81,7 @@ class _Classes:
 
     def _join_groups(self, equation: Equation, groups: Iterable[Sequence[Axis]]) -> None:
         for first, *others in groups:
-            # What counts a loop's steps is an ordinary axis outside the loop.
+            # An axis that counts a loop's steps is an ordinary axis outside the loop.
             if equation.op.kind is not Kind.LOOP or self._pins.get(self.root(*first)) != "whole":
                 for other in others:
                     self.join(first, other)
@@ -90,7 +93,7 @@ def partition_patterns(
     pending: Sequence[int],
     prepare: Prepare,
 ) -> None:
-    """Each `pending` pattern in turn takes the splits of those that its vectors meet, if any."""
+    """Partitions each `pending` pattern, with the splits of patterns that its vectors meet."""
     classes = _Classes(program)
 
     def pin(position: int, partition: Partition) -> None:
@@ -112,7 +115,7 @@ def partition_patterns(
 
 
 class SplitInference(_Classes):
-    """For a program whose patterns have their partitions."""
+    """Chooses every axis's split, in a program whose patterns are already partitioned."""
 
     def __init__(self, program: Program, patterns: Mapping[int, PatternType], ranks: int) -> None:
         super().__init__(program)
@@ -131,8 +134,8 @@ class SplitInference(_Classes):
         for equation in self.equations if ranks > 1 else ():
             self._follow_operand(equation, ranks)
         for level in self.levels:
-            # These choose together, or one's first axis would split another's second, as a grid's
-            # coordinates can run along both.
+            # Choose all outputs' layouts before adopting any. Otherwise one's first axis could
+            # split another's second, since a grid's coordinates can run along both.
             kept = [var for var in level.outputs if var.is_array and len(var.shape) > 1]
             for var, layout in [(var, self._layout_or_even(var)) for var in kept]:
                 self._adopt(var, layout)
@@ -148,7 +151,7 @@ class SplitInference(_Classes):
         return REPLICATED
 
     def alias(self, new: Var, old: Var) -> None:
-        """A variable that placement has made takes the splits of the one that it replaces."""
+        """Gives a variable that placement has made the splits of the one that it replaces."""
         for axis in range(len(new.shape) if new.id > old.id else 0):
             self._parent.setdefault((new.id, axis), self.root(old, axis))
 
@@ -176,6 +179,6 @@ class SplitInference(_Classes):
 
 
 def _by_preference(var: Var) -> list[int]:
-    """The axes to split: the first, unless it is short beside another."""
+    """The axes in order of preference for a split: the first, unless another is far longer."""
     least = max(var.shape, default=0) / _FAR_LONGER
     return sorted(range(len(var.shape)), key=lambda axis: -min(int(var.shape[axis]), least))

@@ -96,6 +96,6 @@ def _is_own(equation: Equation, var: Var) -> bool:
 
 
 def _reads(equation: Equation, write: int) -> Iterator[Access]:
-    """An update is done with what it updates just before it writes."""
+    """An equation's reads. An operand that it updates in place is read just before the write."""
     for position, var in enumerate(equation.args):
         yield var, write - 1 if position < equation.op.updates(equation) else write + 1

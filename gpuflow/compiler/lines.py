@@ -34,7 +34,7 @@ class _Assigner:
     def __init__(self, narrow: int) -> None:
         self._narrow = narrow
         self._of_lines: dict[Var, Lines] = {}
-        """Values that a team has for its line, whose readers may as well join its sweep."""
+        """Results with one value for each line, whose readers may as well join the same sweep."""
 
     def assign(self, builder: Builder, equation: Equation) -> None:
         op = equation.op
@@ -58,7 +58,7 @@ class _Assigner:
         builder.keep(equation)
 
     def _as_guest(self, equation: Equation) -> Lines | None:
-        """For a function of such values, as the logarithm of a row's sum."""
+        """The sweep that a function of per-line values can join, such as the log of a row's sum."""
         for var in equation.args if isinstance(equation.op, Map) else ():
             if lines := self._of_lines.get(var):
                 *stack, _ = shape = lines.shape
@@ -104,7 +104,7 @@ class _Assigner:
             builder.keep(equation)
 
     def _for_blas(self, builder: Builder, equation: Equation, position: int) -> Var:
-        """In the result's dtype, and conjugated if that is wanted."""
+        """Returns an operand in the result's dtype, conjugated if the product calls for that."""
         x, dtype = equation.args[position], equation.result.dtype
         copy = identity(len(x.shape))
         if x.dtype != dtype:
@@ -114,7 +114,7 @@ class _Assigner:
         return x
 
     def _in_two_steps(self, builder: Builder, equation: Equation, op: Reduce, last: int) -> None:
-        """The lines are folded first, and then what is left."""
+        """Emits a reduction in two steps: along the lines first, and then over the other axes."""
         assert equation.rows
         extents, result = equation.extents, equation.result
         left = [label for label in range(len(extents)) if label != last]
@@ -134,7 +134,7 @@ def _each_element(equation: Equation) -> Lines:
 
 
 def _of_a_whole_operand(equation: Equation, op: Reduce) -> Lines | None:
-    """The sweep over a row-major operand that has all the labels."""
+    """The sweep over a row-major operand that has all the labels, if there is one."""
     needed = {label for label, extent in enumerate(equation.extents) if extent != 1}
 
     def is_whole(x: Var, axes: Axes) -> bool:
@@ -151,7 +151,10 @@ def _is_sum_of_columns(equation: Equation, lines: Lines) -> bool:
 
 
 def _suits_blas(equation: Equation, op: Reduce) -> bool:
-    """With few terms, or few results over the rows, a fused kernel moves fewer bytes."""
+    """Whether a product goes to BLAS.
+
+    With few terms, or few results of a sum over the rows, a fused kernel moves fewer bytes.
+    """
     assert equation.rows
     if op.function == "copy" or equation.result.dtype.kind not in "fc":
         return False

@@ -12,18 +12,18 @@ from gpuflow_workers.contract.plan import Kernel, Merged, Standalone
 from .fuse import FusedLoop, Step
 
 SMALL_ROWS = 1 << 15
-"""On a rank. A kernel of fewer takes a GPU less time to run than to launch."""
+"""A kernel with fewer rows than this on a rank takes a GPU less time to run than to launch."""
 _CAPACITY = 256
-"""Of equations and variables. It keeps the arguments within CUDA's 4 KiB."""
+"""The most equations and variables in a launch, which keeps its arguments within CUDA's 4 KiB."""
 
 _REACH = 16
-"""How many steps a kernel may pass, which keeps planning linear."""
+"""How many steps a kernel may move past, which keeps planning linear."""
 
 Member = Kernel | Standalone
 
 
 def merge(steps: Sequence[Step], ranks: int) -> list[Step]:
-    """A kernel joins the earliest group that it can reach without passing what it needs."""
+    """Moves each small kernel into the earliest group that it can reach after its inputs."""
     placed: list[Step | list[Member]] = []
     for step in steps:
         if isinstance(step, FusedLoop):
@@ -38,7 +38,11 @@ def merge(steps: Sequence[Step], ranks: int) -> list[Step]:
 
 
 def _is_mergeable(kernel: Member, ranks: int) -> bool:
-    """Members share no memory, so an update in place stays apart, as does an overlapped halo."""
+    """Whether a kernel may share a launch.
+
+    An update in place may not, since members share no memory, and nor may a kernel that overlaps
+    its halo.
+    """
     if kernel.split and kernel.split.total > SMALL_ROWS * ranks:
         return False
     if isinstance(kernel, Standalone):

@@ -19,11 +19,11 @@ from ..ir.program import Loop, Program
 from .infer_splits import FEW_ELEMENTS
 
 NARROW_ON_A_CPU = 3
-"""A CPU vectorises along a row of more, and would not keep up with a stream for each column."""
+"""A CPU vectorises along a longer row, and could not keep up with a memory stream per column."""
 
 
 def choose_orders(program: Program, given: Sequence[Var], narrow: int) -> Program:
-    """The inputs that were `given` with a layout keep their order."""
+    """Marks the arrays that are row-major. Inputs that were `given` with a layout keep theirs."""
     equations = list(program.walk())
     inner = (var for e in equations if isinstance(e.op, Loop) for var in e.op.body.inputs)
     made = (var for e in equations for var in e.results)
@@ -49,7 +49,7 @@ def choose_orders(program: Program, given: Sequence[Var], narrow: int) -> Progra
 
 
 def _classes(ids: Iterable[int], pairs: Iterable[tuple[Var, Var]]) -> dict[int, int]:
-    """For each of the ids, a number that it shares with all that the pairs join it to."""
+    """Maps each id to a representative of the class that the pairs join it to."""
     members = {id_: [id_] for id_ in ids}
     for first, second in pairs:
         if first.id in members and second.id in members:

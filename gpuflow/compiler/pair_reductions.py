@@ -10,13 +10,13 @@ from .timing import Time
 
 
 def paired(equations: Sequence[Equation]) -> dict[Var, Var]:
-    """By the result of the second of each pair, that of the first, which it does not need."""
+    """Maps the second result of each pair to the first, on which it does not depend."""
     counts = Counter(_likeness(equation) for equation in equations if equation.is_tiled)
     if max(counts.values(), default=0) < 2:
         return {}
     waiting: dict[object, Var] = {}
     needs: dict[Var, set[Var]] = {}
-    """Those of the waiting reductions that each variable needs."""
+    """The unpaired reductions that each variable depends on."""
     pairs = {}
     for equation in equations:
         needed = {first for arg in equation.args for first in needs.get(arg, ())}
@@ -35,7 +35,7 @@ def paired(equations: Sequence[Equation]) -> dict[Var, Var]:
 
 
 def delayed_pairs(program: Program, times: Sequence[Time]) -> dict[int, int]:
-    """By an equation's position, the stage in which its partner runs, if that is later."""
+    """The stage that each reduction waits for to meet its partner, by its position."""
     position = {e.result: index for index, e in enumerate(program.equations) if e.is_tiled}
     delays = {}
     for pair in paired(program.equations).items():

@@ -28,7 +28,7 @@ from ..ir.printer import Printer
 
 
 class Findings(NamedTuple):
-    """Of one analysis, over all ranks."""
+    """What one analysis found, over all ranks."""
 
     sent: Split
     received: Split
@@ -37,7 +37,7 @@ class Findings(NamedTuple):
 
 
 def _inputs_in_loops(plan: Plan) -> dict[int, int]:
-    """A loop has variables of its own for the plan's inputs, in the same buffers."""
+    """Maps the variables by which loops capture the plan's inputs to those inputs, by id."""
     owners = {plan.buffer_of[var.id]: var.id for var in plan.inputs}
     return {var: owners[buffer] for var, buffer in plan.buffer_of.items() if buffer in owners}
 
@@ -51,7 +51,7 @@ class Report:
         self._printer = Printer(_inputs_in_loops(plan), plan.inputs, self._sizes)
 
     def entries(self, hosts: set[int]) -> Iterator[Entry]:
-        """`hosts` has the positions of the inputs that are synced in."""
+        """The outline's entries. `hosts` has the positions of the inputs that are synced in."""
         plan, typed = self._plan, self._printer.typed
         arrays = (var for at, var in enumerate(plan.buffers) if at not in plan.unread)
         held = sum(self._sizes.var(var).nbytes(0) for var in arrays if var.is_array)

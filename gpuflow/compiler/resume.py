@@ -1,8 +1,8 @@
 """Lets a program go on from the middle of a loop, on any number of workers.
 
 What is live in a plan depends on how it was split and fused. So each loop is made to capture all
-that is needed after it. A checkpoint is then the state of the innermost running loop, with what
-each running loop has captured, and what is left to do is a program of those.
+that is needed after it. A checkpoint is then the innermost running loop's state and each running
+loop's captures, and the remaining work is a program with those as inputs.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +17,7 @@ from .simplify import simplify
 
 Path = tuple[int, ...]
 Lookup = Callable[[Path, int], Any]
-"""Gives a loop's saved state by position, and what it captured by position from the end."""
+"""Returns a loop's saved value. Positions from 0 are its state, and negative ones its captures."""
 
 
 def resumable(program: Program) -> Program:
@@ -26,7 +26,10 @@ def resumable(program: Program) -> Program:
 
 
 def _capturing(program: Program, constants: Sequence[Var], path: Path) -> Program:
-    """`constants` are the inputs that whatever runs this program keeps anyway."""
+    """Makes each loop capture what is needed after it, except for `constants`.
+
+    Those are inputs that the program's caller keeps anyway.
+    """
     needed, equations = dict.fromkeys(program.outputs), []
     for position, equation in reversed(list(enumerate(program.equations))):
         for var in equation.results:
@@ -46,7 +49,7 @@ def _capturing(program: Program, constants: Sequence[Var], path: Path) -> Progra
 def remainder(
     program: Program, inputs: Sequence[Any], path: Path, saved: Lookup
 ) -> tuple[Program, list[Any]]:
-    """What a resumable program has left to do between two iterations of a loop, and its inputs."""
+    """The rest of a resumable program from between two iterations of a loop, and its inputs."""
     builder, given = Builder(), dict(zip(program.inputs, inputs, strict=True))
 
     def restored(var: Var, value: Any) -> Var:
@@ -95,7 +98,7 @@ def sliced(program: Program, outputs: Sequence[Var], keeps_effects: bool = False
 
 
 def retyped(program: Program, inputs: Sequence[Var], refit: Callable[[Any], Any]) -> Program:
-    """With inputs that lie elsewhere, and each operation as `refit` gives it."""
+    """The program with inputs of other layouts, and each operation passed through `refit`."""
     known: Mapping[Var, Var] = dict(zip(program.inputs, inputs, strict=True))
     equations = []
     for equation in program.equations:

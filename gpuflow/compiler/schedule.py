@@ -26,7 +26,7 @@ from .fuse import FusedLoop, Step
 _STREAMS = 4
 _HALO_STREAM = _STREAMS
 _TRANSPORT = -1
-"""Stands for a buffer that every transfer writes, so all ranks run them in one order."""
+"""A pseudo-buffer that every transfer writes, so that all ranks run transfers in one order."""
 
 _KERNEL_SECONDS = 3e-6
 _TRANSFER_SECONDS = 20e-6
@@ -45,7 +45,7 @@ def schedule(steps: Sequence[Step], buffers: Buffers) -> Block:
 
 
 def _segment(steps: list[DeviceStep], buffers: Buffers) -> Segment:
-    """A step follows its latest predecessor on that one's stream, unless another already has."""
+    """Gives each step a stream: its latest predecessor's, unless another step has taken that."""
     placed: list[Placed] = []
     accesses: list[tuple[set[int], set[int]]] = []
     last_on: dict[int, int] = {}
@@ -100,7 +100,7 @@ def _repeat(loop: FusedLoop, buffers: Buffers) -> Repeat:
 
 
 def _traffic(step: DeviceStep) -> Iterator[int]:
-    """A rough guess. It affects no result."""
+    """Estimates the bytes that a step moves. The estimate affects no result."""
     if not isinstance(step, Transfer):
         yield from (var.size * var.dtype.itemsize for var in step.reads + step.writes if var.split)
     for equation in step.equations:

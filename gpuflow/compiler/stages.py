@@ -18,7 +18,10 @@ from .pair_reductions import delayed_pairs
 from .timing import Phase, Time
 
 STAGE_CAPACITY = 64
-"""Keeps a kernel's arguments within CUDA's 4 KiB, and its compilation short."""
+"""The most equations in a stage.
+
+This keeps a kernel's arguments within CUDA's 4 KiB, and its compilation short.
+"""
 _HEAD_WORK = 64
 """The most terms of a scalar that every thread computes for itself."""
 
@@ -51,7 +54,7 @@ class _Timetable:
         self._reading: dict[int, Counter[object]] = defaultdict(Counter)
         """By variable, how many of its readers each kernel has."""
         self._open_from: dict[int, int] = {}
-        """By a full stage, a later one from which to look for room."""
+        """For each full stage, a later one from which to look for room."""
         self._updated = {e.args[0].id for e in program.equations if e.op.is_in_place}
         for index, equation in enumerate(program.equations):
             earliest = self._earliest(equation)
@@ -104,14 +107,14 @@ class _Timetable:
         return Time(stage, phase)
 
     def _is_in_time(self, equation: Equation, stage: int, phase: Phase) -> bool:
-        """Whether it can run in the sweep of the stage in which its last operands are ready."""
+        """Whether an equation can join the sweep of the stage that makes its last operands."""
         if phase != Phase.SWEEP:
             return phase == Phase.HEAD
         last = (var for var in equation.args if self._ready(var) == (stage, phase))
         return all(equation.can_follow(self._equations[self._writer[var.id]]) for var in last)
 
     def _after_reader(self, update: Equation, index: int) -> int:
-        """An update waits for earlier readers of its array, so that it can be done in place."""
+        """The first stage in which an update can run in place, after an earlier reader."""
         (stage, phase), reader = self.times[index], self._equations[index]
         if phase == Phase.AFTER or update.op.kind is not Kind.FUSED:
             return stage + (phase == Phase.AFTER)
@@ -124,7 +127,11 @@ class _Timetable:
                 self._sink(index, stages[equation.domain], self._sweeps[equation.domain])
 
     def _sink(self, index: int, stages: list[int], sweeps: Counter[int]) -> None:
-        """It tries the next few stages that sweep the same rows, and the last that is in time."""
+        """Moves an equation to the later stage that saves the most traffic, if any does.
+
+        It tries the next three stages that sweep the same rows, and the last one before its
+        readers.
+        """
         readers = self._readers[self._equations[index].result.id]
         deadline = min((self._deadline(index, reader) for reader in readers), default=inf)
         later = range(bisect_right(stages, self.times[index].stage), bisect_right(stages, deadline))
@@ -187,7 +194,7 @@ class _Timetable:
         return before - after
 
     def _traffic(self, var: Var) -> int:
-        """Its bytes moved: a load for each other kernel that reads it, and a store."""
+        """A variable's bytes moved: a load by each other kernel that reads it, and a store."""
         reading = self._reading[var.id]
         loads, stores = len(reading), 0
         if var.id in self._writer:

@@ -1,6 +1,6 @@
 """Time in a plan is a sequence of stages, each with four phases.
 
-They are the three parts of a `Kernel`, and then whatever is not a fused kernel.
+The phases are the three parts of a `Kernel`, and then whatever is not a fused kernel.
 """
 
 from enum import IntEnum

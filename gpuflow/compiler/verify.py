@@ -15,7 +15,10 @@ from .fuse import FusedLoop, Step
 def check_steps(
     program: Program, steps: Sequence[Step], stage: str, buffers: Buffers | None = None
 ) -> None:
-    """Each step must find in memory what it reads. Without `buffers`, each variable has its own."""
+    """Checks that each step finds what it reads in memory.
+
+    Without `buffers`, every variable has memory of its own.
+    """
 
     def place(var: Var) -> int:
         return buffers.of[var.id] if buffers else var.id
@@ -52,7 +55,7 @@ def _in_order_of_writing(step: Step) -> Sequence[Var]:
 
 
 def check_schedule(block: Block, buffers: Buffers) -> None:
-    """Two steps of a segment that share a buffer must be in order, unless both only read it."""
+    """Checks that steps which share a buffer are ordered, unless both only read it."""
     for segment in segments_of(block):
         clocks: list[dict[int, int]] = []
         """For each step, by stream, the last step that is sure to have ended when it ends."""

@@ -24,7 +24,7 @@ _GOLDEN = 0x4F1BBCDD
 def connected_components(
     csgraph: Any, directed: bool = True, connection: str = "weak", return_labels: bool = True
 ) -> Any:
-    """The number of components, and each node's label, in the graph's kind, as in SciPy.
+    """The number of components and each node's label, as in SciPy, in the graph's kind of array.
 
     The nodes of a "strong" component all reach each other along the edges' directions. Components
     are numbered in the order of their first nodes. An explicit zero is an edge.
@@ -54,10 +54,11 @@ def _hub(A: Matrix) -> int:
 
 @traced_once
 def _weak(graph: Graph, hub: Any) -> tuple[Any, Any]:
-    """Each tree hooks on to its least neighbour, and is flattened (Shiloach and Vishkin, 1982).
+    """The number of weak components, and their labels (Shiloach and Vishkin, 1982).
 
-    That takes few rounds, however deep the graph is. First a flood from the node with most edges
-    makes a tree of nearly all of a shallow graph. Its root is -1, so its nodes read no more edges.
+    In each round, every tree hooks on to its least neighbour and is flattened, so the rounds are
+    few however deep the graph is. Before that, a flood from the `hub`, the node with most edges,
+    joins nearly all of a shallow graph. That tree's root is -1, so its nodes read no more edges.
     """
     A, n = graph.matrix, graph.nodes
     ids = arange(n, dtype=np.int32)
@@ -77,17 +78,18 @@ def _weak(graph: Graph, hub: Any) -> tuple[Any, Any]:
         new = loop(jump, (parents, ~is_lower.any()), steps=n, until=lambda state: state[1])[0]
         return new, new != roots
 
-    # All are true. Unlike `ones`, this is split, so that one block need not reduce it alone.
+    # `ids >= 0` is all true. Unlike `ones` it is split, so one block need not reduce it alone.
     start = np.where(flood.values < 0, -1, ids), ids >= 0
     roots = loop(hook, start, steps=n, until=lambda state: ~state[1].any())[0]
     return _numbered(np.where(roots < 0, np.where(roots < 0, ids, n).min(), roots))
 
 
 def _strong(A: Matrix) -> tuple[Any, Any]:
-    """Each node finds the least key that reaches it, and the least that it reaches.
+    """The number of strong components, and their labels.
 
-    If those are one, it lies in that key's component. No component has an edge between nodes that
-    found different keys, so the next round does without. Shuffled keys make the rounds few.
+    Each node finds the least key that reaches it, and the least that it reaches. If those are
+    equal, it lies in that key's component. An edge between nodes that found different keys is in no
+    component, so the next round cuts it. Shuffled keys make the rounds few.
     """
     (sources, targets), n = A.coords, A.shape[0]
     keys = (arange(n) * _GOLDEN & MOST_NODES).astype(np.int32)
@@ -100,7 +102,7 @@ def _strong(A: Matrix) -> tuple[Any, Any]:
         is_cut = is_cut | (ahead[sources] != ahead[targets]) | (behind[sources] != behind[targets])
         return ahead, ahead != behind, is_cut
 
-    start = keys, keys >= 0, zeros(A.nnz, bool)  # all are open, as in `_weak`
+    start = keys, keys >= 0, zeros(A.nnz, bool)  # all true and split, as in `_weak`
     found = loop(step, start, steps=n, until=lambda state: ~state[1].any())[0]
     ids, roots = arange(n, dtype=np.int32), found * np.int64(pow(_GOLDEN, -1, 2**31)) & MOST_NODES
     return _numbered(ids.at[roots].min(ids)[roots])
@@ -116,6 +118,6 @@ def _spread(start: Frontier, A: Matrix, steps: int, multiply: Any) -> Frontier:
 
 
 def _numbered(firsts: Any) -> tuple[Any, Any]:
-    """From the first node of each node's component."""
+    """Counts and labels the components, given the first node of each node's component."""
     is_first = firsts == arange(len(firsts))
     return is_first.sum(), (np.cumsum(is_first, dtype=np.int32) - 1)[firsts]

@@ -1,4 +1,4 @@
-"""A graph's matrix, and what is kept beside it so that a second search starts at once."""
+"""A graph's matrix, and what is cached with it so that a second search starts at once."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -24,11 +24,11 @@ MOST_NODES = np.iinfo(np.int32).max
 
 
 class Graph:
-    """A matrix that comes with its transpose, which a function that is traced once cannot make."""
+    """A matrix with its transpose, which a `traced_once` function cannot make for itself."""
 
     def __init__(self, outgoing: Matrix, incoming: Matrix) -> None:
         self.matrix, self.nodes = outgoing, outgoing.shape[0]
-        # A twin, since a cycle would keep the devices' memory.
+        # The way back is a second handle, since a reference cycle would hold device memory.
         vars(outgoing)["T"], vars(incoming)["T"] = incoming, plain(outgoing)
 
     @property
@@ -37,9 +37,10 @@ class Graph:
 
 
 def as_matrix(csgraph: Any, is_weighted: bool = False) -> Matrix:
-    """In a dense array a zero, a NaN or an infinity is no edge; in a masked one, what is masked.
+    """Converts a graph to a square matrix, with SciPy's meaning of an edge.
 
-    In SciPy's sparse matrix, an edge of infinite weight counts only if the weights do not.
+    In a dense array, a zero, a NaN or an infinity is no edge, and in a masked array a masked entry
+    is none. In a sparse matrix, an infinite weight is an edge only if the weights are ignored.
     """
     if issparse(csgraph) and csgraph.dtype.kind == "f" and np.isposinf(csgraph.tocsr().data).any():
         edges = csgraph.tocoo()
@@ -62,7 +63,7 @@ def as_matrix(csgraph: Any, is_weighted: bool = False) -> Matrix:
 
 
 def kept(function: Callable[[Matrix], T]) -> Callable[[Matrix], T]:
-    """Its result lasts as long as the matrix."""
+    """Caches a function of a matrix for as long as the matrix lives."""
     results: WeakKeyDictionary[CacheKey, T] = WeakKeyDictionary()
 
     @wraps(function)
@@ -85,7 +86,7 @@ directed_graph = kept(_graph)
 
 @kept
 def undirected_graph(A: Matrix) -> Graph:
-    """Each edge goes both ways. Of two opposite ones, the lighter counts."""
+    """The graph with each edge going both ways. Of two opposite edges, the lighter counts."""
     sides = [as_sparse(A), as_sparse(A).transposed()]
     pattern, (there, back) = on_union([(side.pattern, side.values) for side in sides])
     _, has = on_union([(side.pattern, ones(A.nnz, bool)) for side in sides])
@@ -95,7 +96,7 @@ def undirected_graph(A: Matrix) -> Graph:
 
 @kept
 def undirected_pattern(A: Matrix) -> Graph:
-    """The same without weights, which is quicker to make."""
+    """The undirected graph without weights, which is quicker to make."""
     edges = A.with_values(ones(A.nnz, bool)).persist()
     return _symmetric(as_sparse(edges + edges.T))
 

@@ -26,7 +26,7 @@ def laplacian(
     dtype: DTypeLike | None = None,
     symmetrized: bool = False,
 ) -> Any:
-    """The nodes' degrees on the diagonal, less the graph without its self-loops, as in SciPy.
+    """The diagonal matrix of degrees, minus the graph without its self-loops, as in SciPy.
 
     It is SciPy's or NumPy's kind of matrix if the graph is, and otherwise a `gf.Matrix`. With
     `form` "lo" or "function" it is a `gf.linalg.Operator`. `normed` divides each row and column by

@@ -29,7 +29,10 @@ from .graphs import (
 
 NO_NODE = -9999
 _WINDOW = 11
-"""In typical weights over the mean degree. A wider one takes fewer steps, but more nodes twice."""
+"""The width of a search's window, in typical weights divided by the mean degree.
+
+A wider window takes fewer steps, but visits more nodes twice.
+"""
 _NEGLIGIBLE = 1e-4
 
 
@@ -42,10 +45,11 @@ def dijkstra(
     limit: float = np.inf,
     min_only: bool = False,
 ) -> Any:
-    """The distances from each of the nodes `indices` to all, in the graph's kind, as in SciPy.
+    """The distances from each node in `indices` to all nodes, in the graph's kind of array.
 
-    They have a row for each source, or with `min_only` are those from the nearest. Where there is
-    no path within `limit`, the distance is infinite. An explicit zero is an edge of no length.
+    As in SciPy, they have a row for each source, or with `min_only` are those from the nearest.
+    Where there is no path within `limit`, the distance is infinite. An explicit zero is an edge of
+    no length.
 
     `return_predecessors` adds the node before each on its path, or -9999, and with `min_only` the
     path's source too. A negative weight raises `gf.InputError`, unless the search is `unweighted`.
@@ -84,7 +88,7 @@ def dijkstra(
 
 def _checked_sources(indices: Any, nodes: int) -> Any:
     if isinstance(indices, Array) and indices.dtype.kind == "i":
-        return arange(nodes)[indices]  # which checks them
+        return arange(nodes)[indices]  # indexing checks their range
     sources = np.arange(nodes) if indices is None else np.asarray(indices)
     if sources.size and sources.dtype.kind not in "iu":
         raise InputError(
@@ -97,7 +101,10 @@ def _checked_sources(indices: Any, nodes: int) -> Any:
 
 @kept
 def _window(A: Matrix) -> float:
-    """It checks the weights. Their geometric mean is typical even beside some huge ones."""
+    """Checks the weights, and returns the width of a search's window.
+
+    It uses their geometric mean, which a few huge weights hardly move.
+    """
     if A.dtype.kind == "c":
         raise InputError("edge weights must be real")
     if not A.nnz:
@@ -112,7 +119,7 @@ def _window(A: Matrix) -> float:
 
 @traced_once
 def _distances(graph: Graph, window: Any, limit: Any, *, is_source: Any) -> Any:
-    """Without a `window`, it counts the edges: a breadth-first search."""
+    """The distances from the nearest source. With no `window`, every edge has length 1."""
     far, weight = (np.int32(MOST_NODES), 1) if window is None else (np.float64(np.inf), None)
     end = loop(
         lambda old: old.advance(graph.matrix, weight=weight, window=window),
@@ -124,7 +131,7 @@ def _distances(graph: Graph, window: Any, limit: Any, *, is_source: Any) -> Any:
 
 
 def _predecessors(incoming: Matrix, distances: Any, is_source: Any, unweighted: bool) -> Any:
-    """Of the nodes from which a shortest path arrives, each node takes the first.
+    """Each node's predecessor: the lowest-numbered node from which a shortest path arrives.
 
     Edges that add no distance could close a cycle, so a path takes as few of those as it can.
     """
@@ -147,7 +154,7 @@ def _predecessors(incoming: Matrix, distances: Any, is_source: Any, unweighted: 
 
 
 def _roots(distances: Any, predecessors: Any) -> Any:
-    """Each step doubles the part of its path that a node has seen."""
+    """The source of each node's path, found by pointer jumping."""
     n = len(distances)
     parents = np.where(predecessors < 0, arange(n, dtype=np.int32), predecessors)
     roots = loop(lambda up: up[up], parents, steps=n.bit_length())

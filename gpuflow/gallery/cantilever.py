@@ -20,7 +20,7 @@ def unknowns(n: int) -> int:
 
 
 def rows(n: int, seed: int, start: int, stop: int) -> sparse.csr_array:
-    """Whole layers of nodes are assembled, in slabs that do not depend on the workers."""
+    """Rows `start` to `stop`, assembled in slabs of layers that do not depend on the workers."""
     thickness = max(1, _CUBES_AT_ONCE // n**2)
     height = 3 * n * n * thickness
     slabs = [
@@ -34,7 +34,7 @@ def rows(n: int, seed: int, start: int, stop: int) -> sparse.csr_array:
 
 
 def motions(n: int, seed: int, row: Any) -> Any:
-    """For NumPy's rows or gpuflow's."""
+    """The six rigid motions at these rows, whose numbers are a NumPy array or a `gf.Array`."""
     points, axis = _points(n, seed, n * n + row // 3), row % 3
     shifts = [1.0 * (axis == a) for a in range(3)]
     turns = [shifts[a - 1] * points[a - 2] - shifts[a - 2] * points[a - 1] for a in range(3)]
@@ -42,7 +42,7 @@ def motions(n: int, seed: int, row: Any) -> Any:
 
 
 def _points(n: int, seed: int, nodes: Any) -> list[Any]:
-    """Their coordinates, from the middle of the beam."""
+    """The nodes' jittered coordinates, measured from the middle of the beam."""
     places = nodes // n**2 - n, nodes // n % n - n / 2, nodes % n - n / 2
     draws = (rng.uniform(3 * nodes + axis, rng.start_of(seed)) for axis in range(3))
     return [place + _JITTER * (2 * draw - 1) for place, draw in zip(places, draws, strict=True)]

@@ -17,11 +17,11 @@ _ENTRIES_AT_ONCE = 1 << 16
 _WEAK, _ANGLE = 1e-3, np.pi / 6
 _PECLET, _DRIFT = 10, 0.2
 _SMOOTHING = 0.5, 3, 3
-"""Of the permeabilities' logarithms, in cells along each axis."""
+"""The widths, in cells along each axis, over which the permeabilities' logarithms are smoothed."""
 
 
 class Patch(NamedTuple):
-    """Some nodes of a grid. The last two have a row for each step, and a column for each node."""
+    """Some nodes of a grid. `neighbours` and `inside` have a row per step and a column per node."""
 
     n: int
     steps: np.ndarray
@@ -41,11 +41,11 @@ Values = Callable[[Patch], np.ndarray]
 class Stencil:
     n: int
     steps: tuple[tuple[int, ...], ...]
-    """In the order of their columns, so the middle one is the node itself."""
+    """The neighbours' offsets, in column order, so the middle one is the node itself."""
     values: Values
 
     def __call__(self, start: int, stop: int) -> sparse.csr_array:
-        """A few rows at a time, so that only the result is large."""
+        """Builds rows `start` to `stop` a few at a time, so that only the result is large."""
         columns, most = self.n ** len(self.steps[0]), (stop - start) * len(self.steps)
         index_type = sparse.get_index_dtype(maxval=max(columns, most))
         data, indices = np.empty(most), np.empty(most, index_type)
@@ -77,14 +77,17 @@ def poisson(patch: Patch) -> np.ndarray:
 
 
 def weighted(seed: int, patch: Patch) -> np.ndarray:
-    """An edge is numbered by its lower end and its direction, so both ends draw one weight."""
+    """A Laplacian with random weights.
+
+    An edge is numbered by its lower end and its direction, so that both ends draw the same weight.
+    """
     direction = abs(np.arange(len(patch.steps)) - patch.middle)[:, None]
     edges = np.minimum(patch.nodes, patch.neighbours) * len(patch.steps) + direction
     return _laplacian(patch, (0.5 + rng.uniform(edges, rng.start_of(seed))) * patch.inside, SHIFT)
 
 
 def anisotropic(patch: Patch) -> np.ndarray:
-    """The element matrices are products of those of hat functions on a line."""
+    """The bilinear elements' stencil, made of products of the one-dimensional ones."""
     mass, stiffness, slope = np.array([[1 / 6, 4 / 6, 1 / 6], [-1, 2, -1], [-0.5, 0, 0.5]])
     along = np.array([np.cos(_ANGLE), np.sin(_ANGLE)])
     (xx, xy), (_, yy) = _WEAK * np.eye(2) + (1 - _WEAK) * np.outer(along, along)
@@ -101,7 +104,10 @@ def convection(patch: Patch) -> np.ndarray:
 
 
 def reservoir(seed: int, patch: Patch) -> np.ndarray:
-    """A face has the harmonic mean of its cells, and the pressure is held on one side."""
+    """Finite volumes, in which a face has the harmonic mean of its cells' permeabilities.
+
+    The pressure is fixed on one side.
+    """
     n, cells = patch.n, np.where(patch.inside, patch.neighbours, patch.nodes)
     first, last = cells.min() // n**2, cells.max() // n**2
     planes = np.concatenate([_permeabilities(n, seed, plane) for plane in range(first, last + 1)])
@@ -114,7 +120,7 @@ def reservoir(seed: int, patch: Patch) -> np.ndarray:
 
 @lru_cache(maxsize=4)
 def _permeabilities(n: int, seed: int, plane: int) -> np.ndarray:
-    """Ten to the power of smoothed noise with a variance of 1."""
+    """One plane's permeabilities: ten to the power of smoothed noise of variance 1."""
     bells = [np.exp(-0.5 * (np.arange(-4 * s, 4 * s + 1) / s) ** 2) for s in _SMOOTHING]
     shape = [size + len(bell) - 1 for size, bell in zip((1, n, n), bells, strict=True)]
     cells = plane * shape[1] * shape[2] + np.arange(np.prod(shape)).reshape(shape)
@@ -126,7 +132,10 @@ def _permeabilities(n: int, seed: int, plane: int) -> np.ndarray:
 
 
 def _laplacian(patch: Patch, weights: np.ndarray, held: np.ndarray | float = 0) -> np.ndarray:
-    """A weight that leaves the grid stays on the diagonal, as for a boundary that is held."""
+    """The Laplacian of these weights.
+
+    An edge that leaves the grid still counts on the diagonal, as at a Dirichlet boundary.
+    """
     values = -weights
     values[patch.middle] = 0
     values[patch.middle] = held - sum(values)

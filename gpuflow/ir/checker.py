@@ -46,6 +46,6 @@ def refuse(stage: str, fault: str, nearby: Sequence[Equation]) -> NoReturn:
     for equation in nearby:
         try:
             lines.append(printer.equation(equation))
-        except Exception:  # it is not sound, after all
+        except Exception:  # a faulty equation may not print
             lines.append(repr(equation))
     raise InvalidProgram("\n".join([f"after {stage}, {fault}, in the last of:", *lines]))

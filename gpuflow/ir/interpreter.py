@@ -13,7 +13,7 @@ from .program import Loop, Program
 def interpret(
     program: Program, inputs: Sequence[Any], poll: Callable[[], object] = tuple
 ) -> list[np.ndarray]:
-    """A pattern comes with CSR's `indptr`, `indices` and `shape`.
+    """Runs a program. An input that is a pattern has CSR's `indptr`, `indices` and `shape`.
 
     `poll` is called before each iteration, and can end the run by raising.
     """
@@ -34,9 +34,9 @@ def interpret(
 
 
 def _evaluated(equation: Equation, args: list[Any]) -> np.ndarray:
-    """Like a device, it does not warn of overflow or of NaN."""
+    """Evaluates a fused operation. Like a device, it does not warn of overflow or of NaN."""
     result = equation.result
     with np.errstate(all="ignore"):
         value = np.asarray(equation.op.interpret(equation, args), result.dtype)
-    # Most of a solver's equations are scalar, and NumPy's function would take most of the time.
+    # Most of a solver's equations are scalar, and `broadcast_to` would take most of the time.
     return value if value.shape == result.shape else np.broadcast_to(value, result.shape)

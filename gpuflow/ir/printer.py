@@ -13,7 +13,10 @@ _LABELS = ascii_lowercase[8:] + ascii_uppercase
 
 
 class Printer:
-    """Names variables in order of appearance. By id, `aliases` has those that share a name."""
+    """Names variables in order of appearance.
+
+    `aliases` maps ids to the id whose name they share.
+    """
 
     def __init__(
         self,
@@ -43,7 +46,7 @@ class Printer:
         return self._sizes.extent(number) if self._sizes else number
 
     def typed(self, var: Var) -> str:
-        """A star marks the axis that is split."""
+        """A variable's name and type. A star marks the axis that is split."""
         if var.dtype.kind == "O":
             return self.name(var)
         shape = self._sizes.var(var).shape if self._sizes else var.shape

@@ -31,12 +31,12 @@ class Program:
 
     @cached_property
     def patterns(self) -> tuple[int, ...]:
-        """The positions of those among the inputs."""
+        """The positions of the inputs that are patterns."""
         return tuple([at for at, var in enumerate(self.inputs) if var.shape and var.is_pattern])
 
     @cached_property
     def multiplied_patterns(self) -> tuple[int, ...]:
-        """Those of them that need a partition and a halo."""
+        """The positions of the patterns that are multiplied, and so need a partition and a halo."""
         used: list[Var] = []
         for equation in self.equations if self.patterns else ():
             if isinstance(equation.op, Loop):
@@ -73,7 +73,7 @@ class Loop(Op):
 
     body: Program
     gauges: tuple[str, ...] = ()
-    """Names for the scalars that follow the condition in the state, which tell of its progress."""
+    """Names for the scalars that follow the condition in the state, and report progress."""
     path: tuple[int, ...] = ()
     """In a resumable program, the position of each loop around it, and then its own."""
     hoisted: int = 0
@@ -118,7 +118,7 @@ class CheckFailed(Exception):
 
 @dataclass(frozen=True)
 class Check(Op):
-    """Of `(ok, value, code)`: gives `value`, and fails the run with `code` unless `ok`."""
+    """Takes `(ok, value, code)` and gives `value`, or fails the run with `code` unless `ok`."""
 
     is_placed = False
 
@@ -132,7 +132,10 @@ class Check(Op):
 
 
 def origins(program: Program) -> dict[int, int]:
-    """By id, the position of each input, also where a loop has captured it. Ids must be unique."""
+    """Maps the id of each input, and of each loop's capture of one, to the input's position.
+
+    Ids must be unique.
+    """
     found = {var.id: position for position, var in enumerate(program.inputs)}
 
     def follow(level: Program) -> None:

@@ -34,14 +34,14 @@ def stand_in_size(position: int) -> int:
 class _Product(NamedTuple):
     coefficient: int
     sizes: tuple[int, ...]
-    """By their positions."""
+    """The positions of the sizes that the coefficient multiplies."""
 
     def of(self, sizes: Sequence[int]) -> int:
         return self.coefficient * prod([sizes[at] for at in self.sizes])
 
 
 class _Renumbering(dict[int, int]):
-    """A number that it lacks joins it unchanged."""
+    """Maps sizes to other sizes. A size that it lacks is added, and maps to itself."""
 
     def extent(self, number: int) -> int:
         if abs(number) <= REGISTER_WIDTH:
@@ -53,14 +53,14 @@ class _Renumbering(dict[int, int]):
 
 
 class Template:
-    """The body's inputs are the arguments, and then the `constants`. It has so many `sizes`."""
+    """A traced body for any values of its `sizes`. Its inputs are arguments, then `constants`."""
 
     def __init__(self, body: Program, constants: Sequence[Any], sizes: int) -> None:
         self.body, self._constants = body, constants
         self._sizes = list(map(stand_in_size, range(sizes)))
         body.resized(found := _Renumbering({size: size for size in self._sizes}))
         self.numbers = tuple(found)
-        """Those in its shapes and its operations. The sizes come first."""
+        """The numbers in the body's shapes and operations, with the stand-in sizes first."""
         self._derived = list(map(self._factored, self.numbers[sizes:]))
         scalars = ((at, x) for at, x in enumerate(constants) if _is_whole(x))
         self._scalars = {at: of for at, x in scalars if (of := self._factored(int(x.real))).sizes}
@@ -90,11 +90,11 @@ def _is_whole(x: Any) -> bool:
 
 @dataclass(frozen=True)
 class Subprogram(Op):
-    """No pass ever sees one."""
+    """A call of a template at given sizes. It is inlined before any pass runs."""
 
     template: Template
     numbers: tuple[int, ...]
-    """In place of the template's."""
+    """The values that replace the template's `numbers`."""
 
     @cached_property
     def body(self) -> Program:
@@ -115,7 +115,7 @@ class Subprogram(Op):
 
 
 def with_constants(program: Program) -> tuple[Program, list[Any]]:
-    """Those of its subprograms become its last inputs. Their values are returned."""
+    """Makes the subprograms' constants the program's last inputs. Also returns their values."""
     inputs, equations, constants = list(program.inputs), [], []
     ids = count(len(inputs) + sum(len(equation.results) for equation in program.equations))
     for equation in program.equations:
@@ -129,7 +129,7 @@ def with_constants(program: Program) -> tuple[Program, list[Any]]:
 
 
 def inlined(program: Program) -> Program:
-    """Of one that has its constants."""
+    """Replaces each subprogram by its body. The program must come from `with_constants`."""
     if not any(isinstance(equation.op, Subprogram) for equation in program.equations):
         return program
     inputs = [Var(at, v.shape, v.dtype, v.layout) for at, v in enumerate(program.inputs)]

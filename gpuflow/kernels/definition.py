@@ -14,11 +14,11 @@ MISSING = object()
 
 @dataclass(frozen=True)
 class Definition:
-    """Read once, since the file may change, or be absent where the kernel is unpickled."""
+    """A kernel's source. It is read once, since the file may change, or be absent on a worker."""
 
     tree: ast.FunctionDef
     lines: dict[int, Line]
-    """By their numbers in the tree."""
+    """The source lines, by their numbers in the tree."""
     local_names: frozenset[str]
 
 
@@ -33,7 +33,7 @@ def read_definition(function: object) -> Definition:
             f"cannot find the source of {code.co_name}: define kernels in a file or a notebook, "
             "not at the plain prompt or in a string"
         ) from None
-    # Unlike dedenting, a block around it leaves comments and strings at the margin alone.
+    # Wrap indented source in a block, since dedenting fails on text at the margin.
     opening = ["if True:\n"] if texts[0][0].isspace() else []
     lines = {
         len(opening) + 1 + k: Line(code.co_filename, first + k, text.strip())

@@ -19,7 +19,7 @@ def define_next_uniform(kernel: Callable[[Callable[..., Any]], K]) -> K:
 
     @kernel
     def next_uniform(unit: Any) -> Any:
-        """The seed's stream gives each unit the start of a stream of its own."""
+        """A unit's next number. The seed's stream gives each unit the start of its own stream."""
         start = _mixed(_mixed(np.uint64(unit._seed) + _GAMMA) + np.uint64(unit.id) * _GAMMA)
         unit._draws += 1
         return np.float64(_mixed(start + np.uint64(unit._draws) * _GAMMA) >> 11) * 2.0**-53

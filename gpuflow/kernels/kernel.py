@@ -17,7 +17,7 @@ from .parser import parse
 
 
 class Kernel:
-    """A function in the kernel language. Calling it runs it as the Python that it is.
+    """A function in the kernel language. Calling it runs it as plain Python.
 
     A SciPy matrix among the arguments of such a call has `.row(i)`, as in `gf.launch`.
     """
@@ -44,7 +44,7 @@ class Kernel:
 
     @property
     def _ir(self) -> Function:
-        """With the present values of the global and closure names that it uses."""
+        """The kernel's IR, with the present values of the global and closure names that it uses."""
         return self._function(())
 
     def over(self, size: int, *args: Any) -> Member:
@@ -90,7 +90,7 @@ class _Names:
 
 
 def frozen(kernel: Kernel) -> Callable[..., Any]:
-    """Its Python function, with the names that it uses fixed as they are in its IR now."""
+    """A kernel's Python function, with its outer names fixed at their present values."""
     python, code = kernel._python, kernel._python.__code__
 
     def fixed(name: str) -> Any:

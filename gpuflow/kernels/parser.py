@@ -27,14 +27,14 @@ _SPELLINGS: dict[type, str] = {
 
 class Names(Protocol):
     def value(self, dotted: tuple[str, ...]) -> object:
-        """Of a global or closure name. A kernel comes as its IR."""
+        """The value of a global or closure name. A kernel is returned as its IR."""
 
     def random(self) -> ir.Function:
         """What `unit.random()` calls."""
 
 
 def parse(definition: Definition, names: Names | None, checked: bool) -> ir.Function:
-    """Without `names` it checks the syntax alone, and the result is of no use."""
+    """Translates a kernel to IR. Without `names` it only checks the syntax."""
     return _Parser(definition, names).function(checked)
 
 

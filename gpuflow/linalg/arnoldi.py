@@ -23,14 +23,14 @@ class Basis(NamedTuple):
     V: Any
     H: Any
     u: Any
-    """Orthogonal to V but for rounding. It becomes column j."""
+    """The next vector, which becomes column j. It is orthogonal to V up to rounding."""
     size: Any
     exhausted: Any
     """Whether u is nothing but rounding, so that V spans an invariant subspace."""
 
 
 Weigh = Callable[[Any], Any]
-"""The matrix of an inner product, in which the basis is orthonormal."""
+"""Applies the matrix of the inner product in which the basis is orthonormal."""
 
 
 def _as_it_is(x: Any) -> Any:
@@ -42,13 +42,13 @@ def _length(x: Any, weighed: Any) -> Any:
 
 
 def started(V: Any, u: Any, weigh: Weigh = _as_it_is) -> Basis:
-    """V only gives the room, and may be of a narrower dtype."""
+    """An empty basis whose first vector is u. V is its storage, and may have a narrower dtype."""
     H = np.zeros_like(u, shape=V.shape[1:] * 2)
     return Basis(np.int64(0), V, H, u, _length(u, weigh(u)), np.False_)
 
 
 def cleaned(basis: Basis, weigh: Weigh = _as_it_is) -> Basis:
-    """With one more round of Gram-Schmidt on u."""
+    """The basis after one more round of Gram-Schmidt on u."""
     done = basis.V[:, : basis.j]
     u = basis.u - done @ (done.conj().T @ weigh(basis.u))
     return basis._replace(u=u, size=_length(u, weigh(u)))
@@ -57,9 +57,10 @@ def cleaned(basis: Basis, weigh: Weigh = _as_it_is) -> Basis:
 def extended(
     basis: Basis, apply: Callable[[Any], Any], weigh: Weigh = _as_it_is, is_linear: bool = True
 ) -> tuple[Basis, Any]:
-    """With one more column, unless u proves to be rounding, and that column of H.
+    """Adds u to the basis, unless it is only rounding error. Also returns H's new column.
 
-    That is of the product with the new column if `apply` is linear, and else with `u / size`.
+    That column describes `apply` of the new basis vector if `is_linear`, and otherwise `apply` of
+    `u / size`.
     """
     j, V, H, u, size, _ = basis
     done, eps = V[:, :j], np.finfo(u.dtype).eps
@@ -67,7 +68,7 @@ def extended(
     stray, shares = done.conj().T @ weigh(u), done.conj().T @ weighed
 
     square = size * size - dot(stray, stray).real
-    is_new = ~(square < size * size / 4)  # what a second round shrinks so much was only rounding
+    is_new = ~(square < size * size / 4)  # a vector that shrinks so much was only rounding
     length = np.where(is_new, np.sqrt(square), size)
     own = (dot(u, weighed) - dot(stray, shares)) / length
     v = (u - done @ stray) * (1 / length)

@@ -22,20 +22,23 @@ from .operators import Operator, inexact
 from .system import Attempt, System, Valley, norm
 
 _QUICK_ENTRIES = 300_000
-"""Factors of so many take some milliseconds."""
+"""Factors with this many entries take some milliseconds."""
 _MODEST_ENTRIES = 3e7
 _MOST_ENTRIES = 1e9
-"""SuperLU counts them in 32 bits."""
+"""SuperLU counts the entries in 32 bits."""
 _ROOM = 4
 """The memory that an entry of the factors may take while they grow, in values."""
 _LEAST_FILL = 8
 
 
 class Inverse(Operator):
-    """It keeps the factors: in this process for its life, and on a cluster for a sync point."""
+    """A matrix's inverse, by SuperLU.
+
+    The factors last as long as it does in this process, and for one sync point on a cluster.
+    """
 
     def __init__(self, solver: Value, is_wary: Any, rows: Any, *entries: Any) -> None:
-        """`rows` is a vector of the matrix's length."""
+        """`rows` is any vector of the matrix's length, and only gives the shape."""
 
         def solve(b: Any) -> Any:
             b = b.astype(np.result_type(b.dtype, entries[0].dtype))
@@ -48,7 +51,10 @@ class Inverse(Operator):
 
 
 class Factorization:
-    """Of a constant matrix. It holds only a twin of that, and computes nothing until it is used."""
+    """A constant matrix's LU factorization, with estimates of its cost.
+
+    It does not keep the `Matrix` alive, and computes nothing until it is used.
+    """
 
     def __init__(self, A: Matrix, is_symmetric: bool) -> None:
         with outside_loops():
@@ -64,18 +70,18 @@ class Factorization:
         return self._estimate(0, partial(superlu.envelope, rows)) <= _QUICK_ENTRIES
 
     def is_modest(self) -> bool:
-        """Whether it would repay the many solves of an eigenproblem."""
+        """Whether the factors are small enough to repay the many solves of an eigenproblem."""
         return self._fill(_MODEST_ENTRIES) <= _MODEST_ENTRIES
 
     def _fill(self, most: float) -> float:
-        """About the entries of the factors, or any number up to `most` if they are fewer."""
+        """Estimates the entries of the factors. Any answer up to `most` only means "few enough"."""
         rows, least = len(self._diagonal), _LEAST_FILL * len(self._entries[0])
         if rows * rows <= most or least > most:
             return rows * rows if rows * rows <= most else least
         return self._estimate(most, partial(superlu.fill, rows, self._is_symmetric, most))
 
     def inverse(self, is_wary: bool = False) -> Inverse:
-        """If it `is_wary`, it takes a nearly singular matrix for singular."""
+        """The inverse, if its factors fit. With `is_wary`, nearly singular counts as singular."""
         size = _ROOM * np.result_type(self._entries[0].dtype, float).itemsize
         most = min(_spare_memory() / size, _MOST_ENTRIES)
         if (fill := self._fill(most)) > most:
@@ -93,14 +99,14 @@ class Factorization:
 
 
 def _spare_memory() -> float:
-    """A CPU worker's budget is of its host's memory too."""
+    """The host memory that the factors may take. A CPU worker's budget limits that too."""
     backend = current_backend()
     budget = backend.budget if backend.device == "cpu" else None
     return min(backend.first_host_memory, budget or np.inf)
 
 
 def direct(given: Given) -> tuple[Any, Any]:
-    """Its M is the `Inverse`. An iteration is a step of refinement."""
+    """Solves with an `Inverse` as M. Each iteration is a step of iterative refinement."""
     return run("direct", _SOLVER, given)
 
 

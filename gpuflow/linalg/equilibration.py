@@ -2,7 +2,7 @@
 
 Sinkhorn's iteration alone makes all sums of magnitudes about 1, but where it stops depends on where
 it began. Curtis and Reid's scaling (J. Inst. Maths Applics 10, 1972) is the same in any units, and
-gives back the symmetry of a matrix that has lost it to them. So it goes first where it is safe.
+restores a symmetry that the units have hidden. So it goes first where it is safe.
 """
 
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ from .magnitudes import inverse, spread
 from .system import norm
 
 Factors = tuple[Any, Any]
-"""Those of the rows and those of the columns."""
+"""The rows' factors and the columns'."""
 
 _BALANCED = 1.25
 """Sinkhorn's iteration ends once every sum is within this factor of 1."""
@@ -32,7 +32,7 @@ _NOISE = 1e-10
 
 
 def equilibrations(A: Matrix) -> Iterator[Factors]:
-    """Each is better than the one before, and takes more work."""
+    """Yields scalings of A, each more thorough and more costly than the last."""
     magnitudes = A.with_values(abs(A.data.astype(np.result_type(A.dtype, float))))
     ones = zeros(A.shape[0]) + 1
     best = nearby = _sinkhorn(magnitudes, (ones, ones))
@@ -56,7 +56,7 @@ def _range(factors: Factors) -> float:
 
 
 def _sinkhorn(magnitudes: Matrix, start: Factors) -> Factors:
-    """Both sides move at once, each by half, which keeps a symmetric matrix symmetric."""
+    """Balances the rows' and columns' sums. Both move at once by half, which keeps symmetry."""
     transposed = magnitudes.T
 
     def step(state: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:

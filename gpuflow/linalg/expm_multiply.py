@@ -79,7 +79,7 @@ def _grid(start: Any, stop: Any, num: Any, endpoint: Any) -> np.ndarray:
 
 
 def _action(A: Any, given: Any, times: Any, trace: Any, callback: Callback | None) -> Any:
-    """On a grid, it has a row for each time and each of B's columns."""
+    """Builds the result. On a grid, that has a row for each time and each of B's columns."""
     B = finite(given.toarray() if issparse(given) else given, "B")
     if B.ndim not in (1, 2):
         raise InputError(f"B must be a vector or an (n, k) array, not {B.shape or 'a scalar'}")
@@ -98,7 +98,7 @@ def _action(A: Any, given: Any, times: Any, trace: Any, callback: Callback | Non
 
 
 def _on_a_grid(exponential: Exponential, B: Any, times: Any, callback: Callback | None) -> Any:
-    """Goes outwards from 0 on each side, since a step back magnifies whatever has decayed."""
+    """Visits the times outwards from 0 on each side, since a step back magnifies what decayed."""
     order = np.lexsort((abs(times), times < 0))
     visited = times[order]
     before = np.concatenate([[0], visited[:-1]])

@@ -35,7 +35,7 @@ class _Unevenness(NamedTuple):
 
     spread: Any
     dominance: Any
-    """Of the largest over the typical one."""
+    """The largest size divided by the geometric mean."""
 
 
 class _Scaling(NamedTuple):
@@ -43,15 +43,17 @@ class _Scaling(NamedTuple):
     columns: Any
     of_rows: _Unevenness
     of_columns: _Unevenness
-    """These two are what the factors leave."""
+    """This and `of_rows` are the unevenness that is left after scaling."""
 
 
 class _Scalings(NamedTuple):
     none: _Scaling
     full: _Scaling
     level: _Scaling
-    """It keeps the user's own weights among dependent columns of a tall matrix, or rows of a wide
-    one. Those alone decide which solution has the least norm, or which fit is the best."""
+    """Like `full`, but it keeps the user's weights among the dependent columns of a tall matrix, or
+    rows of a wide one. Those alone decide which solution has the least norm, or which fit is the
+    best.
+    """
 
 
 _scalings: WeakKeyDictionary[CacheKey, _Scalings] = WeakKeyDictionary()
@@ -86,9 +88,9 @@ def _solved(
     none: _Scaling,
     scaling: _Scaling,
 ) -> tuple[Any, ...]:
-    """Whether x is only a fit, x, and its ending.
+    """Runs LSQR under a scaling. Returns whether x only fits and does not solve, x, and its ending.
 
-    What is left uneven would hide the small rows or columns, so the tolerances fall by as much.
+    Unevenness that is left would hide the small rows or columns, so it tightens the tolerances.
     """
     rows, columns, of_rows, of_columns = scaling
     is_square, is_scaled = A.shape[0] == A.shape[1], scaling is not none
@@ -154,7 +156,10 @@ def _found(A: Operator) -> _Scalings:
 
 
 def _dependent_columns(A: Operator) -> Any:
-    """Those in which the null space has a part. LSQR leaves just that part of its start."""
+    """A mask of the columns that the null space involves.
+
+    LSQR with a zero b leaves just the null-space part of its start.
+    """
     rows, columns = A.shape
     eps = float(np.finfo(inexact(A.dtype)).eps)
     with deferred():

@@ -29,7 +29,7 @@ _LONG = 1 << 15
 _HARMLESS = 1e-3
 _SINGULAR = 0.25
 _SMALL = 64
-"""The columns of a least-squares problem that one block of threads solves sooner than a host."""
+"""Up to this many columns, one block of threads solves the least squares sooner than the host."""
 
 
 def gmres(
@@ -84,7 +84,7 @@ def gmres(
 
 
 def by_iterations(given: Given, restart: int) -> tuple[Any, Any]:
-    """With `maxiter` in iterations, as the other solvers have it, and M on the right."""
+    """GMRES with `maxiter` in iterations, as the other solvers have it, and M on the right."""
     return run("gmres", _solved, given, True, True, restart, True, True)
 
 
@@ -126,7 +126,7 @@ class _Restart(NamedTuple):
     z: Any
     """The residual that a cycle minimises, preconditioned if M is on the left."""
     aim: Any
-    """Falls below 1 while a small z has not meant a small residual."""
+    """Tightens the cycles' target while a small z has not meant a small true residual."""
     cycles: Any
     compressible: Any
     """Whether the last cycle would have done as well with its basis in single precision."""
@@ -146,7 +146,7 @@ class Cycles:
         return r if self.flexible else self.system.precondition(r)
 
     def solved(self) -> tuple[Any, ...]:
-        """The system's ending, and the cycles taken."""
+        """Solves the system. Returns its ending and the number of cycles taken."""
         system, wide = self.system, self.system.dtype
         restart = whole(self.restart, "restart", least=1)
         in_cycles = np.minimum(self.most_cycles, MOST_STEPS // restart) * restart
@@ -167,7 +167,7 @@ class Cycles:
         return *system.ending(end.attempt), end.cycles
 
     def _run(self, start: _Restart, dtype: np.dtype, compressible: bool | None) -> _Restart:
-        """Cycles with a basis of one dtype, for as long as that suits them."""
+        """Runs cycles with a basis of one dtype, for as long as that dtype suits them."""
         rows = len(self.system.b)
         columns = max(1, min(whole(self.restart, "restart", least=1), rows))
 
@@ -180,7 +180,7 @@ class Cycles:
         return loop(self._cycle, first, steps=self.most_cycles, until=until)[0]
 
     def _cycle(self, state: tuple[_Restart, Any, Any]) -> tuple[_Restart, Any, Any]:
-        """The last two are the room for the basis, and for what a flexible M makes of it."""
+        """Runs one cycle. The state's arrays store the basis, and its image under a flexible M."""
         system, (old, V, Z) = self.system, state
         last, first = old.attempt, arnoldi.started(V, old.z)
         share = old.aim * system.tolerance / last.residual
@@ -213,9 +213,9 @@ class _Step(NamedTuple):
     basis: arnoldi.Basis
     Z: Any
     row: Any
-    """The last of the product of the rotations that make H triangular."""
+    """The last row of the product of the rotations that make H triangular."""
     left: Any
-    """The share of the residual."""
+    """The share of the residual that is left."""
 
 
 def _minimised(
@@ -254,7 +254,7 @@ def _minimised(
 def _least_squares(H: Any, j: Any, size: Any, left: Any) -> tuple[Any, Any]:
     """The y that minimises `|e_0 - H y|`, where H has j columns and ends with `size`.
 
-    Also whether a basis rounded to single precision would have spoilt little of what y gains.
+    Also returns whether a basis in single precision would have spoilt little of y's gain.
     """
     m = len(H)
     row, column = np.arange(m + 1)[:, None], np.arange(m + 1)

@@ -83,14 +83,14 @@ class Info(int):
     residual: float
     advice: str
     columns: tuple["Info", ...] = ()
-    """With several right-hand sides, the ending of each. The whole is that of the worst."""
+    """With several right-hand sides, the ending of each. The whole takes the worst of them."""
 
     method = precond = ""
     attempts: tuple["Info", ...] = ()
     """From `gf.solve`: what it chose, and the ending of all that it tried, in order."""
 
     def __new__(cls, code: int, iterations: int, residual: float, steps: int | None = None) -> Self:
-        """`steps` are the iterations in the unit of `maxiter`, where that is another."""
+        """`steps` counts the work in the unit of `maxiter`, if that is not iterations."""
         reason = Reason(int(code))
         steps = iterations if steps is None else steps
         number = -reason if reason >= Reason.INDEFINITE else max(steps, 1)
@@ -118,7 +118,7 @@ class Info(int):
 
 
 def info_of(code: Any, *others: Any) -> Info:
-    """From scalars, or from arrays with an element for each column."""
+    """Makes an `Info` of scalars, or of arrays with an element for each column."""
     if not np.ndim(code):
         return Info(code, *others)
     return together([Info(*column) for column in zip(code, *others, strict=True)])

@@ -31,7 +31,7 @@ class Fit(NamedTuple):
 
 
 class LeastSquares:
-    """In one inexact dtype, with b over `scale` and the matrix over `gain`, so both are near 1."""
+    """The problem in one inexact dtype. b is divided by `scale` and A by `gain`, to be near 1."""
 
     def __init__(self, A: Any, b: Any, damp: Any, x0: Any) -> None:
         require_two_axes(A, "A")

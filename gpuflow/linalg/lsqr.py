@@ -163,7 +163,10 @@ class Solver:
         self.bnorm = np.where(size > 0, size, self.start.r2norm)
 
     def verdict(self, rnorm: Any, arnorm: Any, xnorm: Any, anorm: Any, aim: Any = 1) -> Any:
-        """The paper's rules S1 and S2, at the user's tolerances and at rounding's. 0 is neither."""
+        """The `istop` by the paper's rules S1 and S2, or 0 to go on.
+
+        It applies them at the user's tolerances, and at the level of rounding.
+        """
         eps, terms = aim * self.problem.eps / 2, anorm * xnorm
         # If A is singular, rounding may keep arnorm above eps, and further steps only swell x.
         istop = np.where(arnorm <= 4 * eps * anorm * rnorm, FITTED_TO_ROUNDING, np.int32(0))
@@ -262,7 +265,7 @@ class Solver:
         return loop(self.attempt, first, steps=self.limit, until=lambda a: a.reason != RUNNING)
 
     def ending(self, end: _Attempt) -> tuple[list[Any], list[Any]]:
-        """At the user's scale, where the answer may not exist."""
+        """The results and the figures at the user's scale, where x may be out of the dtype's range."""
         problem, fit = self.problem, end.fit
         x = fit.x * problem.unit
         intact = (norm(x / problem.unit - fit.x) <= problem.eps * fit.xnorm) | (fit.xnorm == 0)

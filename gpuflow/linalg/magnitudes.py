@@ -1,4 +1,4 @@
-"""How large the rows of a matrix or an operator are, as products with random vectors show it."""
+"""Estimates the sizes of an operator's rows by products with random vectors, and scales them."""
 
 from typing import Any
 
@@ -47,12 +47,12 @@ def spread(sizes: Any) -> Any:
 
 
 def unless_even(ratio: Any, rows: int) -> Any:
-    """A ratio of the sizes of so many rows, or 1 if it is small or may be the probes' own noise."""
+    """Returns a ratio of row sizes, or 1 if it is small or may be only the probes' noise."""
     return np.where(ratio > EVEN * max(1, rows ** (1 / PROBES) / 4), ratio, 1)
 
 
 def inverse(sizes: Any) -> Any:
-    """The factors that make sizes 1. They leave an empty row as it is."""
+    """The reciprocals of the sizes, with 1 for an empty row."""
     return np.where(sizes > 0, 1 / sizes, 1)
 
 
@@ -82,5 +82,5 @@ def scaled(A: Operator, rows: Any, columns: Any) -> Operator:
 
 
 def times(factors: Any, x: Any) -> Any:
-    """Each row of x by its factor. None stands for ones."""
+    """Multiplies each row of x by its factor. None stands for ones."""
     return x if factors is None else scaled_rows(factors, x).astype(inexact(x.dtype))

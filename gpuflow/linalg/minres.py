@@ -94,7 +94,7 @@ def _shifted(A: Operator, shift: Any) -> Any:
 
 
 class _Lanczos(NamedTuple):
-    """The three-term recurrence, in the inner product of M. Its vectors are `beta` long."""
+    """The three-term recurrence, in the inner product of M. Its vectors have length `beta`."""
 
     v: Any
     z: Any
@@ -102,10 +102,10 @@ class _Lanczos(NamedTuple):
     beta: Any
     earlier: Any
     fading: Any
-    """What takes `earlier` out of the next vector."""
+    """The coefficient of `earlier` in the next vector."""
 
     def next(self, system: System) -> tuple["_Lanczos", Any, Any]:
-        """With alpha, and the square of beta, which is negative if M is not definite."""
+        """The next state, alpha, and beta squared, which is negative if M is not definite."""
         z = self.z if system.M else self.v
         w = system.times(z) / self.beta - self.fading * self.earlier
         alpha = dot(z, w).real / self.beta
@@ -117,7 +117,7 @@ class _Lanczos(NamedTuple):
 
 
 class _Directions(NamedTuple):
-    """The last two, with their Gram matrix, which follows from the recurrence alone."""
+    """The last two search directions, with their Gram matrix, which the recurrence gives."""
 
     older: Any
     last: Any
@@ -134,7 +134,7 @@ class _Directions(NamedTuple):
 class _State(NamedTuple):
     x: Any
     r: Any
-    """Carried only with M, where `phi` is the residual in another norm."""
+    """The residual. It is carried only with M, since `phi` then measures it in another norm."""
     lanczos: _Lanczos
     directions: _Directions
     rotation: tuple[Any, Any]
@@ -146,7 +146,7 @@ class _State(NamedTuple):
     fault: Any
     done: Any
     valley: Valley
-    """Of what a step gains, since the residual itself never rises."""
+    """Follows what each step gains, since the residual itself never rises."""
 
 
 def _iterate(system: System, start: Attempt, target: Any, maxiter: Any) -> _State:

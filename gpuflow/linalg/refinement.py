@@ -1,4 +1,4 @@
-"""Solves a badly scaled square system, to a test that its units cannot change.
+"""Solves a badly scaled square system, with a stopping test that does not depend on its units.
 
 A few huge rows blind `|r| <= rtol |b|` to all the others, and so they do any fixed scaling of it if
 they hold a boundary by a penalty. So each row is also held to the size of its own terms,
@@ -29,12 +29,13 @@ _ROUNDING = 16
 _MARGIN = 0.5
 """A pass aims this far below what is needed, so that another is seldom wanted."""
 _BY_ROW = 0.1
-"""The rows' test is often the harder by about this. A quick method aims at that from the start."""
+"""The rows' test is often harder by about this factor, so a quick method aims lower from the start.
+"""
 _MOST_PASSES = 16
 
 
 class InUsersUnits(Watcher):
-    """For a solver that finds y, where the user's x is `start + columns * y`."""
+    """Reports in the user's units for a solver of y, where x is `start + columns * y`."""
 
     def __init__(self, watcher: Watcher, A: Operator, b: Any, start: Any, columns: Any) -> None:
         super().__init__(watcher.callback, watcher.residuals)
@@ -54,9 +55,9 @@ class _Judged(NamedTuple):
 
     x: Any
     residual: Any
-    """Relative, in the user's units."""
+    """The relative residual, in the user's units."""
     distance: Any
-    """From the solution, by a measure that ignores the units, and is 1 for an x of zeros."""
+    """A measure of the error that ignores the units, and is 1 for an x of zeros."""
     is_small: Any
     """Whether the whole residual meets the tolerance, in the user's units or in the scaled ones."""
     is_solved: Any
@@ -65,7 +66,7 @@ class _Judged(NamedTuple):
     rest: Any
     """The scaled residual that the next pass must reduce."""
     aim: Any
-    """The share of that which it may leave."""
+    """The share of `rest` that the next pass may leave."""
 
 
 class _State(NamedTuple):
@@ -97,7 +98,10 @@ class Refinement:
     def solved(
         self, method: Callable[..., tuple[Any, Any]], x0: Any, limit: int, watcher: Watcher
     ) -> tuple[Any, ...]:
-        """x, its distance, and then its ending. `method` solves the scaled system for a given b."""
+        """Returns x, its distance and its ending.
+
+        `method` solves the scaled system for a given b.
+        """
         is_watched = watcher.callback or watcher.residuals is not None
 
         def step(old: _State) -> _State:
@@ -135,7 +139,7 @@ class Refinement:
 
     @traced_for_any_size
     def _after(self, old: _State, y: Any, fault: Any, steps: Any, share: Any) -> _State:
-        """`y` is a pass's correction, and has left a `share` of the residual that it was given."""
+        """The state after a pass, whose correction `y` left a `share` of the residual it was given."""
         last, running = old.best, old.reason == RUNNING
         new = self._judged(last.x + times(self._units.columns, y))
         iterations = old.iterations + steps
@@ -180,7 +184,7 @@ class Refinement:
         return _Judged(x, plain, distance, is_small, is_solved, is_final, rest, aim)
 
     def _terms(self, x: Any) -> Any:
-        """About `|A| |x| + |b|`, but with a floor under x, since a solution may decay for ever.
+        """Estimates `|A| |x| + |b|`, with a floor under x, since a solution may decay for ever.
 
         The floor is so low that what lies under it is negligible in the user's units too.
         """

@@ -8,7 +8,7 @@ from scipy.sparse import csc_array
 _GROWTH = 4
 _FIRST_ROWS = 2000
 _NEARLY_SINGULAR = 0.01
-"""Times `1 / eps`, a condition at which the answer along some vector is only rounding."""
+"""A matrix is nearly singular if its condition number exceeds this times `1 / eps`."""
 
 
 class Factors:
@@ -24,7 +24,7 @@ class Factors:
         return Factors, (self._is_symmetric,)
 
     def __call__(self, is_wary: Any, b: np.ndarray, *entries: np.ndarray) -> np.ndarray:
-        """It gives zeros if the matrix is singular, or if it `is_wary` and that nearly is."""
+        """Solves for b. Returns zeros if the matrix is singular, or with `is_wary` nearly so."""
         if self._factors is None:
             A = _matrix(len(b), *entries)
             self._factors = _factorized(A, self._is_symmetric) or False
@@ -47,7 +47,7 @@ def _matrix(n: int, values: np.ndarray, rows: np.ndarray, columns: np.ndarray) -
 
 
 def _factorized(A: csc_array, is_symmetric: bool) -> Any:
-    """None if a pivot is exactly zero."""
+    """SuperLU's factors, or None if a pivot is exactly zero."""
     from scipy.sparse.linalg import splu  # slow to import
 
     try:
@@ -61,12 +61,12 @@ def _factorized(A: csc_array, is_symmetric: bool) -> Any:
 
 
 def envelope(n: int, *entries: np.ndarray) -> float:
-    """The entries of factors in a banded order. SuperLU's own order seldom makes more."""
+    """Counts the entries of banded factors. SuperLU's own ordering seldom makes more."""
     return _banded(_matrix(n, *entries))[0]
 
 
 def _banded(A: csc_array) -> tuple[float, np.ndarray]:
-    """With that order."""
+    """The entries of the factors in reverse Cuthill-McKee order, and that order."""
     from scipy.sparse.csgraph import reverse_cuthill_mckee
 
     order = reverse_cuthill_mckee(abs(A))
@@ -77,10 +77,10 @@ def _banded(A: csc_array) -> tuple[float, np.ndarray]:
 
 
 def fill(n: int, is_symmetric: bool, most: float, *entries: np.ndarray) -> float:
-    """About the entries of the factors, unless it is plain sooner that they are at `most` so many.
+    """Estimates the entries of the factors. It stops early if the band has no more than `most`.
 
     SuperLU cannot be stopped or bounded. So ever larger neighbourhoods are factorized, and their
-    growth is extended to the whole.
+    growth is extrapolated to the whole.
     """
     from scipy.sparse import eye_array
 

@@ -21,10 +21,10 @@ from .operators import Operator
 
 _MOST_TERMS = 55
 _POWER = 8
-"""The highest p for which the paper's `alpha_p` bounds the error of that many terms."""
+"""The highest p for which the paper's `alpha_p` bounds the error of `_MOST_TERMS` terms."""
 _MOST_STEPS = 10**7
 _RETRY_EVERY = 8
-"""A step that was halved is doubled again after this many, in case the cause has passed."""
+"""A halved step is doubled again after this many steps, in case the cause has passed."""
 
 
 class _Precision(NamedTuple):
@@ -41,7 +41,10 @@ class _Series(NamedTuple):
     total: Any
     term: Any
     size: Any
-    """Of the term, for each column. `peak` is the largest so far, and `result` the total's."""
+    """The term's size in each column.
+
+    `peak` is the largest so far, and `result` the total's size.
+    """
     peak: Any
     result: Any
     degree: Any
@@ -68,7 +71,7 @@ class Exponential:
         probe = np.where(uniform < 0.5, uniform - 1, uniform).astype(dtype)  # none is near zero
         if trace is not None:
             mean: Any = sync_in(trace) / n
-        else:  # Hutchinson's estimate is one product, where the diagonal would be a gang of its own
+        else:  # Hutchinson's estimate is one product, but the diagonal would take a job
             mean = np.vdot(probe, A @ probe) / np.vdot(probe, probe)
         self.shift = (mean if dtype.kind == "c" else mean.real).astype(dtype)
         self.norm = self._power_norm(probe, self.shift, True)
@@ -117,7 +120,7 @@ class Exponential:
         return check(~finite | (end.left == 0), check(finite, end.F, overflow), too_long)
 
     def _series(self, B: Any, h: Any) -> _Series:
-        """One kernel a term."""
+        """Sums the series of one step, with one kernel for each term."""
 
         def add_term(old: _Series) -> _Series:
             degree = old.degree + 1
@@ -134,7 +137,7 @@ class Exponential:
         return loop(add_term, first, steps=_MOST_TERMS, until=lambda series: series.converged)
 
     def _power_norm(self, probe: Any, shift: Any, wanted: Any) -> Any:
-        """The paper's `alpha_p`, the larger of `|A^p|^(1/p)` and the same for p + 1, from below.
+        """Estimates the paper's `alpha_p` from below: the larger of `|A^q|^(1/q)` for q = p, p + 1.
 
         It needs no transpose, and is far less than `|A|` for a matrix that is far from normal.
         """

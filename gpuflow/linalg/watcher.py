@@ -8,7 +8,10 @@ from .arguments import require_watchers
 
 
 class Watcher:
-    """`gf.solve` gives a solver a subclass as its `callback`, which restores the user's units."""
+    """Holds a solve's watchers.
+
+    `gf.solve` passes a subclass as `callback`, to restore the units.
+    """
 
     def __init__(self, callback: Callable[[Any], Any] | None, residuals: list[Any] | None) -> None:
         require_watchers(callback, residuals)
@@ -19,7 +22,7 @@ class Watcher:
             tap(self.callback, x)
 
     def see_residual(self, relative: Any, x: Any, share: Any = 1, when: Any = None) -> None:
-        """`relative` is the running residual. It is about `share` of the residual that x has."""
+        """Reports the running residual `relative`, which is about `share` of the residual of x."""
         if self.residuals is not None:
             tap(self.residuals.append, relative, when=when)
 

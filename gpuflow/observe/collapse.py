@@ -17,7 +17,7 @@ def collapsed(boxes: list[Box]) -> list[Box]:
 
 
 def _without_bookkeeping(boxes: list[Box]) -> list[Box]:
-    """Arrows back to a loop's scalars become a word. Scalars that only count steps are hidden."""
+    """Replaces the arrows back to a loop's scalars by a label, and hides step counters."""
     users, sizes = _users(boxes), Counter(box.loops for box in boxes)
     hidden: set[Box] = set()
     for state in (box for box in boxes if box.kind == "scalar state"):
@@ -32,7 +32,7 @@ def _without_bookkeeping(boxes: list[Box]) -> list[Box]:
 
 
 def _without_constants(boxes: list[Box]) -> list[Box]:
-    """Python's scalars, and arithmetic on them alone, are one box. Few of its arrows are kept."""
+    """Merges Python's scalars, and arithmetic on them alone, into one box with few arrows."""
     constants = [box for box in boxes if box.kind == "constant"]
     if len(constants) < 2:
         return boxes
@@ -60,7 +60,7 @@ def _scalar_states(boxes: list[Box]) -> dict[Box, Box]:
 
 
 def _scalar_stages(boxes: list[Box]) -> dict[Box, Box]:
-    """Scalars that have passed equally many other boxes can merge without making a cycle."""
+    """Groups the connected scalars that are equally deep, which can merge without a cycle."""
     stage: dict[Box, int] = {}
     for box in boxes:
         stage[box] = max((stage[s] + (not _are_kin(s, box)) for s in box.sources), default=0)
@@ -83,7 +83,7 @@ def _are_kin(a: Box, b: Box) -> bool:
 
 
 def _expressions(boxes: list[Box]) -> dict[Box, Box]:
-    """An elementwise result joins the expression or reduction that alone uses it."""
+    """Maps each elementwise box to the expression or reduction that alone uses it."""
     users, ends = _users(boxes), {end for box in boxes for end in box.next_from}
     root: dict[Box, Box] = {}
     for box in reversed(boxes):
@@ -104,7 +104,7 @@ def _users(boxes: list[Box]) -> dict[Box, list[Box]]:
 
 
 def _merged(boxes: list[Box], into: Mapping[Box, Box]) -> list[Box]:
-    """`into` has the box that stands for each member of a group."""
+    """Merges groups of boxes. `into` maps each member to the box that stands for its group."""
     members = defaultdict(list)
     for box in boxes:
         members[into.get(box, box)].append(box)

@@ -50,11 +50,11 @@ class Box:
     next_from: list["Box"] = field(default_factory=list)
     """For a loop's state, what makes its next value."""
     loops_begun: int = 0
-    """Tells what comes before a loop from what comes after it."""
+    """How many loops began before it, which tells work before a loop from work after it."""
 
 
 def boxes_of(wanted: Sequence[Value]) -> list[Box]:
-    """Each comes after its sources."""
+    """The boxes of everything that these values need, each after its sources."""
     ancestors = ancestry(wanted, lambda _: True)
     leaves = [value for value in ancestors if not value.node]
     nodes = {value.node for value in ancestors if value.node}
@@ -70,7 +70,7 @@ def boxes_of(wanted: Sequence[Value]) -> list[Box]:
 
 
 class _Walk:
-    """A variable stands for its box; or, if it is a function, a port or an error, for that."""
+    """Makes a program's boxes. A variable maps to its box, or to a function, a port or an error."""
 
     def __init__(self) -> None:
         self.boxes: list[Box] = []
@@ -101,7 +101,10 @@ class _Walk:
         return data
 
     def _matrix(self, data: OfStored) -> Box:
-        """One box has its pattern and its own arrays. It has a dtype if its values are used."""
+        """The one box for a stored matrix's pattern and arrays.
+
+        It shows a dtype if values are used.
+        """
         stored = data.stored
         if stored not in self._matrices:
             details = [str(list(stored.shape)), f"{stored.entries.total:,} entries"]
@@ -145,7 +148,7 @@ class _Walk:
 
 
 def _described(equation: Equation, args: list[Any]) -> list[str]:
-    """Its kind, its name and its details."""
+    """An equation's kind of box, its name and its details."""
     results = [_typed(var) for var in equation.results]
     match op := equation.op:
         case Feed():

@@ -19,7 +19,7 @@ ENDINGS = (".svg", ".png", ".pdf", ".dot")
 _DIRECTIONS = ("TB", "LR", "BT", "RL")
 _MOST_NAMES, _MOST_LETTERS = 4, 48
 _GREY = "#858b94"
-"""It shows on a light page and on a dark one."""
+"""This grey shows on both a light page and a dark one."""
 _BLUE = {"fillcolor": "#dcebff", "color": "#3b86e8"}
 _ORANGE = {"fillcolor": "#ffd9b8", "color": "#e8742c", "style": "filled"}
 _STATE = {"fillcolor": "#ffffff", "color": _GREY}
@@ -36,7 +36,7 @@ _STYLES: dict[str, dict[str, str]] = {
 
 
 class Drawing:
-    """A notebook shows it. `source` is its text in Graphviz's DOT language."""
+    """A picture that a notebook shows. `source` is its text in Graphviz's DOT language."""
 
     def __init__(self, source: str, svg: str | None) -> None:
         self.source = source
@@ -149,7 +149,7 @@ def _label(box: Box) -> str:
 
 
 def _text(text: str) -> str:
-    """Graphviz reads markup, entities and backslashes in a label, and refuses control codes."""
+    """Shortens and escapes a label, since Graphviz reads markup and refuses control codes."""
     if len(text) > _MOST_LETTERS:
         text = f"{text[: _MOST_LETTERS // 2]}…{text[-_MOST_LETTERS // 2 :]}"
     printable = "".join(letter if letter.isprintable() else "?" for letter in text)

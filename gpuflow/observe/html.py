@@ -1,4 +1,4 @@
-"""Fills the templates. Whatever they are given stays text."""
+"""Fills the HTML templates, and escapes whatever they are given."""
 
 from typing import Any
 

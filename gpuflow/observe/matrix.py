@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from ..sparse.matrix import Matrix
 
 _ENTRIES_A_SECOND = 2e6
-"""A worker counts several times as many."""
+"""A cautious rate for the time limit. A worker counts entries several times as fast."""
 _MOST_SECONDS = 12
 _Stored = tuple[PatternData, Value]
 """A pattern and its values."""
@@ -36,7 +36,7 @@ _Stored = tuple[PatternData, Value]
 
 @dataclass
 class ShownTerm:
-    """A stored matrix among the terms, as it lies on the ranks."""
+    """A stored matrix among the terms, with how it is split over the ranks."""
 
     data: PatternData
     values: Value
@@ -116,13 +116,17 @@ def _part(backend: Backend, data: PatternData, values: Value) -> ShownTerm:
 def _pictures(
     backend: Backend, shape: Shape, parts: list[ShownTerm], has_diagonal: bool
 ) -> list[Picture]:
-    """The largest term's splits give the lines, which are straight only in those splits' order."""
+    """Has the workers count the entries for the pictures.
+
+    The first term's splits give the lines between ranks, which are straight only in those splits'
+    order.
+    """
     whole = Split(shape[:1]), Split(shape[1:])
     splits = parts[0].splits if parts else (Split.even(shape[0], backend.ranks), whole[1])
     terms = [part.keys for part in parts]
     gang = partial(backend.ask, summarise, grid_for(shape), splits, terms, has_diagonal)
     work = sum(max(part.data.stored.entries.sizes) for part in parts) + has_diagonal * shape[0]
-    with job("matrix"):  # or it would go by a line of IPython's
+    with job("matrix"):  # or the job would be named after a line of IPython's
         answers = between_jobs(backend, gang, min(work / _ENTRIES_A_SECOND, _MOST_SECONDS))
     by_rank, formats = zip(*answers, strict=True)
     for part, *own in zip(parts, *formats, strict=True):
@@ -148,7 +152,7 @@ def _pictures(
 
 
 def _formula(terms: Sequence[Term], stored: list[_Stored]) -> str:
-    """Empty for a plain stored matrix."""
+    """The terms as a formula, or nothing for a plain stored matrix."""
 
     def factors(term: Term) -> str:
         name = f"S{stored.index(_stored(term.sparse)) + 1}" if term.sparse else ""

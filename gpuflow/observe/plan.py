@@ -15,14 +15,14 @@ def plan_html(entries: Sequence[Entry]) -> str:
 
 
 def _walk(entries: Sequence[Entry]) -> Iterator[Entry]:
-    """Merged kernels count as one."""
+    """Yields the entries and those in loops. Merged kernels count as one."""
     for entry in entries:
         yield entry
         yield from _walk(entry.children) if entry.kind == "loop" else ()
 
 
 def display_plan(entries: Sequence[Entry]) -> None:
-    """IPython shows the richer form that its front end can."""
+    """Publishes the plan as both text and HTML, for IPython's front end to choose from."""
     from IPython.display import publish_display_data
 
     publish_display_data({"text/plain": as_text(entries), "text/html": plan_html(entries)})

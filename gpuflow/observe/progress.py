@@ -35,7 +35,7 @@ def progress(
     ...     int(gf.loop(lambda x: 2 * x, 1, steps=10))
     1024
     """
-    with warnings.catch_warnings(action="ignore"):  # that a notebook without widgets gets text
+    with warnings.catch_warnings(action="ignore"):  # tqdm warns if a notebook has no widgets
         from tqdm.auto import tqdm
 
     backend = current_backend()
@@ -56,7 +56,7 @@ def progress(
 
 
 class _Follower:
-    """One thread asks and another draws, so that a silent scheduler does not freeze the bar."""
+    """Updates a bar. One thread polls and another draws, so a silent scheduler cannot freeze it."""
 
     def __init__(self, backend: Backend, bar: Any, ended: deque[EndedJob]) -> None:
         self._backend, self._bar, self._ended = backend, bar, ended

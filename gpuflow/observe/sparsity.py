@@ -27,7 +27,7 @@ def grid_for(shape: Sequence[int]) -> CellGrid:
 class Picture:
     counts: np.ndarray
     splits: tuple[Split, Split]
-    """Of the rows and the columns, in the order of the counts."""
+    """The splits of the rows and of the columns, in the order of the counts."""
     caption: str
     is_settled: bool = True
     """Whether products use these splits."""

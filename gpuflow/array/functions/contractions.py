@@ -18,7 +18,7 @@ from ..dispatch import FUNCTIONS, implements
 from .selections import diagonal
 
 Names = list[Any]
-"""One for each axis. Axes of one name go together, and those that the result lacks are summed."""
+"""A name for each axis. Axes with one name are matched, and summed if the result lacks the name."""
 Named = tuple[Array, Names]
 
 
@@ -42,7 +42,7 @@ def _product(first: Named, second: Named, kept: Names) -> Array:
 
 
 def _reduced(array: Array, names: Names, needed: Iterable[Any]) -> Named:
-    """With each name once, and only those that are needed."""
+    """Takes the diagonal of axes that share a name, and sums over the names that are not needed."""
     while twice := [name for name in names if names.count(name) > 1]:
         axes = [axis for axis, name in enumerate(names) if name == twice[0]][:2]
         array = diagonal(array, 0, *axes)
@@ -53,7 +53,7 @@ def _reduced(array: Array, names: Names, needed: Iterable[Any]) -> Named:
 
 
 def _names(letters: str, ndim: int) -> Names:
-    """The axes of an ellipsis are numbered from its end."""
+    """Names an operand's axes by its subscripts. Those of an ellipsis are numbered from its end."""
     before, dots, after = letters.partition("...")
     return [*before, *range(len(before + after) - ndim, 0 if dots else -ndim), *after]
 
@@ -62,7 +62,7 @@ def _names(letters: str, ndim: int) -> Names:
 def einsum(
     subscripts: Any, *operands: Any, optimize: Any = None, dtype: DTypeLike | None = None
 ) -> Array:
-    """It always chooses an order, and takes the operands in pairs."""
+    """Contracts the operands in pairs, in a greedy order, whatever `optimize` says."""
     if not isinstance(subscripts, str):
         raise TypeError(f"{user_line()}: np.einsum of a gf.Array takes its subscripts as a string")
     given = list(map(as_value, operands))
@@ -110,7 +110,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Array:
 
 @implements(np.dot)
 def dot(a: Any, b: Any) -> Array:
-    """Unlike the operators, it takes no scalar as weak."""
+    """Unlike the operators, `np.dot` does not treat a Python scalar as weak."""
     return tensordot(a, b, (-1, -min(np.ndim(b), 2)) if np.ndim(a) and np.ndim(b) else 0)
 
 

@@ -15,9 +15,9 @@ from ..array import Array, as_array, as_value, hold
 from ..dispatch import implements
 
 MOST_VALUES = 512 * 512
-"""Of one matrix, which a single block of threads works through."""
+"""The most values in one matrix, since a single block of threads factorizes it."""
 _IN_A_BLOCK = 4096
-"""Values that fit a block's shared memory."""
+"""The number of values that fit a block's shared memory."""
 _BOOL = np.dtype(bool)
 
 
@@ -39,7 +39,8 @@ def solve(a: Any, b: Any, name: str = "solve") -> Array:
     if sides.shape[-2:-1] != x.shape[-1:]:
         raise InputError(f"{user_line()}: np.linalg.solve of {a.shape} cannot take {b.shape}")
     if a.ndim == 2 and sides.size > max(a.size, _IN_A_BLOCK):
-        # One matrix would be one block's work. A step of refinement mends its inverse's rounding.
+        # One block would have to solve for every right-hand side, so multiply by the inverse
+        # instead. A step of refinement corrects its rounding.
         guess = (inverse := solve(Array(x), np.eye(len(a), dtype=dtype), name)) @ sides
         return guess + inverse @ (sides - Array(x) @ guess)
     stack = build.common_shape(x.shape[:-2], sides.shape[:-2])
@@ -106,7 +107,7 @@ def qr(a: Array, mode: str = "reduced") -> Any:
 
 
 def _tall_qr(a: Array, rows: int, mode: str) -> Any:
-    """TSQR (Demmel and others, 2012): blocks of so many `rows` give way to their triangles.
+    """TSQR (Demmel and others, 2012): replaces each block of `rows` rows by its R, and recurses.
 
     The first rows stay on top until the end, which gives the result LAPACK's signs.
     """

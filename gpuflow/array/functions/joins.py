@@ -44,7 +44,7 @@ def vstack(tup: Sequence[Any], *, dtype: DTypeLike | None = None) -> Array:
 
 
 def _strong(given: Any) -> Any:
-    """NumPy stacks a Python scalar as an array, whose dtype counts in full."""
+    """Gives a Python scalar a full dtype, as NumPy does when it stacks one."""
     is_weak = given._weak if isinstance(given, Array) else type(given) in PYTHON_TYPES.values()
     return Array(as_value(given)) if is_weak else given
 
@@ -73,7 +73,7 @@ def _concatenated(parts: list[Value], axis: int | None) -> Array:
 
 
 def _joined(parts: list[Value], axis: int) -> Value:
-    """By halves, so that each item of k parts is copied at most log k times."""
+    """Joins the parts by halves, so that each item of k parts is copied at most log k times."""
     if len(parts) == 1:
         return parts[0]
     first, second = _joined(parts[: len(parts) // 2], axis), _joined(parts[len(parts) // 2 :], axis)

@@ -1,4 +1,4 @@
-"""Functions that pick values by their places."""
+"""Functions that pick values by position."""
 
 import operator
 from collections.abc import Callable
@@ -74,7 +74,7 @@ def diag(v: Array, k: int = 0) -> Any:
 
 
 def above_diagonal(rows: int, columns: int) -> Any:
-    """Each column less each row."""
+    """Returns the matrix whose entry (i, j) is j - i."""
     return Array(build.iota(columns)) - Array(build.iota(rows))[:, None]
 
 

@@ -20,7 +20,10 @@ from ..dispatch import FUNCTIONS, implements
 
 
 def _shape_after(function: Callable[..., Any], a: Array, *args: Any) -> Any:
-    """NumPy works it out, and finds any fault, on an array that takes no memory."""
+    """The shape that a NumPy function gives.
+
+    It runs, and raises, on a stand-in that takes no memory.
+    """
     return function(np.broadcast_to(False, a.shape), *args).shape
 
 
@@ -67,7 +70,7 @@ def broadcast_arrays(*args: Any) -> tuple[Array, ...]:
 
 
 def part(a: Array, axis: int, item: Any) -> Array:
-    """`a[:, ..., item]`, along an axis."""
+    """Indexes `a` with `item` along one axis."""
     return a[(*[indexing.ALL] * normalize_axis_index(axis, a.ndim), item)]
 
 

@@ -1,4 +1,4 @@
-"""Sorting, and the functions that rest on it."""
+"""Sorting, and the functions that are built on it."""
 
 from functools import partial
 from typing import Any
@@ -20,7 +20,7 @@ from .shapes import part
 def _sorted(
     gives_order: bool, a: Array, axis: int | None = -1, kind: Any = None, *, stable: Any = None
 ) -> Array:
-    """Every kind is stable."""
+    """Returns the sorted values or their order. The sort is stable, whatever `kind` says."""
     x = as_value(a.ravel() if axis is None else a)
     op = Sort(normalize_axis_index(axis or 0, len(x.shape)), gives_order)
     return Array(build.node(op, [x], x.shape, np.int64 if gives_order else x.dtype))

@@ -1,4 +1,4 @@
-"""Folds along axes, whole and running."""
+"""Reductions and running reductions along axes."""
 
 import math
 import operator
@@ -102,7 +102,7 @@ def accumulate(
 
 @implements(np.bincount)
 def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Array:
-    """Its length depends on the largest id, so it syncs that out, unless the ids are traced."""
+    """The length depends on the largest id, so that is fetched unless the ids are traced."""
     x, length = as_array(x), operator.index(minlength)
     if x.ndim != 1 or x.dtype.kind not in "bi" or length < 0:
         raise InputError(f"{user_line()}: np.bincount counts a vector of whole numbers, not {x!r}")
@@ -126,7 +126,7 @@ def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Array:
 
 def _counts(ids: Array, items: Array, length: int) -> Array:
     sums = updates.segment_reduce(as_value(items), as_value(ids), length, "add")
-    return Array(sums) + 0  # which makes 0.0 of an empty bin's -0.0
+    return Array(sums) + 0  # an empty bin's -0.0 becomes 0.0
 
 
 @implements(np.linalg.norm)
@@ -243,7 +243,10 @@ def _count(a: Array, axis: Any = None) -> int:
 
 
 def _first(a: Array, extreme: Array, axis: int | None, keepdims: bool) -> Array:
-    """As in NumPy, a NaN is the extreme, and with no axis the index is into the flat array."""
+    """The index of the first extreme value.
+
+    As in NumPy, a NaN counts as the extreme, and with no axis the index is into the flat array.
+    """
     index: Any = np.int64(0)
     for own in a._axes(axis):
         index = index * a.shape[own] + Array(build.view(build.iota(a.shape[own]), (own,), a.shape))

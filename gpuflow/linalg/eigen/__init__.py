@@ -1,1 +1,1 @@
-"""Eigen-solvers for Hermitian operators: Lanczos and LOBPCG."""
+"""Eigenvalues and singular values, by Lanczos, Krylov-Schur and LOBPCG."""

@@ -1,4 +1,4 @@
-"""The way from the arguments of `eigsh`, `eigs` or `svds` to a result or an error."""
+"""What `eigsh`, `eigs` and `svds` share: checking arguments, and returning results or errors."""
 
 from collections.abc import Callable, Collection
 from typing import Any
@@ -24,7 +24,7 @@ _ADVICE = {
 
 
 class NoEigenpairs(NotConverged, ArpackNoConvergence):
-    """Whoever catches SciPy's error catches this. It has all k pairs, converged or not."""
+    """A `NotConverged` that is also SciPy's error. It has all k pairs, converged or not."""
 
     def __init__(self, message: str, x: Any = (None, None), info: Any = None) -> None:
         Exception.__init__(self, message)
@@ -55,7 +55,7 @@ def searched(
     v0: Any,
     is_hermitian: bool = True,
 ) -> Pairs:
-    """It is lazy, but for the set-up of an inverse. The `others` are M, Minv and OPinv."""
+    """Builds a search, which stays lazy except for any inverse. `others` are M, Minv and OPinv."""
     with deferred():
         start = None if v0 is None else arguments.vector(v0, "v0")
         A = as_square(A, "A", None if start is None or hasattr(A, "shape") else len(start))
@@ -71,7 +71,10 @@ def searched(
 def answer(
     name: str, results: list[Any], ending: list[Any], A: Any, v0: Any, return_info: bool
 ) -> Any:
-    """The results come in A's kind, or if that is an operator of ours, in v0's."""
+    """Returns the results, or raises if they have not converged.
+
+    They are of A's kind of array, or of v0's if A is an `Operator`.
+    """
     like = v0 if v0 is not None and isinstance(A, Operator) else A
     results, ending = arguments.delivered(name, results, ending, like)
     info = arguments.concluded(ending, _ADVICE)
@@ -84,6 +87,6 @@ def answer(
 
 
 def parts_of(pairs: Pairs, with_vectors: Any) -> tuple[list[Any], list[Any]]:
-    """The results and the ending, so that the caller holds nothing else."""
+    """Takes the results and the ending out of `pairs`, so that the caller can drop the rest."""
     results = [pairs.values, *[pairs.vectors] * bool(with_vectors)]
     return results, [pairs.reason, pairs.products, pairs.residual]

@@ -13,7 +13,7 @@ from ...array.loops import loop
 
 _HIGHEST_DEGREE = 127
 _GROWTH = 3.0
-"""No wanted value is raised past `cosh` of this, or the others would lose digits beside it."""
+"""A wanted value is amplified by at most `cosh` of this, or the others would lose digits."""
 
 
 class Filter(NamedTuple):
@@ -27,7 +27,7 @@ class Filter(NamedTuple):
     degree: Any = np.int64(1)
 
     def apply(self, A: Callable[[Any], Any], degree: int | None, v: Any) -> Any:
-        """If its `degree` is known, it has no loop of its own."""
+        """Applies the filter to v. If the `degree` is known, the recurrence is unrolled."""
         real = np.finfo(v.dtype).dtype
         centre, twice = self.centre.astype(real), (2 / self.radius).astype(real)
 
@@ -46,14 +46,17 @@ class Filter(NamedTuple):
         return (abs(filtered) <= 1) & (self.degree > 1)
 
     def of(self, values: np.ndarray) -> np.ndarray:
-        """For values that it does not damp."""
+        """The filtered values of these eigenvalues, which must lie outside the damped range."""
         x = (values - self.centre) / self.radius
         if self.degree == 1:
             return x
         return np.sign(x) * np.cosh(self.degree * np.arccosh(np.maximum(abs(x), 1)))
 
     def undone(self, filtered: np.ndarray) -> np.ndarray:
-        """The values of A. Those that it damps cannot be told, and only keep their order."""
+        """Maps filtered values back to A's.
+
+        Damped ones cannot be recovered, but keep their order.
+        """
         if self.degree > 1:
             beyond = np.cosh(np.arccosh(np.maximum(abs(filtered), 1)) / self.degree)
             filtered = np.clip(filtered, -1, 1) * beyond
@@ -63,9 +66,10 @@ class Filter(NamedTuple):
 def best_filter(
     which: str, bottom: float, top: float, peak: float, last: float, following: float
 ) -> Filter:
-    """For a spectrum from `bottom` to `top`.
+    """Chooses a filter for a spectrum from `bottom` to `top`.
 
-    The others are the best value, the last wanted and the next, as `which` scores them.
+    `peak`, `last` and `following` are the scores of the best value, the last wanted one and the
+    next.
     """
     least = (top - bottom) * (_GROWTH / _HIGHEST_DEGREE) ** 2 / 8
     cut = last - max(peak - last, last - following, least)

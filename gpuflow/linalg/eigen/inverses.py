@@ -20,23 +20,24 @@ from ..operators import Operator, as_operator, inexact
 from ..watcher import Watcher
 
 _QUICK_ITERATIONS = 500
-"""With more for each solve, a direct one is the better if it fits."""
+"""If a solve takes more iterations than this, a direct solve is better where it fits."""
 _MOST_ITERATIONS = 20_000
 _NUDGES = {True: (0.6, 0.35), False: (0.45, 0.35)}
-"""Powers of eps. A shift that is an eigenvalue is lowered by so much of A's size.
+"""A shift that is an eigenvalue is lowered by these powers of eps times A's size, in turn.
 
-Unless A is Hermitian, the error of a solve along that value's vector spreads to the others.
+They depend on whether A is Hermitian. If it is not, the error of a solve along that value's vector
+spreads to the others.
 """
 
 
 class Singular(InputError):
-    """Or else no solver copes with it."""
+    """The matrix is singular, or no solver copes with it."""
 
 
 def shifted_inverse(
     A: Operator, M: Operator | None, sigma: Any, dtype: np.dtype, is_hermitian: bool
 ) -> tuple[Any, Any]:
-    """That of `A - shift M`, and the shift, which is sigma or a little less."""
+    """Returns the inverse of `A - shift M`, and the shift, which is sigma or a little less."""
     with outside_loops():
         for nudge in (nudges := (0, *_NUDGES[is_hermitian])):
             shift = sigma
@@ -51,7 +52,7 @@ def shifted_inverse(
 
 
 def _size(A: Operator) -> float:
-    """The geometric mean of its rows', which a penalty hardly moves."""
+    """The geometric mean of the rows' sizes, which a few penalty entries hardly move."""
     sizes = row_sizes(A).astype(float)
     return float(
         np.exp(
@@ -70,14 +71,14 @@ def _shifted(A: Operator, M: Operator | None, shift: Any) -> Operator:
 
 
 def is_constant(A: Operator) -> bool:
-    """Whether it depends on no loop's state."""
+    """Whether an operator depends on no loop's state."""
     if A._matrix is not None:
         return not is_traced(A._matrix)
     return known((A @ random(A.shape[1], 0)).sum()) is not None
 
 
 def inverse_of(A: Operator, name: str, argument: str, dtype: np.dtype) -> Operator:
-    """By the first of `gf.solve`'s choices that solves a trial system."""
+    """The inverse by the first of `gf.solve`'s choices that solves a trial system."""
     dtype = np.result_type(dtype, inexact(A.dtype))
     eps = float(np.finfo(dtype).eps)
     with outside_loops(), setting_up():

@@ -16,7 +16,7 @@ from .search import Eigenproblem, Options, Pairs
 from .transforms import Transform
 
 SCORES = {"M": np.abs, "R": np.real, "I": np.imag}
-"""By the second letter of `which`."""
+"""What ranks the values, by the second letter of `which`."""
 
 
 class _Rules(NamedTuple):
@@ -32,7 +32,7 @@ class _Ritz(NamedTuple):
 
     values: Any
     shares: Any
-    """Of the kept columns in each vector."""
+    """Each vector's coefficients in the basis."""
     estimate: Any
     radius: Any
     is_found: Any
@@ -83,12 +83,16 @@ def general_pairs(transform: Transform, options: Options, *, v0: Any) -> Pairs:
 
 
 def _restart(rules: _Rules, H: np.ndarray, j: Any, size: Any) -> tuple[Any, ...]:
-    """What mixes the basis into the next one, that one's H and its columns; and the `_Ritz`."""
+    """Restarts on the host.
+
+    Returns the matrix that mixes the old basis into the new, the new H, its number of columns, and
+    the fields of a `_Ritz`.
+    """
     (mix, following), columns, k = np.zeros((2, *H.shape), H.dtype), len(H), rules.k
     values, shares = np.full(k, np.nan, complex), np.zeros((columns, k), complex)
     if not (np.isfinite(H[:j, :j]).all() and np.isfinite(size)):
         return mix + np.nan, following, j, values, shares, np.nan, np.nan, True
-    if j < columns:  # it spans an invariant subspace, which need not be the wanted one
+    if j < columns:  # the basis spans an invariant subspace, perhaps not the wanted one
         following[:j, :j] = H[:j, :j]
         return np.eye(columns), following, j, values, shares, 0.0, 0.0, False
 
@@ -112,7 +116,7 @@ def _restart(rules: _Rules, H: np.ndarray, j: Any, size: Any) -> tuple[Any, ...]
 
 
 def _best_first(values: np.ndarray, which: str, dtype: np.dtype) -> np.ndarray:
-    """As in ARPACK, a real matrix's imaginary parts count by their magnitudes."""
+    """Orders values by `which`. As in ARPACK, a real matrix's imaginary parts lose their signs."""
     scores = SCORES[which[1]](values)  # type: ignore[operator]
     scores = abs(scores) if which[1] == "I" and dtype.kind != "c" else scores
     return np.argsort(-scores if which[0] == "L" else scores, kind="stable")

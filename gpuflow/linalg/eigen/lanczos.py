@@ -33,7 +33,7 @@ def lanczos(
     draw: Callable[[Any], Any],
     report: Callable[[Search], None],
 ) -> LanczosProgress:
-    """`draw` gives another random vector for each count of products."""
+    """Runs the search. `draw` gives a different random vector for each count of products."""
 
     def filled(first: arnoldi.Basis, apply: Callable[[Any], Any], is_wanted: Any) -> arnoldi.Basis:
         def step(basis: arnoldi.Basis) -> arnoldi.Basis:
@@ -47,7 +47,8 @@ def lanczos(
     def cycle(old: LanczosProgress) -> LanczosProgress:
         filter_, basis = old.search.filter, old.basis
         if rules.may_filter:
-            # The host drives a loop that holds another, which would show beside so few products.
+            # Low degrees are unrolled. A nested loop is driven by the host, whose cost would show
+            # beside so few products.
             for degree in (*_LOW_DEGREES, None):
                 is_it = filter_.degree == degree if degree else filter_.degree > _LOW_DEGREES[-1]
                 basis = filled(basis, partial(filter_.apply, A, degree), is_it)

@@ -31,7 +31,7 @@ from .pencil import Columns, Pencil, lengths
 
 _PROGRESS = 0.9
 _PATIENCE = 10
-"""So many restarts in a row that leave `_PROGRESS` of the best residual are stagnation."""
+"""The search has stagnated after this many restarts in a row with too little progress."""
 _DRIFT = 4
 """The carried `A X` is wrong by about this many roundings of the `A X` that it started from."""
 _ROUNDING = 100
@@ -161,7 +161,7 @@ def _advice(has_M: bool) -> str:
 
 
 def _warn(advice: str, residuals: Any, tolerances: Any, iterations: Any) -> None:
-    # It opens with the words that users' warning filters for SciPy match.
+    # The message starts as SciPy's does, so that users' warning filters still match.
     warnings.warn(
         f"Exited at iteration {iterations} with residuals {residuals}, which are not all within "
         f"the tolerances {tolerances}. lobpcg returns its best iterate; {advice}",
@@ -172,14 +172,14 @@ def _warn(advice: str, residuals: Any, tolerances: Any, iterations: Any) -> None
 
 class _Settings(NamedTuple):
     tol: Any
-    """The user's, or 0 for the default."""
+    """The user's tolerance, or 0 for the default."""
     limit: Any
     most_growth: Any
     callback: Callable[[Any, Any], Any] | None
     record: Callable[[Any], Any] | None
 
     def tolerances(self, values: Any, X: Columns, rounding: Any) -> Any:
-        """The default does not depend on the units of A or B."""
+        """Each pair's tolerance. The default does not depend on the units of A or B."""
         default = np.maximum(
             _RTOL * abs(values) * (lengths(X.B) if X.B is not None else 1), rounding
         )
@@ -221,7 +221,7 @@ class _State(NamedTuple):
 
 
 def _solved(pencil: Pencil, settings: _Settings) -> _Restart:
-    """Only recomputed residuals end the search. If they are too large, it starts again."""
+    """Runs the search, and restarts it while the recomputed residuals are too large."""
 
     def refreshed(X: Any, number: Any) -> tuple[Columns, Any, _Iterate]:
         values, block = pencil.refreshed(X)
@@ -259,7 +259,7 @@ def _solved(pencil: Pencil, settings: _Settings) -> _Restart:
 
 
 def _iterate(pencil: Pencil, settings: _Settings, start: _Restart) -> _State:
-    """An iteration is one product each with A, B and M, and one call of the host.
+    """Iterates up to a restart. Each iteration applies A, B and M once, and calls the host once.
 
     Converged columns stay in the search, since the products are k wide either way.
     """

@@ -16,7 +16,10 @@ _NEGATIVE = -0.01
 
 
 def orthonormaliser(gram: np.ndarray) -> tuple[np.ndarray, bool, bool]:
-    """The C that makes `X C` orthonormal; whether X has full rank; whether B may be definite."""
+    """Returns the C that makes `X C` orthonormal, and two flags.
+
+    They say whether X has full rank, and whether B may be definite.
+    """
     if not np.isfinite(gram).all():
         return gram * np.nan, True, True
     k, least = len(gram), 4 * np.finfo(gram.dtype).eps
@@ -44,7 +47,8 @@ def rayleigh_ritz(largest: bool, *grams: np.ndarray) -> tuple[Any, ...]:
             if largest:
                 values, vectors = values[::-1], vectors[:, ::-1]
             values, to_x, rest = values[:k], basis @ vectors[:, :k], vectors[:, k:]
-            left_behind = np.linalg.qr(rest[:k].conj().T)[0]  # of the old X
+            # The part of the old X that the new one lacks.
+            left_behind = np.linalg.qr(rest[:k].conj().T)[0]
             to_p = _padded(basis @ rest @ left_behind, k)
     shares = np.vstack([to_x, to_p]).astype(dtype).reshape(-1, k, k)
     return definite, radius, values.astype(np.finfo(dtype).dtype), *shares
@@ -70,7 +74,10 @@ def whole_space(
 
 
 def _orthonormal_basis(mass: np.ndarray, k: int, least: float) -> tuple[np.ndarray, bool]:
-    """Block by block, leaving out directions whose squared length falls below `least`."""
+    """A basis that is orthonormal under `mass`, and whether that may be definite.
+
+    It goes block by block, and drops directions whose squared length falls below `least`.
+    """
     lengths = np.sqrt(abs(mass.diagonal()))
     units = np.diag(1 / np.where(lengths > 0, lengths, np.inf))
     basis, definite = units[:, :0], True

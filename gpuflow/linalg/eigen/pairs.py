@@ -1,4 +1,4 @@
-"""Takes the vectors of Lanczos to eigenpairs, and judges those by their true residuals."""
+"""Turns Lanczos's vectors into eigenpairs, and judges those by their true residuals."""
 
 from functools import partial
 from typing import Any
@@ -21,13 +21,13 @@ from .search import Eigenproblem, Options, Pairs
 from .transforms import Transform, Wanted
 
 _DWARFED = 100
-"""A row is small if the root mean square of all is so many times larger."""
+"""A row is small if the root mean square of all rows is this many times larger."""
 _MANY_ROWS = 0.1
 
 
 @traced_once
 def hermitian_pairs(transform: Transform, options: Options, *, v0: Any) -> Pairs:
-    """If the true residuals are too large, it goes on from the vectors while they fall."""
+    """Finds the pairs, and restarts from them while their true residuals are large but falling."""
     problem = Eigenproblem(transform, options, v0)
     n, k, which, start = problem.n, problem.k, problem.wanted.which, problem.start
     for F in (transform.A, transform.M):
@@ -96,7 +96,10 @@ def hermitian_pairs(transform: Transform, options: Options, *, v0: Any) -> Pairs
 
 
 def _purified(problem: Eigenproblem, X: Any) -> Any:
-    """One more solve removes what a mass matrix cannot see, and rounding under a penalty."""
+    """Applies the transform to each vector once more.
+
+    That removes the parts that a singular mass matrix cannot see, and the rounding under a penalty.
+    """
 
     def step(state: tuple[Any, Any]) -> tuple[Any, Any]:
         j, X = state
@@ -107,9 +110,10 @@ def _purified(problem: Eigenproblem, X: Any) -> Any:
 
 
 def _unless_swamped(problem: Eigenproblem, values: Any, residuals: Any, reason: Any) -> Any:
-    """A residual that is mere rounding to some huge rows may be gross to the others.
+    """Changes "converged" to "breakdown" if huge rows have hidden errors in many small ones.
 
-    A value is then worthless, unless it is itself large beside its residual.
+    A residual that is only rounding beside the huge rows may be gross beside the others. Its value
+    is then worthless, unless it is itself large beside the residual.
     """
     precision, sizes = max(problem.options.tol, problem.eps ** (1 / 3)), problem.row_sizes
     gross = np.where(residuals > precision * abs(values) * problem.mass, residuals, 0).max()
@@ -146,7 +150,7 @@ def _small_pairs(wanted: Wanted, T: np.ndarray, G: np.ndarray) -> tuple[np.ndarr
             follow[~has_mass] = -np.linalg.solve(T[~has_mass][:, ~has_mass], T[~has_mass] @ follow)
             values, mix = scipy.linalg.eigh(*(follow.conj().T @ x @ follow for x in (T, G)))
             mix = follow @ mix
-    except ValueError:  # a NaN, or vectors that one has spoilt
+    except ValueError:  # a NaN, or vectors that a NaN has spoilt
         values = np.empty(0)
     if len(values) < wanted.k:
         return np.full(wanted.k, np.nan), np.full((len(T), wanted.k), np.nan)

@@ -24,7 +24,7 @@ _DENSE_BELOW = 5
 
 
 class Columns(NamedTuple):
-    """Columns with their products, which are updated alongside. `B` is None for the identity."""
+    """A block V with `A V` and `B V`, which are updated with it. `B` is None for the identity."""
 
     V: Any
     A: Any
@@ -59,7 +59,7 @@ class Pencil:
         self.constraints: list[Columns] = []
         if Y is not None and Y.shape[1]:
             Y = Y.astype(self.dtype)
-            for _ in range(2):  # once leaves the square of Y's condition in the error
+            for _ in range(2):  # one pass leaves an error of the square of Y's condition
                 Y = self._orthonormal(Y, "the columns of Y are linearly dependent")
             self.constraints = [Columns(Y, None, self._times_B(Y))]
 
@@ -80,20 +80,20 @@ class Pencil:
         return Columns(V, (self.A @ V).astype(self.dtype), self._times_B(V))
 
     def refreshed(self, X: Any) -> tuple[Any, Columns]:
-        """The Ritz pairs in X's span, with products that owe nothing to earlier ones."""
+        """The Ritz pairs in X's span, with their products recomputed."""
         block = self.block(_projected(X, self.constraints))
         _, values, to_x, _ = self._rayleigh_ritz([block])
         return values, self.block(block.V @ to_x[0])
 
     def residual(self, values: Any, X: Columns) -> Any:
-        """Less the forces that hold the constraints, which vanish if Y holds eigenvectors."""
+        """`A X - B X values`, without its part along `B Y`, which is zero if Y holds eigenvectors."""
         R = X.A - X.weighted * values
         for Y in self.constraints:
             R = R - Y.weighted @ _inner(Y.V, R)
         return R
 
     def terms(self, X: Columns, probes: Any) -> Any:
-        """For each column about the norm of `|A| |x|`, which sets the rounding in `A x`.
+        """Estimates the norm of `|A| |x|` for each column x, which sets the rounding in `A x`.
 
         Where x vanishes, as it does under a penalty, A's entries do not count.
         """
@@ -102,7 +102,7 @@ class Pencil:
         return lengths(row_sizes(self.A, weights, probes))
 
     def search_block(self, R: Any, X: Columns, P: Columns) -> Columns:
-        """What the preconditioned residuals add to X and P."""
+        """The preconditioned residuals, without their parts along X, P and the constraints."""
         W = (self.M @ R).astype(self.dtype) if self.M else R
         scale = 1 / unit_scale(W)
         if self.constraints:
@@ -111,7 +111,7 @@ class Pencil:
         return self.block(_projected(W, [X, P]) * scale)
 
     def improved(self, blocks: Sequence[Columns]) -> tuple[Any, Any, Columns, Columns]:
-        """In the blocks' span: the spectral radius, the Ritz pairs, and the next P."""
+        """The spectral radius, the Ritz values and vectors, and the next P, in the blocks' span."""
         radius, values, to_x, to_p = self._rayleigh_ritz(blocks)
         return radius, values, _combined(blocks, to_x), _combined(blocks, to_p)
 
@@ -138,7 +138,7 @@ class Pencil:
 
 
 def lengths(V: Any) -> Any:
-    """Of the columns, in double precision, where the squares of single precision fit."""
+    """The columns' norms, in double precision so that single-precision squares cannot overflow."""
     return norm(V.astype(np.result_type(V.dtype, float)))
 
 
@@ -154,12 +154,15 @@ def _inner(V: Any, W: Any) -> Any:
 
 
 def _projected(W: Any, blocks: Sequence[Columns]) -> Any:
-    """Less its parts along blocks that are orthonormal in B's inner product."""
+    """W without its parts along blocks that are orthonormal in B's inner product."""
     return reduce(operator.sub, (block.V @ _inner(block.weighted, W) for block in blocks), W)
 
 
 def _new_part(W: Any, blocks: Sequence[Columns]) -> Any:
-    """A column that a second projection still shortens is only rounding, and becomes zero."""
+    """Projects the blocks out of W twice.
+
+    A column that the second pass still halves was only rounding, and becomes zero.
+    """
     if not blocks:
         return W
     once = _projected(W, blocks)

@@ -15,7 +15,7 @@ import numpy as np
 from .filters import Filter, best_filter
 
 GO_ON, FROM_FIRST, FROM_RANDOM, FINISHED = map(np.int32, range(4))
-"""Where the next cycle starts: from the residual, the first column or a random vector."""
+"""Where the next cycle starts: from the residual, the first column, a random vector, or nowhere."""
 SCORES: dict[str, Callable[[Any], Any]] = {
     "LA": np.positive,
     "SA": np.negative,
@@ -42,15 +42,15 @@ class Search(NamedTuple):
     source: Any
     kept: Any
     values: Any
-    """The wanted ones, so far."""
+    """The best estimates of the wanted values so far."""
     estimate: Any
-    """Of their largest residual."""
+    """An estimate of their largest residual."""
     bottom: Any
     top: Any
     locked: Any
-    """NaN until there are some."""
+    """The locked values, or NaN until there are some."""
     suspects: Any
-    """For each ghost its value, or NaN."""
+    """Each ghost's eigenvalue, or NaN if it has been ruled out."""
     ghosts: Any
     filter: Filter
 
@@ -70,9 +70,9 @@ class Rules:
     eps: float
     may_filter: bool
     is_inverse: bool
-    """Its values are each wanted to their own precision, and not to that of the largest."""
+    """The operator is an inverse, so each value is wanted to its own relative precision."""
     is_squared: bool
-    """So are the squares of singular values, unless they are only rounding."""
+    """The values are squares of singular values, which are likewise wanted down to rounding."""
     start_is_random: bool
 
     @property
@@ -115,9 +115,9 @@ class Restart:
         self._search = search._replace(values=values, estimate=estimate, bottom=bottom, top=top)
 
     def _deflate_copies(self) -> None:
-        """Turns the vectors of a repeated value so that only the last has a residual.
+        """Rotates the vectors of a repeated value so that only the last has a residual.
 
-        Otherwise each new copy, which rounding keeps bringing, would mix its own into them all.
+        Otherwise each new copy that rounding brings would mix its residual into them all.
         """
         values, left = self._values, np.arange(len(self._values))
         if (np.diff(np.sort(values)) > _BLUR * np.max(self._rounding(values))).all():
@@ -131,7 +131,7 @@ class Restart:
                 self._vectors[-1, copies[:-1]] = 0
 
     def planned(self, is_last: bool) -> tuple[np.ndarray, np.ndarray, Search]:
-        """What mixes the basis into the next one, that one's H, and the search."""
+        """Returns the matrix that mixes this basis into the next, the next H, and the search."""
         search, columns = self._decided(is_last), self._columns
         j, kept = len(self._T), search.kept
         mix, H = np.zeros((2, columns, columns))
@@ -163,7 +163,7 @@ class Restart:
         return search._replace(source=FINISHED if finished else GO_ON, kept=kept)
 
     def _better_filter(self) -> Filter | None:
-        """A new filter needs a new Krylov space, so it must be worth what is lost."""
+        """A filter that is worth restarting the Krylov space for, if there is one."""
         rules, search, k = self._rules, self._search, self._rules.k
         if search.filter.degree > 1 and abs(self._filtered).max() > _TOO_STEEP:
             return Filter()
@@ -178,7 +178,10 @@ class Restart:
         return best if best.degree > 2 * search.filter.degree else None
 
     def _same(self, values: np.ndarray, others: np.ndarray) -> bool:
-        """As answers: where magnitudes decide, a value is as good as its opposite."""
+        """Whether two sets of values are one answer.
+
+        Where magnitudes decide, signs do not count.
+        """
         score = SCORES.get(self._rules.which, np.positive)
         values, others = np.sort(score(values)), np.sort(score(others))
         return bool((abs(values - others) <= self._slack(values)).all())
@@ -193,9 +196,10 @@ class Restart:
         return rules.eps * (abs(values) if rules.is_inverse else norm)
 
     def _locked(self) -> Search:
-        """A value is suspect if one more copy of it would change the answer.
+        """Locks the converged pairs, and starts a ghost for each suspect value.
 
-        Where magnitudes decide, so is the last one's opposite, if the spectrum may reach it.
+        A value is suspect if one more copy of it would change the answer. Where magnitudes decide,
+        so is the last one's opposite, if the spectrum may reach it.
         """
         rules, k = self._rules, self._rules.k
         values = self._values[:k]
@@ -219,7 +223,10 @@ class Restart:
         )
 
     def _with_ghosts_moved(self, kept: int) -> Search:
-        """Ghosts obey the recurrence of the basis vectors, with their value in the place of A."""
+        """Advances the ghosts through this cycle, and drops those that have been ruled out.
+
+        They obey the basis vectors' recurrence, with their value in place of A.
+        """
         search, j = self._search, len(self._T)
         shares = np.vstack([search.ghosts[:j], np.zeros_like(search.suspects)])
         with np.errstate(all="ignore"):

@@ -25,7 +25,7 @@ class Options(NamedTuple):
     maxiter: Any
     tol: float
     seed: Any
-    """As an array, so that one trace serves all."""
+    """An array, so that one trace serves every seed."""
     callback: Callable[[Any], Any] | None
     residuals: list[Any] | None
 
@@ -34,7 +34,7 @@ class Pairs(NamedTuple):
     values: Any
     vectors: Any
     residual: Any
-    """The largest."""
+    """The largest of the pairs' residuals."""
     products: Any
     restarts: Any
     reason: Any
@@ -46,7 +46,7 @@ def basis_size(n: int, k: int, ncv: Any) -> int:
 
 
 class Eigenproblem:
-    """The search runs on the transform. A and M judge what it finds."""
+    """A problem's sizes, scales and start. The search uses the transform, and A and M judge it."""
 
     def __init__(self, transform: Transform, options: Options, v0: Any) -> None:
         self.transform, self.options, self.wanted = transform, options, transform.wanted
@@ -79,7 +79,7 @@ class Eigenproblem:
         return ((self.transform @ x) * (1 / self.gain)).astype(self.dtype)
 
     def report(self, values: Any, estimate: Any) -> None:
-        """Both are of the scaled transform."""
+        """Passes the scaled transform's values and residual to the watchers, in the user's units."""
         callback, residuals = self.options.callback, self.options.residuals
         gauge(estimate := estimate * self.gain)
         if callback:
@@ -88,12 +88,15 @@ class Eigenproblem:
             tap(residuals.append, estimate)
 
     def residuals(self, values: Any, X: Any, AX: Any, MX: Any) -> Any:
-        """For vectors of length 1."""
+        """The norms of `A x - w M x`, with each x scaled to length 1."""
         sizes = norm((AX - MX * values) / self.scale) * self.scale
         return sizes / norm(X) if self.transform.M else sizes
 
     def verdict(self, values: Any, residuals: Any, radius: Any, otherwise: Any) -> Any:
-        """`radius` is about the transform's largest value."""
+        """The reason for ending: CONVERGED, NAN or `otherwise`.
+
+        `radius` is about the transform's largest value.
+        """
         tol, size = self.options.tol, radius
         if self.transform.inverse:
             size = self.typical + (abs(values).max() + abs(self.wanted.sigma or 0)) * self.mass

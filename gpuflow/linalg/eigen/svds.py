@@ -90,12 +90,12 @@ def svds(
 
 
 def _adjoint(A: Operator) -> Operator:
-    """A matrix stays one, so that the search is traced only once."""
+    """The adjoint. A matrix's adjoint stays a matrix, so that the search is traced only once."""
     return A.H if A._matrix is None else as_operator(A._matrix.H, A.name)
 
 
 def _gram(A: Operator, which: str) -> Operator:
-    """It is scaled to about 1, so that it stays in range. For solves it is a matrix, if A is."""
+    """`A^H A`, scaled to about 1 to stay in range. For "SM" it is a matrix, if A is, for solves."""
     factor = 1 / unit_scale(A @ random(A.shape[1], 0, np.finfo(inexact(A.dtype)).dtype))
     if which == "SM" and A._matrix is not None:
         return as_operator((A._matrix * factor).H @ (A._matrix * factor), "A")
@@ -112,7 +112,7 @@ class _Gram(Operator):
 
 
 def _triplets(A: Operator, V: Any, count: int) -> tuple[Any, Any, Any]:
-    """The largest, from `A V` itself, in which the small values have not been squared away."""
+    """The `count` largest singular triplets of `A V`, where small values are not squared away."""
     W, k = (A @ V).astype(V.dtype), V.shape[1]
     Q, R = np.linalg.qr(W) if k <= _WIDEST_QR else (None, W)
     like = R[:, :count], np.zeros(count, V.real.dtype), R[:k, :count]
@@ -121,7 +121,7 @@ def _triplets(A: Operator, V: Any, count: int) -> tuple[Any, Any, Any]:
 
 
 def _verdict(images: Any, s: Any, V: Any, tol: float, reason: Any) -> Any:
-    """The search has seen only squares, whose rounding may hide a small value's error."""
+    """Checks the triplets' own residuals, since rounding in the squares may hide an error."""
     eps, unit = float(np.finfo(s.dtype).eps), unit_scale(s)
     allowed = (max(tol, eps**0.5) * s + ROUNDING * eps * s[-1]) / unit
     is_wrong = (norm((images - V * s) / unit) > allowed).any()

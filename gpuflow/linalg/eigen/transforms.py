@@ -16,7 +16,7 @@ from .inverses import Singular, inverse_of, is_constant, shifted_inverse
 
 MODES = "normal", "buckling", "cayley"
 _PENALTY, _MANY_ROWS = 1e7, 0.1
-"""A penalty is so many times the diagonal of such a share of the rows."""
+"""A has a penalty if its largest diagonal entry is this many times those of this share of rows."""
 _floors: WeakKeyDictionary[CacheKey, float | None] = WeakKeyDictionary()
 
 
@@ -24,11 +24,11 @@ class Wanted(NamedTuple):
     k: int
     which: str
     sigma: Any = None
-    """If it is given, `which` is about the transformed values."""
+    """The shift. If there is one, `which` refers to the transformed values."""
     mode: str = "normal"
-    """One of ARPACK's; the "real" or "imaginary" part of the normal one; or "squared", for svds."""
+    """A mode of ARPACK's, the "real" or "imaginary" part of "normal", or "squared" for svds."""
     rising: bool = True
-    """Or else the best comes last."""
+    """Whether the values come in rising order. Otherwise the best comes last."""
 
     @np.errstate(all="ignore")
     def transformed(self, w: np.ndarray) -> np.ndarray:
@@ -48,7 +48,7 @@ class Transform(NamedTuple):
     A: Operator
     M: Operator | None
     inverse: Operator | None
-    """Of `A - shift M`, or of M if there is no shift."""
+    """The inverse of `A - shift M`, or of M if there is no shift."""
     wanted: Wanted
     shift: Any
 
@@ -72,7 +72,7 @@ class Transform(NamedTuple):
 def transform(
     A: Operator, M: Any, Minv: Any, OPinv: Any, wanted: Wanted, is_hermitian: bool
 ) -> Transform:
-    """It sets up whichever inverse is needed and not given."""
+    """Chooses the transform, and sets up any inverse that it needs and was not given."""
     n, sigma = A.shape[0], wanted.sigma
     if sigma is not None and not (isinstance(sigma, Complex) and cmath.isfinite(sigma)):
         raise InputError(f"sigma must be a number, not {sigma!r}")
@@ -121,7 +121,7 @@ def _small_values(own: Transform, is_hermitian: bool) -> float | None:
 
 
 def _floor_under_a_penalty(A: Matrix) -> float | None:
-    """Gershgorin's bound, which a penalty does not lower; or None if there is no penalty."""
+    """Gershgorin's lower bound, which a penalty does not lower, or None if A has no penalty."""
     with outside_loops():
         diagonal = A.diagonal().real.astype(float)
         is_dwarfed = (diagonal != 0) & (_PENALTY * abs(diagonal) < diagonal.max())

@@ -28,7 +28,7 @@ class Chebyshev:
     steps: int
 
     def __matmul__(self, b: Any) -> Any:
-        """From a guess of zero, which saves a product."""
+        """Runs the steps from a guess of zero, which saves a product."""
         previous, x = None, scaled_rows(self.weights, b)
         lower, upper = self.bounds
         radius, omega = (upper - lower) / (upper + lower), 2.0

@@ -52,7 +52,7 @@ def ilu(A: Any, *, fill: int = 0, overlap: int = 1) -> Operator:
 
 
 class Factors(NamedTuple):
-    """As a linear map."""
+    """The ILU factors of the `Subdomains`. `factors @ b` solves with them."""
 
     parts: int
     stops: Any
@@ -85,7 +85,10 @@ class Factors(NamedTuple):
 
 
 def factorized(A: Matrix, cut: Subdomains, is_symmetric: Any) -> Factors:
-    """It is lazy. A row in the overlap counts only for its owner, unless symmetry is to be kept."""
+    """Builds the factors lazily.
+
+    A row in the overlap counts only for its owner, unless symmetry is to be kept.
+    """
     dtype, before, after = inexact(A.dtype), None, None
     values = np.where(cut.entries >= 0, A.data[np.maximum(cut.entries, 0)], 0) if A.nnz else 0
     args = [as_value(x) for x in (cut.stops, cut.columns, zeros(len(cut.columns), dtype) + values)]
@@ -100,7 +103,7 @@ def factorized(A: Matrix, cut: Subdomains, is_symmetric: Any) -> Factors:
 
 class _Solving(Operator):
     def __init__(self, factors: Factors, rows: Any, adjoint: Any = None) -> None:
-        """`rows` is a vector of A's length."""
+        """`rows` is any vector of A's length, and only gives the shape."""
         shape, dtype = rows.shape * 2, factors.values.dtype
         super().__init__(shape, factors.__matmul__, adjoint, dtype=dtype, name="ilu")
         self._made_of = _Solving, factors, rows
@@ -123,7 +126,7 @@ class _ILU(_Solving):
 
 
 def _checked(A: Matrix, factors: Factors) -> Factors:
-    """Once they are known to be usable."""
+    """Returns the factors, or raises if A has a row of zeros or the factors overflow."""
     n, probe = A.shape[0], factors @ (zeros(A.shape[0], factors.values.dtype) + 1)
     if not n:
         return factors

@@ -26,7 +26,7 @@ def jacobi(A: Any, *, absolute: bool = False) -> Operator:
 
 
 def of_diagonal(diagonal: Any, absolute: bool) -> Operator:
-    """For a diagonal that is known to have no zero."""
+    """The Jacobi preconditioner for a diagonal that is known to have no zero."""
     return _Jacobi(1 / (abs(diagonal) if absolute else diagonal))
 
 
@@ -44,7 +44,7 @@ class _Jacobi(Operator):
 
 
 def built_early(M: Any, A: Any, absolute: bool = False) -> Any:
-    """A solver's `M`. By name, Jacobi's would keep the solver from being traced only once."""
+    """Builds `M="jacobi"` before the solver is traced, so that the trace can be reused."""
     is_square = isinstance(A, Matrix) and A.shape[0] == A.shape[1]
     is_named = isinstance(M, str) and M == "jacobi"
     return jacobi(A, absolute=absolute) if is_square and is_named else M

@@ -25,7 +25,7 @@ BY_NAME: dict[str, Callable[[Any], Operator]] = {
     "schur": schur,
 }
 _built: WeakKeyDictionary[Trace, dict[tuple[Matrix, str], Operator]] = WeakKeyDictionary()
-"""A step is traced more than once, and each trace is still alive while the next is made."""
+"""Preconditioners by the trace that built them, so that a step's next trace can reuse them."""
 
 
 def as_preconditioner(M: Any, A: Operator, blocks: bool = False) -> Operator | None:

@@ -22,19 +22,19 @@ from .setup_checks import constant_matrix
 _COUPLED = 0.9
 """The share of the constraints that must act on the other unknowns."""
 _NEGLIGIBLE = 100
-"""Times `rows ** (-2 / 3)`, F's least eigenvalue is a mesh's own, and shows no mass term."""
+"""F has no mass term if its least eigenvalue is under this times `rows ** (-2 / 3)`."""
 
 
 class Blocks(NamedTuple):
     is_constraint: Any
-    """The rows whose diagonal is zero, or has not the usual sign."""
+    """The rows whose diagonal is zero, or has the rarer sign."""
     sizes: Any
     """About the magnitudes on the diagonals of F and S."""
     is_saddle: Any
 
 
 def blocks_of(A: Matrix) -> Blocks:
-    """It is lazy."""
+    """Finds A's constraint rows lazily, and whether they make it a saddle point."""
     diagonal, squares = A.diagonal().real, abs(A.astype(inexact(A.dtype))).astype(float).power(2)
     is_constraint = diagonal * np.where(np.sign(diagonal).sum() < 0, -1, 1) <= 0
     sizes: Any = abs(A.diagonal()).astype(float)
@@ -90,7 +90,7 @@ def schur(A: Any) -> Operator:
 
 
 def _least_eigenvalue(F: Matrix, inverse: Operator, diagonal: Any) -> Any:
-    """Roughly, of F against its diagonal."""
+    """Estimates the least eigenvalue of `D^-1 F`, by two steps of inverse iteration."""
     x = ones(len(diagonal), inverse.dtype)
     for _ in range(2):
         x = inverse @ (diagonal * x)
@@ -99,7 +99,7 @@ def _least_eigenvalue(F: Matrix, inverse: Operator, diagonal: Any) -> Any:
 
 
 class _Schur(Operator):
-    """After Cahouet and Chabard (1988), with F's diagonal D in the place of a mass matrix.
+    """Cahouet and Chabard's preconditioner (1988), with F's diagonal D as the mass matrix.
 
     Where F is a Laplacian, S is like the diagonal of `B D^-1 G`. Where it is a mass matrix, S is
     like all of that. The sum of the two inverses serves for whatever lies between.

@@ -1,4 +1,4 @@
-"""What the preconditioners that are built from a matrix's entries ask of their arguments."""
+"""Checks the arguments of preconditioners that are built from a matrix's entries."""
 
 from typing import Any
 

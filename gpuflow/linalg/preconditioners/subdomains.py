@@ -1,4 +1,4 @@
-"""Cuts a square matrix into overlapping parts, one for each worker, in the form of `triangles`."""
+"""Cuts a square matrix into overlapping parts, one a worker, in the layout of `ops.triangles`."""
 
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -20,9 +20,9 @@ from ...trace import build
 from ...trace.tracing import outside_loops
 
 _FEWEST_ROWS = 16
-"""For each worker, if there is to be more than one part."""
+"""With fewer rows than this for each worker, the matrix stays in one part."""
 _DEEPEST, _FOLDED = 256, 64
-"""A GPU waits for each row of a chain in turn. A longer one than the first wraps at the second."""
+"""A GPU waits for each row of a chain in turn, so chains of `_DEEPEST` are cut every `_FOLDED`."""
 
 
 class Subdomains(NamedTuple):
@@ -30,21 +30,21 @@ class Subdomains(NamedTuple):
     stops: Any
     columns: Any
     entries: Any
-    """Where each one's value is among the matrix's, or -1 if it is zero."""
+    """Each entry's position among the matrix's values, or -1 if it is zero."""
     ids: Any = None
-    """The row of the matrix that each is. With None they are its rows, as they are."""
+    """Each row's number in the matrix, or None if the rows are the matrix's own, in order."""
     is_own: Any = None
-    """False in the overlap."""
+    """Whether each row belongs to its part, and not to the overlap."""
     is_row: Any = None
-    """False in the padding."""
+    """Whether each row is real, and not padding."""
 
 
 _made: WeakKeyDictionary[Pattern, dict[tuple[int, int], Subdomains]] = WeakKeyDictionary()
-"""New values need no new cut, and each trace of a loop's step must have the same one."""
+"""Cuts by pattern. New values need no new cut, and every trace of a step must get the same one."""
 
 
 def subdomains(A: Matrix, fill: int, overlap: int, has_diagonal: bool = False) -> Subdomains:
-    """Only A's pattern counts, so its values may be traced."""
+    """Cuts A into parts. Only its pattern counts, so its values may be traced."""
     known = _made.setdefault(as_sparse(A).pattern, {})
     if (fill, overlap) not in known:
         with outside_loops():
@@ -55,7 +55,7 @@ def subdomains(A: Matrix, fill: int, overlap: int, has_diagonal: bool = False) -
 def _cut(A: Matrix, fill: int, overlap: int, has_diagonal: bool) -> Subdomains:
     n, workers = A.shape[0], current_engine().workers
     parts = workers if n >= _FEWEST_ROWS * workers else 1
-    # An entry's value tells its place. None is zero, which a sum would drop.
+    # Each value encodes its entry's position. No value is zero, since a sum would drop it.
     B = A.with_values(2 * arange(A.nnz, dtype=index_dtype(2 * A.nnz + 2)) + 2)
     links = reach = A.with_values(ones(A.nnz, bool))
     if not has_diagonal:
@@ -94,7 +94,10 @@ def _owner(rows: Any, n: int, parts: int) -> Any:
 
 
 def _laid_out(B: Matrix, part: Any, parts: int) -> tuple[Subdomains, Any, Any]:
-    """With the row of B that each padded row is, and whether it is one."""
+    """Pads B's parts to equal sizes.
+
+    Also returns each padded row's row in B, and which are real.
+    """
     lengths = B.with_values(ones(B.nnz, np.int32)).sum(axis=1)
     stops, columns, entries = np.cumsum(lengths), B.coords[1], B.data // 2 - 1
     if parts == 1:
@@ -108,9 +111,9 @@ def _laid_out(B: Matrix, part: Any, parts: int) -> tuple[Subdomains, Any, Any]:
 
 
 def _padded(counts: np.ndarray) -> tuple[Any, Any, Any]:
-    """For runs of these lengths, each as long as the longest by repeats of its last item.
+    """Pads runs of these lengths to the longest, by repeating each run's last item.
 
-    Each place's item and whether it is no repeat, and each run's first item.
+    Returns each position's item, whether it is not a repeat, and each run's first item.
     """
     longest, ends = int(counts.max()), Array(as_value(np.cumsum(counts)))
     firsts, place = ends - counts, arange(len(counts) * longest)
@@ -119,7 +122,10 @@ def _padded(counts: np.ndarray) -> tuple[Any, Any, Any]:
 
 
 def _order_by_depth(B: Matrix, part: Any, parts: int) -> Any:
-    """Rows that need not wait for each other come together. That alone changes no factor."""
+    """An order that groups rows which need not wait for each other, as in level scheduling.
+
+    It changes the factors only where it cuts a long chain.
+    """
     laid_out, places, is_row = _laid_out(B + B.T, part, parts)
     args = as_value(laid_out.stops), as_value(laid_out.columns)
     depths: Any = Array(build.node(Depths(parts), args, args[0].shape, np.int32))
