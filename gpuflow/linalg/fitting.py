@@ -50,9 +50,10 @@ class _Scalings(NamedTuple):
     none: _Scaling
     full: _Scaling
     level: _Scaling
-    """Like `full`, but it keeps the user's weights among the dependent columns of a tall matrix, or
-    rows of a wide one. Those alone decide which solution has the least norm, or which fit is the
-    best.
+    """Like `full`, but it keeps the user's weights where those decide the answer.
+
+    They do among the dependent columns of a tall matrix, or rows of a wide one, where they choose
+    the solution of least norm, or the best fit.
     """
 
 

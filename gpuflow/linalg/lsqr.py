@@ -265,7 +265,7 @@ class Solver:
         return loop(self.attempt, first, steps=self.limit, until=lambda a: a.reason != RUNNING)
 
     def ending(self, end: _Attempt) -> tuple[list[Any], list[Any]]:
-        """The results and the figures at the user's scale, where x may be out of the dtype's range."""
+        """The results and figures at the user's scale, where x may overflow its dtype."""
         problem, fit = self.problem, end.fit
         x = fit.x * problem.unit
         intact = (norm(x / problem.unit - fit.x) <= problem.eps * fit.xnorm) | (fit.xnorm == 0)

@@ -29,8 +29,7 @@ _ROUNDING = 16
 _MARGIN = 0.5
 """A pass aims this far below what is needed, so that another is seldom wanted."""
 _BY_ROW = 0.1
-"""The rows' test is often harder by about this factor, so a quick method aims lower from the start.
-"""
+"""The rows' test is often harder by about this, so a quick method aims lower from the start."""
 _MOST_PASSES = 16
 
 
@@ -139,7 +138,7 @@ class Refinement:
 
     @traced_for_any_size
     def _after(self, old: _State, y: Any, fault: Any, steps: Any, share: Any) -> _State:
-        """The state after a pass, whose correction `y` left a `share` of the residual it was given."""
+        """The state after a pass, whose correction `y` left a `share` of its residual."""
         last, running = old.best, old.reason == RUNNING
         new = self._judged(last.x + times(self._units.columns, y))
         iterations = old.iterations + steps

@@ -86,7 +86,7 @@ class Pencil:
         return values, self.block(block.V @ to_x[0])
 
     def residual(self, values: Any, X: Columns) -> Any:
-        """`A X - B X values`, without its part along `B Y`, which is zero if Y holds eigenvectors."""
+        """`A X - B X values`, less its part along `B Y`, which is zero if Y holds eigenvectors."""
         R = X.A - X.weighted * values
         for Y in self.constraints:
             R = R - Y.weighted @ _inner(Y.V, R)

@@ -79,7 +79,7 @@ class Eigenproblem:
         return ((self.transform @ x) * (1 / self.gain)).astype(self.dtype)
 
     def report(self, values: Any, estimate: Any) -> None:
-        """Passes the scaled transform's values and residual to the watchers, in the user's units."""
+        """Reports the scaled transform's values and residual, in the user's units."""
         callback, residuals = self.options.callback, self.options.residuals
         gauge(estimate := estimate * self.gain)
         if callback:

@@ -12,12 +12,12 @@ MOST_POINTS = 256
 DIVERGED = "diverged"
 
 Span = tuple[int, str, str, float, float]
-"""A stream, one of `DOINGS`, a label, and the seconds from an iteration's start to its two ends."""
+"""A stream, one of `DOINGS`, a label, and a start and an end in seconds into an iteration."""
 
 
 @dataclass
 class Reading:
-    """Plain data, which travels to the scheduler as a dict."""
+    """A rank's progress as plain data, which travels to the scheduler as a dict."""
 
     seconds: dict[str, float] = field(default_factory=dict)
     doing: str = ""
@@ -27,10 +27,10 @@ class Reading:
     halo_bytes: int = 0
     timeline: list[Span] = field(default_factory=list)
     iterations: int = 0
-    """Of innermost loops."""
+    """The iterations of innermost loops."""
 
     step: int = 0
-    """This and the next three are of the running outermost loop, or queue."""
+    """This and the next three fields describe the running outermost loop, or queue."""
     steps: int | None = None
     may_end_early: bool = False
     step_seconds: float | None = None
@@ -57,7 +57,7 @@ _OF_ONE_GANG = "seconds", "doing", "bytes_moved", "rows", "entries", "halo_bytes
 
 
 class _Pace:
-    """It starts from its first count, so it leaves out the setting up."""
+    """Times the steps from the first count that it sees, which leaves out the set-up."""
 
     def __init__(self) -> None:
         self._first: tuple[float, int] | None = None
@@ -72,15 +72,18 @@ class Activity:
     def __init__(self) -> None:
         self.reading = Reading()
         self.exchanges_waited: Callable[[], float] = float
-        """The seconds of what passed for computing in which kernels waited for other ranks."""
+        """Gives the seconds, counted as computing, in which kernels waited for other ranks."""
         self._clock = dict.fromkeys(DOINGS, 0.0), "prepare", perf_counter()
-        """It is replaced whole, so a reader never sees half of a change."""
+        """The totals, the present activity and its start.
+
+        One tuple, so that readers see it whole.
+        """
         self._steps, self._iterations = _Pace(), _Pace()
         self.latest: tuple[int, float] | None = None
         """The curve's last point, which thinning may have left out of it."""
         self._stride = 1
         self.is_resuming = False
-        """After a checkpoint, what is left of inner loops runs first, outside their outer loop."""
+        """After a checkpoint, the rest of the inner loops runs first, outside their outer loop."""
 
     def resume(self, snapshot: dict[str, Any]) -> None:
         """Goes on with the counts and the curve that an earlier gang had at its checkpoint."""
@@ -90,7 +93,7 @@ class Activity:
             self.latest, self._stride = curve[-1], curve[-1][0] // len(curve)
 
     def switch(self, doing: str) -> str:
-        """Returns what the rank did until now. With "", the clock stops."""
+        """Starts to time another activity, or none for "". Returns the previous activity."""
         (seconds, was, since), now = self._clock, perf_counter()
         self._clock = seconds | {was: seconds[was] + now - since} if was else seconds, doing, now
         return was
@@ -104,7 +107,7 @@ class Activity:
             self.switch(was)
 
     def include(self, step: "Activity") -> None:
-        """Divides the time that a step of this job has taken as the step did."""
+        """Reassigns the time that a step of this job took to the step's own activities."""
         doing, of_step = self.switch("prepare"), step.seconds()
         seconds, _, since = self._clock
         seconds = {what: spent + of_step[what] for what, spent in seconds.items()}
@@ -119,7 +122,7 @@ class Activity:
 
     def end(self) -> None:
         waited = self.exchanges_waited()
-        self.exchanges_waited = lambda: waited  # the run's memory must not outlive it
+        self.exchanges_waited = lambda: waited  # let go of the run's memory
         self.switch("")
 
     def seconds(self) -> dict[str, float]:
@@ -133,7 +136,7 @@ class Activity:
         self._steps, self.reading.is_past = _Pace(), True
 
     def begin_curve(self, is_nested: bool) -> None:
-        """The watched loop begins. Inside one outermost loop, its curve goes on."""
+        """Notes that the watched loop begins. Inside one outermost loop, its curve goes on."""
         reading = self.reading
         if reading.is_past:
             self._iterations, self.latest, self._stride = _Pace(), None, 1
@@ -146,7 +149,7 @@ class Activity:
         reading.step_seconds = self._steps.seconds_each(step)
 
     def plot(self, more_iterations: int, residual: float) -> None:
-        """The curve keeps evenly spaced points, and loses every other one when it is full."""
+        """Adds to the curve, which keeps evenly spaced points and drops every other when full."""
         reading = self.reading
         iteration = more_iterations + (self.latest[0] if self.latest else 0)
         reading.iteration_seconds = self._iterations.seconds_each(iteration)

@@ -18,13 +18,13 @@ ROWS, COLUMNS, ENTRIES, STORED_ROWS, STORED_ENTRIES = range(5)
 
 
 class Partition(NamedTuple):
-    """How a pattern lies on the ranks."""
+    """How a pattern is split over the ranks."""
 
     rows: Split
     columns: Split
     entries: Split
     halo: str = ""
-    """If there is one, it is "packed", sent "in runs" from where it lies, or "all-gathered"."""
+    """How any halo travels: "packed", "in runs" straight from the vector, or "all-gathered"."""
 
     def resized(self, resize: Resize) -> "Partition":
         return Partition(
@@ -41,7 +41,7 @@ class PatternType(NamedTuple):
     input: int
     stored: Partition
     placed: Partition | None
-    """For products, if it has any. Rows may have moved or changed their order for those."""
+    """Its partition for products, if it has any, in which rows may have moved or been reordered."""
 
     def resized(self, resize: Resize) -> "PatternType":
         stored = self.stored.resized(resize)
@@ -51,15 +51,15 @@ class PatternType(NamedTuple):
 
 
 class PatternKeys(NamedTuple):
-    """How a run is given a pattern."""
+    """The keys by which a run finds a pattern on a worker."""
 
     block: str
     placement: str
-    """What is derived for its products ends with this key."""
+    """The suffix of the keys of everything that is derived for its products."""
 
 
 class Analysis:
-    """The base of all, each a frozen dataclass."""
+    """The base of all analyses, each of which is a frozen dataclass."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class StoredRows(Analysis):
 
 @dataclass(frozen=True)
 class PlacedRows(Analysis):
-    """A pattern's rows for products, with columns that count through own rows and then the halo."""
+    """A pattern's rows for products. Its columns number the rank's own rows, and then the halo."""
 
     pattern: int
     partition: Partition = field(hash=False)
@@ -86,9 +86,9 @@ class Formatted(Analysis):
     format: str
     dtype: np.dtype
     values: int | None
-    """None if the plan fills the values in."""
+    """The values' position among the inputs, or None if the plan fills them in."""
     tag: int = 0
-    """Tells apart several that one plan fills."""
+    """Tells apart several formats that one plan fills."""
 
 
 @dataclass(frozen=True)
@@ -100,9 +100,9 @@ class WalkedRows(Analysis):
 
 @dataclass(frozen=True)
 class Traversed(Analysis):
-    """The edges that end at a rank's nodes, by their targets as its `rows`, and by their sources.
+    """The edges that end at a rank's nodes, grouped both by target (`rows`) and by source.
 
-    For a single rank, the latter are just the rows of the `outgoing` pattern.
+    On a single rank, the second grouping is just the rows of the `outgoing` pattern.
     """
 
     rows: PlacedRows
@@ -111,7 +111,7 @@ class Traversed(Analysis):
 
 @dataclass(frozen=True)
 class ProductPatterns(Analysis):
-    """Those of two factors and their result, with the exchange of the right factor's values."""
+    """The patterns of two factors and their product, with the exchange of the right's values."""
 
     left: int
     right: int
@@ -157,5 +157,5 @@ def exchanged(via: Analysis, side: str, typical: int) -> SplitName:
 
 
 def _exchanged(sizes: Sizes, via: Analysis, side: str) -> Split:
-    """Of an exchange, a worker knows only its own count, and leaves the others at 0."""
+    """Looks such a split up. A worker knows only its own count, and leaves the others at 0."""
     return getattr(sizes.analysed[via], side)

@@ -16,7 +16,7 @@ from .ir import Shape
 from .splits import MOST_ROWS
 
 WORTH_A_KERNEL = 1 << 22
-"""Bytes. The host checks a smaller matrix in about a millisecond."""
+"""From this many bytes, a device checks a matrix. The host checks less in about a millisecond."""
 _INDEX_DTYPES = np.dtype(np.int32), np.dtype(np.int64)
 
 
@@ -35,7 +35,7 @@ def canonical(
     copy: bool = True,
     on_reordering: Callable[[], object] = tuple,
 ) -> sparse.csr_array:
-    """Sorted, with duplicates summed. With `copy`, it shares no memory with `source`.
+    """Returns sorted CSR with duplicates summed. With `copy`, it shares no memory with `source`.
 
     `as_scipy` returns `source` itself, or a new matrix that shares nothing with it.
     `on_reordering` is called if that matrix holds a vector of values in another order.
@@ -63,7 +63,7 @@ def canonical(
 
 
 def unchecked(matrix: sparse.sparray) -> sparse.csr_array | None:
-    """Its rows where they lie, for a device to check, if they are worth that and fit for it."""
+    """A matrix's rows, unchecked, if they are large and fit for a device to check."""
     if not _is_laid_out(matrix) or nbytes(matrix) < WORTH_A_KERNEL:
         return None
     if max(matrix.nnz, *matrix.shape) > MOST_ROWS:
@@ -73,7 +73,10 @@ def unchecked(matrix: sparse.sparray) -> sparse.csr_array | None:
 
 
 def _is_sound(matrix: sparse.sparray) -> bool:
-    """Whether it is canonical CSR, and finite. SciPy's flags may be stale, so it reads it all."""
+    """Whether a matrix is canonical CSR, and finite.
+
+    It ignores SciPy's flags, which may be stale.
+    """
     return _is_laid_out(matrix) and all(
         in_runs(partial(_are_sound, matrix), matrix.shape[0], nbytes(matrix))
     )
@@ -133,7 +136,7 @@ def _is_in_order(matrix: sparse.sparray) -> bool:
 
 
 def _repaired(matrix: sparse.sparray, first_row: int) -> sparse.csr_array:
-    """It may change `matrix`."""
+    """Converts to canonical CSR in a supported dtype, and may change `matrix` in doing so."""
     dtype = supported(matrix.dtype)
     if matrix.format == "coo":  # SciPy would sum its duplicates before it widens them
         matrix.data = matrix.data.astype(dtype, copy=False)
@@ -144,7 +147,7 @@ def _repaired(matrix: sparse.sparray, first_row: int) -> sparse.csr_array:
 
 
 def check_indices(matrix: sparse.sparray) -> None:
-    """SciPy's conversions write through a compressed format's indices, and crash on bad ones."""
+    """Raises if a compressed format's indices are bad, since SciPy's conversions would crash."""
     if hasattr(matrix, "indptr"):
         if _falls(matrix.indptr):  # SciPy lets this pass if it ends at 0, or its step overflows
             raise ValueError("indptr must be a non-decreasing sequence")

@@ -13,7 +13,7 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 def index_dtype(length: int) -> np.dtype:
-    """For positions along an axis of this length."""
+    """The dtype for positions along an axis of this length."""
     return np.dtype(np.int32 if length < 2**31 else np.int64)
 
 
@@ -24,7 +24,7 @@ def nbytes(rows: csr_array) -> int:
 def assembled(
     data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, columns: int, copy: bool = False
 ) -> csr_array:
-    """With the narrowest indices. SciPy would widen one array to match the other."""
+    """A CSR matrix of these arrays, with the narrowest indices. SciPy would choose the wider."""
     narrow = get_index_dtype(maxval=max(len(data), len(indptr), columns))
     typed = (data, data.dtype), (indices, narrow), (indptr, narrow)
     arrays = tuple(converted(array, dtype, copy) for array, dtype in typed)
@@ -34,14 +34,14 @@ def assembled(
 def from_triples(
     data: np.ndarray, row: np.ndarray, column: np.ndarray, shape: tuple[int, int]
 ) -> csr_array:
-    """Duplicates are summed, and zeros are kept."""
+    """A canonical CSR matrix of triples. Duplicates are summed, and zeros are kept."""
     rows = csr_array((data, (row, column)), shape=shape)
     rows.sum_duplicates()
     return assembled(rows.data, rows.indices, rows.indptr, shape[1])
 
 
 def product_pattern(a: csr_array, b: csr_array) -> csr_array:
-    """Every place that has a term, even if the terms cancel."""
+    """The pattern of `a @ b`, with every position that has a term, even if the terms cancel."""
     a, b = (csr_array((np.ones(x.nnz, bool), x.indices, x.indptr), x.shape) for x in (a, b))
     return (a @ b).sorted_indices()
 
@@ -54,7 +54,7 @@ def product_at(a: csr_array, b: csr_array, pattern: csr_array) -> np.ndarray:
 
 
 def by_owner(positions: np.ndarray, split: Split) -> list[np.ndarray]:
-    """For each rank, where its own are among `positions`."""
+    """For each rank, the indices of the `positions` that it owns."""
     ranks = len(split.sizes)
     owners = split.owners(positions).astype(np.min_scalar_type(ranks))
     stops = np.cumsum(np.bincount(owners, minlength=ranks))
@@ -79,7 +79,7 @@ def row_of_entries(rows: csr_array) -> np.ndarray:
 
 
 def fingerprint(rows: csr_array, first: int = 0) -> int:
-    """A sum over the entries, so that those of a matrix's blocks add up alike on any split."""
+    """Hashes rows as a sum over entries, so that blocks' hashes add up alike for any split."""
     total, words = 0, f"u{min(rows.dtype.itemsize, 8)}"
     cuts = np.searchsorted(rows.indptr, np.arange(0, rows.nnz, _HASHED_AT_ONCE), side="right") - 1
     for start, stop in pairwise([*np.unique(cuts), rows.shape[0]]):

@@ -76,6 +76,6 @@ class Aborted(Error):
 
 
 def described(error: BaseException) -> str:
-    """One short line, for a job's outcome."""
+    """An error as one short line, for a job's outcome."""
     (first, *_) = traceback.format_exception_only(error)
     return " ".join(redact(first).removeprefix(f"{type(error).__module__}.").split())[:200]

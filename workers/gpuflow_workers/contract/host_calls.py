@@ -18,14 +18,17 @@ from .ir import Var
 
 class FunctionPickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
-        """cloudpickle would erase the name of the code's file, which a traceback needs."""
+        """Pickles code with its file's name, which cloudpickle erases and a traceback needs."""
         if isinstance(obj, CodeType):
             return marshal.loads, (marshal.dumps(obj),)
         return super().reducer_override(obj)
 
 
 class PickledFunction:
-    """Unpickled by the rank that calls it: a task that fails to unpickle kills its Dask worker."""
+    """A function that is unpickled at its call.
+
+    A task that fails to unpickle kills a Dask worker.
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.__name__ = _name(function)

@@ -27,7 +27,7 @@ Axes = tuple[int | None, ...]
 REGISTER_WIDTH = 16
 """The most values of one row, or accumulators of one reduction, that a thread keeps at once."""
 MOST_BLOCKS = 1024
-"""No kernel has more blocks."""
+"""The most blocks that a kernel has."""
 PATTERN = np.dtype("V1")
 """The dtype of a sparse pattern: where a matrix has entries, without their values."""
 _LONG_SUM = 64
@@ -35,9 +35,9 @@ _SHORT_LINE = 512
 
 
 class Layout(NamedTuple):
-    """`axis` is split over the ranks, unless `split` is None.
+    """How an array is stored. `axis` is split over the ranks, unless `split` is None.
 
-    A `row_major` array lies in C's order. In any other, `axis` is contiguous, and the rest follow
+    A `row_major` array is in C order. In any other, `axis` is contiguous, and the other axes follow
     it in their order.
     """
 
@@ -49,7 +49,7 @@ class Layout(NamedTuple):
 REPLICATED = Layout()
 
 
-# Variables and equations are never changed. They are not frozen only since that is slow to make.
+# Variables and equations are never changed, but frozen dataclasses would be slow to make.
 @dataclass(slots=True)
 class Var:
     """An array, a pattern, or a host function, whose dtype is object."""
@@ -94,7 +94,7 @@ class Var:
 
     @property
     def memory_order(self) -> list[int]:
-        """The axes, from the contiguous one on."""
+        """The axes, from the contiguous one to the one with the longest stride."""
         axes = range(len(self.shape))
         return list(axes[::-1]) if self.row_major else sorted(axes, key=self.axis.__ne__)
 
@@ -105,7 +105,7 @@ class Var:
 
     @property
     def width(self) -> int:
-        """How many values a row has, which is one position of the layout's axis."""
+        """The number of values in a row, which is one position along the layout's axis."""
         if len(self.shape) < 2:
             return 1
         return prod(extent for axis, extent in enumerate(self.shape) if axis != self.axis)
@@ -146,7 +146,7 @@ class Lines(NamedTuple):
     """The equation's label for each axis. A function of whole lines has none for the last."""
 
     def along(self, var: Var, axes: Iterable[int | None]) -> tuple[int | None, ...]:
-        """For each axis of an array, the sweep's that it follows. It is -1 if there is none."""
+        """The sweep's axis that each axis of an array follows: -1 for none, None if broadcast."""
         found = {label: axis for axis, label in enumerate(self.labels) if label is not None}
         pairs = zip(var.shape, axes, strict=True)
         return tuple(None if n == 1 else -1 if a is None else found.get(a, -1) for n, a in pairs)
@@ -161,7 +161,7 @@ class Kind(Enum):
     """What runs an operation."""
 
     FUSED = auto()
-    """A kernel that it shares with others, by its `element`."""
+    """A kernel that it shares with other operations, written from its `element`."""
     STANDALONE = auto()
     """Kernels of its own."""
     TRANSFER = auto()
@@ -181,13 +181,13 @@ class Op:
 
     kind: ClassVar[Kind] = Kind.FUSED
     is_traced: ClassVar[bool] = True
-    """Whether it may be in a program before that is placed."""
+    """Whether it may appear in a program before placement."""
     is_placed: ClassVar[bool] = True
-    """Whether it may be there afterwards."""
+    """Whether it may appear after placement."""
     is_in_place: ClassVar[bool] = False
     """Whether it changes a few cells of its first operand, in memory."""
     has_effect: ClassVar[bool] = False
-    """Whether it must run once, and in its turn."""
+    """Whether it must run exactly once, and in order with other effects."""
     has_loops: ClassVar[bool] = False
     runs_after_end: ClassVar[bool] = False
     """Whether it may still run in the iterations of a replayed run that follow its loop's end."""
@@ -224,13 +224,13 @@ class Op:
                     yield "an operand is not split as the equation is"
 
     def resized(self, resize: Resize) -> Self:
-        """With every size that it holds mapped."""
+        """The operation with `resize` applied to every size that it holds."""
         return self
 
     # Interpretation
 
     def interpret(self, equation: "Equation", args: list[Any]) -> Any:
-        """Its result, by NumPy. Unless its kind is `FUSED`, a list of its results."""
+        """Computes the result with NumPy, or a list of results unless the kind is `FUSED`."""
         raise NotImplementedError
 
     # Split
@@ -263,7 +263,7 @@ class Op:
         return None
 
     def place(self, placer: "Placer", equation: "Equation") -> Sequence[Var]:
-        """Emits what computes it from operands that have layouts, and returns its results."""
+        """Emits the equations that compute it from placed operands, and returns its results."""
         return [placer.aligned(equation, placer.rows_for(equation))]
 
     # Code
@@ -278,7 +278,7 @@ class Op:
         return False
 
     def updates(self, equation: "Equation") -> int:
-        """How many of the first results start as the first operands, and can have their buffers."""
+        """How many leading results start as the leading operands, and can reuse their buffers."""
         return self.is_in_place
 
     def element(self, writer: "Writer", equation: "Equation", index: "Index") -> str:
@@ -292,11 +292,11 @@ class Op:
     # Text
 
     def word(self, equation: "Equation") -> str:
-        """What a profiler calls a step that holds it, if that is worth a word."""
+        """The name that a timeline gives to a step that holds it, or "" if it needs none."""
         return ""
 
     def share(self, equation: "Equation", var: Var) -> float:
-        """The part of an operand or of the result that it touches."""
+        """The fraction of an operand or of the result that it touches."""
         return 1
 
     def text(self, namer: "Namer", equation: "Equation") -> str:
@@ -362,13 +362,13 @@ class Equation:
         return bool(self.lines and is_folded and not self.crosses_rows)
 
     def reads_along(self, var: Var) -> set[tuple[int | None, ...]]:
-        """See `Lines.along`, for each time that `var` is an operand."""
+        """`Lines.along` for each use of `var` as an operand."""
         assert self.lines
         pairs = () if self.gathers else zip(self.args, self.operand_axes(), strict=True)
         return {self.lines.along(var, axes) for arg, axes in pairs if arg == var}
 
     def can_follow(self, writer: "Equation") -> bool:
-        """Whether a thread that has made its part of a result has all that this reads of it."""
+        """Whether each thread reads only what it has itself made of `writer`'s result."""
         if not writer.lines:
             return not (self.lines or self.gathers or self.is_tiled)
         if self.domain != writer.domain or (writer.is_for_each_line and not self.has_short_lines):
@@ -406,5 +406,5 @@ class Equation:
 
 
 def rows_of(layout: Layout | None) -> Rows | None:
-    """Those of an equation that computes each element of an array where it lies."""
+    """The `Rows` of an equation that computes each element of an array on its own rank."""
     return Rows(layout.axis, layout.split) if layout and layout.split else None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 
 @dataclass
 class Metrics:
-    """Counters, and then from `array_bytes` on, the values of the moment."""
+    """Counters, and then from `array_bytes` on, gauges of the present state."""
 
     gangs: int = 0
     iterations: int = 0
@@ -31,10 +31,13 @@ class Metrics:
     checkpoints: int = 0
     bytes_saved: int = 0
     bytes_prepared: int = 0
-    """Bytes of matrices sent to the device for their first build; then `bytes_rebuilt`."""
+    """Bytes of matrices sent to the device for a first build.
+
+    Later builds count in the next field.
+    """
     bytes_rebuilt: int = 0
     bytes_moved: int = 0
-    """Between kernels and the device's memory; see `costs`."""
+    """Bytes moved between kernels and the device's memory; see `costs`."""
     compute_seconds: float = 0
     """This and the next seven divide the time in gangs; see `activity`."""
     peer_seconds: float = 0
@@ -46,14 +49,14 @@ class Metrics:
     prepare_seconds: float = 0
 
     array_bytes: int = 0
-    """What resident arrays hold; then prepared matrices, and the running plan."""
+    """The bytes of resident arrays. The next two are of prepared matrices and the running plan."""
     matrix_bytes: int = 0
     working_bytes: int = 0
     budget_bytes: int = 0
     backup_bytes: int = 0
-    """In the host's memory: checkpoints, and backups of this worker's rows and of another's."""
+    """Host memory for checkpoints, and for backups of this worker's rows and another's."""
     rows: int = 0
-    """This and the next two are of the latest plan that had a matrix or a loop."""
+    """This and the next two describe the latest plan that had a matrix or a loop."""
     entries: int = 0
     halo_bytes: int = 0
     queue_units: int = 0

@@ -16,7 +16,7 @@ class Piece(NamedTuple):
 
 
 class FeedEnded(Error):
-    """The client knows why."""
+    """A loop wanted an item from a feed that has ended. The client knows why it did."""
 
     def __init__(self, port: int) -> None:
         super().__init__(port)
@@ -24,7 +24,7 @@ class FeedEnded(Error):
 
 
 def flatten(array: Any, var: Var) -> Any:
-    """An array in the order of the variable's memory."""
+    """Flattens an array in the order of the variable's memory."""
     return (array.transpose(var.memory_order) if len(var.shape) > 1 else array).ravel("F")
 
 

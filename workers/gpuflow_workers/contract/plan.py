@@ -12,7 +12,7 @@ from .sizes import NO_SIZES, Sizes
 from .splits import MOST_ROWS, Split
 
 KEPT_PLANS = 128
-"""In each cache of plans, or of what is made from them."""
+"""The capacity of each cache of plans, or of what is made from them."""
 # A run should outlast the host's turn between runs. A longer one wastes launches when it ends.
 _RUN_SECONDS = 500e-6
 _LONGEST_RUN = 32
@@ -35,7 +35,7 @@ class Kernel:
     halt: Var | None = None
     """A scalar that, when false, makes this iteration the last of its replayed run."""
     uncached: frozenset[Var] = frozenset()
-    """Vectors that it reads or writes past the cache."""
+    """The vectors that it reads or writes without keeping them in the cache."""
 
     @property
     def split(self) -> Split | None:
@@ -139,7 +139,7 @@ class Placed:
 
 @dataclass(frozen=True)
 class Segment:
-    """Steps that need no word from the host. It starts and ends on stream 0."""
+    """Steps that run without the host. A segment starts and ends on stream 0."""
 
     steps: tuple[Placed, ...]
 
@@ -185,7 +185,7 @@ class HostCall:
 
 @dataclass(frozen=True)
 class Repeat:
-    """Runs `body` while `go` is true. Each iteration ends by trading each pair in `swaps`."""
+    """Runs `body` while `go` is true. Each iteration ends by swapping the buffers in `swaps`."""
 
     body: "Block"
     go: Var
@@ -198,7 +198,7 @@ class Repeat:
     """By name, the scalars of the state that tell how far the loop has come."""
     latency: float
     traffic: tuple[int, ...]
-    """A rough guess of an iteration on a GPU: so many seconds, and these bytes over all ranks."""
+    """An iteration on a GPU takes roughly `latency`, and moves these bytes over all ranks."""
 
     def seconds(self, sizes: Sizes) -> float:
         return self.latency + sum(map(sizes.extent, self.traffic)) / sizes.ranks / _BYTES_PER_SECOND
@@ -213,7 +213,7 @@ Block = tuple[Segment | HostCall | Repeat, ...]
 
 @dataclass
 class Plan:
-    """Its variables have names for their sizes. `at` gives a plan that can run."""
+    """A compiled program, whose sizes are names. `at` gives a plan that can run."""
 
     key: str
     inputs: tuple[Var, ...]
@@ -228,14 +228,14 @@ class Plan:
     def __post_init__(self) -> None:
         items, steps = list(_items_of(self.body)), list(steps_of(self.body))
         self.calls = tuple(item for item in items if isinstance(item, HostCall))
-        """Those in loops too."""
+        """Its host calls, including those in loops."""
         self.ports = {self.buffer_of[c.args[0].id]: c for c in self.calls if c.op.has_effect}
         """Its feeds and taps, by the position of the port among the inputs."""
         self.other_inputs = tuple(at for at, var in enumerate(self.inputs) if not var.is_scalar)
-        """The positions of those that are not scalars, which are often the few."""
+        """The positions of the inputs that are not scalars, which are often the minority."""
         read = [*self.outputs, *(var for step in (*steps, *self.calls) for var in step.reads)]
         self.unread = frozenset(self.other_inputs) - {self.buffer_of[var.id] for var in read}
-        """The positions of those that only analyses use, which need not be on the device."""
+        """The positions of the inputs that only analyses use, which need not be on the device."""
         self.loops = tuple(loops_of(self.body))
         self.has_loops = bool(self.loops)
         equations = [equation for step in steps for equation in step.equations]
@@ -249,20 +249,23 @@ class Plan:
         self.analyses: tuple[Analysis, ...] = tuple(filter(None, dict.fromkeys(analyses)))
 
     def at(self, sizes: Sizes) -> "Plan":
-        """With the true sizes in its inputs and outputs. `sizes.var` gives those of the rest."""
+        """The plan with true sizes in its inputs and outputs. `sizes.var` gives the others'."""
         if max(sizes.numbers, default=0) > MOST_ROWS:
             self._require_within_limit(sizes)
         inputs = tuple(map(sizes.var, self.buffers[: len(self.inputs)]))
         return self.with_ends(inputs, tuple(map(sizes.var, self.outputs)), sizes)
 
     def with_ends(self, inputs: tuple[Var, ...], outputs: tuple[Var, ...], sizes: Sizes) -> "Plan":
-        """It shares the steps, and all that is derived from them."""
+        """A shallow copy with other inputs, outputs and sizes."""
         plan = object.__new__(Plan)
         vars(plan).update(vars(self), inputs=inputs, outputs=outputs, sizes=sizes)
         return plan
 
     def _require_within_limit(self, sizes: Sizes) -> None:
-        """A matrix's values may be longer, as long as only products and row sums read them."""
+        """Raises if an array has too many rows on a rank.
+
+        A matrix's values are exempt, if only products and row sums read them.
+        """
         for split in self._worked_on:
             with suppress(KeyError):  # the rows of an exchange are counted where it is planned
                 sizes.split(split).require_within_limit()
@@ -276,7 +279,7 @@ def _distinct(splits: Iterable[Split | None]) -> tuple[Split, ...]:
 
 
 def run_length(seconds: float) -> int:
-    """Iterations in a replayed run. It is even, so a run leaves every pair as it found it."""
+    """The iterations in a replayed run: an even number, so that swapped buffers end in place."""
     return 2 * max(1, min(int(_RUN_SECONDS / seconds), _LONGEST_RUN) // 2)
 
 
@@ -288,7 +291,7 @@ def loops_of(block: Block) -> Iterator[Repeat]:
 
 
 def _items_of(block: Block) -> Iterator[Segment | HostCall]:
-    """Those of nested loops too."""
+    """Yields a block's segments and host calls, including those of nested loops."""
     for item in block:
         yield from _items_of(item.body) if isinstance(item, Repeat) else [item]
 

@@ -47,7 +47,7 @@ class Placer(Protocol):
         """Emits an equation that is not fused."""
 
     def resident(self, var: Var) -> int | None:
-        """If the workers hold it before the run, its position among the inputs."""
+        """A variable's position among the inputs, if the workers hold it before the run."""
 
     def pattern(self, var: Var) -> PatternType: ...
 
@@ -76,10 +76,10 @@ class Writer(Protocol):
         """How much of an axis this rank has."""
 
     def number(self, value: Any, key: Hashable = None) -> str:
-        """An argument of the kernel, which may be late. Uses with one key share it."""
+        """Adds an argument to the kernel, which may be `Late`. Uses with one key share it."""
 
     def extent(self, number: int) -> str:
-        """Uses of one extent share an argument."""
+        """An extent as an argument, which all its uses share."""
 
     def let(self, value: str, type_: str = "int64") -> str:
         """Names an integer that a later statement may change."""

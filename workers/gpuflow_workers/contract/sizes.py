@@ -42,7 +42,7 @@ class Sizes:
         return known
 
     def rows(self, split: Split) -> int:
-        """How many this rank has."""
+        """The number of a split's rows that this rank has."""
         if self.ranks == 1 and type(split) is SplitName and split.rule is _even:
             return self.extent(split.args[0])
         return self.split(split).sizes[self.rank]
@@ -66,7 +66,7 @@ class Sizes:
         return Var(var.id, tuple(shape), var.dtype, layout)
 
     def __call__(self, number: Any) -> Any:
-        """The value of a number that may be late, or an extent."""
+        """The value of a number, which may be a `Late` or an `Extent`."""
         if (kind := type(number)) is Late:
             return number.value(self)
         return self.extent(number) if kind is Extent else number
@@ -80,7 +80,7 @@ def even(total: int) -> SplitName:
 
 
 def given(total: int, number: int, unordered: Any) -> SplitName:
-    """One of a run's own splits. If it has an order, `unordered` names the contiguous one."""
+    """Names one of a run's own splits. If it has an order, `unordered` names the contiguous one."""
     return SplitName((total,), unordered and _SOME_ORDER, _given, (number,), unordered)
 
 
@@ -134,7 +134,7 @@ SIZES = Late(lambda sizes: sizes)
 
 
 def rows_in(split: Split) -> Any:
-    """How many the rank has."""
+    """The number of a split's rows that the rank has, as a `Late`."""
     return Late(Sizes.rows, SIZES, split)
 
 
@@ -143,7 +143,7 @@ def first_row_in(split: Split) -> Any:
 
 
 def count_of(var: Var) -> Any:
-    """How many of an array's values the rank has."""
+    """The number of an array's values that the rank has, as a `Late`."""
     if not var.split:
         return Late(Sizes.count, SIZES, var)
     return rows_in(var.split) * var.width if len(var.shape) > 1 else rows_in(var.split)

@@ -14,7 +14,7 @@ import numpy as np
 from .errors import InputError
 
 MOST_ROWS = 2**31 - 2**24
-"""On one rank. Local indices have 32 bits, and a thread steps past the last row before it stops."""
+"""The most rows on one rank. Local indices have 32 bits, and a thread steps past the last row."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Relabelled:
 
 @dataclass(frozen=True)
 class Split:
-    """A run may be empty."""
+    """The number of rows on each rank, which may be 0, and their order."""
 
     sizes: tuple[int, ...]
     order: Dealt | Relabelled | None = None

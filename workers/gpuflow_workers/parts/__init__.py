@@ -1,1 +1,1 @@
-"""What a runtime is built of. Users can also hold each part alone."""
+"""The building blocks of a runtime, each of which users can also use alone."""

@@ -23,7 +23,7 @@ from ..support.arrays import is_cupy
 from .transfers import Transfers
 
 Allocate = Callable[[str, int, Callable[[], Any]], Any]
-"""Of a purpose, its bytes and what allocates them. It makes room, and then calls that."""
+"""Takes a purpose, its bytes and a function that allocates them. It makes room, and calls that."""
 
 
 def _at_once(purpose: str, nbytes: int, make: Callable[[], Any]) -> Any:
@@ -31,7 +31,7 @@ def _at_once(purpose: str, nbytes: int, make: Callable[[], Any]) -> Any:
 
 
 _shared_transfers = cache(Transfers)
-"""Their pinned buffers are slow to allocate, so the caches on a device take turns with them."""
+"""The caches on a device share one `Transfers`, whose pinned buffers are slow to allocate."""
 
 
 class CSRCache:
@@ -69,7 +69,7 @@ class CSRCache:
         self.builds = 0
         """Counts preparations: for a new structure or dtype, the transpose, or lost compression."""
         self._sides: dict[bool, Multiplier] = {}
-        """By whether it is the transpose."""
+        """The multipliers, keyed by whether they are for the transpose."""
         self._rows: csr_array | None = None
         if matrix is not None:
             self.update(matrix)
@@ -122,7 +122,7 @@ class CSRCache:
                     on_device = matrix if rows is None else self._uploaded(rows)
                     self._sides[False] = self._build(on_device, allocate or _at_once)
             except BaseException:
-                self.forget()  # or it might hold some of each matrix
+                self.forget()  # or it might hold parts of both matrices
                 raise
         self._rows, self._dtype = (
             rows,
@@ -142,7 +142,8 @@ class CSRCache:
                     f"the matrix has {rows.nnz:,} entries, but values has {host.shape}"
                 )
             sibling._rows = canonical(csr_array((host, rows.indices, rows.indptr), side.shape))
-            if self._format == "cusparse" and host.dtype != self._dtype:  # it serves only some
+            # CuSPARSE serves only some dtypes.
+            if self._format == "cusparse" and host.dtype != self._dtype:
                 return CSRCache(sibling._rows, format=self._format, device=self._device)
         sibling._dtype = (values if rows is None else host).dtype
         with preparing(self._device):
@@ -250,7 +251,7 @@ class CSRCache:
 
 
 def _transposed(rows: csr_array) -> csr_array:
-    """The conversion keeps zeros, and leaves each row sorted."""
+    """The transpose as canonical CSR. The conversion keeps zeros, and leaves each row sorted."""
     return rows.T.tocsr()
 
 

@@ -21,14 +21,14 @@ from ..language.over import Over, Use
 from ..language.typed import TypedFunction
 
 _CAPTURED: "set[_Launch]" = set()
-"""A CUDA graph holds the addresses of their tables, and nothing says when it is dropped."""
+"""Captured launches stay alive, since CUDA graphs use their tables for an unknown time."""
 
 
 class Memory(Protocol):
     """What a launch keeps on its device: the merger's own, or a part of a plan's."""
 
     def constant(self, words: Any) -> Word:
-        """Gives a table a place."""
+        """Puts a table on the device, and returns its address."""
 
 
 class Member:
@@ -52,7 +52,7 @@ class PlanMember:
     written: Routine
     size: Any
     uses: Mapping[int, Use] = field(default_factory=dict)
-    """None are known. The compiler has seen to it that members share no buffer."""
+    """Empty, since the compiler has already made sure that members share no buffer."""
     gpus: frozenset[int | None] = frozenset()
 
     def routine(self, memory: Memory) -> Routine:
@@ -165,13 +165,13 @@ class KernelMerger:
 
 
 class _Launch:
-    """The kernel of users' members, and its memory."""
+    """The merged kernel of users' members, and its memory."""
 
     def __init__(self, overs: Sequence[Over]) -> None:
         self.device = device = local_device("cpu" if _common_gpu(overs) is None else "cuda")
         self.streams: set[Any] = set()
         self.sites: dict[TypedFunction, set[int]] = {}
-        """Where its kernels may fail."""
+        """The sites at which each kernel may fail."""
         self.fault: Any = None
         self.claims: Any = None
         self.fault_at = self._claims_at = 0
@@ -226,7 +226,7 @@ class _Launch:
             self._launch(self.routine, stream)
 
     def _run_to_the_end(self, stream: Any) -> None:
-        """After a fault or an interrupt, it is ready to run again."""
+        """Launches and waits. After a fault or an interrupt, it resets so that it can run again."""
         try:
             with self._stop_word.armed() if self._stop_word else nullcontext():
                 self._launch(self.routine, stream)
@@ -244,7 +244,7 @@ class _Launch:
 
     @cached_property
     def _assertion(self) -> Routine:
-        """No Python runs when a graph is launched, so only CUDA itself can report its fault."""
+        """A kernel that turns a fault into a device assertion, since no Python runs in a graph."""
         routine = assertion(self.sites, self.fault_at)
         self.device.load([routine.code])
         return routine

@@ -33,13 +33,13 @@ from ..support.seeds import PROCESS
 from .transfers import Transfers
 
 _ROUNDS_IN_A_RUN = 8
-"""Even, so that a run leaves the two buffers as it found them."""
+"""An even number, so that a run leaves the two buffers as it found them."""
 _KEPT_GRAPHS = 8
 _SLOTS_A_THREAD = 4
 _CPU_SLOTS = 4096
 _BUFFER_BYTES = 1 << 28
 _COUNTERS_BYTES = 32
-# In operations of a step: a round should outweigh a slot's move, and still end soon for Ctrl-C.
+# These count a step's operations. A round should outweigh moving a slot, yet end soon for Ctrl-C.
 _LEAST_WORK, _WORK_A_BYTE, _MOST_WORK = 1024, 4, 1 << 15
 
 
@@ -52,18 +52,18 @@ class QueueStats(NamedTuple):
     moves: int = 0
     """The unfinished units of all rounds, added up."""
     utilisation: float = 0.0
-    """The runs, over those of a queue whose slots all worked as long as each round's busiest."""
+    """`runs`, divided by what it would be if every slot worked as long as each round's busiest."""
 
 
 class Share(NamedTuple):
-    """What a worker's queue is told of the run that its units are a part of."""
+    """What a worker's queue needs to know of the larger run that its units belong to."""
 
     seed: int
     ids: Any
-    """Of its units, on the device."""
+    """The ids of its units, on the device."""
     wait: Callable[[Event], None]
     note: Callable[[int, int, int], None]
-    """Gets the number of units that are resident, that have finished, and of all."""
+    """Takes the numbers of resident units, of finished units, and of all units."""
     on_abort: OnAbort | None = None
 
 
@@ -178,7 +178,7 @@ class OrderedQueue:
 
 
 def capacity_for(recipe: Recipe, units: int, device: Device) -> int:
-    """By default, enough to keep every processor busy while the slowest block of a round ends."""
+    """The number of slots. The default keeps the device busy while a round's slowest block ends."""
     wanted = _CPU_SLOTS if device.is_host else _SLOTS_A_THREAD * device.threads
     fitting = max(1, _BUFFER_BYTES // _slot_bytes(recipe))
     return min(units, recipe.capacity or min(wanted, fitting))
@@ -260,7 +260,7 @@ class _Rounds:
         ]
 
     def _steps_a_round(self) -> tuple[int, int]:
-        """The fewest and the most. A CPU has no idle threads to gain by short rounds."""
+        """The fewest and the most steps in a round. Short rounds gain nothing on a CPU."""
         recipe, signature = self._recipe, self._signature
         if recipe.steps_per_round:
             return recipe.steps_per_round, recipe.steps_per_round
@@ -307,7 +307,7 @@ class _Rounds:
         return not tally[Tally.SURVIVORS] and tally[Tally.NEXT] == self._units
 
     def one_by_one(self) -> Iterator[list[int]]:
-        """The residents of each round, which the host waits for."""
+        """Runs the rounds one at a time, and yields the ids in the slots for each."""
         while not self._has_ended(before := self._device.to_host(self._tally)):
             number = int(before[Tally.ROUNDS])
             places = self._buffers[1 - number % 2][0]

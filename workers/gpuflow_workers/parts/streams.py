@@ -27,7 +27,7 @@ class _Slot:
         self._failure: tuple[int, BaseException] | None = None
 
     def perform(self, number: int, function: Callable[..., Any], *args: Any) -> None:
-        """Work that follows a failure would read what was never written, so it is skipped."""
+        """Runs a piece of work, unless an earlier one failed and left its input unwritten."""
         try:
             if not self._failure:
                 function(*args)
@@ -35,7 +35,10 @@ class _Slot:
             self._failure = number, error
 
     def report(self, pieces: int) -> None:
-        """Raises, once, the error of any of the first so many pieces of work."""
+        """Raises the error, if any, of the first `pieces` pieces of work.
+
+        It is raised only once.
+        """
         if self._failure and self._failure[0] <= pieces:
             self.stream.synchronize()
             (_, error), self._failure = self._failure, None
@@ -148,7 +151,7 @@ class StreamPool:
         _finish([self._slot(index)])
 
     def wait_all(self) -> None:
-        """As `wait`, for every stream."""
+        """Waits for every stream's work, and raises the first error."""
         _finish(self._slots)
 
     def copy(self, target: Any, source: Any, stripes: int | None = None) -> None:
@@ -208,7 +211,7 @@ def pool_led_by(device: Device) -> StreamPool:
 def _stage(
     move: Callable[..., None], slots: list[_Slot], spans: list[tuple[int, int, int]]
 ) -> None:
-    """The calling thread takes the last stripe, since it would only wait."""
+    """Copies the stripes through pinned memory, a thread each. The caller's takes the last."""
     others = []
     try:
         for slot, span in zip(slots[:-1], spans, strict=False):

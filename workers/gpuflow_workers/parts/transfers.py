@@ -19,10 +19,13 @@ class Transfers:
         self._inward = StreamPool(device=device)
         self._outward = StreamPool(device=device)
         self.stripes: int | None = None
-        """If it is set, every copy has this many."""
+        """If this is set, every copy has this many stripes."""
 
     def _stripes(self, pool: StreamPool, host: Any) -> int:
-        """Each costs the same to start, so the best number grows as the root of the size."""
+        """The number of stripes for a copy.
+
+        Each costs the same to start, so the best number grows as the square root of the size.
+        """
         device = self._device
         if device.is_host:
             most = device.threads
@@ -46,7 +49,7 @@ class Transfers:
         self._outward.copy(target, source, self._stripes(self._outward, target))
 
     def to_device(self, host: np.ndarray) -> Any:
-        """As the device's own method, and like it only for the thread that holds the device."""
+        """Copies to the device in stripes. Only the thread that holds the device may call it."""
         if self._device.is_host or self._is_small(host):
             return self._device.to_device(host)
         array = self._device.xp.empty(host.shape, host.dtype)

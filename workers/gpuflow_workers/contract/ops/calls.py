@@ -17,7 +17,7 @@ from ..splits import Split
 
 @dataclass(frozen=True)
 class RowWise(Op):
-    """Each rank makes its own rows of every result."""
+    """An operation in which each rank makes its own rows of every result."""
 
     by_rows: tuple[bool, ...]
     """For each argument, whether a rank needs only its own rows of it, or all of it."""
@@ -32,7 +32,7 @@ class RowWise(Op):
         return [[(var, 0) for var in own]]
 
     def splits(self, placer: Placer, equation: Equation) -> tuple[Split | None, Split | None]:
-        """The one that suits its results, and that of the first argument that has one."""
+        """The split that suits the results, and that of the first row-wise argument with one."""
         own = compress(equation.args, self.by_rows)
         given = next((var.split for var in own if var.split and not var.axis), None)
         return placer.inferred_split(equation.results[0], 0), given
@@ -46,14 +46,14 @@ class RowWise(Op):
 
 @dataclass(frozen=True)
 class Call(Op):
-    """The host takes part. If `guarded`, the last argument is the checks' status."""
+    """An operation that the host drives. If `guarded`, its last argument is the checks' status."""
 
     guarded: bool = field(default=False, kw_only=True)
     kind = Kind.HOST
     name: ClassVar[str]
-    """The function that the user called."""
+    """The name of the gpuflow function that the user called."""
     spends: ClassVar[str] = "host"
-    """What its time counts as."""
+    """The activity that its time counts as."""
 
     def word(self, equation: Any) -> str:
         return self.name
@@ -122,7 +122,7 @@ class Feed(_OnWholeArrays):
 class Tap(_OnWholeArrays):
     """Sends arrays through the port that is its first argument. Its result holds nothing.
 
-    If `conditional`, the second argument says whether to.
+    If `conditional`, the second argument says whether to send them.
     """
 
     conditional: bool
@@ -136,5 +136,5 @@ class Tap(_OnWholeArrays):
 
 
 def from_host(layout: Layout) -> Layout:
-    """Host data comes in by runs of rows, and only the workers know a relabelling."""
+    """The layout in which host data arrives: contiguous, since only workers know a relabelling."""
     return Layout(layout.axis, layout.split and layout.split.contiguous)

@@ -10,7 +10,7 @@ from ..rules import Launcher
 from .reductions import Reduce, Unfused
 
 Group = tuple[int, ...]
-"""Labels that are neighbours in memory, from the slowest, and so count as one."""
+"""Labels that are adjacent in memory, from the longest stride on, and so count as one."""
 
 
 class Matrices(NamedTuple):
@@ -21,7 +21,7 @@ class Matrices(NamedTuple):
     n: Group
     k: Group
     contiguous: tuple[Group, ...]
-    """For each of the two operands and the result, which of those it has in one piece."""
+    """The group that is contiguous in each of the two operands and the result."""
 
     @staticmethod
     def extent(equation: Equation, group: Group) -> int:
@@ -29,7 +29,7 @@ class Matrices(NamedTuple):
 
 
 def as_matrices(equation: Equation, op: Reduce, rows: Rows) -> Matrices | None:
-    """None if it is not such a product, or if BLAS could not read the arrays as they lie."""
+    """Reads a reduction as a product of matrices. Returns None if BLAS cannot run it in place."""
     variables, kept = (*equation.args, equation.result), len(equation.result.shape)
     a, b, c = orders = list(map(_from_the_slowest, variables, (*op.axes, tuple(range(kept)))))
     stack = tuple(label for label in c if label in a and label in b)
@@ -55,7 +55,7 @@ def _from_the_slowest(var: Var, axes: Axes) -> Group:
 
 @dataclass(frozen=True)
 class MatMul(Unfused):
-    """The operands have the result's dtype, and any conjugate has been taken."""
+    """A product by BLAS. The operands have the result's dtype, and are already conjugated."""
 
     runs_after_end = True
 

@@ -95,7 +95,7 @@ def identity(ndim: int) -> Map:
 def align(array: np.ndarray, axes: Axes, labels: int) -> np.ndarray:
     """The array with one axis for each label, in order, of length 1 where it has no such axis.
 
-    A scalar needs none.
+    A scalar is returned as it is.
     """
     if not axes or axes == tuple(range(labels)):
         return array

@@ -12,7 +12,7 @@ from ..rules import Launcher, Placer
 
 
 class _OfEachMatrix(StandaloneOp):
-    """Threads have whole matrices, so only an axis of the stack may be split.
+    """An operation on each matrix of a stack. Only an axis of the stack may be split.
 
     A second operand is stacked as the first is, or is one matrix for all.
     """
@@ -58,7 +58,7 @@ class _OfEachMatrix(StandaloneOp):
 
 @dataclass(frozen=True)
 class Solve(_OfEachMatrix):
-    """Of `(a, b)`: the solutions, and whether each has one, as it does unless a pivot is zero."""
+    """Takes `(a, b)`, and gives the solutions and whether each matrix had no zero pivot."""
 
     @np.errstate(all="ignore")
     def interpret(self, equation: Equation, args: list[Any]) -> Any:
@@ -70,7 +70,7 @@ class Solve(_OfEachMatrix):
 
 @dataclass(frozen=True)
 class Determinant(_OfEachMatrix):
-    """With a second result, they are its sign and the logarithm of its magnitude."""
+    """The determinants, or with two results their signs and the logarithms of their magnitudes."""
 
     @np.errstate(all="ignore")
     def interpret(self, equation: Equation, args: list[Any]) -> Any:

@@ -1,4 +1,4 @@
-"""A step of a graph's traversal, which costs what the edges of its frontier cost."""
+"""A step of a graph traversal, whose cost is in proportion to its frontier's edges."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,14 +18,17 @@ _TYPICAL_SHARE = 1 / 64
 
 @dataclass(frozen=True)
 class Advance(StandaloneOp):
-    """Of `(incoming, outgoing, values, marks, notes, cutoff, *weights)`: the patterns of a graph's
-    transpose and of the graph, and a frontier. Gives the next one's arrays, size and best value.
+    """Advances a frontier.
+
+    It takes `(incoming, outgoing, values, marks, notes, cutoff, *weights)`, of which the first two
+    are the patterns of the graph's transpose and of the graph. It gives the next frontier's arrays,
+    size and best value.
 
     Each marked node whose value is no worse than `cutoff` makes an offer along each of its edges,
     and loses its mark. A node takes its best offer, and a mark, if that is better than its value.
     The `weights` are the values of the two patterns, or one scalar for all edges.
 
-    The `notes` change no result. In them a rank may list its marked nodes, to spare it a search.
+    The `notes` change no result. A rank may list its marked nodes in them, to save a search.
     """
 
     semiring: Semiring
@@ -86,14 +89,14 @@ class Advance(StandaloneOp):
 class RelaxOperands(NamedTuple):
     cutoff: Var
     halos: Sequence[Var]
-    """Of the values and the marks, or none."""
+    """The halos of the values and the marks, or none."""
     weights: Sequence[Var]
-    """Several ranks have only those of the incoming edges."""
+    """With several ranks, there are only the incoming edges' weights."""
 
 
 @dataclass(frozen=True)
 class Relax(StandaloneOp):
-    """An `Advance` into a rank's own nodes, in place. The size and the best value are its own."""
+    """An `Advance` into a rank's own nodes, in place. Its size and best value are per rank."""
 
     via: Traversed
     semiring: Semiring

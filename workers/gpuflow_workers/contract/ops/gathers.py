@@ -18,7 +18,9 @@ from .transfers import gathered, received
 
 @dataclass(frozen=True)
 class _AtIndex(Op):
-    """Its second operand is clipped to the axis: a check reports a bad one, and nothing crashes.
+    """An operation at an index, which is its second operand.
+
+    The index is clipped to the axis, so that a bad one fails its check and crashes nothing.
 
     `steps` marks an axis that counts a loop's steps. Such an axis is never split.
     """
@@ -71,7 +73,10 @@ class Take(_AtIndex):
         return [gathered(placer, x, Gathering(position, x.split, split), split)]
 
     def _one_row(self, placer: Placer, equation: Equation) -> Sequence[Var]:
-        """The union of all rows' bits, with the others cleared. A sum would lose the sign of -0."""
+        """Takes one row of a split axis, by clearing the other rows and OR-ing the bits.
+
+        A sum would lose the sign of -0.
+        """
         (x, index), result = equation.args, equation.result
         assert x.split
         if x.is_wide and placer.ranks == 1 and (layout := placer.inferred_layout(result)).split:
@@ -108,7 +113,7 @@ class Take(_AtIndex):
 
 @dataclass(frozen=True)
 class OwnRow(_AtIndex):
-    """A row for each rank: that at a scalar index if the rank has it, and else zeros."""
+    """Gives each rank the row at a scalar index if the rank holds it, and otherwise zeros."""
 
     is_traced = False
 
@@ -127,7 +132,7 @@ class OwnRow(_AtIndex):
 
 
 def own_position(writer: Writer, x: Var, axis: int, index: str) -> tuple[str, str]:
-    """An index as counted in the rank's part, and the test of whether it lies there."""
+    """C expressions for an index within the rank's part, and for whether it lies there."""
     first = writer.number(first_row_in(x.split)) if x.split and axis == x.axis else 0
     position = writer.let(f"CLAMP({index}, {writer.number(x.shape[axis])} - 1) - {first}")
     return position, f"{position} >= 0 && {position} < {writer.length(x, axis)}"
@@ -135,9 +140,9 @@ def own_position(writer: Writer, x: Var, axis: int, index: str) -> tuple[str, st
 
 @dataclass(frozen=True)
 class Gather(Op):
-    """Of `(x, *ids)`: each axis of `x` that follows no label is read at the next of the ids.
+    """Takes `(x, *ids)`, and reads each axis of `x` that follows no label at the next ids.
 
-    They are clipped. If one is for the split axis, every rank gets all of `x`.
+    The ids are clipped. If some are for the split axis, every rank gets all of `x`.
     """
 
     axes: tuple[Axes, ...]
@@ -179,9 +184,10 @@ class Gather(Op):
 
 @dataclass(frozen=True)
 class Put(_AtIndex):
-    """Of `(x, index, value)`: `x`, with `value` at the scalar `index` of an axis.
+    """Takes `(x, index, value)`, and gives `x` with `value` at the scalar `index` of an axis.
 
-    If the index `is_fixed`, the array is taken for a grid with a boundary, and not for a basis.
+    If the index `is_fixed`, the array is laid out as a grid with a boundary, and not as a Krylov
+    basis.
     """
 
     is_fixed: bool = False
@@ -252,10 +258,11 @@ class Overwrite(StandaloneOp):
 
 @dataclass(frozen=True)
 class SegmentReduce(Op):
-    """Of `(values, ids)`: folds into each row of the result the rows of `values` that have its id.
+    """Takes `(values, ids)`, and folds each row of `values` into the result's row of its id.
 
-    A row with none gets the identity of `combine`, which for a sum is -0.0. If `is_analysed`, the
-    ids are constant, and are sorted once. If `is_short`, every rank has room for all of the result.
+    A row that no id names gets the identity of `combine`, which for a sum is -0.0. If
+    `is_analysed`, the ids are constant, and are sorted once. If `is_short`, every rank has room for
+    all of the result.
     """
 
     combine: str
@@ -310,7 +317,7 @@ class SegmentReduce(Op):
 
 @dataclass(frozen=True)
 class Scatter(StandaloneOp):
-    """A `SegmentReduce` of one rank's items into its rows, by ids that nobody has analysed."""
+    """A `SegmentReduce` of one rank's items into its rows, by ids that are not sorted first."""
 
     combine: str
     is_traced = False

@@ -19,7 +19,7 @@ from .transfers import Runs, TransferOp
 
 _NEAR = 4
 _SPARSE_STEP = 16
-"""With a longer step, a window would be mostly rows that nobody reads."""
+"""With a longer step than this, a window would be mostly rows that nobody reads."""
 
 
 class AxisMap(NamedTuple):
@@ -30,8 +30,9 @@ class AxisMap(NamedTuple):
     start: int = 0
     divisor: int = 1
     beyond: Literal["never", "edge", "unused", "wrap", "modulo"] = "never"
-    """Past the axis it reads the nearest row; or any, since nothing will use the value; or it
-    wraps round, once or any number of times."""
+    """What is read past the ends of the axis. "edge" is the nearest row, and "unused" any row,
+    since nothing uses the value. "wrap" wraps around once, and "modulo" any number of times.
+    """
 
     @classmethod
     def plain(cls, label: int) -> "AxisMap":
@@ -93,7 +94,7 @@ def _shadow_split(sizes: Sizes, window: Window) -> Split:
 
 
 def _image_split(sizes: Sizes, by: AxisMap, source: Split, total: int) -> Split:
-    """Each row of the result lies where the first row that it reads does."""
+    """The split that puts each row of a result on the rank of the first row that it reads."""
     by, total = by.resized(sizes), sizes.extent(total)
     cuts = (-((by.start - bound * by.divisor) // by.step) for bound in sizes.split(source).bounds)
     return Split.between([0, *np.clip(list(cuts)[1:-1], 0, total), total])
@@ -130,7 +131,7 @@ def _moved(run: slice, by: int) -> slice:
 
 @dataclass(frozen=True)
 class Reindex(Op):
-    """Its operand, with each axis read by a map. With a `window`, a second is the shadow."""
+    """Reads each axis of its operand by a map. With a `window`, a second operand is the shadow."""
 
     maps: tuple[AxisMap, ...]
     window: Window | None = None
@@ -220,10 +221,15 @@ class Reindex(Op):
         return f"{is_own} ? {near} : {writer.element(shadow[0], at)}"
 
     def _position(self, writer: Writer, x: Var, axis: int, index: Index) -> str:
-        """Offsets are arguments, so a new one compiles nothing, except for a grid's neighbours."""
+        """The C expression for the position read along an axis.
+
+        Offsets are kernel arguments, so a new one compiles nothing, except for those of a grid's
+        near neighbours.
+        """
         by, terms = self.maps[axis], []
         is_near = x.row_major and by.is_shift and abs(by.start) <= _NEAR
-        # A stencil's time goes on its addresses, and an axis that one rank has whole needs 32 bits.
+        # Addresses take most of a stencil's time, and 32 bits suffice along an axis that is not
+        # split.
         type_ = "int" if is_near and not (axis == x.axis and writer.has_peers) else "int64"
         for label, step in by.steps:
             factor = {1: "+", -1: "-"}.get(step) or f"+ {writer.number(step)} *"

@@ -26,12 +26,12 @@ from ..rules import ROW, Index, Launcher, Namer, Placer, Writer
 from .transfers import received
 
 AS_IT_LIES = "csr"
-"""In place of a format, which must repay its preparation."""
+"""Multiplies the CSR arrays directly, while a format would not repay its preparation."""
 BY_LANES = "lanes"
-"""The same, for rows that are known to be of middling lengths. A GPU has lanes for each."""
+"""The same for rows known to be of middling length, each of which gets several lanes of a GPU."""
 UNFORMATTED = AS_IT_LIES, BY_LANES
 QUICK = "quick"
-"""As "auto", for a few dozen products, which repay only the simplest preparation."""
+"""Like "auto", but for a few dozen products, which repay only the simplest preparation."""
 _TYPICAL_HALO = 1024
 
 
@@ -89,7 +89,7 @@ def _matrix_faults(equation: Equation) -> Iterator[str]:
 
 @dataclass(frozen=True)
 class Product(Op):
-    """Of `(pattern, values, x)`: the matrix times a vector or an (n, k) array, in `x`'s dtype."""
+    """Takes `(pattern, values, x)`, and multiplies a vector or an (n, k) array, in `x`'s dtype."""
 
     format: str
     semiring: Semiring = ARITHMETIC
@@ -150,7 +150,7 @@ class Product(Op):
 
 
 def halo_of(placer: Placer, x: Var, via: Analysis, partition: Partition) -> Var:
-    """Of an array that is split like the columns."""
+    """Emits the exchange of the halo of `x`, which is split like the matrix's columns."""
     return received(placer, x, via, _TYPICAL_HALO, is_halo=True, packs=partition.halo == "packed")
 
 
@@ -159,7 +159,7 @@ def _sign(semiring: Semiring) -> str:
 
 
 class _OfStoredRows(Op):
-    """Of `(pattern, values)`: a number for each row, which needs no halo and no preparation."""
+    """Takes `(pattern, values)`, and gives a number for each row, with no halo or preparation."""
 
     is_placed = False
 
@@ -255,14 +255,14 @@ class FindDiagonal(_OverRows):
 
 @dataclass(frozen=True)
 class RowProduct(_OverRows):
-    """A product with the rank's rows of an analysis. Its operands are those of `operands`."""
+    """A product with a rank's rows of an analysed matrix. `operands` sorts out its arguments."""
 
     semiring: Semiring
     has_values: bool
     has_halo: bool
 
     def operands(self, equation: Equation) -> tuple[Var | None, Var | None, Var | None]:
-        """The values or what `Refill` gave for them; `x`; and its halo."""
+        """The values (or `Refill`'s result), `x` and its halo. Any that is absent is None."""
         args: list[Var | None] = [*[None] * (not self.has_values), *equation.args, None, None]
         return args[0], args[1], args[2]
 

@@ -14,7 +14,7 @@ from .elementwise import align
 from .transfers import AllGather
 
 FEW_TERMS = 9
-"""A sum of so many is written out, in the kernel that uses it."""
+"""A sum of up to this many terms is written out in the kernel that uses it."""
 _OF_BOOLS = {"minimum": "logical_and", "maximum": "logical_or"}
 
 
@@ -80,7 +80,7 @@ class Reduce(Op):
         return ("reduce" if self.function == "copy" else "dot") * equation.crosses_rows
 
     def share(self, equation: Equation, var: Var) -> float:
-        """Of a traced number of columns it counts half of the most, their mean in a basis."""
+        """A traced number of columns counts as half of the most, which is its mean in a basis."""
         return 0.5 if self.limits and var.width > 1 and var in equation.args else 1
 
     def text(self, namer: Namer, equation: Equation) -> str:
@@ -108,7 +108,7 @@ class Unfused(StandaloneOp):
 
 @dataclass(frozen=True)
 class FoldRows(Unfused):
-    """It crosses the rows, and has so many results that threads can each have their own."""
+    """A reduction over the rows, with so many results that each thread can have its own."""
 
     def routines(self, launcher: Launcher, equation: Equation) -> list[Any]:
         return launcher.fold_rows(self.fused(equation))
@@ -118,7 +118,7 @@ class FoldRows(Unfused):
 
 
 def over_ranks(placer: Placer, own: Var, combine: str) -> Var:
-    """Every rank gathers all the partial results and combines them in rank order, so all agree."""
+    """Combines the ranks' partial results. Each gathers them all in rank order, so all agree."""
     if placer.ranks == 1:
         return own
     parts = placer.emit(AllGather(), [own], (*own.shape, placer.ranks), own.dtype, REPLICATED)

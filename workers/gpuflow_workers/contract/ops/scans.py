@@ -18,7 +18,7 @@ def running_type(dtype: np.dtype) -> np.dtype:
 
 
 def before_all(combine: str, dtype: np.dtype) -> Any:
-    """What a scan starts from."""
+    """The value that a scan starts from."""
     return Semiring(combine, "second").identity(dtype).item()
 
 
@@ -81,7 +81,7 @@ class Scan(StandaloneOp):
 
 @dataclass(frozen=True)
 class AfterEarlierRanks(Op):
-    """Of `(sums, totals)`, with a total for each line and rank.
+    """Takes `(sums, totals)`, and adds the earlier ranks' totals for each line to a rank's sums.
 
     What a rank starts from is, bit for bit, what the one before it ends with. So sums of terms
     that are not negative never fall.

@@ -13,7 +13,7 @@ from .calls import Call
 
 @dataclass(frozen=True)
 class Sort(Call):
-    """The values in order along an axis, or the stable order itself. It is CuPy's, or NumPy's."""
+    """The sorted values along an axis, or their stable order, by CuPy's or NumPy's sort."""
 
     axis: int
     gives_order: bool
@@ -35,7 +35,7 @@ class Sort(Call):
         return xp.sort(x, self.axis)
 
     def place(self, placer: Placer, equation: Equation) -> Sequence[Var]:
-        """The ranks sort a vector together. Any other array they must have whole along the axis."""
+        """The ranks sort a vector together. Any other array must be whole along the axis."""
         x, *status = equation.args
         if x.split and x.axis == self.axis:
             is_in_parts = len(x.shape) == 1 or placer.ranks == 1
@@ -45,7 +45,7 @@ class Sort(Call):
 
 @dataclass(frozen=True)
 class SearchSorted(Op):
-    """Of `(a, v)`: `np.searchsorted(a, v, side)`. Every rank has all of `a`."""
+    """Takes `(a, v)`, and gives `np.searchsorted(a, v, side)`. Every rank has all of `a`."""
 
     side: str
 

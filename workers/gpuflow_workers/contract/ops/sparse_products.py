@@ -17,7 +17,7 @@ _TYPICAL_HALO = 8192
 
 @dataclass(frozen=True)
 class SparseProduct(Op):
-    """Of `(A, its values, B, its values, C)`: the values of `A @ B` at the entries of pattern C."""
+    """Takes `(A, its values, B, its values, C)`, and gives the values of `A @ B` on pattern C."""
 
     is_placed = False
 
@@ -43,7 +43,7 @@ class SparseProduct(Op):
         return ()
 
     def place(self, placer: Placer, equation: Equation) -> Sequence[Var]:
-        """A rank computes the rows that it has of A."""
+        """Each rank computes the rows of the product that it has of A."""
         left, right, pattern = map(placer.pattern, equation.args[::2])
         via, result = ProductPatterns(left.input, right.input, pattern.input), equation.result
         args = [
@@ -64,7 +64,7 @@ class SparseProduct(Op):
 
 @dataclass(frozen=True)
 class MultiplyRows(StandaloneOp):
-    """A rank's part of a `SparseProduct`, of the factors' values and any halo of the second."""
+    """A rank's part of a `SparseProduct`, from the factors' values and any halo of the second."""
 
     via: Analysis
     is_traced = False

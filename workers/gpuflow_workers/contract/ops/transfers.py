@@ -46,7 +46,7 @@ class TransferOp(Op):
     runs_after_end = True
     is_traced = False
     sends_whole: ClassVar[bool] = False
-    """Whether a run counts copies of the whole operand, in place of rows."""
+    """Whether its runs count copies of the whole operand, and not rows."""
 
     @property
     def brings_halo(self) -> bool:
@@ -183,7 +183,7 @@ class Unpack(_ByTable):
 def received(
     placer: Placer, x: Var, via: Analysis, typical: int, is_halo: bool = False, packs: bool = True
 ) -> Var:
-    """The rows of `x` that an exchange plan brings to each rank, of which there are `typical`."""
+    """Emits the exchange that brings each rank its rows of `x`. `typical` guesses their number."""
 
     def emit(op: Op, source: Var, side: str) -> Var:
         shape = (*x.shape[: x.axis], typical, *x.shape[x.axis + 1 :])
@@ -194,7 +194,7 @@ def received(
 
 
 def gathered(placer: Placer, x: Var, via: Analysis, split: Split) -> Var:
-    """The rows of `x` that an exchange plan picks, in this split."""
+    """Emits the gather of the rows of `x` that an exchange plan picks, into this split."""
     shape = (*x.shape[: x.axis], split.total, *x.shape[x.axis + 1 :])
     args = [x, received(placer, x, via, split.total)]
     return placer.emit(Unpack(via), args, shape, x.dtype, Layout(x.axis, split))

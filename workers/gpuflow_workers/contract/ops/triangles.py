@@ -1,8 +1,9 @@
 """Operations on a sparse matrix in which each row needs the results of earlier ones.
 
-The matrix is block-diagonal, with equal `parts`. Its operands are `stops` and `columns`: where each
-row's entries end, and their rising columns, both counted within the part. Every part has room for
-as many entries. A row has its diagonal entry, or else has none and stands for the identity's.
+The matrix is block-diagonal, with `parts` blocks of equal size. Its operands are `stops` and
+`columns`: where each row's entries end, and their rising columns, both counted within the part.
+Every part has room for the same number of entries. A row has its diagonal entry, or else is empty
+and stands for a row of the identity.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,7 +19,10 @@ from ..sizes import even
 
 @dataclass(frozen=True)
 class InTurn(StandaloneOp):
-    """Each rank has a part. If they differ in number, as after a loss, each has all."""
+    """Works through each part's rows in order, with a part on each rank.
+
+    If the parts and the ranks differ in number, as after a loss, every rank has all the parts.
+    """
 
     parts: int
 
@@ -40,7 +44,7 @@ class InTurn(StandaloneOp):
         return launcher.in_turn(equation)
 
     def _rows(self, stops: Any, columns: Any) -> Iterator[tuple[int, slice, Any]]:
-        """Each with its entries and their columns, as counted in the whole."""
+        """Yields each row's number, its entries and their columns, counted in the whole matrix."""
         rows, room = len(stops) // self.parts, len(columns) // self.parts
         for row, stop in enumerate(stops):
             part, start = row // rows, stops[row - 1] if row % rows else 0
@@ -64,7 +68,7 @@ class Depths(InTurn):
 
 @dataclass(frozen=True)
 class IncompleteLU(InTurn):
-    """Of `(stops, columns, values)`: L below the diagonal and U from it on, with no fill.
+    """Takes `(stops, columns, values)`, and gives L below the diagonal and U, with no fill.
 
     A pivot that has lost half of its digits, or is rounding beside its row, becomes the largest
     magnitude in the row.
@@ -95,7 +99,7 @@ class IncompleteLU(InTurn):
 
 @dataclass(frozen=True)
 class Substitute(InTurn):
-    """Of `(stops, columns, factors, b)`: the x of `L U x = b`, where L has a unit diagonal."""
+    """Takes `(stops, columns, factors, b)`, and solves `L U x = b`. L has a unit diagonal."""
 
     @np.errstate(all="ignore")
     def interpret(self, equation: Equation, args: list[Any]) -> Any:

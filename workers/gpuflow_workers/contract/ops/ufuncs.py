@@ -192,4 +192,4 @@ ARITY = {
     "precedes": 2,
     "fma": 3,
 } | {name: 1 + (name in OF_TWO) for name in SPECIAL}
-"""Of the entries that NumPy cannot be asked about."""
+"""The number of operands of each entry that is not one of NumPy's ufuncs."""
