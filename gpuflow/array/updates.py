@@ -21,7 +21,6 @@ from .indexing import (
     Positions,
     broadcast_indices,
     first_array,
-    is_all,
     positions,
     range_of,
     sliced,
@@ -145,7 +144,7 @@ Place = range | Positions | Value
 
 def _place(item: Any, length: int, value: Value) -> Place:
     if isinstance(item, slice):
-        return range(length) if is_all(item) else range_of(item, length)
+        return range_of(item, length)
     if isinstance(item, Value) and (item.dtype.kind, item.shape) == ("b", (length,)):
         return item
     return positions(item, length, bool(np.shape(item)) and _is_analysed(item, value))

@@ -14,7 +14,7 @@ from ..linalg.trace_cache import traced_once
 from ..sparse.frontiers import Frontier
 from ..sparse.matrix import Matrix
 from ..trace.tracing import current_trace, deferred
-from .graphs import MOST_NODES, Graph, as_matrix, directed_graph, kept
+from .graphs import MOST_NODES, Graph, as_matrix, directed_graph, kept, spread
 
 _FLOODED_LEVELS = 12
 _GOLDEN = 0x4F1BBCDD
@@ -62,7 +62,7 @@ def _weak(graph: Graph, hub: Any) -> tuple[Any, Any]:
     """
     A, n = graph.matrix, graph.nodes
     ids = arange(n, dtype=np.int32)
-    flood = _spread(Frontier(-(ids == hub).astype(np.int32), ids == hub), A, _FLOODED_LEVELS, None)
+    flood = spread(Frontier(-(ids == hub).astype(np.int32), ids == hub), A, _FLOODED_LEVELS, None)
 
     def jump(state: tuple[Any, Any]) -> tuple[Any, Any]:
         parents = state[0]
@@ -98,7 +98,7 @@ def _strong(A: Matrix) -> tuple[Any, Any]:
         found, is_open, is_cut = state
         start = Frontier(np.where(is_open, keys, found), is_open)
         left = A.with_values(is_cut * np.int32(MOST_NODES))
-        ahead, behind = (_spread(start, way, n, np.maximum).values for way in (left, left.T))
+        ahead, behind = (spread(start, way, n, np.maximum).values for way in (left, left.T))
         is_cut = is_cut | (ahead[sources] != ahead[targets]) | (behind[sources] != behind[targets])
         return ahead, ahead != behind, is_cut
 
@@ -106,15 +106,6 @@ def _strong(A: Matrix) -> tuple[Any, Any]:
     found = loop(step, start, steps=n, until=lambda state: ~state[1].any())[0]
     ids, roots = arange(n, dtype=np.int32), found * np.int64(pow(_GOLDEN, -1, 2**31)) & MOST_NODES
     return _numbered(ids.at[roots].min(ids)[roots])
-
-
-def _spread(start: Frontier, A: Matrix, steps: int, multiply: Any) -> Frontier:
-    return loop(
-        lambda old: old.advance(A, multiply=multiply),
-        start,
-        steps=steps,
-        until=lambda f: f.size == 0,
-    )
 
 
 def _numbered(firsts: Any) -> tuple[Any, Any]:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from scipy.sparse import issparse
@@ -12,9 +11,12 @@ from gpuflow_workers.contract.errors import InputError
 
 from ..array.array import Array, as_value
 from ..array.creation import ones
+from ..array.loops import loop
 from ..engine.titles import setting_up
 from ..sparse.constructors import csr
-from ..sparse.matrix import CacheKey, Matrix, as_sparse, cache_key, of_sparse, plain
+from ..sparse.derived import derived
+from ..sparse.frontiers import Frontier
+from ..sparse.matrix import Matrix, as_sparse, of_sparse, plain
 from ..sparse.terms import on_union
 from ..sparse.valued import Sparse
 from ..trace.tracing import forbid_traced, outside_loops
@@ -63,16 +65,16 @@ def as_matrix(csgraph: Any, is_weighted: bool = False) -> Matrix:
 
 
 def kept(function: Callable[[Matrix], T]) -> Callable[[Matrix], T]:
-    """Caches a function of a matrix for as long as the matrix lives."""
-    results: WeakKeyDictionary[CacheKey, T] = WeakKeyDictionary()
+    """Makes a function part of a graph's set-up, which runs once for each matrix."""
+
+    def set_up(A: Matrix) -> T:
+        forbid_traced([as_value(as_sparse(A).values)])
+        with outside_loops(), setting_up():
+            return function(A)
 
     @wraps(function)
     def call(A: Matrix) -> T:
-        if (key := cache_key(A)) not in results:
-            forbid_traced([as_value(as_sparse(A).values)])
-            with outside_loops(), setting_up():
-                results[key] = function(A)
-        return results[key]
+        return derived(A, function, lambda: set_up(A))
 
     return call
 
@@ -104,3 +106,13 @@ def undirected_pattern(A: Matrix) -> Graph:
 def _symmetric(edges: Sparse) -> Graph:
     (stored := edges.stored()).pattern.declare_symmetric()
     return _graph(of_sparse(stored))
+
+
+def spread(start: Frontier, A: Matrix, steps: int, multiply: Any) -> Frontier:
+    """Advances a frontier until it is empty, for at most `steps` steps."""
+    return loop(
+        lambda old: old.advance(A, multiply=multiply),
+        start,
+        steps=steps,
+        until=lambda f: f.size == 0,
+    )

@@ -10,7 +10,7 @@ from gpuflow_workers.contract.errors import InputError
 
 from ..array.hosts import is_lazy
 from ..linalg.arguments import delivered
-from ..linalg.operators import Operator
+from ..linalg.operators import as_operator
 from ..sparse.constructors import csr
 from ..sparse.matrix import Matrix, diags, plain
 
@@ -55,7 +55,7 @@ def laplacian(
         )
         A = A.with_values(A.data / degrees[rows] / degrees[columns])
     L = plain(diags(diagonal) - A).astype(dtype or A.dtype)
-    found = _in_kind(L, csgraph) if form == "array" else _operator(L)
+    found = _in_kind(L, csgraph) if form == "array" else as_operator(L, "the Laplacian")
     if not return_diag:
         return found
     return found, delivered("laplacian", [degrees.astype(L.dtype)], [], csgraph)[0][0]
@@ -66,7 +66,3 @@ def _in_kind(L: Matrix, like: Any) -> Any:
         return (sparse.coo_matrix if sparse.isspmatrix(like) else sparse.coo_array)(L.to_scipy())
     is_dense = isinstance(like, np.ndarray | list) and not any(map(is_lazy, like[:1]))
     return L.to_scipy().toarray() if is_dense else L
-
-
-def _operator(L: Matrix) -> Operator:
-    return Operator(L.shape, L.__matmul__, lambda x: L.H @ x, blocks=True, dtype=L.dtype)

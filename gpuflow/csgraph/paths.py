@@ -23,6 +23,7 @@ from .graphs import (
     as_matrix,
     directed_graph,
     kept,
+    spread,
     undirected_graph,
     undirected_pattern,
 )
@@ -148,7 +149,7 @@ def _predecessors(incoming: Matrix, distances: Any, is_source: Any, unweighted: 
         is_level, is_entered = is_tight & (before == after), is_source | (first < n)
         level = incoming.with_values(np.where(is_level, 1.0, n)).T
         start = Frontier(np.where(is_entered, 0.0, n), is_entered)
-        hops = loop(lambda f: f.advance(level), start, steps=n, until=lambda f: f.size == 0).values
+        hops = spread(start, level, n, np.add).values
         first = np.minimum(first, first_along(is_level & (hops[sources] < hops[targets])))
     return np.where(is_source | (first >= n), NO_NODE, first)
 

@@ -1,14 +1,14 @@
 """`gf.solve` by least squares, in any units of a tall matrix's columns or a wide one's rows."""
 
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from ..array.array import Array
 from ..array.creation import random, zeros
 from ..array.sync import known, persist
-from ..sparse.matrix import CacheKey, cache_key, is_traced
+from ..sparse.derived import derived
+from ..sparse.matrix import is_traced
 from ..trace.tracing import current_trace, deferred, outside_loops
 from .arguments import with_info
 from .info import CONVERGED
@@ -55,9 +55,6 @@ class _Scalings(NamedTuple):
     They do among the dependent columns of a tall matrix, or rows of a wide one, where they choose
     the solution of least norm, or the best fit.
     """
-
-
-_scalings: WeakKeyDictionary[CacheKey, _Scalings] = WeakKeyDictionary()
 
 
 def fitted(
@@ -127,13 +124,9 @@ def _solved(
 
 
 def _scalings_of(A: Operator) -> _Scalings:
-    if A._matrix is None:
+    if A._matrix is None or is_traced(A._matrix):
         return _found(A)
-    if (key := cache_key(A._matrix)) not in _scalings:
-        if is_traced(A._matrix):
-            return _found(A)
-        _scalings[key] = _found(A)
-    return _scalings[key]
+    return derived(A._matrix, "scalings", lambda: _found(A))
 
 
 def _found(A: Operator) -> _Scalings:

@@ -122,7 +122,7 @@ def test_the_lines_and_the_table_are_those_of_the_products(engine, shown):
         halo = np.setdiff1d(host[run].indices, np.arange(run.start, run.stop))
         count = 256 - rows.sizes[rank] if partition.halo == "all-gathered" else len(halo)
         facts = " ".join(f"{n:,}" for n in (rank, rows.sizes[rank], host[run].nnz, count))
-        assert f"{facts} CSR as it lies" in words(summary.html)
+        assert f"{facts} unformatted CSR" in words(summary.html)
         assert f"{facts} inner" in words(formatted.html)
 
 
@@ -131,11 +131,11 @@ def test_the_formats_are_those_that_the_values_have(engine):
     A = gf.csr(T(9))
     B = A.with_values(np.arange(25.0))
     gf.sync_out(A @ np.ones(9), B @ np.ones(9))
-    assert "0 9 25 0 CSR as it lies" in words(A._repr_html_())
+    assert "0 9 25 0 unformatted CSR" in words(A._repr_html_())
     repeat_product(A)
     description = gf.CSRCache(T(9), device="cpu").descriptor.description
     assert words(A._repr_html_()).endswith(f"0 9 25 0 inner {description}")
-    assert "0 9 25 0 CSR as it lies" in words(B._repr_html_())
+    assert "0 9 25 0 unformatted CSR" in words(B._repr_html_())
     assert "S1 + S2" in words((A + B)._repr_html_())
 
 

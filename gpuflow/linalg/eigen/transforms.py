@@ -3,13 +3,13 @@
 import cmath
 from numbers import Complex
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from gpuflow_workers.contract.errors import InputError
 
-from ...sparse.matrix import CacheKey, Matrix, cache_key
+from ...sparse.derived import derived
+from ...sparse.matrix import Matrix
 from ...trace.tracing import outside_loops
 from ..operators import Operator, as_square, inexact
 from .inverses import Singular, inverse_of, is_constant, shifted_inverse
@@ -17,7 +17,6 @@ from .inverses import Singular, inverse_of, is_constant, shifted_inverse
 MODES = "normal", "buckling", "cayley"
 _PENALTY, _MANY_ROWS = 1e7, 0.1
 """A has a penalty if its largest diagonal entry is this many times those of this share of rows."""
-_floors: WeakKeyDictionary[CacheKey, float | None] = WeakKeyDictionary()
 
 
 class Wanted(NamedTuple):
@@ -115,9 +114,7 @@ def _small_values(own: Transform, is_hermitian: bool) -> float | None:
     if which == "SM":
         return 0.0
     assert A is not None
-    if (key := cache_key(A)) not in _floors:
-        _floors[key] = _floor_under_a_penalty(A)
-    return _floors[key]
+    return derived(A, "floor", lambda: _floor_under_a_penalty(A))
 
 
 def _floor_under_a_penalty(A: Matrix) -> float | None:

@@ -35,8 +35,7 @@ def as_preconditioner(M: Any, A: Operator, blocks: bool = False) -> Operator | N
         if M not in BY_NAME:
             raise InputError(f"M is {M!r}; by name there is: {', '.join(BY_NAME)}")
         M = _by_name(M, A)
-    M = as_square(M, "M", A.shape[0], blocks)
-    return M
+    return as_square(M, "M", A.shape[0], blocks)
 
 
 def _by_name(name: str, A: Operator) -> Operator:

@@ -1,4 +1,4 @@
-"""Every format, and CSR as it lies, in semirings, with traced values, and at several sizes."""
+"""Every format, and unformatted CSR, in semirings, with traced values, and at several sizes."""
 
 import re
 
@@ -38,7 +38,7 @@ FORMATS = {
     "binned.*renumbered": lambda random, _: power_law(random, 1),
     "sliced by.*long rows binned": bordered,
 }
-PLAIN = {"CSR as it lies \\(": regular, "with lanes for each row": bordered}
+PLAIN = {"unformatted CSR \\(": regular, "with lanes for each row": bordered}
 CASES = [(as_it_lies, name) for name in PLAIN]
 CASES += [(way, name) for way in (in_format, refilled) for name in FORMATS]
 SEMIRINGS = [

@@ -303,6 +303,19 @@ class Op:
         return f"{type(self).__name__.lower()}({namer.names(equation.args)})"
 
 
+@dataclass(frozen=True)
+class AnalysedOp(Op):
+    """An operation that placement makes, and that reads what the analysis `via` has derived."""
+
+    via: "Analysis"
+
+    is_traced = False
+
+    @property
+    def analysis(self) -> "Analysis":
+        return self.via
+
+
 class StandaloneOp(Op):
     kind = Kind.STANDALONE
     is_one_kernel: ClassVar[bool] = False

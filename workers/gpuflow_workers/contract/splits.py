@@ -71,9 +71,6 @@ class Split:
     def contiguous(self) -> "Split":
         return Split(self.sizes) if self.order else self
 
-    def size(self, rank: int) -> int:
-        return self.bounds[rank + 1] - self.bounds[rank]
-
     def rows(self, rank: int) -> slice:
         return slice(self.bounds[rank], self.bounds[rank + 1])
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..analyses import COLUMNS, ENTRIES, ROWS, STORED_ENTRIES, PlacedRows, Traversed
 from ..errors import InputError
-from ..ir import REPLICATED, Axis, Equation, Layout, StandaloneOp, Var
+from ..ir import REPLICATED, AnalysedOp, Axis, Equation, Layout, StandaloneOp, Var
 from ..rules import Launcher, Placer
 from .products import Semiring, halo_of
 from .reductions import over_ranks
@@ -95,17 +95,12 @@ class RelaxOperands(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Relax(StandaloneOp):
+class Relax(AnalysedOp, StandaloneOp):
     """An `Advance` into a rank's own nodes, in place. Its size and best value are per rank."""
 
     via: Traversed
     semiring: Semiring
     has_halo: bool
-    is_traced = False
-
-    @property
-    def analysis(self) -> Traversed:
-        return self.via
 
     def operands(self, equation: Equation) -> RelaxOperands:
         cutoff, *rest = equation.args[3:]

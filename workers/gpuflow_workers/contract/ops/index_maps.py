@@ -262,7 +262,7 @@ class Reindex(Op):
             start, divisor = namer.extent(by.start), namer.extent(by.divisor)
             text = " + ".join(terms) + f" {'-' if start < 0 else '+'} {abs(start)}" * bool(start)
             text = text if divisor == 1 else f"({text}) // {divisor}"
-            return text if by.beyond == "never" else f"{by.beyond}({text})"
+            return text if by.beyond in ("never", "unused") else f"{by.beyond}({text})"
 
         x, *shadow = map(namer.name, equation.args)
         return " or ".join([f"{x}[{', '.join(map(position, self.maps))}]", *shadow])

@@ -21,7 +21,7 @@ from ..analyses import (
     StoredRows,
 )
 from ..errors import InputError
-from ..ir import REPLICATED, Axis, Equation, Layout, Op, StandaloneOp, Var
+from ..ir import REPLICATED, AnalysedOp, Axis, Equation, Layout, Op, StandaloneOp, Var
 from ..rules import ROW, Index, Launcher, Namer, Placer, Writer
 from .transfers import received
 
@@ -216,14 +216,7 @@ class Diagonal(_OfStoredRows):
 
 
 @dataclass(frozen=True)
-class _OverRows(Op):
-    via: Analysis
-    is_traced = False
-
-    @property
-    def analysis(self) -> Analysis:
-        return self.via
-
+class _OverRows(AnalysedOp):
     def faults(self, equation: Equation) -> Iterator[str]:
         if not all(var.split and not var.axis for var in (equation.args[-1], equation.result)):
             yield "it is not split by rows"
@@ -290,15 +283,8 @@ def needs_halo(equation: Equation) -> bool:
 
 
 @dataclass(frozen=True)
-class Refill(StandaloneOp):
+class Refill(AnalysedOp, StandaloneOp):
     """Writes values into a format. Its result holds nothing, and orders the products after it."""
-
-    via: Analysis
-    is_traced = False
-
-    @property
-    def analysis(self) -> Analysis:
-        return self.via
 
     def faults(self, equation: Equation) -> Iterator[str]:
         if not equation.args[0].split:

@@ -6,9 +6,9 @@ from typing import Any
 
 from scipy.sparse import csr_array
 
-from ..analyses import STORED_ENTRIES, Analysis, ProductPatterns, exchanged
+from ..analyses import STORED_ENTRIES, ProductPatterns, exchanged
 from ..csr import product_at
-from ..ir import Axis, Equation, Layout, Op, StandaloneOp, Var
+from ..ir import AnalysedOp, Axis, Equation, Layout, Op, StandaloneOp, Var
 from ..rules import Launcher, Namer, Placer
 from .transfers import received
 
@@ -63,15 +63,8 @@ class SparseProduct(Op):
 
 
 @dataclass(frozen=True)
-class MultiplyRows(StandaloneOp):
+class MultiplyRows(AnalysedOp, StandaloneOp):
     """A rank's part of a `SparseProduct`, from the factors' values and any halo of the second."""
-
-    via: Analysis
-    is_traced = False
-
-    @property
-    def analysis(self) -> Analysis:
-        return self.via
 
     def faults(self, equation: Equation) -> Iterator[str]:
         if not all(var.split for var in (*equation.args, equation.result)):

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from ..analyses import Analysis, exchanged
 from ..generic import Resize
-from ..ir import Axes, Axis, Equation, Kind, Layout, Op, Pin, Var
+from ..ir import AnalysedOp, Axes, Axis, Equation, Kind, Layout, Op, Pin, Var
 from ..rules import ROW, Index, Placer, Writer
 from ..sizes import Sizes
 from ..splits import Split, overlap
@@ -107,15 +107,10 @@ class AllGather(TransferOp):
 
 
 @dataclass(frozen=True)
-class Exchange(TransferOp):
+class Exchange(AnalysedOp, TransferOp):
     """Brings each rank the rows that an exchange plan names, from the array or from its `Pack`."""
 
-    via: Analysis
     is_halo: bool
-
-    @property
-    def analysis(self) -> Analysis:
-        return self.via
 
     @property
     def brings_halo(self) -> bool:
@@ -133,15 +128,8 @@ class Exchange(TransferOp):
 
 
 @dataclass(frozen=True)
-class _ByTable(Op):
+class _ByTable(AnalysedOp):
     """Picks rows of its operands by a table of an exchange plan."""
-
-    via: Analysis
-    is_traced = False
-
-    @property
-    def analysis(self) -> Analysis:
-        return self.via
 
     def operand_axes(self, equation: Equation) -> tuple[Axes, ...]:
         result = equation.result

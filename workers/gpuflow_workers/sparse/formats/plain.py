@@ -62,7 +62,7 @@ class PlainRows(Kernels, HasStandIn):
 
     @property
     def description(self) -> str:
-        return "CSR as it lies" + ", with lanes for each row" * self.is_staged
+        return "unformatted CSR" + ", with lanes for each row" * self.is_staged
 
     def write_row(self, source: Source, operand: DenseOperand, row: str) -> str:
         """The halo's terms are summed apart, as a format does, so that both give the same bits."""
