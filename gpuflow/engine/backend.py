@@ -1,4 +1,4 @@
-"""What the graph needs of an engine. By default, it is this process alone."""
+"""The interface between the graph and an engine. Its defaults suit an engine in this process."""
 
 import sys
 import threading
@@ -33,7 +33,7 @@ H = TypeVar("H", bound=Held)
 OWN_CLIENT = "gpuflow"
 """The name of a Dask client that an engine opens, and closes with itself."""
 Output = tuple[np.ndarray | Resident, np.ndarray | None]
-"""What stands for a value from now on, and the value itself if it was fetched."""
+"""What stands for a value after a run, and its host array if it was fetched."""
 
 
 class _Acting(threading.local):
@@ -41,7 +41,7 @@ class _Acting(threading.local):
 
 
 acting = _Acting()
-"""Recipes are for the engine that runs them, whichever is current by then."""
+"""The backend that is running a recipe in this thread, which need not be the current engine's."""
 
 
 class Backend(ABC):
@@ -53,7 +53,7 @@ class Backend(ABC):
 
     def __init__(self, owner: str) -> None:
         self.prefix = f"{owner}/{uuid.uuid4().hex}/"
-        """Starts the key of everything that this engine leaves on the workers."""
+        """The prefix of every key that this engine leaves on the workers."""
         self.sync_order = SyncOrder()
         self.assertions: deque[Any] = deque()
         """The graph's checks outside loops, until it is known that their results are used."""
@@ -62,18 +62,21 @@ class Backend(ABC):
 
     @abstractmethod
     def launch(self, jobs: Sequence[Job]) -> list[Any]:
-        """Each rank's result, or the error of the first to fail."""
+        """Runs a job on each rank. Returns their results, or raises the first error."""
 
     @abstractmethod
     def release(self, key: str) -> None:
-        """Called by the garbage collector, so it must not block."""
+        """Frees a value on the workers. The garbage collector calls it, so it must not block."""
 
     @abstractmethod
     def partition(self, pattern: PatternData) -> Partition: ...
 
     @abstractmethod
     def run(self, program: Program, inputs: Sequence[Any], fetch: set[int]) -> list[Output]:
-        """Raises `CheckFailed` if a check fails. `fetch` has positions among the outputs."""
+        """Runs a program, and fetches the outputs at the positions in `fetch`.
+
+        Raises `CheckFailed` if a check fails.
+        """
 
     @abstractmethod
     def explain(self, program: Program, inputs: Sequence[Any]) -> list[Entry]: ...
@@ -89,21 +92,21 @@ class Backend(ABC):
         return len(self.holders)
 
     budget: int | None = None
-    """Each worker's, if it has been set."""
+    """Each worker's memory budget in bytes, if one has been set."""
 
     @property
     def host_memory(self) -> int:
-        """Over all the hosts of the workers."""
+        """The bytes of memory of all the workers' hosts together."""
         return memory_limit()
 
     @property
     def first_host_memory(self) -> int:
-        """What a function on the first worker's host may count on."""
+        """The bytes of memory that a function on the first worker's host may count on."""
         return memory_limit()
 
     @property
     def scheduler(self) -> Any:
-        """For `dask.compute`."""
+        """The scheduler to give to `dask.compute`."""
         return self.client or "threads"
 
     def can_read(self, array: Any) -> bool:
@@ -115,19 +118,19 @@ class Backend(ABC):
         return None
 
     def copy_on_device(self, array: np.ndarray | Resident) -> Any:
-        """A computed array as a new one of the device's kind, if that is in this process."""
+        """Copies a computed array to a new one of the device's kind, for an in-process engine."""
         raise NotImplementedError
 
     def history(self) -> dict[str, Any]:
-        """The jobs and the recoveries, those of other engines on a cluster too."""
+        """The records of jobs and recoveries, which on a cluster include other engines'."""
         return {"jobs": [], "recoveries": []}
 
     def live_jobs(self, ended: Sequence[str] = ()) -> list[dict[str, Any]]:
-        """This engine's, and then those of the `ended` gangs."""
+        """The records of this engine's live jobs, and then those of the `ended` gangs."""
         return []
 
     def conclude(self, outcome: str, converged: bool) -> None:  # noqa: B027
-        """Gives a solver's verdict on the job that this thread ran last."""
+        """Records a solver's verdict on the job that this thread ran last."""
 
     def fail(self, error: BaseException) -> None:  # noqa: B027
         """Records that the job that this thread ran last has led to an error."""
@@ -141,18 +144,21 @@ class Backend(ABC):
         return result_of(future)
 
     def persist(self, *lazy: Any) -> list[Any]:
-        """Has Dask compute collections together, and waits. The results must be held while used."""
+        """Has Dask persist collections together, and waits.
+
+        Hold the results while they are used.
+        """
         return list(dask.persist(*lazy, scheduler=_own_scheduler(lazy)))
 
     def compute(self, *lazy: Any) -> list[Any]:
         return list(dask.compute(*lazy, scheduler=_own_scheduler(lazy)))
 
     def for_ranks(self, function: Callable[..., Any], args: Sequence[Sequence[Any]]) -> list[Any]:
-        """Has Dask call a function on each rank's arguments, which may be lazy, for a job's use."""
+        """Has Dask call a function on each rank's arguments, which may be lazy, to feed a job."""
         return self.compute(*(dask.delayed(function)(*own) for own in args))
 
     def token(self, key: str = "") -> Token:
-        """A new one, or that of something which is on the workers already."""
+        """The token for a key that is on the workers already, or else a new token."""
         if not (token := self._tokens.get(key)):
             token = Token(key or f"{self.prefix}{next(self._numbers)}", self.holders, self.release)
             self._tokens[token.key] = token
@@ -166,7 +172,7 @@ class Backend(ABC):
         return self._tokens.get(split.order.key) if isinstance(split.order, Relabelled) else None
 
     def ask(self, function: Callable[..., Any], *args: Any, each: Iterable[Any] = ()) -> list[Any]:
-        """Runs a gang. If there is `each`, it has one more argument for each rank."""
+        """Runs a function on every rank. `each` may give one more argument for each rank."""
         own = [(last,) for last in each] or [()] * self.ranks
         with self.sync_order.take():
             return self.launch([Job(function, (*args, *last)) for last in own])
@@ -193,7 +199,10 @@ class Backend(ABC):
         return Resident(token, (split.total,), index_dtype(length), Layout(0, split))
 
     def laid_out(self, given: Any, split: Split) -> Any:
-        """A resident array in this split, or anything else as it is. Hold it while it is used."""
+        """Moves a resident array to this split, and returns anything else as it is.
+
+        Hold the result while it is used.
+        """
         if not isinstance(given, Resident) or self.ranks == 1 or given.layout == Layout(0, split):
             return given
         before, after = (
@@ -206,7 +215,7 @@ class Backend(ABC):
     # Only a cluster's workers change, so only it has more to do in the methods below.
 
     def retry_on_loss(self, work: Callable[[], T], needs: Callable[[], Sequence[Any]] = tuple) -> T:
-        """Does work whose gangs must all have the same workers, again if one is lost.
+        """Runs `work` on one set of workers, and repeats it if one of them is lost.
 
         First it brings the values that the work `needs` to those workers.
         """
@@ -217,7 +226,10 @@ class Backend(ABC):
         """Raises `WorkerLost` if one of these values is known to be lost for good."""
 
     def make(self, recipe: Callable[..., H], *parents: Any, **once: Any) -> H:
-        """`recipe(*parents, **once)`. If the result is lost, `recipe(*parents)` replaces it."""
+        """Calls `recipe(*parents, **once)`.
+
+        If the result is lost, `recipe(*parents)` remakes it.
+        """
         return recipe(*parents, **once)
 
     def drive(self, driver: Callable[..., Any], given: Sequence[Held]) -> tuple[bytes, list[Held]]:
@@ -225,7 +237,7 @@ class Backend(ABC):
         raise NotImplementedError
 
     def drive_here(self, driver: Callable[[], T]) -> T:
-        """The same without a cluster."""
+        """Runs a driver in this process, for an engine with no cluster."""
         return driver()
 
     def remember(self, array: Resident, host: np.ndarray) -> None:  # noqa: B027
@@ -235,7 +247,7 @@ class Backend(ABC):
         """Takes on the workers that have joined the cluster."""
 
     def fitted(self, split: Split) -> Split:
-        """The nearest to a split that may have been made for other workers."""
+        """Adapts a split, which may have been made for other workers, to the present ones."""
         return split
 
     def resolved(self, split: Any, rows: int) -> Split:
@@ -250,6 +262,6 @@ def shares(given: Any, split: Split) -> list[Any]:
 
 
 def _own_scheduler(lazy: Sequence[Any]) -> Any:
-    """Collections that are made of futures can be computed only by their client."""
+    """The scheduler for these collections. Those made of futures need their own client."""
     futures = sys.modules["distributed"].futures_of(lazy) if "distributed" in sys.modules else []
     return futures[0].client if futures else "threads"

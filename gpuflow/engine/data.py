@@ -49,7 +49,7 @@ class Held:
         return self.token.key
 
     def become(self, other: "Held") -> None:
-        """Takes the place of an equal value."""
+        """Takes over an equal value's storage, and keeps its own lineage."""
         own = {"fingerprint": self.fingerprint, "lineage": self.lineage, "origin": self.origin}
         vars(self).update(vars(other) | own)
 
@@ -59,9 +59,9 @@ class Resident(Held):
     """An array on the devices."""
 
     layout: Layout | None = None
-    """An array without one is a snapshot, which no plan has placed yet."""
+    """None for a snapshot, which no plan has placed yet."""
     order: Token | None = None
-    """Keeps the relabelling that its rows are in."""
+    """Keeps the relabelling of its rows alive."""
 
     @property
     def split(self) -> Split | None:
@@ -76,7 +76,7 @@ class Chunked:
 
 
 def as_declared(values: np.ndarray, shape: Shape) -> np.ndarray:
-    """Dask does not hold chunks to their declared shapes, and kernels trust them."""
+    """Checks a chunk's shape, since Dask does not, and kernels trust it."""
     if values.shape != shape:
         raise InputError(f"a Dask array's chunks declare shape {shape}, but have {values.shape}")
     return values
@@ -89,7 +89,7 @@ class Stored(Held):
     rows: Split
     entries: Split
     notes: frozenset[str] = frozenset()
-    """A product may have "zeros" or be "batched", and triples may have been "reordered"."""
+    """Remarks on its making: "zeros" or "batched" for a product, "reordered" for triples."""
 
     def __post_init__(self) -> None:
         columns = Split.even(self.shape[1], len(self.rows.sizes))
@@ -98,19 +98,19 @@ class Stored(Held):
 
 @dataclass(eq=False)
 class Backup(Held):
-    """A value's parts in the memory of the workers' hosts, each with its rank and its keeper."""
+    """A value's parts in the workers' host memory, each held by its rank and by a keeper."""
 
     layout: Layout
     is_matrix: bool
     keepers: tuple[int, ...]
     nbytes: int
     name: Hashable = 0
-    """Those of a loop's checkpoints share a token."""
+    """Tells apart the backups of one checkpoint, which share a token."""
 
 
 @dataclass(eq=False)
 class Results(Held):
-    """All that a driver has made, as one step of their lineages. It has all their shapes."""
+    """All the values that a driver has made, as one step of their lineages."""
 
     pickled: bytes
     values: list[Held]
@@ -122,12 +122,12 @@ class Prepared:
     partition: Partition
     halo: Split
     orders: tuple[Token | None, ...] = ()
-    """Keeps those of its splits."""
+    """Keeps the relabellings of its splits alive."""
 
 
 @dataclass(eq=False)
 class OfStored:
-    """An input that a stored matrix gives. It lasts, and is recovered, with that."""
+    """An input that comes from a stored matrix, and lives and is recovered with it."""
 
     stored: Stored
 
@@ -149,11 +149,11 @@ class Entries(OfStored):
 
 @dataclass(eq=False)
 class PatternData(OfStored):
-    """It is partitioned by the first program that multiplies by it."""
+    """A pattern as an input. The first program that multiplies by it partitions it."""
 
     relabel: str = "none"
     splits: tuple[Split, Split] | None = None
-    """Those of the rows and the columns, if the user has chosen them."""
+    """The splits of the rows and the columns, if the user has chosen them."""
     relatives: list[tuple["weakref.ref[PatternData]", bool]] = field(default_factory=list)
     """Patterns whose vectors it is likely to meet, each with whether that is its transpose."""
     prepared: Prepared | None = None

@@ -5,7 +5,11 @@ from typing import Any
 
 
 def result_of(future: Any) -> Any:
-    """Raises a copy of an error, which the client keeps: its traceback would keep the future."""
+    """A future's result.
+
+    An error is raised as a copy, since the client keeps the original, whose traceback would keep
+    the future alive.
+    """
     from asyncio import CancelledError  # slow to import, and only clusters need it
 
     try:

@@ -68,7 +68,7 @@ class GangBackend(Backend):
         self._latest = _Latest()
         self._job_numbers = count(uuid.uuid4().int)
         self._interrupted: dict[Title, str] | None = None
-        """During work that a loss would repeat, its failed gangs, for the repeats to resume."""
+        """The gangs that have failed within `retry_on_loss`, for their repeats to resume."""
 
     @abstractmethod
     def launch(self, jobs: Sequence[Job], port_threads: PortThreads | None = None) -> list[Any]: ...
@@ -79,7 +79,7 @@ class GangBackend(Backend):
 
     @contextmanager
     def _recorded(self, job: Job) -> Iterator[tuple[str, Title, str]]:
-        """Gives a gang its name, whose first words Dask shows, and the gang that it follows."""
+        """Records a gang. Yields its name, which Dask shows, its title, and the gang it follows."""
         title = title_of(job)
         name = f"gpuflow-{title.kind}-{next(self._job_numbers):032x}"
         try:
@@ -112,10 +112,10 @@ class GangBackend(Backend):
     def _partition(
         self, pattern: PatternData, rows: Split | None = None, columns: Split | None = None
     ) -> Partition:
-        """It takes these splits if they suit it, and else those of a relative, or its own."""
+        """Partitions a pattern, in these splits if they suit it, else a relative's or its own."""
         if prepared := pattern.prepared_for(self.holders):
             return prepared.partition
-        pattern.prepared, token = None, self.token()  # the old one's room is needed
+        pattern.prepared, token = None, self.token()  # free the old partition first
         if self.ranks == 1:
             stored = pattern.stored.partition
             for split in (stored.rows, stored.columns):
@@ -139,7 +139,7 @@ class GangBackend(Backend):
         return found
 
     def _patterns(self, program: Program, inputs: Sequence[Any]) -> dict[int, PatternType]:
-        """By position. Those that the program multiplies by are partitioned first."""
+        """The patterns' types by position. It first partitions those that are multiplied."""
         if not program.patterns:
             return {}
         multiplied, placed = program.multiplied_patterns, {}
@@ -194,8 +194,8 @@ class GangBackend(Backend):
         port_threads: PortThreads,
         schedule: Schedule | None = None,
     ) -> list[Output]:
-        """The plan may have one more output, the status of its checks."""
-        # Scalars are kept on the host: they go in with the next run's arguments for nothing.
+        """Runs a plan. Beyond `outputs`, the plan may have the status of its checks."""
+        # Scalars stay on the host, since they cost nothing to send with the next run's arguments.
         kept = {
             p: self.resident(v.shape, v.dtype, v.layout)
             for p, v in enumerate(plan.outputs)
@@ -238,7 +238,7 @@ class GangBackend(Backend):
         return shares
 
     def _parts(self, var: Var, given: Any) -> list[Any]:
-        """Of one input, by rank."""
+        """What each rank is sent for one input."""
         if isinstance(given, (Resident, Entries)):
             return [given.key] * self.ranks
         if isinstance(given, PatternData):

@@ -20,12 +20,12 @@ from .data import Backup, Chunked, Entries, Held, OfStored, PatternData, Residen
 
 _MADE = Resident, Stored, Results
 _LEAST_SOURCE = 1 << 10
-"""Fewer bytes weigh no more than the step that holds them."""
+"""Data smaller than this is not counted, since it weighs no more than its step."""
 
 
 @dataclass(eq=False)
 class Source:
-    """The weight of the data that a step reads: in this process, or in a backup."""
+    """The size of the data that a step reads, in this process or in a backup."""
 
     nbytes: int
     reader: Callable[[], Held | None]
@@ -36,16 +36,16 @@ class Source:
 class Step:
     recipe: Callable[..., Held]
     parents: tuple[Any, ...]
-    """The recipe's arguments, with each value on the devices as its step."""
+    """The recipe's arguments, with each value on the devices replaced by its step."""
     living: Callable[[], Held | None]
     likeness: tuple[Any, ...]
     is_matrix: bool
     sources: frozenset[Source]
-    """Its own and its ancestors'."""
+    """Its own source and its ancestors'."""
     seconds: float
     length: int
     has_loops: bool
-    """These three are of the longest chain that ends here. An array's begins after any matrix."""
+    """These three describe the longest chain that ends here. An array's starts after any matrix."""
 
     @property
     def ancestors(self) -> list["Step"]:
@@ -63,7 +63,10 @@ def lineage_of(
     seconds: float = 0,
     has_loops: bool = False,
 ) -> Step | None:
-    """The recipe must hold no value of the devices, or that would never be freed."""
+    """The step that makes a value again, or None if a parent has no lineage.
+
+    The recipe must hold no value of the devices, or that would never be freed.
+    """
     linked = tuple(p.lineage if isinstance(p, _MADE) else p for p in parents)
     if any(isinstance(p, _MADE) and not p.lineage for p in parents):
         return None
@@ -73,7 +76,8 @@ def lineage_of(
     sources = sources.union(*(each.sources for each in ancestors))
     is_matrix = isinstance(made, Stored)
     chain = [each for each in ancestors if is_matrix or not each.is_matrix]
-    seconds = 0 if is_matrix and not ancestors else seconds  # reading it again is always the way
+    # A backup would not beat reading it again.
+    seconds = 0 if is_matrix and not ancestors else seconds
     seconds += max([each.seconds for each in chain], default=0)
     length = 1 + max([each.length for each in chain], default=0)
     has_loops = has_loops or (not is_matrix and any(each.has_loops for each in chain))
@@ -100,13 +104,13 @@ class Recipe(NamedTuple):
 
     program: Program
     inputs: list[int]
-    """Their positions in the whole program."""
+    """The positions of its inputs among the whole program's."""
     has_loops: bool
-    """A host function or a queue counts as one."""
+    """A host function or a queue counts as a loop."""
 
 
 def recipes_of(program: Program) -> list[Recipe | None]:
-    """By output. A loop that has read a feed or fired a tap cannot run again."""
+    """A recipe for each output, or None for a scalar or if it needs a feed or a tap."""
     positions = {var: position for position, var in enumerate(program.inputs)}
 
     def recipe(var: Var) -> Recipe | None:
@@ -141,7 +145,7 @@ def descend(
 def _computed(
     run: Callable[..., Any], program: Program, views: dict[int, Any], *parents: Any
 ) -> Any:
-    """A pattern that is still held need not be partitioned a second time."""
+    """Runs a recipe again. It reuses a pattern that is still alive, with its partition."""
     inputs = list(parents)
     for at, (living, name) in views.items():
         inputs[at] = living() or (Entries(parents[at], name) if name else PatternData(parents[at]))

@@ -32,7 +32,7 @@ class LocalBackend(GangBackend):
         self._transport = SoloTransport(self._runtime.device)
         self._board = Board()
         self._running: tuple[Gang, ...] = ()
-        """There are several while a host call uses this engine."""
+        """The running gangs. There are several while a host call uses this engine."""
         self._driving: Rank[Runtime] | None = None
 
     def drive_here(self, driver: Callable[[], T]) -> T:

@@ -9,7 +9,7 @@ from gpuflow_workers.contract.pieces import Piece
 
 
 def divided(whole: Any, var: Var, ranks: int) -> list[Any]:
-    """For a variable whose rows are in the order of their ids."""
+    """Each rank's part of a host array, for a variable whose split is contiguous."""
     return [whole[_along(var, run)] for run in var.split.runs()] if var.split else [whole] * ranks
 
 

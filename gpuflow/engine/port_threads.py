@@ -32,7 +32,7 @@ class PortThreads:
         }
         self._feeds = {port: end for port, end in ports.items() if isinstance(end, Feeding)}
         self._endings: dict[int, Exception] = {}
-        """Why a feed gave no more. It matters only if the loop asks for more."""
+        """The error that ended each feed. It is raised only if the loop asks for another item."""
         self._failures: list[BaseException] = []
         self._is_over = False
         self._firing = threading.Lock()
@@ -45,7 +45,7 @@ class PortThreads:
         return self._failures[0] if self._failures else None
 
     def start(self, ask: Ask, abort: Callable[[], None], device: Device | None = None) -> None:
-        """`device` is the gang's, if that is in this process."""
+        """Starts the threads. `device` is the gang's, if that is in this process."""
 
         def serve(work: Callable[..., None], *args: Any) -> None:
             self._backend.sync_order.mark_as_port_thread()
@@ -101,7 +101,7 @@ class PortThreads:
             del arrays, parts
 
     def settle(self) -> None:
-        """Before the loop goes on in another gang: waits for a tap that is firing."""
+        """Waits for any tap that is firing, and raises its error, before another gang goes on."""
         with self._firing:
             error, self._tap_error = self._tap_error, None
         if error:
@@ -111,7 +111,7 @@ class PortThreads:
         self._is_over = True
 
     def raise_cause_of(self, error: BaseException) -> None:
-        """Ends the threads of a gang that has failed. If it was because of them, raises why."""
+        """Ends the threads after a gang's failure, and raises their error if that caused it."""
         self._is_over = True
         if isinstance(error, FeedEnded):
             raise self._endings.pop(error.port) from None

@@ -27,22 +27,22 @@ class FeedSource:
     most: float = 1
     """The most items that its loops can take. No more are read."""
     is_exact: bool = True
-    """Whether they take just that many."""
+    """Whether its loops take exactly `most` items."""
     is_spent: bool = False
     _inputs: dict[str, Any] = field(default_factory=dict, init=False)
 
     @property
     def is_shared(self) -> bool:
-        """Whether reading it uses it up, for all that we can tell."""
+        """Whether reading the iterable may use it up."""
         return not (isinstance(self.iterable, Sequence | np.ndarray) or is_cupy(self.iterable))
 
     def repeat(self, steps: int | None, may_end_early: bool) -> None:
-        """Notes a loop around it."""
+        """Multiplies the number of items by the steps of an enclosing loop."""
         self.most = 0 if 0 in (self.most, steps) else self.most * (inf if steps is None else steps)
         self.is_exact &= steps is not None and not may_end_early
 
     def expect_a_run(self) -> None:
-        """Its outermost loop is built. The program may refill an array before that loop runs."""
+        """Copies or fingerprints the items, which the program may change before the loop runs."""
         items, most = self.iterable, None if self.most == inf else int(self.most)
         if isinstance(items, list | tuple | deque):
             self.iterable = copied(list(islice(items, most and min(most, len(items)))))
@@ -65,13 +65,13 @@ class FeedSource:
 class TapSink:
     closure: Closure
     arrange: Callable[[Sequence[Any]], Sequence[Any]]
-    """Makes the function's arguments of the arrays."""
+    """Turns the flat list of arrays into the function's arguments."""
     origin: str
     _fired: int = field(default=0, init=False)
     _reminder: Any = field(default=None, init=False)
 
     def expect_a_run(self) -> None:
-        """Loops are lazy, and a tap must not be lost without a word."""
+        """Arranges a warning in case the tap is dropped without its loop having run."""
         remedy = "sync out or persist a result of its loop"
         message = f"the tap at {self.origin} never fired, because its loop never ran; {remedy}"
         self._reminder = weakref.finalize(self, warnings.warn, message, RuntimeWarning)
@@ -91,7 +91,7 @@ class Tapping:
         """The number of the present attempt's first tap."""
 
     def in_order(self) -> Callable[..., None]:
-        """Takes the arrays of each tap of the present attempt."""
+        """A function to call with the arrays of each tap of the present attempt."""
         sink, numbers = self._sink, count(self.first + 1)
 
         def fire(*arrays: Any) -> None:
@@ -119,7 +119,7 @@ class Feeding:
         self._reading = threading.Lock()
         self.keeps_items = may_replay and source.is_shared
         self.reads_ahead = source.is_exact or not source.is_shared
-        """An item that was read in vain would be lost to the iterator's owner."""
+        """False if an item might be read in vain, and so lost to the iterator's owner."""
         self.first = 0
         """The number of the present attempt's first item."""
 
@@ -135,13 +135,13 @@ class Feeding:
         return self.first >= (self._forgotten if self.keeps_items else self._taken)
 
     def forget(self, before: int) -> None:
-        """A checkpoint has taken the place of these items."""
+        """Drops the items before a number, which a checkpoint has made needless."""
         for number in range(self._forgotten, before) if self.keeps_items else ():
             self._forgotten = number + 1
             self._kept.pop(number, None)
 
     def item(self, number: int) -> list[Any]:
-        """Its arrays, NumPy's or CuPy's. An earlier attempt's thread may be waiting for it too."""
+        """An item's arrays. An earlier attempt's thread may be waiting for the same item."""
         if not self.keeps_items:
             return self._read(number)
         if number not in self._kept:
@@ -180,7 +180,7 @@ def _host_copy(array: Any) -> np.ndarray:
 
 
 def open_ports(inputs: Sequence[Any], may_replay: bool = False) -> dict[Any, End]:
-    """The end of each source and each sink among them."""
+    """A `Feeding` or a `Tapping` for each source and sink among a program's inputs."""
     sinks = {port: Tapping(port) for port in inputs if isinstance(port, TapSink)}
     sources = dict.fromkeys(port for port in inputs if isinstance(port, FeedSource))
     seen: dict[int, FeedSource] = {}

@@ -1,4 +1,4 @@
-"""A summary asks the workers for little, and does without the answer if that fails or is late."""
+"""Asks the workers for a notebook's summary, and gives up if the answer fails or is late."""
 
 import threading
 from collections.abc import Callable
@@ -14,11 +14,11 @@ PATIENCE_SECONDS = 3.0
 
 
 class Unavailable(Error):
-    """Its message says why, for the summary to show."""
+    """A summary could not get its data. The message says why, for the summary to show."""
 
 
 def between_jobs(backend: Backend, gang: Callable[[], T], seconds_of_work: float) -> T:
-    """Runs a gang if the engine is idle. It is cancelled if it is late, as behind another's job."""
+    """Runs a gang if the engine is idle, and cancels it if it is late."""
     if backend.sync_order.is_busy():
         raise Unavailable("the engine is busy")
 
@@ -31,7 +31,7 @@ def between_jobs(backend: Backend, gang: Callable[[], T], seconds_of_work: float
 
 
 def beside_jobs(question: Callable[[], T]) -> T:
-    """For what needs no turn. Its thread is a daemon, or a frozen worker would delay the exit."""
+    """Asks a question that needs no turn, on a daemon thread that cannot delay the exit."""
     future: Future[T] = Future()
 
     def ask() -> None:

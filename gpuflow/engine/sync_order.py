@@ -16,7 +16,7 @@ from .titles import as_titled_here
 
 
 class Cancellable(Future[Any]):
-    """To its base class it is pending until it ends, so that `cancel` succeeds while it runs."""
+    """A future that can be cancelled while it runs, since its base class thinks it pending."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -28,7 +28,7 @@ class Cancellable(Future[Any]):
         self.add_done_callback(Cancellable._make_way)
 
     def _make_way(self: Any) -> None:
-        """Before any callback of the user's, which may need the devices or a later future."""
+        """Lets later work start. It runs before users' callbacks, which may need that work."""
         self._settled.open()
         if self.cancelled():
             self._cancellation.set_result(None)
@@ -68,11 +68,11 @@ class Cancellable(Future[Any]):
 
 class _ThisThread(threading.local):
     future: Cancellable | None = None
-    """The one whose work it is doing."""
+    """The future whose work this thread is doing."""
     has_turn = False
     """Whether the unfinished futures wait for this thread, which must then not wait for them."""
     serves_a_future = False
-    """It stays so while the future's callbacks run."""
+    """Whether it is a future's thread. Unlike `future`, it stays set during the callbacks."""
     is_port_thread = False
     """Whether it serves a feed or a tap, which the running gang may be waiting for."""
 
@@ -90,7 +90,7 @@ class SyncOrder:
 
     @contextmanager
     def take(self) -> Iterator[None]:
-        """A sync point rewrites the graph that it has run, so threads take turns."""
+        """Takes the turn. A sync point rewrites the graph, so only one may run at a time."""
         self.forbid_in_port_thread()
         if self._thread.has_turn:
             yield
@@ -166,7 +166,7 @@ class SyncOrder:
             ended.open()
 
     def raise_if_cancelled(self) -> None:
-        """This and `on_cancel` concern the calling thread's own work."""
+        """Raises if the future whose work this thread is doing has been cancelled."""
         if self._thread.future and self._thread.future.cancelled():
             raise Aborted("the sync point was cancelled")
 
@@ -179,7 +179,7 @@ class SyncOrder:
             future.cancel()
 
     def catch_up(self) -> None:
-        """Waits for the futures, and for their callbacks unless this is one."""
+        """Waits for the futures, and for their callbacks unless called from one."""
         if self._thread.has_turn:
             return
         self._await_futures()
@@ -197,7 +197,7 @@ _with_futures: weakref.WeakSet[SyncOrder] = weakref.WeakSet()
 
 @cache
 def _finish_futures_at_exit() -> None:
-    """Python closes its thread pools before it waits for threads, and a future's work needs them.
+    """Waits for futures at exit, before Python closes the thread pools that they need.
 
     These hooks run from the last to the first, so ours is added after that of the pools.
     """

@@ -123,7 +123,7 @@ def _open_set_up() -> _SetUp | None:
 
 
 def follow_set_up(gang: str, title: Title) -> str:
-    """The gang of a set-up that this one goes on from, if there is one."""
+    """Makes a gang the latest of the open set-up, and returns the one before it, or ""."""
     if not (set_up := _open_set_up()) or title.kind == BACKUP:
         return ""
     earlier, set_up.gang, set_up.is_over = set_up.gang, gang, title.kind != SET_UP
