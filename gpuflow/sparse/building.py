@@ -53,7 +53,9 @@ def diags_array(
     format: Any = None,
     dtype: Any = ...,
 ) -> Matrix:
-    """Each diagonal is a vector, which may be traced, or a number to repeat. Zeros are dropped.
+    """A matrix of given diagonals, each a vector or a number to repeat.
+
+    A vector may be traced. Zeros are dropped.
 
     As in SciPy, integers become floats by default, and `dtype=None` keeps them.
 
@@ -94,7 +96,7 @@ def _diagonal(values: Array, k: int, shape: Shape) -> Triples:
 
 
 def block_array(blocks: Any, *, format: Any = None, dtype: DTypeLike | None = None) -> Matrix:
-    """From a grid of matrices, in which None stands for zeros.
+    """Builds a matrix from a grid of matrices, in which None stands for zeros.
 
     >>> A = gf.csr([[1, 2]])
     >>> gf.sparse.block_array([[gf.sparse.eye_array(2), A.T], [A, None]])

@@ -114,8 +114,10 @@ def store_triples(
     dtype: DTypeLike | None = None,
     keeps_least: bool = False,
 ) -> Stored:
-    """Each chunk gives `(data, row, col)`. Duplicates are summed before the cast to `dtype`,
-    unless it `keeps_least` of each.
+    """Stores a matrix from chunks that each give `(data, row, col)`.
+
+    Duplicates are summed before the cast to `dtype`, or with `keeps_least` the least of them is
+    kept.
     """
     backend, stored = current_backend(), stored_split(shape, split)
     dealt = backend.persist(*(dask.delayed(_dealt)(chunk, stored.sizes, shape) for chunk in chunks))

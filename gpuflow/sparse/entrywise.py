@@ -18,12 +18,12 @@ from .valued import Sparse, finite, picked
 
 
 def mapped(function: Callable[[Array], Any], own: Sparse) -> Sparse:
-    """The entries stay, also where they become zero."""
+    """Applies a function to the values. Entries stay even where they become zero."""
     return own.with_values(finite(function(own.values)))
 
 
 def scaled(function: np.ufunc, own: Sparse, other: Any) -> Sparse:
-    """Times or over a dense operand, which meets only the entries."""
+    """Multiplies or divides by a dense operand, at the matrix's entries only."""
     other = as_array(other)
     own = _broadcast(own, _common_shape(own, other.shape))
     return mapped(lambda values: function(values, _at_entries(own, other)), own)
@@ -39,7 +39,7 @@ def multiplied(a: Sparse, b: Sparse) -> Sparse:
 
 
 def combined(function: np.ufunc, own: Sparse, other: Any) -> Sparse:
-    """For comparisons and extremes. Where there is no entry, the result must be zero too."""
+    """A comparison or an extreme, entry by entry. It must be zero where there is no entry."""
     name, zero = function.__name__, own.values.dtype.type(0)
     refusal = InputError(
         f"{user_line()}: {name} would not be zero where the matrix has no entry, so the result "
@@ -79,7 +79,7 @@ def _broadcast(own: Sparse, shape: Shape) -> Sparse:
 
 
 def _at_entries(own: Sparse, x: Array) -> Array:
-    """Of an array that broadcasts to the matrix's shape."""
+    """The values of a broadcast array at the matrix's entries."""
     if not x.ndim:
         return x
     (height, width), (rows, columns) = (1, *x.shape)[-2:], own.pattern.coords

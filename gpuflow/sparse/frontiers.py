@@ -65,7 +65,7 @@ class Frontier(Composite):
 
     @property
     def values(self) -> Array:
-        """Of all the nodes."""
+        """The values of all the nodes."""
         return self._parts.values
 
     @property
@@ -75,12 +75,12 @@ class Frontier(Composite):
 
     @property
     def size(self) -> Array:
-        """How many are."""
+        """The number of nodes in the frontier."""
         return self._parts.size
 
     @property
     def best(self) -> Array:
-        """The best of their values. With none, it is the worst value of the dtype."""
+        """The best value in the frontier, or the dtype's worst if it is empty."""
         return self._parts.best
 
     def advance(
@@ -110,7 +110,7 @@ class Frontier(Composite):
             weights = [as_value(weight, dtype)]
         semiring = Semiring(self._add.__name__, _checked(multiply, dtype))
         cutoff = semiring.identity(dtype)
-        if window is not None:  # the best node always goes
+        if window is not None:  # the best node always advances
             is_least = self._add is np.minimum
             if dtype.kind == "i":
                 window = np.fmin(as_array(window), float(np.iinfo(dtype).max // 2)).astype(dtype)

@@ -36,7 +36,7 @@ _MANY_TRIPLES = 1 << 22
 def new_pattern(
     recipe: Callable[..., Stored], *source: Any, split: MatrixSplit | None = None, **once: Any
 ) -> Pattern:
-    """An explicit split was written for the present workers, so only the default takes on more."""
+    """Makes a pattern by a recipe. Without an explicit split, it first takes on new workers."""
     backend = current_backend()
     if split is None:
         backend.welcome()
@@ -46,7 +46,7 @@ def new_pattern(
 
 
 def taken_in(source: Any, shape: Shape | None = None, split: MatrixSplit | None = None) -> Sparse:
-    """A copy. What the device finds faulty goes on to the host, which says what is wrong."""
+    """Copies a matrix in. One that fails the device's check goes to the host, to name the fault."""
     is_usable = _is_on_our_gpu(getattr(source, "data", None)) and shape in (None, source.shape)
     if is_usable and (sparse := _from_cupy(source, split)):
         return sparse
@@ -56,7 +56,7 @@ def taken_in(source: Any, shape: Shape | None = None, split: MatrixSplit | None 
 
 
 def borrowed(source: csr_array) -> Sparse:
-    """With no copy on the host: it must not change while the result is in use."""
+    """Takes a matrix in with no copy on the host. It must not change while the result is in use."""
     backend = current_backend()
     if (
         not backend.client
@@ -123,7 +123,7 @@ def assemble(
     shape: Shape | None,
     split: MatrixSplit | None,
 ) -> Sparse:
-    """The pattern is made now. Traced values follow as lazy sums, in a fixed order."""
+    """A matrix from triples. The pattern is made now, and traced values follow as lazy sums."""
     data, rows, columns = map(sync_in, (data, rows, columns))
     if not (data.ndim == 1 and data.shape == rows.shape == columns.shape):
         shapes = f"{data.shape}, {rows.shape}, {columns.shape}"
@@ -146,11 +146,11 @@ def assemble(
 
 
 _Analysed = tuple[Pattern, Array, bool]
-"""A pattern, the number in it of each triple's entry, and whether those numbers count from 0."""
+"""A pattern, each triple's entry in it, and whether the triples were already in its order."""
 
 
 def _analysed_once(rows: Array, columns: Array, *options: Any) -> _Analysed:
-    """A loop's step is traced several times, and sorts its coordinates only the first time."""
+    """Analyses coordinates once for all the traces of a loop's step."""
     kept = kept_between_traces()
     for own_rows, own_columns, own_options, analysed in kept:
         if own_options == options and _is_same(own_rows, rows) and _is_same(own_columns, columns):
@@ -180,7 +180,7 @@ def _analysed(
 
 
 def _enclosing(rows: Array, columns: Array, shape: Shape | None) -> Shape:
-    """The shape, once it is sure that the indices are inside it."""
+    """The given shape, or the smallest that fits. Raises if an index is outside it."""
     extents = []
     for axis, (name, ids) in enumerate({"row": rows, "column": columns}.items()):
         if ids.dtype.kind != "i":

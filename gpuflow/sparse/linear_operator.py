@@ -42,7 +42,7 @@ def rmatvec(self: Any, x: Any) -> Any:
 
 
 class NoTrace:
-    """SciPy's `expm_multiply` asks for `A.trace` unless A is an instance of its own class."""
+    """An absent `trace` whose error has advice, since SciPy's `expm_multiply` asks for it."""
 
     def __get__(self, instance: Any, owner: type) -> Any:
         raise AttributeError(

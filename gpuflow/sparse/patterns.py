@@ -53,7 +53,7 @@ class Pattern:
         return self.backend.make(recipe, self.stored, *args)
 
     def relative(self, stored: Stored, is_transposed: bool = False) -> "Pattern":
-        """It takes our splits if it can, so that vectors pass between the two as they lie."""
+        """A pattern that takes our splits if it can, so that vectors need not move between them."""
         pattern, own = Pattern(stored), self.data
         pattern.data.relate(own, is_transposed)
         pattern.data.relabel = own.relabel
@@ -61,7 +61,7 @@ class Pattern:
         return pattern
 
     def row_split(self) -> Split:
-        """It partitions the pattern. The workers keep a relabelling while the result is held."""
+        """The rows' split, after partitioning. Its relabelling is kept while the result is held."""
         backend = self.backend
         split = replace(backend.partition(self.data).rows)
         if order := backend.order_token(split):
@@ -69,12 +69,12 @@ class Pattern:
         return split
 
     def relabel_only_if(self, other: "Pattern") -> None:
-        """For one that has the locality of `other`, so that no order is sought in vain."""
+        """Relabels only if `other`, which has the same locality, gained by it."""
         if self.backend.ranks > 1 and not isinstance(other.row_split().order, Relabelled):
             self.data.relabel = "none"
 
     def transposed(self) -> "Pattern":
-        """Its stored values are ours, transposed."""
+        """The transposed pattern, whose stored values are this one's, transposed."""
         transpose = self._transpose()
         if transpose is None:
             transpose = self.new_transpose()
@@ -82,7 +82,7 @@ class Pattern:
         return transpose
 
     def declare_symmetric(self) -> None:
-        """With its stored values, so that it needs no copy as its transpose."""
+        """Declares the pattern and its stored values symmetric, so that it is its own transpose."""
         self._transpose = weakref.ref(self)
 
     def new_transpose(self) -> "Pattern":
@@ -97,16 +97,16 @@ class Pattern:
         return self._products.get(right, lambda: None)()
 
     def remember_product(self, right: "Pattern", product: "Pattern", keeps: bool) -> None:
-        """If it `keeps` the product, that lasts while both factors do; else while it is used."""
+        """Caches a product's pattern: while both factors live if it `keeps` it, else while used."""
         self._products[right] = (lambda: product) if keeps else weakref.ref(product)
 
     def places(self, rows: Array, columns: Array) -> Array:
-        """The number of the entry at each of some coordinates that are inside, or -1."""
+        """The number of the entry at each pair of valid coordinates, or -1 where there is none."""
         even = Split.even(len(rows), self.backend.ranks)
         return index_map(self.made(recipes.located, computed(rows, even), computed(columns, even)))
 
     def union(self, others: Sequence["Pattern"]) -> "Union":
-        """It is kept, since a loop's step is traced more than once."""
+        """The union with other patterns. It is cached, since a step is traced more than once."""
         self._unions = {key: kept for key, kept in self._unions.items() if all(r() for r in key)}
         if (key := tuple(map(weakref.ref, others))) not in self._unions:
             pattern = self.relative(self.made(recipes.union, *(other.stored for other in others)))
@@ -126,7 +126,7 @@ class Pattern:
 
 
 Union = tuple[Pattern, list[Array]]
-"""With the numbers in it of each part's entries."""
+"""A union of patterns, and the position in it of each part's entries."""
 
 
 def index_map(made: Resident) -> Array:

@@ -15,7 +15,10 @@ from .valued import Sparse, finite
 
 
 def product(left: Sparse, right: Sparse) -> Sparse:
-    """Values that are not those that a pattern came with are a sign that more will follow."""
+    """`left @ right`.
+
+    If the values are not the stored ones, more are likely, so the pattern is kept.
+    """
     engine_of([left.pattern.value, right.pattern.value])
     pattern = left.pattern.known_product(right.pattern)
     if left.is_stored and right.is_stored:
@@ -34,7 +37,7 @@ def product(left: Sparse, right: Sparse) -> Sparse:
 
 
 def unchecked(left: Sparse, right: Sparse) -> Sparse:
-    """It keeps any zero or infinity that it makes, so the host need not wait for its values."""
+    """A product that keeps any zero or infinity, so the host need not wait for its values."""
     if not (left.is_stored and right.is_stored):
         result = product(left, right)
         return result.with_values(result.values)
@@ -60,7 +63,7 @@ def _dtype(left: Sparse, right: Sparse) -> np.dtype:
 
 
 def _at_once(left: Sparse, right: Sparse, mask: Pattern | None) -> Sparse:
-    """As one job, whose result is a stored matrix."""
+    """Computes a product as one job, whose result is a stored matrix."""
     a, b = left.stored().pattern, right.stored().pattern
     made = a.made(recipes.product, b.stored, mask and mask.stored, _dtype(left, right))
     return Sparse(Pattern(made), None, left.format, keeps_order=False)

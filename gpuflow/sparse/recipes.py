@@ -32,14 +32,14 @@ def stored_split(shape: Shape, split: MatrixSplit | None = None) -> Split:
 
 
 def whole(matrix: csr_array, split: MatrixSplit | None = None) -> Stored:
-    """For a canonical matrix that nothing else will change."""
+    """Stores a canonical matrix, which nothing else may change."""
     rows = stored_split(matrix.shape, split)
     blocks = [run_of(matrix, run) for run in rows.runs()]
     return current_backend().store(matrices.store, rows, each=blocks)
 
 
 def from_device(arrays: Sequence[Any], shape: Shape, split: MatrixSplit | None = None) -> Stored:
-    """For an engine in this process."""
+    """Stores CSR arrays that are on the GPU of an in-process engine."""
     rows = stored_split(shape, split)
     return current_backend().store(matrices.copy_from_device, rows, shape[1], arrays)
 
@@ -64,7 +64,10 @@ def transposed_entries(of: Stored) -> Resident:
 
 
 def _coordinates(*source: Any) -> tuple[list[tuple[Any, ...]], Any]:
-    """Each rank's share of a stored matrix's, or of some vectors; and what to hold meanwhile."""
+    """Each rank's share of a stored matrix's coordinates, or of some vectors.
+
+    Also returns what the caller must hold while they are used.
+    """
     backend = current_backend()
     if len(source) == 1:
         return [(Entries(*source, "rows").key, Entries(*source, "indices").key)] * backend.ranks, ()
@@ -82,7 +85,7 @@ def of_coordinates(
 
 
 def of_triples(shape: Shape, *vectors: Any, split: MatrixSplit | None = None) -> Stored:
-    """Of rows, columns and values."""
+    """Stores a matrix from vectors of rows, columns and values."""
     each, _held = _coordinates(*vectors)
     return current_backend().store(
         algebra.assemble, stored_split(shape, split), shape[1], each=each
@@ -90,7 +93,7 @@ def of_triples(shape: Shape, *vectors: Any, split: MatrixSplit | None = None) ->
 
 
 def of_slots(shape: Shape, slots: int, *vectors: Any) -> Stored:
-    """Of the columns and the values of so many slots a row."""
+    """Stores a matrix from vectors of columns and values, with `slots` of each to a row."""
     backend, rows = current_backend(), stored_split(shape)
     split = Split(tuple(slots * size for size in rows.sizes))
     held = [backend.laid_out(x, split) for x in vectors]
@@ -128,13 +131,13 @@ def filtered(of: Stored, mask: Any) -> Stored:
 
 
 def index_split(of: Stored, axis: int, index: Any) -> Split:
-    """Where `selected` needs a mask or ids."""
+    """The split in which `selected` needs its mask or ids."""
     is_of_rows = index.dtype.kind == "b" and not axis
     return of.rows if is_of_rows else Split.even(index.shape[0], len(of.rows.sizes))
 
 
 def selected(of: Stored, axis: int, index: Any) -> Stored:
-    """By a range that rises, a mask, or ids."""
+    """Selects rows or columns by a rising range, a mask, or ids."""
     backend, job = current_backend(), algebra.select_columns if axis else algebra.select_rows
     if isinstance(index, range):
         return backend.store(job, of.key, index)
@@ -155,7 +158,7 @@ def product(
 
 
 def inverse_blocks(of: Stored, size: int, dtype: np.dtype) -> Stored:
-    """Each block is stored on one rank."""
+    """The inverses of the diagonal blocks, split so that each block is on one rank."""
     rows = of.shape[0]
     split = Split.between([min(-(-bound // size) * size, rows) for bound in of.rows.bounds])
     return current_backend().store(matrices.inverse_blocks, split, of.key, size, dtype)

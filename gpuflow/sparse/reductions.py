@@ -12,7 +12,7 @@ from .valued import Sparse
 
 
 def checked_axis(axis: Any, out: None = None) -> int | None:
-    """None stands for both. `np.sum(A)` and its like pass `out`."""
+    """An axis as 0 or 1, or None for both. `out` is there because `np.sum(A)` passes it."""
     if out is not None:
         raise InputError("a reduction returns a new array, and takes no out")
     if not (axis is None or isinstance(axis, int | np.integer | tuple)):
@@ -27,12 +27,12 @@ def checked_axis(axis: Any, out: None = None) -> int | None:
 
 
 def count(own: Sparse, mask: Array, axis: int | None) -> Array:
-    """Of the entries for which the mask is true."""
+    """Counts the entries for which the mask is true."""
     return mask.sum() if axis is None else own.folded("add", mask, axis, np.dtype(np.int64))
 
 
 def extreme(function: np.ufunc, own: Sparse, axis: int | None, explicit: bool) -> Any:
-    """Unless it is of the `explicit` entries alone, what is missing counts as zero."""
+    """The maximum or minimum. Missing entries count as zero, unless `explicit`."""
     (rows, columns), values, entries = own.pattern.shape, own.values, own.pattern.nnz
     length, zero = rows * columns if axis is None else (rows, columns)[axis], values.dtype.type(0)
     if values.dtype.kind == "c":

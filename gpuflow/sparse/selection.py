@@ -19,7 +19,7 @@ from .intake import assemble
 from .valued import Sparse
 
 Index = range | Array
-"""Along one axis. An array is a mask, or ids of any shape."""
+"""An index along one axis. An array is a mask, or ids of any shape."""
 
 
 def get(own: Sparse, key: Any) -> Sparse | Array:
@@ -50,7 +50,7 @@ def get(own: Sparse, key: Any) -> Sparse | Array:
 
 
 def _with_new_axes(own: Sparse, key: tuple[Any, ...]) -> Sparse | Array:
-    """As in `A[i, :, None]`, where one takes the place of an axis that an integer drops."""
+    """Indexes by a key with None, as in `A[i, :, None]`, where it replaces a dropped axis."""
     others = tuple(item for item in key if item is not None)
     if all(item is ... or isinstance(item, slice | int | np.integer) for item in others):
         found = get(own, others)
@@ -64,7 +64,7 @@ def _with_new_axes(own: Sparse, key: tuple[Any, ...]) -> Sparse | Array:
 
 
 def _shaped(values: Array, shape: Shape) -> Sparse | Array:
-    """With two axes, the result is sparse."""
+    """Gives values a shape. With two axes, the result is sparse."""
     if len(shape) < 2:
         return values if shape else values[0]
     places, width = arange(len(values), dtype=index_dtype(len(values))), max(shape[1], 1)
@@ -72,7 +72,7 @@ def _shaped(values: Array, shape: Shape) -> Sparse | Array:
 
 
 def values_at(own: Sparse, rows: Array, columns: Array) -> Array:
-    """Zero where there is no entry."""
+    """The values at some coordinates, or zero where there is no entry."""
     if not (len(rows) and own.pattern.nnz):
         return zeros(len(rows), own.values.dtype)
     return own.at(own.pattern.places(rows, columns))
@@ -105,7 +105,7 @@ def dense(own: Sparse) -> Array:
 
 
 def _indices(key: tuple[Any, ...], shape: Shape) -> tuple[Index, Index]:
-    """Of the rows and of the columns. A mask of the matrix's shape gives both."""
+    """A key's indices of rows and of columns. A mask of the matrix's shape gives both."""
     key = tuple(item if item is ... or isinstance(item, slice) else _array(item) for item in key)
     dots = [at for at, item in enumerate(key) if item is ...]
     if len(dots) > 1 or len(key) - len(dots) > 2:
@@ -149,7 +149,7 @@ def _index(index: slice | Array, length: int, name: str) -> Index:
 
 
 def _inside(index: Array, length: int, name: str) -> Array:
-    """Counted from the start."""
+    """Checks that indices are in range, and makes them non-negative."""
     low, high = (index.size and known_ends(index)) or (0, -1)
     if index.size and (low < -length or high >= length):
         outside = high if high >= length else low
@@ -161,7 +161,7 @@ def _inside(index: Array, length: int, name: str) -> Array:
 
 
 def _ids(index: Array) -> Array:
-    """Those of a mask are the columns that it keeps of a full row."""
+    """An index as ids. A mask's are found as the columns that it keeps of a full row."""
     if index.dtype.kind != "b":
         return index
     every = arange(len(index), dtype=index_dtype(len(index)))

@@ -21,7 +21,7 @@ _OF_TRUTHS = {
 }
 _AS_LOGICAL = {name: logical for logical, names in _OF_TRUTHS.items() for name in names}
 _ADDS = sorted(["add", "logaddexp", *_AS_LOGICAL])
-"""Those for which neither the order nor the grouping of terms matters."""
+"""The allowed `add`s, for which neither the order nor the grouping of terms matters."""
 
 
 def product(A: Any, x: Any, *, add: Any = np.add, multiply: Any = np.multiply) -> Array:
@@ -49,7 +49,7 @@ def product(A: Any, x: Any, *, add: Any = np.add, multiply: Any = np.multiply) -
 
 
 def _resolved(add: np.ufunc, multiply: np.ufunc, dtype: np.dtype) -> tuple[Semiring, Any, Any]:
-    """With the one dtype that kernels work in, and that of the result."""
+    """The semiring, the one dtype that kernels work in, and the result's dtype."""
     fold, name = add.__name__, multiply.__name__
     refusal = TypeError(
         f"{user_line()}: no product of {dtype} adds by {fold} and multiplies by {name}"
@@ -59,7 +59,7 @@ def _resolved(add: np.ufunc, multiply: np.ufunc, dtype: np.dtype) -> tuple[Semir
     except (TypeError, InputError):
         raise refusal from None
     result = np.dtype(bool) if fold.startswith("logical") else working
-    if name in PREDICATES and fold == "add":  # it counts
+    if name in PREDICATES and fold == "add":  # a sum of truths is a count
         working, result = np.result_type(dtype, np.int64), np.dtype(np.int64)
     elif name in PREDICATES:
         working, fold = dtype, _AS_LOGICAL.get(fold, "")

@@ -12,7 +12,7 @@ from .matrix import Matrix
 
 
 class Slots:
-    """The rows have equal runs of `columns` and `values`. Zeros are padding, and the rest rise.
+    """Rows as equal runs of `columns` and `values`. Zeros are padding, and other columns rise.
 
     It is `gf.csr` of the triples without their zeros, but needs no sort.
     """

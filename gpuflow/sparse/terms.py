@@ -41,7 +41,7 @@ class Term(NamedTuple):
         return any(as_value(x).trace for x in arrays if x is not None)
 
     def values(self, dtype: np.dtype) -> Array:
-        """With the factors multiplied in."""
+        """The entries' values, with the factors multiplied in."""
         if not self.sparse:
             return product(self.scale, self.left.astype(dtype))
         values, (rows, columns) = self.sparse.values.astype(dtype), self.sparse.pattern.coords
@@ -64,7 +64,10 @@ class Term(NamedTuple):
         return self._weighted(x, rows(self.left))
 
     def _weighted(self, x: Any, *vectors: Any) -> Array:
-        """A factor meets only entries, so `1 / A.sum(1)` may be infinite for a row with none."""
+        """Applies the factors.
+
+        A zero stays zero, so `1 / A.sum(1)` may be infinite in an empty row.
+        """
         weighted = product(*vectors, x)
         if self.sparse and weighted is not x:
             weighted = np.where(x == 0, x, weighted)
@@ -103,7 +106,7 @@ class Term(NamedTuple):
 
 
 def product(*factors: Any) -> Any:
-    """Of those that are not None."""
+    """The product of the factors that are not None."""
     result = None
     for factor in factors:
         if factor is not None:

@@ -33,10 +33,10 @@ from . import recipes
 from .patterns import Pattern
 
 _REPAYS_A_FORMAT = 8
-"""Products outside a loop."""
+"""Outside a loop, a matrix gets a format after this many products."""
 _QUICK_TO_SORT = 1 << 20
 _MANY_ENTRIES = 1 << 24
-"""With more, what is read from the stored rows goes first, so that a solver has their room."""
+"""With more entries, row sums and diagonals run first, so that a solver can have their memory."""
 
 
 class Sparse:
@@ -53,7 +53,7 @@ class Sparse:
         self.keeps_order = keeps_order
         """Whether its source held the values as it does: by row, and then by column."""
         self.drops_zeros = False
-        """Whether its zeros are no entries. They stay until somebody asks for the entries."""
+        """Whether its zeros are to be dropped, which is put off until the entries are asked for."""
         self._products = 0
 
     @property
@@ -65,14 +65,14 @@ class Sparse:
         return bool(as_value(self.values).trace)
 
     def dropping_zeros(self) -> "Sparse":
-        """A pattern cannot change in a loop, so traced zeros stay."""
+        """The matrix without its zeros. Traced zeros stay, since a loop cannot change a pattern."""
         result = self.with_values(self.values)
         result.drops_zeros = not self.is_traced
         return result
 
     @property
     def pruned(self) -> "Sparse":
-        """With just the entries of the matrix that it stands for."""
+        """The matrix with any zeros that are to be dropped now gone."""
         return self._without_zeros if self.drops_zeros else self
 
     @cached_property
@@ -84,7 +84,7 @@ class Sparse:
         return Sparse(self.pattern, values, self.format, self.keeps_order)
 
     def times(self, x: Array, semiring: Semiring = ARITHMETIC) -> Array:
-        """`x` has the result's dtype."""
+        """The product with `x`, which must have the result's dtype."""
         values, format = as_value(self.values), self._format_for_next_product()
         if format == "cusparse" and semiring != ARITHMETIC:
             format = "auto"
@@ -98,7 +98,7 @@ class Sparse:
         return Array(build.node(Product(format, semiring), args, shape, x.dtype))
 
     def _format_for_next_product(self) -> str:
-        """It has one once that pays: in a loop that its values do not change in, or after a few."""
+        """Builds no format until one pays: in a loop over fixed values, or after a few products."""
         values = as_value(self.values)
         if self.format != "auto" or values.goes_first or values.trace is not current_trace():
             return self.format
@@ -115,7 +115,7 @@ class Sparse:
         return self._for_each_row(Diagonal(), self.values.dtype)[: min(self.pattern.shape)]
 
     def sums(self, axis: int, dtype: np.dtype) -> Array:
-        """Those of single-precision values are taken in double."""
+        """The sums along an axis. Single-precision values are summed in double."""
         wide = np.result_type(dtype, np.float64) if dtype.kind in "fc" else dtype
         sums = self.folded("add", self.values, axis, wide)
         return (sums if axis or wide.kind == "b" else sums + 0).astype(
@@ -123,7 +123,7 @@ class Sparse:
         )  # an empty column has -0.0
 
     def transposed(self) -> "Sparse":
-        """An index map takes a second sort, which a large pattern gets only the second time."""
+        """The transpose. A large pattern gets an index map, which takes a sort, only on reuse."""
         own, pattern = self, self.pattern
         if pattern.nnz > _QUICK_TO_SORT and not (pattern.was_transposed or self.is_traced):
             own, pattern.was_transposed = self.stored(), True
@@ -132,7 +132,7 @@ class Sparse:
         return result.dropping_zeros() if self.drops_zeros else result
 
     def rearranged(self, recipe: Callable[..., Stored], *args: Any) -> "Sparse":
-        """By a recipe that picks among a stored matrix's entries. Traced values follow lazily."""
+        """Applies a recipe that picks among the stored entries. Traced values follow lazily."""
         pattern, numbers = self.pattern, None
         if self.is_traced:
             numbers = Pattern(pattern.made(recipes.numbered))
@@ -152,7 +152,10 @@ class Sparse:
         return found
 
     def folded(self, combine: str, values: Array, axis: int, dtype: np.dtype) -> Array:
-        """Of an array over the entries, along an axis. With none, a line gets the identity."""
+        """Folds an array over the entries along an axis.
+
+        An empty row or column gets the identity.
+        """
         if axis:
             return self.with_values(values)._for_each_row(RowReduce(combine), dtype)
         length = self.pattern.shape[1]
@@ -162,7 +165,7 @@ class Sparse:
         return Array(updates.segment_reduce(as_value(values, dtype), columns, length, combine))
 
     def stored(self, drops_zeros: bool = False) -> "Sparse":
-        """With its values computed now, and stored with a pattern of its own."""
+        """The matrix with its values computed now, and stored with a pattern of its own."""
         if self.is_stored and not drops_zeros:
             return self
         pattern = self.pattern
@@ -192,7 +195,7 @@ def picked(x: Array, ids: Array) -> Array:
 
 
 def finite(values: Array) -> Array:
-    """Formats multiply their padding by zero, so no matrix may have a NaN or an infinity."""
+    """Checks that values are finite, which they must be since formats multiply padding by zero."""
     if values.dtype.kind not in "fc":
         return values
     value: Any = as_value(values)
