@@ -24,7 +24,7 @@ from .tracing import current_condition, current_trace
 from .values import Value, apply, leaf
 
 MOST_DIMENSIONS = 32
-"""As many as NumPy can broadcast."""
+"""The most dimensions that NumPy can broadcast."""
 _MOST_WASTED = 3
 
 
@@ -35,7 +35,7 @@ def node(op: Op, args: Sequence[Value], shape: Shape, dtype: DTypeLike) -> Value
 
 
 def scalar(number: Any, dtype: DTypeLike) -> Value:
-    """An argument of the plan, so a new number compiles nothing."""
+    """A number as an argument of the plan, so that a new number compiles nothing."""
     host = np.asarray(number, dtype)
     return leaf(host, (), host.dtype)
 
@@ -67,7 +67,7 @@ def _look_through(
 
 
 def _unview(value: Value, axes: Axes, widened: bool = False) -> tuple[Value, Axes]:
-    """Readers index through a transpose or a broadcast, which so is never stored."""
+    """Looks through a transpose or a broadcast, so that it is never stored."""
     return _look_through("copy", value, axes, widened) or (value, axes)
 
 
@@ -129,7 +129,7 @@ def full(shape: Shape, number: Any, dtype: DTypeLike) -> Value:
 
 
 def filling(value: Value) -> Value:
-    """The scalar that it repeats, or else itself."""
+    """The scalar that a value repeats, or else the value itself."""
     source, _ = _unview(value, tuple(range(len(value.shape))))
     return value if source.shape else source
 
@@ -175,7 +175,7 @@ def contract(
 
 
 def matmul(a: Value, b: Value, limit: tuple[int, Value] | None = None) -> Value:
-    """`limit` is an axis of `a`, and where to stop along it."""
+    """`a @ b`. `limit` is an axis of `a`, and where to stop along it."""
     if not a.shape or not b.shape or a.shape[-1] != b.shape[-2:][0]:
         raise InputError(f"shapes {a.shape} and {b.shape} do not fit a matrix product")
     stack = common_shape(a.shape[:-2], b.shape[:-2])
@@ -188,7 +188,7 @@ def matmul(a: Value, b: Value, limit: tuple[int, Value] | None = None) -> Value:
 
 
 def reindex(value: Value, maps: Sequence[AxisMap], shape: Shape) -> Value:
-    """A slice of a pending slice reads through it."""
+    """Reads a value through index maps. A slice of a pending slice becomes one slice."""
     made = value.node
     if made and isinstance(made.op, Reindex) and all(map(_is_slice, (*maps, *made.op.maps))):
         both = [
@@ -208,7 +208,7 @@ def _is_slice(by: AxisMap) -> bool:
 
 
 def reshape(value: Value, shape: Shape) -> Value:
-    """In C's order. An axis that keeps its place is read as it is."""
+    """Reshapes in C order. An axis that keeps its place is read as it is."""
     if value.shape == shape or not prod(shape):
         return value if value.shape == shape else full(shape, 0, value.dtype)
     old, new = (tuple(n for n in each if n != 1) for each in (value.shape, shape))
@@ -222,7 +222,7 @@ def reshape(value: Value, shape: Shape) -> Value:
 
 
 def _regrouped(old: Shape, new: Shape) -> Iterator[AxisMap]:
-    """Both shapes are cut wherever they have the same number of values before that."""
+    """The maps of a reshape. Both shapes are cut wherever their leading products are equal."""
     sizes = [list(accumulate(each, mul)) for each in (old, new)]
     ends = [(at + 1, sizes[1].index(n) + 1) for at, n in enumerate(sizes[0]) if n in sizes[1]]
     for (first, start), (last, stop) in pairwise([(0, 0), *ends]):
@@ -234,23 +234,26 @@ def _regrouped(old: Shape, new: Shape) -> Iterator[AxisMap]:
 
 
 def along(value: Value, axis: int, by: AxisMap, length: int) -> Value:
-    """With one axis read by a map, and so given a new length."""
+    """Reads one axis by a map, which gives it a new length."""
     maps = list(map(AxisMap.plain, range(len(value.shape))))
     maps[axis] = by
     return reindex(value, maps, (*value.shape[:axis], length, *value.shape[axis + 1 :]))
 
 
 def stretched(value: Value, axis: int, start: int, length: int, step: int = 1) -> Value:
-    """A longer axis, with the items every `step` from `start` on, and any of them elsewhere."""
+    """Lengthens an axis, with the items every `step` from `start` on, and any of them between."""
     if value.shape[axis] == 1:
         return value
-    # The compiler may compute such a value where it is used, which pays if few of those are wasted.
+    # The compiler may compute an "unused" value where it is read, which pays if little is wasted.
     beyond: Any = "unused" if _MOST_WASTED * value.shape[axis] >= length else "edge"
     return along(value, axis, AxisMap(((axis, 1),), -start, step, beyond), length)
 
 
 def check(ok: Value, value: Value, error: BaseException, is_in_step: bool = True) -> Value:
-    """If `is_in_step`, it stays in the loop that it is written in: no steps then check nothing."""
+    """Guards a value with a check.
+
+    If `is_in_step`, the check stays in its loop, so that a loop of no steps checks nothing.
+    """
     ok = all_of(ok)
     if is_in_step and (condition := current_condition()):
         ok = elementwise("greater_equal", [ok, condition], bool)

@@ -39,7 +39,7 @@ class _Complete(NamedTuple):
     constants: list[Any]
     """The data of its last inputs, which are its subprograms' own."""
     sent: list[Any]
-    """The same, as an engine takes them."""
+    """The constants in the form that an engine takes."""
 
 
 _programs: LRUCache[_Complete] = LRUCache(_KEPT_PROGRAMS)
@@ -48,7 +48,7 @@ _programs: LRUCache[_Complete] = LRUCache(_KEPT_PROGRAMS)
 def evaluate(wanted: Sequence[Value], fetch: bool, kept: Sequence[Value] = ()) -> list[Any]:
     """Returns the host arrays if `fetch`, and otherwise leaves the values on the devices.
 
-    Those that are `kept` are computed in the same run, and stay there in any case.
+    The `kept` values are computed in the same run, and always stay on the devices.
     """
     return sync_point(wanted, kept=kept)(fetch)
 
@@ -74,7 +74,7 @@ def _dropped_assertions(backend: Backend) -> list[Value]:
 
 
 def checkpoint(value: Value) -> None:
-    """Computes it. A cluster's client then keeps a copy."""
+    """Computes a value, of which a cluster's client then keeps a copy."""
     evaluate([value], fetch=False)
     if (backend := ready_backend([value])).client:
         with backend.sync_order.take():
@@ -84,7 +84,7 @@ def checkpoint(value: Value) -> None:
 
 
 def ready_backend(wanted: Sequence[Value]) -> Backend:
-    """The current one, once it is sure that a sync point can be here."""
+    """The current backend. Raises if a sync point is not allowed here."""
     forbid_in_trace()
     backend = backend_of(engine_of(wanted))
     backend.sync_order.forbid_in_port_thread()
@@ -129,9 +129,9 @@ def _begin(ancestors: Iterable[Value], is_future: bool) -> None:
 def _earlier_runs(ancestors: Collection[Value]) -> list[list[Value]]:
     """The ancestors that get runs of their own, in order.
 
-    Each loop that feeds or taps has one. So two can share an iterator, and a later failure does not
-    lose what one has done. It keeps every result that a pending array needs, since it must not run
-    again. Values that go first share a run, unless one is made from another.
+    Each loop that feeds or taps gets a run. So two can share an iterator, and a later failure does
+    not lose what one has done. The run keeps every result that a pending array needs, since it must
+    not be repeated. Values that go first share a run, unless one is made from another.
     """
     firsts = {v: None for v in ancestors if v.goes_first and (v.node or (v.shape and not v.layout))}
     if not firsts and not any(v.node.op.has_effect for v in ancestors if v.node):
@@ -155,21 +155,21 @@ def _earlier_runs(ancestors: Collection[Value]) -> list[list[Value]]:
 
 
 def _run_in_turn(backend: Backend, runs: list[list[Value]]) -> None:
-    """It lets go of each, whose memory may then be freed."""
+    """Does the runs in order, and drops each from the list so that its memory can be freed."""
     runs.reverse()
     while runs:
         _run(backend, runs.pop())
 
 
 def _nodes(values: Iterable[Value]) -> list[Node]:
-    """In the order of their making."""
+    """The values' nodes, in the order in which they were made."""
     return sorted({value.node for value in values if value.node}, key=attrgetter("order"))
 
 
 def _run(
     backend: Backend, wanted: Sequence[Value], fetched: int = 0, ancestors: Collection[Value] = ()
 ) -> dict[Value, Any]:
-    """So many of the first are `fetched`. The `ancestors` are given if they are known."""
+    """Computes values, and fetches the first `fetched`. Pass `ancestors` if they are known."""
     (program, constants, sent), inputs, outputs = _program(
         backend, wanted, ancestors or ancestry(wanted)
     )
@@ -202,7 +202,7 @@ def describe(wanted: Sequence[Value]) -> list[Entry]:
 def _program(
     backend: Backend, wanted: Sequence[Value], ancestors: Collection[Value]
 ) -> tuple[_Complete, list[Any], list[Value]]:
-    """With its leaves' data and its outputs, of which the first are those wanted."""
+    """A sync point's program, its leaves' data, and its outputs, with the wanted ones first."""
     inputs = [value for value in ancestors if value.node is None]
     backend.require([value.data for value in inputs])
     nodes = _nodes(ancestors)
@@ -221,7 +221,7 @@ def _program(
 
 
 def use_formats(nodes: Iterable[Node]) -> None:
-    """A product takes a format that was asked for after it, so a second call has the same plan."""
+    """Gives products any format that was asked for after them, so a second call has this plan."""
     for node in nodes:
         if type(op := node.op) is Product and op.format == AS_IT_LIES and node.args[1].goes_first:
             node.op = replace(op, format="auto")

@@ -48,7 +48,7 @@ def current_streams() -> Streams:
 
 @contextmanager
 def tracing(stream: Callable[[], Key] = tuple) -> Iterator[Trace]:
-    """`stream` names the loop among the random streams, and is the same for each of its traces."""
+    """Traces a step. `stream` names the loop's random stream, and is the same for each trace."""
     outer = current_trace()
     depth = outer.depth + 1 if outer else 1
     trace = Trace(depth, user_line(), outer=outer, streams=Streams(stream))
@@ -67,7 +67,7 @@ def tracing(stream: Callable[[], Key] = tuple) -> Iterator[Trace]:
 
 @contextmanager
 def retracing() -> Iterator[None]:
-    """Goes around all the traces of a step, which then share `kept_between_traces`."""
+    """Encloses all the traces of a step, which then share `kept_between_traces`."""
     token = _kept.set(kept_between_traces())
     try:
         yield
@@ -76,7 +76,7 @@ def retracing() -> Iterator[None]:
 
 
 def kept_between_traces() -> list[Any]:
-    """For costly work that each trace would repeat. Outside a loop it keeps nothing."""
+    """A list for costly work that each trace would repeat. Outside a loop it is always new."""
     kept = _kept.get()
     return [] if kept is None else kept
 
@@ -128,7 +128,7 @@ def forbid_in_trace() -> None:
 
 @contextmanager
 def back_in(trace: Trace | None, condition: Any) -> Iterator[None]:
-    """Goes out to a step that encloses the present one, or with None out of them all."""
+    """Returns to the trace of an enclosing step, or with None leaves all the loops."""
     token = _innermost.set(trace)
     try:
         with only_if(condition):

@@ -16,12 +16,12 @@ class Composite:
         return other
 
     def __eq__(self, other: object) -> bool:
-        """For outlines."""
+        """Compares two outlines, whose leaves are `...`."""
         return type(other) is type(self) and vars(other) == vars(self)
 
 
 def leaves(tree: Any) -> list[Any]:
-    """A dict's leaves come in the order of its keys' names, whatever order it was built in."""
+    """A tree's leaves. A dict's come in the order of its keys' names, however it was built."""
     if isinstance(tree, dict):
         return leaves([tree[key] for key in sorted(tree, key=repr)])
     if isinstance(tree, tuple | list):

@@ -30,7 +30,10 @@ class Type(NamedTuple):
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Value:
-    """Pending while it has a node; then a leaf, with data. A loop's parameter has neither."""
+    """An array in the graph.
+
+    It has a node while pending, and data once it is a leaf. A loop's parameter has neither.
+    """
 
     shape: Shape
     dtype: np.dtype
@@ -47,7 +50,7 @@ class Value:
     goes_first: bool = False
     """Whether to compute it before the program that reads it, for the workers to analyse."""
     as_index: Any = None
-    """What indexing has made of it, kept so that its analysis is too."""
+    """Its checked form as an index, which is cached so that its analysis is too."""
 
     @property
     def layout(self) -> Layout | None:
@@ -99,12 +102,12 @@ def entries_of(pattern: Value, name: str) -> Value:
 
 
 def function_leaf(function: Callable[..., Any]) -> Value:
-    """For a pure function of the user's, which runs at a later sync point."""
+    """A leaf for a pure function of the user's, which runs at a later sync point."""
     return leaf(Closure(function, copy_objects=True), (), np.dtype(object))
 
 
 def engine_of(values: Iterable[Value]) -> Engine:
-    """The current engine, once it is sure that the values can be used there and now."""
+    """The current engine. Raises if the values belong to another, or to an ended trace."""
     engine = None
     for value in values:
         if value.trace:
@@ -126,8 +129,10 @@ def apply(
     types: Sequence[tuple[Shape, np.dtype]],
     within: Trace | None = None,
 ) -> list[Value]:
-    """Adds a node. It lies in the innermost loop that it depends on, and no further out than
-    `within`, so what a step computes from constants alone is computed once, before the loop."""
+    """Adds a node, in the innermost loop that it depends on, and no further out than `within`.
+
+    So what a step computes from constants alone is computed once, before the loop.
+    """
     engine = engine_of(args)
     trace, depth = within, 1
     for arg in args:
@@ -175,7 +180,7 @@ def flatten(
     outputs: Sequence[Value],
     aliases: dict[Value, Var] | None = None,
 ) -> Program:
-    """`inputs` must be numbered from 0, in order. They also stand for the `aliases`."""
+    """Writes nodes as a program. `inputs` are numbered from 0, and `aliases` also map to them."""
     known = inputs | (aliases or {})
     ids = count(len(inputs))
     results: dict[Node, tuple[Var, ...]] = {}
@@ -193,7 +198,7 @@ def flatten(
 
 
 def structure(inputs: Sequence[Value], nodes: Iterable[Node], outputs: Sequence[Value]) -> Hashable:
-    """All that decides the program of a sync point, in a form that is quicker to make and compare.
+    """A key for the program of a sync point, which is quicker to make and compare than that.
 
     The inputs are leaves, and the nodes are in order.
     """
