@@ -11,7 +11,7 @@ WORKERS_GPU = 0
 
 
 def open_device(kind: str, threads: int, metrics: Metrics) -> Device:
-    """Imports are late, so that a machine without a GPU never loads CuPy."""
+    """Opens a device. The imports are late, so that a machine without a GPU never loads CuPy."""
     if kind == "cuda":
         from .cuda import CUDADevice
 
@@ -22,7 +22,7 @@ def open_device(kind: str, threads: int, metrics: Metrics) -> Device:
 
 
 def workers_device(kind: str) -> AbstractContextManager[Any]:
-    """Makes it current, since an earlier task may have left a worker's thread on another GPU."""
+    """Selects a worker's GPU, since an earlier task may have left its thread on another."""
     if kind == "cuda":
         import cupy
 

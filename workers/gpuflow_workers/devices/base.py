@@ -36,7 +36,7 @@ class Device(ABC):
     """NumPy or CuPy."""
     slice_height: int
     threads: int
-    """How many it runs at once."""
+    """How many threads it runs at once."""
     processors: int
     shared_bytes: int
     """The fast memory that a block has if it has a processor to itself."""
@@ -52,7 +52,7 @@ class Device(ABC):
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
-        """For work on `stream` that comes after the caller's own, and has ended on leaving."""
+        """Takes `stream` for work that follows the caller's own, and waits for it on leaving."""
         with self.selected():  # each GPU has a current stream of its own
             earlier = self.mark(self.current_stream())
         with self.lock, self.active():
@@ -63,13 +63,13 @@ class Device(ABC):
                 self.stream.synchronize()
 
     def outlast(self, streams: Iterable[Any]) -> None:
-        """Waits before memory is freed, since the allocator knows only of its own stream's work."""
+        """Waits for streams before their memory is freed, as the allocator knows only its own."""
         for stream in list(streams):
             if self.is_host or not stream.is_capturing():
                 stream.synchronize()
 
     def can_read(self, array: Any) -> bool:
-        """Whether it is on the host or on this device."""
+        """Whether an array is on the host or on this device."""
         return isinstance(array, np.ndarray)
 
     def render(self, code: Code) -> str:
@@ -82,7 +82,7 @@ class Device(ABC):
         return event
 
     def load(self, codes: Iterable[Code]) -> None:
-        """Makes kernels ready to launch, compiling side by side those that are not on disk."""
+        """Makes kernels ready to launch. Those that are not on disk are compiled in parallel."""
         missing = [code for code in dict.fromkeys(codes) if code not in self._functions]
         if not missing:
             return
@@ -115,7 +115,7 @@ class Device(ABC):
         return self.xp.empty(size, dtype)
 
     def copied(self, array: Any) -> Any:
-        """Of a contiguous vector."""
+        """A copy of a contiguous vector."""
         copy = self.empty(len(array), array.dtype)
         self.copy(self.address(copy), self.address(array), array.nbytes)
         return copy
@@ -138,7 +138,7 @@ class Device(ABC):
 
     @abstractmethod
     def current_stream(self) -> Any:
-        """The one on which the calling thread's own array operations run."""
+        """The stream on which the calling thread's own array operations run."""
 
     @abstractmethod
     def free_bytes(self) -> int: ...
@@ -155,11 +155,11 @@ class Device(ABC):
 
     @abstractmethod
     def copy(self, target: int, source: int, nbytes: int, stream: Any = None) -> None:
-        """Queues a copy on the device or the host. It has read a pageable source on returning."""
+        """Queues a copy between any two addresses. A pageable source has been read on return."""
 
     @abstractmethod
     def is_pageable(self, address: int) -> bool:
-        """Whether it is host memory that the device cannot reach."""
+        """Whether an address is in host memory that the device cannot reach."""
 
     @abstractmethod
     def submit(self, stream: Any, function: Callable[..., Any], *args: Any) -> None:

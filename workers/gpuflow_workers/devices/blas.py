@@ -18,9 +18,9 @@ _SMALL_CALL = 1 << 18
 _THIN = 64 * 64
 _THINNEST = 32
 
-# BLAS first copies its operands into panels, while nothing is summed. This reads them as they lie,
-# for a cache line of four columns of the result at a time, and asks ahead for the next terms. The
-# last tile of each side overlaps the one before.
+# BLAS first copies its operands into panels, which is wasted on a thin product. This reads them in
+# place, makes a cache line of four columns of the result at a time, and prefetches the next terms.
+# The last tile of each side overlaps the one before.
 _THIN_PRODUCT = f"""FUNCTION void thin_product(int m, int n, int k, const T *a, int64 a_pitch,
     int is_transposed, const T *b, int64 b_down, int64 b_across, T *c, int64 c_pitch, int adds) {{
   enum {{ LINE = 64 / sizeof(T), TERMS = {_THINNEST} }};

@@ -80,7 +80,10 @@ class CCompiler:
         return subprocess.CompletedProcess(command, process.returncode, *output)
 
     def _wait(self, process: subprocess.Popen[str], cancelled: Event | None) -> tuple[str, str]:
-        """Counts polls, so that the time for which this process is suspended does not count."""
+        """Waits for the compiler.
+
+        The deadline counts polls, so time spent suspended is left out.
+        """
         seconds = setting("gpuflow.compile-timeout")
         for _ in range(math.ceil(seconds / _POLL_SECONDS)):
             with suppress(subprocess.TimeoutExpired):
@@ -140,7 +143,7 @@ class CUDACompiler:
 
 
 def _architecture(capability: int, known: Sequence[int]) -> str:
-    """A GPU that is newer than NVRTC gets PTX, which its driver compiles."""
+    """The target to compile for. A GPU newer than NVRTC gets PTX, which its driver compiles."""
     if capability in known:
         return f"sm_{capability}"
     if earlier := [other for other in known if other < capability]:

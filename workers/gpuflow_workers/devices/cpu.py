@@ -52,7 +52,7 @@ class _Capture(threading.local):
 class CPUDevice(Device):
     is_host = True
     xp = np
-    # Only the GPU's formats ask, which the CPU runs in tests, on small matrices.
+    # Only the GPU's formats read these. The CPU runs those formats in tests, on small matrices.
     processors, shared_bytes = 6, 2048
 
     def __init__(self, metrics: Metrics, threads: int) -> None:
@@ -105,7 +105,7 @@ class CPUDevice(Device):
         return LaneEvent()
 
     def blocks_for(self, rows: int) -> int:
-        """Independent of the number of threads, so that reductions are too."""
+        """The number of blocks, which is independent of the threads so that reductions are too."""
         return max(1, min(-(-rows // _ROWS_PER_BLOCK), MOST_BLOCKS))
 
     def gemm(self, gemm: Gemm, scratch: Callable[[Any], Buffer]) -> Routine:
@@ -136,7 +136,7 @@ class CPUDevice(Device):
 
     @cached_property
     def _run_launches(self) -> Any:
-        """All devices of a process get the same library, and so the same team."""
+        """The C function that runs launches. All devices of a process share it, and so its team."""
         return self._load(RUN_LAUNCHES, binaries(self._compiler, [RUN_LAUNCHES])[0].contents)
 
     def _load(self, code: Code, binary: bytes) -> Any:
@@ -148,15 +148,15 @@ class CPUDevice(Device):
 
 @cache  # libraries are never unloaded
 def _linked(binary: bytes) -> ctypes.CDLL:
-    """From memory, since a process dies when a file that it has mapped is cut short."""
-    # Conda's Python is built for a C library too old to have it, and so lacks `os.memfd_create`.
+    """Loads a kernel from memory, since a process dies if a file that it maps is cut short."""
+    # Conda's Python lacks `os.memfd_create`, because it is built for an old C library.
     descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"kernel", _MFD_CLOEXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     with open(descriptor, "wb") as memory, tempfile.TemporaryDirectory() as folder:
         memory.write(binary)
         memory.flush()
-        # The loader takes a name that it has seen for the same library, and descriptors recur.
+        # The loader reuses a library whose name it has seen, and descriptors recur, so use a hash.
         name = Path(folder, hashlib.sha256(binary).hexdigest())
         name.symlink_to(f"/proc/self/fd/{memory.fileno()}")
         return ctypes.CDLL(str(name))

@@ -1,8 +1,8 @@
 """Runs a list of launches on a CPU, sharing each kernel's blocks among a team of threads.
 
 OpenMP would wait for all its threads at each kernel, so one that had lost its core to another
-program would cost a time slice every time. Here a share is offered to a helper, and if that has
-not started it, the first thread to be free does. No result depends on who runs a block.
+program would cost a time slice every time. Here each share is offered to a helper, and the first
+free thread takes any share that has not been started. No result depends on who runs a block.
 """
 
 from ..codegen.ctext.source import Code

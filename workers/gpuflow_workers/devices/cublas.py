@@ -46,7 +46,7 @@ def _launch(
     else:
         name, arguments = f"{name}StridedBatched", (one, *a, *b, zero, *c, count)
     with _turn:
-        _call("SetStream_v2", handle, c_void_p(stream.ptr))  # it forgets the workspace
+        _call("SetStream_v2", handle, c_void_p(stream.ptr))  # this resets the workspace
         _call("SetWorkspace_v2", handle, c_void_p(workspace), c_size_t(_WORKSPACE_BYTES))
         _call(name, handle, *map(int, forms), m, n, k, *arguments)
 

@@ -23,13 +23,13 @@ from .cuda_kernels import CUDAKernel, bindings
 from .cuda_memory import Lender
 
 _MOST_SHARED_BYTES = 192 * 1024
-"""The rest stays a cache, through which loads in flight must pass."""
+"""The rest stays L1 cache, through which loads in flight must pass."""
 _EARLY_CAPABILITY, _EARLY_DRIVER = 90, 12030
-"""From which a graph's kernels can start early."""
+"""The first compute capability and driver with which a graph's kernels can start early."""
 
 
 class _Range(str):
-    """A class, since a generator would take longer than the launch that it names."""
+    """An NVTX range. A generator-based context would take longer than the launch that it names."""
 
     def __enter__(self) -> None:
         nvtx.RangePush(str(self))
@@ -60,7 +60,7 @@ class CUDADevice(Device):
             and runtime.driverGetVersion() >= _EARLY_DRIVER
         )
         self._reads_in_place = attributes.get("PageableMemoryAccessUsesHostPageTables")
-        """As beside a Grace CPU. CUDA then need not stage pageable memory, nor read it at once."""
+        """True beside a Grace CPU, where CUDA may read pageable memory after a copy returns."""
         self._recorder: int | None = None
         """The thread that is capturing a graph."""
 
@@ -83,7 +83,7 @@ class CUDADevice(Device):
         return _Range(name)
 
     def accumulated(self, integers: Any) -> Any:
-        """CuPy's `cumsum` makes this call too, after it has compiled a kernel for a copy."""
+        """Calls CUB's scan directly. CuPy's `cumsum` would first compile a kernel for a copy."""
         sums = cub.cub_scan(integers, cub.CUPY_CUB_CUMSUM) if len(integers) else integers
         return cupy.cumsum(integers, out=integers) if sums is None else sums
 
@@ -152,7 +152,7 @@ class CUDADevice(Device):
             return self._capture(launches)
 
     def _capture(self, launches: Callable[[], None]) -> Recording:
-        """In the relaxed mode, other threads' calls to CUDA neither fail nor spoil the graph."""
+        """Captures in the relaxed mode, where other threads' CUDA calls cannot spoil the graph."""
         self.stream.begin_capture(runtime.streamCaptureModeRelaxed)
         self._recorder = threading.get_ident()
         try:

@@ -15,7 +15,7 @@ from ..codegen.ctext.source import Code, Grid
 
 try:
     from cuda.bindings import driver as bindings
-except ImportError:  # our extras bring it, but a CuPy that was there already does not
+except ImportError:  # our extras install it, but a user's own CuPy may not
     bindings = None
 
 _BUFFER, _BUFFER_BYTES = 1, 2
@@ -50,11 +50,11 @@ class CUDAKernel:
             self.most_blocks = MOST_STRIDE // self._threads
 
     def launch(self, blocks: int, arguments: Sequence[int], stream: Any) -> None:
-        """As CuPy's own call, but without an object for each argument."""
+        """Launches as CuPy does, but without making an object for each argument."""
         if not _thread.has_context:  # the driver's calls need one, and do not bind it themselves
             runtime.setDevice(runtime.getDevice())
             _thread.has_context = True
-        # The options are the arguments' address and that of their bytes, which follow the end mark.
+        # The options point to the arguments and to their size, both of which follow the end mark.
         words = array("q", [_BUFFER, 0, _BUFFER_BYTES, 0, 0, 8 * len(arguments), *arguments])
         options = words.buffer_info()[0]
         words[1], words[3] = options + 48, options + 40
@@ -85,7 +85,10 @@ class CUDAKernel:
 
     @cached_property
     def _early(self) -> tuple[Any, "array[int]", "array[int]"]:
-        """With room for the arguments, and their addresses. Only one thread captures at a time."""
+        """The launch's configuration, room for its arguments, and their addresses.
+
+        They can be shared, since only one thread captures at a time.
+        """
         early = bindings.CUlaunchAttribute()
         early.id = (
             bindings.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION

@@ -70,7 +70,7 @@ class _Loan:
 
 
 def _rmm_pool() -> Allocator | None:
-    """dask-cuda makes RMM's pool without giving it to CuPy, whose own would compete with it."""
+    """RMM's allocator, if dask-cuda has made a pool, with which CuPy's own would compete."""
     rmm = sys.modules.get("rmm")
     resource = rmm and rmm.mr.get_current_device_resource()
     while rmm and resource:

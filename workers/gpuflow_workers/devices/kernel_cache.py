@@ -50,7 +50,7 @@ class Binary(NamedTuple):
 
 
 def binaries(compiler: Compiler, codes: Sequence[Code]) -> list[Binary]:
-    """Compiles side by side those that are not on disk."""
+    """The kernels' binaries. Those that are not on disk are compiled in parallel."""
     folder, texts = _Folder(), [compiler.render(code) for code in codes]
     found = {text: folder.read(_name(compiler, text)) for text in texts}
     missing = [text for text, binary in found.items() if not binary]
@@ -123,7 +123,7 @@ class _Folder:
 
     @contextmanager
     def _opened(self) -> Iterator[int]:
-        """As a descriptor, so that no one can swap the folder once it is checked."""
+        """Opens the folder as a descriptor, so that no one can swap it once it is checked."""
         folder = os.open(self._path, os.O_DIRECTORY | os.O_NOFOLLOW)
         try:
             status = os.fstat(folder)
@@ -161,7 +161,7 @@ def _build(
 
 
 def _await_turn(entry: BinaryIO, cancelled: Event) -> None:
-    """The ranks of one host want the same kernels at once. One compiles each, unless it stalls."""
+    """Locks an entry, so that only one rank of a host compiles it, unless that one stalls."""
     with suppress(OSError):  # not every network file system has locks
         for _ in range(round(_PATIENCE_SECONDS / _POLL_SECONDS)):
             with suppress(BlockingIOError):
@@ -171,7 +171,7 @@ def _await_turn(entry: BinaryIO, cancelled: Event) -> None:
 
 
 def _file(folder: int, name: str, flags: int) -> BinaryIO:
-    """First removes what another user could have written, had the folder been left open."""
+    """Opens an entry, after removing it if another user could have written it."""
     with suppress(FileNotFoundError):
         status = os.lstat(name, dir_fd=folder)
         is_private = status.st_uid == os.geteuid() and not status.st_mode & 0o022
@@ -185,5 +185,5 @@ def _name(compiler: Compiler, text: str) -> str:
 
 
 def _digest(name: str, contents: bytes) -> bytes:
-    """With the name, so that a sound entry cannot pass for another kernel's."""
+    """An entry's digest. It covers the name, so that one kernel cannot pass for another."""
     return hashlib.sha256(name.encode() + contents).digest()

@@ -6,7 +6,7 @@ from typing import Any
 
 
 class Lane:
-    """Its thread starts with its first work."""
+    """A CPU stream. Its thread starts with its first work."""
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "gpuflow-lane")
@@ -25,7 +25,7 @@ class Lane:
 
 
 class Inline(Lane):
-    """The calling thread, whose work has ended by the time that it is queued."""
+    """The calling thread as a stream, which does its work as it is queued."""
 
     def submit(self, function: Callable[..., Any], *args: Any) -> None:
         function(*args)

@@ -12,7 +12,7 @@ from .probe import why_no_cuda
 
 
 def local_device(device: str | Device) -> Device:
-    """For "cuda", that is CuPy's current device. A worker passes its own."""
+    """The device of this name, where "cuda" is CuPy's current one. A `Device` is returned as is."""
     if isinstance(device, Device):
         return device
     if device == "auto":
@@ -35,5 +35,5 @@ def local_device(device: str | Device) -> Device:
 
 @cache
 def _opened(kind: str, threads: int, variant: Any) -> Device:
-    """Shared, because CuPy keeps freed memory apart for each stream that ever allocated."""
+    """Opens a device once, because CuPy keeps freed memory apart for each stream."""
     return open_device(kind, threads, Metrics())

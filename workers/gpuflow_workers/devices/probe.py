@@ -27,12 +27,12 @@ class Abilities:
     no_compiler: str
     no_nccl: str
     has_gpu: bool
-    """Whether the driver offers one, with or without CuPy."""
+    """Whether the driver offers a GPU, with or without CuPy."""
     gpu: tuple[str, str] | None
     """The host and the bus address by which NCCL tells devices apart."""
     host: str
     memory: int
-    """The host's, or the limit of the container or the job that the worker runs in."""
+    """The host's memory, or the limit of the container or the job that the worker runs in."""
     shared_memory: tuple[int, int] | None
     """The file system of shared memory and the user. On one host, equal ones can share a file."""
     gpu_uuid: str = ""
@@ -74,7 +74,7 @@ def visible_gpus() -> list[str]:
 
 
 def driver_has_gpu() -> bool:
-    """Unlike the files in /dev, the driver heeds CUDA_VISIBLE_DEVICES and a job's limits."""
+    """Asks the driver, which unlike /dev heeds CUDA_VISIBLE_DEVICES and a job's limits."""
     try:
         driver = ctypes.CDLL(DRIVER)
     except OSError:

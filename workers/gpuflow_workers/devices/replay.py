@@ -17,22 +17,22 @@ _DIRECT_RUN, _DIRECT_LAUNCHES = 4, 64
 class Run(NamedTuple):
     length: int
     is_likely_last: bool = False
-    """If so, no other is queued behind it."""
+    """If so, no other run is queued behind it."""
     is_direct: bool = False
     """Whether it is launched kernel by kernel, with no graph."""
 
 
 def first_runs(length: int, launches: int) -> list[Run]:
-    """Those of a new loop, which may end before a graph has repaid its capture.
+    """The first runs of a new loop, which use no graph since the loop may end too soon.
 
-    If its iterations are short, the host is the slower, and so launches no run in vain.
+    If its iterations are short, the host is the bottleneck, so no run is launched ahead.
     """
     run = Run(2, is_direct=True) if length < _SHORT_RUN else Run(_DIRECT_RUN, True, True)
     return [run] * -(-_DIRECT_LAUNCHES // (run.length * launches))
 
 
 def runs(length: int, expected: int | None) -> Iterator[Run]:
-    """Those of a loop, without end. They stop short where its iterations are `expected` to."""
+    """A loop's runs, without end. They are shortened where the loop is `expected` to stop."""
     if expected is not None:
         whole, rest = divmod(max(expected - 1, 0), length)
         yield from repeat(Run(length), whole)
@@ -44,7 +44,7 @@ def runs(length: int, expected: int | None) -> Iterator[Run]:
 class Reports:
     """Copies of some words on the device, of which two can be on their way to the host.
 
-    One may still be when its caller stops, so keep this until the stream is idle.
+    A copy may be in flight when the caller stops, so keep this until the stream is idle.
     """
 
     def __init__(self, device: Device, address: int, words: int) -> None:
@@ -62,13 +62,13 @@ class Reports:
         return self._asked
 
     def get(self, number: int, wait: Wait) -> np.ndarray:
-        """One of the last two copies. A later one overwrites it."""
+        """Waits for one of the last two copies, and returns it. A later one overwrites it."""
         copy, _, event = self._slots[number % 2]
         wait(event)
         return copy
 
     def after_each(self, launch: Callable[[], None], wait: Wait) -> Iterator[np.ndarray]:
-        """The words after each run. One more run is always queued behind it."""
+        """Launches runs, and yields the words after each. One more run is always queued."""
         launch()
         self.ask()
         while True:

@@ -15,7 +15,7 @@ OnAbort = Callable[[Callable[[], object]], None]
 
 
 class StopWord:
-    """It is host memory that the device reads in place, so a plain store from any thread sets it.
+    """A word of host memory that the device reads in place, so any thread can set it.
 
     It must outlive the kernels that have its address.
     """
@@ -41,7 +41,7 @@ class StopWord:
                     self._word[0] = 1
 
         def press() -> None:
-            """A program's own handler may mean the work to go on, so then it takes two."""
+            """Counts a Ctrl-C. If the program has its own handler, it takes two to stop."""
             nonlocal presses
             presses += 1
             if presses > 1 or signal.getsignal(signal.SIGINT) is signal.default_int_handler:
