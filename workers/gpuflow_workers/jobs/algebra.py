@@ -23,13 +23,13 @@ from ..sparse.spgemm import multiply
 from .matrices import StoredRowsInfo, keep
 
 _WORKING_BYTES = 40
-"""For each entry, the indices that are alive at once while a pattern is sorted."""
+"""The bytes of indices for each entry that are alive at once while a pattern is sorted."""
 
 
 def _working(
     rank: Rank[Store], entries: float, count: int, work: Callable[[Communicator], Any]
 ) -> Any:
-    """Does work on `count` entries, within the budget if that is on a device."""
+    """Does work on `count` entries, within the budget if it runs on a device."""
     comm = rank.communicator(entries)
     if comm.xp is np:
         return work(comm)
@@ -40,7 +40,7 @@ def _working(
 
 
 def require_room_to_assemble(rank: Rank[Store], entries: int, itemsize: int) -> None:
-    """Before the triples of a large matrix are computed."""
+    """Raises if a matrix of this many entries would not fit, before its triples are computed."""
     own = -(-entries // rank.gang.size)
     rank.store.allocate(f"a matrix with {entries:,} entries", own * (8 + itemsize), tuple)
 
@@ -52,7 +52,7 @@ def _own_rows(rank: Rank[Store], block: StoredBlock, comm: Communicator) -> Loca
 def _derived(
     rank: Rank[Store], of: str, work: Callable[[Communicator, StoredBlock, LocalRows], Any]
 ) -> Any:
-    """Does work that is in proportion to a matrix's entries."""
+    """Does work on a stored matrix's rows, with memory in proportion to its entries."""
     block = rank.store.block(of)
     return _working(
         rank,
@@ -69,7 +69,7 @@ def _require_finite(comm: Communicator, rows: LocalRows, split: Split, columns: 
 
 
 def _transposed(rank: Rank[Store], of: str, split: Split, entries: Split | None) -> LocalRows:
-    """With the stored values, or with the numbers of these `entries` in their place."""
+    """The transposed rows, with the stored values or else the numbers of these `entries`."""
     block = rank.store.block(of)
 
     def work(comm: Communicator) -> LocalRows:
@@ -96,7 +96,7 @@ Coordinates = tuple[Any, Any]
 
 
 def _entries_at(rank: Rank[Store], shares: Sequence[Coordinates]) -> tuple[float, int]:
-    """For `_working`."""
+    """The `entries` and `count` arguments of `_working`, for these coordinates."""
     held = [rank.store.held_as(x, rank.gang.rank) if isinstance(x, str) else x for x, _ in shares]
     count = sum(len(x.nearest if isinstance(x, Spillable) else x) for x in held)
     is_on_host = all(isinstance(getattr(x, "host", x), np.ndarray) for x in held)
@@ -123,7 +123,7 @@ def unite(
 def assemble(
     rank: Rank[Store], key: str, split: Split, width: int, share: tuple[Any, Any, Any]
 ) -> StoredRowsInfo:
-    """From rows, columns and values."""
+    """Stores a matrix from the rank's share of rows, columns and values."""
 
     def work(comm: Communicator) -> tuple[LocalRows, bool]:
         rows, columns, data = (rank.array(x, comm) for x in share)
@@ -141,7 +141,7 @@ def assemble(
 def compress(
     rank: Rank[Store], key: str, split: Split, width: int, slots: int, share: tuple[Any, Any]
 ) -> StoredRowsInfo:
-    """From the columns and the values of so many slots a row, which have been checked."""
+    """Stores a matrix from checked columns and values, with `slots` of each to a row."""
 
     def work(comm: Communicator) -> LocalRows:
         columns, data = (rank.array(x, comm) for x in share)
@@ -169,7 +169,7 @@ def locate(rank: Rank[Store], key: str, of: str, entries: Split, share: Coordina
 def restore_values(
     rank: Rank[Store], key: str, split: Split, of: str, drops_zeros: bool, values: Any
 ) -> StoredRowsInfo:
-    """A stored matrix with this pattern and these values. It names an entry that is not finite."""
+    """Stores a matrix of this pattern and these values. Raises if a value is not finite."""
     block = rank.store.block(of)
 
     def work(comm: Communicator) -> LocalRows:
@@ -210,7 +210,7 @@ def require_same_pattern(rank: Rank[Store], of: str, other: str) -> None:
 
 
 def numbered(rank: Rank[Store], key: str, of: str, entries: Split) -> StoredRowsInfo:
-    """The pattern, with each entry's number for its value."""
+    """Stores the pattern with each entry's number as its value."""
     block = rank.store.block(of)
     numbers = rank.communicator(entries_to_work_on(block)).positions(entries)
     rows = LocalRows(block["indptr"], block["indices"], numbers)
@@ -225,7 +225,7 @@ def filter_entries(rank: Rank[Store], key: str, of: str, mask: Any) -> StoredRow
 
 
 def select_rows(rank: Rank[Store], key: str, of: str, share: Any) -> StoredRowsInfo:
-    """By a range that rises, or by the rank's share of a mask or of ids."""
+    """Selects rows by a rising range, or by the rank's share of a mask or of ids."""
 
     def work(comm: Communicator, block: StoredBlock, rows: LocalRows) -> Any:
         first = block.split.bounds[comm.rank]
@@ -248,7 +248,7 @@ def select_rows(rank: Rank[Store], key: str, of: str, share: Any) -> StoredRowsI
 
 
 def select_columns(rank: Rank[Store], key: str, of: str, share: Any) -> StoredRowsInfo:
-    """As `select_rows`."""
+    """Selects columns, as `select_rows` does rows."""
 
     def work(comm: Communicator, block: StoredBlock, rows: LocalRows) -> Any:
         if isinstance(share, range):
@@ -276,7 +276,7 @@ def product(
     dtype: np.dtype | None,
     is_checked: bool,
 ) -> StoredRowsInfo:
-    """With no `dtype`, only the pattern. With a `mask`, only the values at its entries."""
+    """Stores a product: only its pattern with no `dtype`, and only a `mask`'s entries with one."""
     comm, a, b = rank.communicator(inf), rank.store.block(left), rank.store.block(right)
 
     def factor(block: StoredBlock) -> LocalRows:

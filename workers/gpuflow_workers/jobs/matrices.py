@@ -25,7 +25,7 @@ class StoredRowsInfo(NamedTuple):
     dtype: np.dtype
     entries: int
     fingerprint: int = 0
-    """Of rows that came from outside, and might be different the next time."""
+    """A hash of rows that came from outside, which might be different if they are read again."""
     notes: frozenset[str] = frozenset()
     """What the job has noticed; see `Stored`."""
 
@@ -36,12 +36,12 @@ def store(rank: Rank[Store], key: str, split: Split, rows: csr_array) -> StoredR
 
 
 def take(rank: Rank[Store], key: str, split: Split, rows: csr_array) -> StoredRowsInfo:
-    """For rows that Dask has brought."""
+    """Stores rows that Dask has brought, and fingerprints them."""
     return store(rank, key, split, rows)._replace(fingerprint=_fingerprint(rank, rows, split))
 
 
 def _fingerprint(rank: Rank[Store], rows: csr_array, split: Split) -> int:
-    """An engine in one process loses no worker."""
+    """The rows' hash, or 0 for an in-process engine, which never has to read them again."""
     return fingerprint(rows, split.bounds[rank.gang.rank]) if rank.gang.post else 0
 
 
@@ -65,7 +65,7 @@ def _cast_rows(make: Callable[[int, int], csr_array], own: slice, dtype: np.dtyp
 def copy_from_device(
     rank: Rank[Runtime], key: str, split: Split, columns: int, arrays: Sequence[Any]
 ) -> StoredRowsInfo:
-    """For a gang of one, from CuPy's `indptr`, `indices` and `data`. `check_rows` must follow."""
+    """Stores CuPy's `indptr`, `indices` and `data`, in a gang of one. `check_rows` must follow."""
     nbytes = sum(array.nbytes for array in arrays)
     indptr, indices, data = arrays
 
@@ -78,7 +78,7 @@ def copy_from_device(
 
 
 def _narrowed(indices: Any, most: int) -> Any:
-    """An index that is out of range stays so, where a cast might wrap it into range."""
+    """Narrows indices. One that is out of range stays so, where a cast might wrap it."""
     dtype = index_dtype(most + 1)
     if indices.itemsize > dtype.itemsize:
         indices = indices.clip(-1, most + 1)

@@ -26,16 +26,16 @@ class Origin(NamedTuple):
 
     key: str
     var: Var
-    """Its type as it lay. A matrix is like an array of its shape."""
+    """Its type on the ranks that made it. A matrix is described as an array of its shape."""
     is_matrix: bool
     name: Hashable
     """Its name in the backups of that key, or None to take the value itself."""
     providers: tuple[int | None, ...]
-    """For each rank of that time, the present one that has its part, unless that is empty."""
+    """For each of the old ranks, the present rank that has its part, or None if that is empty."""
 
 
 def back_up(rank: Rank[Runtime], key: str, origin: Origin, keepers: Sequence[int]) -> bool:
-    """Whether there was room. A backup of a backup is split evenly."""
+    """Backs a value up, and returns whether there was room. A backup's backup is split evenly."""
     if origin.name is None:
         part = _part(rank, origin, rank.gang.rank)
     else:
@@ -46,7 +46,7 @@ def back_up(rank: Rank[Runtime], key: str, origin: Origin, keepers: Sequence[int
 
 
 def back_up_on_client(rank: Rank[Runtime], origin: Origin) -> Any:
-    """The first rank returns a value that it has whole."""
+    """Returns a value from the first rank, which has all of it."""
     if rank.gang.rank:
         return None
     part = _part(rank, origin, 0)
@@ -62,7 +62,7 @@ def move_array(rank: Rank[Runtime], key: str, origin: Origin) -> None:
 
 
 def copy_array(rank: Rank[Runtime], key: str, of: str, sender: int) -> None:
-    """For one that is replicated."""
+    """Copies a replicated array from one rank to all."""
     own = rank.store.on_host(of) if rank.gang.rank == sender else None
     rank.store.keep(key, rank.gang.all_gather(own)[sender])
 
@@ -74,7 +74,7 @@ def move_rows(rank: Rank[Runtime], key: str, origin: Origin) -> StoredRowsInfo:
 
 
 def _part(rank: Rank[Runtime], origin: Origin, of: int) -> Part:
-    """That of a rank of the origin's time. On a CPU it shares the value's memory."""
+    """The part that one of the old ranks had. On a CPU it shares the value's memory."""
     runtime, key, var = rank.store, origin.key, origin.var
     if origin.name is not None:
         if not (parts := runtime.backups.get(key, {}).get(origin.name)):
@@ -107,7 +107,7 @@ def _gathered(rank: Rank[Runtime], origin: Origin) -> Any:
 
 
 def _cut(part: Part, own: slice, target: Split) -> list[Part]:
-    """A run for each rank. Only a contiguous array is pickled without a copy."""
+    """Cuts a part into a run for each rank. The runs are contiguous, to be pickled uncopied."""
     rows, ids = part
     if ids is not None:
         return [Part(rows[at], ids[at]) for at in by_owner(ids, target)]

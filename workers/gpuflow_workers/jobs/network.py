@@ -23,11 +23,11 @@ SMALL_BYTES, LARGE_BYTES = 8, 1 << 24
 _SAMPLES = 5
 _SAMPLE_SECONDS = 0.02
 _MOST_EXCHANGES = 64
-"""In one sample, which is one graph where the transport allows, as a loop's run is."""
+"""The most in one sample, which like a loop's run is one graph if the transport allows."""
 
 
 class Link(NamedTuple):
-    """In an exchange, each of the two ranks sends to the other at once."""
+    """The speed of a link, over which both ranks send at once."""
 
     ranks: tuple[int, int]
     latency: float
@@ -37,13 +37,13 @@ class Link(NamedTuple):
 
 
 def ring_pairs(size: int) -> list[tuple[int, int]]:
-    """In the order of their turns, which all ranks keep, so that none waits in a circle."""
+    """Neighbouring ranks, in an order that all ranks follow so that none waits in a circle."""
     pairs = [(first, first + 1) for parity in (0, 1) for first in range(parity, size - 1, 2)]
     return [*pairs, (0, size - 1)] if size > 2 else pairs
 
 
 def time_links(rank: Rank[Runtime]) -> list[Link]:
-    """Returns those in which this rank is the first."""
+    """Times this rank's links, and returns those in which it is the first."""
     runtime, gang, transport = rank
     assert transport
     links = []
@@ -95,11 +95,11 @@ class _End:
         return time.perf_counter() - start
 
     def _greater(self, own: float) -> float:
-        """Of the two ends' numbers."""
+        """The greater of the two ends' numbers."""
         self._gang.send(self._peer, struct.pack("<d", own))
         return max(own, *struct.unpack("<d", self._gang.receive(self._peer)))
 
 
 def _contents(sender: int, receiver: int, nbytes: int) -> np.ndarray:
-    """The bit generator's own words, which are the same in every version of NumPy."""
+    """A message of the bit generator's raw words, which are the same in every NumPy."""
     return np.random.PCG64([sender, receiver]).random_raw(nbytes // 8)

@@ -15,15 +15,15 @@ class WantedSplits(NamedTuple):
     rows: Split | None
     columns: Split | None
     binding: bool
-    """Otherwise they are used only if they suit the pattern."""
+    """Whether the splits must be used. Otherwise they are used only if they suit the pattern."""
     relabel: str
     order_key: str
     entries_key: str
-    """These name a new order of the rows, and the order of the entries that follows from any."""
+    """The keys for any new order of the rows, and for the order of the entries that follows."""
 
 
 def prepare(rank: Rank[Runtime], keys: PatternKeys, wanted: WantedSplits) -> tuple[Partition, int]:
-    """With the rows of the rank's halo."""
+    """Partitions a pattern. Returns the partition and the number of rows in this rank's halo."""
     runtime, analyser = rank.store, Analyser(rank)
     block, (rows, columns, *_) = runtime.block(keys.block), wanted
     is_square, stored = block.split.total == block.columns, block.split

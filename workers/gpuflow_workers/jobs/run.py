@@ -31,7 +31,7 @@ from ..runtime.worker import Runtime
 from ..transports.votes import ballots
 
 _SORTING_COPIES = 3
-"""Of each value and its index, alive at once."""
+"""A sort holds this many copies of each value and its index at once."""
 
 
 class LoadedPlan(NamedTuple):
@@ -50,7 +50,7 @@ def run(
     fetch: Sequence[int],
     *given: Any,
 ) -> dict[int, Piece]:
-    """Keeps the outputs that have a key, and returns those to `fetch`, by their positions.
+    """Runs a plan, keeps the outputs that have a key, and returns those to `fetch`.
 
     Each input is given as the rank's part of a host array, a kept value's key, or a function.
     """
@@ -83,7 +83,7 @@ def run(
 
 
 def describe(rank: Rank[Runtime], plan: Plan, *given: Any) -> list[tuple[Any, ...]]:
-    """Carries out the analyses. For each: rows sent and received, what is made, and the formats."""
+    """Runs a plan's analyses. For each, returns its rows sent, received and made, and formats."""
     analyser, found = Analyser(rank), []
     for via in plan.analyses:
         analysed = analyser.needed(analyser.request(via, plan, given))
@@ -106,7 +106,7 @@ def read(runtime: Runtime, key: str, var: Var, rank: int) -> np.ndarray:
 
 
 def read_block(runtime: Runtime, key: str) -> csr_array:
-    """A rank's rows of a matrix, outside any gang. A Dask task may change them, so it copies."""
+    """A copy of a rank's rows of a matrix, outside any gang, which a Dask task may change."""
     with runtime.device.lock, runtime.device.active():
         return runtime.rows(key).copy()
 
@@ -123,7 +123,7 @@ def _note_share(
 
 
 def _load_on_every_rank(rank: Rank[Runtime], plan: Plan, given: Sequence[Any]) -> LoadedPlan:
-    """No rank launches anything unless all have their analyses and their memory."""
+    """Loads a plan. No rank launches anything until all have their analyses and their memory."""
     (runtime, gang, transport), analyser = rank, Analyser(rank)
     assert transport
     requests = [analyser.request(via, plan, given) for via in plan.analyses]
@@ -152,7 +152,7 @@ def _load_on_every_rank(rank: Rank[Runtime], plan: Plan, given: Sequence[Any]) -
 
 
 def _inputs(rank: Rank[Runtime], plan: Plan, given: Sequence[Any]) -> tuple[list[Any], list[bool]]:
-    """With each key replaced by its value; and which are loose arrays, in their own shape."""
+    """The inputs with keys replaced by values, and which are *loose*, in their own shape."""
     runtime, values, loose = rank.store, list(given), [False] * len(given)
     for at in plan.other_inputs:
         value = given[at]
@@ -228,7 +228,7 @@ def _executable(
 
 
 def _forget_the_dead(runtime: Runtime) -> None:
-    """The graphs and the frames of matrices that are gone would hold memory in vain."""
+    """Drops the graphs and frames of matrices that are gone, which would only hold memory."""
     if runtime.evictable.has_lost_some:
         runtime.evictable.has_lost_some = False
         living = {analysed.serial for _, analysed in runtime.evictable.items()}
@@ -237,7 +237,7 @@ def _forget_the_dead(runtime: Runtime) -> None:
 
 
 def _call_bytes(plan: Plan, device: Device) -> int:
-    """For the rings of its feeds and taps, and the largest of its queues and sorts."""
+    """The bytes for a plan's feed and tap rings, and for the largest of its queues and sorts."""
     if not plan.calls:
         return 0
     queues = [

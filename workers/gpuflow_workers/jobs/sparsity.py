@@ -14,13 +14,13 @@ from ..runtime.store import Rank, Store
 from ..runtime.worker import Runtime
 
 AT_ONCE = 1 << 18
-"""Entries are counted so many at a time, which bounds the memory."""
+"""Entries are counted this many at a time, which bounds the memory."""
 _NO_IDS = np.zeros(0, np.int64)
 _Ids = tuple[np.ndarray, np.ndarray]
 
 
 class CellGrid(NamedTuple):
-    """Cells have one height and width, so the last may reach past the matrix."""
+    """A grid of equal cells over a matrix. The last row and column may reach past it."""
 
     shape: tuple[int, ...]
     cell: tuple[int, ...]
@@ -36,7 +36,7 @@ class CellGrid(NamedTuple):
 
 
 class Counts(NamedTuple):
-    """The ranks' counts add up to the matrix's."""
+    """One rank's counts of entries. Those of all ranks add up to the matrix's."""
 
     by_id: np.ndarray
     by_position: np.ndarray
@@ -45,7 +45,7 @@ class Counts(NamedTuple):
 
 
 class TermKeys(NamedTuple):
-    """The last two are empty if it has had no product, or if its values are not resident."""
+    """A term's keys. The last two are empty before any product, or if values are not resident."""
 
     block: str
     rows: Split
@@ -60,7 +60,7 @@ def summarise(
     terms: Sequence[TermKeys],
     has_diagonal: bool,
 ) -> tuple[Counts | None, list[list[tuple[str, str]]]]:
-    """Of a sum of stored terms, and perhaps of a diagonal: its counts, and each term's formats.
+    """The counts of a sum of stored terms and perhaps a diagonal, and each term's formats.
 
     There are no counts if a rank has freed its rows, which take time and memory to make again.
     """
@@ -120,7 +120,7 @@ def _diagonal(run: slice) -> Iterator[_Ids]:
 
 
 def _in_step(rank: Rank[Store], pieces: Iterator[_Ids], entries: int) -> Iterator[_Ids]:
-    """Ranks look up positions together, so each takes as many turns as the fullest."""
+    """Yields the pieces, and then empty ones, since all ranks must look up positions together."""
     turns = -(-max(rank.gang.all_gather(entries)) // AT_ONCE)
     for piece in islice(chain(pieces, repeat((_NO_IDS, _NO_IDS))), turns):
         rank.gang.inbox.raise_if_aborted()
