@@ -10,7 +10,7 @@ from ..devices.base import Device
 from .each import for_each
 
 MOST_ON_HOST = 1 << 19
-"""Entries. For fewer, NumPy is done long before CuPy has compiled its kernels."""
+"""For up to this many entries, NumPy is done long before CuPy has compiled its kernels."""
 
 _SPARSE = 16
 """Sorting an item takes about as long as a pass over this many flags."""
@@ -29,13 +29,13 @@ class Arranger:
         self.xp: Any = device.xp if device and entries > MOST_ON_HOST else np
 
     def fetched(self, array: Any) -> Any:
-        """Where the work is done."""
+        """The array in the memory where the work is done."""
         if isinstance(array, self.xp.ndarray):
             return array
         return self.device.to_host(array) if self.xp is np else self.device.to_device(array)
 
     def sent(self, array: Any, dtype: Any = None) -> Any:
-        """On the device."""
+        """The array on the device."""
         array = array.astype(dtype or array.dtype, copy=False)
         return self.device.to_device(array) if isinstance(array, np.ndarray) else array
 
@@ -63,13 +63,13 @@ class Arranger:
         return owners
 
     def spread(self, counts: Any) -> tuple[Any, Any]:
-        """For each item of runs of these lengths, its run and its place there."""
+        """For each item of runs of these lengths, its run and its position in that run."""
         offsets = self.offsets(counts)
         owners = self.owners(offsets)
         return owners, self.xp.arange(len(owners)) - offsets[owners]
 
     def runs(self, keys: Any) -> tuple[Any, Any]:
-        """The key and the length of each run of equal keys, of which there is at least one."""
+        """The key and the length of each run of equal keys. There must be at least one key."""
         xp = self.xp
         starts = xp.pad(xp.flatnonzero(keys[1:] != keys[:-1]) + 1, (1, 0))
         return keys[starts], xp.diff(starts, append=len(keys))
@@ -97,7 +97,7 @@ class Arranger:
         return order.astype(index_dtype(count)), starts.astype(index_dtype(count))
 
     def distinct(self, values: Any, stop: int) -> tuple[Any, Any]:
-        """`np.unique` with its inverse, for values below `stop`. Many values are not sorted."""
+        """`np.unique` with its inverse, for values below `stop`. Dense ones need no sort."""
         xp = self.xp
         if not len(values):
             return values, values

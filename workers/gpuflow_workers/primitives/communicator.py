@@ -20,13 +20,13 @@ class Requests(NamedTuple):
     """What the ranks need of each other's rows of a split array."""
 
     rows: Any
-    """Those of this rank that the others need, rank after rank."""
+    """The rows of this rank that the others need, rank after rank."""
     sent: Split
     received: Split
 
 
 class Budget:
-    """The room for a job's work. This one has no end."""
+    """A memory budget for a job's work. This base class has no limit."""
 
     def free(self) -> int:
         """The most bytes that `allocate` could grant."""
@@ -74,7 +74,7 @@ class Communicator(Arranger):
         return self.fetched(target)
 
     def moved(self, rows: Any, source: Split, target: Split) -> Any:
-        """From one contiguous split to another."""
+        """Moves rows from one contiguous split to another."""
         if source == target:
             return rows
 
@@ -91,7 +91,7 @@ class Communicator(Arranger):
         return self.exchange(self.xp.tile(own, self.size), Split((len(own),) * self.size), split)
 
     def split_of(self, count: int) -> Split:
-        """That of an array of which this rank has so many rows."""
+        """The split of an array of which this rank has `count` rows."""
         return Split(tuple(self.gang.all_gather(count)))
 
     def by_owner(self, positions: Any, split: Split) -> tuple[Any, Split]:
@@ -115,12 +115,12 @@ class Communicator(Arranger):
         return [positions - split.bounds[self.rank] if len(positions) else positions, *arrays]
 
     def permute(self, rows: Any, positions: Any, split: Split) -> Any:
-        """The rows at this rank's positions. Each position is given once, on some rank."""
+        """Sends rows to their positions, and returns this rank's. Each position must occur once."""
         arrived, rows = self.send_to_owners(positions, [rows], split)
         return rows[self.inverse(arrived)]
 
     def ask(self, needed: Any, split: Split) -> Requests:
-        """Tells each rank which of these rising positions it has."""
+        """Tells each rank which of these rising positions are needed from it."""
         cuts = self.xp.searchsorted(needed, self.xp.asarray(split.bounds))
         received = Split.between(self.on_host(cuts))
         (rows,), sent = self.all_to_all([needed], received)
@@ -135,6 +135,6 @@ class Communicator(Arranger):
         return self.exchange(own[rows], sent, received)[places]
 
     def positions(self, split: Split) -> Any:
-        """The rank's own."""
+        """The positions that this rank holds."""
         own = split.rows(self.rank)
         return self.xp.arange(own.start, own.stop, dtype=np.int32 if split.total < 2**31 else None)

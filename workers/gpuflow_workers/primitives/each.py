@@ -1,6 +1,6 @@
 """Runs a statement of C for each of some items. On a GPU it replaces a chain of CuPy's calls.
 
-Each of those also takes ten times as long to compile, with CuPy's headers.
+Each such call also takes ten times as long to compile, because of CuPy's headers.
 """
 
 from functools import cache
@@ -15,7 +15,7 @@ from ..devices.base import Device
 
 
 def for_each(device: Device, count: int, statement: str, **given: Any) -> None:
-    """The statement has `at` and `count`, and the arrays and integers by their names.
+    """Runs a statement for each `at` below `count`. It sees the arrays and integers by name.
 
     If there are `values`, `T` is their type, for which there are `ADD`, `IS_TRUE` and `IS_FINITE`.
     """
@@ -29,7 +29,7 @@ def for_each(device: Device, count: int, statement: str, **given: Any) -> None:
 
 
 def cast(device: Device, vector: Any, dtype: DTypeLike) -> Any:
-    """As `astype` with no needless copy, for a contiguous vector on the host or on the device."""
+    """Like `astype` with no needless copy, for a contiguous vector on the host or the device."""
     dtype = np.dtype(dtype)
     if (
         vector.dtype == dtype

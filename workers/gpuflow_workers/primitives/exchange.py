@@ -12,7 +12,7 @@ _MOST_OF_THE_VECTOR = 0.75
 
 class ExchangePlan(NamedTuple):
     how: str
-    """As in a `Partition`."""
+    """How the rows travel; see `Partition.halo`."""
     sends: tuple[slice, ...]
     """For each rank, its run of the packed rows or of the array."""
     receives: Split
@@ -21,7 +21,7 @@ class ExchangePlan(NamedTuple):
 class Planned(NamedTuple):
     plan: ExchangePlan
     pack: Any
-    """The rows to pack, unless they are sent from where they lie."""
+    """The rows to pack, unless they are sent straight from the array."""
     places: Any
     """For each position: its row, counting through the rank's own and then those received."""
     remote: Any
@@ -29,7 +29,7 @@ class Planned(NamedTuple):
 
 
 def plan_exchange(comm: Communicator, positions: Any, split: Split, must_pack: bool) -> Planned:
-    """All ranks must call it."""
+    """Plans how to get the rows at these positions. All ranks must call it."""
     xp, own, width = comm.xp, split.rows(comm.rank), split.sizes[comm.rank]
     if comm.size == 1:
         plan = ExchangePlan("", (slice(0, 0),), Split((0,)))

@@ -13,7 +13,7 @@ Orders = Mapping[str, np.ndarray]
 
 
 def own_ids(split: Split, rank: int, orders: Orders) -> np.ndarray:
-    """It needs no other rank."""
+    """The ids of a rank's rows. Unlike the other functions here, it needs no other rank."""
     if isinstance(split.order, Dealt):
         turn, offset = np.divmod(np.arange(split.sizes[rank]), split.order.width)
         return (turn * len(split.sizes) + rank) * split.order.width + offset

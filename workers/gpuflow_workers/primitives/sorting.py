@@ -8,7 +8,7 @@ from ..contract.splits import Split
 from .communicator import Communicator
 
 _SAMPLES = 32
-"""For each rank."""
+"""The number of samples for each rank."""
 
 
 def sorted_together(comm: Communicator, own: Any, split: Split) -> tuple[Any, Any]:
@@ -21,7 +21,7 @@ def sorted_together(comm: Communicator, own: Any, split: Split) -> tuple[Any, An
 
 
 def _shares(comm: Communicator, values: Any, ids: Any, total: int) -> Split:
-    """Equal values are told apart by their ids, so that no rank gets them all."""
+    """How many sorted values go to each rank. Ids break ties, so no rank gets all equal ones."""
     step = max(1, total // (_SAMPLES * comm.size))
     samples = comm.gang.all_gather([comm.on_host(x[::step].copy()) for x in (values, ids)])
     of_values, of_ids = map(np.concatenate, zip(*samples, strict=True))
