@@ -46,7 +46,7 @@ from .store import Rank, entries_to_work_on
 from .worker import Runtime
 
 _WORKING_BYTES = 32
-"""For each entry or id, the indices that are alive at once while it is analysed."""
+"""The bytes of indices for each entry or id that are alive at once while it is analysed."""
 
 
 class Request(NamedTuple):
@@ -115,7 +115,7 @@ class Analyser:
         return Request(key, keys, lambda: self._placed(keys.block, placed.resized(sizes)))
 
     def build(self, request: Request) -> Analysed:
-        """What the build itself uses is free to be evicted afterwards."""
+        """Carries out an analysis and keeps it. What the build used may be evicted afterwards."""
         evictable = self._runtime.evictable
         with self._gang.activity.spending("prepare"), evictable.pinning():
             analysed = request.build()
@@ -132,14 +132,14 @@ class Analyser:
         return self.build(request) if is_missing or not analysed else analysed
 
     def communicator(self, what: str, entries: float, count: int) -> Communicator:
-        """With room on the device for work on `count` entries, if it is to be done there."""
+        """A communicator, with room for work on `count` entries if that runs on the device."""
         comm = self._rank.communicator(entries)
         if comm.xp is not np and self._gang.size > 1:
             self._runtime.allocate(what, _WORKING_BYTES * count, tuple)
         return comm
 
     def _whole(self, key: str, longest: int | None) -> Analysed:
-        """The rows as they are stored."""
+        """The analysis that is just the rows as they are stored."""
         block, on_device = self._runtime.block(key), self._runtime.on_device
         rows = PlainRows(
             on_device(block["indptr"]), on_device(block["indices"]), longest, self._device
@@ -183,7 +183,10 @@ class Analyser:
         return analysed
 
     def _walked(self, keys: PatternKeys, placed: Partition) -> Analysed:
-        """Orders are known only on the host, so its tables are made there."""
+        """The tables for users' kernels.
+
+        They are made on the host, since only it has the orders.
+        """
         placed.columns.require_within_limit()
         if self._gang.size == 1:
             whole = self._whole(keys.block, 0)
@@ -246,7 +249,7 @@ class Analyser:
         values: tuple[str, Var] | None,
         is_last_use: Callable[[], bool],
     ) -> Analysed:
-        """Other values on the same pattern share their analysis and their indices."""
+        """Builds a format. Other values on the same pattern share their analysis and indices."""
         runtime, evictable, placed = self._runtime, self._runtime.evictable, sized()
         kin = (item for of, item in evictable.items() if _is_kin(of, key))
         if sibling := next(kin, None):
@@ -264,7 +267,7 @@ class Analyser:
         if sibling:
             caches = {name: self._refilled(cache, data) for name, cache in sibling.caches.items()}
         else:
-            # Rows that can be made again are freed as early as may be, since this is the peak.
+            # Memory peaks here, so free any rows that can be made again as early as possible.
             is_dropped = is_last_use() and keys.block in runtime.drop_blocks()
             parts = self._parts(rows, data, placed)
             rows.rows = None if is_dropped else rows.rows
@@ -332,7 +335,7 @@ class Analyser:
         return analysed
 
     def _ids(self, key: str, var: Var, split: Split, of: Split) -> tuple[Communicator, Any]:
-        """In `split`, as positions in the split that they are ids `of`."""
+        """Moves ids to `split`, and turns them into positions in the split that they index."""
         count, orders = split.sizes[self._gang.rank], self._runtime.orders
         is_alone = self._gang.size == 1  # and so the ids may have come straight from CuPy
         comm = self.communicator("analysing indices", inf if is_alone and count else count, count)
@@ -375,7 +378,7 @@ def formats_of(runtime: Runtime, placement: str, values: str) -> list[tuple[str,
 
 
 def _is_kin(key: Any, other: Any) -> bool:
-    """cuSPARSE serves only some dtypes, so its formats are shared only within one."""
+    """Whether two formats can share a structure. cuSPARSE's can only within one dtype."""
     return key[:3] == other[:3] and (key[2] != "cusparse" or key[3] == other[3])
 
 

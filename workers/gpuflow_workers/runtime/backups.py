@@ -1,4 +1,4 @@
-"""Backups of values, in the hosts' memory: each rank's part is with it and with its keeper."""
+"""Backups in host memory. Each rank's part stays with it, and with another rank, its *keeper*."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -14,9 +14,9 @@ from .store import Rank
 
 class Part(NamedTuple):
     rows: Any
-    """Of a matrix, or of an array with its split axis first."""
+    """A matrix's rows, or an array's with its split axis first."""
     ids: np.ndarray | None = None
-    """Those of the rows, if their split has an order."""
+    """The rows' ids, if their split has an order."""
 
     @classmethod
     def of(cls, piece: Piece, axis: int) -> "Part":
@@ -33,7 +33,7 @@ Backups = dict[Hashable, dict[int, Part]]
 
 
 def has_room(rank: Rank[Any], nbytes: int, keepers: Sequence[int]) -> bool:
-    """Whether every rank can keep what falls to it. `nbytes` are of this rank's own parts."""
+    """Whether every rank has room for its own parts, of `nbytes`, and for those it keeps."""
     gang = rank.gang
     sizes = gang.all_gather(nbytes)
     wards = sum(n for n, keeper in zip(sizes, keepers, strict=True) if keeper == gang.rank)

@@ -24,32 +24,32 @@ from .ports import Ports
 from .store import Rank
 
 SHARE_OF_TIME = 0.02
-"""The most that goes to copying and sending. The interval stretches to keep to it."""
+"""The most time that copying and sending may take. The interval stretches to keep to it."""
 _VOTES_AN_INTERVAL = 8
 _LEAST_VOTE_SECONDS = 0.05
 """A vote lets the device idle for a tenth of a millisecond."""
 _FIRST_VOTE, _GROWTH, _MOST_TURNS = 4, 4, 256
-"""Turns between votes. The most bounds the delay when turns become slower."""
+"""Turns between votes. The cap bounds the delay when turns become slower."""
 
 
 class Schedule(NamedTuple):
     interval: float
     key: str
-    """That of the backups, each of which is named by its checkpoint's number and its buffer."""
+    """The key of the backups, each of which is named by its checkpoint's number and its buffer."""
     keepers: tuple[int, ...]
     most_for_client: int
-    """The bytes that it can keep, if there is no other rank to do so."""
+    """The bytes that the client can keep, if there is no other rank to do so."""
     replayed: dict[int, int]
     """By port, the bytes of a feed's item that the client keeps until the next checkpoint."""
     most_replayed: int
     reading: dict[str, Any] | None
-    """That of the checkpoint from which the run goes on, if it does."""
+    """The `Reading` of the checkpoint from which the run resumes, if it does."""
 
 
 class Saved(NamedTuple):
     number: int
     path: tuple[int, ...]
-    """That of the innermost running loop."""
+    """The path of the innermost running loop."""
     pieces: dict[int, Piece] | None
     """By buffer, what the client is to keep, all from rank 0. None if there was no room."""
     passed: dict[int, int]
@@ -76,7 +76,7 @@ class Checkpoints:
         self._passed: dict[int, int] = {}
 
     def count_turn(self) -> bool:
-        """Whether it is time to vote. The answer is the same on all ranks."""
+        """Counts a turn, and says whether it is time to vote. All ranks get the same answer."""
         self._turns_left -= 1
         return self._turns_left <= 0 or self._is_forced
 
@@ -90,7 +90,10 @@ class Checkpoints:
         return kept >= self._schedule.most_replayed
 
     def vote(self, loops: Sequence[Repeat], drain: Callable[[], None]) -> None:
-        """Between two iterations of the last of the running loops, with the device idle."""
+        """Votes on a checkpoint, and takes one if it is due.
+
+        The device must be idle, between two iterations of the innermost loop.
+        """
         (store, gang, transport), interval = self._rank, self._schedule.interval
         assert transport
         if is_forced := self._is_forced:

@@ -46,7 +46,7 @@ class Launched(NamedTuple):
     what: Code | Callable[..., None]
     """A kernel, or a library's function."""
     words: Getter
-    """Picks its blocks, whether those are light, and then its arguments."""
+    """Picks the number of blocks, whether they are light, and then the arguments."""
 
 
 class ScalarInputs:
@@ -60,13 +60,13 @@ class ScalarInputs:
         self.nbytes = len(self._places)
 
     def place(self, inputs: Sequence[Any], cells: np.ndarray) -> None:
-        """Writes them into the bytes of their cells, on the host."""
+        """Writes the scalars into the bytes of their cells, on the host."""
         values = map(np.asarray, map(inputs.__getitem__, self._positions), self._dtypes)
         cells[self._places] = np.frombuffer(b"".join(map(np.ndarray.tobytes, values)), np.uint8)
 
 
 class Emitted:
-    """It is the emitter's `EmitContext`, and the merger's `Memory`, while it is made."""
+    """A plan's kernels. While it is made, it is the `EmitContext` and the merger's `Memory`."""
 
     def __init__(
         self, plan: Plan, device: Device, sizes: Sizes, analysed: Mapping[Analysis, Analysed]
@@ -74,9 +74,9 @@ class Emitted:
         self.plan, self.device = plan, device
         self.late = LateTable()
         self._scratch_bytes: list[Any] = []
-        """Of each buffer that follows the plan's own."""
+        """The bytes of each scratch buffer. These follow the plan's own buffers."""
         self.constants: dict[Buffer, int] = {}
-        """The places, among the late numbers, of what some of those start as."""
+        """For each constant buffer, the place of its contents among the late numbers."""
         self.fault: Buffer | None = None
         """Where the `checked` kernels report a fault. It lies among the scalars."""
         self.checked: list[TypedFunction] = []
@@ -92,7 +92,7 @@ class Emitted:
         first = len(plan.inputs)
         arrays = {at: v for at, v in enumerate(plan.buffers) if at >= first and not v.is_scalar}
         self.arrays = {at: var.dtype.itemsize for at, var in arrays.items()}
-        """By buffer, the bytes of an item of those that a run allocates."""
+        """The item size of each array that a run allocates, by its buffer."""
         self.lengths = self._getter(map(count_of, arrays.values()))
         self.enter, self.advance = _limit_kernels()
         self.stamps = self.scratch(STAMP_BYTES) if plan.has_loops else None
@@ -119,7 +119,7 @@ class Emitted:
             step: [list(map(self._launch, side)) for side in sides]
             for step, sides in written.items()
         }
-        """By the id of a step, its early ones and its late ones."""
+        """A step's launches before its halo arrives, and after, by the step's id."""
         self.named = {id(each): self._named_by(each, written) for each in segments_of(plan.body)}
         """By the id of a segment, what picks the addresses that a graph of it holds."""
         routines = [routine for early, late_ in written.values() for routine in early + late_]
@@ -217,7 +217,7 @@ def _has_kernel_loops(plan: Plan) -> bool:
 
 
 def _limit_kernels() -> tuple[Routine, Routine]:
-    """One sets a loop's limit from its first condition; one lowers it by a finished run."""
+    """Kernels that set a loop's limit from its first condition, and lower it after a run."""
     enter, advance = Source(), Source()
     go = enter.pointer(np.dtype(bool), 0)
     enter.write(f"if (THREAD == 0) *limit = *{go} ? {_ENDLESS}LL : 0;")

@@ -21,7 +21,7 @@ from ..sparse.block import Spillable
 
 _serials = count()
 _MOST_OWNERLESS = 16
-"""Analyses of cyclic splits, which no value's end would free."""
+"""The most analyses to keep of cyclic splits, which no value's release would free."""
 
 
 class Facts(NamedTuple):
@@ -95,18 +95,18 @@ class Evictable:
         self._analysed: dict[Hashable, Analysed] = {}
         self._spillable: WeakSet[Spillable] = WeakSet()
         self._owned: dict[str, set[Hashable]] = {}
-        """By the key of an input, those of the analyses that end with it."""
+        """By an input's key, the keys of the analyses that are freed with it."""
         self._owners: dict[Hashable, tuple[str, ...]] = {}
         self._evicted: set[Hashable] = set()
         self._pinned: list[Analysed | Spillable] = []
         self._clock = count(1)
         self._nbytes: int | None = None
         self._most_bytes: float = 0
-        """It overlooks what is shared or has gone, and so needs no count of everything."""
+        """An upper bound that ignores sharing and frees, and so needs no recount."""
         self.has_lost_some = False
 
     def pinning(self) -> "_Pinning":
-        """What is used inside is not evicted until the end."""
+        """A context in which whatever is used cannot be evicted."""
         return _Pinning(self._pinned, len(self._pinned))
 
     def use(self, item: Analysed | Spillable) -> None:
@@ -135,7 +135,7 @@ class Evictable:
         self.changed(_gross_bytes([analysed]))
 
     def trim_ownerless(self, most: int) -> None:
-        """Keeps those that were made last."""
+        """Forgets the analyses that have no owner, except for the `most` latest."""
         keys = [key for key, owners in self._owners.copy().items() if not owners]
         for key in keys[::-1][most:]:
             self._forget(key)
@@ -157,7 +157,7 @@ class Evictable:
         return list(self._owned)
 
     def release(self, owner: str) -> None:
-        """Any thread may call it."""
+        """Frees the analyses that belong to an input. Any thread may call it."""
         for key in self._owned.pop(owner, set()).copy():
             self._forget(key)
 
@@ -183,7 +183,7 @@ class Evictable:
         return self._bytes_of(self._pinned)
 
     def _bytes_of(self, items: list[Any]) -> int:
-        """On a CPU, a spillable array is in the host's memory, which the budget does not cover."""
+        """The items' bytes. On a CPU, spillable arrays are host memory, and do not count."""
         arrays = (a for item in items for a in _arrays_of(item) if a is not None)
         sizes = {id(array): array.nbytes for array in arrays}
         for spillable in list(self._spillable) if self._device.is_host else ():

@@ -15,14 +15,14 @@ _GRAPHS_A_SEGMENT = 4
 
 
 class Executable:
-    """It holds addresses but no memory, so it is cheap to keep."""
+    """A plan's kernels bound to sizes. It holds addresses but no memory, so it is cheap to keep."""
 
     def __init__(self, emitted: Emitted, plan: Plan, sizes: Sizes) -> None:
         self.emitted, self.sizes = emitted, sizes
-        # Steps go by their ids, and a cluster sends a new copy of the plan with each run.
+        # Steps are looked up by id, and a cluster sends a new copy of the plan with each run.
         self.plan = emitted.plan.with_ends(plan.inputs, plan.outputs, sizes)
         self.words = words = emitted.late.values(sizes)
-        """With a frame's addresses before them, they are what each launch picks from."""
+        """Each launch picks its arguments from a frame's addresses followed by these."""
         self.scratch: tuple[int, ...] = emitted.scratch_bytes(words)
         self.constants = {buffer: words[at] for buffer, at in emitted.constants.items()}
         self.rows, self.halo_bytes = emitted.rows_and_halo_bytes(words)
@@ -37,7 +37,7 @@ class Executable:
         """By the id of a call. Each keeps its graphs from one run to the next."""
         self.count = len(plan.buffers) + len(self.scratch)
         self.lengths = dict(zip(emitted.arrays, lengths := emitted.lengths(words), strict=True))
-        """Of the arrays that a run allocates, by buffer."""
+        """The lengths of the arrays that a run allocates, by buffer."""
         self.nbytes = sum(map(mul, lengths, emitted.arrays.values()))
         self.nbytes += sum(self.scratch) + CELL * (len(plan.buffers) - len(self.lengths))
         self.has_run = False

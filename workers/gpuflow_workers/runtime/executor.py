@@ -86,14 +86,14 @@ class Executor:
         self._capturing = False
         self._checkpoints = checkpoints
         self._loops: list[Repeat] = []
-        """Those that are running, from the outermost."""
+        """The running loops, from the outermost."""
         self._is_new = gang.size == 1 and not executable.has_run
-        """If so, its graphs might be used only once. Ranks could not agree on that for nothing."""
+        """Whether graphs might be used only once. Several ranks would need a vote to know that."""
         self._entered: set[int] = set()
         """The ids of the loops that have begun."""
 
     def run(self, wanted: Sequence[Var]) -> None:
-        """The outputs that are `wanted` are bound for the host."""
+        """Runs the plan. The `wanted` outputs will be fetched to the host."""
         stop_word = self._executable.emitted.stop_word
         try:
             with stop_word.armed(self._gang.inbox.on_abort) if stop_word else nullcontext():
@@ -106,7 +106,7 @@ class Executor:
             del self._graphs
 
     def _run_and_flush(self, wanted: Sequence[Var]) -> None:
-        """Taps that have fired arrive even if the run then fails."""
+        """Runs the plan's body. Taps that have fired are delivered even if the run then fails."""
         try:
             self._block(self._executable.plan.body, repeated=self._frame.has_run)
             self._frame.send_off(wanted)
@@ -144,7 +144,7 @@ class Executor:
             stamps.take(call, END, self._device.stream)
 
     def _host_steps(self) -> HostSteps:
-        """Not kept, since a cycle through its callbacks would keep the frame's memory."""
+        """A new `HostSteps` each time, since a kept one's callbacks would be a reference cycle."""
         frame, ports = self._frame, self._ports
         steps = self._drain, self._scalar, bool(self._loops)
         return HostSteps(frame, ports, self._device, self._gang, self._transport, *steps)
@@ -248,7 +248,7 @@ class Executor:
         self._metrics.launches += 0 if self._capturing else len(launches)
 
     def _key(self, segment: Segment, iterations: int, stamps: Stamps | None) -> Hashable:
-        """A graph holds nothing but addresses, so they tell whether it is current."""
+        """A graph's key. A graph holds only addresses, so those tell whether it can be reused."""
         addresses = self._executable.emitted.named[id(segment)](self._frame.addresses)
         return id(segment), iterations, stamps and stamps.address, addresses
 
@@ -277,7 +277,10 @@ class Executor:
         self._loops.pop()
 
     def _replay_loop(self, loop: Repeat, segment: Segment) -> None:
-        """Every rank sees the same limits, and so launches the same runs."""
+        """Replays a loop in runs.
+
+        Every rank sees the same limits, and so launches the same runs.
+        """
         frame, checkpoints = self._frame, self._checkpoints
         history = {} if frame.iterations is None else frame.iterations
         usual = run_length(self._executable.seconds[id(loop)])
@@ -332,7 +335,7 @@ class Executor:
     def _await_run(
         self, loop: Repeat, segment: Segment, length: int, report: int
     ) -> tuple[int, bool]:
-        """How many of its iterations ran, and whether the loop has ended."""
+        """Waits for a run. Returns how many iterations ran, and whether the loop has ended."""
         cells = self._frame.reports.get(report, self._transport.wait)
         limit = cells.item((self._limit - self._frame.first_cell) // 8)
         if limit <= 0 and limit % 2:

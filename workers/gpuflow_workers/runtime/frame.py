@@ -19,11 +19,11 @@ from .executable import Executable
 
 
 class Frame:
-    """Scalars share one allocation, so they all come in, and all go out, in one copy."""
+    """A run's buffers. Scalars share one allocation, so they come in, and go out, in one copy."""
 
     has_run = False
     iterations: dict[int, int] | None = None
-    """By the id of a loop, those that it took last time, in a frame that stays to remember."""
+    """Each loop's iterations in the last run, by its id, if the frame is persistent."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class Frame:
 
     @cached_property
     def reports(self) -> Reports:
-        """Most plans without a loop need none."""
+        """Copies of the scalars for the host, which most plans without a loop never need."""
         return Reports(self._device, self.first_cell, self.cell_words)
 
     @classmethod
@@ -68,7 +68,10 @@ class Frame:
         inputs: Sequence[Any],
         loose: Sequence[bool],
     ) -> Self:
-        """`loose` marks the inputs that are arrays in their own shape. The others are resident."""
+        """Makes a frame around inputs.
+
+        Those marked `loose` have their own shape, and are not flat.
+        """
         cells = np.zeros(executable.count * CELL, np.uint8)
         executable.emitted.scalars.place(inputs, cells)
         placed = {at: inputs[at] for at in executable.plan.other_inputs}
@@ -117,11 +120,11 @@ class Frame:
             self.objects[a], self.objects[b] = self.objects[b], self.objects[a]
 
     def scalar(self, cells: np.ndarray, var: Var) -> Any:
-        """From the host's copy of all the scalars."""
+        """A variable's value in the host's copy of all the scalars."""
         return np.frombuffer(cells, var.dtype, 1, self.address(var) - self.first_cell)[0]
 
     def number(self, cells: np.ndarray, var: Var) -> Any:
-        """As `scalar` for a real one, but as Python's own, which is quicker."""
+        """Like `scalar`, but quicker, for a real value that is wanted as a Python number."""
         place = self.addresses[self._buffer_of[var.id]] - self.first_cell
         return unpack_from(var.dtype.char, cells.data, place)[0]
 
@@ -137,7 +140,7 @@ class Frame:
         ]
 
     def send_off(self, wanted: Sequence[Var]) -> None:
-        """Comes after the plan's last step. Once the device is idle, the next two give results."""
+        """Called after the plan's last step. Once the device is idle, `kept` and `fetched` work."""
 
     def kept(self, var: Var) -> Any:
         """An output array, which nothing will write again."""
@@ -158,6 +161,6 @@ class Frame:
 
 
 def bytes_needed(executable: Executable, rank: int, loose: Sequence[bool]) -> int:
-    """What a frame holds, besides resident inputs."""
+    """The bytes that a frame holds, besides resident inputs."""
     given = compress(executable.plan.inputs, loose)
     return executable.nbytes + sum(var.nbytes(rank) for var in given if var.shape)

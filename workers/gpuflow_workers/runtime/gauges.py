@@ -1,4 +1,4 @@
-"""Takes a loop's progress and residual from the scalars that the host reads of it anyway.
+"""Reads a loop's progress and residual from the scalars that the host copies anyway.
 
 The functions here are given the running loops, from the outermost, and concern the last of them.
 """
@@ -29,7 +29,7 @@ def enter_loop(loops: Sequence[Repeat], activity: Activity) -> None:
 def read_gauges(
     loops: Sequence[Repeat], iterations: int, frame: Frame, cells: np.ndarray, activity: Activity
 ) -> None:
-    """After some more iterations."""
+    """Updates the activity from the loop's gauges, after some more iterations."""
     is_nested, plots = _is_nested(loops, activity), iterations and _is_watched(loops, activity)
     if is_nested and not plots:
         return
@@ -46,7 +46,7 @@ def read_gauges(
 
 
 def leave_loop(loops: Sequence[Repeat], activity: Activity) -> None:
-    """A later loop that ends well does not hide one that has ended badly."""
+    """Records how a loop ended. A later loop that ends well does not hide a bad ending."""
     if not _is_nested(loops, activity) and activity.reading.shortfall != DIVERGED:
         activity.reading.shortfall = _shortfall(activity) or activity.reading.shortfall
 
@@ -74,7 +74,7 @@ def _is_nested(loops: Sequence[Repeat], activity: Activity) -> bool:
 
 
 def _is_watched(loops: Sequence[Repeat], activity: Activity) -> bool:
-    """Whether it is the outermost that has a residual."""
+    """Whether the innermost running loop is the outermost one that has a residual."""
     if activity.is_resuming and not (activity.reading.is_past or activity.reading.is_nested):
         return False
     for loop in loops:

@@ -39,7 +39,7 @@ class HostSteps:
         self._is_in_loop, self._transport = is_in_loop, transport
 
     def perform(self, call: HostCall) -> None:
-        """After a failed check it does nothing, and its results are zero."""
+        """Performs a host call. After a failed check it only zeroes the results."""
         if call.status and self._scalar(call.status):
             for var in call.results:
                 self._frame.clear(var)
@@ -62,7 +62,7 @@ class HostSteps:
     def _tap(self, call: HostCall, conditional: bool) -> None:
         if (
             self._frame.executable.emitted.checked
-        ):  # what follows a kernel's fault is not for the user's eyes
+        ):  # the user must not see what follows a kernel's fault
             self._drain()
         if not conditional or self._scalar(call.args[1]):
             assert self._ports
@@ -122,7 +122,7 @@ class HostSteps:
         self._metrics.unit_runs += queue.stats.runs
 
     def _queue(self, recipe: Recipe) -> OrderedQueue:
-        """Each run has its own seed. With none here, the queue would draw one from the script's."""
+        """A new queue. Each run brings its seed, so 0 only keeps it from drawing the script's."""
         return OrderedQueue(
             recipe.step,
             scratch={name: (length, dtype) for name, length, dtype in recipe.scratch},

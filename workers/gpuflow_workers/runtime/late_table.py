@@ -12,7 +12,7 @@ Getter = Callable[[Sequence[Any]], tuple[Any, ...]]
 
 
 def getter(places: Sequence[int]) -> Getter:
-    """Unlike `itemgetter`, it gives a tuple for any number of them."""
+    """Like `itemgetter`, but it gives a tuple for any number of places."""
     return (
         itemgetter(*places) if len(places) > 1 else lambda items: tuple(items[at] for at in places)
     )
@@ -25,7 +25,7 @@ class LateTable:
         self._steps: list[tuple[int, Callable[..., Any], Getter]] = []
 
     def place(self, number: Any) -> int:
-        """Where `values` will have it."""
+        """Adds a number, and returns its position in the list that `values` gives."""
         if number is SIZES:
             return 0
         if type(number) is Extent:

@@ -25,7 +25,7 @@ from ..transports.base import Message
 
 _FEW_COLUMNS = 16
 _LONG_STRETCH = 1 << 12
-"""Rows. Longer ones go as they lie, which bounds the scratch."""
+"""Stretches of this many rows are sent in place, which bounds the scratch."""
 
 
 class _Stretch(NamedTuple):

@@ -23,14 +23,14 @@ from .executable import Executable
 from .frame import Frame
 
 _MOST_COPIES, _MOST_COPIED_BYTES = 16, 1 << 20
-"""Of arrays in and out. Beyond either, copying them costs more than it saves."""
+"""Limits on the arrays copied in and out, beyond which copying costs more than it saves."""
 _MOST_BYTES = 16 << 20
 _MOST_IDLE, _MOST_IDLE_BYTES = 64, 64 << 20
 _ALIGNMENT = 256
 
 
 def can_persist(executable: Executable) -> bool:
-    """One that runs only once, as at each level of a multigrid's set-up, would not repay it."""
+    """Whether a plan's frame is worth keeping. It must be small, and have run before."""
     return (
         executable.has_run
         and len(executable.passing) <= _MOST_COPIES
@@ -40,12 +40,12 @@ def can_persist(executable: Executable) -> bool:
 
 
 def persistent_bytes(executable: Executable) -> int:
-    """With the results of one run."""
+    """The bytes of a persistent frame, with the results of one run."""
     return executable.nbytes + sum(executable.passing)
 
 
 class PersistentFrame(Frame):
-    """For a gang of one. The input arrays follow the scalars, so one copy brings all in."""
+    """A kept frame, for a gang of one. Inputs follow the scalars, so one copy brings all in."""
 
     def __init__(
         self, executable: Executable, device: Device, transfers: Transfers, orders: Orders
@@ -81,7 +81,10 @@ class PersistentFrame(Frame):
         self.iterations = {}
 
     def load(self, inputs: Sequence[Any], loose: Sequence[bool]) -> None:
-        """Its small scratch buffers start from zero again, since they lie among the scalars."""
+        """Copies a run's inputs in.
+
+        Small scratch buffers lie among the scalars, and so are zeroed.
+        """
         device, executable = self._device, self.executable
         self._kept = {
             var.id: device.empty(self._outlets[var.id][1].size, var.dtype) for var in self._results
@@ -131,7 +134,7 @@ class PersistentFrame(Frame):
 
 
 class IdleFrames:
-    """They only borrow room. When there are too many, those that ran longest ago go."""
+    """Frames between their runs. When there are too many, those that ran longest ago go."""
 
     def __init__(self) -> None:
         self._frames: dict[Executable, PersistentFrame] = {}
@@ -154,7 +157,7 @@ class IdleFrames:
             self._frames.pop(stale, None)
 
     def clear(self) -> None:
-        """Any thread may call it."""
+        """Drops all the frames. Any thread may call it."""
         self._frames = {}
 
 
@@ -163,7 +166,7 @@ def _nbytes(var: Var) -> int:
 
 
 def _starts(sizes: list[int]) -> list[int]:
-    """Of aligned parts with these bytes, and then their end."""
+    """The offsets of aligned parts of these sizes, and then their end."""
     return [0, *accumulate(-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)]
 
 

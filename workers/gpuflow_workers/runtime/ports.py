@@ -40,7 +40,7 @@ class Tapped(NamedTuple):
 class _Slot:
     arrays: list[Any]
     copies: list[Event]
-    """The latest to or from it."""
+    """The events of the latest copies to or from it."""
 
     def settle(self) -> None:
         for copy in self.copies:
@@ -77,7 +77,7 @@ class Ports:
 
     @contextmanager
     def open(self) -> Iterator[None]:
-        """While the loop runs. The inbox outlives it, and must not keep its memory."""
+        """Serves the client while the loop runs. The inbox outlives this, so it holds it weakly."""
         inbox, close = self._gang.inbox, weakref.WeakMethod(self._close)
         inbox.on_abort(lambda: (method := close()) and method())
         inbox.publish(self)

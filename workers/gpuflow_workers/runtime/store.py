@@ -25,14 +25,14 @@ class Kept(dict[str, T]):
 
 
 class Store(Budget):
-    """The key of a block, with "#data", "#indices" or "#rows", names an array over its entries."""
+    """Keys name arrays and blocks. "KEY#data", "#indices" and "#rows" are a block's arrays."""
 
     device: Any = None
 
     def __init__(self) -> None:
         self.metrics = Metrics()
         self.arrays: Kept[Any] = Kept()
-        """The rank's part of each array, flat. That of a matrix's values is `Spillable`."""
+        """The rank's part of each array, flat. A matrix's values may be `Spillable`."""
         self.blocks: Kept[StoredBlock] = Kept()
         self.orders: Kept[np.ndarray] = Kept()
         self._kinds: list[Kept[Any]] = [self.arrays, self.blocks, self.orders]
@@ -72,14 +72,14 @@ class Store(Budget):
         return self.to_host(held)
 
     def rows(self, key: str) -> csr_array:
-        """A block on the host."""
+        """A block's rows on the host."""
         return self.block(key).rows(self.to_host)
 
     def on_device(self, held: Any) -> Any:
         return held.nearest if isinstance(held, Spillable) else held
 
     def release(self, key: str) -> None:
-        """Any thread may call it: a running job holds what it uses.
+        """Frees a key's value. Any thread may call it, since a running job holds what it uses.
 
         A key that ends in a slash stands for all that begin with it.
         """
@@ -98,7 +98,7 @@ class Store(Budget):
 
 
 def entries_to_work_on(block: StoredBlock) -> float:
-    """For an `Arranger`. Work on what only the device has is done there, however small."""
+    """A block's size for an `Arranger`. It is infinite if only the device has the block."""
     return block.entries if block.is_on_host else inf
 
 
@@ -113,11 +113,11 @@ class Rank(NamedTuple, Generic[S]):
     transport: Transport | None = None
 
     def communicator(self, entries: float = 0) -> Communicator:
-        """For work on so many entries. By default it works on the host."""
+        """A communicator for work on this many entries. By default it works on the host."""
         return Communicator(self.store.device, entries, self.gang, self.transport, self.store)
 
     def array(self, given: Any, comm: Communicator) -> Any:
-        """Where a communicator works: an array that has a key, is `Spillable`, or was sent."""
+        """An array where `comm` works, from its key, a `Spillable` or the array itself."""
         held = self.store.held_as(given, self.gang.rank) if isinstance(given, str) else given
         if not isinstance(held, Spillable):
             return comm.fetched(held)

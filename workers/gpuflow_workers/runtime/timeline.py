@@ -48,7 +48,7 @@ STAMP = Routine(Code((("int64 *", "stamp"),), (_CLOCK,), _BODY), (), 1)
 
 
 class Stamps:
-    """Those of one iteration of a loop."""
+    """The clock readings of one iteration of a loop."""
 
     def __init__(self, steps: list[Placed | HostCall], device: Device, address: int) -> None:
         self.steps, self.address, self._device = steps, address, device
@@ -100,7 +100,7 @@ class Sampler:
         return self._device.pinned(STAMP_BYTES // 8, np.int64)
 
     def turn(self, loop: Repeat, iterations: int) -> Stamps | None:
-        """Comes before each turn of an innermost loop, and gives any stamps that it is to take."""
+        """Called before each turn of an innermost loop. Returns stamps if it is to be timed."""
         computed = self._activity.spent("compute")
         self.waited += self._waiting_share * (computed - self._computed)
         self._computed = computed
@@ -122,7 +122,10 @@ class Sampler:
         self._coming = stamps, device.mark(device.stream)
 
     def collect(self) -> None:
-        """A loop may have ended before the turn that was sampled, whose stamps are then zero."""
+        """Turns any stamps that have arrived into a timeline.
+
+        They are zero if the loop had ended.
+        """
         if self._coming and self._coming[1].done:
             (stamps, _), self._coming = self._coming, None
             if self._host[START]:
@@ -139,7 +142,7 @@ def _steps(loop: Repeat) -> list[Placed | HostCall]:
 
 
 def waiting_share(spans: list[Span]) -> float:
-    """Of an iteration, the part with an exchange and nothing beside it."""
+    """The fraction of an iteration in which an exchange runs with nothing beside it."""
     whole = max(end for *_, end in spans)
     alone = _covered(spans) - _covered([span for span in spans if span[1] != "peer"])
     return alone / whole if whole else 0

@@ -55,11 +55,11 @@ class Runtime(Store):
         self._name = "this process"
         self._running: Activity | None = None
         self._counted: dict[str, float] = {}
-        """What the metrics have taken so far of the running gang's activity."""
+        """How much of the running gang's activity has been added to the metrics so far."""
         self._counting = threading.Lock()
 
     def set_budget(self, nbytes: int | None, sharers: int = 1) -> None:
-        """By default, an equal part of the device for each rank that shares it."""
+        """Sets the budget. By default, the ranks that share a device get equal parts."""
         self.metrics.budget_bytes = nbytes or int(_USABLE * self.device.capacity / sharers)
 
     def perform(self, job: Job, gang: Gang, transport: Transport) -> Any:
@@ -67,7 +67,7 @@ class Runtime(Store):
             self.metrics.gangs += gang.is_counted
             self._name = f"worker {gang.members[gang.rank]}" if gang.post else "this process"
             before, working = self.held() if gang.post else set(), self.metrics.working_bytes
-            if not working:  # or else a plan has called it, and counts the time as its own
+            if not working:  # otherwise a running plan has called it, and counts the time itself
                 self._follow(gang.activity)
             try:
                 with self.device.named(gang.title), self.evictable.pinning():
@@ -83,7 +83,7 @@ class Runtime(Store):
                         self.release(key)
 
     def perform_step(self, job: Job, rank: Rank["Runtime"]) -> Any:
-        """For a driver, inside its own job."""
+        """Performs a job as a step of a driver's own job."""
         gang, working = rank.gang, self.metrics.working_bytes
         gang.inbox.raise_if_aborted()
         step = replace(gang, activity=Activity())  # so that its loops do not show as the job's
@@ -154,7 +154,7 @@ class Runtime(Store):
         return self.snapshots.get(key) or super().held_as(key, rank)
 
     def let_spill(self, key: str) -> None:
-        """For the values of a matrix that has a format, which products read in their place."""
+        """Lets a matrix's values spill to the host, once products read its format instead."""
         array = self.arrays.get(key)
         if not (array is None or isinstance(array, Spillable) or key in self._fixed):
             self.arrays[key] = spillable = Spillable(array)
@@ -162,7 +162,7 @@ class Runtime(Store):
             self.evictable.track(spillable)
 
     def fix_in_place(self, key: str) -> Any:
-        """An array whose address a user is told, which must then never spill."""
+        """Pins an array on the device for good, since a user is to be told its address."""
         self.arrays[key] = array = self.on_device(self.arrays[key])
         self._fixed[key] = None
         self.evictable.changed()
@@ -201,7 +201,7 @@ class Runtime(Store):
         self.frames.clear()
 
     def has_room(self, needed: int) -> bool:
-        """Whether so many more bytes fit in the budget as things are."""
+        """Whether this many more bytes fit in the budget, with no eviction."""
         held = self._fixed_bytes() + self.frames.nbytes() + self._backup_bytes()
         return self.evictable.fits(self.metrics.budget_bytes - held - needed)
 
@@ -212,7 +212,7 @@ class Runtime(Store):
         return fits_host and (not self.device.is_host or self.has_room(needed))
 
     def _backup_bytes(self) -> int:
-        """Those that count against the budget."""
+        """The bytes of the backups that count against the budget."""
         return bytes_of(list(self.backups.values())) if self.backups and self.device.is_host else 0
 
     def free(self) -> int:
@@ -225,7 +225,7 @@ class Runtime(Store):
         return self.obtain(what, needed, make)
 
     def _make_room(self, what: str, needed: int) -> None:
-        """Idle frames give up theirs first, and backups last."""
+        """Frees memory or raises `OutOfMemory`. Idle frames go first, and backups last."""
         self.frames.clear()
         self.evictable.changed()
         budget, pinned = self.metrics.budget_bytes, self.evictable.pinned_bytes()
@@ -272,7 +272,10 @@ class Runtime(Store):
             self._running, self._counted = activity, {}
 
     def _count(self) -> None:
-        """An estimate of waiting can take time back from computing, but a counter must not fall."""
+        """Adds the running gang's activity to the metrics.
+
+        A counter never falls, even if an estimate of waiting takes time back from computing.
+        """
         if self._running:
             totals = self._running.seconds()
             totals["moved"] = self._running.reading.bytes_moved
