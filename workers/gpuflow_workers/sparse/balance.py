@@ -14,13 +14,13 @@ def row_costs(indptr: np.ndarray) -> np.ndarray:
 
 
 def is_balanced(costs: np.ndarray, tolerance: float, gang: Gang) -> bool:
-    """Whether no rank is further above the mean than that share of it, and one row."""
+    """Whether no rank's cost exceeds the mean by more than `tolerance` of it, plus one row."""
     totals, heaviest = zip(*gang.all_gather((costs.sum(), costs.max(initial=0))), strict=True)
     return bool(max(totals) <= (1 + tolerance) * np.mean(totals) + max(heaviest))
 
 
 def balanced(costs: np.ndarray, gang: Gang) -> Split:
-    """`costs` are those of the rank's run of positions, in any split."""
+    """The split of equal costs. `costs` are those of this rank's run of rows, in any split."""
     totals = gang.all_gather(int(costs.sum()))
     middles = sum(totals[: gang.rank]) + np.cumsum(costs) - costs / 2
     targets = sum(totals) * np.arange(1, gang.size + 1) / gang.size

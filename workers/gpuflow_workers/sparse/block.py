@@ -45,7 +45,7 @@ class StoredBlock:
         self.entries = len(arrays["indices"].nearest)
         self.was_dropped = False
         self.longest: int | None = None
-        """A bound on its rows, once that is known; see `longest_row`."""
+        """The result of `longest_row` for it, once that is known."""
         self._remake, self._fingerprint = remake, 0
 
     @classmethod

@@ -69,7 +69,7 @@ def row_offsets(device: Device, indptr: Any, ids: Any) -> Any:
 
 
 def copy_rows(device: Device, old: Arrays, ids: Any, offsets: Any, entries: int) -> Arrays:
-    """A thread takes an entry, since rows may differ widely in length."""
+    """Copies the rows with these ids. A thread takes an entry, since rows differ in length."""
     starts, columns, values = old
     indptr, indices = device.empty(len(offsets), np.int32), device.empty(entries, columns.dtype)
     data = None if values is None else device.empty(entries, values.dtype)
@@ -85,7 +85,7 @@ def copy_rows(device: Device, old: Arrays, ids: Any, offsets: Any, entries: int)
 
 
 def copy_kept(device: Device, old: Arrays, keep: Any, numbers: Any = None) -> Arrays:
-    """Of at least one entry. With `numbers`, those are the new columns, counted from 1."""
+    """Copies the entries to `keep`, of at least one. `numbers` renumbers columns, from 1."""
     starts, columns, values = old
     counts = device.xp.cumsum(keep, dtype=starts.dtype)
     kept = int(device.to_host(counts[-1:])[0])
@@ -99,7 +99,7 @@ def copy_kept(device: Device, old: Arrays, keep: Any, numbers: Any = None) -> Ar
 
 
 def copy_filled(device: Device, columns: Any, values: Any, slots: int) -> Arrays:
-    """The entries that are not zero, of rows with so many slots each."""
+    """Copies the entries that are not zero, from rows of `slots` entries each."""
     counts = device.empty(len(values) // slots + 1, index_dtype(len(values)))
     for_each(device, len(counts), _COUNT_FILLED, counts=counts, values=values, slots=slots)
     indptr = device.accumulated(counts)
@@ -111,7 +111,7 @@ def copy_filled(device: Device, columns: Any, values: Any, slots: int) -> Arrays
 
 
 def copy_by_row(device: Device, rows: Any, height: int, columns: Any, values: Any) -> Arrays:
-    """Triples, of which those in one row keep their order."""
+    """Sorts triples into CSR. Those of one row keep their order."""
     entries = len(rows)
     order = device.xp.argsort(rows.astype(index_dtype(height), copy=False), kind="stable")
     indptr = device.empty(height + 1, index_dtype(entries))
@@ -123,7 +123,7 @@ def copy_by_row(device: Device, rows: Any, height: int, columns: Any, values: An
 
 
 def copy_columns(device: Device, old: Arrays, width: int, ids: Any) -> Arrays:
-    """Of at least one entry, by ids that rise."""
+    """Copies the columns with these rising ids. The matrix must have at least one entry."""
     numbers, keep = device.xp.zeros(width, old[1].dtype), device.empty(len(old[1]), bool)
     for_each(device, len(ids), "numbers[ids[at]] = at + 1;", numbers=numbers, ids=ids)
     flag = "keep[at] = numbers[columns[at]] != 0;"

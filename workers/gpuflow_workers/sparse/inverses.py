@@ -1,4 +1,4 @@
-"""Inverts a matrix's diagonal blocks. Every rank of the gang must call it."""
+"""Inverts a matrix's diagonal blocks. Every rank of the gang must take part."""
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -32,7 +32,7 @@ def of_diagonal_blocks(
 def _dense_blocks(
     comm: Communicator, rows: csr_array, stored: Split, size: int, dtype: np.dtype, split: Split
 ) -> np.ndarray:
-    """The identity fills up a short last one."""
+    """The rank's diagonal blocks as dense arrays. A short last one is padded with the identity."""
     count, ids = split.sizes[comm.rank], stored.positions(comm.rank)[row_of_entries(rows)]
     inside = ids // size == rows.indices // size
     entries = [(rows.indices[inside] % size).astype(np.int32), rows.data[inside]]
@@ -45,7 +45,7 @@ def _dense_blocks(
 
 
 def _inverted(blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """With their condition numbers, after a scaling that takes out the unknowns' units."""
+    """The blocks' inverses, and their condition numbers once the units are scaled out."""
     diagonal = abs(blocks.diagonal(axis1=1, axis2=2))
     units = np.sqrt(np.where(diagonal > 0, diagonal, 1))
     blocks = blocks / units[:, :, None] / units[:, None, :]

@@ -20,12 +20,12 @@ from .relabel import candidates
 
 _NOT_WORTH_MOVING = 0.03
 _WORTH_SHARING = 0.1
-"""The imbalance that is borne so that vectors can pass between two matrices as they lie."""
+"""The imbalance that is accepted so that vectors need not move between two matrices."""
 _FEWEST_RELABELLED = 1024
 _WORTH_TRYING = 0.1
-"""The share of entries in other ranks' columns."""
+"""Relabelling is tried if more than this share of entries is in other ranks' columns."""
 _WORTH_RELABELLING = 0.8
-"""The new halos against the old, as their mean and their largest together."""
+"""A new order must cut the halos' weight, their mean plus their largest, to this share."""
 
 
 class Placement(NamedTuple):
@@ -34,7 +34,7 @@ class Placement(NamedTuple):
     rows: Split
     columns: Split
     ids: np.ndarray | None = None
-    """Those of the rank's rows, in a new relabelling."""
+    """The ids of the rank's rows, in a new relabelling."""
 
 
 def place(
@@ -73,7 +73,7 @@ def by_cost(comm: Communicator, own: LocalRows, stored: Split) -> Split:
 
 
 def halo_to_beat(comm: Communicator, placed: Placement, method: str) -> float:
-    """The weight under which another order is better. It is 0 if none is worth trying."""
+    """The halo weight that another order must get under, or 0 if none is worth trying."""
     if placed.rows != placed.columns or method == "none" or not placed.rows.total:
         return 0
     if method != "auto":
@@ -87,7 +87,7 @@ def halo_to_beat(comm: Communicator, placed: Placement, method: str) -> float:
 def relabelled(
     comm: Communicator, own: LocalRows, stored: Split, method: str, key: str, to_beat: float
 ) -> Placement | None:
-    """In whichever order has much the smallest halo, if one has. `key` names that order."""
+    """The placement in the order with the smallest halo, if that is under `to_beat`."""
     best = None
     for order in candidates(comm, own, stored, method):
         split = Split(order.sizes, Relabelled(key, order.method))

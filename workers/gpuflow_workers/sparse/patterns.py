@@ -29,7 +29,7 @@ class LocalRows(NamedTuple):
 
 
 def as_scipy(rows: LocalRows, width: int | None = None) -> csr_array:
-    """On the host, with no copy. By default it is as wide as its indices can count."""
+    """Host rows as SciPy's, with no copy. By default they are as wide as the indices can count."""
     data = np.ones(len(rows.indices), bool) if rows.data is None else rows.data
     width = np.iinfo(rows.indices.dtype).max if width is None else width
     return csr_array((data, rows.indices, rows.indptr), (len(rows.indptr) - 1, width))
@@ -41,7 +41,7 @@ def of_scipy(matrix: csr_array, width: int) -> LocalRows:
 
 
 def run_of(rows: LocalRows, run: slice) -> LocalRows:
-    """It shares their memory."""
+    """A run of rows, which shares their memory."""
     if run.stop - run.start == len(rows.indptr) - 1:
         return rows
     indptr = rows.indptr[run.start : run.stop + 1]
@@ -59,7 +59,7 @@ def stacked(comm: Communicator, parts: Sequence[LocalRows]) -> LocalRows:
 
 
 def take_rows(comm: Communicator, rows: LocalRows, ids: Any, may_repeat: bool = True) -> LocalRows:
-    """Of the rank's own, in any order."""
+    """Some of the rank's own rows, by ids in any order."""
     if comm.xp is not np:
         offsets = copying.row_offsets(comm.device, rows.indptr, ids)
         count = require_room(comm, rows, int(comm.on_host(offsets[-1:])[0]))
@@ -71,7 +71,7 @@ def take_rows(comm: Communicator, rows: LocalRows, ids: Any, may_repeat: bool = 
 
 
 def require_room(comm: Communicator, like: LocalRows, entries: int, working: int = 0) -> int:
-    """For a result with so many entries, and some `working` bytes for each."""
+    """Raises unless there is room for these entries, with some `working` bytes for each."""
     nbytes = like.indices.itemsize + getattr(like.data, "itemsize", 0) + working
     comm.budget.allocate(f"a matrix of {entries:,} entries", entries * nbytes, tuple)
     if entries > MOST_ROWS:
@@ -91,7 +91,7 @@ def row_ids(comm: Communicator, indptr: Any, entries: int, split: Split) -> Any:
 
 
 def transposed(comm: Communicator, rows: LocalRows, split: Split, target: Split) -> LocalRows:
-    """Entries arrive by rising row, so a stable sort by column leaves each new row in order."""
+    """The transpose. Entries arrive by rising row, so a stable sort by column orders them."""
     is_narrow = comm.xp is np and target.total <= len(rows.indices)
     if (comm.size == 1 and comm.xp is np) or all(comm.gang.all_gather(is_narrow)):
         own = as_scipy(rows, target.total).tocsc()  # SciPy sorts both arrays in one pass
@@ -109,7 +109,7 @@ def transposed(comm: Communicator, rows: LocalRows, split: Split, target: Split)
 
 
 def _interleaved(comm: Communicator, parts: LocalRows, target: Split) -> LocalRows:
-    """Each rank has a part of every row. A row is its parts, in the order of the ranks."""
+    """Joins rows of which every rank has a part, with the parts in the order of the ranks."""
     if comm.size == 1:
         return parts
     count, sent = target.sizes[comm.rank], Split.between(parts.indptr[list(target.bounds)])
@@ -126,7 +126,7 @@ def _interleaved(comm: Communicator, parts: LocalRows, target: Split) -> LocalRo
 def from_coordinates(
     comm: Communicator, rows: Any, columns: Any, split: Split, width: int, data: Any = None
 ) -> LocalRows:
-    """Each of them once, with the sum of its `data`, if there is any."""
+    """The rows that have these coordinates, each once, with the sum of any `data`."""
     xp, count = comm.xp, split.sizes[comm.rank]
     own, columns, *given = comm.send_to_owners(rows, [columns, *[data] * (data is not None)], split)
     if xp is np:
@@ -157,7 +157,7 @@ def are_in_order(comm: Communicator, rows: Any, columns: Any) -> bool:
 
 
 def _keys(rows: Any, columns: Any, width: int) -> Any:
-    """They rise as entries do."""
+    """Keys that sort coordinates by row and then by column."""
     return rows.astype(np.int64) * width + columns
 
 
@@ -193,7 +193,7 @@ def filtered(comm: Communicator, rows: LocalRows, keep: Any) -> LocalRows:
 
 
 def compressed(comm: Communicator, columns: Any, data: Any, slots: int) -> LocalRows:
-    """Rows of so many slots each, without their zeros."""
+    """CSR from rows of `slots` entries each, without their zeros."""
     if comm.xp is not np:
         return LocalRows(*copying.copy_filled(comm.device, columns, data, slots))
     indptr = np.arange(0, len(data) + 1, slots, dtype=index_dtype(len(data) + slots))
@@ -201,7 +201,7 @@ def compressed(comm: Communicator, columns: Any, data: Any, slots: int) -> Local
 
 
 def moved(comm: Communicator, rows: LocalRows, split: Split, target: Split) -> LocalRows:
-    """To another contiguous split."""
+    """Moves rows to another contiguous split."""
     if split == target:
         return rows
     lengths = comm.moved(comm.xp.diff(rows.indptr).astype(np.int64), split, target)
@@ -213,7 +213,7 @@ def moved(comm: Communicator, rows: LocalRows, split: Split, target: Split) -> L
 
 
 def permuted(comm: Communicator, rows: LocalRows, positions: Any, target: Split) -> LocalRows:
-    """Each row goes to its position. Every position is given once, on some rank."""
+    """Sends each row to its position. Every position must occur once, on some rank."""
     order, sent = comm.by_owner(positions, target)
     entries, lengths = comm.entries_of(rows.indptr, order)
     of_entries = Split.between(comm.on_host(comm.offsets(lengths)[comm.xp.asarray(sent.bounds)]))

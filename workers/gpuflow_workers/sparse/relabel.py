@@ -16,7 +16,7 @@ from .balance import balanced, row_costs
 from .patterns import LocalRows
 
 MOST_GATHERED = 1 << 27
-"""Entries. Reverse Cuthill-McKee and METIS need the whole pattern on the first rank."""
+"""The most entries for Cuthill-McKee and METIS, which need the whole pattern on one rank."""
 _HUB = 10
 """A hub has this many times the mean number of entries."""
 
@@ -24,12 +24,12 @@ _HUB = 10
 class Order(NamedTuple):
     method: str
     positions: np.ndarray
-    """Of the rank's rows as they are stored."""
+    """The new positions of the rank's stored rows."""
     sizes: tuple[int, ...]
 
 
 def candidates(comm: Communicator, rows: LocalRows, stored: Split, method: str) -> Iterator[Order]:
-    """By "auto", a graph with hubs goes by degree, and a mesh by its neighbourhoods."""
+    """The orders to try. "auto" sorts a graph with hubs by degree, and a mesh by locality."""
     gang, lengths = comm.gang, np.diff(rows.indptr)
     entries = sum(gang.all_gather(len(rows.indices)))
     in_hubs = sum(gang.all_gather(int(lengths[lengths > _HUB * entries / stored.total].sum())))
@@ -43,7 +43,7 @@ def candidates(comm: Communicator, rows: LocalRows, stored: Split, method: str) 
 
 
 def _by_degree(lengths: np.ndarray, gang: Gang) -> np.ndarray:
-    """A stable counting sort, longest rows first, in which ranks share only their counts."""
+    """Each row's position when the longest come first. Ranks share only their counts."""
     own, which, counts = np.unique(-lengths, return_inverse=True, return_counts=True)
     before = np.zeros(len(own), np.int64)
     for rank, (theirs, their_counts) in enumerate(gang.all_gather((own, counts))):
@@ -79,7 +79,7 @@ def _whole_orders(pattern: csr_array, method: str, ranks: int) -> list[Order]:
 
 
 def _graph_without_hubs(pattern: csr_array) -> csr_array:
-    """A hub makes all rows neighbours, and takes SciPy's ordering a time quadratic in its size."""
+    """The symmetric graph without hubs, which hide locality and slow SciPy's ordering."""
     edges = (pattern + pattern.T).tocoo()
     degrees = np.bincount(edges.row, minlength=edges.shape[0])
     is_hub = degrees > _HUB * max(degrees.mean(), _HUB)
@@ -88,7 +88,7 @@ def _graph_without_hubs(pattern: csr_array) -> csr_array:
 
 
 def _by_metis(graph: csr_array, costs: np.ndarray, by_rcm: np.ndarray, ranks: int) -> Order:
-    """A part's inner rows come first, so that they are one run, and keep their local order."""
+    """The order of METIS's parts, each with its inner rows first and in their local order."""
     try:
         import pymetis
     except ImportError as error:

@@ -1,4 +1,4 @@
-"""Some of a matrix's rows or columns, where they lie. All ranks must call each."""
+"""Selects rows or columns of a matrix, on the host or the device. All ranks must call each."""
 
 from functools import partial
 from itertools import pairwise
@@ -16,7 +16,7 @@ _UNEVEN = 1.25
 
 
 def checked(comm: Communicator, ids: Any, length: int, name: str) -> tuple[Any, bool]:
-    """The rank's ids, counted from the start, and whether those of all ranks rise."""
+    """Checks ids, and makes them non-negative. Also says whether they rise over all ranks."""
     has_negative, falls, ends = 0, 0, []
     if len(ids):
         survey = _survey if comm.xp is np else partial(copying.survey, comm.device)
@@ -32,7 +32,7 @@ def checked(comm: Communicator, ids: Any, length: int, name: str) -> tuple[Any, 
 
 
 def _survey(ids: np.ndarray, length: int) -> list[int]:
-    """As `copying.survey`."""
+    """The host's version of `copying.survey`."""
     falls = not (ids[1:] > ids[:-1]).all()
     low, high = map(int, (ids.min(), ids.max()) if falls else ids[[0, -1]])
     outside = high if high >= length else low if low < -length else 0
@@ -40,7 +40,7 @@ def _survey(ids: np.ndarray, length: int) -> list[int]:
 
 
 def own_rows(comm: Communicator, rows: LocalRows, ids: Any) -> tuple[LocalRows, Split]:
-    """By rising ids among the rank's own. They stay where they are, unless that idles ranks."""
+    """Selects the rank's own rows by rising ids. They move only if ranks would be idle."""
     rows = take_rows(comm, rows, ids, may_repeat=False)
     split = comm.split_of(len(rows.indptr) - 1)
     even = Split.even(split.total, comm.size)
@@ -50,7 +50,7 @@ def own_rows(comm: Communicator, rows: LocalRows, ids: Any) -> tuple[LocalRows, 
 
 
 def rows_at(comm: Communicator, rows: LocalRows, split: Split, ids: Any) -> LocalRows:
-    """Those that this rank asks for, from whichever has them."""
+    """The rows with these ids, from whichever ranks have them."""
     if comm.size == 1:
         return take_rows(comm, rows, ids)
     needed, places = comm.distinct(ids, split.total)  # or one rank would hold all copies of a row
@@ -64,7 +64,7 @@ def rows_at(comm: Communicator, rows: LocalRows, split: Split, ids: Any) -> Loca
 
 
 def columns_in(comm: Communicator, rows: LocalRows, run: range) -> LocalRows:
-    """For a range that rises."""
+    """The columns in a rising range."""
     places = rows.indices - run.start if len(run) else rows.indices
     keep = (places >= 0) & (places <= (len(run) - 1) * run.step)
     if run.step > 1:
@@ -77,9 +77,9 @@ def columns_in(comm: Communicator, rows: LocalRows, run: range) -> LocalRows:
 def rising_columns(
     comm: Communicator, rows: LocalRows, width: int, ids: Any
 ) -> tuple[LocalRows, int]:
-    """By the rank's share of ids that rise over all ranks. With their number.
+    """The columns with ids that rise over all ranks, and their number.
 
-    A rank gets only those between its own first and last column.
+    A rank is given its share of the ids, and gets only those between its own first and last column.
     """
     if comm.size == 1:
         return columns_at(comm, rows, width, ids, rises=True), len(ids)
@@ -97,9 +97,9 @@ def rising_columns(
 
 
 def columns_at(comm: Communicator, rows: LocalRows, width: int, ids: Any, rises: bool) -> LocalRows:
-    """By all of some ids, in any order, and any number of times each."""
+    """The columns with these ids, which may repeat and be in any order."""
     xp, count = comm.xp, len(ids)
-    is_narrow = width <= 4 * (len(rows.indices) + count)  # then it may have a cell for each column
+    is_narrow = width <= 4 * (len(rows.indices) + count)  # small enough for a cell per column
     if is_narrow and rises:
         if xp is np:
             return of_scipy(as_scipy(rows, width)[:, ids], count)

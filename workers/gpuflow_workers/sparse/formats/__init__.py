@@ -33,26 +33,26 @@ from .hybrid import Hybrid
 from .sliced import Sliced, survey_rows
 
 _FEWEST_ROWS = 2048
-"""For diagonals, whose kernels fit one stencil. A smaller matrix does not repay compiling them."""
+"""The fewest rows for diagonals, whose kernels fit one stencil and must repay compiling."""
 _LEAST_FILL = 0.75
 _LONG_ROW = 24
-"""One thread takes longer over a longer row than one more launch does."""
+"""Beyond this length, one thread takes longer over a row than one more launch does."""
 _FEWEST_HYBRID = 1 << 18
-"""Entries. With fewer, waiting is all that takes time, and a row is better summed one way."""
+"""With fewer entries, latency takes all the time, so one format for all rows is better."""
 _LONGEST_MEAN = 96
-"""Of a hybrid's short rows. Longer ones gain more from lanes and panels than from being fused."""
+"""The longest mean of a hybrid's short rows. Longer ones gain more from binning than fusing."""
 _ENTRIES_IN_FLIGHT = 50_000
-"""That a GPU multiplies in the time that one thread takes for one."""
+"""The entries that a whole GPU multiplies while one thread multiplies one."""
 _PATIENCE = 4
-"""How much longer the rows of a quick format may be, since binning takes hundreds of products."""
+"""A quick format bears rows this much longer, since binning costs hundreds of products."""
 _BINNING_BYTES = 80
-"""For each entry, the indices that are alive at once while it is sorted into its lane."""
+"""The bytes of indices for each entry that are alive at once while it is binned."""
 
 
 def choose(
     matrix: DeviceCSR, device: Device, asked: str = "auto"
 ) -> tuple[int, Callable[[], Format]]:
-    """The most bytes that building the format takes, and what builds it.
+    """Chooses a format. Returns the peak bytes of building it, and the function that does.
 
     A few full diagonals are stored as such. Otherwise the matrix is sliced, unless padding, or one
     thread's long row, would dominate its time: then all its rows are binned, or only the long ones.

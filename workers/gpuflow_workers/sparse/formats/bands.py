@@ -16,7 +16,7 @@ _BIAS = 1 << 32
 
 
 def diagonal_offsets(matrix: DeviceCSR, device: Device) -> list[int] | None:
-    """Each column less its row, in rising order, or None if there are too many."""
+    """The diagonals' offsets, column minus row, in rising order, or None if there are too many."""
     if matrix.nnz > MOST_DIAGONALS * matrix.rows:
         return None
     source = Source()
@@ -35,7 +35,7 @@ def diagonal_offsets(matrix: DeviceCSR, device: Device) -> list[int] | None:
 
 
 class Traits(NamedTuple):
-    """Of each diagonal's values, compared by their bits."""
+    """How each diagonal's values repeat, when compared by their bits."""
 
     is_constant: tuple[bool, ...]
     is_mirrored: tuple[bool, ...]
@@ -88,7 +88,7 @@ class Bands(HasStandIn):
         return masks
 
     def traits(self, data: Any, constants: Any) -> Traits:
-        """It also leaves a value of each diagonal in `constants`."""
+        """Finds the diagonals' traits, and leaves a value of each diagonal in `constants`."""
         device, source, count = self._device, Source(), len(self.offsets)
         word = np.dtype(f"u{min(data.dtype.itemsize, 8)}")
         width = data.dtype.itemsize // word.itemsize

@@ -23,7 +23,7 @@ class DeviceCSR:
     indptr: Any
     indices: Any
     data: Any
-    """A `LateArray` if a plan will fill them in. They are then stored plain."""
+    """A `LateArray` if a plan will fill the values in, which are then not compressed."""
     columns: int
     entries: Any = None
     """If it is a part of a larger matrix, where each of its entries lies in `data`."""
@@ -58,17 +58,17 @@ class DenseOperand:
     width: int
     semiring: Semiring = ARITHMETIC
     by_rows: bool = False
-    """If so, a row's values are together instead, and a scattered read of them is one line."""
+    """Whether a row's values are adjacent instead, so that one cache line serves a gather."""
     local: str = ""
     """A pointer of the kernel's own, to read in place of the buffer."""
     origin: "DenseOperand | None" = None
-    """What a format's stages have made it from."""
+    """The operand from which a format's stages made this one."""
     values: LateArray | None = None
     halo: "DenseOperand | None" = None
-    """These two are for a matrix that is multiplied as it lies."""
+    """This and `values` are only for a matrix that has no format."""
 
     def scratch(self, rows: Any, allocate: Callable[[Any], Buffer]) -> "DenseOperand":
-        """Room for what a stage makes of it."""
+        """An operand in scratch memory, for a stage's results."""
         buffer = allocate(rows * self.pitch * self.dtype.itemsize)
         return DenseOperand(buffer, self.dtype, rows, self.width, self.semiring, True, origin=self)
 
@@ -78,7 +78,7 @@ class DenseOperand:
 
     @property
     def pitch(self) -> int:
-        """From one row to the next, `by_rows`. Rows are padded, so that a GPU loads them whole."""
+        """The stride between rows if `by_rows`. Rows are padded, so that a GPU loads them whole."""
         if self.width > REGISTER_WIDTH:
             return self.width
         values = self._alignment // self.dtype.itemsize
@@ -108,7 +108,7 @@ class DenseOperand:
     def copied_by_rows(
         self, scratch: Callable[[Any], Buffer], device: Device, picked: Any = None
     ) -> tuple[Routine, "DenseOperand"]:
-        """A stage that copies all its rows, or those `picked`; and the copy."""
+        """A stage that copies all its rows, or those `picked`, and the operand that it fills."""
         source, copy = (
             Source(),
             self.scratch(self.rows if picked is None else length_of(picked), scratch),
@@ -142,7 +142,7 @@ class DenseOperand:
         return scalars.function(source, self.semiring.add, self.dtype)
 
     def with_term(self, source: Source, total: str, value: str, of: np.dtype, x: str) -> str:
-        """A running sum after one more entry, whose `value` is `of` the matrix's dtype."""
+        """The C for a running sum plus one entry's term. The `value` has the dtype `of`."""
         if self.semiring == ARITHMETIC:
             return scalars.multiply_add(source, value, of, x, total, self.dtype)
         multiply, value = self.semiring.multiply, scalars.cast(source, value, of, self.dtype)
@@ -157,7 +157,7 @@ class Kernels(ABC):
     @property
     @abstractmethod
     def read_arrays(self) -> list[Any]:
-        """Those on the device that a product reads."""
+        """The arrays on the device that a product reads."""
 
     @property
     @abstractmethod
@@ -190,7 +190,7 @@ class Format(Kernels):
     @property
     @abstractmethod
     def refill_arrays(self) -> list[Any]:
-        """Those that it keeps only for new values."""
+        """The arrays that it keeps only in order to take new values."""
 
     @property
     def arrays(self) -> list[Any]:
@@ -198,7 +198,7 @@ class Format(Kernels):
 
     @abstractmethod
     def with_values(self, data: Any) -> Self:
-        """One that shares the structure, with values in the order of the CSR arrays."""
+        """A format that shares this structure, with other values in the order of the CSR arrays."""
 
     @abstractmethod
     def refill(self, data: Any) -> bool:
@@ -209,4 +209,4 @@ class Format(Kernels):
 
     @abstractmethod
     def refill_kernels(self, data: Any) -> list[Routine]:
-        """Those that write the values into the room that there is for them."""
+        """The kernels that write new values into the existing storage."""

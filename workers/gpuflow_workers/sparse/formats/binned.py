@@ -32,21 +32,23 @@ _SHORTEST_LANE, _LONGEST_LANE = 8, 32
 _LANES_WANTED = 1 << 18
 """Lanes are short until there are enough to fill a GPU."""
 _POPULAR_SHARE = 1 / 8
-"""Columns are renumbered if so many of them have half of the entries."""
+"""Columns are renumbered if this share of them has half of the entries."""
 _MOST_PANELS, _MOST_POPULAR_PANELS = 64, 22
 _LEAST_IN_PANELS = 1 / 3
-"""Of the entries, for panels of columns that are not renumbered."""
+"""Columns that are not renumbered get panels only if those hold this share of the entries."""
 _PANEL_USES = 8
-"""A panel is worth loading if it has so many entries for each column."""
+"""A panel is worth loading if it has this many entries for each column."""
 _FEWEST_USES = 64
 """The same for the whole matrix, to repay one more launch."""
 _SHORTEST_PIECE = 4
-"""In a panel. The sum of a piece costs about as much as so many reads of the cache."""
+"""The fewest entries of a piece in a panel. Its sum costs about this many cache reads."""
 _MOST_PIECES = 32
-"""That one thread adds up. A row with more has them folded into one first."""
+"""The most pieces that one thread adds up. A row with more has them folded first."""
 _BATCH = 4
 _MOST_SCATTERED = 16
-"""Panels' worth of sums. More are written in the lanes' order, and looked up through a table."""
+"""With more than this many panels' worth of sums, they are written in the lanes' order, and looked
+up through a table.
+"""
 
 
 class Binned(Format, HasStandIn):
@@ -110,7 +112,7 @@ class Binned(Format, HasStandIn):
         return work.inverse(by_use).astype(np.int32)[columns]
 
     def _panels(self, rows: Any, columns: Any, count: int, work: Arranger) -> Any:
-        """Each entry's, or `_MOST_PANELS` if it is read from the whole operand, of `count` rows."""
+        """Each entry's panel, or `_MOST_PANELS` if it reads the whole operand of `count` rows."""
         xp, width, is_renumbered = work.xp, self._panel_width, self._used is not None
         if len(rows) < _FEWEST_USES * width or count <= width:
             return xp.full(len(rows), _MOST_PANELS)

@@ -23,16 +23,16 @@ _ALIGNED_ROWS = 4
 
 
 def serves(matrix: DeviceCSR) -> bool:
-    """Some versions' repeatable algorithm is wrong for a single row or column."""
+    """Whether cuSPARSE can take a matrix. Some versions are wrong for one row or column."""
     fits = 0 < matrix.nnz <= _MOST_ENTRIES and min(matrix.rows, matrix.columns) > 1
     return fits and matrix.data.dtype.kind in "fc"
 
 
 class Cusparse(Format):
-    """It has no stand-in, since the library's calls are tied to its arrays."""
+    """A cuSPARSE matrix. It has no stand-in, since the library's calls are tied to its arrays."""
 
     def __init__(self, matrix: DeviceCSR, device: Device) -> None:
-        """It keeps the matrix's arrays where it can."""
+        """Shares the matrix's arrays where it can."""
         self._device, self._entries = device, matrix.entries
         indptr = matrix.indptr.astype(np.int32, copy=False)
         data = matrix.data
@@ -79,7 +79,7 @@ class Cusparse(Format):
     def stages(
         self, operand: DenseOperand, scratch: Callable[[Any], Buffer]
     ) -> tuple[list[LibraryCall], DenseOperand]:
-        """Each call has a workspace of its own, so calls on different streams can overlap."""
+        """One call of cuSPARSE, with its own workspace so that streams can overlap."""
         rows = -(-self._matrix.rows // _ALIGNED_ROWS) * _ALIGNED_ROWS
         buffer = scratch(rows * operand.width * operand.dtype.itemsize)
         result = DenseOperand(buffer, operand.dtype, rows, operand.width)

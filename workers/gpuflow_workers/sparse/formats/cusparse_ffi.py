@@ -16,7 +16,7 @@ from .base import DeviceCSR
 _DATA_TYPES = {"float32": 0, "float64": 1, "complex64": 4, "complex128": 5}
 _INDEX_32I, _BASE_ZERO, _NON_TRANSPOSE = 2, 0, 0
 _CSR_ALG2 = 3
-"""Unlike the default algorithm, it gives the same bits on every run."""
+"""Unlike the default, this algorithm gives the same bits on every run."""
 
 _turn = threading.Lock()
 """A handle has one stream, which must not change between setting it and launching."""
@@ -88,7 +88,7 @@ def _library() -> ctypes.CDLL:
 
 @cache
 def _handle(gpu: int) -> c_void_p:
-    """For the current GPU. It is never destroyed, since that would wait for the whole device."""
+    """The current GPU's handle. It is never destroyed, since that would wait for the device."""
     handle = c_void_p()
     _call("Create", byref(handle))
     return handle

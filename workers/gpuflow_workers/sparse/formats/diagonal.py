@@ -30,7 +30,7 @@ _LIGHT_DIAGONALS = 7
 _IN_FLIGHT = 24
 """The most values that it gathers at once, over all the columns."""
 _ROOMY_BATCH_BYTES = 112
-"""With twice the registers it takes more diagonals, whose reads of a column share cache lines."""
+"""A kernel with twice the registers loads more diagonals, whose reads share cache lines."""
 
 
 class Diagonals(Format, HasStandIn):
@@ -38,7 +38,7 @@ class Diagonals(Format, HasStandIn):
 
     def __init__(self, matrix: DeviceCSR, device: Device, offsets: list[int]) -> None:
         self._device, self._bands = device, Bands(matrix, offsets, device)
-        # An odd number of lines, or all the diagonals might compete for one set of a cache.
+        # An odd number of cache lines, or all the diagonals might compete for one set of a cache.
         self._stride = (-(-matrix.rows // WARP) | 1) * WARP
         self._store(matrix.data)
 
@@ -49,7 +49,7 @@ class Diagonals(Format, HasStandIn):
         self._lay_out(None if is_late else self._bands.traits(data, self._constants), data)
 
     def _lay_out(self, traits: Traits | None, data: Any) -> None:
-        """With no traits, every diagonal is stored."""
+        """Stores the diagonals that are neither constant nor mirrored, or with no traits all."""
         mirrors = self._bands.mirrors
         constant, mirrored = traits or [(False,) * len(mirrors)] * 2
         mirrored = tuple(
@@ -87,7 +87,10 @@ class Diagonals(Format, HasStandIn):
         return other
 
     def refill(self, data: Any) -> bool:
-        """If the values do not repeat as they did, every diagonal is stored, for good."""
+        """Takes new values.
+
+        If they do not repeat as before, every diagonal is stored from now on.
+        """
         if (np.array(self._traits) > np.array(self._bands.traits(data, self._constants))).any():
             self._lay_out(None, data)
             return False
@@ -120,7 +123,7 @@ class Diagonals(Format, HasStandIn):
         return [self._device.routine(source, rows, "fill")]
 
     def _pointer(self, source: Source, array: Any, diagonal: int = 0) -> str:
-        """The products of one kernel share their parameters."""
+        """A pointer to one diagonal's array, which the products of one kernel share."""
         address = self._device.locate(array) + self._stride * (diagonal * array.itemsize)
         return source.pointer(array.dtype, address, key=(self, id(array), diagonal))
 
@@ -128,7 +131,7 @@ class Diagonals(Format, HasStandIn):
         return source.integer(self._bands.offsets[k], (self, "offset", k))
 
     def _value(self, source: Source, k: int, row: str, column: str) -> str:
-        """Where the row has no entry, it is some finite value."""
+        """The C for a row's value on diagonal k: some finite value if there is no entry."""
         if self._traits.is_constant[k]:
             return f"READ_OFTEN({self._pointer(source, self._constants)} + {k})"
         assert self._values
@@ -144,7 +147,7 @@ class Diagonals(Format, HasStandIn):
     def _write_terms(
         self, source: Source, operand: DenseOperand, batch: Sequence[int], row: str, total: str
     ) -> None:
-        """`mask` and each `column<k>` are defined. All loads are issued before the arithmetic."""
+        """Writes a batch's terms, with all loads first. `mask` and each `column<k>` must exist."""
         dtype, zero = operand.dtype, scalars.constant(source, "0", operand.dtype)
         for k in batch:
             value = self._value(source, k, row, f"column{k}")
@@ -160,7 +163,10 @@ class Diagonals(Format, HasStandIn):
                 source.write(f"{'' if is_plain else f'if ({is_entry}) '}{total} = {added};")
 
     def write_row(self, source: Source, operand: DenseOperand, row: str) -> str:
-        """A column outside the matrix wraps round to a large one, and is read as the last."""
+        """Writes a row.
+
+        A column outside the matrix wraps to a large one, and is read as the last.
+        """
         sums, bands = operand.start_sums(source), self._bands
         last = source.integer(bands.columns - 1, (self, "last"))
         with source.scope():

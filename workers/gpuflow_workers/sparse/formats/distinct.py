@@ -21,7 +21,7 @@ class WordSet:
         self.has_room = f"*(volatile int32 *){self._count} <= {most}"
 
     def write_insert(self, word: str) -> None:
-        """Inside a loop, which it leaves if the set is full."""
+        """Writes the code that inserts a word. It breaks out of its loop if the set is full."""
         slots, count = self._slots, self._count
         self._source.write(f"""
             const uint64 word = {word};
@@ -37,7 +37,7 @@ class WordSet:
         """)
 
     def words(self) -> np.ndarray | None:
-        """Once the kernel has run: in rising order, or None if there are too many."""
+        """The words in rising order, or None if there are too many. The kernel must have run."""
         if self._device.to_host(self._found)[0] > self._most:
             return None
         words = np.sort(self._device.to_host(self._table))

@@ -19,7 +19,7 @@ from .sliced import Sliced, survey_rows
 
 class Hybrid(Format, HasStandIn):
     def __init__(self, matrix: DeviceCSR, device: Device, longest: int) -> None:
-        """Rows are sliced up to the `longest`."""
+        """Rows of up to `longest` entries are sliced, and the others binned."""
         work = Arranger(device, matrix.nnz)
         indptr = work.fetched(matrix.indptr)
         lengths, rows = work.xp.diff(indptr), work.owners(indptr)

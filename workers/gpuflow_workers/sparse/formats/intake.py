@@ -21,7 +21,7 @@ def uploaded(rows: csr_array, transfers: Transfers) -> DeviceCSR:
 
 
 def inspect(matrix: DeviceCSR, device: Device) -> Literal["canonical", "unsorted", "faulty"]:
-    """A matrix is faulty if its indices are out of range, or a value is not finite.
+    """Checks a matrix. It is faulty if an index is out of range, or a value is not finite.
 
     Columns may fall only where a row starts. So it counts the falls, less those at starts, and no
     thread has to walk along a row.

@@ -19,7 +19,7 @@ from .base import DenseOperand, DeviceCSR
 from .sliced import Sliced, survey_rows
 
 _LANE_COST = 12
-"""What a lane takes besides its entries, in entries."""
+"""A lane's overhead, as a number of entries."""
 
 
 class Pieces(NamedTuple):
@@ -27,13 +27,13 @@ class Pieces(NamedTuple):
 
     lengths: Any
     panels: Any
-    """Of each piece, the run of `width` columns that holds all its entries."""
+    """Each piece's panel: the run of `width` columns that holds all its entries."""
     slots: Any
-    """Where the sum of each goes. Slot 0 is spare."""
+    """Where each piece's sum goes. Slot 0 is spare."""
     columns: Any
-    """Of each entry, counted from its panel's first."""
+    """Each entry's column, counted from its panel's first."""
     places: Any
-    """Of each entry, among the matrix's values."""
+    """Each entry's position among the matrix's values."""
     width: int
 
 
@@ -92,7 +92,7 @@ class Lanes(HasStandIn):
         return other
 
     def kernel(self, operand: DenseOperand, sums: DenseOperand) -> Routine:
-        """For pieces that all lie in one panel, which is the whole operand."""
+        """The kernel for pieces that read the whole operand, and not a panel of it."""
         source, lanes = Source(), length_of(self._slots)
         source.write(f"if ({ENDED}) return;")
         with (
@@ -103,7 +103,7 @@ class Lanes(HasStandIn):
         return self._device.routine(source, lanes, "sum pieces")
 
     def panels_kernel(self, operand: DenseOperand, sums: DenseOperand, panel_width: int) -> Routine:
-        """A block works on one panel, which it holds in shared memory if the operand is narrow."""
+        """The kernel in which a block works on one panel, held in shared memory if it fits."""
         source, type_, device = Source(), c_type(operand.dtype), self._device
         source.write(f"if ({ENDED}) return;")
         with source.scope("EACH_BLOCK"):
@@ -140,12 +140,14 @@ class Lanes(HasStandIn):
 
 
 def dealing_order(lengths: Any, panels: Any, work: Arranger) -> Any:
-    """Panel by panel, the longest piece first."""
+    """The order of the pieces: panel by panel, and the longest first."""
     return work.rising(panels * (lengths.max() + 1) - lengths)
 
 
 def _shares(panels: list[int], bounds: list[int], costs: list[int], blocks: int) -> np.ndarray:
-    """For each block: its panel, that panel's first lane and lanes, and its part of how many."""
+    """For each block: its panel, that panel's first lane and lane count, and which of how many
+    parts it takes.
+    """
     loads = [(-float(cost), 1, number) for number, cost in enumerate(costs)]
     heapify(loads)
     for _ in range(blocks - len(panels)):

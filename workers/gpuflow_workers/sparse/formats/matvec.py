@@ -49,7 +49,7 @@ class Multiplier:
         return [*self.format.arrays, *(array for each in workspaces for array in each.arrays)]
 
     def refill(self, data: Any) -> bool:
-        """Returns whether values on the device took the old ones' places; see `Format.refill`."""
+        """Takes new values, and returns whether they fit in place; see `Format.refill`."""
         _wait_for(self._workspaces, self._device)
         in_place = self.format.refill(data)
         if not in_place:
@@ -109,7 +109,7 @@ class _Workspace:
             self._launch(routine, given, stream)
 
     def _copy(self, x: StridedVector, dtype: np.dtype, stream: Any) -> int:
-        """Formats read an operand that is contiguous, in the result's dtype, and left alone."""
+        """Copies x, since formats need it contiguous, in the result's dtype, and apart from y."""
         if x.dtype not in self._copies:
             with preparing(self._device):
                 self._copy_of_x = self._copy_of_x or self._allocate(x.length * dtype.itemsize)

@@ -1,4 +1,4 @@
-"""A pattern's CSR arrays as they lie, for products that would not repay a format.
+"""A pattern's CSR arrays, unformatted, for products that would not repay a format.
 
 The values are an operand of the plan. A thread takes a row, unless a GPU has long ones: then one
 stage sums the aligned chunks that lie inside a row, and another has a few lanes for each row.
@@ -27,7 +27,7 @@ _MOST_ON_HOST = 1 << 19
 
 
 def longest_row(indptr: Any, device: Device, on_host: np.ndarray | None = None) -> int:
-    """Its length if that matters, and otherwise perhaps 0.
+    """The length of the longest row. It may be 0 where the length does not matter.
 
     On a CPU, a thread takes long runs of rows, which evens out their lengths.
     """
@@ -65,7 +65,10 @@ class PlainRows(Kernels, HasStandIn):
         return "unformatted CSR" + ", with lanes for each row" * self.is_staged
 
     def write_row(self, source: Source, operand: DenseOperand, row: str) -> str:
-        """The halo's terms are summed apart, as a format does, so that both give the same bits."""
+        """Writes a row.
+
+        The halo's terms are summed apart, as in a format, to give the same bits.
+        """
         sums, each = operand.start_sums(source), operand.each_column
         if operand.origin:
             source.write(f"{each} {sums}[c] = *{operand.at(source, row)};")
@@ -82,7 +85,10 @@ class PlainRows(Kernels, HasStandIn):
     def _write_terms(
         self, source: Source, operand: DenseOperand, first: str, stop: str, step: str, *sums: str
     ) -> None:
-        """The first of the `sums` takes the rank's own columns, and the last those of the halo."""
+        """Writes the loop over entries.
+
+        The first of `sums` takes own columns, the last the halo's.
+        """
         is_gpu, values = self._device.slice_height == WARP, operand.values
         batch = max(1, _IN_FLIGHT // max(1, operand.width)) if is_gpu else 1
         each, entry = f"UNROLL for (int u = 0; u < {batch}; u++)", f"at + u * {step}"
@@ -126,7 +132,7 @@ class PlainRows(Kernels, HasStandIn):
         return [*first, self._sum_rows(operand, chunks, sums)], sums
 
     def _sum_chunks(self, operand: DenseOperand, chunks: DenseOperand) -> Routine:
-        """A warp takes a chunk, if no row starts inside it."""
+        """The stage in which a warp sums each chunk that no row starts inside."""
         source, threads = Source(), self._chunks * WARP
         starts = self._device.argument(source, self.indptr)
         source.write(f"if ({ENDED}) return;")

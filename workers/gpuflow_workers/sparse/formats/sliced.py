@@ -35,13 +35,13 @@ _REACH = np.iinfo(np.int16).max - WARP
 _RAGGED = 1.1
 """The ratio of places to entries from which lanes are sorted."""
 _BATCH, _BATCH_BYTES = 12, 160
-"""The most entries of a row that a GPU's thread loads at once, and their values and operands."""
+"""The most entries of a row that a GPU's thread loads at once, and the most bytes."""
 _REPAYS_A_COPY = 3
-"""Entries for each column, from which a block is worth copying so that its rows are together."""
+"""From this many entries a column, a block is worth copying so that its rows are adjacent."""
 _AHEAD = 256
-"""Entries. Amid the gathers, a CPU does not fetch the matrix far enough ahead by itself."""
+"""How many entries ahead a CPU prefetches. Amid the gathers, it does too little by itself."""
 _IN_FLIGHT = 24
-"""The most values that it gathers at once, over all the columns."""
+"""The most values that a GPU's thread gathers at once, over all the columns."""
 _SURVEY = f"""
     int width = 0;
     for (int row = at * height, stop = LESSER(row + height, rows); row < stop; row++) {{
@@ -68,7 +68,7 @@ class SliceSurvey:
 
     @property
     def entries(self) -> int:
-        """With the padding."""
+        """The number of entries, with the padding."""
         return int(self.starts[-1]) * self.height
 
 
@@ -149,7 +149,7 @@ class Sliced(Format, HasStandIn):
         return f"{starts}[slice + 1] - {starts}[slice]"
 
     def _fill(self, data: Any, indices: Any = None) -> Routine:
-        """Writes the values if there are any, and with `indices` the structure."""
+        """The kernel that writes any values, and with `indices` the structure."""
         source, height, rows = Source(), self._height, length_of(self._indptr) - 1
         argument = partial(self._device.argument, source)
         indptr, count = argument(self._indptr), source.integer(rows)
@@ -230,7 +230,7 @@ class Sliced(Format, HasStandIn):
     def _write_batch(
         self, source: Source, operand: DenseOperand, row: str, batch: int, sums: str
     ) -> None:
-        """The matrix's loads are issued together, then the gathers, then the arithmetic."""
+        """Writes a batch of entries: the matrix's loads, then the gathers, then the arithmetic."""
         each, inside = f"UNROLL for (int u = 0; u < {batch}; u++)", "k + u < length"
 
         def load(name: str, dtype: np.dtype, read: str) -> None:
@@ -298,7 +298,7 @@ class Sliced(Format, HasStandIn):
     def _write_repair(
         self, source: Source, operand: DenseOperand, sums: str, first: str, stop: str
     ) -> None:
-        """Padding times an infinity is NaN, so rows that came to NaN are redone without it."""
+        """Redoes the rows that came to NaN without the padding, which times an infinity is NaN."""
         is_nan = scalars.call(source, "isnan", operand.dtype, f"{sums}[redo - {first}]")
         each = f"for (int redo = {first}; redo < {stop}; redo++)"
         with source.scope():

@@ -18,7 +18,7 @@ MOST_CODES = 255
 
 
 class StoredValues(HasStandIn):
-    """`stored` has a place for each entry, unless all are equal. `table` is what codes mean."""
+    """`stored` has a place for each entry, unless all are equal. `table` decodes the codes."""
 
     sizes = "_places", "_last_code"
 
@@ -51,7 +51,7 @@ class StoredValues(HasStandIn):
         self.stored = self._device.empty(self._places, dtype)
 
     def _table_of(self, distinct: np.ndarray) -> Any:
-        """It has room for every code, so that new values never move it."""
+        """The table on the device. It has room for every code, so that new values never move it."""
         self._last_code = len(distinct)
         if self.kind == "coded":
             distinct = np.pad(distinct, (1, MOST_CODES - len(distinct)))
@@ -87,7 +87,7 @@ class StoredValues(HasStandIn):
 
 
 def word_type(dtype: np.dtype) -> np.dtype:
-    """Values are compared by their bits, which keeps -0.0 apart from 0.0."""
+    """The unsigned type by which values are compared, which keeps -0.0 apart from 0.0."""
     return np.dtype(f"u{dtype.itemsize}")
 
 

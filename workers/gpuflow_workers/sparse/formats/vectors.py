@@ -20,7 +20,7 @@ Scales = tuple[int, ...]
 class StridedVector(NamedTuple):
     address: int
     stride: int
-    """In elements."""
+    """The stride, in elements."""
     length: int
     dtype: np.dtype
 
@@ -35,7 +35,7 @@ class StridedVector(NamedTuple):
 
 
 def in_reach(vector: Any, device: Device) -> StridedVector | None:
-    """None if the device's kernels cannot use the vector where it lies."""
+    """The vector as kernels take it, or None if the device's kernels cannot use it in place."""
     if not isinstance(vector, device.xp.ndarray) or (dtype := vector.dtype) not in _RUNNABLE:
         return None
     address, (step,), size = device.address(vector), vector.strides, dtype.itemsize
@@ -45,7 +45,7 @@ def in_reach(vector: Any, device: Device) -> StridedVector | None:
 
 
 def brought(vector: Any, device: Device) -> Any:
-    """The vector, or if it is out of reach a copy that is not."""
+    """The vector, or a copy on the device if its kernels cannot use the vector in place."""
     if in_reach(vector, device):
         return vector
     host = vector.get() if is_cupy(vector) else vector
@@ -75,7 +75,7 @@ def check_result(y: Any, length: int) -> None:
 
 
 def counted_as(dtype: np.dtype) -> np.dtype:
-    """A narrow integer counts as int64, as in `np.sum`: three int16 products can overflow int32."""
+    """The dtype that an operand counts as. As in `np.sum`, narrow integers are int64."""
     is_narrow = dtype.kind in "iu" and dtype.itemsize < 4
     return np.dtype(np.int64) if is_narrow else supported(dtype)
 

@@ -1,7 +1,8 @@
 """A matrix times a wide, row-major block. A team of threads shares each row of the result.
 
-It reads the CSR arrays as they lie. On a GPU no team may have a long row to itself, so a stage
-first sums the aligned *chunks* of entries that lie inside one row, and others chunks of those.
+It reads the CSR arrays directly. On a GPU no team may have a long row to itself, so a stage first
+sums the aligned *chunks* of entries that lie inside one row, and later stages sum chunks of those
+sums.
 
 A chunk has 64 entries. No format is used, because a team gathers whole cache lines of the block,
 which dwarf the matrix's bytes.
@@ -32,17 +33,17 @@ _WAVES = 32
 
 
 def _depth(longest: int) -> int:
-    """How many stages it takes."""
+    """How many stages of chunks a row of this length takes."""
     return 0 if longest < 2 * _CHUNK else 1 + _depth(longest // _CHUNK)
 
 
 def uneven_blocks(device: Device, teams: Teams) -> Any:
-    """For a `Grid.UNEVEN`: enough for those that have long rows to be a small part."""
+    """The blocks of a `Grid.UNEVEN`: enough that those with long rows are a small part."""
     return late(device.blocks_for, teams.work // _WAVES) * _WAVES
 
 
 def resident_blocks(dtype: np.dtype) -> int:
-    """Of those. Gathers wait long, and only many threads with few registers hide that."""
+    """The blocks wanted on a processor. Only many threads can hide the gathers' latency."""
     return _RESIDENT[dtype.itemsize > 4]
 
 
@@ -57,7 +58,7 @@ class WideProduct:
     ) -> None:
         self._rows, self._operand, self._device, self._decide = rows, operand, device, decide
         self._sums: list[DenseOperand] = []
-        """For each stage."""
+        """The sums that each stage writes."""
         self.stages: list[Routine] = []
         chunks = length_of(rows.places) // _CHUNK
         if depth := decide(late(_depth, rows.longest)):
@@ -68,7 +69,7 @@ class WideProduct:
             self.stages.append(self._stage(level))
 
     def _find_chunks(self, chunks: Any, depth: int) -> Routine:
-        """For each, how many stages have a chunk that starts with it and lies inside a row."""
+        """A stage that counts, for each chunk, the levels at which it lies inside one row."""
         source = Source()
         starts = self._device.argument(source, self._rows.indptr)
         source.write(f"""
@@ -112,7 +113,10 @@ class WideProduct:
         return source.finish(blocks, Grid.UNEVEN, "sum chunks", resident_blocks(sums.dtype))
 
     def write_row(self, source: Source, teams: Teams, row: str, column: str) -> str:
-        """Returns the array of a thread's values. `column` is a value's place in the whole row."""
+        """Writes a row, and returns the array of a thread's values.
+
+        `column` is a value's position in the whole row.
+        """
         operand, starts = self._operand, self._device.argument(source, self._rows.indptr)
         totals = teams.filled(c_type(operand.dtype), operand.identity(source))
         with source.scope():

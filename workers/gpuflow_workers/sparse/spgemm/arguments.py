@@ -1,4 +1,4 @@
-"""The arguments of a product's kernels. They go by name, so that a text is written only once."""
+"""The arguments of a product's kernels, which are bound by name so that each text is made once."""
 
 from itertools import repeat
 from typing import Any
@@ -18,7 +18,7 @@ _NAMES = [[f"{part}_{field}" for field in LocalRows._fields] for part in _PARTS]
 
 
 def array(source: Source, name: Any, dtype: DTypeLike, is_fixed: bool = False) -> None:
-    """It `is_fixed` if no kernel of a run writes it; see `READ_OFTEN`."""
+    """Declares an array. It `is_fixed` if no kernel of a run writes it; see `READ_OFTEN`."""
     kind = f"{c_type(np.dtype(dtype))} {'const *__restrict__' if is_fixed else '*'}"
     source.write(f"{kind} {name} = {source.pointer(np.dtype(dtype), name)};")
 
@@ -28,7 +28,7 @@ def number(source: Source, name: Any) -> None:
 
 
 def declared(dtype: np.dtype | None, has_halo: bool = True) -> Source:
-    """With arrays such as `a_indptr`, for each part. With a `dtype`, also their values, of type T.
+    """A source that declares `a_indptr` and so on for each part, and with a `dtype` values of T.
 
     `JUDGE(sum)` notes a zero, or a value that is not finite, in the `verdict`, if there is one.
     """
@@ -70,7 +70,7 @@ def addresses_of(device: Device, **arrays: Any) -> dict[str, Any]:
 def words_of(
     device: Device, factors: Factors, result: LocalRows | None, **more: Any
 ) -> dict[str, Any]:
-    """By name, the sizes, and the addresses of the arrays, with those of some `more`."""
+    """The sizes and the arrays' addresses by name, with those of some `more` arrays."""
     words = addresses_of(device, **more)
     for names, part in zip(_NAMES, (*factors[:3], result or ()), strict=True):
         for name, held in zip(names, part, strict=False):
@@ -81,5 +81,5 @@ def words_of(
 
 
 def bound(routine: Routine, words: dict[str, Any], blocks: Any) -> Routine:
-    """An array that is not given is a null pointer."""
+    """A kernel with its arguments filled in. An array that is not given is a null pointer."""
     return Routine(routine.code, tuple(map(words.get, routine.arguments, repeat(0))), blocks)

@@ -18,7 +18,7 @@ from .factors import Factors
 
 _RUN = 128
 _SLACK = 64
-"""Cells between those of two blocks, which share no cache line. `sort` may go past the end."""
+"""Spare cells between two blocks', so that they share no cache line and `sort` may overrun."""
 _HELPERS = f"""
 #define OWN(cells) (all_##cells + block * (width + {_SLACK}))
 #define EACH_RUN(first, rows) \\
@@ -98,7 +98,7 @@ FUNCTION void sort(int *list, int n, int *__restrict__ sorted, Sorter *own, int 
 
 
 def _begin(dtype: np.dtype | None, **cells: Any) -> Source:
-    """With arrays that have a cell for each column and block. `OWN(cells)` is a block's part."""
+    """A source with arrays of a cell for each column and block. `OWN(cells)` is a block's part."""
     source = declared(dtype)
     source.helper("runs", _HELPERS)
     for name, kind in cells.items():
@@ -107,7 +107,7 @@ def _begin(dtype: np.dtype | None, **cells: Any) -> Source:
 
 
 def _cells(device: Device, factors: Factors, **kinds: Any) -> dict[str, np.ndarray]:
-    """Only the pages that a kernel touches take memory."""
+    """The arrays that `_begin` declares. Only the pages that a kernel touches take memory."""
     count = device.threads * (factors.width + _SLACK)
     return {f"all_{name}": np.zeros(count, kind) for name, kind in kinds.items()}
 
@@ -148,7 +148,7 @@ def _counting() -> Routine:
 
 
 def count(device: Device, factors: Factors, most: int) -> tuple[Any, int, None]:
-    """The result's `indptr` and its entries. Past the `most`, it stops, and those are too few."""
+    """The result's `indptr` and entry count. Past `most` entries it stops, with too low a count."""
     counts, total = np.zeros(len(factors.left.indptr), np.int64), np.zeros(1, np.int64)
     cells = _cells(device, factors, marks=np.int32)
     words = words_of(device, factors, None, counts=counts, total=total, **cells)
@@ -207,7 +207,7 @@ def _filling(dtype: np.dtype | None) -> Routine:
 
 
 def fill(device: Device, factors: Factors, result: LocalRows, state: None, verdict: Any) -> None:
-    """The result's columns and, if the factors have values, its values in the same pass."""
+    """Writes the result's columns and, if the factors have values, its values in the same pass."""
     dtype = None if result.data is None else result.data.dtype
     cells = _cells(device, factors, **_kinds(dtype))
     cells["bitmaps"] = np.zeros(device.threads * (factors.width // 32 + 128), np.uint64)
@@ -241,7 +241,7 @@ def value_kernels(
     scratch: Callable[[Any], Any],
     verdict: Any = None,
 ) -> list[Routine]:
-    """For any pattern of the result. Terms outside it land in cells that nothing reads."""
+    """The kernels that sum values on any pattern. Terms outside it land in unread cells."""
     words, dtype = words_of(device, factors, result, verdict=verdict), result.data.dtype
     words["all_sums"] = scratch((factors.width + _SLACK) * device.threads * dtype.itemsize)
     return [bound(_summing(dtype), words, device.threads)]

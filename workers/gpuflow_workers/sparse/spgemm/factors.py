@@ -10,11 +10,11 @@ from ...primitives.communicator import Communicator, Requests
 from ..patterns import LocalRows, require_room, take_rows, too_many_entries
 
 _NARROW = 1 << 20
-"""Columns. Up to these, or to a few for each entry, a CPU keeps a cell for every one."""
+"""Up to this many columns, or a few for each entry, a CPU keeps a cell for every column."""
 
 
 class Factors(NamedTuple):
-    """Indices have 32 bits. The values are of one dtype, or are all None."""
+    """A product's factors on one rank. Indices have 32 bits, and values one dtype, if any."""
 
     left: LocalRows
     """Its columns count through the rank's own rows of `right`, and then through the halo's."""
@@ -40,7 +40,7 @@ class ProductRows(HasStandIn):
         return [array for pair in self._arrays for array in pair if array is not None]
 
     def with_values(self, *values: Any) -> tuple[Factors, LocalRows]:
-        """Those of the left factor, the right one, its halo and the result."""
+        """The factors and the result, given the values of left, right, the halo and the result."""
         left, right, halo, result = (
             LocalRows(indptr, indices, data)
             for (indptr, indices), data in zip(self._arrays, values, strict=True)
@@ -66,7 +66,7 @@ def needs_of(comm: Communicator, columns: Any, split: Split) -> Needs:
 
 
 def halo_lengths(comm: Communicator, right: LocalRows, requests: Requests) -> tuple[Any, Any]:
-    """Those of the rows that the rank sends, and of those that it receives."""
+    """The lengths of the rows that the rank sends, and of those that it receives."""
     rows, sent, received = requests
     lengths = (right.indptr[1:][rows] - right.indptr[:-1][rows]).astype(np.int64)
     return lengths, comm.exchange(lengths, sent, received)
@@ -75,7 +75,7 @@ def halo_lengths(comm: Communicator, right: LocalRows, requests: Requests) -> tu
 def with_halo(
     comm: Communicator, left: LocalRows, right: LocalRows, width: int, needs: Needs
 ) -> tuple[Factors, Split, Split]:
-    """With how many entries the rank has sent to each other, and received."""
+    """The factors with their halo, and the entries sent to and received from each rank."""
     leaving, arriving = map(comm.offsets, halo_lengths(comm, right, needs.requests))
     sent, received = (
         Split.between(comm.on_host(offsets[comm.xp.asarray(rows.bounds)]))
@@ -91,7 +91,7 @@ def with_halo(
 
 
 def alone(left: LocalRows, right: LocalRows, width: int) -> Factors:
-    """For a gang of one."""
+    """The factors for a gang of one, which has no halo."""
     halo = LocalRows(None, right.indices[:0], None if right.data is None else right.data[:0])
     return Factors(left, right, halo, width, has_halo=False)
 
@@ -99,7 +99,10 @@ def alone(left: LocalRows, right: LocalRows, width: int) -> Factors:
 def narrowed(
     comm: Communicator, factors: Factors, result: LocalRows | None = None
 ) -> tuple[Factors, LocalRows | None, Any]:
-    """With 32-bit indices. If most columns are unused, it renumbers and returns the others."""
+    """The factors and result with 32-bit indices.
+
+    If most columns are unused they are renumbered, and the old numbers are returned too.
+    """
     left, right, halo, width, has_halo = factors
     parts, columns = [right, halo, *([result] if result else [])], None
     lengths = [len(part.indices) for part in parts]

@@ -28,7 +28,7 @@ def kernels_of(device: Device) -> Any:
 
 
 def by_scipy(left: LocalRows, right: LocalRows, width: int, mask: LocalRows | None) -> Product:
-    """For the reference engine."""
+    """The product by SciPy, for the reference engine."""
     a, b = as_scipy(left, len(right.indptr) - 1), as_scipy(right, width)
     pattern = as_scipy(mask, width) if mask else product_pattern(a, b)
     data = pattern.data if left.data is None else product_at(a, b, pattern)
@@ -45,7 +45,7 @@ def multiply(
     mask: LocalRows | None,
     is_checked: bool = True,
 ) -> Product:
-    """`split` is that of the right factor's rows. With a `mask`, that is the result's pattern."""
+    """The rank's rows of a product, on the `mask` if any. `split` is that of `right`'s rows."""
     runs, parts, held = _batches(comm, left, right, split), [], 0
     for run, factors in _each_batch(comm, left, right, split, width, runs):
         # Batches are joined at the end, which takes their room once more.
@@ -63,7 +63,7 @@ def multiply(
 
 
 def _batches(comm: Communicator, left: LocalRows, right: LocalRows, split: Split) -> list[slice]:
-    """Runs of rows, for each of which the halo takes at most half of the room, if any do."""
+    """Cuts the rows into runs whose halos each take at most half of the room, if possible."""
     rows, count = len(left.indptr) - 1, 1
     entry_bytes = 16 + right.indices.itemsize + getattr(right.data, "itemsize", 0)
 
@@ -163,7 +163,7 @@ def _rows(
 
 
 def _fewest_entries(comm: Communicator, factors: Factors) -> int:
-    """A row of the result is as long as any row of B that it adds, and so as their mean."""
+    """A lower bound on the entries: a row is at least the mean length of the B rows it adds."""
     lengths, left = comm.xp.diff(factors.right.indptr), factors.left
     terms = comm.xp.diff(left.indptr)
     cuts = Split.even(len(terms), len(left.indices) // (1 << 22) + 1).bounds

@@ -13,7 +13,7 @@ __all__ = ["count", "fill", "value_kernels", "working_bytes"]
 
 
 def count(device: Device, factors: Factors, most: int) -> tuple[Any, int, State]:
-    """As `count_columns`. The kernels of all the passes are compiled side by side."""
+    """Does `count_columns`, after compiling the kernels of all the passes in parallel."""
     values, has_halo = factors.left.data, factors.has_halo
     sums = [] if values is None else sum_kernels(values.dtype, has_halo)
     device.load(routine.code for routine in column_kernels(has_halo) + sums)
@@ -21,7 +21,7 @@ def count(device: Device, factors: Factors, most: int) -> tuple[Any, int, State]
 
 
 def fill(device: Device, factors: Factors, result: LocalRows, state: State, verdict: Any) -> None:
-    """The result's columns and, if the factors have values, then its values."""
+    """Writes the result's columns and, if the factors have values, then its values."""
     indptr, indices, data = result
     words = state.words | addresses_of(
         device, c_indptr=indptr, c_indices=indices, c_data=data, verdict=verdict

@@ -23,14 +23,14 @@ from .values import SHORT_ROW, SHORT_TERMS
 class _Team(NamedTuple):
     lanes: int
     words: int
-    """The most in a row of the result."""
+    """The most words in a row of the result."""
     terms: int
     """The most entries in its row of A, and in each of those rows of B."""
 
 
 _TEAMS = _Team(FEW, 32, 256), _Team(WARP, 512, 2048)
 _TERMS_OF_FEW = 2048
-"""A row that is likely to add more would overflow a few lanes, so they do not try it."""
+"""A row that is likely to have more terms would overflow a few lanes, so they skip it."""
 _BITMAP_WORDS = 8192
 _TALLIES = 6
 _MIDDLING, _PIECES, _LONG, _LONG_ENTRIES, _TICKETS = range(_TALLIES - 1)
@@ -51,7 +51,10 @@ class State(NamedTuple):
 
 
 def _write_hashing(source: Source, team: _Team, terms: Any, keeps: bool) -> None:
-    """Of the entries of A from `low` to `high`. Unless it `is_full`, the lanes' `n` add up."""
+    """Hashes the columns for A's entries from `low` to `high`.
+
+    Unless the table `is_full`, the lanes' `n` add up to their count.
+    """
     lanes, slots = team.lanes, 2 * team.words
     source.write(f"""
         #define SLOT(word) ((word) * 0x9E3779B1u >> {33 - slots.bit_length()})
@@ -175,7 +178,7 @@ def _by_teams(tier: int, fills: bool, has_halo: bool) -> Routine:
 
 @cache
 def _by_blocks(fills: bool, has_halo: bool) -> Routine:
-    """Its bitmap is a window that moves along the row."""
+    """The kernel for long rows, with a block each, whose bitmap is a window that moves along."""
     source, warps = begin(None, has_halo), CUDA_THREADS // WARP
     _declare_state(source)
     number(source, "most")
@@ -296,7 +299,7 @@ def working_bytes(device: Device, factors: Factors) -> int:
 
 
 def count_columns(device: Device, factors: Factors, most: int) -> tuple[Any, int, State]:
-    """The result's `indptr` and its entries. Past the `most`, it stops, and those are too few."""
+    """The result's `indptr` and entry count. Past `most` entries it stops, with too low a count."""
     rows = len(factors.left.indptr) - 1
     cells = device.xp.zeros(rows + 1 + _TALLIES, np.int64)
     arrays = {"tiers": device.empty(rows, np.int8), "long_rows": device.empty(rows, np.int32)}

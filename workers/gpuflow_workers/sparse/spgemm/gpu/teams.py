@@ -1,4 +1,4 @@
-"""How warps, and teams of a few lanes in them, come by their rows."""
+"""How rows are assigned to warps, and to teams of a few lanes in them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -48,7 +48,7 @@ def begin(dtype: np.dtype | None, has_halo: bool) -> Source:
 
 
 def each_row_of_few(source: Source) -> Any:
-    """A warp's teams stay in step, so those past the last row have a turn too."""
+    """A loop with a row for each team. A warp's teams stay in step, even past the last row."""
     teams, own = WARP // FEW, f"LANE / {FEW}"
     return source.scope(
         f"for (uint32 row = WARP_ID * {teams} + {own}; row - {own} < (uint32)rows; "
@@ -58,7 +58,7 @@ def each_row_of_few(source: Source) -> Any:
 
 @contextmanager
 def each_taken(source: Source, units: str, choice: str) -> Iterator[None]:
-    """A warp looks at 32 units, far apart, and does those that are for it in turn.
+    """A loop in which a warp looks at 32 units, far apart, and does those it takes in turn.
 
     `choice` sets `is_taken` for `unit`. Inside, `holder` is the lane that found the `taken` one.
     """

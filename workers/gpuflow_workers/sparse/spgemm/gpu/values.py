@@ -80,7 +80,7 @@ _TERM_BY_LANE = f"""
 
 
 def _write_sums(source: Source, lanes: int, most: int, ahead: int) -> None:
-    """Of the `n` entries from `first`, over those of A from `low` to `high`."""
+    """Sums the result's `n` entries from `first`, over A's entries from `low` to `high`."""
     folded = "holders |= holders >> 16, holders = (holders | holders >> 8) & 255;"
     each = f"UNROLL for (int u = 0; u < {ahead}; u++)"
     source.write(f"""
@@ -173,9 +173,10 @@ def _short_rows(dtype: np.dtype, has_halo: bool) -> Routine:
 
 @cache
 def _pieces(dtype: np.dtype, has_halo: bool) -> Routine:
-    """The first units are the rows' first pieces, and the others are aligned runs of entries.
+    """The kernel for long rows. Its units are the rows' first pieces, then runs of entries.
 
-    At most one later piece starts in such a run, and it is in the row of the run's first entry.
+    The runs are aligned, so at most one later piece starts in each, and it is in the row of the
+    run's first entry.
     """
     number(source := _begin(dtype, has_halo), "units")
     choice = f"""
@@ -214,7 +215,7 @@ def value_kernels(
     scratch: Callable[[Any], Any],
     verdict: Any = None,
 ) -> list[Routine]:
-    """Terms outside the result's pattern are left out."""
+    """The kernels that sum values on any pattern. Terms outside it are left out."""
     words = words_of(device, factors, result, verdict=verdict)
     return bound_sums(result, factors.has_halo, words, has_pieces=True)
 
