@@ -122,12 +122,12 @@ def csr_from_rows(
 def generated(
     rows: Callable[[int, int], csr_array], shape: Shape, split: MatrixSplit | None = None
 ) -> Matrix:
-    """For a function that makes new, canonical rows."""
+    """A matrix from a function that makes new, canonical rows, which are not checked."""
     return new_matrix(recipes.generated, rows, shape, split=split)
 
 
 def adopt(matrix: csr_array, split: MatrixSplit | None = None) -> Matrix:
-    """For a canonical matrix that nothing else will change."""
+    """A matrix from a canonical one, with no copy. Nothing else may change that."""
     return new_matrix(recipes.whole, matrix, split=split)
 
 
@@ -138,7 +138,7 @@ def new_matrix(
 
 
 def _formatter(format: str | None) -> Callable[[Matrix], Matrix]:
-    """It refuses a format before any rows are read."""
+    """A function that gives a matrix this format. A bad one is refused before rows are read."""
     if format is None:
         return lambda matrix: matrix
     return partial(reformatted, format=checked_format(format, current_backend().device == "cpu"))
@@ -164,7 +164,7 @@ def _comes_in_parts(source: Any) -> bool:
 
 
 def _unshared(source: Any) -> Any:
-    """A cluster's engine keeps it, to make the matrix again."""
+    """Copies a source, which a cluster's engine keeps in order to make the matrix again."""
     if isinstance(source, list | tuple):
         return (tuple if isinstance(source, tuple) else list)(map(_unshared, source))
     return source.copy() if is_sparse(source) or isinstance(source, np.ndarray) else source

@@ -106,11 +106,11 @@ class Matrix:
         self._dtype = dtype
         self._cache_key = CacheKey()
         self._factors = factors
-        """In place of the terms, those of a product that nothing has needed yet."""
+        """The factors of a product that has not been formed yet, in place of the terms."""
         self._scope = current_trace(), current_condition()
 
     def _where_made(self) -> AbstractContextManager[None]:
-        """What it keeps must outlive an inner loop that is the first to need it."""
+        """Returns to the matrix's own trace, so that what it caches outlives an inner loop."""
         trace, condition = self._scope
         return back_in(None, None) if trace and not trace.is_open else back_in(trace, condition)
 
@@ -131,7 +131,7 @@ class Matrix:
 
     @property
     def nnz(self) -> int:
-        """As in SciPy, sums and products drop their zeros. A traced factor drops none."""
+        """The number of entries. As in SciPy, untraced sums and products drop their zeros."""
         return self._sparse.pattern.nnz
 
     @property
@@ -148,13 +148,16 @@ class Matrix:
 
     @property
     def _stored(self) -> Sparse | None:
-        """Unless it has several terms, or factors."""
+        """Its one term's matrix, or None if it has several terms or any factors."""
         (first, *others) = self._terms
         return first.sparse if first.is_plain and not others else None
 
     @cached_property
     def _merged(self) -> Sparse:
-        """It may have zeros that are no entries, which do no harm in a product."""
+        """The terms added up.
+
+        Zeros may not have been dropped yet, which is harmless in a product.
+        """
         if stored := self._stored:
             return stored
         with self._where_made():
@@ -165,7 +168,7 @@ class Matrix:
         return self._merged.pruned
 
     def _row_split(self) -> Split:
-        """For `gf.split.Like`."""
+        """The split of its rows, for `gf.split.Like`."""
         return (self._terms[0].sparse or self._sparse).pattern.row_split()
 
     def __repr__(self) -> str:
@@ -285,7 +288,7 @@ class Matrix:
         return self * (1 / self._promoted(scale))
 
     def _promoted(self, scale: Any) -> Array:
-        """In the result's dtype, so that two scales are not combined in a narrower one."""
+        """A scale in the result's dtype, so that two scales are not combined in a narrower one."""
         if isinstance(scale, Matrix) or np.ndim(scale):
             raise TypeError("a matrix is scaled by a scalar; write A.multiply(x) or A @ x for more")
         return Array(as_value(scale, result_type(Operand(None, self.dtype), as_operand(scale))))
@@ -298,7 +301,7 @@ class Matrix:
     def __add__(self, other: Any) -> "Matrix":
         if _is_foreign(other):
             return NotImplemented
-        if isinstance(other, Number | np.bool_) and other == 0:  # as `sum` starts
+        if isinstance(other, Number | np.bool_) and other == 0:  # `sum` starts from 0
             return self
         if not isinstance(other, Matrix):
             cure = f"give this {type(other).__name__} to gf.csr"
@@ -318,7 +321,7 @@ class Matrix:
 
     def __sub__(self, other: Any) -> "Matrix":
         if not isinstance(other, Matrix) or other.shape != self.shape:
-            return self.__add__(other)  # which takes only a zero
+            return self.__add__(other)  # it accepts only a zero, and explains the rest
         dtype = np.result_type(self.dtype, other.dtype)
         return self != other if dtype.kind == "b" else self + other * dtype.type(-1)
 
@@ -452,7 +455,7 @@ class Matrix:
     def mean(
         self, axis: int | None = None, dtype: DTypeLike | None = None, out: None = None
     ) -> Array:
-        """As `sum`, over the number of places, with or without an entry."""
+        """The mean, in all or along an axis. Positions with no entry count as zero."""
         axis, inexact = reductions.checked_axis(axis, out), np.result_type(self.dtype, 0.0)
         count = self.shape[0] * self.shape[1] if axis is None else self.shape[axis]
         return (self.sum(axis, inexact) / count).astype(supported(dtype or inexact))
@@ -463,7 +466,7 @@ class Matrix:
         return reductions.extreme(np.maximum, self._sparse, axis, explicit)
 
     def min(self, axis: int | None = None, out: None = None, *, explicit: bool = False) -> Array:
-        """As `max`."""
+        """The smallest value, in all or along an axis. With `explicit`, of the entries alone."""
         axis = reductions.checked_axis(axis, out)
         return reductions.extreme(np.minimum, self._sparse, axis, explicit)
 
@@ -511,7 +514,7 @@ class Matrix:
             return of_sparse(self._sparse.with_values(finite(Array(as_value(values)))))
         result = self._sparse.with_values(values)
         if not all(known(np.isfinite(values).all()) or ()):
-            result.stored()  # which says where
+            result.stored()  # this raises, and names the entry
         return of_sparse(result)
 
     def persist(self) -> "Matrix":
@@ -539,7 +542,7 @@ class Matrix:
 
 
 def _is_foreign(other: Any) -> bool:
-    """Such an operand may know how to meet a matrix, so Python is to ask it."""
+    """Whether an operand is of an unknown kind, whose own operator Python should try."""
     is_array = isinstance(getattr(other, "shape", None), tuple) or hasattr(other, "__array__")
     return not (is_array or is_lazy(other) or isinstance(other, Number | list | tuple | range))
 
@@ -557,7 +560,7 @@ def _operand(other: Any) -> Any:
 
 
 def _is_constant(values: Array) -> bool:
-    """Then their order does not matter."""
+    """Whether all the values are equal, so that their order does not matter."""
     return len(values) < 2 or bool((known((values == values[0]).all()) or [False])[0])
 
 
@@ -570,7 +573,7 @@ def of_sparse(sparse: Sparse) -> Matrix:
 
 
 def as_sparse(matrix: Matrix) -> Sparse:
-    """A matrix that has several terms or factors is added up."""
+    """A matrix as one pattern with values. Several terms, or factors, are worked out."""
     return matrix._sparse
 
 
@@ -580,12 +583,12 @@ def plain(matrix: Matrix) -> Matrix:
 
 
 def unchecked_product(left: Matrix, right: Matrix) -> Matrix:
-    """`left @ right`, now, with the zeros that it makes, which would take a sync point to find."""
+    """`left @ right` at once, keeping any zeros, which would take a sync point to find."""
     return of_sparse(products.unchecked(left._merged, right._merged))
 
 
 def passing_transpose(matrix: Matrix) -> Matrix:
-    """`matrix.T`, which the matrix does not keep."""
+    """`matrix.T`, without caching it on the matrix."""
     own = matrix._sparse.stored()
     return of_sparse(Sparse(own.pattern.new_transpose(), None, own.format, keeps_order=False))
 
@@ -595,7 +598,7 @@ def terms_of(matrix: Matrix) -> list[Term]:
 
 
 def cache_key(matrix: Matrix) -> CacheKey:
-    """It lives as long as the matrix."""
+    """A key that lives exactly as long as the matrix."""
     return matrix._cache_key
 
 
@@ -605,7 +608,7 @@ def is_traced(matrix: Matrix) -> bool:
 
 
 def reformatted(matrix: Matrix, format: str) -> Matrix:
-    """Term by term, so that a sum stays lazy."""
+    """The matrix in another format, term by term so that a sum stays lazy."""
     terms = [
         term._replace(sparse=Sparse(own.pattern, own.values, format, own.keeps_order))
         if (own := term.sparse and term.sparse.pruned)

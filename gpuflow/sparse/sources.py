@@ -61,7 +61,7 @@ def _as_scipy(source: Any, shape: Shape | None) -> Any:
 
 
 def _are_compressed_rows(*parts: Any) -> bool:
-    """Where their lengths agree, they would pass for a dense matrix of three rows."""
+    """Whether these are CSR's three arrays, which could pass for a dense matrix of three rows."""
     data, column, starts = parts
     if any(isinstance(part, tuple) or np.ndim(part) != 1 for part in parts) or not len(starts):
         return False
