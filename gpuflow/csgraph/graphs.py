@@ -1,9 +1,8 @@
-"""A graph's matrix, and what is kept beside it so that a second search starts at once."""
+"""A graph's matrix, and what is cached with it so that a second search starts at once."""
 
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from scipy.sparse import issparse
@@ -12,9 +11,12 @@ from gpuflow_workers.contract.errors import InputError
 
 from ..array.array import Array, as_value
 from ..array.creation import ones
+from ..array.loops import loop
 from ..engine.titles import setting_up
 from ..sparse.constructors import csr
-from ..sparse.matrix import CacheKey, Matrix, as_sparse, cache_key, of_sparse, plain
+from ..sparse.derived import derived
+from ..sparse.frontiers import Frontier
+from ..sparse.matrix import Matrix, as_sparse, of_sparse, plain
 from ..sparse.terms import on_union
 from ..sparse.valued import Sparse
 from ..trace.tracing import forbid_traced, outside_loops
@@ -24,11 +26,11 @@ MOST_NODES = np.iinfo(np.int32).max
 
 
 class Graph:
-    """A matrix that comes with its transpose, which a function that is traced once cannot make."""
+    """A matrix with its transpose, which a `traced_once` function cannot make for itself."""
 
     def __init__(self, outgoing: Matrix, incoming: Matrix) -> None:
         self.matrix, self.nodes = outgoing, outgoing.shape[0]
-        # A twin, since a cycle would keep the devices' memory.
+        # The way back is a second handle, since a reference cycle would hold device memory.
         vars(outgoing)["T"], vars(incoming)["T"] = incoming, plain(outgoing)
 
     @property
@@ -37,9 +39,10 @@ class Graph:
 
 
 def as_matrix(csgraph: Any, is_weighted: bool = False) -> Matrix:
-    """In a dense array a zero, a NaN or an infinity is no edge; in a masked one, what is masked.
+    """Converts a graph to a square matrix, with SciPy's meaning of an edge.
 
-    In SciPy's sparse matrix, an edge of infinite weight counts only if the weights do not.
+    In a dense array, a zero, a NaN or an infinity is no edge, and in a masked array a masked entry
+    is none. In a sparse matrix, an infinite weight is an edge only if the weights are ignored.
     """
     if issparse(csgraph) and csgraph.dtype.kind == "f" and np.isposinf(csgraph.tocsr().data).any():
         edges = csgraph.tocoo()
@@ -62,16 +65,16 @@ def as_matrix(csgraph: Any, is_weighted: bool = False) -> Matrix:
 
 
 def kept(function: Callable[[Matrix], T]) -> Callable[[Matrix], T]:
-    """Its result lasts as long as the matrix."""
-    results: WeakKeyDictionary[CacheKey, T] = WeakKeyDictionary()
+    """Makes a function part of a graph's set-up, which runs once for each matrix."""
+
+    def set_up(A: Matrix) -> T:
+        forbid_traced([as_value(as_sparse(A).values)])
+        with outside_loops(), setting_up():
+            return function(A)
 
     @wraps(function)
     def call(A: Matrix) -> T:
-        if (key := cache_key(A)) not in results:
-            forbid_traced([as_value(as_sparse(A).values)])
-            with outside_loops(), setting_up():
-                results[key] = function(A)
-        return results[key]
+        return derived(A, function, lambda: set_up(A))
 
     return call
 
@@ -85,7 +88,7 @@ directed_graph = kept(_graph)
 
 @kept
 def undirected_graph(A: Matrix) -> Graph:
-    """Each edge goes both ways. Of two opposite ones, the lighter counts."""
+    """The graph with each edge going both ways. Of two opposite edges, the lighter counts."""
     sides = [as_sparse(A), as_sparse(A).transposed()]
     pattern, (there, back) = on_union([(side.pattern, side.values) for side in sides])
     _, has = on_union([(side.pattern, ones(A.nnz, bool)) for side in sides])
@@ -95,7 +98,7 @@ def undirected_graph(A: Matrix) -> Graph:
 
 @kept
 def undirected_pattern(A: Matrix) -> Graph:
-    """The same without weights, which is quicker to make."""
+    """The undirected graph without weights, which is quicker to make."""
     edges = A.with_values(ones(A.nnz, bool)).persist()
     return _symmetric(as_sparse(edges + edges.T))
 
@@ -103,3 +106,13 @@ def undirected_pattern(A: Matrix) -> Graph:
 def _symmetric(edges: Sparse) -> Graph:
     (stored := edges.stored()).pattern.declare_symmetric()
     return _graph(of_sparse(stored))
+
+
+def spread(start: Frontier, A: Matrix, steps: int, multiply: Any) -> Frontier:
+    """Advances a frontier until it is empty, for at most `steps` steps."""
+    return loop(
+        lambda old: old.advance(A, multiply=multiply),
+        start,
+        steps=steps,
+        until=lambda f: f.size == 0,
+    )

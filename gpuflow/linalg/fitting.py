@@ -1,14 +1,14 @@
 """`gf.solve` by least squares, in any units of a tall matrix's columns or a wide one's rows."""
 
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from ..array.array import Array
 from ..array.creation import random, zeros
 from ..array.sync import known, persist
-from ..sparse.matrix import CacheKey, cache_key, is_traced
+from ..sparse.derived import derived
+from ..sparse.matrix import is_traced
 from ..trace.tracing import current_trace, deferred, outside_loops
 from .arguments import with_info
 from .info import CONVERGED
@@ -35,7 +35,7 @@ class _Unevenness(NamedTuple):
 
     spread: Any
     dominance: Any
-    """Of the largest over the typical one."""
+    """The largest size divided by the geometric mean."""
 
 
 class _Scaling(NamedTuple):
@@ -43,18 +43,18 @@ class _Scaling(NamedTuple):
     columns: Any
     of_rows: _Unevenness
     of_columns: _Unevenness
-    """These two are what the factors leave."""
+    """This and `of_rows` are the unevenness that is left after scaling."""
 
 
 class _Scalings(NamedTuple):
     none: _Scaling
     full: _Scaling
     level: _Scaling
-    """It keeps the user's own weights among dependent columns of a tall matrix, or rows of a wide
-    one. Those alone decide which solution has the least norm, or which fit is the best."""
+    """Like `full`, but it keeps the user's weights where those decide the answer.
 
-
-_scalings: WeakKeyDictionary[CacheKey, _Scalings] = WeakKeyDictionary()
+    They do among the dependent columns of a tall matrix, or rows of a wide one, where they choose
+    the solution of least norm, or the best fit.
+    """
 
 
 def fitted(
@@ -86,9 +86,9 @@ def _solved(
     none: _Scaling,
     scaling: _Scaling,
 ) -> tuple[Any, ...]:
-    """Whether x is only a fit, x, and its ending.
+    """Runs LSQR under a scaling. Returns whether x only fits and does not solve, x, and its ending.
 
-    What is left uneven would hide the small rows or columns, so the tolerances fall by as much.
+    Unevenness that is left would hide the small rows or columns, so it tightens the tolerances.
     """
     rows, columns, of_rows, of_columns = scaling
     is_square, is_scaled = A.shape[0] == A.shape[1], scaling is not none
@@ -124,13 +124,9 @@ def _solved(
 
 
 def _scalings_of(A: Operator) -> _Scalings:
-    if A._matrix is None:
+    if A._matrix is None or is_traced(A._matrix):
         return _found(A)
-    if (key := cache_key(A._matrix)) not in _scalings:
-        if is_traced(A._matrix):
-            return _found(A)
-        _scalings[key] = _found(A)
-    return _scalings[key]
+    return derived(A._matrix, "scalings", lambda: _found(A))
 
 
 def _found(A: Operator) -> _Scalings:
@@ -154,7 +150,10 @@ def _found(A: Operator) -> _Scalings:
 
 
 def _dependent_columns(A: Operator) -> Any:
-    """Those in which the null space has a part. LSQR leaves just that part of its start."""
+    """A mask of the columns that the null space involves.
+
+    LSQR with a zero b leaves just the null-space part of its start.
+    """
     rows, columns = A.shape
     eps = float(np.finfo(inexact(A.dtype)).eps)
     with deferred():

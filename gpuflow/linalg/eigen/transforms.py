@@ -3,32 +3,31 @@
 import cmath
 from numbers import Complex
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from gpuflow_workers.contract.errors import InputError
 
-from ...sparse.matrix import CacheKey, Matrix, cache_key
+from ...sparse.derived import derived
+from ...sparse.matrix import Matrix
 from ...trace.tracing import outside_loops
 from ..operators import Operator, as_square, inexact
 from .inverses import Singular, inverse_of, is_constant, shifted_inverse
 
 MODES = "normal", "buckling", "cayley"
 _PENALTY, _MANY_ROWS = 1e7, 0.1
-"""A penalty is so many times the diagonal of such a share of the rows."""
-_floors: WeakKeyDictionary[CacheKey, float | None] = WeakKeyDictionary()
+"""A has a penalty if its largest diagonal entry is this many times those of this share of rows."""
 
 
 class Wanted(NamedTuple):
     k: int
     which: str
     sigma: Any = None
-    """If it is given, `which` is about the transformed values."""
+    """The shift. If there is one, `which` refers to the transformed values."""
     mode: str = "normal"
-    """One of ARPACK's; the "real" or "imaginary" part of the normal one; or "squared", for svds."""
+    """A mode of ARPACK's, the "real" or "imaginary" part of "normal", or "squared" for svds."""
     rising: bool = True
-    """Or else the best comes last."""
+    """Whether the values come in rising order. Otherwise the best comes last."""
 
     @np.errstate(all="ignore")
     def transformed(self, w: np.ndarray) -> np.ndarray:
@@ -48,7 +47,7 @@ class Transform(NamedTuple):
     A: Operator
     M: Operator | None
     inverse: Operator | None
-    """Of `A - shift M`, or of M if there is no shift."""
+    """The inverse of `A - shift M`, or of M if there is no shift."""
     wanted: Wanted
     shift: Any
 
@@ -72,7 +71,7 @@ class Transform(NamedTuple):
 def transform(
     A: Operator, M: Any, Minv: Any, OPinv: Any, wanted: Wanted, is_hermitian: bool
 ) -> Transform:
-    """It sets up whichever inverse is needed and not given."""
+    """Chooses the transform, and sets up any inverse that it needs and was not given."""
     n, sigma = A.shape[0], wanted.sigma
     if sigma is not None and not (isinstance(sigma, Complex) and cmath.isfinite(sigma)):
         raise InputError(f"sigma must be a number, not {sigma!r}")
@@ -115,13 +114,11 @@ def _small_values(own: Transform, is_hermitian: bool) -> float | None:
     if which == "SM":
         return 0.0
     assert A is not None
-    if (key := cache_key(A)) not in _floors:
-        _floors[key] = _floor_under_a_penalty(A)
-    return _floors[key]
+    return derived(A, "floor", lambda: _floor_under_a_penalty(A))
 
 
 def _floor_under_a_penalty(A: Matrix) -> float | None:
-    """Gershgorin's bound, which a penalty does not lower; or None if there is no penalty."""
+    """Gershgorin's lower bound, which a penalty does not lower, or None if A has no penalty."""
     with outside_loops():
         diagonal = A.diagonal().real.astype(float)
         is_dwarfed = (diagonal != 0) & (_PENALTY * abs(diagonal) < diagonal.max())

@@ -25,7 +25,7 @@ BY_NAME: dict[str, Callable[[Any], Operator]] = {
     "schur": schur,
 }
 _built: WeakKeyDictionary[Trace, dict[tuple[Matrix, str], Operator]] = WeakKeyDictionary()
-"""A step is traced more than once, and each trace is still alive while the next is made."""
+"""Preconditioners by the trace that built them, so that a step's next trace can reuse them."""
 
 
 def as_preconditioner(M: Any, A: Operator, blocks: bool = False) -> Operator | None:
@@ -35,8 +35,7 @@ def as_preconditioner(M: Any, A: Operator, blocks: bool = False) -> Operator | N
         if M not in BY_NAME:
             raise InputError(f"M is {M!r}; by name there is: {', '.join(BY_NAME)}")
         M = _by_name(M, A)
-    M = as_square(M, "M", A.shape[0], blocks)
-    return M
+    return as_square(M, "M", A.shape[0], blocks)
 
 
 def _by_name(name: str, A: Operator) -> Operator:

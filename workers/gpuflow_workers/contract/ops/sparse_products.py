@@ -6,9 +6,9 @@ from typing import Any
 
 from scipy.sparse import csr_array
 
-from ..analyses import STORED_ENTRIES, Analysis, ProductPatterns, exchanged
+from ..analyses import STORED_ENTRIES, ProductPatterns, exchanged
 from ..csr import product_at
-from ..ir import Axis, Equation, Layout, Op, StandaloneOp, Var
+from ..ir import AnalysedOp, Axis, Equation, Layout, Op, StandaloneOp, Var
 from ..rules import Launcher, Namer, Placer
 from .transfers import received
 
@@ -17,7 +17,7 @@ _TYPICAL_HALO = 8192
 
 @dataclass(frozen=True)
 class SparseProduct(Op):
-    """Of `(A, its values, B, its values, C)`: the values of `A @ B` at the entries of pattern C."""
+    """Takes `(A, its values, B, its values, C)`, and gives the values of `A @ B` on pattern C."""
 
     is_placed = False
 
@@ -43,7 +43,7 @@ class SparseProduct(Op):
         return ()
 
     def place(self, placer: Placer, equation: Equation) -> Sequence[Var]:
-        """A rank computes the rows that it has of A."""
+        """Each rank computes the rows of the product that it has of A."""
         left, right, pattern = map(placer.pattern, equation.args[::2])
         via, result = ProductPatterns(left.input, right.input, pattern.input), equation.result
         args = [
@@ -63,15 +63,8 @@ class SparseProduct(Op):
 
 
 @dataclass(frozen=True)
-class MultiplyRows(StandaloneOp):
-    """A rank's part of a `SparseProduct`, of the factors' values and any halo of the second."""
-
-    via: Analysis
-    is_traced = False
-
-    @property
-    def analysis(self) -> Analysis:
-        return self.via
+class MultiplyRows(AnalysedOp, StandaloneOp):
+    """A rank's part of a `SparseProduct`, from the factors' values and any halo of the second."""
 
     def faults(self, equation: Equation) -> Iterator[str]:
         if not all(var.split for var in (*equation.args, equation.result)):

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from ..analyses import Analysis, exchanged
 from ..generic import Resize
-from ..ir import Axes, Axis, Equation, Kind, Layout, Op, Pin, Var
+from ..ir import AnalysedOp, Axes, Axis, Equation, Kind, Layout, Op, Pin, Var
 from ..rules import ROW, Index, Placer, Writer
 from ..sizes import Sizes
 from ..splits import Split, overlap
@@ -46,7 +46,7 @@ class TransferOp(Op):
     runs_after_end = True
     is_traced = False
     sends_whole: ClassVar[bool] = False
-    """Whether a run counts copies of the whole operand, in place of rows."""
+    """Whether its runs count copies of the whole operand, and not rows."""
 
     @property
     def brings_halo(self) -> bool:
@@ -107,15 +107,10 @@ class AllGather(TransferOp):
 
 
 @dataclass(frozen=True)
-class Exchange(TransferOp):
+class Exchange(AnalysedOp, TransferOp):
     """Brings each rank the rows that an exchange plan names, from the array or from its `Pack`."""
 
-    via: Analysis
     is_halo: bool
-
-    @property
-    def analysis(self) -> Analysis:
-        return self.via
 
     @property
     def brings_halo(self) -> bool:
@@ -133,15 +128,8 @@ class Exchange(TransferOp):
 
 
 @dataclass(frozen=True)
-class _ByTable(Op):
+class _ByTable(AnalysedOp):
     """Picks rows of its operands by a table of an exchange plan."""
-
-    via: Analysis
-    is_traced = False
-
-    @property
-    def analysis(self) -> Analysis:
-        return self.via
 
     def operand_axes(self, equation: Equation) -> tuple[Axes, ...]:
         result = equation.result
@@ -183,7 +171,7 @@ class Unpack(_ByTable):
 def received(
     placer: Placer, x: Var, via: Analysis, typical: int, is_halo: bool = False, packs: bool = True
 ) -> Var:
-    """The rows of `x` that an exchange plan brings to each rank, of which there are `typical`."""
+    """Emits the exchange that brings each rank its rows of `x`. `typical` guesses their number."""
 
     def emit(op: Op, source: Var, side: str) -> Var:
         shape = (*x.shape[: x.axis], typical, *x.shape[x.axis + 1 :])
@@ -194,7 +182,7 @@ def received(
 
 
 def gathered(placer: Placer, x: Var, via: Analysis, split: Split) -> Var:
-    """The rows of `x` that an exchange plan picks, in this split."""
+    """Emits the gather of the rows of `x` that an exchange plan picks, into this split."""
     shape = (*x.shape[: x.axis], split.total, *x.shape[x.axis + 1 :])
     args = [x, received(placer, x, via, split.total)]
     return placer.emit(Unpack(via), args, shape, x.dtype, Layout(x.axis, split))
