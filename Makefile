@@ -10,15 +10,17 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 # It comes with the CUDA toolkit.
 SANITIZER ?= compute-sanitizer
 # CuPy's own scans warn of races, and cuda-bindings finds the driver's functions by trial and error.
-SANITIZE = $(SANITIZER) --error-exitcode 1 --target-processes application-only \
+SANITIZE = $(if $(CUDA),,$(error make sanitize needs a GPU)) \
+	$(SANITIZER) --error-exitcode 1 --target-processes application-only \
 	--kernel-name kns=gpuflow_ --report-api-errors no
 # CuPy's pool rounds sizes up and keeps freed memory, which would hide overruns.
 UNPOOLED_PYTEST := $(BIN)/python -c 'import cupy, pytest; cupy.cuda.set_allocator(None); exit(pytest.main())'
-FORMAT_TESTS := -q -m gpu -k "not nccl and not cusparse and not every_run" \
-	tests/workers/sparse/test_formats.py tests/workers/sparse/test_diagonal.py \
-	tests/workers/sparse/test_binned.py \
-	tests/workers/parts/test_cache.py::test_the_product_its_scales_and_its_transpose \
-	tests/workers/parts/test_cache.py::test_new_values_keep_the_analysis
+# The tests of the kernels that share memory, or that compute their own addresses.
+SANITIZED := $(addprefix array/test_,cumsum dimensions factorizations joins tall updates) \
+	csgraph/test_algorithms $(addprefix linalg/test_,amg ilu) \
+	$(addprefix sparse/test_,assembly frontiers matrix_algebra semirings sparse_products values) \
+	workers/language/test_walks $(addprefix workers/sparse/test_,binned diagonal formats products)
+SANITIZED_CASES := -q -m gpu -k "not nccl and not comms and not cusparse and not every_run"
 
 .PHONY: run test docs sanitize benchmarks
 
@@ -36,10 +38,14 @@ test: docs
 docs: $(VENV)/.test-$(CUDA)
 	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning docs build/site
 
-sanitize: $(VENV)/.test-$(CUDA)
-	$(if $(CUDA),,$(error make sanitize needs a GPU))
-	$(SANITIZE) --tool memcheck $(UNPOOLED_PYTEST) $(FORMAT_TESTS)
-	$(SANITIZE) --tool racecheck $(UNPOOLED_PYTEST) $(FORMAT_TESTS)
+# With -j, the files run side by side.
+sanitize: $(SANITIZED:%=memcheck/%) $(SANITIZED:%=racecheck/%)
+
+memcheck/%: $(VENV)/.test-$(CUDA)
+	$(SANITIZE) --tool memcheck $(UNPOOLED_PYTEST) $(SANITIZED_CASES) tests/$*.py
+
+racecheck/%: $(VENV)/.test-$(CUDA)
+	$(SANITIZE) --tool racecheck $(UNPOOLED_PYTEST) $(SANITIZED_CASES) tests/$*.py
 
 # Such as: make benchmarks OPTIONS="--quick --device cuda"
 benchmarks: $(VENV)/.benchmarks-$(CUDA)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -18,16 +17,14 @@ from .engine.titles import blaming_last_job
 from .linalg.arguments import require_at_least_zero, step_limit, with_info
 from .linalg.info import Reason, TracedInfo
 from .sparse.constructors import csr
-from .sparse.matrix import CacheKey, Matrix, as_sparse, cache_key, of_sparse
+from .sparse.derived import derived
+from .sparse.matrix import Matrix, as_sparse, of_sparse
 from .trace.tracing import deferred, forbid_traced, outside_loops
 
 ALPHA, TOL = 0.85, 1e-10
 _LEAST_LIMIT = 1000
 _ADVICE = {"maxiter": "raise maxiter, lower alpha or loosen tol"}
 _USABLE = "must be finite, not negative, and not all zero"
-
-_spreads: WeakKeyDictionary[CacheKey, Array] = WeakKeyDictionary()
-"""Kept on the devices for as long as the graph, which is often ranked many times."""
 
 
 def pagerank(
@@ -108,10 +105,9 @@ def _walk(
 ) -> tuple[Any, Any, Any, Any]:
     edges = as_sparse(A)
     forbid_traced([as_value(edges.values)])
-    if (key := cache_key(A)) not in _spreads:
-        with outside_loops():
-            _spreads[key] = _inverse_out_weights(of_sparse(edges))
-    spread, incoming = _spreads[key], of_sparse(edges.transposed())
+    with outside_loops():
+        spread = derived(A, "spread", lambda: _inverse_out_weights(of_sparse(edges)))
+    incoming = of_sparse(edges.transposed())
     jump = 1 / A.shape[0] if personalization is None else _distribution(personalization, A.shape[0])
     columns = np.shape(jump)[1:]
     if columns:

@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuflow_workers.contract.errors import InputError
 
-from ..array.creation import arange, zeros
+from ..array.creation import arange, ones, zeros
 from ..array.loops import loop
 from ..array.sync import sync_in
 from ..linalg.arguments import delivered
@@ -78,8 +78,7 @@ def _weak(graph: Graph, hub: Any) -> tuple[Any, Any]:
         new = loop(jump, (parents, ~is_lower.any()), steps=n, until=lambda state: state[1])[0]
         return new, new != roots
 
-    # `ids >= 0` is all true. Unlike `ones` it is split, so one block need not reduce it alone.
-    start = np.where(flood.values < 0, -1, ids), ids >= 0
+    start = np.where(flood.values < 0, -1, ids), ones(n, bool)
     roots = loop(hook, start, steps=n, until=lambda state: ~state[1].any())[0]
     return _numbered(np.where(roots < 0, np.where(roots < 0, ids, n).min(), roots))
 
@@ -102,7 +101,7 @@ def _strong(A: Matrix) -> tuple[Any, Any]:
         is_cut = is_cut | (ahead[sources] != ahead[targets]) | (behind[sources] != behind[targets])
         return ahead, ahead != behind, is_cut
 
-    start = keys, keys >= 0, zeros(A.nnz, bool)  # all true and split, as in `_weak`
+    start = keys, ones(n, bool), zeros(A.nnz, bool)
     found = loop(step, start, steps=n, until=lambda state: ~state[1].any())[0]
     ids, roots = arange(n, dtype=np.int32), found * np.int64(pow(_GOLDEN, -1, 2**31)) & MOST_NODES
     return _numbered(ids.at[roots].min(ids)[roots])

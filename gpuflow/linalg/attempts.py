@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, cast
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from gpuflow_workers.contract.errors import InputError
 
 from ..array.loops import loop
-from ..sparse.matrix import CacheKey, Matrix, cache_key, plain
+from ..sparse.derived import derived
+from ..sparse.matrix import Matrix, plain
 from ..trace.tracing import current_trace
 from .arguments import concluded, delivered
 from .bicgstab import bicgstab
@@ -35,7 +35,6 @@ from .survey import Survey, Units, survey
 from .watcher import Watcher
 
 METHODS = ("cg", "minres", "bicgstab", "gmres", "direct", "lsqr")
-_set_ups: WeakKeyDictionary[CacheKey, dict[str, Any]] = WeakKeyDictionary()
 
 
 class Result(NamedTuple):
@@ -140,10 +139,8 @@ class Problem:
 
     def _kept(self, name: str, A: Operator, make: Callable[[Matrix], Any]) -> Any:
         """It lasts as long as the user's matrix, so it is made from a twin of that."""
-        known = _set_ups.setdefault(cache_key(constant_matrix(self._A, name)), {})
-        if name not in known:
-            known[name] = make(plain(matrix_of(A, name)))
-        return known[name]
+        matrix = constant_matrix(self._A, name)
+        return derived(matrix, name, lambda: make(plain(matrix_of(A, name))))
 
     def factorization(self) -> Factorization:
         found = self._survey

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from ..array.creation import zeros
 from ..array.sync import fetch, known, persist, sync_in
-from ..sparse.matrix import CacheKey, Matrix, cache_key, diags, is_traced, plain
+from ..sparse.derived import derived
+from ..sparse.matrix import Matrix, diags, is_traced, plain
 from ..trace.tracing import deferred, outside_loops
 from .dirichlet import Dirichlet
 from .equilibration import equilibrations
@@ -56,9 +56,6 @@ class Survey(NamedTuple):
         return bool(self.is_hermitian and self.units and self.units.rows is not self.units.columns)
 
 
-_surveys: WeakKeyDictionary[CacheKey, Survey] = WeakKeyDictionary()
-
-
 def survey(A: Operator, diagonal: Any, others: Sequence[Any]) -> Survey:
     """`diagonal` is None for a function. Some `others` may be computed at the same sync point."""
     matrix = A._matrix
@@ -68,10 +65,8 @@ def survey(A: Operator, diagonal: Any, others: Sequence[Any]) -> Survey:
         sizes = abs(diagonal.astype(inexact(A.dtype)))
         ratio = np.where(diagonal.all(), spread(sizes), 1 / np.finfo(sizes.dtype).eps)
         return Survey(None, None, None, Units(None, None, np.where(ratio > EVEN, ratio, 1)))
-    if (key := cache_key(matrix)) not in _surveys:
-        with outside_loops():
-            _surveys[key] = _of_matrix(A, matrix, diagonal, others)
-    return _surveys[key]
+    with outside_loops():
+        return derived(matrix, "survey", lambda: _of_matrix(A, matrix, diagonal, others))
 
 
 def _of_matrix(A: Operator, matrix: Matrix, diagonal: Any, others: Sequence[Any]) -> Survey:

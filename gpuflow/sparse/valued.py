@@ -10,7 +10,7 @@ from gpuflow_workers.contract.errors import InputError
 from gpuflow_workers.contract.ir import Op
 from gpuflow_workers.contract.ops.products import (
     ARITHMETIC,
-    AS_IT_LIES,
+    PLAIN_CSR,
     UNFORMATTED,
     Diagonal,
     Product,
@@ -103,7 +103,7 @@ class Sparse:
         if self.format != "auto" or values.goes_first or values.trace is not current_trace():
             return self.format
         self._products += 1
-        return self.format if self._products > _REPAYS_A_FORMAT else AS_IT_LIES
+        return self.format if self._products > _REPAYS_A_FORMAT else PLAIN_CSR
 
     def _for_each_row(self, op: Op, dtype: np.dtype) -> Array:
         args = [self.pattern.value, as_value(self.values)]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuflow_workers.contract.ops.products import AS_IT_LIES, Product
+from gpuflow_workers.contract.ops.products import PLAIN_CSR, Product
 from gpuflow_workers.support.lru import LRUCache
 
 from ..closures import Closure
@@ -223,7 +223,7 @@ def _program(
 def use_formats(nodes: Iterable[Node]) -> None:
     """Gives products any format that was asked for after them, so a second call has this plan."""
     for node in nodes:
-        if type(op := node.op) is Product and op.format == AS_IT_LIES and node.args[1].goes_first:
+        if type(op := node.op) is Product and op.format == PLAIN_CSR and node.args[1].goes_first:
             node.op = replace(op, format="auto")
 
 

@@ -14,7 +14,7 @@ from gpuflow.ir.program import Program
 from gpuflow.sparse.matrix import as_sparse
 from gpuflow_workers.contract.analyses import Partition, PatternType
 from gpuflow_workers.contract.ir import PATTERN, Equation, Layout, Var
-from gpuflow_workers.contract.ops.products import AS_IT_LIES, Product
+from gpuflow_workers.contract.ops.products import PLAIN_CSR, Product
 from gpuflow_workers.contract.splits import Split
 from gpuflow_workers.runtime.executor import Executor
 from gpuflow_workers.transports.shared import SharedTransport
@@ -174,7 +174,7 @@ def test_independent_reductions_share_one_exchange(engine, capsys):
     assert_same(x.compute(), step(step(step(start, T(5000)), T(5000)), T(5000)))
 
 
-@pytest.mark.parametrize("format", ["auto", AS_IT_LIES])
+@pytest.mark.parametrize("format", ["auto", PLAIN_CSR])
 def test_a_plan_counts_past_two_to_the_31(format):
     rows, float64 = Split((2**30,) * 3), np.dtype(float)
     partition = Partition(rows, rows, entries := Split((2**32,) * 3), "in runs")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpuflow_workers.contract.errors import InputError
-from gpuflow_workers.contract.ops.products import AS_IT_LIES, BY_LANES, QUICK
+from gpuflow_workers.contract.ops.products import BY_LANES, PLAIN_CSR, QUICK
 
 from ....array.sync import known, sync_in
 from ....drivers import drive
@@ -88,8 +88,8 @@ class Multigrid(Cycle):
         # Classical levels have no hubs, so their kernels need not depend on their longest rows.
         # Their prolongators have rows so short that a GPU would gain nothing from a format.
         is_classical, is_gpu = self.method == "classical", current_engine().device == "cuda"
-        plain = BY_LANES if is_classical else AS_IT_LIES
-        of_p = AS_IT_LIES if is_classical and is_gpu else QUICK
+        plain = BY_LANES if is_classical else PLAIN_CSR
+        of_p = PLAIN_CSR if is_classical and is_gpu else QUICK
 
         def read(A: Matrix, small: str = plain, large: str = QUICK) -> Matrix:
             return _formatted(as_read(A, A), small, large)
@@ -106,12 +106,12 @@ class Multigrid(Cycle):
             if cycle is not None:
                 R = place.transfer(grid.R, levels[at + 1], A)
                 P = place.transfer(grid.P, A, levels[at + 1])
-                correction = Correction(read(R), cycle, read(P, AS_IT_LIES, of_p))
+                correction = Correction(read(R), cycle, read(P, PLAIN_CSR, of_p))
             before, after = self._smoothing(grid, place.vector(as_read(grid.weights, A), A))
             if at:
                 A = read(A)
             elif has_long_rows:
-                A = read(A, AS_IT_LIES, "auto")
+                A = read(A, PLAIN_CSR, "auto")
             cycle = Level(A, before, correction, after)
         return cycle
 

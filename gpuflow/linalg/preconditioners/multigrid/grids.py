@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuflow_workers.contract.ops.products import AS_IT_LIES
+from gpuflow_workers.contract.ops.products import PLAIN_CSR
 
 from ....array.creation import zeros
 from ....kernels.kernel import kernel
@@ -74,7 +74,7 @@ class Grid:
 def _scale_and_weights(A: Matrix, kind: Kind, R: Matrix, finer: Any) -> tuple[Any, Any]:
     """The cycle will read a rounded copy, so a few products here would not repay a format."""
     scale = launch(_coarse_scale, R, finer, out=zeros(A.shape[0]))
-    return scale, _weights_of(reformatted(A, AS_IT_LIES), kind, scale)
+    return scale, _weights_of(reformatted(A, PLAIN_CSR), kind, scale)
 
 
 @traced_for_any_size

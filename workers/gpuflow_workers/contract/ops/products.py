@@ -25,11 +25,11 @@ from ..ir import REPLICATED, AnalysedOp, Axis, Equation, Layout, Op, StandaloneO
 from ..rules import ROW, Index, Launcher, Namer, Placer, Writer
 from .transfers import received
 
-AS_IT_LIES = "csr"
+PLAIN_CSR = "csr"
 """Multiplies the CSR arrays directly, while a format would not repay its preparation."""
 BY_LANES = "lanes"
 """The same for rows known to be of middling length, each of which gets several lanes of a GPU."""
-UNFORMATTED = AS_IT_LIES, BY_LANES
+UNFORMATTED = PLAIN_CSR, BY_LANES
 QUICK = "quick"
 """Like "auto", but for a few dozen products, which repay only the simplest preparation."""
 _TYPICAL_HALO = 1024
@@ -127,10 +127,10 @@ class Product(Op):
         assert partition
         via: Analysis = (rows := PlacedRows(number, partition, self.format == BY_LANES))
         format = self.format
-        if format == AS_IT_LIES and self.semiring == ARITHMETIC:
+        if format == PLAIN_CSR and self.semiring == ARITHMETIC:
             format = placer.format_in_use(pattern, values) or format
         if result.width > placer.narrow and format not in UNFORMATTED:
-            format = AS_IT_LIES  # beside so many columns, the matrix's own bytes hardly count
+            format = PLAIN_CSR  # beside so many columns, the matrix's own bytes hardly count
         if format not in UNFORMATTED and (position := placer.resident(values)) is not None:
             via, args = Formatted(rows, format, values.dtype, position), []
         else:
