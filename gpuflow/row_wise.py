@@ -195,21 +195,23 @@ def map_blocks(fn: Callable[..., Any], *arrays: Any, like: Any) -> Any:
     if not callable(fn):
         raise InputError(f"gf.map_blocks needs a function, not {fn!r}")
     likes, args = Likes(like), list(map(as_value, arrays))
-    by_rows = [array.shape[:1] == (likes.rows,) for array in args]
-    if not any(by_rows):
+    op = MapBlocks((False, *(array.shape[:1] == (likes.rows,) for array in args)))
+    if not any(op.by_rows):
         shapes = [array.shape for array in args]
         raise InputError(
             f"like= has {likes.rows} rows, but no array has: their shapes are {shapes}"
         )
-    return map_chosen_blocks(fn, list(map(Array, args)), by_rows, like)
+    return likes.arranged(call_node(op, [function_leaf(fn), *args], likes.types))
 
 
-def map_chosen_blocks(
-    fn: Callable[..., Any], arrays: Sequence[Any], by_rows: Sequence[bool], like: Any
-) -> Any:
-    """As `map_blocks`, but an array that is not `by_rows` is passed whole, whatever its shape."""
-    likes, args = Likes(like), [function_leaf(fn), *map(as_value, arrays)]
-    return likes.arranged(call_node(MapBlocks((False, *by_rows)), args, likes.types))
+def map_ids(fn: Callable[..., Any], *whole: Any, like: Any) -> Any:
+    """As `map_blocks`, but calls `fn(ids, *whole)` with the ids of each worker's rows.
+
+    The other arrays are passed whole whatever their shapes, in either order in memory.
+    """
+    likes, op = Likes(like), MapBlocks((False, True, *[False] * len(whole)), keeps_order=True)
+    args = [function_leaf(fn), build.iota(likes.rows), *map(as_value, whole)]
+    return likes.arranged(call_node(op, args, likes.types))
 
 
 def _oracle(kernel: Any) -> Oracle:

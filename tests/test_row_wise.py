@@ -218,6 +218,7 @@ def test_a_unit_that_never_ends_is_named_by_its_own_id(engine):
 @on(*EVERY)
 def test_map_blocks_gets_each_workers_rows_on_its_device(engine):
     def describe(X, weights, scale):
+        assert X.flags.c_contiguous
         X.sort(axis=1)  # its own copy
         module = type(X).__module__ == "cupy"
         return scale * (X @ weights), len(X) + 1000 * module + 0 * X[:, 0].astype(int)

@@ -52,8 +52,8 @@ class HostSteps:
                 self._tap(call, conditional)
             case Host():
                 self._on_host(call)
-            case MapBlocks():
-                self._map_blocks(call)
+            case MapBlocks() as op:
+                self._map_blocks(call, op)
             case Sort() as op:
                 self._sort(call, op)
             case Consume() as op:
@@ -82,12 +82,13 @@ class HostSteps:
             self._frame.write(var, value)
             self._metrics.bytes_in += value.nbytes
 
-    def _map_blocks(self, call: HostCall) -> None:
+    def _map_blocks(self, call: HostCall, op: MapBlocks) -> None:
         frame, (function, *args) = self._frame, call.args
         targets = list(map(frame.view, call.results))
         if len(targets[0]):
             self._drain()
-            blocks = [frame.copy_of(v) if v.shape else self._scalar(v) for v in args]
+            copy = frame.copy_of if op.keeps_order else lambda var: frame.view(var).copy()
+            blocks = [copy(v) if v.shape else self._scalar(v) for v in args]
             with self._activity.spending("host"):
                 call_on_blocks(frame[function], blocks, targets, self._device.xp)
 

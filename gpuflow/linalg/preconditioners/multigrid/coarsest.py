@@ -8,9 +8,9 @@ import numpy as np
 from gpuflow_workers.contract.errors import InputError
 from gpuflow_workers.support.arrays import is_cupy
 
-from ....array.creation import arange, zeros
+from ....array.creation import zeros
 from ....kernels.kernel import kernel
-from ....row_wise import launch, map_chosen_blocks
+from ....row_wise import launch, map_ids
 from ....sparse.matrix import Matrix
 from ...trace_cache import traced_for_any_size
 from .grids import Kind
@@ -40,13 +40,11 @@ def inverse(A: Matrix, kind: Kind, scale: Any, weights: Any) -> tuple[Any, Any]:
     It acts as Jacobi's method on the null space, so that it is definite.
     """
     # A scale that has overflowed gives NaN, and so an error.
-    ids, units = arange(len(scale)), np.where(scale > 0, np.sqrt(scale) / scale, 0)
+    units = np.where(scale > 0, np.sqrt(scale) / scale, 0)
     sign = np.where(np.sign(weights.real).sum() < 0, -1.0, 1.0)
     out = zeros(A.shape, np.result_type(A.dtype, np.float64))
     scaled, identity = launch(_scaled_row, A, units, sign, out=(out, out))
-    inverted, norms = map_chosen_blocks(
-        partial(_rows_of_inverse, kind), (ids, scaled, identity), (True, False, False), (out, units)
-    )
+    inverted, norms = map_ids(partial(_rows_of_inverse, kind), scaled, identity, like=(out, units))
     if kind.is_hermitian:
         inverted = (inverted + inverted.conj().T) / 2
     condition = norms.max() if len(norms) else norms.sum()

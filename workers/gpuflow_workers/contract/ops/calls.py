@@ -90,6 +90,8 @@ class Host(_OnWholeArrays):
 class MapBlocks(Call, RowWise):
     """Each rank calls its first argument on the rest."""
 
+    keeps_order: bool = False
+    """Whether its copies lie as the arrays do. To give them C's order, CuPy compiles a kernel."""
     name = "map_blocks"
 
     def interpret(self, equation: Equation, args: list[Any]) -> Any:
