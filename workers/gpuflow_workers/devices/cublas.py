@@ -1,18 +1,18 @@
 """cuBLAS's product, through its C interface, because CuPy's wrappers refuse to be captured."""
 
-import ctypes
 import threading
 from collections.abc import Callable, Sequence
-from ctypes import byref, c_int64, c_size_t, c_void_p
-from functools import cache, partial
+from ctypes import c_int64, c_size_t, c_void_p
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ..codegen.ctext.source import Buffer, LibraryCall
-from ..contract.errors import Error
 from .blas import PREFIXES, Gemm
+from .libraries import Library
 
+_CUBLAS = Library("cuBLAS", "Create_v2", "GetStatusString")
 _WORKSPACE_BYTES = 4 << 20
 """Each call has its own workspace, so that calls on different streams repeat bit for bit."""
 
@@ -24,7 +24,7 @@ def on_a_gpu(gemm: Gemm, gpu: int, scratch: Callable[[Any], Buffer]) -> LibraryC
     forms = gemm.a.is_transposed, gemm.b.is_transposed
     matrices = (word for matrix in gemm[-3:] for word in matrix[:4])
     arguments = scratch(_WORKSPACE_BYTES), *gemm[1:5], *matrices
-    return LibraryCall(partial(_launch, _handle(gpu), gemm.dtype, forms), arguments)
+    return LibraryCall(partial(_launch, _CUBLAS.handle(gpu), gemm.dtype, forms), arguments)
 
 
 def _launch(
@@ -46,34 +46,6 @@ def _launch(
     else:
         name, arguments = f"{name}StridedBatched", (one, *a, *b, zero, *c, count)
     with _turn:
-        _call("SetStream_v2", handle, c_void_p(stream.ptr))  # this resets the workspace
-        _call("SetWorkspace_v2", handle, c_void_p(workspace), c_size_t(_WORKSPACE_BYTES))
-        _call(name, handle, *map(int, forms), m, n, k, *arguments)
-
-
-@cache
-def _library() -> ctypes.CDLL:
-    try:
-        from cuda.pathfinder import load_nvidia_dynamic_lib
-
-        library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
-    except (ImportError, OSError, RuntimeError) as error:
-        raise Error(
-            f"cannot load cuBLAS: it comes with the cu12 and cu13 extras ({error})"
-        ) from error
-    library.cublasGetStatusString.restype = ctypes.c_char_p
-    return library
-
-
-@cache
-def _handle(gpu: int) -> c_void_p:
-    """The current GPU's handle. It is never destroyed, since that would wait for the device."""
-    handle = c_void_p()
-    _call("Create_v2", byref(handle))
-    return handle
-
-
-def _call(name: str, *arguments: Any) -> None:
-    library = _library()
-    if status := getattr(library, f"cublas{name}")(*arguments):
-        raise Error(f"cublas{name} failed: {library.cublasGetStatusString(status).decode()}")
+        _CUBLAS.call("SetStream_v2", handle, c_void_p(stream.ptr))  # this resets the workspace
+        _CUBLAS.call("SetWorkspace_v2", handle, c_void_p(workspace), c_size_t(_WORKSPACE_BYTES))
+        _CUBLAS.call(name, handle, *map(int, forms), m, n, k, *arguments)

@@ -1,18 +1,18 @@
 """cuSPARSE's product, through its C interface, because CuPy's wrappers refuse to be captured."""
 
-import ctypes
 import threading
 import weakref
 from ctypes import byref, c_int64, c_size_t, c_void_p
-from functools import cache
 from typing import Any
 
 import numpy as np
 
 from ...contract.errors import Error
 from ...devices.base import Device
+from ...devices.libraries import Library
 from .base import DeviceCSR
 
+_CUSPARSE = Library("cuSPARSE", "Create", "GetErrorString")
 _DATA_TYPES = {"float32": 0, "float64": 1, "complex64": 4, "complex128": 5}
 _INDEX_32I, _BASE_ZERO, _NON_TRANSPOSE = 2, 0, 0
 _CSR_ALG2 = 3
@@ -29,10 +29,12 @@ class SpMV:
     """
 
     def __init__(self, matrix: DeviceCSR, device: Device) -> None:
+        if not _CUSPARSE.has("SpMV_preprocess"):
+            raise Error("the cusparse format needs the cuSPARSE of CUDA 12.4 or newer")
         dtype = matrix.data.dtype
         data_type = _DATA_TYPES[dtype.name]
         self._matrix = matrix
-        self._handle = _handle(matrix.data.device.id)
+        self._handle = _CUSPARSE.handle(matrix.data.device.id)
         sizes = map(c_int64, (matrix.rows, matrix.columns, matrix.nnz))
         arrays = (c_void_p(device.address(a)) for a in (matrix.indptr, matrix.indices, matrix.data))
         types = _INDEX_32I, _INDEX_32I, _BASE_ZERO, data_type
@@ -55,46 +57,17 @@ class SpMV:
         device.stream.synchronize()
 
     def launch(self, x: int, y: int, stream: Any) -> None:
-        _call("DnVecSetValues", self._x, c_void_p(x))
-        _call("DnVecSetValues", self._y, c_void_p(y))
+        _CUSPARSE.call("DnVecSetValues", self._x, c_void_p(x))
+        _CUSPARSE.call("DnVecSetValues", self._y, c_void_p(y))
         self._queue("SpMV", stream, *self._arguments)
 
     def _describe(self, create: str, destroy: str, *arguments: Any) -> c_void_p:
         descriptor = c_void_p()
-        _call(create, byref(descriptor), *arguments)
-        weakref.finalize(self, _call, destroy, descriptor).atexit = False
+        _CUSPARSE.call(create, byref(descriptor), *arguments)
+        weakref.finalize(self, _CUSPARSE.call, destroy, descriptor).atexit = False
         return descriptor
 
     def _queue(self, name: str, stream: Any, *arguments: Any) -> None:
         with _turn:
-            _call("SetStream", self._handle, c_void_p(stream.ptr))
-            _call(name, self._handle, *arguments)
-
-
-@cache
-def _library() -> ctypes.CDLL:
-    try:
-        from cuda.pathfinder import load_nvidia_dynamic_lib
-
-        library = ctypes.CDLL(load_nvidia_dynamic_lib("cusparse").abs_path)
-    except (ImportError, OSError, RuntimeError) as error:
-        remedy = "it comes with the cu12 and cu13 extras"
-        raise Error(f"cannot load cuSPARSE: {remedy} ({error})") from error
-    if not hasattr(library, "cusparseSpMV_preprocess"):
-        raise Error("the cusparse format needs the cuSPARSE of CUDA 12.4 or newer")
-    library.cusparseGetErrorString.restype = ctypes.c_char_p
-    return library
-
-
-@cache
-def _handle(gpu: int) -> c_void_p:
-    """The current GPU's handle. It is never destroyed, since that would wait for the device."""
-    handle = c_void_p()
-    _call("Create", byref(handle))
-    return handle
-
-
-def _call(name: str, *arguments: Any) -> None:
-    library = _library()
-    if status := getattr(library, f"cusparse{name}")(*arguments):
-        raise Error(f"cusparse{name} failed: {library.cusparseGetErrorString(status).decode()}")
+            _CUSPARSE.call("SetStream", self._handle, c_void_p(stream.ptr))
+            _CUSPARSE.call(name, self._handle, *arguments)
