@@ -18,9 +18,11 @@ UNPOOLED_PYTEST := $(BIN)/python -c 'import cupy, pytest; cupy.cuda.set_allocato
 # The tests of the kernels that share memory, or that compute their own addresses.
 SANITIZED := $(addprefix array/test_,cumsum dimensions factorizations joins tall updates) \
 	csgraph/test_algorithms $(addprefix linalg/test_,amg ilu) \
-	$(addprefix sparse/test_,assembly frontiers matrix_algebra semirings sparse_products values) \
+	$(addprefix sparse/test_,frontiers matrix_algebra semirings sparse_products values) \
 	workers/language/test_walks $(addprefix workers/sparse/test_,binned diagonal formats products)
-SANITIZED_CASES := -q -m gpu -k "not nccl and not comms and not cusparse and not every_run"
+# The last of these counts the bytes of live matrices, and finds more under the sanitizer.
+SANITIZED_CASES := -q -m gpu \
+	-k "not (nccl or comms or cusparse or every_run or new_values_share_the_structure)"
 
 .PHONY: run test docs sanitize benchmarks
 

@@ -85,7 +85,7 @@ def _write_sums(source: Source, lanes: int, most: int, ahead: int) -> None:
     each = f"UNROLL for (int u = 0; u < {ahead}; u++)"
     source.write(f"""
         __shared__ int all_columns[THREADS / {lanes}][{most + FEW}];
-        __shared__ T all_sums[THREADS / {lanes}][{most + FEW}];
+        __shared__ T all_sums[THREADS / {lanes}][{most + lanes}];
         const int lane = threadIdx.x % {lanes};
         int *wanted = all_columns[threadIdx.x / {lanes}], size = 32;
         T *sums = all_sums[threadIdx.x / {lanes}];
@@ -130,9 +130,10 @@ def _write_sums(source: Source, lanes: int, most: int, ahead: int) -> None:
               const int *columns = OF_B(indices, at);
               if (count <= 4 * n)
                 SELDOM_REPEATED for (int p = lane; p < count; p += {lanes}) {{
-                  // A term outside the pattern goes to a spare cell, so its load need not wait.
+                  // A term outside the pattern goes to the lane's spare cell, so no load waits.
                   const T b = values[p];
-                  const int i = place_of<{most}>(wanted, size, columns[p]);
+                  const int place = place_of<{most}>(wanted, size, columns[p]);
+                  const int i = place < {most} ? place : {most} + lane;
                   sums[i] = with_term(sums[i], a, b);
                 }}
               else  // only a mask is so much shorter than a row of B
