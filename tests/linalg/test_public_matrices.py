@@ -50,7 +50,7 @@ def problem(entry):
 @on("cpu", "cpu-3", "cuda", "cuda-nccl-3", long=["cuda-nccl-3"])
 @each([entry for entry in REFERENCE["matrices"] if "solves" in entry])
 def test_we_solve_every_square_matrix(engine, entry):
-    skip_if_slow(engine, entry, ("cryg2500", "hangGlider_2"))
+    skip_if_slow(engine, entry, ("cryg2500",))
     A, b, residual = problem(entry)
     x, info = gf.solve(A, b, return_info=True)
     assert residual(x) <= 1e-8 and info.residual == pytest.approx(residual(x), 1e-3, 1e-12)
