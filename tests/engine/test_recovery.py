@@ -21,6 +21,7 @@ from scipy import sparse
 import gpuflow as gf
 from gpuflow.engine.cluster import membership, progress
 from gpuflow.engine.cluster.lease import NEWS_SECONDS
+from gpuflow.engine.cluster.worker_group import WorkerGroup
 from gpuflow_workers.contract.errors import Unreachable
 from tests.conftest import cpu_cluster, nccl_cluster
 from tests.engine.harm import (
@@ -138,6 +139,30 @@ def test_a_loop_outlives_dasks_own_commands(client, how, tmp_path):
         count_up_until_after(lambda: getattr(client, how)(*args), engine, tmp_path)
     if how == "retire_workers":
         settle(client, 2)
+
+
+def test_a_checkpoint_that_is_lost_while_the_engine_regroups_is_not_used(client, tmp_path):
+    regroup, has_restarted = WorkerGroup.regroup, threading.Event()
+
+    def restart_then_regroup(group, *args):
+        if group.lost and not has_restarted.is_set():
+            has_restarted.set()
+            client.restart()
+        return regroup(group, *args)
+
+    def lose_one():
+        time.sleep(0.5)  # for the client to collect a checkpoint
+        client.restart_workers([last_worker(client)[0]])
+        has_restarted.wait(60)
+
+    with (
+        open_engine(client) as engine,
+        pytest.MonkeyPatch.context() as patch,
+        pytest.warns(RuntimeWarning, match="lost; gpuflow goes on"),
+    ):
+        patch.setattr(WorkerGroup, "regroup", restart_then_regroup)
+        count_up_until_after(lose_one, engine, tmp_path)
+    assert has_restarted.is_set()
 
 
 def test_what_has_a_source_is_made_again(client, tmp_path):

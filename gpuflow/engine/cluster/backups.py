@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from gpuflow_workers.contract.errors import WorkerLost
 from gpuflow_workers.contract.ir import Layout, Var
 from gpuflow_workers.contract.splits import Split
 from gpuflow_workers.jobs import moves
@@ -55,7 +56,10 @@ def owners_of(held: Held) -> list[tuple[str, ...]]:
 
 def _origin(backend: ClusterBackend, held: Held) -> moves.Origin:
     ranks = {who: rank for rank, who in enumerate(backend.holders)}
-    providers = (next((ranks[who] for who in x if who in ranks), None) for x in owners_of(held))
+    owners = owners_of(held)
+    if any(own and ranks.keys().isdisjoint(own) for own in owners):
+        raise WorkerLost("every worker that had some rows of this value is gone")
+    providers = (next((ranks[who] for who in own if who in ranks), None) for own in owners)
     var, name = Var(0, held.shape, held.dtype, layout_of(held)), getattr(held, "name", None)
     return moves.Origin(held.key, var, _is_matrix(held), name, tuple(providers))
 

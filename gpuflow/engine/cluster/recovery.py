@@ -100,6 +100,8 @@ class RecoveringBackend(ClusterBackend):
             restorer.require(needed := needs())
             if self.group.lost:
                 self._regroup()
+                # More workers may have left meanwhile, with the last copy of a checkpoint.
+                restorer.require(needed := needs())
             try:
                 if self._renewed_for != self.holders:
                     restorer.renew([*(progress.backups if progress else ()), *protection.backups])
