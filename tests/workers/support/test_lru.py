@@ -34,3 +34,11 @@ def test_a_failed_build_is_tried_again():
         cache.get("a", lambda: 1 / 0)
     assert len(cache) == 0
     assert cache.get("a", lambda: 1) == cache.get("a", lambda: 2) == 1
+
+
+def test_an_entry_may_be_added_while_others_are_being_dropped():
+    """Another thread may do so."""
+    cache = LRUCache(8)
+    cache.get("old", lambda: 1)
+    cache.discard(lambda key: cache.get("new", lambda: 2) and key == "old")
+    assert cache.values() == [2]

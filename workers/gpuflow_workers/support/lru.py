@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Generic, TypeVar
-from weakref import WeakSet
+from weakref import WeakValueDictionary
 
 T = TypeVar("T")
 
@@ -22,22 +22,26 @@ class _Slot:
 class LRUCache(Generic[T]):
     def __init__(self, capacity: int) -> None:
         self._slot_of = lru_cache(capacity)(_Slot)
-        self._slots: WeakSet[_Slot] = WeakSet()
+        self._slots: WeakValueDictionary[int, _Slot] = WeakValueDictionary()
 
     def get(self, key: Hashable, build: Callable[[], T]) -> T:
         slot = self._slot_of(key)
         if (value := slot.value) is None:
-            self._slots.add(slot)
+            self._slots[id(slot)] = slot
             value = slot.value = build()
         return value
 
     def discard(self, is_stale: Callable[[Any], bool]) -> None:
-        for slot in self._slots:
+        for slot in self._snapshot():
             if is_stale(slot.key):
                 slot.value = None
 
     def values(self) -> list[T]:
-        return [slot.value for slot in self._slots if slot.value is not None]
+        return [slot.value for slot in self._snapshot() if slot.value is not None]
 
     def __len__(self) -> int:
         return len(self.values())
+
+    def _snapshot(self) -> list[_Slot]:
+        """Another thread may add a slot meanwhile, and `valuerefs` copies in one step."""
+        return [slot for ref in self._slots.valuerefs() if (slot := ref())]
