@@ -32,9 +32,11 @@ from .preconditioners.schur import schur
 from .preconditioners.setup_checks import constant_matrix
 from .refinement import Refinement
 from .survey import Survey, Units, survey
+from .trace_cache import traced_for_any_size
 from .watcher import Watcher
 
 METHODS = ("cg", "minres", "bicgstab", "gmres", "direct", "lsqr")
+_inverse = traced_for_any_size(inverse)
 
 
 class Result(NamedTuple):
@@ -169,7 +171,7 @@ class Problem:
             return M
         if isinstance(M, str):
             return as_preconditioner(M, A)
-        undone = (None if side is None else inverse(side) for side in (columns, rows))
+        undone = (None if side is None else _inverse(side) for side in (columns, rows))
         return scaled(cast(Operator, as_preconditioner(M, self._A)), *undone)
 
     def _refined(

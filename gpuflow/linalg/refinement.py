@@ -76,13 +76,17 @@ class _State(NamedTuple):
     left: Any
     """The iterations that the next pass may take."""
     has_ended: Any
+    verdict: Any
+    """The reason to report, if no pass follows."""
 
     @classmethod
     def of(cls, best: _Judged, iterations: Any, reason: Any, limit: Any) -> "_State":
         best = best._replace(rest=np.where(reason == RUNNING, best.rest, 0))
-        return cls(
-            best, iterations, reason, limit, limit - iterations.max(), (reason != RUNNING).all()
+        left, has_ended = limit - iterations.max(), (reason != RUNNING).all()
+        verdict = np.where(
+            best.is_solved, CONVERGED, np.where(reason == RUNNING, STAGNATION, reason)
         )
+        return cls(best, iterations, reason, limit, left, has_ended, verdict)
 
 
 class Refinement:
@@ -120,9 +124,8 @@ class Refinement:
                 if fetch([state.has_ended], trees.leaves(state))[0]:
                     break
                 state = step(state)
-        best, reason = state.best, np.where(state.reason == RUNNING, STAGNATION, state.reason)
-        reason = np.where(best.is_solved, CONVERGED, reason)
-        return best.x, best.distance, reason, state.iterations, best.residual
+        best = state.best
+        return best.x, best.distance, state.verdict, state.iterations, best.residual
 
     @traced_for_any_size
     def _start(self, x0: Any, limit: Any) -> _State:

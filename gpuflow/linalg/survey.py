@@ -93,8 +93,8 @@ def _of_matrix(A: Operator, matrix: Matrix, diagonal: Any, others: Sequence[Any]
     if full and is_bounded and is_even:
         return found
     if full and is_bounded and hermitian:
-        factors = 1 / np.sqrt(abs(diagonal.astype(inexact(A.dtype))))
-        return found._replace(units=_kept(A, factors, factors))
+        factors, ratio = _unit_diagonal(diagonal)  # they can wait for the solve's sync point
+        return found._replace(units=Units(factors, factors, ratio))
     if hermitian and not full and is_even and fetch(_has_even_rows(matrix, diagonal))[0]:
         return found
     if found.is_saddle and not full:
@@ -139,6 +139,12 @@ def _facts(A: Matrix, diagonal: Any, whole: Any = None, cost: Any = None) -> tup
     if cost is None:
         return facts
     return *facts, is_slow_for_jacobi(whole, hermitian, cost), (row_lengths(whole) == 1).any()
+
+
+@traced_for_any_size
+def _unit_diagonal(diagonal: Any) -> tuple[Any, Any]:
+    factors = 1 / np.sqrt(abs(diagonal.astype(inexact(diagonal.dtype))))
+    return factors, spread(factors) ** 2
 
 
 @traced_once

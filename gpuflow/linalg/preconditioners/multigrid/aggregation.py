@@ -29,7 +29,7 @@ class Tentative(NamedTuple):
 def tentative(A: Matrix, block: int, B: Any) -> Tentative | None:
     """The prolongator before it is smoothed, unless no nodes are coupled."""
     rows, width = B.shape
-    graph = A if block == 1 else _node_graph(A, block)
+    graph = abs(A) if block == 1 else _node_graph(A, block)
     *vectors, count = _members(plain(graph), block)
     if not (count := int(fetch([count], vectors)[0])):
         return None

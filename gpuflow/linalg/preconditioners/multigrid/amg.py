@@ -107,7 +107,8 @@ class Multigrid(Cycle):
                 R = place.transfer(grid.R, levels[at + 1], A)
                 P = place.transfer(grid.P, A, levels[at + 1])
                 correction = Correction(read(R), cycle, read(P, PLAIN_CSR, of_p))
-            before, after = self._smoothing(grid, place.vector(as_read(grid.weights, A), A))
+            weights = place.vector(as_read(grid.weights, A), A)
+            before, after = self._smoothing(grid, weights, is_finest=not at)
             if at:
                 A = read(A)
             elif has_long_rows:
@@ -115,14 +116,16 @@ class Multigrid(Cycle):
             cycle = Level(A, before, correction, after)
         return cycle
 
-    def _smoothing(self, grid: Grid, weights: Any) -> tuple[Sweeps, Sweeps]:
+    def _smoothing(self, grid: Grid, weights: Any, is_finest: bool) -> tuple[Sweeps, Sweeps]:
         """Before the correction, and after it."""
+        # A coarse level has about a tenth of the rows, so more sweeps there cost little.
+        count = self._sweeps * (1 if is_finest else 2)
         if grid.factors is not None:
-            return (grid.factors,) * self._sweeps, (grid.factors,) * self._sweeps
+            return (grid.factors,) * count, (grid.factors,) * count
         if grid.is_coarse is None:
             # Chebyshev's polynomial is small only near the real axis.
-            degree = self._sweeps if self._kind.is_hermitian else 1
-            sweeps = chebyshev_sweeps(weights, degree) * (self._sweeps // degree)
+            degree = count if self._kind.is_hermitian else 1
+            sweeps = chebyshev_sweeps(weights, degree) * (count // degree)
             return sweeps, sweeps[::-1]
         fine, coarse = (Relaxation(2, np.where(grid.is_coarse == c, weights, 0)) for c in (0, 1))
         return (), (fine, fine, coarse) * self._sweeps
@@ -161,8 +164,8 @@ def amg(
     `method` says how the levels are made. They do not depend on the number of workers: classical
     levels are the same to the bit, and those of aggregation up to rounding.
 
-    - "classical" is PMIS coarsening, with extended+i interpolation of up to 4 entries a row. It is
-      for real matrices only.
+    - "classical" is aggressive PMIS coarsening, whose coarse points are three strong couplings
+      apart, with multipass interpolation of up to 4 entries a row. It is for real matrices only.
     - "aggregation" forms aggregates around nodes that are three edges apart, and smooths the
       prolongator. The columns of `B` are what A nearly annihilates, such as the rigid motions in
       elasticity. By default they are a constant for each unknown of a node.
@@ -170,7 +173,8 @@ def amg(
       are numbered together, or has hubs, which are rows far longer than the rest. Otherwise it is
       classical.
 
-    Each level takes `sweeps` steps of its `smoother` before and after its correction.
+    The finest level takes `sweeps` steps of its `smoother` before and after its correction, and the
+    others take twice as many.
 
     - "jacobi" is l1-Jacobi, with Chebyshev's damping if A is Hermitian.
     - "ilu" is `ilu`, with a `fill` of 1 on the finest level and the diagonal raised by 5%, which

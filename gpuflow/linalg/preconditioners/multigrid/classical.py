@@ -1,6 +1,5 @@
-"""Classical coarsening: PMIS (De Sterck, Yang and Heys, 2006) with extended+i interpolation.
+"""Classical coarsening: aggressive PMIS, with multipass interpolation (Stüben, 2001; Yang, 2010).
 
-The interpolation is that of Li, Sjogreen and Yang (2021), in two walks and no sparse product.
 Every sum follows the columns, and every draw hashes a row's number, so workers change no bit.
 """
 
@@ -8,55 +7,55 @@ from typing import Any
 
 import numpy as np
 
-from gpuflow_workers.contract.csr import index_dtype
-
 from ....array.creation import zeros
-from ....array.loops import MOST_STEPS, loop
 from ....kernels.kernel import kernel
 from ....row_wise import launch
 from ....sparse.matrix import Matrix, passing_transpose
 from ....sparse.slots import Slots
 from ...trace_cache import traced_for_any_size
-from .structure import draw
+from .grids import Kind
+from .roots import numbered_roots, priority
 
-_STRENGTH = {True: 0.25, False: 0.1}
-"""The least of a strong coupling against the largest in its row, by whether A is symmetric.
+_STRENGTH, _STRENGTH_IN_A_FLOW = 0.4, 0.1
+"""The least of a strong coupling against the largest in its row.
 
-Where upwind couplings dominate, a high threshold coarsens only along the flow, and fills in.
+Where upwind couplings dominate, a high threshold coarsens only along the flow, and fills in. That
+pays only beside ILU, which is chosen for the hardest flows.
 """
 _KEPT = 4
 """Entries in a row of P."""
-_NEGLIGIBLE = 0.15
+_NEGLIGIBLE = 0.1
 """A weight that is dropped, against the largest in its row."""
 _CONSIDERED = 16
 _LEAST_DIAGONAL = 0.01
 """What must be left of it once the weak couplings have been added to it."""
 _BALANCING_SWEEPS, _MOST_WEIGHT = 8, 1e6
-_RANDOM_BITS, _MOST_COUNTED = 20, 1023
-_FINE, _COARSE = 0, -1
-"""A point that is neither yet has its priority, which is positive."""
+_OWN_SHARE = 0.5
+"""What a row's earlier weights count for in a pass, against those of its neighbours."""
 
 
-def interpolation(A: Matrix, is_symmetric: bool, weighs_rows: bool) -> tuple[Slots, Slots, Any]:
+def interpolation(A: Matrix, kind: Kind, is_finest: bool) -> tuple[Slots, Slots, Any]:
     """P, the transpose of R, and their number of columns."""
-    transpose = A if is_symmetric else passing_transpose(A)
-    columns, *values, count = _interpolation(A, transpose, weighs_rows)
+    transpose = A if kind.is_hermitian else passing_transpose(A)
+    strength = _STRENGTH if kind.is_hermitian or kind.smoother == "ilu" else _STRENGTH_IN_A_FLOW
+    weighs_rows = is_finest and not kind.is_hermitian
+    columns, *values, count = _interpolation(A, transpose, strength, weighs_rows)
     slots = [Slots(A.shape[0], columns, each) for each in values]
     return slots[0], slots[-1], count
 
 
 @traced_for_any_size
-def _interpolation(A: Matrix, transpose: Matrix, weighs_rows: bool) -> tuple[Any, ...]:
-    rows, is_symmetric = A.shape[0], transpose is A
-    gain = launch(_gains, A, _STRENGTH[is_symmetric], out=zeros(rows))
-    state = _split(A, transpose, gain)
-    number = np.where(state, ~np.cumsum(state), -1).astype(index_dtype(rows))
-
-    def slots() -> tuple[Any, Any]:
-        return zeros((rows, _KEPT), number.dtype), zeros((rows, _KEPT), np.float32)
-
-    nearest = launch(_direct, A, gain, number, out=(*slots(), zeros(rows)))
-    columns, values = launch(_extended, A, gain, number, *nearest, is_symmetric, out=slots())
+def _interpolation(
+    A: Matrix, transpose: Matrix, strength: float, weighs_rows: bool
+) -> tuple[Any, ...]:
+    rows = A.shape[0]
+    gain = launch(_gains, A, strength, out=zeros(rows))
+    priorities = launch(_priorities, transpose, gain, out=zeros(rows, np.int32))
+    number = numbered_roots(A, gain, False, priorities)
+    slots = zeros((rows, _KEPT), number.dtype), zeros((rows, _KEPT), np.float32)
+    columns, values = launch(_nearest, A, gain, number, out=slots)
+    for _ in range(2):  # the first reaches every point, and the second smooths
+        columns, values = launch(_averaged, A, gain, number, columns, values, out=slots)
     weighted = [_row_weights(A, transpose)[:, None] * values] if weighs_rows else []
     return *(x.reshape(-1) for x in (columns, values, *weighted)), number.max() + 1
 
@@ -72,26 +71,6 @@ def _row_weights(A: Matrix, transpose: Matrix) -> Any:
         inflow = launch(_flow, transpose, weights, out=zeros(len(weights)))
         weights = np.where(outflow > 0, (weights + inflow / outflow) / 2, 1)
     return np.clip(weights, 1 / _MOST_WEIGHT, _MOST_WEIGHT).astype(np.float32)
-
-
-def _split(A: Matrix, transpose: Matrix, gain: Any) -> Any:
-    def pass_over(kernel: Any, *args: Any) -> Any:
-        return launch(kernel, *args, out=zeros(len(gain), np.int32))
-
-    def decide(state: Any) -> Any:
-        new = pass_over(_choose_coarse, A, gain, True, transpose is A, state)
-        if transpose is not A:
-            new = np.maximum(new, pass_over(_choose_coarse, transpose, gain, False, True, state))
-        return pass_over(_choose_fine, A, gain, new)
-
-    first = pass_over(_priorities, transpose, gain)
-    # Two rounds to a step halve the tests of the end, which cost the host as much as a round.
-    return loop(
-        lambda state: decide(decide(state)),
-        first,
-        steps=MOST_STEPS,
-        until=lambda state: state.max() <= _FINE,
-    )
 
 
 @kernel(checked=False)
@@ -116,38 +95,22 @@ def _gains(i: int, A: Any, strength: float, gain: Any) -> None:
 
 
 @kernel(checked=False)
-def _priorities(i: int, transpose: Any, gain: Any, state: Any) -> None:
-    """Those on which more points depend go first. One on which none depends is fine."""
-    count = 0
+def _priorities(i: int, transpose: Any, gain: Any, out: Any) -> None:
+    dependents = 0
     for j, a in transpose.row(i):
-        if a * gain[j] >= 1:
-            count += 1
-    state[i] = min(count, _MOST_COUNTED) << _RANDOM_BITS | draw(i, _RANDOM_BITS) if count else _FINE
+        dependents += int(a * gain[j] >= 1)
+    out[i] = priority(i, dependents)
 
 
 @kernel(checked=False)
-def _choose_coarse(
-    i: int, A: Any, gain: Any, by_row: bool, by_column: bool, state: Any, new: Any
-) -> None:
-    """A point is coarse if none that it depends on `by_row`, or the reverse, goes before it."""
-    own = new[i] = state[i]
-    if own > _FINE:
+def _nearest(i: int, A: Any, gain: Any, number: Any, columns: Any, values: Any) -> None:
+    """A coarse point takes its own value, and a fine one that of its strongest coarse neighbour."""
+    found, strongest = number[i], np.float64(1)
+    if found < 0:
         for j, a in A.row(i):
-            if state[j] > own and (
-                (by_row and a * gain[i] >= 1) or (by_column and a * gain[j] >= 1)
-            ):
-                return
-        new[i] = _COARSE
-
-
-@kernel(checked=False)
-def _choose_fine(i: int, A: Any, gain: Any, state: Any, new: Any) -> None:
-    new[i] = state[i]
-    if state[i] > _FINE:
-        for j, a in A.row(i):
-            if a * gain[i] >= 1 and state[j] == _COARSE:
-                new[i] = _FINE
-                return
+            if (number[j] >= 0) & (a * gain[i] >= strongest):
+                found, strongest = number[j], a * gain[i]
+    columns[i, 0], values[i, 0] = max(found, 0), found >= 0
 
 
 @kernel(checked=False)
@@ -166,63 +129,36 @@ def _add(columns: Any, weights: Any, column: Any, weight: Any) -> None:
 
 
 @kernel(checked=False)
-def _direct(i: int, A: Any, gain: Any, number: Any, columns: Any, shares: Any, total: Any) -> None:
-    """A fine point's strongest coarse neighbours, with shares of its `total` coupling to all."""
-    if number[i] >= 0:
-        return
-    ids, weights = np.zeros(_KEPT, number.dtype), np.zeros(_KEPT)
-    to_coarse, kept = 0.0, 0.0
-    for j, a in A.row(i):
-        if a * gain[i] >= 1 and number[j] >= 0:
-            to_coarse += float(a)
-            _add(ids, weights, number[j], a * gain[i])
-    total[i] = to_coarse
-    for k in range(_KEPT):
-        kept += float(weights[k])
-    for k in range(_KEPT):
-        columns[i, k], shares[i, k] = ids[k], weights[k] / max(kept, 0.5)
-
-
-@kernel(checked=False)
-def _extended(
-    i: int,
-    A: Any,
-    gain: Any,
-    number: Any,
-    nearest: Any,
-    shares: Any,
-    total: Any,
-    is_symmetric: bool,
-    columns: Any,
-    values: Any,
+def _averaged(
+    i: int, A: Any, gain: Any, number: Any, earlier: Any, shares: Any, columns: Any, values: Any
 ) -> None:
-    """A strong fine neighbour passes its coupling on to its own coarse ones, and back to i.
+    """A damped step of Jacobi's method on a fine point's row of P.
 
-    The coupling back is known only if A is symmetric.
+    Weak neighbours, and those whose rows are still empty, are taken to have the point's own value.
     """
     if number[i] >= 0:
         columns[i, 0], values[i, 0] = number[i], 1
         return
     ids, weights = np.zeros(_CONSIDERED, number.dtype), np.zeros(_CONSIDERED, np.float32)
-    own = lumped = passed = np.float64(0)
+    own = lumped = strong = passed = np.float64(0)
     for j, entry in A.row(i):
         a = np.float64(entry)
         if j == i:
             own = a
-        if a * gain[i] >= 1 and number[j] >= 0:
-            _add(ids, weights, number[j], a * gain[i])
-            passed += a
-        elif a * gain[i] >= 1 and total[j] != 0:
-            back = a if is_symmetric and a * gain[j] >= 1 else np.float64(0)
-            on = a * (total[j] / (total[j] + back))
-            passed, lumped = passed + on, lumped + (a - on)
+        if a * gain[i] >= 1 and shares[j, 0] != 0:
+            strong += a
             for k in range(_KEPT):
                 if shares[j, k] == 0:
                     break
-                _add(ids, weights, nearest[j, k], on * gain[i] * shares[j, k])
+                _add(ids, weights, earlier[j, k], a * gain[i] * shares[j, k])
+                passed += a * shares[j, k]
         else:
             lumped += a
     if passed != 0:
+        for k in range(_KEPT):
+            if shares[i, k] == 0:
+                break
+            _add(ids, weights, earlier[i, k], _OWN_SHARE * strong * gain[i] * shares[i, k])
         row_sum = -passed / lumped if lumped / own > _LEAST_DIAGONAL else np.float64(1)
         _store_largest(i, ids, weights, row_sum, columns, values)
 

@@ -180,10 +180,7 @@ class _Coarsening:
         return grids
 
     def _classical(self, fine: Grid, most: float, is_finest: bool) -> Grid | None:
-        is_symmetric = self._kind.is_hermitian
-        *slots, count = classical.interpolation(
-            fine.A, is_symmetric, is_finest and not is_symmetric
-        )
+        *slots, count = classical.interpolation(fine.A, self._kind, is_finest)
         (count,) = fetch([count], [*(x for each in slots for x in each.vectors), fine.weights])
         if _shrinks(fine, count):
             made = [each.matrix(int(count)) for each in dict.fromkeys(slots)]
