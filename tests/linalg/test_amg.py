@@ -443,7 +443,7 @@ def test_points_that_stay_undecided_are_coarse(engine, monkeypatch):
     """Two rounds leave a fifth of them so."""
     monkeypatch.setattr(roots, "_ROUNDS", 2)
     A = gf.csr(grid(30))
-    columns, values, count = classical._interpolation.__wrapped__(A, A, 0.4, False)
+    columns, values, count = classical._interpolation.__wrapped__(A, A, False)
     assert 900 / 5 < int(count) < 900 / 2
     assert gf.sync_out(values).reshape(900, -1).any(axis=1).all() and int(columns.max()) < int(
         count

@@ -32,6 +32,8 @@ _MAX_COARSE, _MAX_COARSE_ON_A_GPU = 500, 2048
 _ENTRIES_FOR_A_DENSE_ONE = 3
 """A has so many for each of a larger inverse's, which then needs about as much memory as A."""
 _MOST_INVERTED = 4096
+_CHEAP_LEVEL = 0.65
+"""With under this share of A's entries, a level repays twice the sweeps."""
 _LONG_ROW = 12
 """With such rows, a copy of A in single precision repays its making."""
 
@@ -108,7 +110,7 @@ class Multigrid(Cycle):
                 P = place.transfer(grid.P, A, levels[at + 1])
                 correction = Correction(read(R), cycle, read(P, PLAIN_CSR, of_p))
             weights = place.vector(as_read(grid.weights, A), A)
-            before, after = self._smoothing(grid, weights, is_finest=not at)
+            before, after = self._smoothing(grid, weights)
             if at:
                 A = read(A)
             elif has_long_rows:
@@ -116,10 +118,9 @@ class Multigrid(Cycle):
             cycle = Level(A, before, correction, after)
         return cycle
 
-    def _smoothing(self, grid: Grid, weights: Any, is_finest: bool) -> tuple[Sweeps, Sweeps]:
+    def _smoothing(self, grid: Grid, weights: Any) -> tuple[Sweeps, Sweeps]:
         """Before the correction, and after it."""
-        # A coarse level has about a tenth of the rows, so more sweeps there cost little.
-        count = self._sweeps * (1 if is_finest else 2)
+        count = self._sweeps * (2 if grid.A.nnz < _CHEAP_LEVEL * self.entries[0] else 1)
         if grid.factors is not None:
             return (grid.factors,) * count, (grid.factors,) * count
         if grid.is_coarse is None:
@@ -173,8 +174,8 @@ def amg(
       are numbered together, or has hubs, which are rows far longer than the rest. Otherwise it is
       classical.
 
-    The finest level takes `sweeps` steps of its `smoother` before and after its correction, and the
-    others take twice as many.
+    A level takes `sweeps` steps of its `smoother` before and after its correction, or twice as many
+    if it has under 65% of A's entries.
 
     - "jacobi" is l1-Jacobi, with Chebyshev's damping if A is Hermitian.
     - "ilu" is `ilu`, with a `fill` of 1 on the finest level and the diagonal raised by 5%, which

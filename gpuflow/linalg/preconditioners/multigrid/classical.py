@@ -13,14 +13,13 @@ from ....row_wise import launch
 from ....sparse.matrix import Matrix, passing_transpose
 from ....sparse.slots import Slots
 from ...trace_cache import traced_for_any_size
-from .grids import Kind
 from .roots import numbered_roots, priority
 
-_STRENGTH, _STRENGTH_IN_A_FLOW = 0.4, 0.1
+_STRENGTH = 0.4
 """The least of a strong coupling against the largest in its row.
 
-Where upwind couplings dominate, a high threshold coarsens only along the flow, and fills in. That
-pays only beside ILU, which is chosen for the hardest flows.
+With a lower one, P would also draw from downwind, and the coarse levels of a flow would lose the
+dominant diagonal that their smoother needs.
 """
 _KEPT = 4
 """Entries in a row of P."""
@@ -34,22 +33,18 @@ _OWN_SHARE = 0.5
 """What a row's earlier weights count for in a pass, against those of its neighbours."""
 
 
-def interpolation(A: Matrix, kind: Kind, is_finest: bool) -> tuple[Slots, Slots, Any]:
+def interpolation(A: Matrix, is_symmetric: bool, weighs_rows: bool) -> tuple[Slots, Slots, Any]:
     """P, the transpose of R, and their number of columns."""
-    transpose = A if kind.is_hermitian else passing_transpose(A)
-    strength = _STRENGTH if kind.is_hermitian or kind.smoother == "ilu" else _STRENGTH_IN_A_FLOW
-    weighs_rows = is_finest and not kind.is_hermitian
-    columns, *values, count = _interpolation(A, transpose, strength, weighs_rows)
+    transpose = A if is_symmetric else passing_transpose(A)
+    columns, *values, count = _interpolation(A, transpose, weighs_rows)
     slots = [Slots(A.shape[0], columns, each) for each in values]
     return slots[0], slots[-1], count
 
 
 @traced_for_any_size
-def _interpolation(
-    A: Matrix, transpose: Matrix, strength: float, weighs_rows: bool
-) -> tuple[Any, ...]:
+def _interpolation(A: Matrix, transpose: Matrix, weighs_rows: bool) -> tuple[Any, ...]:
     rows = A.shape[0]
-    gain = launch(_gains, A, strength, out=zeros(rows))
+    gain = launch(_gains, A, out=zeros(rows))
     priorities = launch(_priorities, transpose, gain, out=zeros(rows, np.int32))
     number = numbered_roots(A, gain, False, priorities)
     slots = zeros((rows, _KEPT), number.dtype), zeros((rows, _KEPT), np.float32)
@@ -83,14 +78,14 @@ def _flow(i: int, A: Any, x: Any, out: Any) -> None:
 
 
 @kernel(checked=False)
-def _gains(i: int, A: Any, strength: float, gain: Any) -> None:
+def _gains(i: int, A: Any, gain: Any) -> None:
     """A coupling `a` of row i is strong if `a * gain[i] >= 1`. Its sign is not the diagonal's."""
     least, most, is_positive = 0.0, 0.0, True
     for j, a in A.row(i):
         least, most = min(least, float(a)), max(most, float(a))
         if j == i:
             is_positive = bool(a > 0)
-    limit = strength * (least if is_positive else most)
+    limit = _STRENGTH * (least if is_positive else most)
     gain[i] = 1 / limit if abs(limit) > 1e-300 else 0.0
 
 

@@ -180,7 +180,9 @@ class _Coarsening:
         return grids
 
     def _classical(self, fine: Grid, most: float, is_finest: bool) -> Grid | None:
-        *slots, count = classical.interpolation(fine.A, self._kind, is_finest)
+        is_symmetric = self._kind.is_hermitian
+        weighs_rows = is_finest and not is_symmetric
+        *slots, count = classical.interpolation(fine.A, is_symmetric, weighs_rows)
         (count,) = fetch([count], [*(x for each in slots for x in each.vectors), fine.weights])
         if _shrinks(fine, count):
             made = [each.matrix(int(count)) for each in dict.fromkeys(slots)]
