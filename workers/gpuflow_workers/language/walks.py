@@ -56,8 +56,8 @@ def through_halo(near: str, far: str, place: str, others: list[str]) -> str:
     """An element of an array whose own rows are `near`, and whose halo is `far`."""
 
     def address(array: str, first: str) -> str:
-        rest = "".join(f" + {at} * {array}.stride{k}" for k, at in enumerate(others, 1))
-        return f"{array}.data + {first}{rest}"
+        terms = (f"{at} * {array}.stride{k}" for k, at in enumerate([first, *others]))
+        return f"{array}.data + {' + '.join(terms)}"
 
     beyond = address(far, f"({place} - {near}.length0)")
     return f"*({place} < {near}.length0 ? {address(near, place)} : {beyond})"
