@@ -1,6 +1,7 @@
 """The `gpuflow` command."""
 
 import argparse
+import gc
 import os
 import sys
 import warnings
@@ -29,6 +30,8 @@ def _show_warning(message: Warning | str, *source: object, **more: object) -> No
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:  # the modules last as long as the command, so no collection need search them
+        gc.freeze()
     parser = _Parser(
         prog="gpuflow",
         description="Sparse solves, eigenvalues and graph algorithms on GPUs and Dask clusters.",

@@ -34,7 +34,7 @@ def choose_orders(program: Program, given: Sequence[Var], narrow: int) -> Progra
     copies = [pair for equation in equations for pair in _same(equation)]
     same = _classes(wide, copies)
     alike = _classes(wide, [*copies, *(pair for e in equations for pair in _alike(e))])
-    by_columns = {alike[v.id] for e in equations for v in _by_columns(e) if v.id in wide}
+    by_columns = {alike[v.id] for e in equations for v in _by_columns(e, narrow) if v.id in wide}
     is_row_major = {
         same[var.id]: alike[var.id] not in by_columns
         for var in wide.values()
@@ -78,10 +78,11 @@ def _alike(equation: Equation) -> Iterator[tuple[Var, Var]]:
         yield from ((var, equation.result) for var, axes in pairs if axes == own)
 
 
-def _by_columns(equation: Equation) -> Sequence[Var]:
+def _by_columns(equation: Equation, narrow: int) -> Sequence[Var]:
     op, args = equation.op, equation.args
     is_of_a_column = isinstance(op, Take) and not (args[1].shape or args[0].is_wide)
-    if isinstance(op, Put | Launch) or op.limited or is_of_a_column:
+    has_a_thread_a_row = isinstance(op, Launch) and narrow > NARROW_ON_A_CPU
+    if isinstance(op, Put) or has_a_thread_a_row or op.limited or is_of_a_column:
         return *args, *equation.results
     return ()
 

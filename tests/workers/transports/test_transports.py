@@ -12,7 +12,7 @@ import pytest
 import gpuflow as gf
 from gpuflow_workers.transports import shared
 from gpuflow_workers.transports.base import Message
-from tests.conftest import on, threaded_cluster
+from tests.conftest import cpu_cluster, on, threaded_cluster
 from tests.helpers import T, total
 
 SIZES = (1, 8, 3_000_001, 5, 70_000)
@@ -174,3 +174,12 @@ def test_a_transport_that_cannot_serve_is_refused(client2):
         pytest.raises(gf.Error, match="cpu device"),
     ):
         gf.Engine(client2, device="cpu")
+
+
+def test_workers_with_several_threads_exchange_on_side_streams():
+    """With one thread, as the other tests' workers have, every stream is the calling thread."""
+    A, X = T(20_000), np.random.default_rng(0).random((2, 20_000))
+    with cpu_cluster(2, threads_per_worker=2) as client, gf.Engine(client, device="cpu"):
+        matrix, (x, y) = gf.csr(A), map(gf.sync_in, X)
+        found = gf.sync_out(matrix @ (matrix @ x), matrix @ y + x.sum())
+    np.testing.assert_allclose(found, [A @ (A @ X[0]), A @ X[1] + X[0].sum()], atol=1e-9)

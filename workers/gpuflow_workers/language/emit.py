@@ -1,8 +1,9 @@
 """Writes a typed kernel as text that is both C and CUDA C++."""
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from textwrap import indent
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..codegen.ctext import scalars
 from ..codegen.ctext.source import Source, c_type
@@ -54,9 +55,19 @@ def define(
     Arrays go by value, as `array_value` makes them, and records by pointer. It returns the truth
     of the kernel's result, which after a fault is false.
     """
-    parameters, body = _Writer(source, typed, checks, races, with_halos, polls).function()
+    name, helpers = _defined(typed, checks, races, with_halos, polls)
+    for helper in helpers:
+        source.helper(*helper)
+    return name
+
+
+@lru_cache(maxsize=256)  # a plan may launch one kernel dozens of times
+def _defined(*what: Any) -> tuple[str, list[tuple[str, str]]]:
+    """The function's name, and the helpers that end with it."""
+    parameters, body = _Writer(source := Source(), *what).function()
     name = f"user_{digest(parameters, body)}"
-    return source.helper(name, f"FUNCTION bool8 {name}({parameters}) {{\n{body}\n}}")
+    source.helper(name, f"FUNCTION bool8 {name}({parameters}) {{\n{body}\n}}")
+    return name, list(source.helpers.items())
 
 
 def claims_type(type_: Type) -> ArrayOf:

@@ -28,13 +28,22 @@ class Planned(NamedTuple):
     """Which of the positions other ranks have."""
 
 
+def own_and_remote(comm: Communicator, positions: Any, split: Split) -> tuple[Any, Any]:
+    """The positions as rows of this rank, in 32 bits, and which of them are other ranks' instead."""
+    own = split.rows(comm.rank)
+    places = positions - own.start if len(positions) else positions.copy()
+    # Without a sign, those before the rank's rows are beyond them too, which saves two passes.
+    remote = comm.xp.flatnonzero(places.view(f"u{places.itemsize}") >= own.stop - own.start)
+    return places.astype(np.int32, copy=False), remote
+
+
 def plan_exchange(comm: Communicator, positions: Any, split: Split, must_pack: bool) -> Planned:
     """Plans how to get the rows at these positions. All ranks must call it."""
-    xp, own, width = comm.xp, split.rows(comm.rank), split.sizes[comm.rank]
+    own, width = split.rows(comm.rank), split.sizes[comm.rank]
     if comm.size == 1:
         plan = ExchangePlan("", (slice(0, 0),), Split((0,)))
         return Planned(plan, None, positions.astype(np.int32, copy=False), np.zeros(0, np.int32))
-    remote = xp.flatnonzero((positions < own.start) | (positions >= own.stop))
+    places, remote = own_and_remote(comm, positions, split)
     needed, where = comm.distinct(outside := positions[remote], split.total)
     pack, sent, received = comm.ask(needed, split)
     Split((max(width + len(needed), len(pack)),)).require_within_limit()
@@ -54,7 +63,6 @@ def plan_exchange(comm: Communicator, positions: Any, split: Split, must_pack: b
             how, where = "all-gathered", outside - width * (outside >= own.stop)
             sends = tuple(slice(0, width * (peer != comm.rank)) for peer in range(comm.size))
             received = Split(tuple(n * (peer != comm.rank) for peer, n in enumerate(split.sizes)))
-    places = (positions - own.start if len(positions) else positions).astype(np.int32, copy=False)
     places[remote] = width + where
     pack = pack.astype(np.int32, copy=False) if how == "packed" else None
     return Planned(ExchangePlan(how, sends, received), pack, places, remote)

@@ -171,7 +171,9 @@ class Executor:
         pool, steps, emitted = self._streams, segment.steps, self._executable.emitted
         side_streams, awaited = segment.side_streams, segment.awaited
         pool.grow(max(side_streams, default=0) + 1)
-        streams, words = list(pool), self._frame.addresses + self._executable.words
+        # A CPU's side streams are threads, which on its one core would only get in the way.
+        streams = list(pool) if self._device.threads > 1 else [self._device.stream] * len(pool)
+        words = self._frame.addresses + self._executable.words
         for side in side_streams:
             pool.follow(side, pool.record(0))
         events: dict[int, Event] = {}

@@ -13,6 +13,7 @@ from scipy.sparse import csr_array
 from ..contract.csr import index_dtype
 from ..contract.splits import Relabelled, Split
 from ..primitives.communicator import Communicator
+from ..primitives.exchange import own_and_remote
 from ..primitives.orders import Orders, positions_of
 from .balance import balanced, is_balanced, row_costs
 from .patterns import LocalRows, moved, permuted
@@ -100,8 +101,8 @@ def relabelled(
 
 def _cut_sizes(comm: Communicator, placed: Placement) -> tuple[int, int, float]:
     """Over all ranks: the entries, those in other ranks' columns, and the halos' weight."""
-    own, columns = placed.columns.rows(comm.rank), placed.own.indices
-    remote = columns[(columns < own.start) | (columns >= own.stop)]
+    columns = placed.own.indices
+    remote = columns[own_and_remote(comm, columns, placed.columns)[1]]
     counts = [len(columns), len(remote), len(comm.distinct(remote, placed.columns.total)[0])]
     entries, remotes, halos = np.transpose(comm.gang.all_gather(counts))
     return entries.sum(), remotes.sum(), halos.mean() + halos.max()

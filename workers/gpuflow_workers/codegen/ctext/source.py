@@ -116,7 +116,7 @@ class Source:
     def __init__(self) -> None:
         self._lines: list[str] = []
         self._depth = 1
-        self._helpers: dict[str, str] = {}
+        self.helpers: dict[str, str] = {}
         self._parameters: dict[Hashable, tuple[str, str, Word]] = {}
         self._names = 0
 
@@ -145,11 +145,11 @@ class Source:
         return self._parameters[key][1]
 
     def helper(self, name: str, definition: str) -> str:
-        self._helpers.setdefault(name, definition)
+        self.helpers.setdefault(name, definition)
         return name
 
     def has_helper(self, name: str) -> bool:
-        return name in self._helpers
+        return name in self.helpers
 
     def write(self, text: str) -> None:
         self._lines.append(_indented(text, self._depth))
@@ -168,7 +168,7 @@ class Source:
         parameters = self._parameters.values()
         code = Code(
             tuple((type_, name) for type_, name, _ in parameters),
-            tuple(self._helpers.values()),
+            tuple(self.helpers.values()),
             "\n".join(self._lines),
             grid,
             name,

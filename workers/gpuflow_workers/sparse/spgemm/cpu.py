@@ -149,6 +149,8 @@ def _counting() -> Routine:
 
 def count(device: Device, factors: Factors, most: int) -> tuple[Any, int, None]:
     """The result's `indptr` and entry count. Past `most` entries it stops, with too low a count."""
+    values = factors.left.data  # both passes are compiled at once
+    device.load([_counting().code, _filling(None if values is None else values.dtype).code])
     counts, total = np.zeros(len(factors.left.indptr), np.int64), np.zeros(1, np.int64)
     cells = _cells(device, factors, marks=np.int32)
     words = words_of(device, factors, None, counts=counts, total=total, **cells)

@@ -7,6 +7,7 @@ import numpy as np
 from ...codegen.ctext.stand_ins import HasStandIn
 from ...contract.splits import MOST_ROWS, Split
 from ...primitives.communicator import Communicator, Requests
+from ...primitives.exchange import own_and_remote
 from ..patterns import LocalRows, require_room, take_rows, too_many_entries
 
 _NARROW = 1 << 20
@@ -57,11 +58,9 @@ class Needs(NamedTuple):
 
 
 def needs_of(comm: Communicator, columns: Any, split: Split) -> Needs:
-    own = split.rows(comm.rank)
-    remote = comm.xp.flatnonzero((columns < own.start) | (columns >= own.stop))
+    places, remote = own_and_remote(comm, columns, split)
     needed, where = comm.distinct(columns[remote], split.total)
-    places = (columns - own.start if len(columns) else columns).astype(np.int32, copy=False)
-    places[remote] = own.stop - own.start + where
+    places[remote] = split.sizes[comm.rank] + where
     return Needs(places, comm.ask(needed, split))
 
 
