@@ -1,5 +1,6 @@
 """The engines that tests run on. Clusters start once, and each test opens its own engine."""
 
+import gc
 import importlib
 import logging
 import os
@@ -29,6 +30,11 @@ for _name in [name for name in os.environ if name.startswith("AWS_")]:
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["AWS_CONFIG_FILE"] = os.environ["AWS_SHARED_CREDENTIALS_FILE"] = os.devnull
 
+# An idle cluster would spend a quarter of a core on these, and the tests keep four clusters open.
+os.environ["DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED"] = "False"
+os.environ["DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL"] = "500ms"
+dask.config.refresh()
+
 # Or a cluster closes a nanny whose worker is away at that time after an earlier loss.
 dask.config.set({"distributed.deploy.lost-worker-timeout": "1 day"})
 if why_no_cuda():  # a forked worker starts in a tenth of the time, but not in its own environment
@@ -39,6 +45,7 @@ if why_no_cuda():  # a forked worker starts in a tenth of the time, but not in i
             "gpuflow.engine.cluster.connect",
             "gpuflow.sparse.dask_sources",
             "gpuflow.io.edge_parts",
+            "tests.frozen",
         ]
     )
 
@@ -61,6 +68,11 @@ def _marked(name, long=False):
 
 def pytest_sessionstart():
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+
+
+def pytest_collection_finish():
+    """Many tests collect garbage, which need not search the modules and the tests themselves."""
+    gc.freeze()
 
 
 def pytest_itemcollected(item):

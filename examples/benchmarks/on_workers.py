@@ -9,6 +9,7 @@ from distributed import Client, LocalCluster
 from measure import per_iteration, require_close, span_lasting
 
 import gpuflow as gf
+from gpuflow.engine.cluster.private import QUIET
 
 RUN_SECONDS = 0.6
 MOST_ITERATIONS = 2000
@@ -16,9 +17,10 @@ MOST_ITERATIONS = 2000
 
 @contextmanager
 def cpu_workers(count):
-    """A client of `count` fresh processes, each with one thread."""
+    """A client of `count` fresh processes, each with one thread and `workers=N`'s timers."""
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "memory_limit": 0}
     with (
+        dask.config.set(QUIET),
         LocalCluster(
             n_workers=count, threads_per_worker=1, silence_logs=logging.ERROR, **options
         ) as cluster,

@@ -93,8 +93,8 @@ async def stuck_if_second(dask_worker):
 def test_a_silent_worker_is_a_fault_and_the_others_are_described(capsys, monkeypatch):
     monkeypatch.setattr(inquiry, "abilities", stuck_if_second)
     with threaded_cluster(2) as client:
-        status, text = info(capsys, client, "--device", "cpu", "--timeout", "1")
-    assert status == 2 and re.search(r"\(named '1'\) has not answered in 1 s", text)
+        status, text = info(capsys, client, "--device", "cpu", "--timeout", "3")
+    assert status == 2 and re.search(r"\(named '1'\) has not answered in 3 s", text)
     assert len(re.findall("^worker ", text, re.M)) == 2
 
 

@@ -309,6 +309,18 @@ def test_convection(engine, solver):
     assert iterations(sparse.kronsum(upwind, upwind), solver=solver) <= 20
 
 
+@on("cpu", "cuda")
+def test_the_coarse_levels_of_a_circling_flow_stay_stable(engine):
+    n, A = 400, 0
+    x, y = np.mgrid[1 : n + 1, 1 : n + 1].reshape(2, -1) / (n + 1)
+    for stride, wind in ((n, x * (1 - x) * (2 * y - 1)), (1, -y * (1 - y) * (2 * x - 1))):
+        for side in (-1, 1):
+            along = [sparse.eye_array(n, k=side), sparse.eye_array(n)][:: 1 if stride > 1 else -1]
+            difference = sparse.eye_array(n * n) - sparse.kron(*along)
+            A = A + sparse.diags_array(1 + np.maximum(-40 * side * wind, 0)) @ difference
+    assert iterations(A, solver=bicgstab) <= 17
+
+
 @on("cpu")
 @pytest.mark.parametrize("method", ["classical", "aggregation"])
 @pytest.mark.parametrize(("dtype", "rtol"), [("float32", 1e-5), ("float64", 1e-10)])

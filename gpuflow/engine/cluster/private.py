@@ -28,6 +28,8 @@ from ...lines import user_line
 _GUARD = 'each imports your script, so keep its program under `if __name__ == "__main__":`'
 _WORKER_TTL = "3650 days"
 """Dask has no value for never. `gpuflow.frozen-after` decides when a silent worker is lost."""
+QUIET = {"distributed.worker.profile.interval": "200ms", "distributed.admin.tick.interval": "200ms"}
+"""At Dask's 10 and 20 ms, these take 5% of each worker's core, and so hold up its peers."""
 
 
 def start_cluster(workers: int, device: str) -> SpecCluster:
@@ -35,7 +37,8 @@ def start_cluster(workers: int, device: str) -> SpecCluster:
         # This is a worker that is importing the script. A cluster that failed here could hang it.
         raise SystemExit(f"{user_line()}: a worker cannot start workers; {_GUARD}")
     try:
-        cluster = _new_cluster(workers, device)
+        with dask.config.set(QUIET):
+            cluster = _new_cluster(workers, device)
     except RuntimeError as error:
         if "failed to start" not in str(error):
             raise

@@ -29,7 +29,7 @@ class Planned(NamedTuple):
 
 
 def own_and_remote(comm: Communicator, positions: Any, split: Split) -> tuple[Any, Any]:
-    """The positions as rows of this rank, in 32 bits, and which of them are other ranks' instead."""
+    """The positions as rows of this rank, in 32 bits, and which of them are other ranks'."""
     own = split.rows(comm.rank)
     places = positions - own.start if len(positions) else positions.copy()
     # Without a sign, those before the rank's rows are beyond them too, which saves two passes.

@@ -32,7 +32,7 @@ _PROLONGATOR_DAMPING = 1.5
 _MOST_CONDITION_IN_SINGLE = 1e10
 """Rounding a level changes the cycle by about the root of this, times the rounding error."""
 _SINGLE_RANGE = 1e24
-_MANY_ENTRIES, _MANY_ON_A_GPU = 1 << 18, 1 << 21
+_MANY_ENTRIES, _MANY_ON_A_GPU = 1 << 18, 1 << 20
 
 
 class Settings(NamedTuple):
