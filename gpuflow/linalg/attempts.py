@@ -36,7 +36,6 @@ from .trace_cache import traced_for_any_size
 from .watcher import Watcher
 
 METHODS = ("cg", "minres", "bicgstab", "gmres", "direct", "lsqr")
-_inverse = traced_for_any_size(inverse)
 
 
 class Result(NamedTuple):
@@ -180,12 +179,17 @@ class Problem:
         def method(r: Any, rtol: Any, maxiter: Any, watcher: Watcher | None) -> Any:
             return solve(r, None, rtol=rtol, atol=0, maxiter=maxiter, callback=watcher)
 
-        is_quick = choice.precond in ("amg", "schur") or choice.method == "direct"
+        is_quick = choice.precond in ("amg", "schur", "ilu") or choice.method == "direct"
         refinement = Refinement(self._A, b, units, self.rtol, self._atol, is_quick)
         x, *facts = refinement.solved(method, x0, limit, self._watcher)
         (x,), (distance, *ending) = delivered(choice.method, [x], facts, like=b)
         info = concluded(ending, None if choice.M is None else ADVICE_WITH_M)
         return Result(x, info, None if current_trace() else np.max(distance, initial=0))
+
+
+@traced_for_any_size
+def _inverse(factors: Any) -> Any:
+    return inverse(factors)
 
 
 def _plain(x: Any, info: Any) -> Result:

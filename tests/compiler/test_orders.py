@@ -71,7 +71,7 @@ def readers(X):
 def test_either_order_gives_the_same(engine, is_row_major):
     with gf.Engine(device="reference"):
         expected = {name: x.compute() for name, x in readers(gf.sync_in(HOST)).items()}
-    X = gf.sync_in(HOST) if is_row_major else gf.launch(copy_row, HOST, out=gf.zeros(HOST.shape))
+    X = gf.sync_in(HOST) if is_row_major else gf.sync_in(HOST).at[:, gf.arange(2).min()].add(0)
     assert as_value(X.persist()).layout.row_major == is_row_major
     for name, x in readers(X).items():
         np.testing.assert_allclose(x.compute(), expected[name], 1e-10, 1e-12, err_msg=name)

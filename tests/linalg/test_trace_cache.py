@@ -127,13 +127,13 @@ def test_another_mesh_of_the_same_kind_is_not_traced_again(engine, monkeypatch):
     def solve(side):
         host = gf.gallery.poisson2d(side).to_scipy()
         A, b = gf.csr(host), np.ones(side * side)
-        M = gf.linalg.amg(A, max_coarse=200)
+        M = gf.linalg.amg(A, max_coarse=100)
         assert len(M.rows) == 3
         assert_same(gf.linalg.cg(A, b, M=M, rtol=1e-11)[0], spsolve(host.tocsc(), b), digits=8)
 
-    solve(33)
+    solve(50)
     monkeypatch.setattr(trace_cache, "_trace", Mock(side_effect=AssertionError))
-    solve(37)
+    solve(54)
 
 
 @on("cpu")
