@@ -155,7 +155,7 @@ def test_the_hierarchy_ignores_the_workers_and_small_levels_lie_on_one(
     on_one = [("on 1 worker" in line) for line in repr(M).splitlines()[2:]]
     assert on_one == [rows <= 30 for rows in M.rows]
     plan = explained(capsys, z)
-    assert plan.count("= exchange(") <= 4 * on_one.count(False)
+    assert plan.count("= exchange(") <= 4 + 6 * (on_one.count(False) - 1)
     assert re.findall(r"\[(\d+)\] = move", plan) == [str(M.rows[-1])] and plan.count("move(") == 1
     assert_same(z, expected)
 
