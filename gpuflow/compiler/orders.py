@@ -1,8 +1,8 @@
 """Chooses each array's order in memory.
 
 A narrow array lies column by column, which suits a thread for each row. A wide one is row-major,
-unless it is read or written a column at a time, as a Krylov basis is. Kernels read either order, so
-only what is copied as bytes must agree.
+unless it is read or written a column at a time, as a Krylov basis is, or by a user's kernel on a
+GPU. Kernels read either order, so only what is copied as bytes must agree.
 """
 
 from collections.abc import Iterable, Iterator, Sequence

@@ -189,6 +189,7 @@ class Problem:
 
 @traced_for_any_size
 def _inverse(factors: Any) -> Any:
+    """`inverse`, which every solve would otherwise trace again."""
     return inverse(factors)
 
 

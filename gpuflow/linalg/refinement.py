@@ -77,7 +77,7 @@ class _State(NamedTuple):
     """The iterations that the next pass may take."""
     has_ended: Any
     verdict: Any
-    """The reason to report, if no pass follows."""
+    """The reason to report if no pass follows. Deriving it later would take a sync point."""
 
     @classmethod
     def of(cls, best: _Judged, iterations: Any, reason: Any, limit: Any) -> "_State":

@@ -313,10 +313,11 @@ def test_convection(engine, solver):
 def test_the_coarse_levels_of_a_circling_flow_stay_stable(engine):
     n, A = 400, 0
     x, y = np.mgrid[1 : n + 1, 1 : n + 1].reshape(2, -1) / (n + 1)
-    for stride, wind in ((n, x * (1 - x) * (2 * y - 1)), (1, -y * (1 - y) * (2 * x - 1))):
-        for side in (-1, 1):
-            along = [sparse.eye_array(n, k=side), sparse.eye_array(n)][:: 1 if stride > 1 else -1]
-            difference = sparse.eye_array(n * n) - sparse.kron(*along)
+    along_x, along_y = x * (1 - x) * (2 * y - 1), -y * (1 - y) * (2 * x - 1)
+    for side in (-1, 1):
+        step, stay = sparse.eye_array(n, k=side), sparse.eye_array(n)
+        for wind, neighbour in ((along_x, (step, stay)), (along_y, (stay, step))):
+            difference = sparse.eye_array(n * n) - sparse.kron(*neighbour)
             A = A + sparse.diags_array(1 + np.maximum(-40 * side * wind, 0)) @ difference
     assert iterations(A, solver=bicgstab) <= 17
 
@@ -457,6 +458,5 @@ def test_points_that_stay_undecided_are_coarse(engine, monkeypatch):
     A = gf.csr(grid(30))
     columns, values, count = classical._interpolation.__wrapped__(A, A, False)
     assert 900 / 5 < int(count) < 900 / 2
-    assert gf.sync_out(values).reshape(900, -1).any(axis=1).all() and int(columns.max()) < int(
-        count
-    )
+    assert gf.sync_out(values).reshape(900, -1).any(axis=1).all()
+    assert int(columns.max()) < int(count)

@@ -49,7 +49,7 @@ def _interpolation(A: Matrix, transpose: Matrix, weighs_rows: bool) -> tuple[Any
     number = numbered_roots(A, gain, False, priorities)
     slots = zeros((rows, _KEPT), number.dtype), zeros((rows, _KEPT), np.float32)
     columns, values = launch(_nearest, A, gain, number, out=slots)
-    for _ in range(2):  # the first reaches every point, and the second smooths
+    for _ in range(2):  # the first reaches two couplings from a root, and the second smooths
         columns, values = launch(_averaged, A, gain, number, columns, values, out=slots)
     weighted = [_row_weights(A, transpose)[:, None] * values] if weighs_rows else []
     return *(x.reshape(-1) for x in (columns, values, *weighted)), number.max() + 1

@@ -15,7 +15,7 @@ def real_type(dtype: np.dtype) -> np.dtype:
 
 def function(source: Source, name: str, dtype: np.dtype) -> str:
     """Defines a ufunc for one dtype, after those that it calls, and returns its C name."""
-    if source.has_helper(c_name := f"{name}_{c_type(dtype)}"):
+    if (c_name := f"{name}_{c_type(dtype)}") in source.helpers:
         return c_name
     real = real_type(dtype)
     words = {"T": c_type(dtype), "U": f"uint{8 * max(dtype.itemsize, 4)}", "R": c_type(real)}

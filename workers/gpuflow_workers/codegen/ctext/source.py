@@ -148,9 +148,6 @@ class Source:
         self.helpers.setdefault(name, definition)
         return name
 
-    def has_helper(self, name: str) -> bool:
-        return name in self.helpers
-
     def write(self, text: str) -> None:
         self._lines.append(_indented(text, self._depth))
 
